@@ -1,0 +1,3 @@
+from fvtrain.cli import main
+
+raise SystemExit(main())

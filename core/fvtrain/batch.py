@@ -1,0 +1,65 @@
+"""One rank's micro-batch: its place in the data, its random draws and the student's sample."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fvtrain.errors import UsageError
+
+if TYPE_CHECKING:
+    from fvtrain.run import Run
+
+
+class Batch:
+    def __init__(self, run: "Run", step: int, phase: int, indices: range) -> None:
+        options = run.settings.run
+        self._run = run
+        self.step = step
+        self.phase = phase  # critic updates count from 0, and the student's comes last
+        self.is_student = phase == options.critic_updates
+        self.indices = indices  # within the global batch
+        first = ((step - 1) * (options.critic_updates + 1) + phase) * options.global_batch
+        self.positions = range(first + indices.start, first + indices.stop)  # within the whole run
+        # Draws that every rank and micro-batch of this update shares.
+        self.shared = run.random.at(step, "student" if self.is_student else phase)
+        self.metrics: dict[str, Tensor | float] = {}  # logged as means over the update
+        self.scratch: dict[str, Any] = {}  # for what a plugin keeps from make_sample for its loss
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def uniform(self, purpose: str) -> list[float]:
+        """One number on [0, 1) per sample, on the host."""
+        return [self.shared.at(purpose, index).uniform() for index in self.indices]
+
+    def normal(self, purpose: str, shape: Sequence[int]) -> Tensor:
+        """Noise [B, *shape], on the device."""
+        draws = (self.shared.at(purpose, index) for index in self.indices)
+        return torch.stack([draw.normal(shape, self._run.device) for draw in draws])
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        """What the data plugin has for these samples, such as `prompts`, `text` and `latents`."""
+        data: dict[str, Any] = self._ask("load_data", with_gradient=False)
+        return data
+
+    @cached_property
+    def sample(self) -> Tensor:
+        """The student's output, made on first use. It has gradient in the student's update."""
+        sample: Tensor = self._ask("make_sample", with_gradient=self.is_student)
+        return sample
+
+    def release(self) -> None:
+        self.scratch.clear()
+        for name in ("data", "sample"):
+            self.__dict__.pop(name, None)
+
+    def _ask(self, hook: str, with_gradient: bool) -> Any:
+        with torch.set_grad_enabled(with_gradient):
+            answer = self._run.call(hook, batch=self)
+        if answer is None:
+            raise UsageError(f"the recipe selects no plugin that implements {hook}")
+        return answer

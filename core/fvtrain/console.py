@@ -1,0 +1,56 @@
+"""What the person at the terminal sees of a run."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from fvtrain.run import Run
+
+
+def print_summary(run: Run) -> None:
+    options, ranks = run.settings.run, run.ranks
+    print(f"{run.recipe.name}: {options.steps} steps on {run.device.type}, into {run.directory}")
+    for role in run.roles.values():
+        total = sum(parameter.numel() for parameter in role.module.parameters())
+        trained = sum(parameter.numel() for parameter in role.parameters.values())
+        state = f"{trained:,} trainable" if trained else "frozen"
+        print(f"  {role.name:<13} {total:>14,} parameters, {state}")
+    accumulation = options.global_batch // (run.micro_batch * ranks.data_ranks)
+    print(
+        f"  batch {options.global_batch} = micro-batch {run.micro_batch} × accumulation "
+        f"{accumulation} × data ranks {ranks.data_ranks}; replicate {ranks.replicate} × "
+        f"shard {ranks.shard} × sequence {ranks.sequence}",
+        flush=True,
+    )
+
+
+@contextmanager
+def progress(run: Run) -> Iterator[Callable[[bool], None]]:
+    """Yield a function to call after each step: a bar on a terminal, else a line per logged step."""
+    total, live = run.settings.run.steps, run.is_main and sys.stdout.isatty()
+    columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
+    bar = Progress(*columns, disable=not live)
+    task = bar.add_task("", total=total, completed=run.step)
+    pace = 0.0
+
+    def show(logged: bool) -> None:
+        nonlocal pace
+        pace += (run.metrics["step_time_s"] - pace) * (0.1 if pace else 1)
+        losses = "  ".join(f"{name} {run.metrics[name]:.4g}" for name in run.loss_names if name in run.metrics)
+        left = timedelta(seconds=round(pace * (total - run.step)))
+        text = f"{losses}  {pace:.2f} s/step  {left} left"
+        if live:
+            bar.update(task, completed=run.step, description=text)
+        elif logged and run.is_main:
+            print(f"step {run.step}/{total}  {text}", flush=True)
+
+    if live:
+        bar.start()
+    try:
+        yield show
+    finally:
+        if live:
+            bar.stop()

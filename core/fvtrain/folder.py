@@ -1,0 +1,73 @@
+"""The run folder: who may write to it, and the record of what ran there."""
+
+import fcntl
+import json
+import platform
+from contextlib import ExitStack
+from importlib.metadata import entry_points, version
+from typing import Any
+
+from fvtrain.checkpoint import FORMAT_VERSION, Checkpoint
+from fvtrain.errors import UsageError
+from fvtrain.run import Run
+
+CONFIG = "train_config.json"
+
+
+def claim(run: Run, resume: bool | None, held: ExitStack) -> bool:
+    """Lock the folder for as long as `held` lasts. True if the run goes on from a checkpoint."""
+    folder = run.directory
+    if resume and not Checkpoint.all_in(folder):
+        raise UsageError(f"nothing to resume: {folder} holds no complete checkpoint")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = held.enter_context((folder / ".lock").open("a"))
+    except OSError as error:
+        raise UsageError(f"cannot write to the run folder {folder}: {error}") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UsageError(f"another run is using {folder}") from None
+    except OSError as error:
+        run.note(f"{folder} cannot be locked ({error}): a second run there would go unnoticed")
+    saved = bool(Checkpoint.all_in(folder))
+    if resume is not False and saved:
+        return True
+    if saved or ((folder / CONFIG).exists() and not _can_start_over(run)):
+        raise UsageError(f"{folder} already holds a run; pass --resume, or another --output")
+    return False
+
+
+def _can_start_over(run: Run) -> bool:
+    """The same run, killed before its first checkpoint, will only write the same again."""
+    try:
+        recipe = json.loads((run.directory / CONFIG).read_bytes())["recipe"]
+    except (ValueError, KeyError):
+        return False
+    return run.settings.checkpoint.enabled and recipe == run.resolved_recipe()
+
+
+def write_config(run: Run) -> None:
+    used = (e.dist for e in entry_points(group="fvtrain.plugins") if e.name in run.plugins)
+    packages = {"fvtrain", "torch", *(dist.name for dist in used if dist)}
+    config: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "recipe": run.resolved_recipe(),
+        "versions": {"python": platform.python_version()} | {p: version(p) for p in sorted(packages)},
+        "world_size": run.ranks.world,
+        "parameter_groups": {
+            role.name: {
+                group["name"]: {
+                    "lr": group["peak_lr"],
+                    "weight_decay": group["weight_decay"],
+                    "parameters": sum(parameter.numel() for parameter in group["params"]),
+                }
+                for group in role.optimizer.param_groups
+            }
+            for role in run.roles.values()
+            if role.trainable
+        },
+    }
+    draft = run.directory / f".{CONFIG}"
+    draft.write_text(json.dumps(config, indent=1))
+    draft.replace(run.directory / CONFIG)

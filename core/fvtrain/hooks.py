@@ -1,0 +1,106 @@
+"""Every hook. They run on all ranks, in recipe order; `docs/plugins.md` has examples."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fvtrain import Batch, Role, Run
+
+hookimpl = pluggy.HookimplMarker("fvtrain")
+hookspec = pluggy.HookspecMarker("fvtrain")
+
+
+@hookspec
+def configure(run: Run) -> None:
+    """Declare roles. Nothing is loaded or written yet."""
+
+
+@hookspec
+def check(run: Run) -> dict[str, Any] | None:
+    """Validate options and data. Returned facts are saved, and must hold again on a resume."""
+
+
+@hookspec
+def setup(run: Run) -> None:
+    """Load models."""
+
+
+@hookspec
+def on_start(run: Run) -> None:
+    """Training begins, or goes on after `run.step`."""
+
+
+@hookspec
+def before_step(run: Run) -> None:
+    """Step `run.step`, counted from 1, begins."""
+
+
+@hookspec(firstresult=True)
+def load_data(run: Run, batch: Batch) -> dict[str, Any] | None:
+    """Supply `batch.data`, for `batch.positions`."""
+
+
+@hookspec(firstresult=True)
+def make_sample(run: Run, batch: Batch) -> Tensor | None:
+    """Supply `batch.sample`."""
+
+
+@hookspec
+def critic_loss(run: Run, batch: Batch) -> dict[str, Tensor] | None:
+    """Named terms of a critic update, each a mean over the micro-batch."""
+
+
+@hookspec
+def student_loss(run: Run, batch: Batch) -> dict[str, Tensor] | None:
+    """Named terms of the student update, each a mean over the micro-batch."""
+
+
+@hookspec
+def after_optimizer(run: Run, role: Role) -> None:
+    """`role` has just been updated."""
+
+
+@hookspec
+def on_weights_replaced(run: Run, role: Role) -> None:
+    """`role` has taken other weights, from a checkpoint or through `run.use_weights`."""
+
+
+@hookspec
+def after_step(run: Run) -> None:
+    """The step's updates are done. Add to `run.metrics` here."""
+
+
+@hookspec
+def log_metrics(run: Run, metrics: dict[str, Any]) -> None:
+    """Record a step that is due for logging."""
+
+
+@hookspec
+def on_save(run: Run, directory: Path) -> None:
+    """Files written to `directory` become part of the checkpoint."""
+
+
+@hookspec
+def state_dict(run: Run) -> dict[str, Any] | None:
+    """What a resume needs: tensors and JSON values by name, sharded or equal on all ranks."""
+
+
+@hookspec
+def load_state_dict(run: Run, state: dict[str, Any]) -> None:
+    """Take back what this plugin's `state_dict` returned."""
+
+
+@hookspec
+def on_finish(run: Run) -> None:
+    """The last step is done and saved."""
+
+
+@hookspec
+def teardown(run: Run, error: BaseException | None) -> None:
+    """The process is leaving the run, for whatever reason."""

@@ -1,0 +1,122 @@
+"""Turns a model on the meta device into this rank's shards, in the recipe's precision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fvtrain.errors import UsageError
+from fvtrain.ranks import Ranks, local
+from fvtrain.settings import PrecisionOptions, RoleOptions
+
+
+@dataclass
+class Blueprint:
+    """A model before it is sharded. Parameters with `requires_grad` are the ones that learn."""
+
+    module: nn.Module
+    # For a module on the meta device. Memory-mapped tensors are read only where a rank needs them.
+    weights: dict[str, Tensor] | None = None
+    source: str = "the given weights"
+    # The units of sharding and of activation checkpointing.
+    blocks: nn.ModuleList = field(default_factory=nn.ModuleList)
+    # Submodules that always compute in fp32.
+    exact: Sequence[nn.Module] = ()
+    # Overrides `precision.frozen`.
+    frozen_dtype: torch.dtype | None = None
+    # Optimizer groups, as glob patterns of parameter names.
+    groups: dict[str, list[str]] = field(default_factory=dict)
+    # Stored in the header of the role's weight files.
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and persistent buffers, by the names that they had before any wrapping."""
+    return dict(module.state_dict(keep_vars=True))
+
+
+def fill(target: Tensor, whole: Tensor) -> None:
+    """Copy this rank's rows of `whole` into `target`."""
+    part, first = local(target), 0
+    if mesh := getattr(target, "device_mesh", None):
+        first = -(-len(whole) // mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1)
+    part.copy_(whole[first : first + len(part)] if part.ndim else whole)
+
+
+def place(
+    blueprint: Blueprint, options: RoleOptions, precision: PrecisionOptions, ranks: Ranks
+) -> nn.Module:
+    module, weights = blueprint.module, blueprint.weights
+    if weights is not None:
+        _check_fit(named_tensors(module), weights, blueprint.source)
+    native = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    compute = getattr(torch, precision.compute or ("bfloat16" if native else "float32"))
+    frozen = getattr(torch, precision.frozen) if precision.frozen else compute
+    exact = {parameter for part in blueprint.exact for parameter in part.parameters()}
+    for parameter in module.parameters():
+        master = parameter.requires_grad or parameter in exact
+        parameter.data = parameter.to(torch.float32 if master else blueprint.frozen_dtype or frozen)
+
+    if options.recompute_every:
+        _recompute(blueprint.blocks, options.recompute_every)
+    output = getattr(torch, precision.output)
+    if ranks.world > 1 or options.offload or {compute, frozen, output} != {torch.float32}:
+        dtypes = (compute, getattr(torch, precision.reduce), output)
+        _shard(blueprint, ranks, options.offload, *dtypes)
+    elif weights is None:
+        module.to(ranks.device)
+    if weights is not None:
+        module.to_empty(device="cpu" if options.offload else ranks.device)
+        for name, tensor in named_tensors(module).items():
+            fill(tensor, weights[name])
+    return module
+
+
+def _recompute(blocks: nn.ModuleList, every: int) -> None:
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    if not blocks:
+        raise UsageError("recompute_every is set for a model that lists no blocks")
+    for index in range(0, len(blocks), every):
+        blocks[index] = checkpoint_wrapper(blocks[index])
+
+
+def _shard(
+    blueprint: Blueprint,
+    ranks: Ranks,
+    offload: bool,
+    compute: torch.dtype,
+    reduce: torch.dtype,
+    output: torch.dtype,
+) -> None:
+    from torch.distributed import fsdp
+
+    # Casting inputs would turn timestep 937.5 into 936, so models cast their own.
+    policy = partial(fsdp.MixedPrecisionPolicy, reduce_dtype=reduce, cast_forward_inputs=False)
+    # Without resharding, the root would keep a stale copy after a forward with no gradient.
+    common: dict[str, Any] = {"mesh": ranks.mesh, "reshard_after_forward": True}
+    if offload:
+        common["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda")
+    for part in blueprint.exact:
+        fsdp.fully_shard(part, mp_policy=policy(torch.float32), **common)
+    for block in blueprint.blocks:
+        fsdp.fully_shard(block, mp_policy=policy(compute), **common)
+    fsdp.fully_shard(blueprint.module, mp_policy=policy(compute, output_dtype=output), **common)
+
+
+def _check_fit(wanted: dict[str, Tensor], weights: dict[str, Tensor], source: str) -> None:
+    problems = {
+        "missing": [name for name in wanted if name not in weights],
+        "not in the model": [name for name in weights if name not in wanted],
+        "of another shape": [
+            f"{name} is {list(weights[name].shape)}, not {list(tensor.shape)}"
+            for name, tensor in wanted.items()
+            if name in weights and weights[name].shape != tensor.shape
+        ],
+    }
+    found = [f"{len(names)} {kind} ({'; '.join(names[:3])})" for kind, names in problems.items() if names]
+    if found:
+        raise UsageError(f"{source}: the weights do not fit the model's config: {', '.join(found)}")

@@ -1,0 +1,197 @@
+"""Reads a recipe, its parents and its overrides into one table that remembers its sources."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import tomli
+from pydantic import BaseModel, ValidationError
+from pydantic_core import core_schema
+
+from fvtrain.errors import UsageError, suggest
+
+MAX_BYTES, MAX_NESTING, MAX_FILES = 1_000_000, 16, 64
+Key = tuple[str, ...]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Location(str):
+    """A path, a `package:path` within an installed package, or a name such as a Hub id."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_after_validator_function(cls, core_schema.str_schema())
+
+    @property
+    def path(self) -> Path:
+        package, colon, inside = self.partition(":")
+        spec = find_spec(package) if colon and package.isidentifier() else None
+        if spec and spec.submodule_search_locations:
+            return Path(spec.submodule_search_locations[0], inside)
+        return Path(self).expanduser()
+
+    def anchored(self, folder: Path) -> "Location":
+        """Made absolute, unless it is in a package, or reads `owner/name` with no such folder."""
+        full = (folder / self.path).resolve()
+        is_name = re.fullmatch(r"\w[\w-]*/[\w.-]+", self) and not full.parent.exists()
+        return self if is_name or re.match(r"\w{2,}:", self) else Location(full)
+
+
+@dataclass
+class Recipe:
+    name: str
+    values: dict[str, Any] = field(default_factory=dict)
+    # For each key: what to call the place that set it, and the folder its paths start from.
+    origins: dict[Key, tuple[str, Path]] = field(default_factory=dict)
+
+    def merge(self, values: dict[str, Any], source: str, folder: Path) -> None:
+        """Lay `values` over the recipe. Tables merge; anything else, lists too, is replaced."""
+        for key, value in walk(values):
+            if len(key) > MAX_NESTING:
+                raise UsageError(f"{source}: tables nest more than {MAX_NESTING} deep")
+            table = self.values
+            for part in key[:-1]:
+                table = table[part]
+            if not isinstance(value, dict):
+                table[key[-1]] = value
+            elif not isinstance(table.get(key[-1]), dict):
+                table[key[-1]] = {}
+            self.origins[key] = (source, folder)
+            numbers = value if isinstance(value, list) else [value]
+            if any(isinstance(n, float) and not math.isfinite(n) for n in numbers):
+                raise self.error(key, f"must be finite, not {value}")
+
+    def override(self, assignment: str) -> None:
+        """Apply one `KEY=VALUE`, where the value is TOML or else a bare string."""
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not all(key.split(".")):
+            raise UsageError(f"--set needs KEY=VALUE, such as run.steps=10, not '{assignment}'")
+        value: Any
+        try:
+            (value,) = tomli.loads(f"value = {text}").values()
+        except (ValueError, RecursionError):
+            value = text
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        self.merge(value, "--set", Path.cwd())
+
+    def error(self, key: Key, problem: str) -> UsageError:
+        return UsageError(f"{self._origin(key)[0]}: {'.'.join(key)}: {problem}")
+
+    def validate(self, model: type[Model], values: dict[str, Any], at: Key = ()) -> Model:
+        """Check the table at key `at` strictly, and make its paths absolute."""
+        try:
+            # As JSON, strict mode takes strings for paths, yet neither true nor "1" for a number.
+            text = json.dumps(values, default=str)
+            options = model.model_validate_json(text, strict=True, extra="forbid")
+        except ValidationError as error:
+            problems = (self._explain(model, at, problem) for problem in error.errors())
+            raise UsageError("\n".join(dict.fromkeys(problems))) from None
+        anchored: Model = self._anchor(options, at)
+        return anchored
+
+    def _origin(self, key: Key) -> tuple[str, Path]:
+        while key and key not in self.origins:
+            key = key[:-1]
+        return self.origins.get(key, (self.name, Path.cwd()))
+
+    def _explain(self, model: type[BaseModel], at: Key, problem: Any) -> str:
+        place = tuple(str(part) for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            message = f"unknown key. {suggest(place[-1], _keys_at(model, place[:-1]))}"
+        elif problem["type"] == "missing":
+            message = "is required"
+        elif not isinstance(problem["input"], dict):
+            message += f" (got {problem['input']!r:.80})"
+        return str(self.error(at + place, message))
+
+    def _anchor(self, value: Any, key: Key) -> Any:
+        match value:
+            case Location():
+                return value.anchored(self._origin(key)[1])
+            case Path():
+                return (self._origin(key)[1] / value.expanduser()).resolve()
+            case BaseModel():
+                written = {name: getattr(value, name) for name in value.model_fields_set}
+                return value.model_copy(update=self._anchor(written, key))
+            case dict():
+                return {name: self._anchor(item, (*key, name)) for name, item in value.items()}
+            case list() | tuple():
+                return type(value)(self._anchor(item, key) for item in value)
+        return value
+
+
+def _keys_at(annotation: Any, place: Key) -> list[str]:
+    if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
+        return [key for inner in get_args(annotation) for key in _keys_at(inner, place)]
+    fields = annotation.model_fields
+    for index, part in enumerate(place):
+        if part in fields:
+            return _keys_at(fields[part].annotation, place[index + 1 :])
+    return list(fields)
+
+
+def walk(table: dict[str, Any], at: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Every key and value of nested tables, each table before its contents."""
+    for name, value in table.items():
+        yield (*at, name), value
+        if isinstance(value, dict):
+            yield from walk(value, (*at, name))
+
+
+def shipped_recipes() -> dict[str, Path]:
+    package = Path(__file__).parent
+    folder = next(f for f in (package / "recipes", package.parents[1] / "recipes") if f.is_dir())
+    paths = sorted(folder.rglob("*.toml"))
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
+
+
+def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe by path or shipped name, then apply `KEY=VALUE` overrides."""
+    path = _find(str(source), Path.cwd(), "")
+    recipe = Recipe(path.stem)
+    _read_into(recipe, path, (), [])
+    for assignment in overrides:
+        recipe.override(assignment)
+    return recipe
+
+
+def _find(source: str, folder: Path, context: str) -> Path:
+    path, shipped = folder / Path(source).expanduser(), shipped_recipes()
+    if path.is_file():
+        return path.resolve()
+    if source in shipped:
+        return shipped[source]
+    hint = suggest(Path(source).stem, shipped)
+    raise UsageError(f"{context}'{source}' is neither a recipe file nor a shipped recipe. {hint}")
+
+
+def _read_into(recipe: Recipe, path: Path, children: tuple[Path, ...], read: list[Path]) -> None:
+    if path in children:
+        raise UsageError(f"`extends` forms a cycle: {' -> '.join(map(str, (*children, path)))}")
+    read.append(path)
+    if len(read) > MAX_FILES:
+        raise UsageError(f"{path}: a recipe may extend at most {MAX_FILES} files")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{path}: a recipe may hold at most {MAX_BYTES:,} bytes")
+        raw = path.read_bytes()
+        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        values = tomli.loads(raw.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: {error}") from None
+    parents = values.pop("extends", [])
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parent, str):
+            raise UsageError(f"{path}: extends: must be a recipe or a list of recipes")
+        _read_into(recipe, _find(parent, path.parent, f"{path}: extends: "), (*children, path), read)
+    recipe.merge(values, str(path), path.parent)

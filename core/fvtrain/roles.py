@@ -1,0 +1,101 @@
+"""A role: a named model with its own optimizer, schedule, clip norm and update count."""
+
+import math
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fvtrain.errors import UsageError, suggest
+from fvtrain.placement import Blueprint, named_tensors
+from fvtrain.ranks import local
+from fvtrain.settings import GroupOptions, RoleOptions
+
+MakeOptimizer = Callable[[list[dict[str, Any]], RoleOptions], torch.optim.Optimizer]
+
+
+def adamw(groups: list[dict[str, Any]], options: RoleOptions) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, betas=options.betas, eps=options.eps, fused=True)
+
+
+def schedule_factor(options: RoleOptions, update: int, total: int) -> float:
+    """The share of the peak rate for `update`, counted from 0, out of `total`."""
+    if update < options.warmup:
+        return (update + 1) / options.warmup
+    progress = min(1.0, (update - options.warmup) / max(1, total - options.warmup))
+    if options.schedule == "cosine_restarts" and progress < 1:
+        progress = progress * options.cycles % 1
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    curves = {"constant": 1, "linear": 1 - progress, "polynomial": (1 - progress) ** options.power}
+    return options.floor + (1 - options.floor) * curves.get(options.schedule, cosine)
+
+
+class Role:
+    module: nn.Module
+    optimizer: torch.optim.Optimizer
+
+    def __init__(
+        self, name: str, kind: str, options: RoleOptions, trainable: bool, expected_updates: int
+    ) -> None:
+        self.name, self.kind, self.options, self.trainable = name, kind, options, trainable
+        self.schedule_updates = options.schedule_updates or expected_updates
+        self.updates = 0
+        self.parameters: dict[str, Tensor] = {}  # those that this role trains
+        self.buffers: dict[str, Tensor] = {}
+        self.metadata: dict[str, str] = {}
+
+    def attach(self, blueprint: Blueprint, trained: list[str], optimizer: MakeOptimizer) -> None:
+        """Take a placed model, of which this role trains the parameters named in `trained`."""
+        self.module, self.metadata = blueprint.module, dict(blueprint.metadata)
+        if not self.trainable:
+            return
+        tensors = named_tensors(self.module)
+        self.parameters = {name: tensors[name] for name in trained}
+        self.buffers = {n: t for n, t in tensors.items() if not isinstance(t, nn.Parameter)}
+        self.optimizer = optimizer(self._groups(blueprint.groups), self.options)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """What a checkpoint stores of the model."""
+        return self.parameters | self.buffers
+
+    def learning_rates(self) -> dict[str, float]:
+        """Each group's rate in the latest update, or in the first if there has been none."""
+        factor = schedule_factor(self.options, max(self.updates - 1, 0), self.schedule_updates)
+        return {group["name"]: group["peak_lr"] * factor for group in self.optimizer.param_groups}
+
+    def local_gradients(self) -> list[Tensor]:
+        return [local(p.grad) for p in self.parameters.values() if p.grad is not None]
+
+    def update(self, gradients: list[Tensor], norm: float) -> None:
+        if 0 < self.options.clip < norm:
+            torch._foreach_mul_(gradients, self.options.clip / (norm + 1e-6))
+        self.updates += 1
+        rates = self.learning_rates()
+        for group in self.optimizer.param_groups:
+            group["lr"] = rates[group["name"]]
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _groups(self, own: dict[str, list[str]]) -> list[dict[str, Any]]:
+        written = self.options.groups
+        patterns = {name: group.match for name, group in written.items() if group.match}
+        patterns |= {name: own[name] for name in own if name not in patterns}
+        members: dict[str, list[tuple[str, Tensor]]] = {}
+        for name, parameter in self.parameters.items():
+            matching = (g for g, globs in patterns.items() if any(fnmatchcase(name, p) for p in globs))
+            members.setdefault(next(matching, "default"), []).append((name, parameter))
+        for name in written.keys() - members.keys():
+            problem = f"holds no parameter; check its `match`. {suggest(name, members)}"
+            raise UsageError(f"roles.{self.name}.groups.{name} {problem}")
+        groups = []
+        for name, parameters in members.items():
+            chosen = written.get(name, GroupOptions()).model_dump(exclude_none=True)
+            rate = chosen.get("lr", self.options.lr)
+            decay = chosen.get("weight_decay", self.options.weight_decay)
+            groups.append(
+                {"name": name, "params": parameters, "lr": rate, "peak_lr": rate, "weight_decay": decay}
+            )
+        return groups

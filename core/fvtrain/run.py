@@ -1,0 +1,212 @@
+"""The object that every hook receives."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pluggy
+import torch
+from torch import Tensor
+
+from fvtrain import hooks
+from fvtrain.batch import Batch
+from fvtrain.errors import RunError, UsageError, suggest
+from fvtrain.placement import Blueprint, place
+from fvtrain.plugins import connect_services, load_plugins
+from fvtrain.randomness import Random
+from fvtrain.ranks import Ranks, local
+from fvtrain.recipe import Recipe
+from fvtrain.roles import MakeOptimizer, Role, adamw
+from fvtrain.settings import RoleOptions, Settings
+
+
+class Run:
+    """Building one validates the recipe and its data; it loads no weights and writes nothing."""
+
+    directory: Path  # the run folder, once training has claimed it
+
+    def __init__(self, recipe: Recipe, *, training: bool = True, world: int | None = None) -> None:
+        self.recipe, self.training = recipe, training
+        self.settings = recipe.validate(Settings, recipe.values)
+        self.plugins = load_plugins(recipe)
+        self.services = connect_services(self.plugins)
+        place_in_job = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
+        self.ranks = Ranks(self.settings, *((world, 0) if world else place_in_job))
+        self.device, self.is_main = self.ranks.device, self.ranks.is_main
+        self.random = Random(self.settings.run.seed)
+        self.micro_batch = self._micro_batch()
+        self.roles: dict[str, Role] = {}
+        self.step = self.skipped_updates = 0
+        self.metrics: dict[str, Any] = {}
+        self.loss_names: dict[str, None] = {}  # the metrics that are loss terms, in order
+        # Set this on any rank, and all ranks save and leave together.
+        self.stop_requested = False
+        # The open regions, outermost first, and how many have been entered: signs of life.
+        self.regions: list[str] = []
+        self.regions_entered = 0
+        self._manager = self._register()
+        self.call("configure")
+        self._check_roles()
+        self.facts = {key: value for facts in self.call("check") for key, value in facts.items()}
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        return getattr(self._manager.hook, hook)(run=self, **arguments)
+
+    def implementers(self, hook: str) -> dict[str, Callable[..., Any]]:
+        """The plugins that have `hook`, each with a function that calls it alone."""
+        found = getattr(self._manager.hook, hook).get_hookimpls()
+
+        def alone(impl: pluggy.HookImpl) -> Callable[..., Any]:
+            return lambda **given: impl.function(*({"run": self, **given}[a] for a in impl.argnames))
+
+        return {impl.plugin_name: alone(impl) for impl in reversed(found)}
+
+    @contextmanager
+    def region(self, name: str) -> Iterator[None]:
+        """Name a stretch of work, for reports of where a run is."""
+        self.regions.append(name)
+        self.regions_entered += 1
+        try:
+            yield
+        finally:
+            self.regions.pop()
+
+    def note(self, message: str) -> None:
+        """Tell the user something, once per job."""
+        if self.is_main:
+            print(message, file=sys.stderr, flush=True)
+
+    def declare_role(
+        self, name: str, *, trainable: bool, kind: str | None = None, updates: float | None = None
+    ) -> Role:
+        """Announce a role in `configure`. It takes the options of `kind`, then those of `name`.
+
+        `updates` is how many it can expect, where that is not one for each step.
+        """
+        if name in self.roles:
+            raise UsageError(f"two plugins declare the role '{name}'")
+        tables = (self.settings.roles.get(key, RoleOptions()) for key in (kind or name, name))
+        written = {key: getattr(t, key) for t in tables for key in t.model_fields_set}
+        expected = max(1, round(self.settings.run.steps if updates is None else updates))
+        trainable = trainable and self.training
+        role = self.roles[name] = Role(name, kind or name, RoleOptions(**written), trainable, expected)
+        self._optimizer(role)
+        return role
+
+    def load_role(self, role: Role, blueprint: Blueprint, trained: list[str] | None = None) -> None:
+        """Give `role` its model in `setup`. Roles may share a blueprint, each naming its part."""
+        module = blueprint.module
+        if all(module is not getattr(other, "module", None) for other in self.roles.values()):
+            if trained is None and not role.trainable:
+                module.requires_grad_(False)
+            place(blueprint, role.options, self.settings.precision, self.ranks)
+        if trained is None:
+            tensors = module.state_dict(keep_vars=True)
+            trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
+        role.attach(blueprint, trained, self._optimizer(role))
+
+    @contextmanager
+    def use_weights(self, role: Role, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """Swap in other values for a role's parameters, sharded as they are, for a while."""
+
+        def swap() -> None:
+            for name, tensor in weights.items():
+                own, other = local(role.parameters[name]), local(tensor)
+                kept = own.clone()
+                own.copy_(other)
+                other.copy_(kept)
+            self.call("on_weights_replaced", role=role)
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
+
+    def batches(self, step: int) -> list[list[Batch]]:
+        """This rank's micro-batches in each update of `step`, the student's last."""
+        share = self.settings.run.global_batch // self.ranks.data_ranks
+        starts = range(self.ranks.data_rank * share, (self.ranks.data_rank + 1) * share, self.micro_batch)
+        return [
+            [Batch(self, step, phase, range(start, start + self.micro_batch)) for start in starts]
+            for phase in range(self.settings.run.critic_updates + 1)
+        ]
+
+    def resolved_recipe(self) -> dict[str, Any]:
+        """The recipe with every default filled in."""
+        return self.settings.model_dump(mode="json", exclude={"roles", "plugins"}) | {
+            "roles": {name: r.options.model_dump(mode="json") for name, r in self.roles.items()},
+            "plugins": {name: plugin.table for name, plugin in self.plugins.items()},
+        }
+
+    def _micro_batch(self) -> int:
+        options, ranks = self.settings.run, self.ranks.data_ranks
+        micro = options.micro_batch or max(1, options.global_batch // ranks)
+        if options.global_batch % (micro * ranks):
+            problem = f"is not a multiple of micro_batch {micro} × {ranks} data-parallel ranks"
+            raise self.recipe.error(("run", "global_batch"), f"{options.global_batch} {problem}")
+        return micro
+
+    def _optimizer(self, role: Role) -> MakeOptimizer:
+        name = role.options.optimizer
+        if name == "adamw":
+            return adamw
+        if f"optimizer.{name}" not in self.services:
+            problem = f"no selected plugin provides 'optimizer.{name}'"
+            raise self.recipe.error(("roles", role.name, "optimizer"), problem)
+        make: MakeOptimizer = self.services[f"optimizer.{name}"].make_optimizer
+        return make
+
+    def _check_roles(self) -> None:
+        known = {*self.roles, *(role.kind for role in self.roles.values())}
+        for name in self.settings.roles.keys() - known:
+            raise self.recipe.error(("roles", name), f"no plugin uses this role. {suggest(name, known)}")
+        if not self.training:
+            return
+        if not self.implementers("student_loss"):
+            raise UsageError(f"{self.recipe.name}: no selected plugin has a student_loss")
+        if bool(self.settings.run.critic_updates) != bool(self.implementers("critic_loss")):
+            problem = "must be above 0 if a selected plugin has a critic_loss, and 0 if none has"
+            raise self.recipe.error(("run", "critic_updates"), problem)
+
+    def _register(self) -> pluggy.PluginManager:
+        manager = pluggy.PluginManager("fvtrain")
+        manager.add_hookspecs(hooks)
+        # pluggy calls the last one registered first.
+        for name, plugin in reversed(self.plugins.items()):
+            try:
+                manager.register(plugin.instance, name)
+            except pluggy.PluginValidationError as error:
+                raise UsageError(str(error)) from None
+        callers = vars(manager.hook)
+        for hook, caller in callers.items():
+            for impl in caller.get_hookimpls():
+                if not caller.has_spec() and not impl.optionalhook:
+                    hint = suggest(hook, (name for name in callers if callers[name].has_spec()))
+                    raise UsageError(f"plugin '{impl.plugin_name}': no hook '{hook}'. {hint}")
+                if not (impl.wrapper or impl.hookwrapper):
+                    impl.function = self._traced(impl.function, impl.plugin_name, hook)
+        return manager
+
+    def _traced(self, function: Callable[..., Any], plugin: str, hook: str) -> Callable[..., Any]:
+        def traced(*arguments: Any) -> Any:
+            try:
+                with self.region(f"{plugin}.{hook}"):
+                    return function(*arguments)
+            except (UsageError, RunError):
+                raise
+            except Exception as error:
+                error.add_note(f"in plugin '{plugin}', hook {hook}, at step {self.step}")
+                raise
+
+        return traced
+
+    def seed_torch(self) -> None:
+        """Address torch's global generators too, so that plugins that use them resume exactly."""
+        seed = self.random.at("torch", self.step, self.ranks.data_rank if self.step else 0).bits()
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)

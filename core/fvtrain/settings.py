@@ -1,0 +1,123 @@
+"""The recipe tables that the kernel owns."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+Dtype = Literal["float32", "bfloat16"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Options(BaseModel):
+    """A base for recipe tables. The string below a field is its documentation."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class RunOptions(Options):
+    steps: PositiveInt = 100
+    """Student updates."""
+    seed: NonNegativeInt = 0
+    """With the step and a purpose, it decides every random draw."""
+    global_batch: PositiveInt = 1
+    """Samples per update, over all ranks."""
+    micro_batch: PositiveInt | None = None
+    """Samples per forward on one rank. Unset: the rank's whole share, with no accumulation."""
+    critic_updates: NonNegativeInt = 0
+    """Critic updates before each student update, each on new data."""
+    log_every: PositiveInt = 10
+    """Steps between log entries. The first and last steps are always logged."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU if there is one."""
+    skip_nonfinite: NonNegativeInt = 0
+    """How many updates with a non-finite gradient may be skipped before the run stops."""
+    gc_every: NonNegativeInt = 100
+    """Steps between garbage collections, on all ranks at once. 0 leaves it to Python."""
+
+
+class CheckpointOptions(Options):
+    enabled: bool = True
+    """False saves nothing at all."""
+    every: NonNegativeInt = 0
+    """Steps between resumable checkpoints. 0: only at the end or on a stop."""
+    keep: NonNegativeInt = 3
+    """Resumable checkpoints to keep. The newest always stays."""
+    weights_every: NonNegativeInt = 0
+    """Steps between weights-only saves, which are never rotated. 0: none."""
+    background: bool = False
+    """Write the resumable state and checksums while training goes on."""
+
+
+class ParallelOptions(Options):
+    replicate: PositiveInt = 1
+    """Copies of the sharded model."""
+    shard: PositiveInt | None = None
+    """Data-parallel ranks per copy. Unset: world size / (replicate × sequence)."""
+    sequence: PositiveInt = 1
+    """Ranks that split one sample's tokens. Weights are sharded over shard × sequence."""
+    timeout: Annotated[float, Field(gt=0)] = 3600
+    """Seconds that a rank waits for the others in a collective."""
+
+
+class PrecisionOptions(Options):
+    compute: Dtype | None = None
+    """Type of forward and backward. Unset: bfloat16 on a GPU that has it, else float32."""
+    reduce: Dtype = "float32"
+    """Type in which gradients are reduced over ranks."""
+    output: Dtype = "float32"
+    """Type of a model's output."""
+    frozen: Dtype | None = None
+    """Type in which frozen weights are held. Unset: the compute type."""
+    tf32: bool = True
+    """Allow TF32 in float32 matrix products on a GPU."""
+
+
+class GroupOptions(Options):
+    lr: NonNegativeFloat | None = None
+    """Peak learning rate. Unset: the role's."""
+    weight_decay: NonNegativeFloat | None = None
+    """Unset: the role's."""
+    match: list[str] = []
+    """Glob patterns of the parameters to put in this group. Not needed for a model's own groups."""
+
+
+class RoleOptions(Options):
+    lr: NonNegativeFloat = 1e-5
+    """Peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    eps: Annotated[float, Field(gt=0)] = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Decoupled weight decay."""
+    clip: NonNegativeFloat = 10.0
+    """Largest gradient norm. 0: no clipping."""
+    optimizer: str = "adamw"
+    """`adamw`, or a plugin that provides `optimizer.NAME`."""
+    groups: dict[str, GroupOptions] = {}
+    """Parameter groups with rates of their own."""
+    schedule: Literal["constant", "linear", "cosine", "cosine_restarts", "polynomial"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup: NonNegativeInt = 0
+    """The role's own updates over which the rate rises, as (n + 1) / warmup."""
+    schedule_updates: PositiveInt | None = None
+    """Updates until the schedule ends. Unset: as many as the role can expect in this run."""
+    floor: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Where the schedule ends, as a share of the peak rate."""
+    cycles: PositiveInt = 2
+    """Cycles of `cosine_restarts`."""
+    power: Annotated[float, Field(gt=0)] = 2.0
+    """Exponent of `polynomial`."""
+    recompute_every: NonNegativeInt = 0
+    """Activation checkpointing: 1 for every block, n for every nth, 0 for none."""
+    offload: bool = False
+    """Keep weights, gradients and optimizer state on the CPU between uses."""
+
+
+class Settings(Options):
+    run: RunOptions = RunOptions()
+    checkpoint: CheckpointOptions = CheckpointOptions()
+    parallel: ParallelOptions = ParallelOptions()
+    precision: PrecisionOptions = PrecisionOptions()
+    roles: dict[str, RoleOptions] = {}
+    plugins: dict[str, dict[str, object]] = {}

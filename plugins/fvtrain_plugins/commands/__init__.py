@@ -1,0 +1,1 @@
+"""Commands. Each imports torch late, so that `--help` answers at once."""

@@ -1,0 +1,178 @@
+"""Reads prompts and caption tables as editors, spreadsheets and scripts save them."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fvtrain import UsageError
+
+MAX_PROMPT_CHARACTERS = 100_000
+PROMPT_COLUMNS = ("prompt", "caption")
+HEADER_ROWS = 20  # how far down a header may lie
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[\]}])')
+
+# A row's place in its file, in words, and its values by lower-case column name.
+Row = tuple[str, dict[str, Any]]
+
+
+def read_prompts(path: Path) -> list[str]:
+    """The prompts in order, repeats included, without blank ones."""
+    prompts = []
+    for place, row in read_rows(path, PROMPT_COLUMNS):
+        prompt = pick(row, PROMPT_COLUMNS, f"{path}, {place}")
+        if not isinstance(prompt, str | None):
+            raise UsageError(f"{path}, {place}: the prompt must be text, not {prompt!r:.60}")
+        if len(prompt := (prompt or "").strip()) > MAX_PROMPT_CHARACTERS:
+            raise UsageError(f"{path}, {place}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters")
+        if prompt:
+            prompts.append(prompt)
+    if not prompts:
+        raise UsageError(f"{path} holds no prompts")
+    return prompts
+
+
+def pick(row: dict[str, Any], columns: tuple[str, ...], where: str) -> Any:
+    """The value in whichever of `columns` the row has."""
+    found = [column for column in columns if column in row]
+    if not found:
+        raise UsageError(f"{where}: no {' or '.join(columns)} among {', '.join(row) or 'nothing'}")
+    if any(row[column] != row[found[0]] for column in found):
+        raise UsageError(f"{where}: {' and '.join(found)} differ; remove or rename one")
+    return row[found[0]]
+
+
+def read_rows(path: Path, columns: tuple[str, ...]) -> Iterator[Row]:
+    """The rows of a table that has one of `columns`. Bare strings become the first of them."""
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".parquet":
+            yield from _named(_parquet_rows(path, columns), columns, path)
+        elif suffix in (".csv", ".tsv"):
+            yield from _delimited_rows(read_text(path), columns, path)
+        elif suffix in (".json", ".jsonl", ".ndjson"):
+            yield from _named(_json_rows(read_text(path), suffix != ".json", path), columns, path)
+        else:
+            yield from ((place, {columns[0]: line}) for place, line in _lines(read_text(path)))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def read_text(path: Path) -> str:
+    """A file's text in UTF-8, -16 or -32, with every kind of line end as a line feed."""
+    raw = path.read_bytes()
+    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark))
+    try:
+        text = raw.decode(next(marked, "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    if "\0" in text:
+        raise UsageError(f"{path} is binary, or UTF-16 with no byte order mark; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def _lines(text: str) -> Iterator[tuple[str, str]]:
+    # Not splitlines(), which would also end a prompt at a form feed or U+2028.
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.lstrip("\ufeff").strip():
+            yield f"line {number}", line
+
+
+def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Path) -> Iterator[Row]:
+    for place, item in items:
+        if isinstance(item, str):
+            yield place, {columns[0]: item}
+        elif isinstance(item, dict):
+            yield place, {name.strip().lower(): value for name, value in item.items()}
+        else:
+            raise UsageError(f"{path}, {place}: expected text or an object, not {item!r:.60}")
+
+
+def _json_rows(text: str, by_line: bool, path: Path) -> Iterator[tuple[str, Any]]:
+    def parse(source: str, place: str | None) -> Any:
+        try:
+            return json.loads(_STRING_OR_TRAILING_COMMA.sub(lambda found: found[1] or " ", source))
+        except (ValueError, RecursionError) as error:
+            place = place or f"line {getattr(error, 'lineno', 1)}"
+            raise UsageError(f"{path}, {place}: invalid JSON: {getattr(error, 'msg', error)}") from None
+
+    if by_line:
+        yield from ((place, parse(line, place)) for place, line in _lines(text))
+        return
+    items = parse(text, None)
+    if isinstance(items, dict):
+        lists = [name for name, value in items.items() if isinstance(value, list)]
+        lists = [name for name in lists if name.lower() in ("data", "prompts", "captions")] or lists
+        if len(lists) != 1:
+            raise UsageError(f"{path}: expected a list of rows, or an object with one such list")
+        items = items[lists[0]]
+    if not isinstance(items, list):
+        raise UsageError(f"{path}: expected a list of rows")
+    yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
+
+
+def _parquet_rows(path: Path, columns: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        light = [field.name for field in file.schema_arrow if not field.name.endswith("_bytes")]
+        rows = (row for batch in file.iter_batches(columns=light) for row in batch.to_pylist())
+        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except pyarrow.ArrowInvalid as error:
+        raise UsageError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_PROMPT_CHARACTERS))
+    delimiter, header_line, header = _find_header(text, columns, path)
+    reader = csv.reader(islice(io.StringIO(text), header_line, None), delimiter=delimiter, strict=True)
+    last = header_line
+    try:
+        for cells in reader:
+            place, last = f"line {last + 1}", header_line + reader.line_num
+            if not any(map(str.strip, cells)) or _names(cells) == header:
+                continue
+            if any(map(str.strip, cells[len(header) :])):
+                raise UsageError(
+                    f"{path}, {place}: more cells than the header has; "
+                    f"put text that contains {delimiter!r} in double quotes"
+                )
+            yield place, dict(zip(header, cells + [""] * len(header), strict=False))
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {last + 1}: {error}; check the double quotes") from None
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip("\ufeff \t\xa0\"").lower() for cell in cells]
+
+
+def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, int, list[str]]:
+    """The delimiter, the header's line number and its names."""
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    headers = []
+    for number, line in enumerate(text.split("\n", HEADER_ROWS)[:HEADER_ROWS], 1):
+        if line.startswith("sep=") and len(line) == 5:
+            delimiters = line[4]
+        for delimiter in delimiters:
+            names = _names(next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), []))
+            if found := [name for name in names if name in columns]:
+                if len(set(found)) < len(found):
+                    raise UsageError(f"{path}, line {number}: two columns are named '{found[0]}'")
+                headers.append((delimiter, number, names))
+        if headers:
+            return max(headers, key=lambda header: len(header[2]))
+    raise UsageError(f"{path}: no column named {' or '.join(columns)} in the first {HEADER_ROWS} lines")

@@ -1,0 +1,67 @@
+"""The `prompts` plugin: a file of prompts as the only data."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fvtrain import Batch, Location, Options, Run, hookimpl
+from fvtrain_plugins.data.prompt_files import read_prompts
+from fvtrain_plugins.models.family import family_of
+
+
+class Prompts:
+    """Prompts from a file, in a new order each epoch."""
+
+    provides = ("data",)
+    needs = ("family",)
+    fields = ("prompts", "text")
+
+    class Options(Options):
+        path: Location
+        """Text with a prompt per line, or CSV, TSV, JSON, JSONL or Parquet."""
+        cache: bool = False
+        """Encode all prompts at the start, keep them in host memory, and drop the text encoder."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.cached: dict[str, Tensor] = {}
+
+    @hookimpl
+    def check(self) -> dict[str, Any]:
+        self.prompts = read_prompts(self.options.path.path)
+        digest = hashlib.sha256()
+        for prompt in self.prompts:
+            digest.update(prompt.encode(errors="replace") + b"\0")
+        return {"samples": len(self.prompts), "prompts_sha256": digest.hexdigest()}
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        if not self.options.cache:
+            return
+        codec = family_of(run).codec
+        for prompt in dict.fromkeys(self.prompts):
+            with run.region("encode_prompt"):
+                text = codec.encode_text([prompt])[0].cpu()
+            self.cached[prompt] = without_padding(text).clone()
+        codec.release_text_encoder()
+
+    @hookimpl
+    def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:
+        order, codec = run.random.at("data"), family_of(run).codec
+        prompts = [self.prompts[order.shuffled(place, len(self.prompts))] for place in batch.positions]
+        if not self.cached:
+            return {"prompts": prompts, "text": codec.encode_text(prompts)}
+        text = torch.stack([padded(self.cached[prompt], codec.text_shape[0]) for prompt in prompts])
+        return {"prompts": prompts, "text": text.to(run.device)}
+
+
+def without_padding(text: Tensor) -> Tensor:
+    used = text.any(dim=1).nonzero()
+    return text[: int(used.max()) + 1 if len(used) else 1]
+
+
+def padded(text: Tensor, length: int) -> Tensor:
+    """[L, D] filled up with zero rows, or cut, to `length` rows."""
+    return torch.nn.functional.pad(text, (0, 0, 0, length - len(text)))

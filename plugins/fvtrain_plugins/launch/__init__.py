@@ -1,0 +1,1 @@
+"""Starting ranks, and ending a job that has stalled."""

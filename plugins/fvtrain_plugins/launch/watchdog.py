@@ -1,0 +1,52 @@
+"""Ends a job that has stopped making progress."""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+
+from pydantic import PositiveFloat
+
+from fvtrain import Options, Run, hookimpl
+
+STALLED = 3  # the exit status
+GRACE = 2.0  # seconds for the other ranks to report too, before this one's exit ends them
+
+
+class Watchdog:
+    """Each rank that stalls names its step and hook, prints its stack, and exits."""
+
+    kind = "observer"
+
+    class Options(Options):
+        timeout: PositiveFloat = 1800
+        """Seconds without entering a hook or a region. Keep it below `parallel.timeout`."""
+
+    def __init__(self, options: Options) -> None:
+        self.timeout = options.timeout
+        self.finished = threading.Event()
+
+    @hookimpl(tryfirst=True)
+    def on_start(self, run: Run) -> None:
+        threading.Thread(target=self._watch, args=(run,), daemon=True).start()
+
+    @hookimpl(trylast=True)
+    def teardown(self) -> None:
+        self.finished.set()
+
+    def _watch(self, run: Run) -> None:
+        seen, since = -1, 0.0
+        while not self.finished.wait(min(self.timeout / 4, GRACE / 4)):
+            if run.regions_entered != seen:
+                seen, since = run.regions_entered, time.monotonic()
+            elif time.monotonic() - since > self.timeout:
+                print(
+                    f"fvtrain: rank {run.ranks.rank} stalled for {self.timeout:g} s at step "
+                    f"{run.step}, in {' > '.join(run.regions) or 'the training loop'}",
+                    file=sys.stderr,
+                    flush=True,
+                )
+                faulthandler.dump_traceback(sys.__stderr__ or 2)
+                time.sleep(GRACE)
+                os._exit(STALLED)

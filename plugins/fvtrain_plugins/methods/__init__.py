@@ -1,0 +1,1 @@
+"""Ways to make the student's sample, and objectives."""

@@ -1,0 +1,81 @@
+"""Flow matching (Lipman et al., arXiv 2210.02747), bidirectional or block-causal.
+
+The logit-normal and mode timestep distributions are those of Esser et al. (arXiv 2403.03206).
+"""
+
+import math
+from statistics import NormalDist
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from fvtrain import Batch, Options, Run, UsageError, hookimpl
+from fvtrain_plugins.models import flow
+from fvtrain_plugins.sampling.plugin import sampler_of
+
+
+class FlowMatching:
+    """Fine-tuning on videos. A causal student gets a timestep per chunk."""
+
+    provides = ("sample",)
+    needs = ("sampler", "data")
+
+    class Options(Options):
+        timesteps: Literal["uniform", "logit_normal", "mode"] = "uniform"
+        """The distribution of σ, before the shift."""
+        logit_mean: float = 0.0
+        """Mean of logit σ."""
+        logit_std: PositiveFloat = 1.0
+        """Standard deviation of logit σ."""
+        mode_scale: Annotated[float, Field(ge=-1, le=1.75)] = 1.29
+        """Above 0, `mode` favours the middle; below, the ends."""
+        shift: PositiveFloat = 1.0
+        """Moves the drawn timesteps towards noise."""
+        target: Literal["velocity", "x0"] = "velocity"
+        """Where the error is measured. The network predicts the velocity either way."""
+        teacher_forcing: bool = False
+        """Show a causal student the clean history, not the noised one."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        if "latents" not in run.services["data"].fields:
+            raise UsageError("plugin 'flow_matching' needs videos, but the data holds none")
+        if self.options.teacher_forcing and not sampler_of(run).causal:
+            raise UsageError("plugins.flow_matching.teacher_forcing needs plugins.sampler.chunk_frames")
+        sampler_of(run).student.expect(self.timestep)
+
+    def timestep(self, share: float) -> float:
+        options, sigma = self.options, share
+        if options.timesteps == "logit_normal" and 0 < share < 1:
+            logit = NormalDist(options.logit_mean, options.logit_std).inv_cdf(share)
+            sigma = (1 + math.tanh(logit / 2)) / 2
+        elif options.timesteps == "mode":
+            sigma = share + options.mode_scale * (math.cos(math.pi * share / 2) ** 2 - 1 + share)
+        return flow.shifted(sigma * flow.MAX_TIMESTEP, options.shift)
+
+    @hookimpl
+    def make_sample(self, run: Run, batch: Batch) -> Tensor:
+        student, causal = sampler_of(run).student, sampler_of(run).causal
+        clean = batch.data["latents"]
+        chunks = clean.shape[2] // causal.chunk_frames if causal else 1
+        drawn = student.draw_timesteps(batch, "timestep", self.timestep, chunks)
+        timesteps = flow.as_timesteps(drawn, clean)
+        timesteps = timesteps.repeat_interleave(causal.chunk_frames, 1) if causal else timesteps[:, 0]
+        noise = batch.normal("noise", clean.shape[1:])
+        noisy = flow.add_noise(clean, noise, timesteps)
+        history = clean if self.options.teacher_forcing else None
+        expert = student.at(drawn[0][0])
+        velocity = expert(noisy, timesteps, batch.data["text"], causal=causal, clean=history)
+        batch.scratch["velocity"] = (velocity, noise - clean)
+        return flow.to_x0(noisy, velocity, timesteps)
+
+    @hookimpl
+    def student_loss(self, batch: Batch) -> dict[str, Tensor]:
+        x0 = (batch.sample, batch.data["latents"])
+        estimate, target = x0 if self.options.target == "x0" else batch.scratch["velocity"]
+        return {"flow_loss": mse_loss(estimate, target)}

@@ -1,0 +1,112 @@
+"""Regression onto a teacher's ODE trajectories, from CausVid (Yin et al., arXiv 2412.07772)."""
+
+from itertools import pairwise
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from fvtrain import Batch, Options, Run, hookimpl
+from fvtrain_plugins.models import flow
+from fvtrain_plugins.models.denoiser import Denoiser, quantile_of
+from fvtrain_plugins.models.family import family_of
+from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.sampling.sampler import Sampler, Step
+
+
+class OdeRegression:
+    """Teaches the student to jump from each of its timesteps to the trajectory's end.
+
+    Trajectories come from the data where it has them, and else from the teacher at every step.
+    """
+
+    provides = ("sample",)
+    needs = ("sampler", "data")
+
+    class Options(Options):
+        substeps: PositiveInt = 12
+        """The teacher's Euler steps from one of the student's timesteps to the next."""
+        guidance: float = 6.0
+        """The teacher's w in uncond + w·(cond − uncond)."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @hookimpl
+    def configure(self, run: Run) -> None:
+        self.teacher = None
+        if "trajectory" not in run.services["data"].fields:
+            self.teacher = Denoiser(run, "teacher", trainable=False)
+        elif self.options.model_fields_set:
+            run.note("ode_regression: the data holds trajectories, so substeps and guidance do not apply")
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        sampler_of(run).student.expect(quantile_of(sampler_of(run).timesteps))
+
+    @hookimpl
+    def setup(self, run: Run) -> None:
+        if self.teacher is None:
+            return
+        self.teacher.load()
+        shift, substeps = sampler_of(run).options.shift, self.options.substeps
+        plain = [flow.shifted(timestep, 1 / shift) for timestep in sampler_of(run).timesteps]
+        grid = [
+            flow.shifted(upper + (lower - upper) * index / substeps, shift)
+            for upper, lower in pairwise([*plain, 0.0])
+            for index in range(substeps)
+        ]
+        self.solver = Sampler(self.teacher, grid, "euler", self.options.guidance)
+        self.negative = sampler_of(run).negative if self.options.guidance != 1 else None
+
+    @torch.no_grad()
+    def trajectory(self, run: Run, batch: Batch) -> Tensor:
+        """[B, steps + 1, C, F, H, W]: the state at each of the student's timesteps, then the end."""
+        if self.teacher is None:
+            stored: Tensor = batch.data["trajectory"]
+            return stored
+        states = []
+
+        def keep(step: Step, x0: Tensor) -> None:
+            if step.index % self.options.substeps == 0:
+                states.append(step.noisy)
+
+        end = self.solver.generate(
+            batch.data["text"],
+            lambda purpose: batch.normal(purpose, family_of(run).latent_shape),
+            self.solver.default_schedule,
+            negative=self.negative,
+            observe=keep,
+        )
+        return torch.stack([*states, end], dim=1)
+
+    @hookimpl
+    def make_sample(self, run: Run, batch: Batch) -> Tensor:
+        sampler, trajectory = sampler_of(run), self.trajectory(run, batch)
+        frames = trajectory.shape[3]
+        size = sampler.causal.chunk_frames if sampler.causal else frames
+        steps = quantile_of(sampler.timesteps)
+        drawn = sampler.student.draw_timesteps(batch, "timestep", steps, frames // size)
+        noisy = torch.stack(
+            [
+                torch.cat(
+                    [
+                        states[sampler.timesteps.index(timestep), :, start : start + size]
+                        for start, timestep in zip(range(0, frames, size), row, strict=True)
+                    ],
+                    dim=1,
+                )
+                for states, row in zip(trajectory, drawn, strict=True)
+            ]
+        )
+        timesteps = flow.as_timesteps(drawn, noisy)
+        timesteps = timesteps.repeat_interleave(size, 1) if sampler.causal else timesteps[:, 0]
+        expert = sampler.student.at(drawn[0][0])
+        velocity = expert(noisy, timesteps, batch.data["text"], causal=sampler.causal)
+        batch.scratch["trajectory_end"] = trajectory[:, -1]
+        return flow.to_x0(noisy, velocity, timesteps)
+
+    @hookimpl
+    def student_loss(self, batch: Batch) -> dict[str, Tensor]:
+        return {"ode_loss": mse_loss(batch.sample, batch.scratch["trajectory_end"])}

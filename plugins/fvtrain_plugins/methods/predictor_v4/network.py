@@ -1,0 +1,66 @@
+"""The Predictor network. Its design is this project's own; no other weights fit it."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+from fvtrain_plugins.models.causal import Cache
+from fvtrain_plugins.wan import transformer as wan
+from fvtrain_plugins.wan.attention import rotations
+from fvtrain_plugins.wan.block import Call
+from fvtrain_plugins.wan.sequence import TokenSplit
+
+EMBEDDINGS = ("patch_embedding.", "condition_embedder.")
+
+
+class PredictorNetwork(nn.Module):
+    """Cut from Full: frozen copies of its embeddings, and trainable copies of a few blocks."""
+
+    def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
+        super().__init__()
+        width, patch = full.proj_out.in_features, full.proj_out.out_features
+        self.source_blocks = tuple(source_blocks)
+        self.head_size = full.config["attention_head_dim"]
+        self.sequence_group = full.sequence_group
+        self.patch_embedding = deepcopy(full.patch_embedding).requires_grad_(False)
+        self.condition_embedder = deepcopy(full.condition_embedder).requires_grad_(False)
+        self.blocks = nn.ModuleList(deepcopy(full.blocks[index]) for index in source_blocks)
+        self.fusion = nn.Sequential(nn.Linear(4 * width, 2 * width), nn.SiLU(), _zeros(2 * width, width))
+        self.residual = nn.Sequential(nn.LayerNorm(width), _zeros(width, patch))
+
+    def forward(
+        self,
+        latents: Tensor,
+        timesteps: Tensor,
+        text: Tensor,
+        previous_x0: Tensor,
+        anchor: Tensor,
+        previous_chunk: Tensor | None,
+        cache: Cache,
+    ) -> Tensor:
+        """What to add to the previous step's x0."""
+        grid = wan.token_grid(self, latents)
+        rotation = rotations(cache.start, grid, self.head_size, latents.device)
+        split = TokenSplit(len(rotation), self.sequence_group)
+        _, modulation = wan.embed_time(self, timesteps[:, None], split)
+        tokens = wan.embed_patches(self, latents, split)
+        # A deep model's last hidden states are far larger than its embeddings.
+        hidden = [
+            torch.zeros_like(tokens) if states is None else layer_norm(states, states.shape[-1:])
+            for states in (anchor, previous_chunk)
+        ]
+        estimate = wan.embed_patches(self, previous_x0, split)
+        tokens = tokens + self.fusion(torch.cat([tokens, estimate, *hidden], dim=2))
+        call = Call(rotation, split)
+        tokens, _ = wan.run_blocks(self, self.source_blocks, tokens, modulation, text, call, cache)
+        return wan.unpatchify(self, split.gather(self.residual(tokens)), grid)
+
+
+def _zeros(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer

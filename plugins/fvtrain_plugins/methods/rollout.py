@@ -1,0 +1,87 @@
+"""The `rollout` plugin: the student's sample, from its own sampler stopped at a random step.
+
+With a causal sampler this is Self-Forcing (Huang et al., arXiv 2506.08009); otherwise it is
+DMD2's backward simulation (Yin et al., arXiv 2405.14867).
+"""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from fvtrain import Batch, Options, Run, UsageError, hookimpl
+from fvtrain_plugins.models import flow
+from fvtrain_plugins.models.denoiser import quantile_of
+from fvtrain_plugins.models.family import family_of
+from fvtrain_plugins.sampling.plugin import sampler_of
+
+
+class Rollout:
+    """Makes the student's sample by sampling up to a random exit step."""
+
+    provides = ("sample", "rollout")
+    needs = ("sampler", "data")
+
+    class Options(Options):
+        start: Literal["noise", "data"] = "noise"
+        """`data` noises a real video to the exit step, in place of the steps before it."""
+        exit_step: NonNegativeInt | None = None
+        """Always exit here, counting from 0. Unset: drawn for each update."""
+        history_gradient: bool = False
+        """Let gradient reach earlier chunks through their keys and values, as Self-Forcing does."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        options, sampler = self.options, sampler_of(run).sampler
+        if sampler.guidance != 1:
+            raise run.recipe.error(("plugins", "sampler", "guidance"), "must be 1 for a rollout")
+        if options.history_gradient and not sampler.causal:
+            raise UsageError("plugins.rollout.history_gradient needs plugins.sampler.chunk_frames")
+        if options.start == "data" and (sampler.causal or "latents" not in run.services["data"].fields):
+            raise UsageError("plugins.rollout.start = 'data' needs videos and a bidirectional student")
+        predictor = run.services.get("predictor")
+        self.exits = list(range(predictor.first_exit if predictor else 0, len(sampler.timesteps)))
+        if options.exit_step is not None:
+            if options.exit_step not in self.exits:
+                raise run.recipe.error(("plugins", "rollout", "exit_step"), f"must be in {self.exits}")
+            self.exits = [options.exit_step]
+        else:
+            sampler.denoiser.expect(quantile_of([sampler.timesteps[step] for step in self.exits]))
+        self.student_exits = [
+            step
+            for step in self.exits
+            if predictor or sampler.denoiser.at(sampler.timesteps[step]).role.trainable
+        ]
+        if not self.student_exits:
+            raise run.recipe.error(("plugins", "rollout", "exit_step"), "falls to a frozen expert")
+
+    def exit_step(self, batch: Batch) -> int:
+        """The same for every rank, sample and chunk of an update."""
+        exits = self.student_exits if batch.is_student else self.exits
+        return exits[batch.shared.at("exit").integer(len(exits))]
+
+    def student_exit(self, run: Run) -> int:
+        return self.exit_step(run.batches(run.step)[-1][0])
+
+    @hookimpl
+    def make_sample(self, run: Run, batch: Batch) -> Tensor:
+        sampler, shape = sampler_of(run).sampler, family_of(run).latent_shape
+        exit_step, text = self.exit_step(batch), batch.data["text"]
+        if self.options.start == "data":
+            timestep = sampler.timesteps[exit_step]
+            noisy = flow.add_noise(batch.data["latents"], batch.normal("noise.0", shape), timestep)
+            timesteps = flow.as_timesteps([timestep] * len(batch), noisy)
+            return flow.to_x0(noisy, sampler.denoiser.at(timestep)(noisy, timesteps, text), timestep)
+        return sampler.generate(
+            text,
+            lambda purpose: batch.normal(purpose, shape),
+            sampler.default_schedule[: exit_step + 1],
+            history_gradient=self.options.history_gradient and batch.is_student,
+        )
+
+    @hookimpl
+    def after_step(self, run: Run) -> None:
+        run.metrics["exit_step"] = self.student_exit(run)

@@ -1,0 +1,1 @@
+"""What methods need of any model family: denoisers, experts, codecs and caches."""

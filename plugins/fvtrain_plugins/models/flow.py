@@ -1,0 +1,36 @@
+"""Rectified flow: x_t = (1 − σ)·x0 + σ·ε with σ = t/1000, and the velocity is ε − x0."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+MAX_TIMESTEP = 1000.0
+
+
+def shifted(timestep: float, shift: float) -> float:
+    """Move a timestep towards pure noise; 0 and 1000 stay where they are."""
+    return shift * timestep / (1 + (shift - 1) * timestep / MAX_TIMESTEP)
+
+
+def as_timesteps(values: Sequence[float] | Sequence[Sequence[float]], like: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32).to(like.device, non_blocking=True)
+
+
+def sigma(timesteps: Tensor | float) -> Tensor | float:
+    """σ of one timestep, one per sample or one per frame, shaped to meet [B, C, F, H, W]."""
+    if isinstance(timesteps, Tensor):
+        timesteps = timesteps.reshape(len(timesteps), 1, -1, 1, 1)
+    return timesteps / MAX_TIMESTEP
+
+
+def add_noise(clean: Tensor, noise: Tensor, timesteps: Tensor | float) -> Tensor:
+    return torch.lerp(clean, noise, sigma(timesteps))
+
+
+def to_x0(noisy: Tensor, velocity: Tensor, timesteps: Tensor | float) -> Tensor:
+    return noisy - sigma(timesteps) * velocity
+
+
+def guided(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
+    return unconditional + scale * (conditional - unconditional)

@@ -1,0 +1,1 @@
+"""A tiny real Wan, the world that it was trained on, and a judge of its videos."""

@@ -1,0 +1,91 @@
+"""The `nano` plugin: text and pixel codecs for the nano Wan, and its judge."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from fvtrain import Random, Run, UsageError, hookimpl
+from fvtrain_plugins.nano import judge, world
+from fvtrain_plugins.nano.world import Scene
+
+TEXT_SHAPE = (2, 16)
+ATTRIBUTES = {"colour": world.COLOURS, "shape": world.SHAPES, "direction": world.DIRECTIONS}
+FILLERS = {"a", "an", "the", "is", "to", "moves", "moving"}
+MOST_NOTES = 3
+
+
+def read_prompt(prompt: str) -> tuple[Scene, list[str]]:
+    """The scene that nano draws for `prompt`, and where that falls short of it.
+
+    What the prompt leaves open is chosen by its hash, so it always gives the same scene.
+    """
+    words = re.findall(r"\w+", prompt.lower())
+    choices, shortfalls, used = [], [], set(FILLERS)
+    for attribute, values in ATTRIBUTES.items():
+        named = next((word for word in words if word in values), None)
+        if named is None:
+            shortfalls.append(f"finds no {attribute} ({', '.join(values)})")
+        choices.append(values.index(named) if named else Random(prompt, attribute).integer(len(values)))
+        used.add(named or "")
+    if unknown := list(dict.fromkeys(word for word in words if word not in used)):
+        shortfalls.insert(0, f"does not know the words {', '.join(unknown[:6]):.100}")
+    return Scene(*choices), shortfalls
+
+
+class Nano:
+    """Stands in for Wan's text encoder and VAE, and judges videos. It takes any prompt."""
+
+    kind = "model"
+    provides = ("codec", "judge")
+    channels, stride, text_shape, fps, negative_prompt = 12, (1, 4, 4), TEXT_SHAPE, 6.0, ""
+    prompts = tuple(scene.caption for scene in world.SCENES)
+
+    @hookimpl
+    def configure(self, run: Run) -> None:
+        self.run, self.notes = run, 0
+        self._embed = lru_cache(maxsize=4096)(self._embedding)
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        if (family := run.services.get("family")) and family.latent_shape[2:] != (4, 4):
+            raise UsageError(f"nano's videos have height and width {world.SIZE}")
+
+    def encode_text(self, prompts: Sequence[str]) -> Tensor:
+        return torch.stack([self._embed(prompt) for prompt in prompts]).to(self.run.device)
+
+    def _embedding(self, prompt: str) -> Tensor:
+        """Two tokens, each with the whole caption in one-hot form. No text at all is zeros."""
+        text = torch.zeros(TEXT_SHAPE)
+        if not prompt:
+            return text
+        scene, shortfalls = read_prompt(prompt)
+        self.notes += bool(shortfalls)
+        if shortfalls and self.notes <= MOST_NOTES:
+            more = " (and will not mention further prompts)" if self.notes == MOST_NOTES else ""
+            self.run.note(f"nano {'; '.join(shortfalls)}: drawing '{scene.caption}'{more}")
+        text[:, [scene.colour, 3 + scene.shape, 5 + scene.direction]] = 2
+        text[0, 9] = text[1, 10] = 1
+        return text
+
+    def release_text_encoder(self) -> None:
+        self._embed.cache_clear()
+
+    def encode(self, videos: Tensor) -> Tensor:
+        return world.encode(videos)
+
+    def normalise(self, latents: Tensor) -> Tensor:
+        return latents
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return world.decode(latents)
+
+    def fingerprint(self) -> str:
+        return "nano-1"
+
+    def score(self, videos: Tensor, prompts: Sequence[str]) -> dict[str, float]:
+        if videos.shape[2] != world.FRAMES:
+            raise UsageError(f"nano's judge takes videos of {world.FRAMES} frames, not {videos.shape[2]}")
+        return judge.score(videos, [read_prompt(prompt)[0] for prompt in prompts])

@@ -1,0 +1,73 @@
+"""Trains nano's weights from nothing, with the recipes under `recipes/nano/`."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from fvtrain import Random, load_recipe, train
+from fvtrain_plugins.wan.files import save_self_forcing, save_transformer
+from fvtrain_plugins.wan.published import DEFAULTS
+from fvtrain_plugins.wan.transformer import Wan
+
+CONFIG = DEFAULTS | {
+    "num_layers": 8,
+    "num_attention_heads": 4,
+    "attention_head_dim": 16,
+    "ffn_dim": 192,
+    "freq_dim": 64,
+    "text_dim": 16,
+    "in_channels": 12,
+    "out_channels": 12,
+}
+
+
+@torch.no_grad()
+def initial_weights() -> dict[str, torch.Tensor]:
+    """Random weights that begin near the identity, which is most of what a velocity is."""
+    with Random("nano").seeded():
+        model = Wan.build(CONFIG)
+    passthrough = torch.eye(*model.proj_out.weight.T.shape).unflatten(1, (-1, 2, 2))
+    model.patch_embedding.weight.copy_(passthrough[:, :, None])
+    model.proj_out.weight.copy_(passthrough.permute(2, 3, 1, 0).flatten(0, 2))
+    model.patch_embedding.bias.zero_()
+    model.proj_out.bias.zero_()
+    # The faster half of the time embedding's waves would only be noise to so short a run.
+    waves = model.condition_embedder.time_embedder.linear_1.weight.unflatten(1, (2, 2, -1))
+    waves[:, :, 0] = 0
+    for block in model.blocks:
+        for layer in (block.attn1.to_out[0], block.attn2.to_out[0], block.ffn.net[2]):
+            layer.weight.mul_(0.3)
+            layer.bias.zero_()
+        block.scale_shift_table.zero_()
+        block.scale_shift_table[0, [2, 5]] = 1  # open both gates
+    return dict(model.state_dict())
+
+
+def remake(weights: Path, work: Path, overrides: list[str]) -> None:
+    """Write the weights into `weights`. Stages that are finished in `work` are not run again."""
+
+    def stage(name: str, **paths: Path) -> dict[str, dict[str, torch.Tensor]]:
+        settings = {"plugins.wan.model": weights} | paths
+        written = [f"{key}={json.dumps(str(path), ensure_ascii=False)}" for key, path in settings.items()]
+        run = train(load_recipe(f"nano/{name}", written + overrides), work / name, resume=None)
+        if not (run.directory / "checkpoint_final").is_dir():
+            raise KeyboardInterrupt
+        return {path.stem: load_file(path) for path in run.directory.glob("latest/*.safetensors")}
+
+    student = "plugins.wan.roles.student.weights"
+    save_transformer(work / "untrained" / "transformer", CONFIG, initial_weights())
+    trained = stage("teacher", **{"plugins.wan.model": work / "untrained"})
+    save_transformer(weights / "transformer", CONFIG, trained["student"])
+
+    trained = stage("causal_init")
+    save_self_forcing(weights / "causal_init.pt", {"generator": trained["student"]})
+
+    trained = stage("self_forcing_dmd", **{student: weights / "causal_init.pt"})
+    distilled = {"generator_ema": trained["student_ema"], "critic": trained["critic"]}
+    save_self_forcing(weights / "self_forcing_dmd.pt", distilled)
+
+    stage("predictor_v4_stage1", **{student: weights / "self_forcing_dmd.pt"})
+    predictor = work / "predictor_v4_stage1" / "latest" / "predictor.safetensors"
+    (weights / predictor.name).write_bytes(predictor.read_bytes())

@@ -1,0 +1,1 @@
+"""The one sampler, and what is made of its videos."""

@@ -1,0 +1,111 @@
+"""The `sampler` plugin: the student, and the one schedule that it trains and samples with."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from fvtrain import Options, Run, hookimpl
+from fvtrain_plugins.models import flow
+from fvtrain_plugins.models.causal import Causal
+from fvtrain_plugins.models.denoiser import Denoiser
+from fvtrain_plugins.models.family import family_of
+from fvtrain_plugins.sampling.sampler import Sampler
+
+Timestep = Annotated[float, Field(gt=0, le=1000)]
+
+
+def spaced_timesteps(steps: int | list[float], shift: float) -> list[float]:
+    if isinstance(steps, int):
+        steps = [flow.MAX_TIMESTEP * (steps - index) / steps for index in range(steps)]
+    return [flow.shifted(step, shift) for step in steps]
+
+
+class StudentSampler:
+    """Declares the student, and how it turns noise into a video."""
+
+    kind = "model"
+    provides = ("sampler",)
+    needs = ("family",)
+
+    class Options(Options):
+        steps: Annotated[int, Field(gt=0, le=1000)] | list[Timestep] = 4
+        """A number of even steps, or a falling list that starts at 1000; both before the shift."""
+        shift: PositiveFloat = 1.0
+        """Moves the steps towards noise. 1 takes a list literally."""
+        solver: Literal["renoise", "euler"] = "renoise"
+        """`renoise` draws fresh noise at each step, as distilled models expect."""
+        guidance: float = 1.0
+        """w in uncond + w·(cond − uncond). 1 is none."""
+        negative_prompt: str | None = None
+        """The unconditional text, here and for a teacher. Unset: the model's stock one."""
+        chunk_frames: PositiveInt | None = None
+        """Latent frames per causal chunk. Unset: the student is bidirectional."""
+        window: PositiveInt | None = None
+        """Latent frames that a chunk sees, itself and the sink included. Unset: all."""
+        sink: NonNegativeInt = 0
+        """First frames that stay in the window."""
+        context_noise: Annotated[float, Field(ge=0, le=1000)] = 0.0
+        """The timestep to which a finished chunk is noised before it is cached."""
+
+        @model_validator(mode="after")
+        def _consistent(self) -> Self:
+            steps = self.steps
+            if isinstance(steps, list) and (steps[:1] != [1000] or any(a <= b for a, b in pairwise(steps))):
+                raise ValueError("steps must start at 1000 and fall")
+            if self.chunk_frames is None and (self.window or self.sink or self.context_noise):
+                raise ValueError("window, sink and context_noise need chunk_frames")
+            if self.sink and self.window is None:
+                raise ValueError("sink needs a window")
+            if self.window and self.window < self.sink + (self.chunk_frames or 0):
+                raise ValueError("window must be at least sink + chunk_frames")
+            return self
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.timesteps = spaced_timesteps(options.steps, options.shift)
+        self.causal = None
+        if options.chunk_frames:
+            self.causal = Causal(options.chunk_frames, options.window, options.sink)
+
+    @hookimpl
+    def configure(self, run: Run) -> None:
+        self.run, options, predictor = run, self.options, run.services.get("predictor")
+        self.student = Denoiser(run, "student", trainable=not predictor or predictor.trains_full)
+        self.sampler = Sampler(
+            self.student,
+            self.timesteps,
+            options.solver,
+            options.guidance,
+            self.causal,
+            options.context_noise,
+            predictor and predictor.predict,
+        )
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        frames = family_of(run).latent_shape[1]
+        if self.causal and frames % self.causal.chunk_frames:
+            key = ("plugins", "sampler", "chunk_frames")
+            raise run.recipe.error(key, f"must divide the video's {frames} latent frames")
+
+    @hookimpl
+    def setup(self) -> None:
+        self.student.load()
+
+    @property
+    def negative_prompt(self) -> str:
+        chosen = self.options.negative_prompt
+        return family_of(self.run).codec.negative_prompt if chosen is None else chosen
+
+    @cached_property
+    def negative(self) -> Tensor:
+        """The encoded negative prompt [1, L, D]."""
+        return family_of(self.run).codec.encode_text([self.negative_prompt]).to(self.run.device)
+
+
+def sampler_of(run: Run) -> StudentSampler:
+    sampler: StudentSampler = run.services["sampler"]
+    return sampler

@@ -1,0 +1,1 @@
+"""The Wan family, on the modules of diffusers."""

@@ -1,0 +1,97 @@
+"""A Wan pipeline's own UMT5 text encoder and VAE, each loaded when first used."""
+
+import hashlib
+import html
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fvtrain import UsageError
+from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
+from fvtrain_plugins.wan.sources import ModelFolder
+
+TEXT_LENGTH = 512
+
+
+def clean_prompt(prompt: str) -> str:
+    import ftfy
+
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+
+
+class WanCodec:
+    fps = 16.0
+    negative_prompt = NEGATIVE_PROMPT
+
+    def __init__(self, folder: ModelFolder, device: torch.device, text_on_cpu: bool) -> None:
+        self.folder, self.device = folder, device
+        self.text_device = torch.device("cpu") if text_on_cpu else device
+        vae, text = (folder.read_json(f"{part}/config.json") for part in ("vae", "text_encoder"))
+        if vae is None or text is None:
+            raise UsageError(
+                f"{folder.location} has no vae/ and text_encoder/. plugins.wan.model must be a whole "
+                "diffusers pipeline; other weights go under plugins.wan.roles"
+            )
+        spatial = vae.get("scale_factor_spatial") or 8
+        self.channels: int = vae["z_dim"]
+        self.stride = (vae.get("scale_factor_temporal") or 4, spatial, spatial)
+        self.text_shape = (TEXT_LENGTH, text["d_model"])
+
+    @cached_property
+    def vae(self) -> Any:
+        from diffusers import AutoencoderKLWan
+
+        vae = AutoencoderKLWan.from_pretrained(self.folder.fetch("vae/*") / "vae")
+        return vae.requires_grad_(False).to(self.device)
+
+    @cached_property
+    def _text_models(self) -> tuple[Any, Any]:
+        from transformers import AutoTokenizer, UMT5EncoderModel
+
+        folder = self.folder.fetch("tokenizer/*", "text_encoder/*")
+        dtype = torch.bfloat16 if self.device.type == "cuda" else "auto"
+        encoder: Any = UMT5EncoderModel.from_pretrained(folder / "text_encoder", dtype=dtype)
+        return AutoTokenizer.from_pretrained(folder / "tokenizer"), encoder.to(self.text_device)
+
+    def release_text_encoder(self) -> None:
+        self.__dict__.pop("_text_models", None)
+
+    @torch.no_grad()
+    def encode_text(self, prompts: Sequence[str]) -> Tensor:
+        tokenizer, encoder = self._text_models
+        text = torch.zeros(len(prompts), *self.text_shape, device=self.device)
+        # One at a time and unpadded: no work on padding, and no dependence on the batch.
+        for row, prompt in zip(text, prompts, strict=True):
+            tokens = tokenizer(clean_prompt(prompt), max_length=TEXT_LENGTH, truncation=True).input_ids
+            hidden = encoder(torch.tensor([tokens], device=self.text_device)).last_hidden_state
+            row[: len(tokens)] = hidden[0]
+        return text
+
+    @torch.no_grad()
+    def encode(self, videos: Tensor) -> Tensor:
+        latents: Tensor = self.vae.encode(videos.to(self.device)).latent_dist.mode()
+        return latents
+
+    def normalise(self, latents: Tensor) -> Tensor:
+        mean, deviation = self._statistics.to(latents.device)
+        return (latents - mean) / deviation
+
+    def decode(self, latents: Tensor) -> Tensor:
+        mean, deviation = self._statistics.to(latents.device)
+        return torch.cat([self.vae.decode(one * deviation + mean).sample for one in latents.split(1)])
+
+    def fingerprint(self) -> str:
+        """The latent statistics and the last encoder layer, coarsely enough to survive a cast."""
+        layer = self.vae.quant_conv.weight.cpu().bfloat16().float()
+        values = torch.cat([self._statistics.flatten(), layer.flatten()])
+        return "wan-" + hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
+
+    @cached_property
+    def _statistics(self) -> Tensor:
+        from diffusers import AutoencoderKLWan
+
+        config = AutoencoderKLWan.load_config(self.folder.fetch("vae/config.json") / "vae")
+        return torch.tensor([config["latents_mean"], config["latents_std"]])[..., None, None, None]

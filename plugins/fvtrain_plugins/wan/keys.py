@@ -1,0 +1,51 @@
+"""Parameter names in Wan's original release and in diffusers."""
+
+import re
+
+WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
+_OUTSIDE_BLOCKS = {
+    "text_embedding.0": "condition_embedder.text_embedder.linear_1",
+    "text_embedding.2": "condition_embedder.text_embedder.linear_2",
+    "time_embedding.0": "condition_embedder.time_embedder.linear_1",
+    "time_embedding.2": "condition_embedder.time_embedder.linear_2",
+    "time_projection.1": "condition_embedder.time_proj",
+    "head.head": "proj_out",
+    "head.modulation": "scale_shift_table",
+}
+_IN_ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0"}
+_IN_BLOCKS = {
+    "norm3": "norm2",  # the two projects number these norms the other way round
+    "ffn.0": "ffn.net.0.proj",
+    "ffn.2": "ffn.net.2",
+    "modulation": "scale_shift_table",
+    **{
+        f"{original}.{part}": f"{renamed}.{_IN_ATTENTION.get(part, part)}"
+        for original, renamed in (("self_attn", "attn1"), ("cross_attn", "attn2"))
+        for part in (*_IN_ATTENTION, "norm_q", "norm_k")
+    },
+}
+
+
+def strip_wrappers(name: str) -> str:
+    for wrapper in WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name.removeprefix("model.").removeprefix("diffusion_model.")
+
+
+def to_diffusers(name: str) -> str:
+    """A name that is diffusers' already stays as it is."""
+    return _rename(strip_wrappers(name), inverse=False)
+
+
+def to_original(name: str) -> str:
+    return _rename(name, inverse=True)
+
+
+def _rename(name: str, inverse: bool) -> str:
+    parts = re.fullmatch(r"(blocks\.\d+\.)?(.*?)(\.weight|\.bias)?", name, re.DOTALL)
+    assert parts is not None
+    block, layer, suffix = parts.groups("")
+    table = _IN_BLOCKS if block else _OUTSIDE_BLOCKS
+    if inverse:
+        table = {renamed: original for original, renamed in table.items()}
+    return block + table.get(layer, layer) + suffix

@@ -1,0 +1,52 @@
+"""The configs of the published Wan models, so that recipes can be checked with no download."""
+
+from typing import Any
+
+
+def _transformer(heads: int, layers: int, ffn: int, channels: int = 16) -> dict[str, Any]:
+    return {
+        "num_attention_heads": heads,
+        "num_layers": layers,
+        "ffn_dim": ffn,
+        "in_channels": channels,
+        "out_channels": channels,
+    }
+
+
+_SHARED = {"vae/config.json": {"z_dim": 16}, "text_encoder/config.json": {"d_model": 4096}}
+_SMALL, _LARGE = _transformer(12, 30, 8960), _transformer(40, 40, 13824)
+
+PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {
+    "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": _SHARED | {"transformer/config.json": _SMALL},
+    "Wan-AI/Wan2.1-T2V-14B-Diffusers": _SHARED | {"transformer/config.json": _LARGE},
+    "Wan-AI/Wan2.2-T2V-A14B-Diffusers": {
+        **_SHARED,
+        "transformer/config.json": _LARGE,
+        "transformer_2/config.json": _LARGE,
+        "model_index.json": {"boundary_ratio": 0.875},
+    },
+    "Wan-AI/Wan2.2-TI2V-5B-Diffusers": {
+        **_SHARED,
+        "transformer/config.json": _transformer(24, 30, 14336, channels=48),
+        "vae/config.json": {"z_dim": 48, "scale_factor_spatial": 16},
+    },
+}
+
+# What `WanTransformer3DModel` assumes where a config is silent.
+DEFAULTS: dict[str, Any] = {
+    **_LARGE,
+    "patch_size": [1, 2, 2],
+    "attention_head_dim": 128,
+    "text_dim": 4096,
+    "freq_dim": 256,
+    "cross_attn_norm": True,
+    "eps": 1e-6,
+}
+
+# Wan's stock negative prompt.
+NEGATIVE_PROMPT = (
+    "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，"
+    "最差质量，低质量，JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，"
+    "画得不好的脸部，畸形的，毁容的，形态畸形的肢体，手指融合，静止不动的画面，"
+    "杂乱的背景，三条腿，背景人很多，倒着走"
+)

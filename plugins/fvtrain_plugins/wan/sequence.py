@@ -1,0 +1,61 @@
+"""Ulysses sequence parallelism (Jacobs et al., arXiv 2309.14509), at any token count."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from einops import rearrange
+from torch import Tensor
+
+
+class _Exchange(torch.autograd.Function):
+    """All-to-all along the first axis. Its gradient is the exchange in the other direction."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, sent: Tensor, send: list[int], receive: list[int], group: dist.ProcessGroup
+    ) -> Tensor:
+        ctx.reverse = (receive, send, group)
+        received = sent.new_empty((sum(receive), *sent.shape[1:]))
+        dist.all_to_all_single(received, sent.contiguous(), receive, send, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Exchange.apply(gradient, *ctx.reverse), None, None, None
+
+
+class TokenSplit:
+    """Cuts a sequence into one run of tokens per rank. Runs may differ in length: no padding."""
+
+    def __init__(self, tokens: int, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.ranks, rank = (group.size(), group.rank()) if group else (1, 0)
+        self.sizes = [(tokens + self.ranks - 1 - i) // self.ranks for i in range(self.ranks)]
+        self.own = slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
+        self._own_sizes = [self.sizes[rank]] * self.ranks
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """[B, own tokens, heads, D] to [B, own heads, all tokens, D]."""
+        if self.group is None:
+            return x.transpose(1, 2)
+        sent = rearrange(x, "b t (rank h) d -> (rank t) b h d", rank=self.ranks)
+        return _Exchange.apply(sent, self._own_sizes, self.sizes, self.group).permute(1, 2, 0, 3)
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        """[B, own heads, all tokens, D] to [B, own tokens, heads, D]."""
+        if self.group is None:
+            return x.transpose(1, 2)
+        received = _Exchange.apply(x.permute(2, 0, 1, 3), self.sizes, self._own_sizes, self.group)
+        return rearrange(received, "(rank t) b h d -> b t (rank h) d", rank=self.ranks)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[B, own tokens, D] to [B, all tokens, D].
+
+        Every rank then computes the whole loss. The gradient sums over ranks, which is what
+        FSDP's mean over all ranks needs in order to give one process's result.
+        """
+        if self.group is None:
+            return x
+        sent = x.transpose(0, 1).repeat(self.ranks, 1, 1)
+        return _Exchange.apply(sent, self._own_sizes, self.sizes, self.group).transpose(0, 1)

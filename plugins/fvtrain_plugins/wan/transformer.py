@@ -1,0 +1,157 @@
+"""The one Wan forward: bidirectional, block-causal, teacher-forced or cached."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from diffusers.models.transformers.transformer_wan import WanTransformer3DModel
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+
+from fvtrain_plugins.models.causal import Cache, Causal, Features, KeyValue
+from fvtrain_plugins.wan.attention import BlockCausal, rotations
+from fvtrain_plugins.wan.block import Block, Call, modulate
+from fvtrain_plugins.wan.sequence import TokenSplit
+
+Grid = tuple[int, int, int]
+
+
+class Wan(WanTransformer3DModel):
+    """diffusers' modules under their own names, so weights move both ways unchanged."""
+
+    sequence_group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def build(cls, config: Mapping[str, Any]) -> "Wan":
+        model: Wan = cls.from_config(dict(config))
+        model.blocks = nn.ModuleList(make_block(model.config) for _ in model.blocks)
+        del model.rope
+        return model
+
+    def forward(  # type: ignore[override]
+        self,
+        latents: Tensor,
+        timesteps: Tensor,
+        text: Tensor,
+        *,
+        adapter: str | None = None,
+        causal: Causal | None = None,
+        clean: Tensor | None = None,
+        cache: Cache | None = None,
+        keys_only: bool = False,
+    ) -> Tensor | None:
+        """The velocity for `latents` [B, C, F, H, W], at `timesteps` [B] or [B, F].
+
+        With `causal` the whole clip runs block-causally; `clean` then supplies the history
+        (teacher forcing). With `cache`, `latents` is the next chunk, and the cache receives its
+        features. `keys_only` stops at the last layer's keys and values, and returns nothing.
+        """
+        grid = token_grid(self, latents)
+        head_size = self.config["attention_head_dim"]
+        rotation = rotations(cache.start if cache else 0, grid, head_size, latents.device)
+        timesteps = timesteps.reshape(len(latents), -1)
+        if clean is not None:
+            timesteps = timesteps.expand(-1, grid[0])
+            timesteps = torch.cat([torch.zeros_like(timesteps), timesteps], dim=1)
+            latents, rotation = torch.cat([clean, latents], dim=2), rotation.repeat(2, 1, 1)
+        split = TokenSplit(len(rotation), self.sequence_group)
+        call = Call(rotation, split, adapter=adapter)
+        if causal is not None:
+            call.attend = BlockCausal(causal, grid, teacher_forced=clean is not None)
+
+        time, modulation = embed_time(self, timesteps, split)
+        tokens = embed_patches(self, latents, split)
+        layers = range(len(self.blocks))
+        tokens, keys = run_blocks(self, layers, tokens, modulation, text, call, cache, keys_only)
+        if cache is not None:
+            cache.latest = Features(tokens, keys)
+        if keys_only:
+            return None
+        shift, scale = (self.scale_shift_table + time[:, :, None, None]).unbind(3)
+        patches = split.gather(self.proj_out(modulate(tokens, shift, scale, self.norm_out.eps)))
+        return unpatchify(self, patches[:, -grid[0] * grid[1] * grid[2] :], grid)
+
+
+# The pieces below take any module with Wan's embeddings and blocks, such as a Predictor.
+
+
+def make_block(config: Mapping[str, Any]) -> Block:
+    heads = config["num_attention_heads"]
+    return Block(
+        heads * config["attention_head_dim"],
+        config["ffn_dim"],
+        heads,
+        cross_attn_norm=config["cross_attn_norm"],
+        eps=config["eps"],
+    )
+
+
+def token_grid(model: Any, latents: Tensor) -> Grid:
+    _, patch_height, patch_width = model.patch_embedding.kernel_size
+    frames, height, width = latents.shape[2:]
+    return frames, height // patch_height, width // patch_width
+
+
+def embed_patches(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
+    """The patch convolution as a matrix product, over this rank's tokens alone."""
+    layer = model.patch_embedding
+    _, height, width = layer.kernel_size
+    patches = rearrange(latents, "b c f (h p) (w q) -> b (f h w) (c p q)", p=height, q=width)
+    return linear(patches[:, split.own].type_as(layer.weight), layer.weight.flatten(1), layer.bias)
+
+
+def unpatchify(model: Any, patches: Tensor, grid: Grid) -> Tensor:
+    _, height, width = model.patch_embedding.kernel_size
+    pattern = "b (f h w) (p q c) -> b c f (h p) (w q)"
+    # FSDP's backward hook is lost if a caller edits a view in place, so return a copy.
+    return rearrange(patches, pattern, h=grid[1], w=grid[2], p=height, q=width).clone()
+
+
+def embed_time(model: Any, timesteps: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor]:
+    """The fp32 time embedding [B, groups, D] and block modulation [B, groups, 6, D].
+
+    A group is the whole clip, one frame or, where ranks cut through frames, one token.
+    """
+    embedder = model.condition_embedder
+    waves = embedder.timesteps_proj(timesteps.flatten()).unflatten(0, timesteps.shape)
+    time = embedder.time_embedder(waves).float()
+    modulation = embedder.time_proj(silu(time).type_as(model.patch_embedding.weight))
+    modulation = modulation.float().unflatten(2, (6, -1))
+    if split.ranks == 1 or timesteps.shape[1] == 1:
+        return time, modulation
+    own_tokens = torch.arange(split.own.start, split.own.stop, device=time.device)
+    frame = own_tokens // (sum(split.sizes) // timesteps.shape[1])
+    return time[:, frame], modulation[:, frame]
+
+
+def run_blocks(
+    model: Any,
+    layers: Sequence[int],
+    tokens: Tensor,
+    modulation: Tensor,
+    text: Tensor,
+    call: Call,
+    cache: Cache | None,
+    keys_only: bool = False,
+) -> tuple[Tensor, list[KeyValue]]:
+    """Run `model.blocks`, each reading the cached history of its entry in `layers`."""
+    # A call with gradient projects the text anew, so that those projections learn.
+    text_cache = cache.text if cache and not torch.is_grad_enabled() else None
+    texts: Sequence[Tensor | KeyValue]
+    if text_cache and model in text_cache:
+        texts = text_cache[model]
+    else:
+        texts = [model.condition_embedder.text_embedder(text.type_as(tokens))] * len(layers)
+    keys, text_keys = [], []
+    for block, layer, block_text in zip(model.blocks, layers, texts, strict=True):
+        history = cache.history(layer) if cache else ()
+        stop = keys_only and layer == layers[-1]
+        tokens, own, own_text = block(tokens, modulation, block_text, call, history, stop)
+        if cache:
+            keys.append(own)
+            text_keys.append(own_text)
+    if text_cache is not None:
+        text_cache[model] = text_keys
+    return tokens, keys
