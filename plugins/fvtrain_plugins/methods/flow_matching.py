@@ -21,6 +21,7 @@ class FlowMatching:
 
     provides = ("sample",)
     needs = ("sampler", "data")
+    reads = ("latents",)
 
     class Options(Options):
         timesteps: Literal["uniform", "logit_normal", "mode"] = "uniform"

@@ -23,6 +23,7 @@ class OdeRegression:
 
     provides = ("sample",)
     needs = ("sampler", "data")
+    reads = ("trajectory",)
 
     class Options(Options):
         substeps: PositiveInt = 12

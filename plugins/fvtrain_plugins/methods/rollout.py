@@ -32,6 +32,7 @@ class Rollout:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.reads = ("latents",) if options.start == "data" else ()
 
     @hookimpl
     def check(self, run: Run) -> None:

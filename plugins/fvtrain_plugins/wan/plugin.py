@@ -116,6 +116,12 @@ class WanFamily:
             metadata={"config": json.dumps(config), "source_key": key or ""},
         )
 
+    def origin(self, role: Role) -> RoleSource:
+        """Equal for two roles that start from the same weights."""
+        source = self._source(role)
+        key = source.key or (role.kind if source.weights and source.weights.path.suffix != ".safetensors" else None)
+        return RoleSource(model=source.model or self.options.model, weights=source.weights, key=key)
+
     def _source(self, role: Role) -> RoleSource:
         tables = (self.options.roles.get(name, RoleSource()) for name in (role.kind, role.name))
         return RoleSource(**{key: getattr(t, key) for t in tables for key in t.model_fields_set})

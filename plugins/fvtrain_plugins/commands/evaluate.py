@@ -1,0 +1,32 @@
+"""Score a model's samples with its judge."""
+
+import json
+
+from fvtrain import UsageError
+from fvtrain.cli import positive
+from fvtrain_plugins.commands.arguments import source_parser
+
+
+def main(arguments: list[str]) -> None:
+    parser = source_parser("eval", __doc__)
+    add = parser.add_argument
+    add("--schedule", action="append", help="may be repeated (default: all F, as trained, and F)")
+    add("--samples", type=positive, default=960, metavar="N", help="for each schedule")
+    add("--seed", type=int, default=0, metavar="N")
+    add("--json", action="store_true", help="print JSON in place of a table")
+    options = parser.parse_args(arguments)
+
+    from fvtrain_plugins.sampling.generate import evaluate, score_table, usual_schedules
+    from fvtrain_plugins.sampling.plugin import sampler_of
+    from fvtrain_plugins.sampling.source import open_source
+
+    run = open_source(options.source, raw=options.raw, overrides=options.set)
+    if "judge" not in run.services:
+        raise UsageError(f"{options.source} has no judge; eval needs a plugin that provides 'judge'")
+    sampler = sampler_of(run).sampler
+    schedules = list(dict.fromkeys(options.schedule or usual_schedules(sampler)))
+    for schedule in schedules:
+        sampler.check_schedule(schedule)
+    run.call("setup")
+    scores = evaluate(run, schedules, options.samples, options.seed)
+    print(json.dumps(scores) if options.json else score_table(scores))

@@ -1,0 +1,53 @@
+"""FastVideo's Parquet layout: a tensor X is the columns `X_bytes`, `X_shape` and `X_dtype`."""
+
+import math
+import warnings
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+FORMAT_VERSION = 1
+METADATA_KEY = b"fvtrain"  # in a file's schema: the format version and the VAE's fingerprint
+MANIFEST = "preprocess.json"
+
+
+def _tensor_fields(name: str) -> list[tuple[str, Any]]:
+    types = {"bytes": pa.binary(), "shape": pa.list_(pa.int64()), "dtype": pa.string()}
+    return [(f"{name}_{part}", kind) for part, kind in types.items()]
+
+
+TEXT_SCHEMA = pa.schema([("id", pa.string()), *_tensor_fields("text_embedding"), ("caption", pa.string())])
+VIDEO_SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),
+        *_tensor_fields("vae_latent"),
+        *_tensor_fields("text_embedding"),
+        *((name, pa.string()) for name in ("file_name", "caption", "media_type")),
+        *((name, pa.int64()) for name in ("width", "height", "num_frames")),
+        *((name, pa.float64()) for name in ("duration_sec", "fps")),
+    ]
+)
+
+
+def tensor_columns(name: str) -> list[str]:
+    return [column for column, _ in _tensor_fields(name)]
+
+
+def pack(name: str, tensor: Tensor) -> dict[str, Any]:
+    values = (tensor.float().cpu().numpy().tobytes(), list(tensor.shape), "float32")
+    return dict(zip(tensor_columns(name), values, strict=True))
+
+
+def unpack(data: Any, shape: list[int], dtype: str | None) -> Tensor:
+    """A read-only view of a stored tensor. The size decides, as FastVideo ignores `dtype`."""
+    kind = torch.float32
+    if len(data) != 4 * math.prod(shape):
+        kind = getattr(torch, str(dtype).removeprefix("torch."), kind)
+    if not isinstance(kind, torch.dtype) or not len(data) or len(data) != kind.itemsize * math.prod(shape):
+        raise ValueError(f"{len(data)} bytes do not make a {dtype} tensor of shape {shape}")
+    return torch.frombuffer(data, dtype=kind).view(shape)
+
+
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)

@@ -1,0 +1,176 @@
+"""The `parquet` plugin: FastVideo's t2v, i2v, text-only and ODE datasets, as they are."""
+
+import hashlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor
+
+from fvtrain import Batch, Options, Run, UsageError, hookimpl
+from fvtrain_plugins.data.columns import tensor_columns, unpack
+from fvtrain_plugins.data.parquet_store import RowStore, find_files, opened, recorded_vae
+from fvtrain_plugins.data.prompts import padded
+from fvtrain_plugins.data.trajectories import states_at
+from fvtrain_plugins.models.family import family_of
+
+TENSORS = {
+    "text": ("text_embedding",),
+    "latents": ("vae_latent",),
+    "trajectory": ("trajectory_latents", "trajectory_timesteps"),
+}
+
+
+class ParquetData:
+    """Preprocessed videos, prompts or trajectories. It reads only what a plugin `reads`."""
+
+    provides = ("data",)
+    needs = ("family",)
+
+    class Options(Options):
+        path: Path | list[Path]
+        """One or more folders, searched for `.parquet` files."""
+        weights: list[PositiveInt] | None = None
+        """How often an epoch goes through each folder. Unset: once."""
+        caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
+        """The share of samples whose text is zeroed, drawn anew each time."""
+        shuffle_groups: PositiveInt = 8
+        """Row groups that are held in memory and shuffled together."""
+        prefetch: NonNegativeInt = 1
+        """Steps to read ahead, in the background."""
+
+        @property
+        def folders(self) -> list[Path]:
+            return self.path if isinstance(self.path, list) else [self.path]
+
+        @model_validator(mode="after")
+        def _one_weight_each(self) -> Self:
+            if not self.folders or len(self.weights or self.folders) != len(self.folders):
+                raise ValueError("path needs at least one folder, and weights an entry for each")
+            return self
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.pending: dict[range, Future[dict[str, Any]]] = {}
+        self.reader = ThreadPoolExecutor(1)
+        self.vaes: dict[str, Path] = {}
+
+    @cached_property
+    def files(self) -> list[Path]:
+        weights = self.options.weights or [1] * len(self.options.folders)
+        pairs = zip(self.options.folders, weights, strict=True)
+        return [path for folder, weight in pairs for path in find_files(folder) * weight]
+
+    @cached_property
+    def fields(self) -> tuple[str, ...]:
+        """What any file offers. `check` then names a file that lacks something in use."""
+        columns = set()
+        for path in set(self.files):
+            with opened(path) as file:
+                columns |= {*file.schema_arrow.names}
+        return ("prompts", *(name for name in TENSORS if f"{TENSORS[name][0]}_bytes" in columns))
+
+    @hookimpl(tryfirst=True)
+    def check(self, run: Run) -> dict[str, Any]:
+        wanted = {name for p in run.plugins.values() for name in getattr(p.instance, "reads", ())}
+        # Without stored trajectories, a teacher makes them; nothing can stand in for the rest.
+        wanted = (wanted | {"text"}) - ({"trajectory"} - {*self.fields})
+        self.wanted = [name for name in TENSORS if name in wanted]
+        tensors = [tensor for name in self.wanted for tensor in TENSORS[name]]
+        columns = ["caption", *(column for tensor in tensors for column in tensor_columns(tensor))]
+        for path in dict.fromkeys(self.files):
+            self._check_file(run, path, columns)
+        self.store = RowStore(self.files, columns, self.options.shuffle_groups, run.random.at("data"))
+        if self.store.size < (batch := run.settings.run.global_batch):
+            folders = ", ".join(map(str, self.options.folders))
+            raise UsageError(f"{folders}: {self.store.size} samples are fewer than a batch of {batch}")
+        self._read_sample(run, 0)
+        layout = self.store.groups.tobytes() + repr([(p.name, p.stat().st_size) for p in self.files]).encode()
+        return {"samples": self.store.size, "files_sha256": hashlib.sha256(layout).hexdigest()}
+
+    @hookimpl(tryfirst=True)
+    def setup(self, run: Run) -> None:
+        for recorded, path in self.vaes.items():
+            if recorded != (own := family_of(run).codec.fingerprint()):
+                raise UsageError(f"{path} holds latents from another VAE ({recorded}, not {own})")
+
+    @hookimpl
+    def before_step(self, run: Run) -> None:
+        last = min(run.step + self.options.prefetch, run.settings.run.steps)
+        steps = range(run.step, last + 1)
+        batches = [batch for step in steps for update in run.batches(step) for batch in update]
+        self.pending = {batch.positions: self._request(run, batch) for batch in batches}
+
+    @hookimpl
+    def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:
+        return {
+            name: value.to(run.device, non_blocking=True) if isinstance(value, Tensor) else value
+            for name, value in self._request(run, batch).result().items()
+        }
+
+    @hookimpl
+    def teardown(self) -> None:
+        self.reader.shutdown(cancel_futures=True)
+
+    def _request(self, run: Run, batch: Batch) -> Future[dict[str, Any]]:
+        return self.pending.pop(batch.positions, None) or self.reader.submit(self._read, run, batch)
+
+    def _read(self, run: Run, batch: Batch) -> dict[str, Any]:
+        samples = [self._read_sample(run, position) for position in batch.positions]
+        data: dict[str, Any] = {n: torch.stack([s[n] for s in samples]).float() for n in self.wanted}
+        prompts = [sample["caption"] or "" for sample in samples]
+        if self.options.caption_dropout:
+            for index, draw in enumerate(batch.uniform("caption_dropout")):
+                if draw < self.options.caption_dropout:
+                    data["text"][index], prompts[index] = 0, ""
+        if "latents" in data:
+            data["latents"] = family_of(run).codec.normalise(data["latents"])
+        return data | {"prompts": prompts}
+
+    def _read_sample(self, run: Run, position: int) -> dict[str, Any]:
+        family, (place, row) = family_of(run), self.store.read(position)
+        frames = family.latent_shape[1]
+
+        def tensor(name: str) -> Tensor:
+            return unpack(*(row[column] for column in tensor_columns(name)))
+
+        try:
+            text = tensor("text_embedding").flatten(0, -2)
+            sample = {"caption": row["caption"], "text": padded(text, family.codec.text_shape[0])}
+            if "latents" in self.wanted:
+                sample["latents"] = tensor("vae_latent")[:, :frames]
+            if "trajectory" in self.wanted:
+                states = tensor("trajectory_latents").flatten(0, -5)[:, :, :frames]
+                labels = tensor("trajectory_timesteps").flatten().tolist()
+                sample["trajectory"] = states_at(states, labels, run.services["sampler"].timesteps)
+        except ValueError as error:
+            raise UsageError(f"{place}: {error}") from None
+        return sample
+
+    def _check_file(self, run: Run, path: Path, columns: list[str]) -> None:
+        family = family_of(run)
+        with opened(path) as file:
+            if missing := [name for name in columns if name not in file.schema_arrow.names]:
+                raise UsageError(f"{path} has no column {', '.join(missing)}")
+            if (vae := recorded_vae(file, path)) and "latents" in self.wanted:
+                self.vaes.setdefault(vae, path)
+            names = [f"{TENSORS[name][0]}_shape" for name in self.wanted]
+            table = file.read(columns=names, use_threads=False)
+        channels, frames, height, width = family.latent_shape
+        for name, column in zip(self.wanted, table.columns, strict=True):
+            for shape in {tuple(shape or ()) for shape in column.to_pylist()}:
+                if name == "text":
+                    if len(shape) < 2 or shape[-1] != family.codec.text_shape[1]:
+                        problem = f"do not have the model's width, {family.codec.text_shape[1]}"
+                        raise UsageError(f"{path}: text embeddings of shape {list(shape)} {problem}")
+                elif len(shape) < 4 or shape[-4] != channels:
+                    problem = f"are from another VAE: this one has {channels} channels"
+                    raise UsageError(f"{path}: latents of shape {list(shape)} {problem}")
+                elif shape[-3] < frames:
+                    raise UsageError(f"{path}: latents of {shape[-3]} frames are too short; the recipe needs {frames}")
+                elif shape[-2:] != (height, width):
+                    problem = f"the recipe's height and width need {height}×{width}"
+                    raise UsageError(f"{path}: latents are {shape[-2]}×{shape[-1]}, but {problem}")

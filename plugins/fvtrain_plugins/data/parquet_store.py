@@ -1,0 +1,99 @@
+"""Finds and reads rows of Parquet folders, lazily and without writing anything."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fvtrain import Random, UsageError
+from fvtrain_plugins.data.columns import FORMAT_VERSION, MANIFEST, METADATA_KEY
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    try:
+        with pq.ParquetFile(path) as file:
+            yield file
+    except (OSError, pa.ArrowException) as error:
+        raise UsageError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def find_files(folder: Path) -> list[Path]:
+    files = [folder] if folder.is_file() else sorted(folder.rglob("*.parquet"))
+    if not files:
+        raise UsageError(f"{folder} holds no .parquet files" if folder.exists() else f"{folder} does not exist")
+    if (folder / MANIFEST).is_file() and not (folder / "skipped.jsonl").is_file():
+        raise UsageError(f"{folder} is not finished; run the same `fvtrain preprocess` again")
+    return files
+
+
+def recorded_vae(file: Any, path: Path) -> str | None:
+    """The fingerprint of the VAE that made the file's latents, if fvtrain wrote it."""
+    record = json.loads((file.schema_arrow.metadata or {}).get(METADATA_KEY, "{}"))
+    if record.get("format_version", 0) > FORMAT_VERSION:
+        raise UsageError(f"{path} has format_version {record['format_version']}; upgrade fvtrain")
+    fingerprint: str | None = record.get("vae")
+    return fingerprint
+
+
+class RowStore:
+    """An endless shuffled stream of rows, addressed by position.
+
+    Parquet is read a row group at a time. So each epoch shuffles the groups, then the rows within
+    every run of `window` groups: a rank reads a group once an epoch at most, in bounded memory.
+    """
+
+    def __init__(self, files: Sequence[Path], columns: list[str], window: int, random: Random) -> None:
+        self.files, self.columns, self.window, self.random = files, columns, window, random
+        groups = []
+        for number, path in enumerate(files):
+            with opened(path) as file:
+                sizes = [file.metadata.row_group(g).num_rows for g in range(file.num_row_groups)]
+            groups += [(number, group, size) for group, size in enumerate(sizes) if size]
+        self.groups = np.array(groups, dtype=np.int64).reshape(-1, 3)
+        self.size = int(self.groups[:, 2].sum())
+        self._epoch = -1
+        self._loaded: OrderedDict[tuple[Path, int], dict[str, Any]] = OrderedDict()
+
+    def locate(self, position: int) -> tuple[Path, int, int]:
+        """The file, row group and row within it."""
+        epoch, offset = divmod(position, self.size)
+        if epoch != self._epoch:
+            count = len(self.groups)
+            order = [self.random.shuffled(epoch * count + slot, count) for slot in range(count)]
+            self._epoch, self._order = epoch, self.groups[order]
+            self._starts = np.concatenate([[0], self._order[:, 2].cumsum()])
+        first = self._slot(offset) // self.window * self.window
+        low, high = (int(self._starts[min(s, len(self.groups))]) for s in (first, first + self.window))
+        offset = low + self.random.at("rows", epoch, first).shuffled(offset - low, high - low)
+        slot = self._slot(offset)
+        file, group, _ = self._order[slot].tolist()
+        return self.files[file], group, offset - int(self._starts[slot])
+
+    def read(self, position: int) -> tuple[str, dict[str, Any]]:
+        """A row's place in words, and its values. Binary ones are views, not copies."""
+        path, group, row = self.locate(position)
+        if (path, group) not in self._loaded:
+            while len(self._loaded) >= self.window:
+                self._loaded.popitem(last=False)
+            with opened(path) as file:
+                table = file.read_row_group(group, columns=self.columns, use_threads=False)
+            self._loaded[path, group] = {
+                name: column if name.endswith("_bytes") else column.to_pylist()
+                for name, column in zip(table.column_names, table.columns, strict=True)
+            }
+        self._loaded.move_to_end((path, group))
+        values = {
+            name: column[row].as_buffer() or b"" if name.endswith("_bytes") else column[row]
+            for name, column in self._loaded[path, group].items()
+        }
+        return f"{path}, row {row} of group {group}", values
+
+    def _slot(self, offset: int) -> int:
+        return int(self._starts.searchsorted(offset, side="right")) - 1

@@ -1,0 +1,74 @@
+"""`--nproc`: ranks on this machine, with the environment that torchrun would give them.
+
+torchrun itself kills its ranks 30 seconds after a signal, which cuts a large save short, and it
+turns every exit status into a traceback.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+FORWARDED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+GRACE = 3.0  # seconds for the other ranks to report, once one has failed
+# A rank waits on its standard input, a pipe that closes when the launcher dies.
+RANK = """
+import os, sys, threading
+from fvtrain.cli import main
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+sys.exit(main())
+"""
+
+
+def launch(arguments: list[str], count: int) -> int:
+    """Run `fvtrain ARGUMENTS` on `count` ranks. The first rank to fail gives the exit status."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {
+        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // count)),
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(count),
+    }
+    # In sessions of their own, the ranks get a Ctrl-C once, from here, and not twice.
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-P", "-c", RANK, *arguments],
+            env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        for rank in range(count)
+    ]
+
+    def forward(number: int, frame: object) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    before = {number: signal.signal(number, forward) for number in FORWARDED}
+    try:
+        return _wait(ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+    status, deadline = 0, float("inf")
+    while time.monotonic() < deadline:
+        codes = [rank.poll() for rank in ranks]
+        for number, code in enumerate(codes):
+            if code and not status:
+                status, deadline = code if code > 0 else 128 - code, time.monotonic() + GRACE
+                print(f"fvtrain: rank {number} ended with status {status}", file=sys.stderr)
+        if None not in codes:
+            break
+        time.sleep(0.05)
+    return status

@@ -1,0 +1,92 @@
+"""The `before_after` plugin: what a run has achieved, shown when it ends."""
+
+import json
+from contextlib import nullcontext
+
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from fvtrain import Options, Run, hookimpl
+from fvtrain_plugins.models.family import family_of
+from fvtrain_plugins.sampling.generate import Request, evaluate, score_table, usual_schedules
+from fvtrain_plugins.sampling.plugin import sampler_of, spaced_timesteps
+from fvtrain_plugins.sampling.sampler import Sampler
+from fvtrain_plugins.sampling.source import model_tables, sampling_run
+
+SHOWN = 4
+
+
+class BeforeAfter:
+    """Ends a run with videos, a contact sheet and, given a judge, a table of scores.
+
+    It loads the starting weights again, whole, on rank 0: it is for models that fit one device.
+    """
+
+    kind = "observer"
+    needs = ("sampler",)
+
+    class Options(Options):
+        prompts: list[str] = []
+        """The prompts to show. Unset: four of the judge's, or else of the data's."""
+        samples: PositiveInt = 960
+        """Samples for each row of the table."""
+        teacher_steps: PositiveInt = 48
+        """Euler steps for the teacher's videos."""
+        teacher_shift: PositiveFloat = 5.0
+        """Their shift."""
+        teacher_guidance: float = 5.0
+        """Their guidance."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @hookimpl
+    def on_finish(self, run: Run) -> None:
+        sampler, judge, ema = sampler_of(run).sampler, run.services.get("judge"), run.services.get("ema")
+        schedule, full = sampler.default_schedule, "F" * len(sampler.timesteps)
+        prompts = self._prompts(run)
+        request, videos = Request(run, prompts, seed=0), {}
+        if teacher := run.services.get("denoiser.teacher"):
+            steps = spaced_timesteps(self.options.teacher_steps, self.options.teacher_shift)
+            solver = Sampler(teacher, steps, "euler", self.options.teacher_guidance)
+            videos["teacher"] = request.videos(solver, solver.default_schedule)
+        with ema.applied(run) if ema else nullcontext():
+            if full != schedule:
+                videos[full] = request.videos(sampler, full)
+            trained = request.videos(sampler, schedule)
+            after = evaluate(run, usual_schedules(sampler), self.options.samples) if judge else {}
+        if not run.is_main:
+            return
+
+        device = [f"run.device={run.device.type}"]
+        start = sampling_run(model_tables(run), run.directory, device, trusted=True)
+        start.call("setup")
+        name = schedule if len(schedule) <= 6 else f"{len(schedule)} steps"
+        videos[f"{name} before"] = Request(start, prompts, 0).videos(sampler_of(start).sampler, schedule)
+        videos[f"{name} after"] = trained
+        self._write(run, videos, prompts)
+        if judge:
+            before = evaluate(start, usual_schedules(sampler), self.options.samples)
+            scores = {"before": before, "after": after}
+            (run.directory / "samples" / "scores.json").write_text(json.dumps(scores, indent=1))
+            print(score_table({f"{s} {when}": scores[when][s] for s in after for when in scores}))
+        print(f"videos and contact_sheet.png are in {run.directory / 'samples'}", flush=True)
+
+    def _prompts(self, run: Run) -> list[str]:
+        if self.options.prompts:
+            return self.options.prompts
+        if judge := run.services.get("judge"):
+            stride = len(judge.prompts) // SHOWN + 1
+            return list(judge.prompts[::stride])
+        return list(run.ranks.gather(run.batches(1)[-1][0].data["prompts"][:SHOWN])[0])
+
+    def _write(self, run: Run, videos: dict[str, Tensor], prompts: list[str]) -> None:
+        from fvtrain_plugins.sampling.media import write_sheet, write_video
+
+        folder = run.directory / "samples"
+        folder.mkdir(exist_ok=True)
+        for label, row in videos.items():
+            for number, (video, prompt) in enumerate(zip(row, prompts, strict=True)):
+                path = folder / f"{label.replace(' ', '_')}_{number}.mp4"
+                write_video(path, video, family_of(run).codec.fps, prompt)
+        write_sheet(folder / "contact_sheet.png", videos, prompts)

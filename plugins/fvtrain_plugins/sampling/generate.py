@@ -1,0 +1,81 @@
+"""Makes and scores videos outside training. Nothing here draws on training's randomness."""
+
+import statistics
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fvtrain import Random, Run, UsageError
+from fvtrain_plugins.models.family import family_of
+from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.sampling.sampler import Sampler
+
+EVAL_BATCH = 120
+
+
+class Request:
+    """Prompts with their noise. A sample depends on the seed and its number, not on its batch."""
+
+    def __init__(self, run: Run, prompts: Sequence[str], seed: int, first: int = 0) -> None:
+        self.run, self.family = run, family_of(run)
+        self.text = self.family.codec.encode_text(prompts)
+        self.draws = [Random("sample", seed, first + index) for index in range(len(prompts))]
+        self._noise: dict[str, Tensor] = {}
+
+    def noise(self, purpose: str) -> Tensor:
+        if purpose not in self._noise:
+            # Drawn on the CPU, so that a seed means the same on every device.
+            each = [draw.at(purpose).normal(self.family.latent_shape) for draw in self.draws]
+            self._noise[purpose] = torch.stack(each).to(self.run.device)
+        return self._noise[purpose]
+
+    @torch.no_grad()
+    def latents(self, sampler: Sampler, schedule: str) -> Tensor:
+        negative = sampler_of(self.run).negative if sampler.guidance != 1 else None
+        return sampler.generate(self.text, self.noise, schedule, negative=negative)
+
+    @torch.no_grad()
+    def videos(self, sampler: Sampler, schedule: str) -> Tensor:
+        return self.family.codec.decode(self.latents(sampler, schedule)).cpu()
+
+
+def usual_schedules(sampler: Sampler) -> list[str]:
+    return list(dict.fromkeys(["F" * len(sampler.timesteps), sampler.default_schedule, "F"]))
+
+
+def evaluate(
+    run: Run, schedules: Sequence[str], samples: int, seed: int = 0
+) -> dict[str, dict[str, float]]:
+    """The judge's scores of each schedule on the same noise, and the seconds spent denoising."""
+    judge, sampler = run.services["judge"], sampler_of(run).sampler
+    if samples < 2 * len(judge.prompts):
+        raise UsageError(f"diversity needs two samples per caption: at least {2 * len(judge.prompts)}")
+    prompts = [judge.prompts[index % len(judge.prompts)] for index in range(samples)]
+    videos: dict[str, list[Tensor]] = {schedule: [] for schedule in schedules}
+    paces: dict[str, list[float]] = {schedule: [] for schedule in schedules}
+    # Schedules take turns, and the median batch counts, so a busy machine slows them alike.
+    for first in range(0, samples, EVAL_BATCH):
+        request = Request(run, prompts[first : first + EVAL_BATCH], seed, first)
+        for index in range(len(sampler.timesteps) if sampler.solver == "renoise" else 1):
+            request.noise(f"noise.{index}")
+        for schedule in schedules:
+            with run.region("evaluate"):
+                started = time.perf_counter()
+                latents = request.latents(sampler, schedule).cpu()
+            paces[schedule].append((time.perf_counter() - started) / len(latents))
+            videos[schedule].append(family_of(run).codec.decode(latents.to(run.device)).cpu())
+    return {
+        schedule: judge.score(torch.cat(videos[schedule]), prompts)
+        | {"seconds": statistics.median(paces[schedule]) * samples}
+        for schedule in schedules
+    }
+
+
+def score_table(rows: dict[str, dict[str, float]]) -> str:
+    columns, width = list(next(iter(rows.values()))), max(map(len, rows))
+    lines = [" " * width + "".join(f"{column:>11}" for column in columns)]
+    for name, scores in rows.items():
+        lines.append(f"{name:<{width}}" + "".join(f"{scores[column]:>11.3f}" for column in columns))
+    return "\n".join(lines)

@@ -1,0 +1,57 @@
+"""Writes videos [3, F, H, W] in [-1, 1] as mp4 files and contact sheets."""
+
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+SMALLEST_VIDEO = 128  # pixels; players blur smaller ones, and chroma subsampling smears them
+CELL, SHEET_FRAMES, LABEL_WIDTH, TITLE_HEIGHT, GAP = 48, 6, 104, 22, 10
+
+
+def to_bytes(video: Tensor) -> Tensor:
+    """[F, H, W, 3] in uint8."""
+    return ((video.float().clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu()
+
+
+def write_video(path: Path, video: Tensor, fps: float, caption: str = "") -> None:
+    frames = to_bytes(video)
+    zoom = max(1, SMALLEST_VIDEO // min(frames.shape[1:3]))
+    frames = frames.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
+    # H.264 takes even sizes only.
+    frames = torch.nn.functional.pad(frames, (0, 0, 0, frames.shape[2] % 2, 0, frames.shape[1] % 2))
+    with av.open(str(path), "w", format="mp4") as container:
+        container.metadata["title"] = caption.encode(errors="replace").decode()
+        rate = Fraction(fps).limit_denominator(1001)
+        stream = container.add_stream("libx264", rate=rate, options={"crf": "16"})
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
+        for frame in frames.contiguous().numpy():
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+
+
+def write_sheet(path: Path, rows: Mapping[str, Tensor], prompts: Sequence[str]) -> None:
+    """A panel per prompt, two abreast, with a strip of frames for each row's video."""
+    _, _, length, height, width = next(iter(rows.values())).shape
+    shown = torch.linspace(0, length - 1, min(length, SHEET_FRAMES)).round().long()
+    tall = min(max(CELL, height), 3 * CELL)
+    wide = round(tall * width / height)
+    panel = (len(shown) * (wide + 1) + GAP, TITLE_HEIGHT + len(rows) * (tall + 1) + GAP)
+    size = (LABEL_WIDTH + min(2, len(prompts)) * panel[0], (len(prompts) + 1) // 2 * panel[1])
+    sheet = Image.new("RGB", size, "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    for number, prompt in enumerate(prompts):
+        left, top = LABEL_WIDTH + number % 2 * panel[0], number // 2 * panel[1] + TITLE_HEIGHT
+        pen.text((left, top - 5), " ".join(prompt.split())[: panel[0] // 8], "black", font, "ls")
+        for row, (label, videos) in enumerate(rows.items()):
+            y = top + row * (tall + 1)
+            pen.text((6, y + tall // 2), label, "black", font, "lm")
+            for column, frame in enumerate(to_bytes(videos[number])[shown].numpy()):
+                cell = Image.fromarray(frame).resize((wide, tall), Image.Resampling.BOX)
+                sheet.paste(cell, (left + column * (wide + 1), y))
+    sheet.save(path)
