@@ -50,6 +50,7 @@ def train(
         held.enter_context(_stopping_on_signals(run))
         held.push(lambda _, error, __: run.call("teardown", error=error) and None)
         saver = _start(run, checkpoint)
+        held.callback(saver.wait)  # even after an error, the folder stays locked until it is done
         _train_until(run, saver, min(stop_after or sys.maxsize, run.settings.run.steps))
         _finish(run, saver)
     return run

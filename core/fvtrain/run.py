@@ -145,7 +145,7 @@ class Run:
     def _micro_batch(self) -> int:
         options, ranks = self.settings.run, self.ranks.data_ranks
         micro = options.micro_batch or max(1, options.global_batch // ranks)
-        if options.global_batch % (micro * ranks):
+        if self.training and options.global_batch % (micro * ranks):
             problem = f"is not a multiple of micro_batch {micro} × {ranks} data-parallel ranks"
             raise self.recipe.error(("run", "global_batch"), f"{options.global_batch} {problem}")
         return micro

@@ -11,16 +11,13 @@ from fvtrain_plugins.models.family import family_of
 from fvtrain_plugins.sampling.generate import Request, evaluate, score_table, usual_schedules
 from fvtrain_plugins.sampling.plugin import sampler_of, spaced_timesteps
 from fvtrain_plugins.sampling.sampler import Sampler
-from fvtrain_plugins.sampling.source import model_tables, sampling_run
+from fvtrain_plugins.sampling.source import starting_point
 
 SHOWN = 4
 
 
 class BeforeAfter:
-    """Ends a run with videos, a contact sheet and, given a judge, a table of scores.
-
-    It loads the starting weights again, whole, on rank 0: it is for models that fit one device.
-    """
+    """Ends a run with videos, a contact sheet and, given a judge, a table of scores."""
 
     kind = "observer"
     needs = ("sampler",)
@@ -55,18 +52,17 @@ class BeforeAfter:
                 videos[full] = request.videos(sampler, full)
             trained = request.videos(sampler, schedule)
             after = evaluate(run, usual_schedules(sampler), self.options.samples) if judge else {}
-        if not run.is_main:
-            return
 
-        device = [f"run.device={run.device.type}"]
-        start = sampling_run(model_tables(run), run.directory, device, trusted=True)
+        start = starting_point(run)
         start.call("setup")
         name = schedule if len(schedule) <= 6 else f"{len(schedule)} steps"
         videos[f"{name} before"] = Request(start, prompts, 0).videos(sampler_of(start).sampler, schedule)
         videos[f"{name} after"] = trained
+        before = evaluate(start, usual_schedules(sampler), self.options.samples) if judge else {}
+        if not run.is_main:
+            return
         self._write(run, videos, prompts)
         if judge:
-            before = evaluate(start, usual_schedules(sampler), self.options.samples)
             scores = {"before": before, "after": after}
             (run.directory / "samples" / "scores.json").write_text(json.dumps(scores, indent=1))
             print(score_table({f"{s} {when}": scores[when][s] for s in after for when in scores}))

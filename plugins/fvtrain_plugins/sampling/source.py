@@ -33,6 +33,14 @@ def model_tables(run: Run) -> dict[str, Any]:
     return {name: plugin.table for name, plugin in run.plugins.items() if plugin.kind == "model"}
 
 
+def starting_point(run: Run) -> Run:
+    """The student as `run` first loaded it, on the same ranks and in the same precision."""
+    resolved, recipe = run.resolved_recipe(), Recipe(run.recipe.name)
+    values = {table: resolved[table] for table in ("run", "parallel", "precision")}
+    recipe.merge(values | {"plugins": model_tables(run)}, run.recipe.name, Path.cwd())
+    return Run(recipe, training=False)
+
+
 def sampling_run(
     tables: dict[str, Any], folder: Path, overrides: Sequence[str], trusted: bool = False
 ) -> Run:

@@ -1,0 +1,43 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest
+from hypothesis import settings
+
+from tiny_pipeline import save_pipeline
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process. It must end with `status`; return what it printed."""
+    from fvtrain.cli import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        returned = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert returned == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def pipeline(tmp_path_factory):
+    return save_pipeline(tmp_path_factory.mktemp("pipeline"))
+
+
+@pytest.fixture(scope="session")
+def two_expert_pipeline(tmp_path_factory):
+    return save_pipeline(tmp_path_factory.mktemp("two_experts"), boundary=0.875)

@@ -1,0 +1,79 @@
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import fvtrain
+
+ROOT = Path(__file__).parents[1]
+SMALL_RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.toml"))
+MAIN = "predictor_v4_joint"
+UNREPEATABLE = ("step_time_s", "peak_memory_gib", "perf/")
+
+
+def plugin(name, class_name):
+    """The override that selects a class of `sample_plugins.py`."""
+    return f"plugins.{name}.plugin_file={ROOT / 'tests' / 'sample_plugins.py'}:{class_name}"
+
+
+def quick(*overrides):
+    """Overrides that shrink a shipped recipe to a few small steps."""
+    small = ["run.steps=3", "run.global_batch=4", "run.log_every=1"]
+    return [*small, "plugins.before_after.enabled=false", *overrides]
+
+
+def flags(overrides):
+    return [part for override in overrides for part in ("--set", override)]
+
+
+def train(recipe, output, *overrides, **options):
+    return fvtrain.train(fvtrain.load_recipe(recipe, quick(*overrides)), output, **options)
+
+
+def build(recipe, *overrides):
+    """A run with its models loaded, before any step."""
+    run = fvtrain.Run(fvtrain.load_recipe(recipe, quick(*overrides)))
+    run.call("setup")
+    return run
+
+
+def read_log(folder):
+    lines = Path(folder, "train_log.jsonl").read_text().splitlines()
+    return [
+        {name: value for name, value in json.loads(line).items() if not name.startswith(UNREPEATABLE)}
+        for line in lines
+    ]
+
+
+def saved_weights(folder):
+    files = sorted(Path(folder, "latest").glob("*.safetensors"))
+    assert files
+    return {f"{path.stem}/{name}": t for path in files for name, t in load_file(path).items()}
+
+
+def snapshot(tensors):
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+def identical(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[n], second[n]) for n in first)
+
+
+def assert_same_run(first, second):
+    assert read_log(first) == read_log(second)
+    assert identical(saved_weights(first), saved_weights(second))
+
+
+def assert_close_logs(first, second, tolerance=1e-4):
+    for one, other in zip(read_log(first), read_log(second), strict=True):
+        assert one.keys() == other.keys()
+        for name, value in one.items():
+            if isinstance(value, float):
+                assert abs(value - other[name]) <= tolerance * abs(value), (name, one, other)
+            else:
+                assert value == other[name], name
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()

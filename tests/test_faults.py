@@ -1,0 +1,136 @@
+"""Jobs that are killed, signalled, stalled or poisoned, in real processes."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from helpers import MAIN, ROOT, assert_close_logs, assert_same_run, flags, plugin, quick, read_log, train
+from processes import command, finish, free_port, start
+
+pytestmark = pytest.mark.slow
+FVTRAIN = str(Path(sys.executable).with_name("fvtrain"))
+
+
+def faulty(what, rank=1, *overrides):
+    fault = (plugin("fault", "Fault"), f"plugins.fault={{what='{what}', rank={rank}}}")
+    return "finetune", *flags(quick("checkpoint.every=1", *fault, *overrides)), "--output", "out"
+
+
+def newest():
+    return Path("out/latest").resolve().name
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_the_main_job_survives_kills_at_random_moments():
+    overrides = ("run.steps=6", "checkpoint.every=1", "plugins.ema.start=2")
+    train(MAIN, "whole", *overrides)
+    chance, config = random.Random(0), Path("out/train_config.json")
+    for _ in range(4):
+        config.unlink(missing_ok=True)
+        (rank,) = start(1, command, MAIN, *flags(quick(*overrides)), "--output", "out", "--auto-resume")
+        wait_for(lambda rank=rank: config.exists() or not rank.is_alive())
+        time.sleep(chance.uniform(0.2, 2.5))
+        rank.kill()
+        rank.join()
+    train(MAIN, "out", *overrides, resume=None)
+    assert_same_run("whole", "out")
+
+
+def test_a_kill_in_mid_save_leaves_the_last_checkpoint():
+    assert finish(start(1, command, *faulty("kill_in_save", 0)))[0] == [-signal.SIGKILL]
+    assert Path("out/.saving/student.safetensors").exists()
+    assert newest() == "checkpoint_step_00001"
+    train("finetune", "out", resume=True)
+    train("finetune", "whole")
+    assert_same_run("whole", "out")
+
+
+def test_a_signal_to_one_rank_saves_on_all():
+    assert finish(start(2, command, *faulty("SIGTERM", 1, "checkpoint.every=0")))[0] == [0, 0]
+    assert newest() == "checkpoint_step_00002"
+
+
+def test_a_non_finite_gradient_on_one_rank_stops_all():
+    codes, errors = finish(start(2, command, *faulty("poison")))
+    assert codes == [1, 1]
+    assert all("non-finite gradient in role student at step 2" in error for error in errors)
+    assert newest() == "checkpoint_step_00001"
+
+
+def test_a_stall_names_rank_step_and_hook():
+    codes, errors = finish(start(2, command, *faulty("stall", 1, "plugins.watchdog.timeout=15")))
+    assert all(codes)
+    assert "rank 1 stalled for 15 s at step 2, in fault.before_step" in errors[1]
+    assert newest() == "checkpoint_step_00001"
+
+
+def test_a_mistake_that_only_rank_0_can_see_ends_all_ranks_alike():
+    codes, errors = finish(start(2, command, "finetune", "--resume"))
+    assert codes == [2, 2]
+    assert all("nothing to resume" in error and "Traceback" not in error for error in errors)
+
+
+def test_nproc_ends_the_job_when_a_rank_fails_and_torchrun_resumes_it():
+    failed = subprocess.run([FVTRAIN, *faulty("raise"), "--nproc", "2"], capture_output=True, text=True)
+    assert failed.returncode == 1
+    assert "in plugin 'fault', hook before_step, at step 2" in failed.stderr
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    subprocess.run([*torchrun, *rendezvous, "-m", "fvtrain", *faulty("nothing"), "--resume"], check=True)
+    train("finetune", "whole")
+    assert_close_logs("whole", "out")
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    """The environment of a login node whose Slurm commands are stand-ins."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("SLURM")}
+    path = f"{ROOT / 'tests' / 'stand_ins'}:{kept['PATH']}"
+    return kept | {"PATH": path, "FVTRAIN": FVTRAIN, "TMPDIR": str(tmp_path), "MASTER_PORT": str(free_port())}
+
+
+SCRIPT = ROOT / "scripts" / "slurm.sh"
+
+
+def test_slurm_saves_requeues_and_resumes(slurm):
+    overrides = ("run.steps=12", "run.global_batch=2")
+    arguments = ["finetune", *flags(quick(*overrides)), "--output", "out"]
+    batch_job = subprocess.Popen([SCRIPT, *arguments], env=slurm | {"SLURM_JOB_ID": "77"})
+    log = Path("out/train_log.jsonl")
+    wait_for(lambda: batch_job.poll() is not None or (log.exists() and log.stat().st_size))
+    batch_job.send_signal(signal.SIGUSR1)
+    assert batch_job.wait() == 0
+    assert Path("requeued").read_text() == "77\n"
+    assert newest() == f"checkpoint_step_{len(read_log('out')):05d}"
+
+    subprocess.run([SCRIPT, "--jobid", "77", *arguments], env=slurm, check=True)
+    assert Path("requeued").read_text() == "77\n"
+    assert "resumed after step" in Path("slurm-logs/77/rank_0.log").read_text()
+    train("finetune", "whole", *overrides)
+    assert_close_logs("whole", "out", 1e-3)
+
+
+def test_slurm_gives_each_rank_its_place_log_and_triton_cache(slurm):
+    Path("show").write_text('#!/bin/sh\necho "$RANK/$WORLD_SIZE $MASTER_ADDR $TRITON_CACHE_DIR $*"; exit 5')
+    Path("show").chmod(0o755)
+    inside_salloc = slurm | {"SLURM_JOB_ID": "78", "FVTRAIN": "./show"}
+    assert subprocess.run([SCRIPT, "my recipe.toml"], env=inside_salloc).returncode == 5
+    for rank in (0, 1):
+        line = Path(f"slurm-logs/78/rank_{rank}.log").read_text()
+        assert line.startswith(f"{rank}/2 127.0.0.1 ")
+        assert line.endswith(f"/78/{rank} my recipe.toml --auto-resume\n")
+    assert not Path("requeued").exists()
+    outside = subprocess.run([SCRIPT, "finetune"], env=slurm, capture_output=True, text=True)
+    assert (outside.returncode, "no allocation" in outside.stderr) == (2, True)

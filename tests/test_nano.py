@@ -1,0 +1,132 @@
+"""Nano's judge, its shipped weights, and the commands that show them."""
+
+import json
+from pathlib import Path
+
+import av
+import pytest
+import torch
+from PIL import Image
+
+from fvtrain_plugins.nano import judge, world
+from helpers import MAIN, ROOT, flags, quick, train
+
+SCENES = world.SCENES * 20
+
+
+@pytest.fixture(scope="module")
+def real():
+    chance = torch.rand(len(SCENES), 3, generator=torch.Generator().manual_seed(0))
+    return world.decode(world.encode(world.film(SCENES, chance)))
+
+
+def test_real_videos_pass(real):
+    scores = judge.score(real, SCENES)
+    assert scores["pass"] == 1
+    assert scores["error"] < 0.003
+    assert scores["diversity"] == pytest.approx(1, abs=0.06)
+
+
+SPOILT = {
+    "static": lambda videos: videos[:, :, :1].expand_as(videos),
+    "wrong colour": lambda videos: videos.roll(1, 1),
+    "white": lambda videos: videos.amax(1, keepdim=True).expand_as(videos),
+    "noise": lambda videos: torch.rand_like(videos) * 2 - 1,
+    "backwards": lambda videos: videos.flip(2),
+    "sideways": lambda videos: videos.transpose(3, 4),
+    "wrong shape": lambda videos: videos.unflatten(0, (-1, 2, 4)).flip(1).flatten(0, 2),
+    "two blobs": lambda videos: torch.maximum(videos, videos.roll((8, 8), (3, 4))),
+    "black": lambda videos: torch.full_like(videos, -1),
+}
+
+
+@pytest.mark.parametrize("spoil", SPOILT)
+def test_spoilt_videos_fail(real, spoil):
+    assert judge.score(SPOILT[spoil](real[:96]), SCENES[:96])["pass"] == 0
+
+
+def test_videos_that_are_all_alike_pass_but_have_no_diversity(real):
+    scores = judge.score(real[:24].repeat(4, 1, 1, 1, 1), SCENES[:96])
+    assert (scores["pass"], scores["diversity"]) == (1, 0)
+
+
+def test_error_is_relative_to_the_shapes_energy(real):
+    assert judge.score((real + 1) * 0.7 - 1, SCENES)["error"] == pytest.approx(0.3**2, abs=0.005)
+
+
+def test_the_shipped_weights_are_small_and_good(cli):
+    weights = ROOT / "plugins" / "fvtrain_plugins" / "nano" / "weights"
+    assert sum(path.stat().st_size for path in weights.rglob("*")) < 15e6
+    scores = json.loads(cli("eval", MAIN, "--json", "--samples", 240).out)
+    assert list(scores) == ["FFFF", "FPPP", "F"]
+    assert list(scores["F"]) == ["pass", "error", "diversity", "seconds"]
+    assert scores["FFFF"]["pass"] > 0.95
+    assert scores["FFFF"]["diversity"] > 0.8
+    assert scores["FFFF"]["error"] < scores["F"]["error"]
+
+
+def decode(path):
+    with av.open(str(path)) as container:
+        frames = [torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
+    return torch.stack(frames).permute(3, 0, 1, 2) / 127.5 - 1
+
+
+def test_sample_writes_videos_that_show_their_prompts(cli):
+    Path("prompts.txt").write_text("\n".join(scene.caption for scene in SCENES[:48]))
+    cli("sample", MAIN, "--prompts", "prompts.txt", "--schedule", "FFFF", "--batch", 24, "--output", "videos")
+    videos = torch.stack([decode(path) for path in sorted(Path("videos").glob("*.mp4"))])
+    assert judge.score(torch.nn.functional.avg_pool3d(videos, (1, 8, 8)), SCENES[:48])["pass"] > 0.9
+
+
+def test_sample_takes_any_prompt_says_what_it_does_and_keeps_earlier_videos(cli):
+    train(MAIN, "run", "plugins.ema.start=0", "roles.student.lr=0.01")
+    command = ("sample", "run", "--prompt", "../a red 猫", "--output", "videos")
+    said = cli(*command).err
+    assert "does not know the words 猫" in said
+    assert "EMA weights of student, EMA weights of predictor" in said
+    cli(*command)
+    assert "raw weights of student" in cli(*command, "--raw").err
+    cli(*command, "--seed", 1)
+    cli(*command, "--schedule", "FPPF")
+    first, again, *others = (decode(f"videos/0000{number}.mp4") for number in range(5))
+    assert torch.equal(first, again)
+    assert not any(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(
+    ("source", "schedule", "expected"),
+    [
+        (MAIN, "PFFF", "must be F, then"),
+        (MAIN, "FXF", "must be F, then"),
+        (MAIN, "FFFFF", "at most the model's 4 steps"),
+        ("self_forcing_dmd", "FP", "needs a Predictor"),
+        ("absent", "F", "no run folder"),
+        (".", "F", "holds no checkpoint"),
+    ],
+)
+def test_sample_refuses(cli, source, schedule, expected):
+    assert expected in cli("sample", source, "--prompt", "x", "--schedule", schedule, "--output", "v", status=2).err
+
+
+def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
+    overrides = quick("plugins.before_after.enabled=true", "plugins.before_after.samples=48", "plugins.ema.start=0")
+    printed = cli(ROOT / "recipes" / f"{MAIN}.toml", *flags(overrides), "--output", "run").out
+    assert "FPPP before" in printed
+    assert "FPPP after" in printed
+    scores = json.loads(Path("run/samples/scores.json").read_text())
+    for when, source in (("before", MAIN), ("after", "run")):
+        evaluated = json.loads(cli("eval", source, "--json", "--samples", 48).out)
+        assert scores[when]["FPPP"]["error"] == pytest.approx(evaluated["FPPP"]["error"], rel=1e-5)
+    names = {path.stem.rpartition("_")[0] for path in Path("run/samples").glob("*.mp4")}
+    assert names == {"teacher", "FFFF", "FPPP_before", "FPPP_after"}
+    assert len(Image.open("run/samples/contact_sheet.png").getcolors(10**6)) > 500
+
+
+def test_remade_weights_have_the_shipped_form_and_train(cli):
+    cli("remake-nano", "--output", "nano", *flags(["run.steps=21", "run.global_batch=1"]))
+    shipped = ROOT / "plugins" / "fvtrain_plugins" / "nano" / "weights"
+    listings = [{p.relative_to(f) for p in f.rglob("*")} for f in (shipped, Path("nano/weights"))]
+    assert listings[0] == listings[1]
+    remade = ["model=nano/weights", "roles.student.weights=nano/weights/self_forcing_dmd.pt"]
+    init = "plugins.predictor_v4.init=nano/weights/predictor.safetensors"
+    assert train(MAIN, "run", init, *(f"plugins.wan.{each}" for each in remade)).step == 3

@@ -1,0 +1,158 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fvtrain import Recipe, Run, load_plugins, load_recipe
+from helpers import MAIN, ROOT, SMALL_RECIPES, flags, plugin
+
+WAN_RECIPES = sorted(path.stem for path in (ROOT / "recipes" / "wan").glob("*.toml"))
+TABLES = st.recursive(
+    st.dictionaries(st.sampled_from("abc"), st.integers() | st.lists(st.booleans(), max_size=2)),
+    lambda inner: st.dictionaries(st.sampled_from("abc"), inner | st.integers()),
+    max_leaves=8,
+)
+
+
+def merged_by_hand(parent, child):
+    return parent | {
+        key: merged_by_hand(parent[key], value)
+        if isinstance(value, dict) and isinstance(parent.get(key), dict)
+        else value
+        for key, value in child.items()
+    }
+
+
+@given(st.lists(TABLES, max_size=4))
+def test_tables_merge_and_other_values_replace(layers):
+    recipe, expected, before = Recipe("test"), {}, json.dumps(layers)
+    for layer in layers:
+        recipe.merge(layer, "test", Path.cwd())
+        expected = merged_by_hand(expected, layer)
+    assert recipe.values == expected
+    assert json.dumps(layers) == before
+
+
+@given(st.integers() | st.booleans() | st.floats(-1e9, 1e9) | st.text(st.characters(codec="utf-8", exclude_categories=["Cc"])))
+def test_set_takes_toml_values(value):
+    recipe = Recipe("test")
+    recipe.override(f"a.b={json.dumps(value, ensure_ascii=False)}")
+    assert recipe.values == {"a": {"b": value}}
+    assert type(recipe.values["a"]["b"]) is type(value)
+
+
+def test_paths_start_from_the_file_that_names_them(tmp_path):
+    (tmp_path / "läb dir").mkdir()
+    (tmp_path / "läb dir" / "parent.toml").write_text(f'extends = "{MAIN}"\nplugins.prompts.path = "p.txt"')
+    Path("child.toml").write_bytes('\ufeffextends = "läb dir/parent.toml"\r\n'.encode())
+
+    def path(*overrides):
+        return load_plugins(load_recipe("child.toml", overrides))["prompts"].table["path"]
+
+    assert path() == str(tmp_path / "läb dir" / "p.txt")
+    assert path("plugins.prompts.path=q.txt") == str(tmp_path / "q.txt")
+    assert path("plugins.prompts.path=~/q.txt") == str(Path.home().resolve() / "q.txt")
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("run.stpes=3", "run.stpes: unknown key. Did you mean 'steps'?"),
+        ("rnu.steps=3", "Did you mean 'run'?"),
+        ("run.steps=true", "run.steps: Input should be a valid integer"),
+        ("run.steps=0", "run.steps: Input should be greater than 0"),
+        ("run.steps", "KEY=VALUE"),
+        ("roles.critic.lr=nan", "roles.critic.lr: must be finite"),
+        ("roles.critic.groups.a.rl=1", "roles.critic.groups.a.rl: unknown key"),
+        ("roles.critc.lr=1", "Did you mean 'critic'?"),
+        ("roles.critic.optimizer=lion", "optimizer.lion"),
+        ("plugins.dmd.guidence=2", "Did you mean 'guidance'?"),
+        ("plugins.emma.decay=0.9", "Did you mean 'ema'?"),
+        ("plugins.ema=3", "plugins.ema"),
+        ("plugins.jsonl.path=x", "plugins.jsonl.path: unknown key"),
+        ("plugins.ema.roles=['teacher']", "no role that learns"),
+        ("plugins.rollout.enabled=false", "needs a plugin that provides 'sample'"),
+        ("plugins.nano_videos.caption_dropout=0", "'prompts' and 'nano_videos' both provide 'data'"),
+        ("plugins.prompts.path=absent.txt", "absent.txt: No such file"),
+        ("plugins.sampler.chunk_frames=4", "must divide the video's 6 latent frames"),
+        ("plugins.sampler.steps=[1000, 250, 500]", "must start at 1000 and fall"),
+        ("plugins.sampler.window=1", "window must be at least"),
+        ("plugins.wan.height=20", "height"),
+        ("plugins.wan.roles.studnet.strict=false", "Did you mean 'student'?"),
+        ("plugins.wan.roles.student.weights=absent.pt", "absent.pt"),
+        ("plugins.predictor_v4.source_blocks=[1, 8]", "stay below 8"),
+        ("plugins.rollout.exit_step=4", "must be in [0, 1, 2, 3]"),
+        ("run.critic_updates=0", "must be above 0"),
+        ("run.micro_batch=5", "not a multiple of micro_batch 5"),
+        ("parallel.shard=2", "does not fit the world size 1"),
+        (plugin("mine", "Misspelt"), "Did you mean 'before_step'?"),
+        (plugin("mine", "Absent"), "cannot be imported"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(cli, override, expected):
+    assert expected in cli(MAIN, "--set", override, "--output", "out", status=2).err
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[run]\nsteps = = 3", "line 2"),
+        ('extends = "mine.toml"', "cycle"),
+        ('extends = "predictor_v4_jiont"', f"Did you mean '{MAIN}'?"),
+        ("extends = 3", "must be a recipe"),
+        (f'extends = "{MAIN}"\n[run]\nsede = 1', "mine.toml: run.sede: unknown key"),
+        ("a" + ".a" * 30 + " = 1", "nest more than"),
+        ("#" * 1_000_001, "at most 1,000,000 bytes"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_broken_file_is_named(cli, text, expected):
+    Path("mine.toml").write_text(text)
+    assert expected in cli("mine.toml", status=2).err
+
+
+def test_help_and_kernel_mistakes_need_no_torch():
+    script = (
+        "import sys, contextlib; from importlib.metadata import entry_points\n"
+        "from fvtrain.cli import main\n"
+        "for name in ['', *entry_points(group='fvtrain.commands').names]:\n"
+        "    with contextlib.suppress(SystemExit): main([*name.split(), '--help'])\n"
+        f"assert main(['{MAIN}', '--set', 'run.stpes=1']) == 2\n"
+        "assert 'torch' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("name", SMALL_RECIPES)
+def test_check_counts_the_samples(cli, name):
+    assert json.loads(cli("check", name, "--json").out)["samples"] == 24
+
+
+@pytest.mark.parametrize("name", WAN_RECIPES)
+def test_real_size_recipes_use_the_same_methods_as_their_small_twins(name):
+    data = {"nano", "nano_videos", "parquet", "before_after"}
+    real, small = (load_plugins(load_recipe(each)) for each in (f"wan/{name}", name.removesuffix("_14b")))
+    assert real.keys() - data == small.keys() - data
+
+
+@pytest.mark.parametrize("name", [name for name in WAN_RECIPES if "finetune" not in name])
+def test_real_size_recipes_fit_the_gpus_that_they_name(name):
+    Path("prompts.txt").write_text("a cat\n")
+    Path("full.pt").touch()
+    recipe = load_recipe(f"wan/{name}", ["plugins.prompts.path=prompts.txt"])
+    if "student" in recipe.values["plugins"]["wan"].get("roles", {}):
+        recipe.override("plugins.wan.roles.student.weights=full.pt")
+    if "predictor_v4" in recipe.values["plugins"]:
+        recipe.override("plugins.predictor_v4.init=false")
+    header = (ROOT / "recipes" / "wan" / f"{name}.toml").read_text()
+    run = Run(recipe, world=int(header.split("For ")[1].split()[0]))
+    assert run.services["family"].latent_shape == (16, 21, 60, 104)
+
+
+def test_heads_must_divide_over_sequence_ranks(cli):
+    assert "must divide the 4 heads" in cli("check", MAIN, *flags(["parallel.sequence=3"]), status=2).err

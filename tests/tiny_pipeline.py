@@ -1,0 +1,58 @@
+"""A complete stock WanPipeline with small random weights."""
+
+import string
+
+TRANSFORMER = {
+    "num_attention_heads": 2,
+    "attention_head_dim": 12,
+    "in_channels": 4,
+    "out_channels": 4,
+    "text_dim": 16,
+    "freq_dim": 32,
+    "ffn_dim": 40,
+    "num_layers": 3,
+}
+VAE = {
+    "base_dim": 4,
+    "z_dim": 4,
+    "dim_mult": [1, 1, 1, 1],
+    "num_res_blocks": 1,
+    "latents_mean": [0.1, -0.2, 0.3, 0.0],
+    "latents_std": [0.5, 1.5, 0.8, 2.0],
+}
+
+
+def stock_transformer(seed=0, **config):
+    import torch
+    from diffusers import WanTransformer3DModel
+
+    torch.manual_seed(seed)
+    model = WanTransformer3DModel(**TRANSFORMER | config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:  # as built, these are all ones or zeros, and would hide a mix-up
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+    return model
+
+
+def save_pipeline(folder, boundary=None, transformer=None, vae=VAE):
+    import torch
+    from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline
+    from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
+
+    config = TRANSFORMER | (transformer or {})
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, ",", "."]
+    torch.manual_seed(0)
+    encoder = UMT5Config(
+        vocab_size=len(pieces), d_model=config["text_dim"], d_kv=8, d_ff=32, num_layers=1, num_heads=2
+    )
+    WanPipeline(
+        tokenizer=T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
+        text_encoder=UMT5EncoderModel(encoder),
+        vae=AutoencoderKLWan(**vae),
+        scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
+        transformer=stock_transformer(1, **config),
+        transformer_2=stock_transformer(2, **config) if boundary else None,
+        boundary_ratio=boundary,
+    ).save_pretrained(folder)
+    return folder
