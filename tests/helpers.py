@@ -41,7 +41,11 @@ def build(recipe, *overrides):
 def read_log(folder):
     lines = Path(folder, "train_log.jsonl").read_text().splitlines()
     return [
-        {name: value for name, value in json.loads(line).items() if not name.startswith(UNREPEATABLE)}
+        {
+            name: value
+            for name, value in json.loads(line).items()
+            if not name.startswith(UNREPEATABLE)
+        }
         for line in lines
     ]
 

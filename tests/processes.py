@@ -40,7 +40,9 @@ def finish(ranks):
     for rank in ranks:
         rank.join(600)
         rank.kill()
-    return [rank.exitcode for rank in ranks], [Path(f"rank_{n}.err").read_text() for n in range(len(ranks))]
+    return [rank.exitcode for rank in ranks], [
+        Path(f"rank_{n}.err").read_text() for n in range(len(ranks))
+    ]
 
 
 def on_ranks(world, function, *arguments):

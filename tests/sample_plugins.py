@@ -66,7 +66,11 @@ class Fault:
         self.options = options
 
     def due(self, run, what):
-        return (what, run.step, run.ranks.rank) == (self.options.what, self.options.step, self.options.rank)
+        return (what, run.step, run.ranks.rank) == (
+            self.options.what,
+            self.options.step,
+            self.options.rank,
+        )
 
     @hookimpl
     def before_step(self, run):
@@ -81,7 +85,9 @@ class Fault:
     @hookimpl
     def student_loss(self, run, batch):
         if self.options.what == "poison":
-            return {"fault": batch.sample.sum() * (float("nan") if self.due(run, "poison") else 0.0)}
+            return {
+                "fault": batch.sample.sum() * (float("nan") if self.due(run, "poison") else 0.0)
+            }
 
     @hookimpl
     def on_save(self, run, directory):

@@ -10,7 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from helpers import MAIN, ROOT, assert_close_logs, assert_same_run, flags, plugin, quick, read_log, train
+from helpers import (
+    MAIN,
+    ROOT,
+    assert_close_logs,
+    assert_same_run,
+    flags,
+    plugin,
+    quick,
+    read_log,
+    train,
+)
 from processes import command, finish, free_port, start
 
 pytestmark = pytest.mark.slow
@@ -39,7 +49,9 @@ def test_the_main_job_survives_kills_at_random_moments():
     chance, config = random.Random(0), Path("out/train_config.json")
     for _ in range(4):
         config.unlink(missing_ok=True)
-        (rank,) = start(1, command, MAIN, *flags(quick(*overrides)), "--output", "out", "--auto-resume")
+        (rank,) = start(
+            1, command, MAIN, *flags(quick(*overrides)), "--output", "out", "--auto-resume"
+        )
         wait_for(lambda rank=rank: config.exists() or not rank.is_alive())
         time.sleep(chance.uniform(0.2, 2.5))
         rank.kill()
@@ -83,12 +95,16 @@ def test_a_mistake_that_only_rank_0_can_see_ends_all_ranks_alike():
 
 
 def test_nproc_ends_the_job_when_a_rank_fails_and_torchrun_resumes_it():
-    failed = subprocess.run([FVTRAIN, *faulty("raise"), "--nproc", "2"], capture_output=True, text=True)
+    failed = subprocess.run(
+        [FVTRAIN, *faulty("raise"), "--nproc", "2"], capture_output=True, text=True
+    )
     assert failed.returncode == 1
     assert "in plugin 'fault', hook before_step, at step 2" in failed.stderr
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    subprocess.run([*torchrun, *rendezvous, "-m", "fvtrain", *faulty("nothing"), "--resume"], check=True)
+    subprocess.run(
+        [*torchrun, *rendezvous, "-m", "fvtrain", *faulty("nothing"), "--resume"], check=True
+    )
     train("finetune", "whole")
     assert_close_logs("whole", "out")
 
@@ -98,7 +114,12 @@ def slurm(tmp_path):
     """The environment of a login node whose Slurm commands are stand-ins."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("SLURM")}
     path = f"{ROOT / 'tests' / 'stand_ins'}:{kept['PATH']}"
-    return kept | {"PATH": path, "FVTRAIN": FVTRAIN, "TMPDIR": str(tmp_path), "MASTER_PORT": str(free_port())}
+    return kept | {
+        "PATH": path,
+        "FVTRAIN": FVTRAIN,
+        "TMPDIR": str(tmp_path),
+        "MASTER_PORT": str(free_port()),
+    }
 
 
 SCRIPT = ROOT / "scripts" / "slurm.sh"
@@ -123,7 +144,9 @@ def test_slurm_saves_requeues_and_resumes(slurm):
 
 
 def test_slurm_gives_each_rank_its_place_log_and_triton_cache(slurm):
-    Path("show").write_text('#!/bin/sh\necho "$RANK/$WORLD_SIZE $MASTER_ADDR $TRITON_CACHE_DIR $*"; exit 5')
+    Path("show").write_text(
+        '#!/bin/sh\necho "$RANK/$WORLD_SIZE $MASTER_ADDR $TRITON_CACHE_DIR $*"; exit 5'
+    )
     Path("show").chmod(0o755)
     inside_salloc = slurm | {"SLURM_JOB_ID": "78", "FVTRAIN": "./show"}
     assert subprocess.run([SCRIPT, "my recipe.toml"], env=inside_salloc).returncode == 5

@@ -24,7 +24,10 @@ from processes import on_ranks
 pytestmark = pytest.mark.slow
 LAYOUTS = {
     "accumulation": (1, ["run.micro_batch=1"]),
-    "offload": (1, [f"roles.{role}.offload=true" for role in ("student", "critic", "teacher", "predictor")]),
+    "offload": (
+        1,
+        [f"roles.{role}.offload=true" for role in ("student", "critic", "teacher", "predictor")],
+    ),
     "shards": (2, ["parallel.shard=2"]),
     "replicas": (2, ["parallel.replicate=2"]),
     "sequence": (2, ["parallel.sequence=2"]),
@@ -45,7 +48,10 @@ def assert_close_runs(expected, actual):
     assert_close_logs(expected, actual)
     first, second = saved_weights(expected), saved_weights(actual)
     assert first.keys() == second.keys()
-    assert max(relative_error(second[name], first[name]) for name in first if first[name].ndim == 2) < 1e-3
+    assert (
+        max(relative_error(second[name], first[name]) for name in first if first[name].ndim == 2)
+        < 1e-3
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -57,7 +63,14 @@ def test_the_main_job_at_each_layout(one_process, layout):
 
 def test_checkpoints_move_between_one_rank_and_two(one_process):
     train(MAIN, "out", EARLY_EMA, stop_after=1)
-    on_ranks(2, partial(train, resume=True, stop_after=2), MAIN, "out", EARLY_EMA, "checkpoint.background=true")
+    on_ranks(
+        2,
+        partial(train, resume=True, stop_after=2),
+        MAIN,
+        "out",
+        EARLY_EMA,
+        "checkpoint.background=true",
+    )
     train(MAIN, "out", EARLY_EMA, resume=True)
     assert_close_runs(one_process, "out")
 
@@ -74,11 +87,21 @@ def test_every_recipe_sharded_and_split_with_recomputation(recipe):
     learner = "predictor" if "predictor" in recipe else "student"
     overrides = ["run.steps=2", "run.global_batch=2", "checkpoint.enabled=false"]
     train(recipe, "one", *overrides)
-    on_ranks(2, train, recipe, "two", *overrides, "parallel.sequence=2", f"roles.{learner}.recompute_every=1")
+    on_ranks(
+        2,
+        train,
+        recipe,
+        "two",
+        *overrides,
+        "parallel.sequence=2",
+        f"roles.{learner}.recompute_every=1",
+    )
     assert_close_logs("one", "two")
 
 
-@pytest.mark.parametrize(("width", "why"), [(48, "three tokens a frame"), (16, "fewer tokens than ranks")])
+@pytest.mark.parametrize(
+    ("width", "why"), [(48, "three tokens a frame"), (16, "fewer tokens than ranks")]
+)
 def test_token_counts_that_do_not_divide(pipeline, width, why):
     overrides = [
         *("run.steps=2", "run.global_batch=1", "run.critic_updates=1", "checkpoint.enabled=false"),
@@ -90,7 +113,10 @@ def test_token_counts_that_do_not_divide(pipeline, width, why):
         "plugins.predictor_v4={init=false, source_blocks=[0, 2]}",
         "plugins.rollout={exit_step=2, history_gradient=true}",
     ]
-    for recipe, own in ((MAIN, joint), ("ode_init", ["run.critic_updates=0", "plugins.ode_regression.substeps=1"])):
+    for recipe, own in (
+        (MAIN, joint),
+        ("ode_init", ["run.critic_updates=0", "plugins.ode_regression.substeps=1"]),
+    ):
         train(recipe, f"one_{recipe}", *overrides, *own)
         on_ranks(2, train, recipe, f"two_{recipe}", *overrides, *own, "parallel.sequence=2")
         assert_close_logs(f"one_{recipe}", f"two_{recipe}")
@@ -106,7 +132,13 @@ def test_recomputation_changes_no_gradient(every):
         for block in run.roles["student"].module.blocks:
             block.norm2.register_forward_pre_hook(lambda *_: calls.append(1))
         terms["dmd_loss"].backward()
-        gradients.append([p.grad for name in ("student", "predictor") for p in run.roles[name].parameters.values()])
+        gradients.append(
+            [
+                p.grad
+                for name in ("student", "predictor")
+                for p in run.roles[name].parameters.values()
+            ]
+        )
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-7)
     assert len(calls) == 3 * len(range(0, 8, every))
 
@@ -114,7 +146,12 @@ def test_recomputation_changes_no_gradient(every):
 def test_each_ranks_share_of_the_state_falls_with_the_shard_count():
     numbers = []
     for world in (1, 2, 4):
-        overrides = ("run.steps=1", "checkpoint.enabled=false", EARLY_EMA, plugin("share", "StateShare"))
+        overrides = (
+            "run.steps=1",
+            "checkpoint.enabled=false",
+            EARLY_EMA,
+            plugin("share", "StateShare"),
+        )
         on_ranks(world, train, "finetune", f"out{world}", *overrides)
         numbers.append(read_log(f"out{world}")[0]["state_numbers"])
     assert numbers[1] < 0.51 * numbers[0]
@@ -122,12 +159,18 @@ def test_each_ranks_share_of_the_state_falls_with_the_shard_count():
 
 
 def _check_bf16_inputs():
-    run = build(MAIN, "precision.compute=bfloat16", "run.global_batch=1", "plugins.rollout.exit_step=2")
+    run = build(
+        MAIN, "precision.compute=bfloat16", "run.global_batch=1", "plugins.rollout.exit_step=2"
+    )
     received, waves, computed = [], [], set()
     for role in ("student", "predictor"):
         embedder = run.roles[role].module.condition_embedder
-        embedder.timesteps_proj.register_forward_pre_hook(lambda _, t: received.extend(t[0].tolist()))
-        embedder.time_embedder.linear_1.register_forward_pre_hook(lambda _, x: waves.append(x[0].dtype))
+        embedder.timesteps_proj.register_forward_pre_hook(
+            lambda _, t: received.extend(t[0].tolist())
+        )
+        embedder.time_embedder.linear_1.register_forward_pre_hook(
+            lambda _, x: waves.append(x[0].dtype)
+        )
         layer = run.roles[role].module.blocks[0].attn1.to_q
         layer.register_forward_hook(lambda _, x, y: computed.add(y.dtype))
     train_step(run)
@@ -142,11 +185,16 @@ def test_in_bf16_networks_receive_exact_timesteps():
 
 
 def _check_small_updates():
-    rate = ("roles.student={lr=1e-6, warmup=0, schedule='constant', betas=[0.0, 0.0]}", "plugins.ema.decay=0.5")
+    rate = (
+        "roles.student={lr=1e-6, warmup=0, schedule='constant', betas=[0.0, 0.0]}",
+        "plugins.ema.decay=0.5",
+    )
     run = build("finetune", "precision.compute=bfloat16", "run.global_batch=1", *rate)
     role, name = run.roles["student"], "blocks.0.attn1.norm_q.weight"
     start, signs = local(role.parameters[name]).clone(), []
-    role.optimizer.register_step_pre_hook(lambda *_: signs.append(local(role.parameters[name].grad).sign()))
+    role.optimizer.register_step_pre_hook(
+        lambda *_: signs.append(local(role.parameters[name].grad).sign())
+    )
     for _ in range(5):
         train_step(run)
     assert (start + 5e-6).bfloat16().eq(start.bfloat16()).float().mean() > 0.9
@@ -159,9 +207,21 @@ def test_in_bf16_updates_far_below_its_resolution_accumulate():
 
 
 def test_bf16_with_a_shared_frozen_base_stays_near_fp32():
-    overrides = ("run.steps=1", "run.global_batch=2", "run.critic_updates=1", "checkpoint.enabled=false")
+    overrides = (
+        "run.steps=1",
+        "run.global_batch=2",
+        "run.critic_updates=1",
+        "checkpoint.enabled=false",
+    )
     train("dmd_lora", "exact", *overrides)
-    on_ranks(2, train, "dmd_lora", "half", *overrides, "precision={compute='bfloat16', reduce='bfloat16', output='bfloat16'}")
+    on_ranks(
+        2,
+        train,
+        "dmd_lora",
+        "half",
+        *overrides,
+        "precision={compute='bfloat16', reduce='bfloat16', output='bfloat16'}",
+    )
     exact, half = (read_log(folder)[0]["critic_loss"] for folder in ("exact", "half"))
     assert half != exact
     assert half == pytest.approx(exact, rel=0.05)

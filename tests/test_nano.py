@@ -67,13 +67,27 @@ def test_the_shipped_weights_are_small_and_good(cli):
 
 def decode(path):
     with av.open(str(path)) as container:
-        frames = [torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
+        frames = [
+            torch.from_numpy(frame.to_ndarray(format="rgb24"))
+            for frame in container.decode(video=0)
+        ]
     return torch.stack(frames).permute(3, 0, 1, 2) / 127.5 - 1
 
 
 def test_sample_writes_videos_that_show_their_prompts(cli):
     Path("prompts.txt").write_text("\n".join(scene.caption for scene in SCENES[:48]))
-    cli("sample", MAIN, "--prompts", "prompts.txt", "--schedule", "FFFF", "--batch", 24, "--output", "videos")
+    cli(
+        "sample",
+        MAIN,
+        "--prompts",
+        "prompts.txt",
+        "--schedule",
+        "FFFF",
+        "--batch",
+        24,
+        "--output",
+        "videos",
+    )
     videos = torch.stack([decode(path) for path in sorted(Path("videos").glob("*.mp4"))])
     assert judge.score(torch.nn.functional.avg_pool3d(videos, (1, 8, 8)), SCENES[:48])["pass"] > 0.9
 
@@ -105,11 +119,20 @@ def test_sample_takes_any_prompt_says_what_it_does_and_keeps_earlier_videos(cli)
     ],
 )
 def test_sample_refuses(cli, source, schedule, expected):
-    assert expected in cli("sample", source, "--prompt", "x", "--schedule", schedule, "--output", "v", status=2).err
+    assert (
+        expected
+        in cli(
+            "sample", source, "--prompt", "x", "--schedule", schedule, "--output", "v", status=2
+        ).err
+    )
 
 
 def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
-    overrides = quick("plugins.before_after.enabled=true", "plugins.before_after.samples=48", "plugins.ema.start=0")
+    overrides = quick(
+        "plugins.before_after.enabled=true",
+        "plugins.before_after.samples=48",
+        "plugins.ema.start=0",
+    )
     printed = cli(ROOT / "recipes" / f"{MAIN}.toml", *flags(overrides), "--output", "run").out
     assert "FPPP before" in printed
     assert "FPPP after" in printed

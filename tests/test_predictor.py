@@ -18,18 +18,32 @@ exit_count_p2 exit_count_p3 peak_memory_gib"""
 
 
 def latents(run, schedule):
-    return Request(run, ["a red ring moving up", "a blue disc moving left"], 0).latents(sampler_of(run).sampler, schedule)
+    return Request(run, ["a red ring moving up", "a blue disc moving left"], 0).latents(
+        sampler_of(run).sampler, schedule
+    )
 
 
 def everything_of(run, role):
-    state = {f"{n}/{slot}": t for n, p in role.parameters.items() for slot, t in role.optimizer.state.get(p, {}).items()}
-    averages = {f"ema/{name}": tensor for name, tensor in run.services["ema"].averages[role].items()}
+    state = {
+        f"{n}/{slot}": t
+        for n, p in role.parameters.items()
+        for slot, t in role.optimizer.state.get(p, {}).items()
+    }
+    averages = {
+        f"ema/{name}": tensor for name, tensor in run.services["ema"].averages[role].items()
+    }
     return snapshot(role.parameters | state | averages | {"updates": torch.tensor(role.updates)})
 
 
 def embeddings(run, role):
     weights = run.roles[role].module.state_dict()
-    return snapshot({n: t for n, t in weights.items() if n.startswith(("patch_embedding", "condition_embedder"))})
+    return snapshot(
+        {
+            n: t
+            for n, t in weights.items()
+            if n.startswith(("patch_embedding", "condition_embedder"))
+        }
+    )
 
 
 def test_an_untrained_predictor_gives_the_video_of_f():
@@ -50,7 +64,9 @@ def test_the_predictor_gets_the_inputs_that_it_should():
     # Full runs F0, F2 and the context pass of each chunk; the Predictor P1 and P3.
     assert [call[1][0].item() for call in calls] == [937.5, 625.0] * 3
     for chunk in range(3):
-        for call, anchor in zip(calls[2 * chunk : 2 * chunk + 2], hidden[3 * chunk :], strict=False):
+        for call, anchor in zip(
+            calls[2 * chunk : 2 * chunk + 2], hidden[3 * chunk :], strict=False
+        ):
             assert call[4] is anchor
             assert call[5] is (hidden[3 * chunk - 1] if chunk else None)
 
@@ -84,12 +100,16 @@ def test_the_frozen_parts_follow_full_and_its_ema():
 
 def test_predictor_only_leaves_full_alone_and_never_exits_at_f0():
     run = build("predictor_v4_only")
-    full, predictor = (snapshot(run.roles[name].module.state_dict()) for name in ("student", "predictor"))
+    full, predictor = (
+        snapshot(run.roles[name].module.state_dict()) for name in ("student", "predictor")
+    )
     train_step(run)
     train_step(run)
     assert identical(full, run.roles["student"].module.state_dict())
     assert not identical(predictor, run.roles["predictor"].module.state_dict())
-    exits = {run.services["rollout"].exit_step(b[0]) for step in range(1, 30) for b in run.batches(step)}
+    exits = {
+        run.services["rollout"].exit_step(b[0]) for step in range(1, 30) for b in run.batches(step)
+    }
     assert exits == {1, 2, 3}
 
 
@@ -115,7 +135,9 @@ def test_joint_gradient_runs_through_every_p_step_and_into_f0():
             parameter.data += move * nudge
             values.append(objective().item())
         parameter.data += nudge
-        assert (values[0] - values[1]) / 4e-3 == pytest.approx(parameter.grad.norm().item(), rel=0.01)
+        assert (values[0] - values[1]) / 4e-3 == pytest.approx(
+            parameter.grad.norm().item(), rel=0.01
+        )
 
 
 def test_stage_one_regresses_onto_fulls_next_steps():
@@ -124,11 +146,15 @@ def test_stage_one_regresses_onto_fulls_next_steps():
     batch = run.batches(1)[0][0]
     with torch.no_grad():
         one, two = (
-            sampler_of(run).sampler.generate(batch.data["text"], lambda p: batch.normal(p, (12, 2, 4, 4)), s)
+            sampler_of(run).sampler.generate(
+                batch.data["text"], lambda p: batch.normal(p, (12, 2, 4, 4)), s
+            )
             for s in ("F", "FF")
         )
     train_step(run)
-    assert run.metrics["predictor_loss"] == pytest.approx((one - two).square().mean().item(), rel=1e-5)
+    assert run.metrics["predictor_loss"] == pytest.approx(
+        (one - two).square().mean().item(), rel=1e-5
+    )
     assert run.metrics["predictor_grad_norm"] > 0
     assert not run.roles["student"].trainable
 
@@ -150,16 +176,34 @@ def test_a_start_that_does_not_fit_is_refused(override, expected):
 def test_log_and_checkpoint():
     train(MAIN, "out", "run.steps=5", "run.log_every=2", "plugins.ema.start=1")
     log = read_log("out")
-    assert {*LOG_NAMES.split()} <= json.loads(Path("out/train_log.jsonl").read_text().split("\n")[0]).keys()
+    assert {*LOG_NAMES.split()} <= json.loads(
+        Path("out/train_log.jsonl").read_text().split("\n")[0]
+    ).keys()
     assert [entry["student_step"] for entry in log] == [1, 2, 4, 5]
     p_exits = sum(log[-1][f"exit_count_p{step}"] for step in (1, 2, 3))
     assert (log[-1]["predictor_step"], log[-1]["exit_count_f0"]) == (p_exits, 5 - p_exits)
     state = json.loads(Path("out/checkpoint_final/state.json").read_text())
-    expected = {"student_step": 5, "predictor_step": p_exits, "critic_step": 10, "training_mode": "joint"}
+    expected = {
+        "student_step": 5,
+        "predictor_step": p_exits,
+        "critic_step": 10,
+        "training_mode": "joint",
+    }
     assert state.items() >= (expected | {"final": True, "format_version": 1}).items()
     with safe_open("out/latest/predictor_ema.safetensors", "pt") as file:
-        header = {"source_blocks": "[1, 7]", "rollout": "F0_P1_P2_P3", "full_key": "generator_ema", "ema_decay": "0.9"}
-        assert file.metadata().items() >= (header | {k: str(v) for k, v in expected.items()}).items()
+        header = {
+            "source_blocks": "[1, 7]",
+            "rollout": "F0_P1_P2_P3",
+            "full_key": "generator_ema",
+            "ema_decay": "0.9",
+        }
+        assert (
+            file.metadata().items() >= (header | {k: str(v) for k, v in expected.items()}).items()
+        )
     assert {path.stem for path in Path("out/latest").glob("*.safetensors")} == {
-        "student", "student_ema", "predictor", "predictor_ema", "critic"
+        "student",
+        "student_ema",
+        "predictor",
+        "predictor_ema",
+        "critic",
     }

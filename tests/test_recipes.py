@@ -37,7 +37,12 @@ def test_tables_merge_and_other_values_replace(layers):
     assert json.dumps(layers) == before
 
 
-@given(st.integers() | st.booleans() | st.floats(-1e9, 1e9) | st.text(st.characters(codec="utf-8", exclude_categories=["Cc"])))
+@given(
+    st.integers()
+    | st.booleans()
+    | st.floats(-1e9, 1e9)
+    | st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]))
+)
 def test_set_takes_toml_values(value):
     recipe = Recipe("test")
     recipe.override(f"a.b={json.dumps(value, ensure_ascii=False)}")
@@ -47,7 +52,9 @@ def test_set_takes_toml_values(value):
 
 def test_paths_start_from_the_file_that_names_them(tmp_path):
     (tmp_path / "läb dir").mkdir()
-    (tmp_path / "läb dir" / "parent.toml").write_text(f'extends = "{MAIN}"\nplugins.prompts.path = "p.txt"')
+    (tmp_path / "läb dir" / "parent.toml").write_text(
+        f'extends = "{MAIN}"\nplugins.prompts.path = "p.txt"'
+    )
     Path("child.toml").write_bytes('\ufeffextends = "läb dir/parent.toml"\r\n'.encode())
 
     def path(*overrides):
@@ -76,7 +83,10 @@ def test_paths_start_from_the_file_that_names_them(tmp_path):
         ("plugins.jsonl.path=x", "plugins.jsonl.path: unknown key"),
         ("plugins.ema.roles=['teacher']", "no role that learns"),
         ("plugins.rollout.enabled=false", "needs a plugin that provides 'sample'"),
-        ("plugins.nano_videos.caption_dropout=0", "'prompts' and 'nano_videos' both provide 'data'"),
+        (
+            "plugins.nano_videos.caption_dropout=0",
+            "'prompts' and 'nano_videos' both provide 'data'",
+        ),
         ("plugins.prompts.path=absent.txt", "absent.txt: No such file"),
         ("plugins.sampler.chunk_frames=4", "must divide the video's 6 latent frames"),
         ("plugins.sampler.steps=[1000, 250, 500]", "must start at 1000 and fall"),
@@ -136,7 +146,9 @@ def test_check_counts_the_samples(cli, name):
 @pytest.mark.parametrize("name", WAN_RECIPES)
 def test_real_size_recipes_use_the_same_methods_as_their_small_twins(name):
     data = {"nano", "nano_videos", "parquet", "before_after"}
-    real, small = (load_plugins(load_recipe(each)) for each in (f"wan/{name}", name.removesuffix("_14b")))
+    real, small = (
+        load_plugins(load_recipe(each)) for each in (f"wan/{name}", name.removesuffix("_14b"))
+    )
     assert real.keys() - data == small.keys() - data
 
 
@@ -155,4 +167,7 @@ def test_real_size_recipes_fit_the_gpus_that_they_name(name):
 
 
 def test_heads_must_divide_over_sequence_ranks(cli):
-    assert "must divide the 4 heads" in cli("check", MAIN, *flags(["parallel.sequence=3"]), status=2).err
+    assert (
+        "must divide the 4 heads"
+        in cli("check", MAIN, *flags(["parallel.sequence=3"]), status=2).err
+    )

@@ -15,7 +15,9 @@ from fvtrain_plugins.wan.keys import to_diffusers
 from helpers import relative_error
 
 pytestmark = pytest.mark.reference
-FOLDER = Path(os.environ.get("FVTRAIN_REFERENCE_DIR") or Path(__file__).parent / "reference").resolve()
+FOLDER = Path(
+    os.environ.get("FVTRAIN_REFERENCE_DIR") or Path(__file__).parent / "reference"
+).resolve()
 ROLES = {"student": "generator", "critic": "critic", "teacher": "teacher"}
 
 
@@ -39,7 +41,10 @@ class Recorded:
 
     def __init__(self, options):
         self.tensors, config = read(options.name)
-        self.channels, self.text_shape = config["channels"], (config["text_len"], config["text_dim"])
+        self.channels, self.text_shape = (
+            config["channels"],
+            (config["text_len"], config["text_dim"]),
+        )
 
     def encode_text(self, prompts):
         return self.tensors.get("uncond_text", self.tensors["text"])[:1]
@@ -56,18 +61,27 @@ def recorded_run(name, monkeypatch, **rollout):
         Path(role).mkdir()
         Path(role, "config.json").write_text(json.dumps(read(file)[1]["diffusers"]))
         sources[role] = {"model": role, "weights": str(FOLDER / f"{file}.safetensors")}
-    sampler = {"steps": config["step_list"], "shift": config["shift"], "chunk_frames": config["frames_per_chunk"]}
+    sampler = {
+        "steps": config["step_list"],
+        "shift": config["shift"],
+        "chunk_frames": config["frames_per_chunk"],
+    }
     if config.get("local_attn_size", -1) > 0:
         sampler |= {"window": config["local_attn_size"], "sink": config["sink_size"]}
     plugins = {
         "recorded": {"plugin_file": f"{__file__}:Recorded", "name": name},
-        "wan": {"model": "student", "roles": sources} | {k: config[k] for k in ("frames", "height", "width")},
+        "wan": {"model": "student", "roles": sources}
+        | {k: config[k] for k in ("frames", "height", "width")},
         "sampler": sampler,
         "rollout": {"exit_step": config.get("exit_step", 0), **rollout},
         "dmd": {"guidance": config.get("guidance_scale", 4.0), "shift": config["shift"]},
     }
     recipe = Recipe(name)
-    recipe.merge({"run": {"global_batch": config["batch"], "critic_updates": 1}, "plugins": plugins}, name, Path.cwd())
+    recipe.merge(
+        {"run": {"global_batch": config["batch"], "critic_updates": 1}, "plugins": plugins},
+        name,
+        Path.cwd(),
+    )
     run = Run(recipe)
     run.call("setup")
 
@@ -78,7 +92,9 @@ def recorded_run(name, monkeypatch, **rollout):
         return torch.cat(list(ours(tensors["renoise"][:, step - 1])), dim=2)
 
     monkeypatch.setattr(Batch, "normal", normal)
-    monkeypatch.setattr(Batch, "uniform", lambda batch, purpose: ((tensors["u"] + 0.5) / 1000).tolist())
+    monkeypatch.setattr(
+        Batch, "uniform", lambda batch, purpose: ((tensors["u"] + 0.5) / 1000).tolist()
+    )
     return run, tensors, config
 
 
@@ -152,4 +168,6 @@ def test_generator_update(name, history, monkeypatch):
     terms["dmd_loss"].backward()
     assert_matches(batch.sample, ours(tensors["latents"]))
     assert_matches(terms["dmd_loss"], tensors["loss"])
-    assert_gradients_match(run.roles["student"], tensors, config, "history_grad" if history else "grad")
+    assert_gradients_match(
+        run.roles["student"], tensors, config, "history_grad" if history else "grad"
+    )

@@ -20,16 +20,25 @@ def listing(folder="out"):
 
 def reseal(folder, name):
     sums = json.loads(Path(folder, "checksums.json").read_text())
-    Path(folder, "checksums.json").write_text(json.dumps(sums | {name: checksum(Path(folder, name))}))
+    Path(folder, "checksums.json").write_text(
+        json.dumps(sums | {name: checksum(Path(folder, name))})
+    )
 
 
 @pytest.mark.parametrize("recipe", SMALL_RECIPES)
 def test_a_resumed_run_is_bit_identical(recipe):
     """Stops fall before, at and after the EMA's start, and the 24 captions run out on the way."""
-    overrides = ["run.steps=4", "run.global_batch=7", "plugins.ema.start=2", plugin("extra", "Stateful")]
+    overrides = [
+        "run.steps=4",
+        "run.global_batch=7",
+        "plugins.ema.start=2",
+        plugin("extra", "Stateful"),
+    ]
     train(recipe, "whole", *overrides)
     for stop in (1, 2, 3, None):
-        assert train(recipe, "parts", *overrides, resume=stop != 1, stop_after=stop).step == (stop or 4)
+        assert train(recipe, "parts", *overrides, resume=stop != 1, stop_after=stop).step == (
+            stop or 4
+        )
     assert_same_run("whole", "parts")
     assert Path("parts/latest/note.txt").read_text() == "step 4"
 
@@ -39,7 +48,13 @@ def test_the_log_is_cut_back_to_the_checkpoint(setting):
     overrides = ["run.steps=6", "checkpoint.every=2", "plugins.muon={}", setting]
     train("finetune", "whole", *overrides)
     with pytest.raises(ZeroDivisionError):
-        train("finetune", "out", *overrides, plugin("fault", "Fault"), "plugins.fault={what='raise', step=6}")
+        train(
+            "finetune",
+            "out",
+            *overrides,
+            plugin("fault", "Fault"),
+            "plugins.fault={what='raise', step=6}",
+        )
     with Path("out/train_log.jsonl").open("a") as log:
         log.write('{"student_st')
     assert listing()[-1] == "checkpoint_step_00004"
@@ -62,7 +77,12 @@ def test_rotation_never_removes_the_newest(keep, expected):
 
 
 def test_saving_can_be_switched_off(cli):
-    command = ("finetune", *flags(quick("checkpoint.enabled=false", "checkpoint.every=1")), "--output", "out")
+    command = (
+        "finetune",
+        *flags(quick("checkpoint.enabled=false", "checkpoint.every=1")),
+        "--output",
+        "out",
+    )
     cli(*command)
     assert listing() == []
     assert "already holds a run" in cli(*command, status=2).err
@@ -116,7 +136,12 @@ def test_a_change_that_matters_is_shown(override, shown):
 
 def test_other_changes_are_free_and_any_can_be_allowed():
     train(MAIN, "out", stop_after=1)
-    free = ["run.micro_batch=2", "checkpoint.keep=1", "roles.critic.recompute_every=1", "plugins.watchdog.timeout=99"]
+    free = [
+        "run.micro_batch=2",
+        "checkpoint.keep=1",
+        "roles.critic.recompute_every=1",
+        "plugins.watchdog.timeout=99",
+    ]
     train(MAIN, "out", *free, resume=True, stop_after=2)
     with pytest.raises(UsageError, match="do not hold the same state: plugins/ema"):
         train(MAIN, "out", "plugins.ema.enabled=false", resume=True, allow_changes=True)
@@ -132,7 +157,9 @@ def test_changed_data_is_noticed():
         train("dmd", "out", "plugins.prompts.path=p.txt", resume=True)
 
 
-@pytest.mark.parametrize("name", ["student.safetensors", "resume/__0_0.distcp", "state.json", "checksums.json"])
+@pytest.mark.parametrize(
+    "name", ["student.safetensors", "resume/__0_0.distcp", "state.json", "checksums.json"]
+)
 @pytest.mark.parametrize("damage", ["truncate", "alter", "delete"])
 def test_damage_is_found_and_an_intact_checkpoint_is_named(name, damage):
     train("finetune", "out", "checkpoint.every=1", stop_after=2)
@@ -162,7 +189,10 @@ def test_a_newer_format_is_refused(cli):
 def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(room, background):
     train("finetune", "whole")
     train("finetune", "out", stop_after=1)
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits, handler = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+    )
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(RunError, match=r"could not save .*00003: .*File too large"):

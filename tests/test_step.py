@@ -14,7 +14,18 @@ from fvtrain import Random, RunError, UsageError
 from fvtrain.roles import schedule_factor
 from fvtrain.settings import RoleOptions
 from fvtrain.step import train_step
-from helpers import MAIN, build, flags, identical, plugin, quick, read_log, saved_weights, snapshot, train
+from helpers import (
+    MAIN,
+    build,
+    flags,
+    identical,
+    plugin,
+    quick,
+    read_log,
+    saved_weights,
+    snapshot,
+    train,
+)
 
 
 @pytest.fixture
@@ -25,17 +36,32 @@ def line():
 
 @pytest.mark.parametrize("micro_batch", [4, 1])
 def test_updates_equal_a_plain_loop(line, micro_batch):
-    options = ["clip=2.0", "warmup=2", "schedule=cosine", "groups.bias={match=['bias'], lr=0.5, weight_decay=0}"]
-    run = build(*line, "run.steps=5", f"run.micro_batch={micro_batch}", *(f"roles.student.{o}" for o in options))
+    options = [
+        "clip=2.0",
+        "warmup=2",
+        "schedule=cosine",
+        "groups.bias={match=['bias'], lr=0.5, weight_decay=0}",
+    ]
+    run = build(
+        *line,
+        "run.steps=5",
+        f"run.micro_batch={micro_batch}",
+        *(f"roles.student.{o}" for o in options),
+    )
     model = torch.nn.Linear(3, 2)
     model.load_state_dict(run.roles["student"].module.state_dict())
-    optimizer = torch.optim.AdamW([{"params": model.weight}, {"params": model.bias, "weight_decay": 0}])
+    optimizer = torch.optim.AdamW(
+        [{"params": model.weight}, {"params": model.bias, "weight_decay": 0}]
+    )
     for step, factor in enumerate([0.5, 1, 1, 0.75, 0.25], 1):
         x = torch.cat([batch.normal("x", (3,)) for batch in run.batches(step)[0]])
         loss = (model(x) - 5 * x[:, :2]).square().mean()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 2.0)
-        optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = 0.1 * factor, 0.5 * factor
+        optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = (
+            0.1 * factor,
+            0.5 * factor,
+        )
         optimizer.step()
         optimizer.zero_grad()
         train_step(run)
@@ -51,7 +77,11 @@ def test_updates_equal_a_plain_loop(line, micro_batch):
     [
         ("linear", "get_linear_schedule_with_warmup", {}),
         ("cosine", "get_cosine_schedule_with_warmup", {}),
-        ("cosine_restarts", "get_cosine_with_hard_restarts_schedule_with_warmup", {"num_cycles": 2}),
+        (
+            "cosine_restarts",
+            "get_cosine_with_hard_restarts_schedule_with_warmup",
+            {"num_cycles": 2},
+        ),
         ("polynomial", "get_polynomial_decay_schedule_with_warmup", {"power": 2, "lr_end": 0}),
     ],
 )
@@ -85,7 +115,9 @@ def test_ema_equals_its_closed_form(line, start):
 
 def test_no_ema_is_saved_before_its_start(line):
     train(line[0], "out", line[1], "plugins.ema.start=2", "checkpoint.every=1")
-    saved = [path.parent.name for path in sorted(Path("out").glob("checkpoint*/student_ema.safetensors"))]
+    saved = [
+        path.parent.name for path in sorted(Path("out").glob("checkpoint*/student_ema.safetensors"))
+    ]
     assert saved == ["checkpoint_final", "checkpoint_step_00002"]
 
 
@@ -100,7 +132,9 @@ def test_epochs_and_seeds_differ_and_are_unbiased():
     assert len(set(epochs)) == 600
     assert epochs[0] != tuple(Random(1).shuffled(i, 24) for i in range(24))
     firsts = Counter(epoch[0] for epoch in epochs)
-    assert sum((firsts[item] - 25) ** 2 / 25 for item in range(24)) < 50  # χ², 23 degrees, p = 0.001
+    assert (
+        sum((firsts[item] - 25) ** 2 / 25 for item in range(24)) < 50
+    )  # χ², 23 degrees, p = 0.001
 
 
 def test_every_sample_phase_and_step_draws_its_own():
@@ -121,7 +155,13 @@ def test_a_non_finite_gradient_stops_the_run_before_the_optimizer():
 
 
 def test_an_allowed_non_finite_update_is_skipped():
-    train("finetune", "out", plugin("fault", "Fault"), "plugins.fault.what=poison", "run.skip_nonfinite=1")
+    train(
+        "finetune",
+        "out",
+        plugin("fault", "Fault"),
+        "plugins.fault.what=poison",
+        "run.skip_nonfinite=1",
+    )
     assert [entry["student_grad_norm"] is None for entry in read_log("out")] == [False, True, False]
     assert all(tensor.isfinite().all() for tensor in saved_weights("out").values())
 
@@ -180,7 +220,11 @@ def test_muon_equals_pytorchs(line):
     torch.manual_seed(0)
     start, gradients = torch.randn(2, 24, 8), torch.randn(3, 2, 24, 8)
     ours, theirs = ([matrix.clone().requires_grad_() for matrix in start] for _ in range(2))
-    group = {"params": [(f"blocks.{n}", p) for n, p in enumerate(ours)], "lr": 0.01, "weight_decay": 0.1}
+    group = {
+        "params": [(f"blocks.{n}", p) for n, p in enumerate(ours)],
+        "lr": 0.01,
+        "weight_decay": 0.1,
+    }
     optimizers = MuonWithAdam([group], RoleOptions(), 2.0), torch.optim.Muon(theirs, 0.02, 0.1)
     for step in gradients:
         for optimizer, weights in zip(optimizers, (ours, theirs), strict=True):
@@ -192,11 +236,15 @@ def test_muon_equals_pytorchs(line):
 
 
 def test_weights_only_saves_have_their_own_interval(line):
-    train(line[0], "out", line[1], "run.steps=6", "checkpoint.weights_every=2", "checkpoint.every=3")
+    train(
+        line[0], "out", line[1], "run.steps=6", "checkpoint.weights_every=2", "checkpoint.every=3"
+    )
     assert sorted(path.name for path in Path("out").glob("*_step_*")) == [
         "checkpoint_step_00003",
         *(f"weights_step_0000{step}" for step in (2, 4, 6)),
     ]
     assert not Path("out/weights_step_00006/resume").exists()
-    weights = (load_file(f"out/{name}/student.safetensors") for name in ("weights_step_00006", "latest"))
+    weights = (
+        load_file(f"out/{name}/student.safetensors") for name in ("weights_step_00006", "latest")
+    )
     assert identical(*weights)

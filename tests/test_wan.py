@@ -62,12 +62,16 @@ def assert_same_values_and_gradients(ours, stock, output, expected):
     (output * weight).sum().backward()
     (expected * weight).sum().backward()
     gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
-    torch.testing.assert_close(gradients, {n: p.grad for n, p in stock.named_parameters()}, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        gradients, {n: p.grad for n, p in stock.named_parameters()}, atol=2e-4, rtol=1e-4
+    )
 
 
 def test_bidirectional_equals_stock(models, inputs):
     (ours, stock), (x, t, text) = models, inputs
-    assert_same_values_and_gradients(ours, stock, ours(x, t[:, 0], text), stock(x, t[:, 0], text).sample)
+    assert_same_values_and_gradients(
+        ours, stock, ours(x, t[:, 0], text), stock(x, t[:, 0], text).sample
+    )
 
 
 @pytest.mark.parametrize("causal", LAYOUTS)
@@ -90,10 +94,14 @@ def test_teacher_forced_and_cached_equal_stock_with_a_mask(models, inputs, causa
             cache.append(cache.take_features().layers)
         so_far = torch.cat([clean[:, :, :start], x[:, :, own]], dim=2)
         times = torch.cat([torch.zeros(2, start), t[:, own]], dim=1)
-        expected.append(masked(stock, frame_mask(causal, start + size))(so_far, times, text)[:, :, own])
+        expected.append(
+            masked(stock, frame_mask(causal, start + size))(so_far, times, text)[:, :, own]
+        )
     expected = torch.cat(expected, dim=2)
     assert relative_error(torch.cat(cached, dim=2), expected) < 1e-5
-    assert_same_values_and_gradients(ours, stock, ours(x, t, text, causal=causal, clean=clean), expected)
+    assert_same_values_and_gradients(
+        ours, stock, ours(x, t, text, causal=causal, clean=clean), expected
+    )
 
 
 def test_a_window_bounds_the_cache():
@@ -123,7 +131,9 @@ def test_original_names_are_those_that_diffusers_converts(pipeline):
     weights = stock_transformer(5).state_dict()
     save_file(original_names(weights), "wan.safetensors")
     config = str(pipeline / "transformer")
-    converted = WanTransformer3DModel.from_single_file("wan.safetensors", config=config, local_files_only=True)
+    converted = WanTransformer3DModel.from_single_file(
+        "wan.safetensors", config=config, local_files_only=True
+    )
     assert "head.modulation" in original_names(weights)
     assert identical(converted.state_dict(), weights)
     assert identical(loaded(pipeline, weights="wan.safetensors"), weights)
@@ -135,7 +145,14 @@ def test_loads_sharded_diffusers_and_original_folders(pipeline):
     assert identical(loaded(pipeline, model="sharded"), stock.state_dict())
     Path("original").mkdir()
     save_file(original_names(stock.state_dict()), "original/diffusion_pytorch_model.safetensors")
-    config = {"dim": 24, "num_heads": 2, "in_dim": 4, "out_dim": 4, "model_type": "t2v", "text_len": 512}
+    config = {
+        "dim": 24,
+        "num_heads": 2,
+        "in_dim": 4,
+        "out_dim": 4,
+        "model_type": "t2v",
+        "text_len": 512,
+    }
     shared = {key: TRANSFORMER[key] for key in ("ffn_dim", "freq_dim", "text_dim", "num_layers")}
     Path("original/config.json").write_text(json.dumps(config | shared))
     assert identical(loaded(pipeline, model="original"), stock.state_dict())
@@ -159,7 +176,10 @@ def test_loads_self_forcing_checkpoints(pipeline):
         name.replace("blocks.1.", "blocks.1._checkpoint_wrapped_module._orig_mod."): tensor
         for name, tensor in original_names(average, "model._fsdp_wrapped_module.").items()
     }
-    torch.save({"generator": original_names(raw, "model."), "generator_ema": wrapped, "step": 3}, "model.pt")
+    torch.save(
+        {"generator": original_names(raw, "model."), "generator_ema": wrapped, "step": 3},
+        "model.pt",
+    )
     assert identical(loaded(pipeline, weights="model.pt"), average)
     assert identical(loaded(pipeline, weights="model.pt", key="generator"), raw)
     with pytest.raises(UsageError, match="Did you mean 'generator_ema'"):
@@ -170,7 +190,9 @@ def test_weights_that_do_not_fit_are_named_unless_strictness_is_off(pipeline):
     weights = stock_transformer(5).state_dict()
     partial = {name: tensor for name, tensor in weights.items() if name != "proj_out.bias"}
     save_file(partial | {"extra": torch.zeros(1)}, "partial.safetensors")
-    with pytest.raises(UsageError, match=r"partial.safetensors.*1 missing \(proj_out.bias\).*extra"):
+    with pytest.raises(
+        UsageError, match=r"partial.safetensors.*1 missing \(proj_out.bias\).*extra"
+    ):
         load(pipeline, weights="partial.safetensors")
     expected = stock_transformer(1).state_dict() | partial
     assert identical(loaded(pipeline, weights="partial.safetensors", strict=False), expected)
@@ -195,4 +217,6 @@ def test_text_equals_the_stock_pipelines(pipeline):
     expected, _ = WanPipeline.from_pretrained(pipeline).encode_prompt(
         prompts, do_classifier_free_guidance=False, max_sequence_length=512
     )
-    torch.testing.assert_close(load(pipeline).services["family"].codec.encode_text(prompts), expected)
+    torch.testing.assert_close(
+        load(pipeline).services["family"].codec.encode_text(prompts), expected
+    )

@@ -44,7 +44,12 @@ def save_pipeline(folder, boundary=None, transformer=None, vae=VAE):
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, ",", "."]
     torch.manual_seed(0)
     encoder = UMT5Config(
-        vocab_size=len(pieces), d_model=config["text_dim"], d_kv=8, d_ff=32, num_layers=1, num_heads=2
+        vocab_size=len(pieces),
+        d_model=config["text_dim"],
+        d_kv=8,
+        d_ff=32,
+        num_layers=1,
+        num_heads=2,
     )
     WanPipeline(
         tokenizer=T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),

@@ -63,7 +63,9 @@ class Checkpoint:
     @staticmethod
     def all_in(folder: Path) -> list[Path]:
         """The resumable checkpoints of a run folder, oldest first. Half-written ones have other names."""
-        names = (re.fullmatch(r"checkpoint_step_(\d+)", p.name) for p in folder.glob("checkpoint_*"))
+        names = (
+            re.fullmatch(r"checkpoint_step_(\d+)", p.name) for p in folder.glob("checkpoint_*")
+        )
         steps = [folder / name[0] for name in sorted(filter(None, names), key=lambda n: int(n[1]))]
         return steps + [folder / FINAL] * (folder / FINAL).is_dir()
 
@@ -73,7 +75,8 @@ class Checkpoint:
         bad = [
             name
             for name in (names[ranks.rank :: ranks.world] if ranks else names)
-            if not (self.path / name).is_file() or checksum(self.path / name) != self.checksums.get(name)
+            if not (self.path / name).is_file()
+            or checksum(self.path / name) != self.checksums.get(name)
         ]
         if ranks:
             bad = [name for found in ranks.gather(bad) for name in found]

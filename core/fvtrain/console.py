@@ -39,7 +39,9 @@ def progress(run: Run) -> Iterator[Callable[[bool], None]]:
     def show(logged: bool) -> None:
         nonlocal pace
         pace += (run.metrics["step_time_s"] - pace) * (0.1 if pace else 1)
-        losses = "  ".join(f"{name} {run.metrics[name]:.4g}" for name in run.loss_names if name in run.metrics)
+        losses = "  ".join(
+            f"{name} {run.metrics[name]:.4g}" for name in run.loss_names if name in run.metrics
+        )
         left = timedelta(seconds=round(pace * (total - run.step)))
         text = f"{losses}  {pace:.2f} s/step  {left} left"
         if live:

@@ -53,7 +53,8 @@ def write_config(run: Run) -> None:
     config: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "recipe": run.resolved_recipe(),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in sorted(packages)},
+        "versions": {"python": platform.python_version()}
+        | {p: version(p) for p in sorted(packages)},
         "world_size": run.ranks.world,
         "parameter_groups": {
             role.name: {

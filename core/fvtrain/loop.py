@@ -43,7 +43,10 @@ def train(
         checkpoint = None
         if run.ranks.on_main(lambda: folder.claim(run, resume, held)):
             checkpoint = _checkpoint_to_resume(run, allow_changes)
-            if checkpoint.path.name == FINAL and checkpoint.state["student_step"] == run.settings.run.steps:
+            if (
+                checkpoint.path.name == FINAL
+                and checkpoint.state["student_step"] == run.settings.run.steps
+            ):
                 run.ranks.on_main(Saver(run).point_latest)
                 run.note(f"{run.directory} is finished; nothing to do")
                 return run
@@ -61,7 +64,9 @@ def _checkpoint_to_resume(run: Run, allow_changes: bool) -> Checkpoint:
     if checkpoint.state["student_step"] > run.settings.run.steps:
         raise UsageError(f"{checkpoint.path} is past run.steps = {run.settings.run.steps}")
     if changed := changes(run, checkpoint.state):
-        report = "\n".join([f"the recipe or its data has changed since {checkpoint.path}:", *changed])
+        report = "\n".join(
+            [f"the recipe or its data has changed since {checkpoint.path}:", *changed]
+        )
         if not allow_changes:
             raise UsageError(f"{report}\nUndo that, or pass --allow-changes to go on with it")
         run.note(report)
@@ -131,7 +136,9 @@ def _finish(run: Run, saver: Saver) -> None:
 def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 @contextmanager

@@ -117,6 +117,8 @@ def _check_fit(wanted: dict[str, Tensor], weights: dict[str, Tensor], source: st
             if name in weights and weights[name].shape != tensor.shape
         ],
     }
-    found = [f"{len(names)} {kind} ({'; '.join(names[:3])})" for kind, names in problems.items() if names]
+    found = [
+        f"{len(names)} {kind} ({'; '.join(names[:3])})" for kind, names in problems.items() if names
+    ]
     if found:
         raise UsageError(f"{source}: the weights do not fit the model's config: {', '.join(found)}")

@@ -193,5 +193,7 @@ def _read_into(recipe: Recipe, path: Path, children: tuple[Path, ...], read: lis
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str):
             raise UsageError(f"{path}: extends: must be a recipe or a list of recipes")
-        _read_into(recipe, _find(parent, path.parent, f"{path}: extends: "), (*children, path), read)
+        _read_into(
+            recipe, _find(parent, path.parent, f"{path}: extends: "), (*children, path), read
+        )
     recipe.merge(values, str(path), path.parent)

@@ -69,7 +69,10 @@ def changes(run: Run, saved: dict[str, Any]) -> list[str]:
     if all(options.schedule == "constant" or options.schedule_updates for options in schedules):
         free.append("run.steps")
     old, new = (
-        {".".join(key): "selected" if isinstance(value, dict) else value for key, value in walk(side)}
+        {
+            ".".join(key): "selected" if isinstance(value, dict) else value
+            for key, value in walk(side)
+        }
         for side in (
             saved["recipe"] | {"data": saved["facts"]},
             run.resolved_recipe() | {"data": run.facts},
@@ -91,7 +94,9 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
     observers = {name for name, kind in saved["plugin_kinds"].items() if kind == "observer"}
     observers |= {name for name, plugin in run.plugins.items() if plugin.kind == "observer"}
     unmatched = [key for key in live.keys() ^ stored.keys() if key.startswith("weights/")]
-    unmatched += [f"plugins/{n}" for n in (live_values.keys() ^ saved["plugins"].keys()) - observers]
+    unmatched += [
+        f"plugins/{n}" for n in (live_values.keys() ^ saved["plugins"].keys()) - observers
+    ]
     if unmatched:
         listed = ", ".join(sorted(unmatched)[:5])
         raise UsageError(f"{checkpoint.path} and this run do not hold the same state: {listed}")
@@ -99,9 +104,15 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
     tensors = {}
     for key, entry in stored.items():
         area, owner, name = key.split("/", 2)
-        like = run.roles[owner].parameters[name.rpartition("/")[0]] if area == "optimizer" else live.get(key)
+        like = (
+            run.roles[owner].parameters[name.rpartition("/")[0]]
+            if area == "optimizer"
+            else live.get(key)
+        )
         if like is not None and like.shape == entry.size:
-            tensors[key] = like if key in live else torch.zeros_like(like, dtype=entry.properties.dtype)
+            tensors[key] = (
+                like if key in live else torch.zeros_like(like, dtype=entry.properties.dtype)
+            )
         else:
             device = run.device if like is None else local(like).device
             tensors[key] = torch.zeros(entry.size, dtype=entry.properties.dtype, device=device)
@@ -130,7 +141,16 @@ class _DataOnlyReader(dcp.FileSystemReader):
     class Unpickler(pickle.Unpickler):
         ALLOWED = (
             "torch.distributed.checkpoint.metadata:[A-Z]*Metadata",
-            *(f"torch.distributed.checkpoint.metadata:{name}" for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING")),
+            *(
+                f"torch.distributed.checkpoint.metadata:{name}"
+                for name in (
+                    "Metadata",
+                    "MetadataIndex",
+                    "StorageMeta",
+                    "TensorProperties",
+                    "_MEM_FORMAT_ENCODING",
+                )
+            ),
             "torch.distributed.checkpoint.filesystem:_StorageInfo",
             *("torch:Size", "torch.serialization:_get_layout", "pathlib*:PosixPath"),
         )
@@ -139,7 +159,9 @@ class _DataOnlyReader(dcp.FileSystemReader):
             is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
             listed = any(fnmatchcase(f"{module}:{name}", glob) for glob in self.ALLOWED)
             if "." in name or not (is_dtype or listed):
-                raise UsageError(f"the checkpoint's index refers to {module}.{name}, which is not data")
+                raise UsageError(
+                    f"the checkpoint's index refers to {module}.{name}, which is not data"
+                )
             return super().find_class(module, name)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:

@@ -85,7 +85,9 @@ class Role:
         patterns |= {name: own[name] for name in own if name not in patterns}
         members: dict[str, list[tuple[str, Tensor]]] = {}
         for name, parameter in self.parameters.items():
-            matching = (g for g, globs in patterns.items() if any(fnmatchcase(name, p) for p in globs))
+            matching = (
+                g for g, globs in patterns.items() if any(fnmatchcase(name, p) for p in globs)
+            )
             members.setdefault(next(matching, "default"), []).append((name, parameter))
         for name in written.keys() - members.keys():
             problem = f"holds no parameter; check its `match`. {suggest(name, members)}"
@@ -96,6 +98,12 @@ class Role:
             rate = chosen.get("lr", self.options.lr)
             decay = chosen.get("weight_decay", self.options.weight_decay)
             groups.append(
-                {"name": name, "params": parameters, "lr": rate, "peak_lr": rate, "weight_decay": decay}
+                {
+                    "name": name,
+                    "params": parameters,
+                    "lr": rate,
+                    "peak_lr": rate,
+                    "weight_decay": decay,
+                }
             )
         return groups

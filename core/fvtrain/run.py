@@ -60,7 +60,9 @@ class Run:
         found = getattr(self._manager.hook, hook).get_hookimpls()
 
         def alone(impl: pluggy.HookImpl) -> Callable[..., Any]:
-            return lambda **given: impl.function(*({"run": self, **given}[a] for a in impl.argnames))
+            return lambda **given: impl.function(
+                *({"run": self, **given}[a] for a in impl.argnames)
+            )
 
         return {impl.plugin_name: alone(impl) for impl in reversed(found)}
 
@@ -92,7 +94,9 @@ class Run:
         written = {key: getattr(t, key) for t in tables for key in t.model_fields_set}
         expected = max(1, round(self.settings.run.steps if updates is None else updates))
         trainable = trainable and self.training
-        role = self.roles[name] = Role(name, kind or name, RoleOptions(**written), trainable, expected)
+        role = self.roles[name] = Role(
+            name, kind or name, RoleOptions(**written), trainable, expected
+        )
         self._optimizer(role)
         return role
 
@@ -129,7 +133,9 @@ class Run:
     def batches(self, step: int) -> list[list[Batch]]:
         """This rank's micro-batches in each update of `step`, the student's last."""
         share = self.settings.run.global_batch // self.ranks.data_ranks
-        starts = range(self.ranks.data_rank * share, (self.ranks.data_rank + 1) * share, self.micro_batch)
+        starts = range(
+            self.ranks.data_rank * share, (self.ranks.data_rank + 1) * share, self.micro_batch
+        )
         return [
             [Batch(self, step, phase, range(start, start + self.micro_batch)) for start in starts]
             for phase in range(self.settings.run.critic_updates + 1)
@@ -163,7 +169,9 @@ class Run:
     def _check_roles(self) -> None:
         known = {*self.roles, *(role.kind for role in self.roles.values())}
         for name in self.settings.roles.keys() - known:
-            raise self.recipe.error(("roles", name), f"no plugin uses this role. {suggest(name, known)}")
+            raise self.recipe.error(
+                ("roles", name), f"no plugin uses this role. {suggest(name, known)}"
+            )
         if not self.training:
             return
         if not self.implementers("student_loss"):

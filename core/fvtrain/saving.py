@@ -131,7 +131,9 @@ class Saver:
             if isinstance(error, dcp.CheckpointException):
                 cause = next(iter(error.failures.values()))[0]
                 cause = cause.__context__ or cause
-            raise RunError(f"could not save {target}: {cause}. Earlier checkpoints are intact") from error
+            raise RunError(
+                f"could not save {target}: {cause}. Earlier checkpoints are intact"
+            ) from error
 
 
 def _flushed(path: Path) -> Path:
@@ -141,5 +143,3 @@ def _flushed(path: Path) -> Path:
     finally:
         os.close(descriptor)
     return path
-
-

@@ -23,7 +23,9 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+        )
     return x
 
 
@@ -72,9 +74,13 @@ class Muon:
     @hookimpl
     def check(self, run: Run) -> None:
         if run.ranks.world > 1 and any(r.options.optimizer == "muon" for r in run.roles.values()):
-            raise UsageError("Muon needs whole matrices: run one process, or use optimizer = 'adamw'")
+            raise UsageError(
+                "Muon needs whole matrices: run one process, or use optimizer = 'adamw'"
+            )
 
     def make_optimizer(self, groups: list[dict[str, Any]], options: Any) -> torch.optim.Optimizer:
         if any(hasattr(weight, "to_local") for group in groups for _, weight in group["params"]):
-            raise UsageError("Muon needs whole matrices: set precision.compute=float32, with no offload")
+            raise UsageError(
+                "Muon needs whole matrices: set precision.compute=float32, with no offload"
+            )
         return MuonWithAdam(groups, options, self.options.gain)

@@ -11,7 +11,9 @@ def source_parser(command: str, description: str | None) -> ArgumentParser:
     parser = ArgumentParser(f"fvtrain {command}", description=description)
     text = "a run folder, a checkpoint, an export, or a recipe (for the weights it starts from)"
     parser.add_argument("source", metavar="SOURCE", help=text)
-    parser.add_argument("--raw", action="store_true", help="use raw weights even if there is an EMA")
+    parser.add_argument(
+        "--raw", action="store_true", help="use raw weights even if there is an EMA"
+    )
     add_overrides(parser)
     return parser
 

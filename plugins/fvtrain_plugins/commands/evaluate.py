@@ -22,7 +22,9 @@ def main(arguments: list[str]) -> None:
 
     run = open_source(options.source, raw=options.raw, overrides=options.set)
     if "judge" not in run.services:
-        raise UsageError(f"{options.source} has no judge; eval needs a plugin that provides 'judge'")
+        raise UsageError(
+            f"{options.source} has no judge; eval needs a plugin that provides 'judge'"
+        )
     sampler = sampler_of(run).sampler
     schedules = list(dict.fromkeys(options.schedule or usual_schedules(sampler)))
     for schedule in schedules:

@@ -14,7 +14,11 @@ def main(arguments: list[str]) -> None:
     add = parser.add_argument
     add("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     add("--adapter", action="store_true", help="keep LoRA as an adapter beside its base, unmerged")
-    add("--model-pt", action=BooleanOptionalAction, help="default: for a causal model with one expert")
+    add(
+        "--model-pt",
+        action=BooleanOptionalAction,
+        help="default: for a causal model with one expert",
+    )
     options = parser.parse_args(arguments)
     output = options.output.expanduser().resolve()
     if output.exists() and (output.is_file() or any(output.iterdir())):

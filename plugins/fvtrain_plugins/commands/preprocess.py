@@ -100,4 +100,6 @@ def _report(job: "Preprocessor") -> None:
     listing = job.output / "skipped.jsonl"
     if len(skipped) == len(job.items):
         raise UsageError(f"every clip was skipped; {listing} says why")
-    print(f"{len(job.items) - len(skipped)} samples in {job.output}; {len(skipped)} skipped ({listing})")
+    print(
+        f"{len(job.items) - len(skipped)} samples in {job.output}; {len(skipped)} skipped ({listing})"
+    )

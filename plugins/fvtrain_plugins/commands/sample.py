@@ -44,7 +44,12 @@ def main(arguments: list[str]) -> None:
         for index, (video, prompt) in enumerate(zip(videos, some, strict=True), first):
             path = folder / f"{max(taken, default=-1) + 1 + index:05d}.mp4"
             write_video(path, video, family_of(run).codec.fps, prompt)
-            entry = {"file": path.name, "prompt": prompt, "schedule": schedule, "seed": options.seed}
+            entry = {
+                "file": path.name,
+                "prompt": prompt,
+                "schedule": schedule,
+                "seed": options.seed,
+            }
             with (folder / "prompts.jsonl").open("a") as listing:
                 listing.write(json.dumps(entry) + "\n")
             print(path, flush=True)

@@ -48,7 +48,9 @@ def list_items(source: Path, text_only: bool) -> list[Item]:
 
 
 def _with_caption_files(folder: Path) -> list[Item]:
-    videos = sorted(p for p in folder.rglob("*") if p.suffix.lower() in VIDEO_SUFFIXES and p.is_file())
+    videos = sorted(
+        p for p in folder.rglob("*") if p.suffix.lower() in VIDEO_SUFFIXES and p.is_file()
+    )
     if not videos:
         raise UsageError(f"{folder} holds no videos, and none of {', '.join(LISTINGS)}")
     return [_with_caption_file(video, folder) for video in videos]
@@ -75,12 +77,16 @@ def _merged(path: Path) -> list[Item]:
 def _listed(listing: Path, *folders: Path) -> list[Item]:
     items = []
     for place, row in read_rows(listing, CAPTION_COLUMNS):
-        name, caption = (pick(row, c, f"{listing}, {place}") for c in (PATH_COLUMNS, CAPTION_COLUMNS))
+        name, caption = (
+            pick(row, c, f"{listing}, {place}") for c in (PATH_COLUMNS, CAPTION_COLUMNS)
+        )
         if isinstance(caption, list):
             caption = caption[Random(str(name)).integer(len(caption))] if caption else ""
         if not (isinstance(name, str) and name.strip() and isinstance(caption, str | None)):
             raise UsageError(f"{listing}, {place}: the path and the caption must be text")
-        candidates = [folder / Path(name.strip().replace("\\", "/")).expanduser() for folder in folders]
+        candidates = [
+            folder / Path(name.strip().replace("\\", "/")).expanduser() for folder in folders
+        ]
         video = next((path for path in candidates if path.exists()), candidates[-1])
         items.append(Item((caption or "").strip(), video, name.strip()))
     return items

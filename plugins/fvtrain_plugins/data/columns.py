@@ -18,7 +18,9 @@ def _tensor_fields(name: str) -> list[tuple[str, Any]]:
     return [(f"{name}_{part}", kind) for part, kind in types.items()]
 
 
-TEXT_SCHEMA = pa.schema([("id", pa.string()), *_tensor_fields("text_embedding"), ("caption", pa.string())])
+TEXT_SCHEMA = pa.schema(
+    [("id", pa.string()), *_tensor_fields("text_embedding"), ("caption", pa.string())]
+)
 VIDEO_SCHEMA = pa.schema(
     [
         ("id", pa.string()),
@@ -45,7 +47,11 @@ def unpack(data: Any, shape: list[int], dtype: str | None) -> Tensor:
     kind = torch.float32
     if len(data) != 4 * math.prod(shape):
         kind = getattr(torch, str(dtype).removeprefix("torch."), kind)
-    if not isinstance(kind, torch.dtype) or not len(data) or len(data) != kind.itemsize * math.prod(shape):
+    if (
+        not isinstance(kind, torch.dtype)
+        or not len(data)
+        or len(data) != kind.itemsize * math.prod(shape)
+    ):
         raise ValueError(f"{len(data)} bytes do not make a {dtype} tensor of shape {shape}")
     return torch.frombuffer(data, dtype=kind).view(shape)
 

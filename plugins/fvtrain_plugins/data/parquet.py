@@ -83,12 +83,19 @@ class ParquetData:
         columns = ["caption", *(column for tensor in tensors for column in tensor_columns(tensor))]
         for path in dict.fromkeys(self.files):
             self._check_file(run, path, columns)
-        self.store = RowStore(self.files, columns, self.options.shuffle_groups, run.random.at("data"))
+        self.store = RowStore(
+            self.files, columns, self.options.shuffle_groups, run.random.at("data")
+        )
         if self.store.size < (batch := run.settings.run.global_batch):
             folders = ", ".join(map(str, self.options.folders))
-            raise UsageError(f"{folders}: {self.store.size} samples are fewer than a batch of {batch}")
+            raise UsageError(
+                f"{folders}: {self.store.size} samples are fewer than a batch of {batch}"
+            )
         self._read_sample(run, 0)
-        layout = self.store.groups.tobytes() + repr([(p.name, p.stat().st_size) for p in self.files]).encode()
+        layout = (
+            self.store.groups.tobytes()
+            + repr([(p.name, p.stat().st_size) for p in self.files]).encode()
+        )
         return {"samples": self.store.size, "files_sha256": hashlib.sha256(layout).hexdigest()}
 
     @hookimpl(tryfirst=True)
@@ -120,7 +127,9 @@ class ParquetData:
 
     def _read(self, run: Run, batch: Batch) -> dict[str, Any]:
         samples = [self._read_sample(run, position) for position in batch.positions]
-        data: dict[str, Any] = {n: torch.stack([s[n] for s in samples]).float() for n in self.wanted}
+        data: dict[str, Any] = {
+            n: torch.stack([s[n] for s in samples]).float() for n in self.wanted
+        }
         prompts = [sample["caption"] or "" for sample in samples]
         if self.options.caption_dropout:
             for index, draw in enumerate(batch.uniform("caption_dropout")):
@@ -165,12 +174,16 @@ class ParquetData:
                 if name == "text":
                     if len(shape) < 2 or shape[-1] != family.codec.text_shape[1]:
                         problem = f"do not have the model's width, {family.codec.text_shape[1]}"
-                        raise UsageError(f"{path}: text embeddings of shape {list(shape)} {problem}")
+                        raise UsageError(
+                            f"{path}: text embeddings of shape {list(shape)} {problem}"
+                        )
                 elif len(shape) < 4 or shape[-4] != channels:
                     problem = f"are from another VAE: this one has {channels} channels"
                     raise UsageError(f"{path}: latents of shape {list(shape)} {problem}")
                 elif shape[-3] < frames:
-                    raise UsageError(f"{path}: latents of {shape[-3]} frames are too short; the recipe needs {frames}")
+                    raise UsageError(
+                        f"{path}: latents of {shape[-3]} frames are too short; the recipe needs {frames}"
+                    )
                 elif shape[-2:] != (height, width):
                     problem = f"the recipe's height and width need {height}×{width}"
                     raise UsageError(f"{path}: latents are {shape[-2]}×{shape[-1]}, but {problem}")

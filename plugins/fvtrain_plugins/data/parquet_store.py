@@ -27,7 +27,9 @@ def opened(path: Path) -> Iterator[Any]:
 def find_files(folder: Path) -> list[Path]:
     files = [folder] if folder.is_file() else sorted(folder.rglob("*.parquet"))
     if not files:
-        raise UsageError(f"{folder} holds no .parquet files" if folder.exists() else f"{folder} does not exist")
+        raise UsageError(
+            f"{folder} holds no .parquet files" if folder.exists() else f"{folder} does not exist"
+        )
     if (folder / MANIFEST).is_file() and not (folder / "skipped.jsonl").is_file():
         raise UsageError(f"{folder} is not finished; run the same `fvtrain preprocess` again")
     return files
@@ -49,7 +51,9 @@ class RowStore:
     every run of `window` groups: a rank reads a group once an epoch at most, in bounded memory.
     """
 
-    def __init__(self, files: Sequence[Path], columns: list[str], window: int, random: Random) -> None:
+    def __init__(
+        self, files: Sequence[Path], columns: list[str], window: int, random: Random
+    ) -> None:
         self.files, self.columns, self.window, self.random = files, columns, window, random
         groups = []
         for number, path in enumerate(files):
@@ -70,7 +74,9 @@ class RowStore:
             self._epoch, self._order = epoch, self.groups[order]
             self._starts = np.concatenate([[0], self._order[:, 2].cumsum()])
         first = self._slot(offset) // self.window * self.window
-        low, high = (int(self._starts[min(s, len(self.groups))]) for s in (first, first + self.window))
+        low, high = (
+            int(self._starts[min(s, len(self.groups))]) for s in (first, first + self.window)
+        )
         offset = low + self.random.at("rows", epoch, first).shuffled(offset - low, high - low)
         slot = self._slot(offset)
         file, group, _ = self._order[slot].tolist()

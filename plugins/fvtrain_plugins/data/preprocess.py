@@ -52,14 +52,22 @@ class Preprocessor:
         self.folder = self.output / "combined_parquet_dataset" / "worker_0"
         self.record: dict[str, Any] = {"format_version": columns.FORMAT_VERSION}
         if self.has_videos:
-            self.record |= {"vae": self.codec.fingerprint(), "shape": [*self.shape], "fps": self.fps}
+            self.record |= {
+                "vae": self.codec.fingerprint(),
+                "shape": [*self.shape],
+                "fps": self.fps,
+            }
 
     def claim(self, model: str) -> None:
         """Begin the output, or make sure that it is this very job's."""
         digest = hashlib.sha256()
         for item in self.items:
             digest.update(json.dumps([item.name, item.caption]).encode())
-        manifest = self.record | {"model": model, "items": len(self.items), "items_sha256": digest.hexdigest()}
+        manifest = self.record | {
+            "model": model,
+            "items": len(self.items),
+            "items_sha256": digest.hexdigest(),
+        }
         path = self.output / columns.MANIFEST
         # Look for data before the manifest: another rank writes them in the opposite order.
         has_data = any(self.output.rglob("*.parquet"))
@@ -68,7 +76,9 @@ class Preprocessor:
         old = json.loads(path.read_text()) if path.exists() else manifest
         if changed := [key for key in manifest if old.get(key) != manifest[key]]:
             if has_data:
-                raise UsageError(f"{self.output} was begun with another {', '.join(changed)}; use a new --output")
+                raise UsageError(
+                    f"{self.output} was begun with another {', '.join(changed)}; use a new --output"
+                )
             for stale in (*self.folder.glob("*.skipped.json"), self.output / "skipped.jsonl"):
                 stale.unlink(missing_ok=True)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -82,7 +92,9 @@ class Preprocessor:
         schema = schema.with_metadata({columns.METADATA_KEY: json.dumps(self.record)})
         skipped: list[dict[str, str]] = []
         with _whole_or_absent(self.folder / f"data_chunk_{shard}.parquet") as draft:
-            with pq.ParquetWriter(draft, schema, compression="zstd", use_dictionary=False) as writer:
+            with pq.ParquetWriter(
+                draft, schema, compression="zstd", use_dictionary=False
+            ) as writer:
                 for rows in self._row_groups(shard, skipped, advance):
                     writer.write_table(pa.Table.from_pylist(rows, schema))
             if len(skipped) == len(self.shards[shard]):
@@ -93,7 +105,9 @@ class Preprocessor:
         """Mark the dataset as complete, with the list of what was skipped."""
         receipts = (self._receipt(shard).read_text() for shard in range(len(self.shards)))
         skipped = [entry for receipt in receipts for entry in json.loads(receipt)]
-        _write_text(self.output / "skipped.jsonl", "".join(json.dumps(entry) + "\n" for entry in skipped))
+        _write_text(
+            self.output / "skipped.jsonl", "".join(json.dumps(entry) + "\n" for entry in skipped)
+        )
         return skipped
 
     def _receipt(self, shard: int) -> Path:
@@ -125,6 +139,10 @@ class Preprocessor:
             latents = self.codec.encode(read_clip(item.video, self.shape, self.fps)[None])[0]
             row |= columns.pack("vae_latent", latents)
             row |= {"file_name": item.name, "media_type": "video", "width": width, "height": height}
-            row |= {"num_frames": latents.shape[1], "duration_sec": frames / self.fps, "fps": self.fps}
+            row |= {
+                "num_frames": latents.shape[1],
+                "duration_sec": frames / self.fps,
+                "fps": self.fps,
+            }
         text = self.codec.encode_text([item.caption])[0]
         return row | columns.pack("text_embedding", without_padding(text))

@@ -35,7 +35,9 @@ def read_prompts(path: Path) -> list[str]:
         if not isinstance(prompt, str | None):
             raise UsageError(f"{path}, {place}: the prompt must be text, not {prompt!r:.60}")
         if len(prompt := (prompt or "").strip()) > MAX_PROMPT_CHARACTERS:
-            raise UsageError(f"{path}, {place}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters")
+            raise UsageError(
+                f"{path}, {place}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters"
+            )
         if prompt:
             prompts.append(prompt)
     if not prompts:
@@ -77,7 +79,9 @@ def read_text(path: Path) -> str:
         text = raw.decode(next(marked, "utf-8-sig"))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8") from None
+        raise UsageError(
+            f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8"
+        ) from None
     if "\0" in text:
         raise UsageError(f"{path} is binary, or UTF-16 with no byte order mark; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
@@ -106,7 +110,9 @@ def _json_rows(text: str, by_line: bool, path: Path) -> Iterator[tuple[str, Any]
             return json.loads(_STRING_OR_TRAILING_COMMA.sub(lambda found: found[1] or " ", source))
         except (ValueError, RecursionError) as error:
             place = place or f"line {getattr(error, 'lineno', 1)}"
-            raise UsageError(f"{path}, {place}: invalid JSON: {getattr(error, 'msg', error)}") from None
+            raise UsageError(
+                f"{path}, {place}: invalid JSON: {getattr(error, 'msg', error)}"
+            ) from None
 
     if by_line:
         yield from ((place, parse(line, place)) for place, line in _lines(text))
@@ -139,7 +145,9 @@ def _parquet_rows(path: Path, columns: tuple[str, ...]) -> Iterator[tuple[str, A
 def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_PROMPT_CHARACTERS))
     delimiter, header_line, header = _find_header(text, columns, path)
-    reader = csv.reader(islice(io.StringIO(text), header_line, None), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        islice(io.StringIO(text), header_line, None), delimiter=delimiter, strict=True
+    )
     last = header_line
     try:
         for cells in reader:
@@ -157,7 +165,7 @@ def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip("\ufeff \t\xa0\"").lower() for cell in cells]
+    return [cell.strip('\ufeff \t\xa0"').lower() for cell in cells]
 
 
 def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, int, list[str]]:
@@ -168,11 +176,15 @@ def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, 
         if line.startswith("sep=") and len(line) == 5:
             delimiters = line[4]
         for delimiter in delimiters:
-            names = _names(next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), []))
+            names = _names(
+                next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
+            )
             if found := [name for name in names if name in columns]:
                 if len(set(found)) < len(found):
                     raise UsageError(f"{path}, line {number}: two columns are named '{found[0]}'")
                 headers.append((delimiter, number, names))
         if headers:
             return max(headers, key=lambda header: len(header[2]))
-    raise UsageError(f"{path}: no column named {' or '.join(columns)} in the first {HEADER_ROWS} lines")
+    raise UsageError(
+        f"{path}: no column named {' or '.join(columns)} in the first {HEADER_ROWS} lines"
+    )

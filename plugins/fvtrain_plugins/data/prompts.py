@@ -50,7 +50,9 @@ class Prompts:
     @hookimpl
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:
         order, codec = run.random.at("data"), family_of(run).codec
-        prompts = [self.prompts[order.shuffled(place, len(self.prompts))] for place in batch.positions]
+        prompts = [
+            self.prompts[order.shuffled(place, len(self.prompts))] for place in batch.positions
+        ]
         if not self.cached:
             return {"prompts": prompts, "text": codec.encode_text(prompts)}
         text = torch.stack([padded(self.cached[prompt], codec.text_shape[0]) for prompt in prompts])

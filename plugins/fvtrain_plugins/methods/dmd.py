@@ -88,7 +88,10 @@ class Dmd:
         routed = self.critic if self.critic.boundary is not None else self.teacher
         drawn = [row[0] for row in routed.draw_timesteps(batch, "score", self.score_timestep)]
         sample = batch.sample.detach()
-        noise, timesteps = batch.normal("score_noise", sample.shape[1:]), flow.as_timesteps(drawn, sample)
+        noise, timesteps = (
+            batch.normal("score_noise", sample.shape[1:]),
+            flow.as_timesteps(drawn, sample),
+        )
         return flow.add_noise(sample, noise, timesteps), noise, timesteps, drawn[0]
 
     def _guided(self, teacher: Expert, noisy: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:

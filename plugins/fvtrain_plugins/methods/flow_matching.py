@@ -47,7 +47,9 @@ class FlowMatching:
         if "latents" not in run.services["data"].fields:
             raise UsageError("plugin 'flow_matching' needs videos, but the data holds none")
         if self.options.teacher_forcing and not sampler_of(run).causal:
-            raise UsageError("plugins.flow_matching.teacher_forcing needs plugins.sampler.chunk_frames")
+            raise UsageError(
+                "plugins.flow_matching.teacher_forcing needs plugins.sampler.chunk_frames"
+            )
         sampler_of(run).student.expect(self.timestep)
 
     def timestep(self, share: float) -> float:
@@ -66,7 +68,9 @@ class FlowMatching:
         chunks = clean.shape[2] // causal.chunk_frames if causal else 1
         drawn = student.draw_timesteps(batch, "timestep", self.timestep, chunks)
         timesteps = flow.as_timesteps(drawn, clean)
-        timesteps = timesteps.repeat_interleave(causal.chunk_frames, 1) if causal else timesteps[:, 0]
+        timesteps = (
+            timesteps.repeat_interleave(causal.chunk_frames, 1) if causal else timesteps[:, 0]
+        )
         noise = batch.normal("noise", clean.shape[1:])
         noisy = flow.add_noise(clean, noise, timesteps)
         history = clean if self.options.teacher_forcing else None

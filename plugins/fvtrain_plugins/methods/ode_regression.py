@@ -40,7 +40,9 @@ class OdeRegression:
         if "trajectory" not in run.services["data"].fields:
             self.teacher = Denoiser(run, "teacher", trainable=False)
         elif self.options.model_fields_set:
-            run.note("ode_regression: the data holds trajectories, so substeps and guidance do not apply")
+            run.note(
+                "ode_regression: the data holds trajectories, so substeps and guidance do not apply"
+            )
 
     @hookimpl
     def check(self, run: Run) -> None:

@@ -41,13 +41,19 @@ class Rollout:
             raise run.recipe.error(("plugins", "sampler", "guidance"), "must be 1 for a rollout")
         if options.history_gradient and not sampler.causal:
             raise UsageError("plugins.rollout.history_gradient needs plugins.sampler.chunk_frames")
-        if options.start == "data" and (sampler.causal or "latents" not in run.services["data"].fields):
-            raise UsageError("plugins.rollout.start = 'data' needs videos and a bidirectional student")
+        if options.start == "data" and (
+            sampler.causal or "latents" not in run.services["data"].fields
+        ):
+            raise UsageError(
+                "plugins.rollout.start = 'data' needs videos and a bidirectional student"
+            )
         predictor = run.services.get("predictor")
         self.exits = list(range(predictor.first_exit if predictor else 0, len(sampler.timesteps)))
         if options.exit_step is not None:
             if options.exit_step not in self.exits:
-                raise run.recipe.error(("plugins", "rollout", "exit_step"), f"must be in {self.exits}")
+                raise run.recipe.error(
+                    ("plugins", "rollout", "exit_step"), f"must be in {self.exits}"
+                )
             self.exits = [options.exit_step]
         else:
             sampler.denoiser.expect(quantile_of([sampler.timesteps[step] for step in self.exits]))
@@ -75,7 +81,9 @@ class Rollout:
             timestep = sampler.timesteps[exit_step]
             noisy = flow.add_noise(batch.data["latents"], batch.normal("noise.0", shape), timestep)
             timesteps = flow.as_timesteps([timestep] * len(batch), noisy)
-            return flow.to_x0(noisy, sampler.denoiser.at(timestep)(noisy, timesteps, text), timestep)
+            return flow.to_x0(
+                noisy, sampler.denoiser.at(timestep)(noisy, timesteps, text), timestep
+            )
         return sampler.generate(
             text,
             lambda purpose: batch.normal(purpose, shape),

@@ -41,7 +41,9 @@ class Denoiser:
         if (mixture := run.services.get("experts")) and mixture.splits(name):
             self.boundary, parts = mixture.boundary, mixture.parts(name)
         self.experts = [
-            Expert(run.declare_role(part, trainable=trainable and learns, kind=name, updates=updates))
+            Expert(
+                run.declare_role(part, trainable=trainable and learns, kind=name, updates=updates)
+            )
             for part, learns in parts.items()
         ]
         run.services[f"denoiser.{name}"] = self

@@ -58,7 +58,9 @@ class Lora:
         if not run.training:
             return
         roles = [expert.role for denoiser in Denoiser.all_of(run) for expert in denoiser.experts]
-        names = {name for r in roles if r.trainable or stored_path(run, r) for name in (r.name, r.kind)}
+        names = {
+            name for r in roles if r.trainable or stored_path(run, r) for name in (r.name, r.kind)
+        }
         for name in set(self.options.roles) - names:
             problem = f"'{name}' is no denoiser that learns. {suggest(name, names)}"
             raise run.recipe.error((*at, "roles"), problem)
@@ -98,13 +100,19 @@ class Lora:
         path = stored_path(run, role)
         if path is None or is_whole(path):
             return {}
-        return {rename_adapter(name, adapter): tensor for name, tensor in read_tensors(path).items()}
+        return {
+            rename_adapter(name, adapter): tensor for name, tensor in read_tensors(path).items()
+        }
 
     def merged(self, base: dict[str, Tensor], adapter: dict[str, Tensor]) -> dict[str, Tensor]:
         weights = base | {name: t for name, t in adapter.items() if not _ADAPTER.search(name)}
-        for layer in (name.removesuffix(".lora_A.weight") for name in adapter if ".lora_A." in name):
+        for layer in (
+            name.removesuffix(".lora_A.weight") for name in adapter if ".lora_A." in name
+        ):
             change = adapter[f"{layer}.lora_B.weight"] @ adapter[f"{layer}.lora_A.weight"]
-            weights[f"{layer}.weight"] = base[f"{layer}.weight"] + change * (self.alpha / self.options.rank)
+            weights[f"{layer}.weight"] = base[f"{layer}.weight"] + change * (
+                self.alpha / self.options.rank
+            )
         return weights
 
     def _sharing(self, run: Run, role: Role) -> list[Expert]:
@@ -114,7 +122,8 @@ class Lora:
             expert
             for denoiser in Denoiser.all_of(run)
             for expert in denoiser.experts
-            if expert.role is role or (self.options.share_base and expert.role.name == denoiser.name + side)
+            if expert.role is role
+            or (self.options.share_base and expert.role.name == denoiser.name + side)
         ]
         return sorted(found, key=lambda expert: expert.role.kind != "student")
 
@@ -126,7 +135,9 @@ class Lora:
         assert blueprint.weights is not None
         expert.adapter = adapter
         vars(module).pop("peft_config", None)  # or peft warns of a second adapter
-        inject_adapter_in_model(LoraConfig(**self.peft_config()), module, adapter, low_cpu_mem_usage=True)
+        inject_adapter_in_model(
+            LoraConfig(**self.peft_config()), module, adapter, low_cpu_mem_usage=True
+        )
         shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
         moved = {name.replace(".base_layer.", "."): name for name in shapes}
         blueprint.weights = {moved.get(name, name): t for name, t in blueprint.weights.items()}

@@ -28,7 +28,9 @@ def read_prompt(prompt: str) -> tuple[Scene, list[str]]:
         named = next((word for word in words if word in values), None)
         if named is None:
             shortfalls.append(f"finds no {attribute} ({', '.join(values)})")
-        choices.append(values.index(named) if named else Random(prompt, attribute).integer(len(values)))
+        choices.append(
+            values.index(named) if named else Random(prompt, attribute).integer(len(values))
+        )
         used.add(named or "")
     if unknown := list(dict.fromkeys(word for word in words if word not in used)):
         shortfalls.insert(0, f"does not know the words {', '.join(unknown[:6]):.100}")
@@ -87,5 +89,7 @@ class Nano:
 
     def score(self, videos: Tensor, prompts: Sequence[str]) -> dict[str, float]:
         if videos.shape[2] != world.FRAMES:
-            raise UsageError(f"nano's judge takes videos of {world.FRAMES} frames, not {videos.shape[2]}")
+            raise UsageError(
+                f"nano's judge takes videos of {world.FRAMES} frames, not {videos.shape[2]}"
+            )
         return judge.score(videos, [read_prompt(prompt)[0] for prompt in prompts])

@@ -25,7 +25,9 @@ class NanoPositions:
         sides = torch.tensor([-1.0, 1.0])
         frames = torch.linspace(-1.5, 1.5, world.FRAMES)
         self.positions = torch.cartesian_prod(frames, sides, sides).to(run.device)
-        run.roles["student"].module.get_submodule(f"blocks.{BLOCK}").register_forward_hook(self._keep)
+        run.roles["student"].module.get_submodule(f"blocks.{BLOCK}").register_forward_hook(
+            self._keep
+        )
 
     def _keep(self, block: Any, inputs: Any, outputs: Any) -> None:
         self.guess = outputs[0][..., -3:]

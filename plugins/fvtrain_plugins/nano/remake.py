@@ -50,7 +50,9 @@ def remake(weights: Path, work: Path, overrides: list[str]) -> None:
 
     def stage(name: str, **paths: Path) -> dict[str, dict[str, torch.Tensor]]:
         settings = {"plugins.wan.model": weights} | paths
-        written = [f"{key}={json.dumps(str(path), ensure_ascii=False)}" for key, path in settings.items()]
+        written = [
+            f"{key}={json.dumps(str(path), ensure_ascii=False)}" for key, path in settings.items()
+        ]
         run = train(load_recipe(f"nano/{name}", written + overrides), work / name, resume=None)
         if not (run.directory / "checkpoint_final").is_dir():
             raise KeyboardInterrupt
@@ -68,6 +70,9 @@ def remake(weights: Path, work: Path, overrides: list[str]) -> None:
     distilled = {"generator_ema": trained["student_ema"], "critic": trained["critic"]}
     save_self_forcing(weights / "self_forcing_dmd.pt", distilled)
 
-    stage("predictor_v4_stage1", **{student: weights / "self_forcing_dmd.pt"})
+    full = {student: weights / "self_forcing_dmd.pt"}
+    stage("predictor_first_chunk", **full)
+    first_chunk = work / "predictor_first_chunk" / "latest" / "predictor.safetensors"
+    stage("predictor_v4_stage1", **full, **{"plugins.predictor_v4.init": first_chunk})
     predictor = work / "predictor_v4_stage1" / "latest" / "predictor.safetensors"
     (weights / predictor.name).write_bytes(predictor.read_bytes())

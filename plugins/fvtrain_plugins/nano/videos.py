@@ -33,10 +33,14 @@ class NanoVideos:
     @hookimpl
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:
         order, family = run.random.at("data"), family_of(run)
-        scenes = [world.SCENES[order.shuffled(place, len(world.SCENES))] for place in batch.positions]
+        scenes = [
+            world.SCENES[order.shuffled(place, len(world.SCENES))] for place in batch.positions
+        ]
         chance = torch.tensor([batch.uniform(name) for name in ("speed", "along", "across")]).T
         dropped = (draw < self.options.caption_dropout for draw in batch.uniform("caption_dropout"))
-        prompts = ["" if drop else scene.caption for scene, drop in zip(scenes, dropped, strict=True)]
+        prompts = [
+            "" if drop else scene.caption for scene, drop in zip(scenes, dropped, strict=True)
+        ]
         latents = world.encode(world.film(scenes, chance))[:, :, : family.latent_shape[1]]
         return {
             "prompts": prompts,

@@ -39,7 +39,11 @@ class BeforeAfter:
 
     @hookimpl
     def on_finish(self, run: Run) -> None:
-        sampler, judge, ema = sampler_of(run).sampler, run.services.get("judge"), run.services.get("ema")
+        sampler, judge, ema = (
+            sampler_of(run).sampler,
+            run.services.get("judge"),
+            run.services.get("ema"),
+        )
         schedule, full = sampler.default_schedule, "F" * len(sampler.timesteps)
         prompts = self._prompts(run)
         request, videos = Request(run, prompts, seed=0), {}
@@ -56,7 +60,9 @@ class BeforeAfter:
         start = starting_point(run)
         start.call("setup")
         name = schedule if len(schedule) <= 6 else f"{len(schedule)} steps"
-        videos[f"{name} before"] = Request(start, prompts, 0).videos(sampler_of(start).sampler, schedule)
+        videos[f"{name} before"] = Request(start, prompts, 0).videos(
+            sampler_of(start).sampler, schedule
+        )
         videos[f"{name} after"] = trained
         before = evaluate(start, usual_schedules(sampler), self.options.samples) if judge else {}
         if not run.is_main:

@@ -51,7 +51,9 @@ def evaluate(
     """The judge's scores of each schedule on the same noise, and the seconds spent denoising."""
     judge, sampler = run.services["judge"], sampler_of(run).sampler
     if samples < 2 * len(judge.prompts):
-        raise UsageError(f"diversity needs two samples per caption: at least {2 * len(judge.prompts)}")
+        raise UsageError(
+            f"diversity needs two samples per caption: at least {2 * len(judge.prompts)}"
+        )
     prompts = [judge.prompts[index % len(judge.prompts)] for index in range(samples)]
     videos: dict[str, list[Tensor]] = {schedule: [] for schedule in schedules}
     paces: dict[str, list[float]] = {schedule: [] for schedule in schedules}

@@ -53,7 +53,9 @@ class StudentSampler:
         @model_validator(mode="after")
         def _consistent(self) -> Self:
             steps = self.steps
-            if isinstance(steps, list) and (steps[:1] != [1000] or any(a <= b for a, b in pairwise(steps))):
+            if isinstance(steps, list) and (
+                steps[:1] != [1000] or any(a <= b for a, b in pairwise(steps))
+            ):
                 raise ValueError("steps must start at 1000 and fall")
             if self.chunk_frames is None and (self.window or self.sink or self.context_noise):
                 raise ValueError("window, sink and context_noise need chunk_frames")

@@ -49,13 +49,19 @@ class Sampler:
         return "F" + ("P" if self.predictor else "F") * (len(self.timesteps) - 1)
 
     def check_schedule(self, schedule: str) -> None:
-        if not schedule.startswith("F") or schedule.strip("FP") or len(schedule) > len(self.timesteps):
+        if (
+            not schedule.startswith("F")
+            or schedule.strip("FP")
+            or len(schedule) > len(self.timesteps)
+        ):
             raise UsageError(
                 f"the schedule '{schedule}' must be F, then F or P, "
                 f"for at most the model's {len(self.timesteps)} steps"
             )
         if "P" in schedule and self.predictor is None:
-            raise UsageError(f"the schedule '{schedule}' needs a Predictor, and this model has none")
+            raise UsageError(
+                f"the schedule '{schedule}' needs a Predictor, and this model has none"
+            )
 
     def generate(
         self,
@@ -92,7 +98,9 @@ class Sampler:
                 break  # nothing would read the last chunk's context pass
             context = x0.detach()
             if context_noise is not None:
-                context = flow.add_noise(context, context_noise[:, :, start : start + size], self.context_noise)
+                context = flow.add_noise(
+                    context, context_noise[:, :, start : start + size], self.context_noise
+                )
             last = self.denoiser.at(self.timesteps[schedule.rindex("F")])
             for expert, cache in caches.items():
                 seen = self._context_pass(expert, cache, context, text, "P" in schedule)
@@ -117,7 +125,9 @@ class Sampler:
             timesteps = torch.full((len(text),), timestep, device=text.device)
             step = Step(index, noisy, timesteps, text, caches.get(expert))
             if letter == "F":
-                with torch.set_grad_enabled(learning and index == last_full and expert.role.trainable):
+                with torch.set_grad_enabled(
+                    learning and index == last_full and expert.role.trainable
+                ):
                     velocity = expert(self._per_text(noisy), timesteps, text, cache=step.cache)
                     if self.guidance != 1:
                         conditional, unconditional = velocity.chunk(2)

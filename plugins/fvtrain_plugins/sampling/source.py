@@ -70,7 +70,9 @@ def _from_checkpoint(checkpoint: Checkpoint, raw: bool, overrides: Sequence[str]
     state, files = checkpoint.state, {}
     for role in state["updates"]:
         average = f"{role}_ema.safetensors"
-        files[role] = f"{role}.safetensors" if raw or average not in checkpoint.checksums else average
+        files[role] = (
+            f"{role}.safetensors" if raw or average not in checkpoint.checksums else average
+        )
     tables = {
         name: table
         for name, table in state["recipe"]["plugins"].items()
@@ -81,7 +83,10 @@ def _from_checkpoint(checkpoint: Checkpoint, raw: bool, overrides: Sequence[str]
     run = sampling_run(tables, checkpoint.path, overrides)
     used = {role: file for role, file in files.items() if role in run.roles}
     checkpoint.verify(used.values())
-    kinds = (f"{'raw' if file == f'{role}.safetensors' else 'EMA'} weights of {role}" for role, file in used.items())
+    kinds = (
+        f"{'raw' if file == f'{role}.safetensors' else 'EMA'} weights of {role}"
+        for role, file in used.items()
+    )
     run.note(f"{checkpoint.path}, step {state['student_step']}: {', '.join(kinds)}")
     run.services["checkpoint"] = checkpoint
     return run
@@ -91,7 +96,9 @@ def _read_export(path: Path) -> dict[str, Any]:
     try:
         export = json.loads(path.read_bytes())
         if export["format_version"] > EXPORT_VERSION:
-            raise UsageError(f"{path} has format_version {export['format_version']}; upgrade fvtrain")
+            raise UsageError(
+                f"{path} has format_version {export['format_version']}; upgrade fvtrain"
+            )
         return dict(export["plugins"])
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged: {error!r}") from None

@@ -65,7 +65,9 @@ class WanCodec:
         text = torch.zeros(len(prompts), *self.text_shape, device=self.device)
         # One at a time and unpadded: no work on padding, and no dependence on the batch.
         for row, prompt in zip(text, prompts, strict=True):
-            tokens = tokenizer(clean_prompt(prompt), max_length=TEXT_LENGTH, truncation=True).input_ids
+            tokens = tokenizer(
+                clean_prompt(prompt), max_length=TEXT_LENGTH, truncation=True
+            ).input_ids
             hidden = encoder(torch.tensor([tokens], device=self.text_device)).last_hidden_state
             row[: len(tokens)] = hidden[0]
         return text
@@ -81,7 +83,9 @@ class WanCodec:
 
     def decode(self, latents: Tensor) -> Tensor:
         mean, deviation = self._statistics.to(latents.device)
-        return torch.cat([self.vae.decode(one * deviation + mean).sample for one in latents.split(1)])
+        return torch.cat(
+            [self.vae.decode(one * deviation + mean).sample for one in latents.split(1)]
+        )
 
     def fingerprint(self) -> str:
         """The latent statistics and the last encoder layer, coarsely enough to survive a cast."""

@@ -39,7 +39,9 @@ def export(run: Run, folder: Path, as_adapter: bool, model_pt: bool | None) -> N
     tables, stored = deepcopy(model_tables(run)), {}
     for role, suffix in zip(roles, ("", "_2"), strict=False):
         weights = _weights(run, role, merge=not as_adapter)
-        save_transformer(folder / f"transformer{suffix}", run.services["family"].config(run, role), weights)
+        save_transformer(
+            folder / f"transformer{suffix}", run.services["family"].config(run, role), weights
+        )
         if as_adapter and lora and (adapter := lora.stored(run, role)):
             stored[role.name] = f"pytorch_lora_weights{suffix}.safetensors"
             WanLoraLoaderMixin.save_lora_weights(
@@ -58,7 +60,9 @@ def export(run: Run, folder: Path, as_adapter: bool, model_pt: bool | None) -> N
     tables["wan"] |= {"model": ".", "roles": {}}
     tables["stored_weights"] = {"roles": stored}
     schedule = {"timesteps": sampler.timesteps, "shift": sampler.options.shift}
-    _write_json(folder / EXPORT_RECIPE, {"format_version": EXPORT_VERSION, **schedule, "plugins": tables})
+    _write_json(
+        folder / EXPORT_RECIPE, {"format_version": EXPORT_VERSION, **schedule, "plugins": tables}
+    )
     _write_pipeline(run, folder)
     if model_pt or (model_pt is None and sampler.causal and len(roles) == 1):
         save_self_forcing(folder / "model.pt", _self_forcing_models(run, roles[0]))
@@ -83,7 +87,9 @@ def _self_forcing_models(run: Run, student: Role) -> dict[str, dict[str, Tensor]
     for key, stem in entries.items():
         if (name := f"{stem}.safetensors") in checkpoint.checksums:
             checkpoint.verify([name])
-            role = Denoiser(run, stem, trainable=False).experts[0].role if key == "critic" else student
+            role = (
+                Denoiser(run, stem, trainable=False).experts[0].role if key == "critic" else student
+            )
             files[role.name] = checkpoint.path / name
             models[key] = _weights(run, role)
     return models if "generator" in models else {"generator": _weights(run, student)} | models
@@ -92,7 +98,9 @@ def _self_forcing_models(run: Run, student: Role) -> dict[str, dict[str, Tensor]
 def _write_pipeline(run: Run, folder: Path) -> None:
     sampler, codec = sampler_of(run), run.services["family"].codec
     options, experts = sampler.options, len(sampler.student.experts)
-    scheduler, exact = scheduler_config(sampler.timesteps, options.shift, options.solver == "renoise")
+    scheduler, exact = scheduler_config(
+        sampler.timesteps, options.shift, options.solver == "renoise"
+    )
     if not exact:
         run.note(f"diffusers' scheduler cannot take these timesteps; {EXPORT_RECIPE} lists them")
     if sampler.causal:

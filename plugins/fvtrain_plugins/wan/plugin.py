@@ -62,7 +62,12 @@ class WanFamily:
             problem = f"must be one more than a multiple of {time}, not {options.frames}"
             raise run.recipe.error(("plugins", "wan", "frames"), problem)
         frames = (options.frames - 1) // time + 1
-        self.latent_shape = (self.codec.channels, frames, options.height // height, options.width // width)
+        self.latent_shape = (
+            self.codec.channels,
+            frames,
+            options.height // height,
+            options.width // width,
+        )
 
     @hookimpl
     def check(self, run: Run) -> None:
@@ -119,7 +124,9 @@ class WanFamily:
     def origin(self, role: Role) -> RoleSource:
         """Equal for two roles that start from the same weights."""
         source = self._source(role)
-        key = source.key or (role.kind if source.weights and source.weights.path.suffix != ".safetensors" else None)
+        key = source.key or (
+            role.kind if source.weights and source.weights.path.suffix != ".safetensors" else None
+        )
         return RoleSource(model=source.model or self.options.model, weights=source.weights, key=key)
 
     def _source(self, role: Role) -> RoleSource:
@@ -156,4 +163,6 @@ class WanFamily:
         for axis, name in ((1, "height"), (2, "width")):
             multiple = self.codec.stride[axis] * config["patch_size"][axis]
             if getattr(self.options, name) % multiple:
-                raise run.recipe.error(("plugins", "wan", name), f"must be a multiple of {multiple}")
+                raise run.recipe.error(
+                    ("plugins", "wan", name), f"must be a multiple of {multiple}"
+                )

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 
-def scheduler_config(timesteps: Sequence[float], shift: float, renoise: bool) -> tuple[dict[str, Any], bool]:
+def scheduler_config(
+    timesteps: Sequence[float], shift: float, renoise: bool
+) -> tuple[dict[str, Any], bool]:
     """A config, and whether with `len(timesteps)` steps it visits exactly `timesteps`.
 
     That scheduler takes no list. It spaces its steps from 1 down to 0.001, shifted twice, and

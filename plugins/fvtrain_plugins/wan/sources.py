@@ -56,7 +56,9 @@ class ModelFolder:
         """A transformer's subfolder and config. With one transformer, both experts get it."""
         subfolder = self.subfolder(low_noise) or self.subfolder(False)
         if subfolder is None:
-            raise UsageError(f"{self.location} holds neither transformer/config.json nor config.json")
+            raise UsageError(
+                f"{self.location} holds neither transformer/config.json nor config.json"
+            )
         return subfolder, _diffusers_config(self.read_json(f"{subfolder}config.json") or {})
 
     def weights(self, subfolder: str) -> dict[str, Tensor]:
@@ -72,7 +74,11 @@ class ModelFolder:
 def _diffusers_config(config: dict[str, Any]) -> dict[str, Any]:
     if "dim" not in config:
         return DEFAULTS | {key: value for key, value in config.items() if not key.startswith("_")}
-    renamed = {"num_heads": "num_attention_heads", "in_dim": "in_channels", "out_dim": "out_channels"}
+    renamed = {
+        "num_heads": "num_attention_heads",
+        "in_dim": "in_channels",
+        "out_dim": "out_channels",
+    }
     original = {renamed.get(key, key): value for key, value in config.items()}
     known = DEFAULTS | {key: value for key, value in original.items() if key in DEFAULTS}
     return known | {"attention_head_dim": config["dim"] // known["num_attention_heads"]}
@@ -93,7 +99,9 @@ def read_weights(
         if isinstance(value, Tensor)
     }
     if not tensors:
-        raise UsageError(f"{path}: choose the weights with `key`; it has {', '.join(keys) or 'none'}")
+        raise UsageError(
+            f"{path}: choose the weights with `key`; it has {', '.join(keys) or 'none'}"
+        )
     return tensors, key
 
 
@@ -101,7 +109,9 @@ def _unpickle(path: Path) -> dict[str, Any]:
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
-        raise UsageError(f"{path} holds objects other than plain data, so it is not loaded") from None
+        raise UsageError(
+            f"{path} holds objects other than plain data, so it is not loaded"
+        ) from None
     except (OSError, RuntimeError) as error:
         raise UsageError(f"{path} is not a readable PyTorch checkpoint: {error}") from None
     if not isinstance(stored, dict):

@@ -28,7 +28,9 @@ class PredictorNetwork(nn.Module):
         self.patch_embedding = deepcopy(full.patch_embedding).requires_grad_(False)
         self.condition_embedder = deepcopy(full.condition_embedder).requires_grad_(False)
         self.blocks = nn.ModuleList(deepcopy(full.blocks[index]) for index in source_blocks)
-        self.fusion = nn.Sequential(nn.Linear(4 * width, 2 * width), nn.SiLU(), _zeros(2 * width, width))
+        self.fusion = nn.Sequential(
+            nn.Linear(4 * width, 2 * width), nn.SiLU(), _zeros(2 * width, width)
+        )
         self.residual = nn.Sequential(nn.LayerNorm(width), _zeros(width, patch))
 
     def forward(

@@ -55,13 +55,17 @@ class PredictorV4:
         steps = len(sampler_of(run).timesteps)
         self.exit_counts = [0] * steps
         share = (steps - 1) / steps if self.trains_full else 1
-        self.role = run.declare_role("predictor", trainable=True, updates=share * run.settings.run.steps)
+        self.role = run.declare_role(
+            "predictor", trainable=True, updates=share * run.settings.run.steps
+        )
 
     @hookimpl
     def check(self, run: Run) -> dict[str, Any]:
         sampler, at = sampler_of(run).sampler, ("plugins", "predictor_v4")
         if not sampler.causal or len(sampler.timesteps) < 2 or sampler.guidance != 1:
-            raise run.recipe.error(at, "needs a causal sampler of two or more steps, with no guidance")
+            raise run.recipe.error(
+                at, "needs a causal sampler of two or more steps, with no guidance"
+            )
         if sampler.denoiser.boundary is not None or "wan" not in run.plugins:
             raise run.recipe.error(at, "needs a Wan student with one expert")
         needed = "data" if self.is_stage1 else "rollout"
@@ -88,7 +92,9 @@ class PredictorV4:
         for name in (name for name, tensor in weights.items() if tensor.is_meta):
             head, _, rest = name.partition(".")
             index, _, inner = rest.partition(".")
-            source = f"blocks.{network.source_blocks[int(index)]}.{inner}" if head == "blocks" else name
+            source = (
+                f"blocks.{network.source_blocks[int(index)]}.{inner}" if head == "blocks" else name
+            )
             weights[name] = full.weights[source]
         self.frozen = [name for name in weights if name.startswith(EMBEDDINGS)]
         if path := self._start(run):
@@ -99,7 +105,9 @@ class PredictorV4:
             source=str(path),
             blocks=network.blocks,
             exact=[network.condition_embedder.time_embedder],
-            frozen_dtype=torch.float32 if self.full.role.parameters.keys() >= {*self.frozen} else None,
+            frozen_dtype=torch.float32
+            if self.full.role.parameters.keys() >= {*self.frozen}
+            else None,
             groups={"blocks": ["blocks.*"], "fusion_residual": ["fusion.*", "residual.*"]},
             metadata=self._metadata(run),
         )
@@ -124,9 +132,14 @@ class PredictorV4:
             errors.append(mse_loss(x0, flow.to_x0(step.noisy, velocity, step.timesteps)))
             return x0
 
-        sampler, shape = replace(sampler_of(run).sampler, predictor=regress), family_of(run).latent_shape
+        sampler, shape = (
+            replace(sampler_of(run).sampler, predictor=regress),
+            family_of(run).latent_shape,
+        )
         return sampler.generate(
-            batch.data["text"], lambda purpose: batch.normal(purpose, shape), sampler.default_schedule
+            batch.data["text"],
+            lambda purpose: batch.normal(purpose, shape),
+            sampler.default_schedule,
         )
 
     @hookimpl
@@ -164,7 +177,9 @@ class PredictorV4:
         self.exit_counts = state["exit_counts"]
 
     def _start(self, run: Run) -> Path | None:
-        return stored_path(run, self.role) or (self.options.init.path if self.options.init else None)
+        return stored_path(run, self.role) or (
+            self.options.init.path if self.options.init else None
+        )
 
     def _check_start(self, run: Run, path: Path) -> None:
         header, timesteps = read_metadata(path), sampler_of(run).timesteps
@@ -182,7 +197,9 @@ class PredictorV4:
     def _metadata(self, run: Run) -> dict[str, str]:
         timesteps, ema = sampler_of(run).timesteps, run.services.get("ema")
         exits = range(self.first_exit, len(timesteps))
-        config = json.loads(self.full.role.metadata["config"]) | {"num_layers": len(self.options.source_blocks)}
+        config = json.loads(self.full.role.metadata["config"]) | {
+            "num_layers": len(self.options.source_blocks)
+        }
         return {
             "source_blocks": json.dumps(self.options.source_blocks),
             "timesteps": json.dumps(timesteps),

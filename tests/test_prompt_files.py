@@ -1,0 +1,109 @@
+import csv
+import io
+import json
+import tracemalloc
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fvtrain import UsageError
+from fvtrain_plugins.data.prompt_files import read_prompts
+
+LETTERS = st.characters(codec="utf-8", exclude_characters="\0\r\n\x1a\ufeff") | st.sampled_from(
+    ',;"\t]}\u2028\x0c\x85'
+)
+LINE = st.text(LETTERS, min_size=1, max_size=12).map(lambda text: f"a{text}z")
+PROMPTS = st.lists(LINE, min_size=1, max_size=4)
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
+ENDS = st.sampled_from(["\n", "\r\n", "\r"])
+in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def read(name, content, encoding="utf-8"):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+    return read_prompts(Path(name))
+
+
+@in_one_folder
+@given(PROMPTS, ENCODINGS, ENDS)
+def test_text(prompts, encoding, end):
+    assert read("p.txt", (end + " " + end).join(prompts * 2), encoding) == prompts * 2
+
+
+@in_one_folder
+@given(
+    PROMPTS,
+    ENCODINGS,
+    ENDS,
+    st.sampled_from(",;\t"),
+    st.sampled_from(["prompt", "Caption", " PROMPT "]),
+    st.booleans(),
+)
+def test_tables(prompts, encoding, end, delimiter, column, titled):
+    prompts, text = [*prompts, "two\nlines"], io.StringIO()
+    rows = [
+        ["id", column],
+        *([number, prompt] for number, prompt in enumerate(prompts)),
+        ["", ""],
+        [],
+    ]
+    csv.writer(text, delimiter=delimiter).writerows([["My prompts, 2nd try"], []] * titled + rows)
+    assert read("p.csv", text.getvalue().replace("\r\n", end), encoding) == prompts
+
+
+@in_one_folder
+@given(PROMPTS, ENCODINGS, st.booleans())
+def test_json(prompts, encoding, ascii_only):
+    rows = [json.dumps({"Caption": prompt}, ensure_ascii=ascii_only) for prompt in prompts]
+    assert read("p.json", json.dumps(prompts, ensure_ascii=ascii_only), encoding) == prompts
+    assert (
+        read(
+            "p.json", '{"data": [' + "".join(f"{row[:-1]},}},\n" for row in rows) + "],}", encoding
+        )
+        == prompts
+    )
+    assert read("p.jsonl", "\r\n\r\n".join(rows), encoding) == prompts
+
+
+def test_parquet():
+    pq.write_table(pa.table({"Prompt": ["a", None, "b"], "n": [1, 2, 3]}), "p.parquet")
+    assert read_prompts(Path("p.parquet")) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("p.txt", " \n\n", "holds no prompts"),
+        ("p.txt", "fine\ncafé".encode("cp1252"), "line 2: not UTF-8"),
+        ("p.txt", "a cat".encode("utf-16-le"), "no byte order mark"),
+        ("p.txt", "a\n" + "x" * 100_001, "line 2: a prompt may have 100,000"),
+        ("p.csv", "text\na cat", "no column named prompt or caption"),
+        ("p.csv", "prompt,id\na cat, a dog,1", "line 2: more cells"),
+        ("p.csv", 'prompt\nfine\n"a cat\na dog', "line 3.*double quotes"),
+        ("p.csv", "prompt,caption\na,b", "prompt and caption differ"),
+        ("p.json", '[\n"a"\n"b"]', "line 3: invalid JSON"),
+        ("p.json", "[" * 100_000, "invalid JSON"),
+        ("p.json", '[{"prompt": 3}]', "item 1: the prompt must be text"),
+        ("p.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2: no prompt or caption among text"),
+        ("p.parquet", "not parquet", "not a readable Parquet"),
+    ],
+    ids=lambda value: repr(value[:16]),
+)
+def test_what_is_unclear_is_named(name, content, expected):
+    with pytest.raises(UsageError, match=expected):
+        read(name, content)
+
+
+def test_memory_is_proportional_to_the_file():
+    Path("p.txt").write_text(
+        "".join(f"a cat that walks through the snow at night, take {n}\n" for n in range(50_000))
+    )
+    tracemalloc.start()
+    count, peak = len(read_prompts(Path("p.txt"))), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 50_000
+    assert peak < 6 * Path("p.txt").stat().st_size
