@@ -2,7 +2,8 @@ import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if not os.environ.get("FVTRAIN_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,11 @@ from tiny_pipeline import save_pipeline
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not os.environ.get("FVTRAIN_TEST_GPU"):
+        pytest.skip("needs a GPU: make gpu")
 
 
 @pytest.fixture(autouse=True)

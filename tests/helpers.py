@@ -20,7 +20,8 @@ def plugin(name, class_name):
 def quick(*overrides):
     """Overrides that shrink a shipped recipe to a few small steps."""
     small = ["run.steps=3", "run.global_batch=4", "run.log_every=1"]
-    return [*small, "plugins.before_after.enabled=false", *overrides]
+    observers = ("before_after", "validation", "collapse_watch")
+    return [*small, *(f"plugins.{name}.enabled=false" for name in observers), *overrides]
 
 
 def flags(overrides):

@@ -40,7 +40,7 @@ EARLY_EMA = "plugins.ema.start=0"
 def one_process(tmp_path_factory):
     folder = tmp_path_factory.mktemp("one_process")
     train(MAIN, folder, EARLY_EMA)
-    assert 0 < read_log(folder)[-1]["predictor_step"]
+    assert read_log(folder)[-1]["predictor_step"] > 0
     return folder
 
 

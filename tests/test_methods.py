@@ -1,5 +1,7 @@
 """Flow matching, ODE regression, bidirectional DMD, experts and LoRA, against stock diffusers."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
@@ -91,7 +93,7 @@ def test_ode_trajectories_are_the_teachers_at_the_students_timesteps(teacher):
     x, text, states = batch.normal("noise.0", SHAPE), batch.data["text"], []
     plain = torch.linspace(1, 0, 9)
     sigmas = 5 * plain / (1 + 4 * plain)
-    for sigma, following in zip(sigmas, sigmas[1:], strict=False):
+    for sigma, following in pairwise(sigmas):
         states.append(x)
         x = x + (following - sigma) * (
             2 * teacher(x, sigma * 1000, text) - teacher(x, sigma * 1000, text * 0)
@@ -218,7 +220,7 @@ def test_twin_experts_with_a_cache_each_sample_as_one_model():
     for extra in ([], ["plugins.moe_boundary.boundary=0.875"]):
         run = build("self_forcing_dmd", *extra)
         videos.append(
-            Request(run, ["a red ring moving up"], 0).latents(sampler_of(run).sampler, "FFFF")
+            Request.of(run, ["a red ring moving up"], 0).latents(sampler_of(run).sampler, "FFFF")
         )
     assert torch.equal(*videos)
 

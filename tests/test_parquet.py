@@ -59,7 +59,10 @@ def test_reads_i2v_files_normalised_cropped_and_padded_and_writes_nothing(pipeli
 def test_weighted_folders_with_new_order_and_dropout_each_epoch():
     write_rows("data/a.parquet", video_rows(range(10)))
     write_rows("more/b.parquet", video_rows(range(10, 17)), group=3)
-    options = "plugins.parquet={path=['data', 'more'], weights=[1, 2], caption_dropout=0.5, shuffle_groups=3}"
+    options = (
+        "plugins.parquet={path=['data', 'more'], weights=[1, 2], caption_dropout=0.5, "
+        "shuffle_groups=3}"
+    )
     data = read(build("finetune", *PARQUET, options), 12)
     numbers = [int(latents[0, 0, 0, 0]) for latents in data["latents"]]
     dropped = [number for number, text in zip(numbers, data["text"], strict=True) if not text.any()]

@@ -13,12 +13,12 @@ from helpers import MAIN, build, identical, read_log, snapshot, train
 
 LOG_NAMES = """student_step predictor_step critic_step training_mode exit_step dmd_loss
 dmd_gradient_norm dmd_score_timestep predictor_grad_norm full_grad_norm critic_loss critic_grad_norm
-step_time_s lr_predictor_fusion lr_predictor_blocks lr_full lr_fake_score exit_count_f0 exit_count_p1
-exit_count_p2 exit_count_p3 peak_memory_gib"""
+step_time_s lr_predictor_fusion lr_predictor_blocks lr_full lr_fake_score exit_count_f0
+exit_count_p1 exit_count_p2 exit_count_p3 peak_memory_gib"""
 
 
 def latents(run, schedule):
-    return Request(run, ["a red ring moving up", "a blue disc moving left"], 0).latents(
+    return Request.of(run, ["a red ring moving up", "a blue disc moving left"], 0).latents(
         sampler_of(run).sampler, schedule
     )
 
@@ -163,7 +163,7 @@ def test_stage_one_regresses_onto_fulls_next_steps():
     ("override", "expected"),
     [
         ("plugins.predictor_v4.init_step=7", "but init_step is 7"),
-        ("plugins.predictor_v4.source_blocks=[0, 3]", r"has source blocks \[1, 7\]"),
+        ("plugins.predictor_v4.source_blocks=[0, 3]", r"has source blocks \[2, 6\]"),
         ("plugins.sampler.shift=3", "was trained for the timesteps"),
         ("plugins.moe_boundary.boundary=0.9", "one expert"),
     ],
@@ -192,7 +192,7 @@ def test_log_and_checkpoint():
     assert state.items() >= (expected | {"final": True, "format_version": 1}).items()
     with safe_open("out/latest/predictor_ema.safetensors", "pt") as file:
         header = {
-            "source_blocks": "[1, 7]",
+            "source_blocks": "[2, 6]",
             "rollout": "F0_P1_P2_P3",
             "full_key": "generator_ema",
             "ema_decay": "0.9",

@@ -109,7 +109,7 @@ def test_a_window_bounds_the_cache():
     for _ in range(50):
         cache.append([(torch.zeros(1, 1, 4, 2),) * 2])
     assert len(cache._chunks) == 2
-    assert sum(key.shape[2] for key, _ in cache.history(0)) == 3 * 2
+    assert sum(key.shape[2] for key, _ in cache.history(0, 1)) == 3 * 2
 
 
 def load(pipeline, **student):

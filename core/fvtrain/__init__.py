@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from fvtrain.placement import Blueprint
     from fvtrain.randomness import Random
     from fvtrain.ranks import Ranks, local
+    from fvtrain.recompute import keeping_attention
     from fvtrain.roles import Role
     from fvtrain.run import Run
+    from fvtrain.step import train_step
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "RunError",
     "UsageError",
     "hookimpl",
+    "keeping_attention",
     "load_plugins",
     "load_recipe",
     "local",
@@ -41,6 +44,7 @@ __all__ = [
     "shipped_recipes",
     "suggest",
     "train",
+    "train_step",
 ]
 
 _HOMES = {
@@ -51,9 +55,11 @@ _HOMES = {
     "Ranks": "ranks",
     "Role": "roles",
     "Run": "run",
+    "keeping_attention": "recompute",
     "local": "ranks",
     "save_weights": "checkpoint",
     "train": "loop",
+    "train_step": "step",
 }
 
 

@@ -62,7 +62,7 @@ class Checkpoint:
 
     @staticmethod
     def all_in(folder: Path) -> list[Path]:
-        """The resumable checkpoints of a run folder, oldest first. Half-written ones have other names."""
+        """A run folder's resumable checkpoints, oldest first. Unfinished ones have other names."""
         names = (
             re.fullmatch(r"checkpoint_step_(\d+)", p.name) for p in folder.glob("checkpoint_*")
         )

@@ -24,6 +24,13 @@ def add_overrides(parser: ArgumentParser) -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
 
 
+def add_recipe(parser: ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a TOML file, or a shipped recipe's name")
+    text = "a TOML file to lay over the recipe, before any --set"
+    parser.add_argument("--overlay", action="append", default=[], metavar="FILE", help=text)
+    add_overrides(parser)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     commands = entry_points(group="fvtrain.commands")
@@ -33,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return int(commands[arguments[0]].load()(arguments[1:]) or 0)
         return _train(arguments, sorted(commands.names))
     except (UsageError, RunError) as error:
-        print(f"fvtrain{rank}: error: {error}", file=sys.stderr)
+        lines = [f"fvtrain{rank}: error: {error}", *getattr(error, "__notes__", ())]
+        print("\n".join(lines), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
@@ -47,30 +55,33 @@ def _train(arguments: list[str], commands: list[str]) -> int:
         formatter_class=RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("recipe", metavar="RECIPE", help="a TOML file, or the name of a shipped recipe")
-    add_overrides(parser)
+    add_recipe(parser)
     add("--output", type=Path, metavar="DIR", help="the run folder (default: runs/RECIPE)")
     add("--resume", action="store_true", help="go on from the newest checkpoint")
     add("--auto-resume", action="store_true", help="resume if there is a checkpoint, else start")
     add("--allow-changes", action="store_true", help="resume although the recipe has changed")
     add("--stop-after", type=positive, metavar="STEP", help="save and exit after this step")
     add("--nproc", type=positive, default=1, metavar="N", help="start N ranks on this machine")
+    add("--nsys", action="store_true", help="run the profiler's ranks under Nsight Systems")
     add("--version", action="version", version=fvtrain.__version__)
     first = arguments[0] if arguments else "-"
     if first.isidentifier() and first not in shipped_recipes() and not Path(first).exists():
         hint = suggest(first, [*commands, *shipped_recipes()])
         raise UsageError(f"'{first}' is not a command, a recipe file or a shipped recipe. {hint}")
     options = parser.parse_args(arguments)
-    recipe = load_recipe(options.recipe, options.set)
+    recipe = load_recipe(options.recipe, options.set, options.overlay)
     recipe.validate(Settings, recipe.values)  # before torch's import, which takes seconds
+    launchers = entry_points(group="fvtrain.launchers")
     if options.nproc > 1 and "RANK" not in os.environ:
-        launch = entry_points(group="fvtrain.launchers")["local"].load()
-        return int(launch(arguments, options.nproc))
+        return int(launchers["local"].load()(arguments, options.nproc))
     if options.nproc not in (1, int(os.environ.get("WORLD_SIZE", "1"))):
         raise UsageError("--nproc starts ranks itself; leave it out under torchrun or srun")
+    output = options.output or Path("runs", recipe.name)
+    if options.nsys:
+        launchers["nsys"].load()(recipe, output)
     fvtrain.train(
         recipe,
-        options.output or Path("runs", recipe.name),
+        output,
         resume=options.resume or (None if options.auto_resume else False),
         stop_after=options.stop_after,
         allow_changes=options.allow_changes,

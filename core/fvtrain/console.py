@@ -29,7 +29,7 @@ def print_summary(run: Run) -> None:
 
 @contextmanager
 def progress(run: Run) -> Iterator[Callable[[bool], None]]:
-    """Yield a function to call after each step: a bar on a terminal, else a line per logged step."""
+    """Yield what to call after each step: a bar on a terminal, else a line per logged step."""
     total, live = run.settings.run.steps, run.is_main and sys.stdout.isatty()
     columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
     bar = Progress(*columns, disable=not live)

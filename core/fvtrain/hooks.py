@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -79,6 +80,16 @@ def after_step(run: Run) -> None:
 @hookspec
 def log_metrics(run: Run, metrics: dict[str, Any]) -> None:
     """Record a step that is due for logging."""
+
+
+@hookspec
+def log_video(run: Run, name: str, path: Path, caption: str) -> None:
+    """Record an mp4 file that belongs to `run.step`."""
+
+
+@hookspec
+def around_region(run: Run, name: str) -> AbstractContextManager[Any] | None:
+    """What to enter for a region that begins now. It is the last of `run.regions`."""
 
 
 @hookspec

@@ -107,14 +107,16 @@ def _train_until(run: Run, saver: Saver, last: int) -> None:
             run.metrics["step_time_s"] = time.perf_counter() - started
             run.metrics["peak_memory_gib"] = _peak_bytes(run.device) / 2**30
             run.call("after_step")
-            if logged := due(options.log_every) or run.step in (1, options.steps):
+            logged = due(options.log_every) or run.step in (1, options.steps) or run.log_requested
+            if logged:
                 run.call("log_metrics", metrics=run.metrics)
             show(logged)
             saver.wait(block=False)
             if saving.enabled and due(saving.weights_every):
                 saver.save(resumable=False)
-            if saving.enabled and (due(saving.every) or run.step == last):
+            if saving.enabled and (due(saving.every) or run.step == last or run.save_requested):
                 saver.save(resumable=True)
+            run.log_requested = run.save_requested = False
             if due(options.gc_every):
                 gc.collect()
     saver.wait()

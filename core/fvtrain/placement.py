@@ -1,5 +1,6 @@
 """Turns a model on the meta device into this rank's shards, in the recipe's precision."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from fvtrain.errors import UsageError
 from fvtrain.ranks import Ranks, local
+from fvtrain.recompute import checkpoint_blocks
 from fvtrain.settings import PrecisionOptions, RoleOptions
 
 
@@ -25,6 +27,8 @@ class Blueprint:
     blocks: nn.ModuleList = field(default_factory=nn.ModuleList)
     # Submodules that always compute in fp32.
     exact: Sequence[nn.Module] = ()
+    # Operators besides PyTorch's attention whose outputs `keep_attention` keeps.
+    attention_ops: list[Any] = field(default_factory=list)
     # Overrides `precision.frozen`.
     frozen_dtype: torch.dtype | None = None
     # Optimizer groups, as glob patterns of parameter names.
@@ -60,8 +64,15 @@ def place(
         master = parameter.requires_grad or parameter in exact
         parameter.data = parameter.to(torch.float32 if master else blueprint.frozen_dtype or frozen)
 
+    if (options.recompute_every or options.compile) and not blueprint.blocks:
+        raise UsageError("recompute_every or compile is set for a model that lists no blocks")
     if options.recompute_every:
-        _recompute(blueprint.blocks, options.recompute_every)
+        checkpoint_blocks(blueprint.blocks, options, blueprint.attention_ops)
+    if options.compile:
+        # A causal block has a variant for each chunk, and past its limit Dynamo stops compiling.
+        torch._dynamo.config.recompile_limit = 256
+        for block in blueprint.blocks:
+            block.compile()
     output = getattr(torch, precision.output)
     if ranks.world > 1 or options.offload or {compute, frozen, output} != {torch.float32}:
         dtypes = (compute, getattr(torch, precision.reduce), output)
@@ -75,15 +86,6 @@ def place(
     return module
 
 
-def _recompute(blocks: nn.ModuleList, every: int) -> None:
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-
-    if not blocks:
-        raise UsageError("recompute_every is set for a model that lists no blocks")
-    for index in range(0, len(blocks), every):
-        blocks[index] = checkpoint_wrapper(blocks[index])
-
-
 def _shard(
     blueprint: Blueprint,
     ranks: Ranks,
@@ -94,6 +96,8 @@ def _shard(
 ) -> None:
     from torch.distributed import fsdp
 
+    # It fires for any linear layer's output, and only an edit in place would do harm.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     # Casting inputs would turn timestep 937.5 into 936, so models cast their own.
     policy = partial(fsdp.MixedPrecisionPolicy, reduce_dtype=reduce, cast_forward_inputs=False)
     # Without resharding, the root would keep a stale copy after a forward with no gradient.

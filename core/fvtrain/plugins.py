@@ -43,7 +43,9 @@ def load_plugins(recipe: Recipe) -> dict[str, Plugin]:
         selection = recipe.validate(Selection, common, at)
         if not selection.enabled:
             continue
-        plugin_class = _import_class(recipe, name, selection.plugin_file)
+        plugin_class = recipe.classes.get(name) or _import_class(
+            recipe, name, selection.plugin_file
+        )
         schema: type[BaseModel] | None = getattr(plugin_class, "Options", None)
         options = recipe.validate(schema or Options, own, at)
         resolved = selection.model_dump(mode="json", exclude_defaults=True)

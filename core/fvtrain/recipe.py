@@ -48,6 +48,8 @@ class Recipe:
     values: dict[str, Any] = field(default_factory=dict)
     # For each key: what to call the place that set it, and the folder its paths start from.
     origins: dict[Key, tuple[str, Path]] = field(default_factory=dict)
+    # Plugin classes by name, for a program that has them at hand and not installed.
+    classes: dict[str, type] = field(default_factory=dict)
 
     def merge(self, values: dict[str, Any], source: str, folder: Path) -> None:
         """Lay `values` over the recipe. Tables merge; anything else, lists too, is replaced."""
@@ -152,11 +154,15 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
 
 
-def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a recipe by path or shipped name, then apply `KEY=VALUE` overrides."""
+def load_recipe(
+    source: str | Path, overrides: Sequence[str] = (), overlays: Sequence[str | Path] = ()
+) -> Recipe:
+    """Read a recipe by path or shipped name, then the overlay files, then `KEY=VALUE` overrides."""
     path = _find(str(source), Path.cwd(), "")
     recipe = Recipe(path.stem)
     _read_into(recipe, path, (), [])
+    for overlay in overlays:
+        _read_into(recipe, _find(str(overlay), Path.cwd(), "--overlay: "), (), [])
     for assignment in overrides:
         recipe.override(assignment)
     return recipe

@@ -19,6 +19,7 @@ from fvtrain.run import Run
 # Keys that change how a run is carried out, but not what it computes.
 FREE_KEYS = (
     *("checkpoint.*", "parallel.*", "roles.*.offload", "roles.*.recompute_every"),
+    *("roles.*.keep_attention", "roles.*.compile"),
     *("run.device", "run.gc_every", "run.log_every", "run.micro_batch", "run.skip_nonfinite"),
 )
 warnings.filterwarnings("ignore", "torch.distributed is disabled")

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fvtrain import hooks
 from fvtrain.batch import Batch
-from fvtrain.errors import RunError, UsageError, suggest
+from fvtrain.errors import UsageError, suggest
 from fvtrain.placement import Blueprint, place
 from fvtrain.plugins import connect_services, load_plugins
 from fvtrain.randomness import Random
@@ -44,10 +44,15 @@ class Run:
         self.loss_names: dict[str, None] = {}  # the metrics that are loss terms, in order
         # Set this on any rank, and all ranks save and leave together.
         self.stop_requested = False
+        # Set these on all ranks in `after_step`, to log or save a step that is not due.
+        self.log_requested = self.save_requested = False
+        self.kept_steps: set[int] = set()  # whose checkpoints rotation spares
+        self._batches: list[list[Batch]] = []
         # The open regions, outermost first, and how many have been entered: signs of life.
         self.regions: list[str] = []
         self.regions_entered = 0
         self._manager = self._register()
+        self._around_region = list(self.implementers("around_region").values())
         self.call("configure")
         self._check_roles()
         self.facts = {key: value for facts in self.call("check") for key, value in facts.items()}
@@ -68,11 +73,15 @@ class Run:
 
     @contextmanager
     def region(self, name: str) -> Iterator[None]:
-        """Name a stretch of work, for reports of where a run is."""
+        """Name a stretch of work, for profilers and for reports of where a run is."""
         self.regions.append(name)
         self.regions_entered += 1
         try:
-            yield
+            with ExitStack() as stack:
+                for around in self._around_region:
+                    if context := around(name=name):
+                        stack.enter_context(context)
+                yield
         finally:
             self.regions.pop()
 
@@ -132,14 +141,18 @@ class Run:
 
     def batches(self, step: int) -> list[list[Batch]]:
         """This rank's micro-batches in each update of `step`, the student's last."""
+        if self._batches and self._batches[0][0].step == step:
+            return self._batches
         share = self.settings.run.global_batch // self.ranks.data_ranks
-        starts = range(
-            self.ranks.data_rank * share, (self.ranks.data_rank + 1) * share, self.micro_batch
-        )
-        return [
+        first = self.ranks.data_rank * share
+        starts = range(first, first + share, self.micro_batch)
+        batches = [
             [Batch(self, step, phase, range(start, start + self.micro_batch)) for start in starts]
             for phase in range(self.settings.run.critic_updates + 1)
         ]
+        if step == self.step:  # the very ones that the step uses, so a plugin can fill them early
+            self._batches = batches
+        return batches
 
     def resolved_recipe(self) -> dict[str, Any]:
         """The recipe with every default filled in."""
@@ -195,7 +208,7 @@ class Run:
                 if not caller.has_spec() and not impl.optionalhook:
                     hint = suggest(hook, (name for name in callers if callers[name].has_spec()))
                     raise UsageError(f"plugin '{impl.plugin_name}': no hook '{hook}'. {hint}")
-                if not (impl.wrapper or impl.hookwrapper):
+                if not (impl.wrapper or impl.hookwrapper or hook == "around_region"):
                     impl.function = self._traced(impl.function, impl.plugin_name, hook)
         return manager
 
@@ -204,10 +217,9 @@ class Run:
             try:
                 with self.region(f"{plugin}.{hook}"):
                     return function(*arguments)
-            except (UsageError, RunError):
-                raise
             except Exception as error:
-                error.add_note(f"in plugin '{plugin}', hook {hook}, at step {self.step}")
+                if self.step or not isinstance(error, UsageError):
+                    error.add_note(f"in plugin '{plugin}', hook {hook}, at step {self.step}")
                 raise
 
         return traced

@@ -38,6 +38,7 @@ class Saver:
             run.call("on_save", directory=self.staging)
             tensors, values = collect_state(run) if resumable else ({}, {})
             state = json.dumps(self._state(values), indent=1)
+            kept = {f"checkpoint_step_{step:05d}" for step in run.kept_steps}
             write = dcp.async_save if self.options.background else dcp.save
             written: Any = resumable and write(
                 tensors,
@@ -46,9 +47,9 @@ class Saver:
                 no_dist=group is None,
             )
             if self.options.background:
-                self._pending = self._background.submit(self._commit, target, state, written)
+                self._pending = self._background.submit(self._commit, target, state, kept, written)
             else:
-                self._commit(target, state, None)
+                self._commit(target, state, kept, None)
 
     def wait(self, block: bool = True) -> None:
         """Let a background save end, and raise its error if it failed."""
@@ -87,7 +88,7 @@ class Saver:
             "recipe": run.resolved_recipe(),
         }
 
-    def _commit(self, target: Path, state: str, writing: Any) -> None:
+    def _commit(self, target: Path, state: str, kept: set[str], writing: Any) -> None:
         ranks, staging = self.run.ranks, self.staging
         with self._reporting(target):
             if writing:
@@ -112,7 +113,9 @@ class Saver:
             _flushed(target.parent)
             if saved := Checkpoint.all_in(target.parent):
                 self.point_latest()
-            for old in saved[: -max(1, self.options.keep)]:
+            for old in [path for path in saved if path.name not in kept][
+                : -max(1, self.options.keep)
+            ]:
                 self._remove(old)
 
     def _remove(self, path: Path) -> None:

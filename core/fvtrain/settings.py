@@ -110,6 +110,10 @@ class RoleOptions(Options):
     """Exponent of `polynomial`."""
     recompute_every: NonNegativeInt = 0
     """Activation checkpointing: 1 for every block, n for every nth, 0 for none."""
+    keep_attention: bool = True
+    """In a checkpointed block, keep the attention outputs, so that only the rest is recomputed."""
+    compile: bool = False
+    """Apply `torch.compile` to each block."""
     offload: bool = False
     """Keep weights, gradients and optimizer state on the CPU between uses."""
 

@@ -38,7 +38,9 @@ def train_step(run: Run) -> bool:
 def _update(run: Run, hook: str, batches: list[Batch], readings: dict[str, list[float]]) -> bool:
     means: dict[str, Tensor | float] = {}
     for batch in batches:
-        for name, value in _backward(run, hook, batch, 1 / len(batches)).items():
+        with run.region("micro_batch"):
+            logged = _backward(run, hook, batch, 1 / len(batches))
+        for name, value in logged.items():
             means[name] = means.get(name, 0.0) + value / (len(batches) * run.ranks.world)
 
     learning = {role: found for role in run.roles.values() if (found := role.local_gradients())}

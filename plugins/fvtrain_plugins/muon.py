@@ -35,7 +35,7 @@ class MuonWithAdam(torch.optim.AdamW):
         self.gain = gain
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for name, weight in zip(group["param_names"], group["params"], strict=True):

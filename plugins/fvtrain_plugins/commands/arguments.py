@@ -25,3 +25,16 @@ def make_folder(path: Path) -> Path:
     except OSError as error:
         raise UsageError(f"cannot create the folder {folder}: {error.strerror}") from None
     return folder
+
+
+def write_new_file(path: Path | None, text: str) -> None:
+    """Print `text` if there is no `path`. An existing file is never replaced."""
+    if path is None:
+        print(text, end="")
+        return
+    try:
+        with (make_folder(path.parent) / path.name).open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    print(f"wrote {path}")

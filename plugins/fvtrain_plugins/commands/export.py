@@ -26,8 +26,8 @@ def main(arguments: list[str]) -> None:
 
     from safetensors import SafetensorError
 
+    from fvtrain_plugins.export import export
     from fvtrain_plugins.sampling.source import open_source
-    from fvtrain_plugins.wan.export import export
 
     run = open_source(options.source, raw=options.raw, overrides=options.set)
     draft = make_folder(output.with_name(f".{output.name}.{os.getpid()}.part"))

@@ -100,6 +100,5 @@ def _report(job: "Preprocessor") -> None:
     listing = job.output / "skipped.jsonl"
     if len(skipped) == len(job.items):
         raise UsageError(f"every clip was skipped; {listing} says why")
-    print(
-        f"{len(job.items) - len(skipped)} samples in {job.output}; {len(skipped)} skipped ({listing})"
-    )
+    written = len(job.items) - len(skipped)
+    print(f"{written} samples in {job.output}; {len(skipped)} skipped ({listing})")

@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> None:
     taken = [int(path.stem) for path in folder.glob("*.mp4") if re.fullmatch("[0-9]+", path.stem)]
     for first in range(0, len(prompts), options.batch):
         some = prompts[first : first + options.batch]
-        videos = Request(run, some, options.seed, first).videos(sampler, schedule)
+        videos = Request.of(run, some, options.seed, first).videos(sampler, schedule)
         for index, (video, prompt) in enumerate(zip(videos, some, strict=True), first):
             path = folder / f"{max(taken, default=-1) + 1 + index:05d}.mp4"
             write_video(path, video, family_of(run).codec.fps, prompt)

@@ -104,6 +104,10 @@ class ParquetData:
             if recorded != (own := family_of(run).codec.fingerprint()):
                 raise UsageError(f"{path} holds latents from another VAE ({recorded}, not {own})")
 
+    @hookimpl(trylast=True)
+    def on_start(self, run: Run) -> None:
+        family_of(run).codec.release_text_encoder()  # a negative prompt may have loaded it
+
     @hookimpl
     def before_step(self, run: Run) -> None:
         last = min(run.step + self.options.prefetch, run.settings.run.steps)
@@ -181,9 +185,8 @@ class ParquetData:
                     problem = f"are from another VAE: this one has {channels} channels"
                     raise UsageError(f"{path}: latents of shape {list(shape)} {problem}")
                 elif shape[-3] < frames:
-                    raise UsageError(
-                        f"{path}: latents of {shape[-3]} frames are too short; the recipe needs {frames}"
-                    )
+                    problem = f"are too short; the recipe needs {frames}"
+                    raise UsageError(f"{path}: latents of {shape[-3]} frames {problem}")
                 elif shape[-2:] != (height, width):
                     problem = f"the recipe's height and width need {height}×{width}"
                     raise UsageError(f"{path}: latents are {shape[-2]}×{shape[-1]}, but {problem}")

@@ -22,7 +22,7 @@ class JsonlLog:
         with (run.directory / NAME).open("a+b") as file:
             file.seek(0)
             kept = 0
-            for line in file:
+            for line in file if run.step else ():
                 # A kill can leave the last line torn.
                 if not line.endswith(b"\n") or json.loads(line)["student_step"] > run.step:
                     break

@@ -65,7 +65,7 @@ class OdeRegression:
 
     @torch.no_grad()
     def trajectory(self, run: Run, batch: Batch) -> Tensor:
-        """[B, steps + 1, C, F, H, W]: the state at each of the student's timesteps, then the end."""
+        """[B, steps + 1, C, F, H, W]: the state at each student timestep, then the end."""
         if self.teacher is None:
             stored: Tensor = batch.data["trajectory"]
             return stored

@@ -6,7 +6,8 @@ DMD2's backward simulation (Yin et al., arXiv 2405.14867).
 
 from typing import Literal
 
-from pydantic import NonNegativeInt
+import torch
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
@@ -29,6 +30,10 @@ class Rollout:
         """Always exit here, counting from 0. Unset: drawn for each update."""
         history_gradient: bool = False
         """Let gradient reach earlier chunks through their keys and values, as Self-Forcing does."""
+        batch_critic: bool = False
+        """Make all of a step's critic rollouts in one batch: fewer calls, more memory."""
+        reuse: PositiveInt = 1
+        """Critic updates that share one rollout and its prompts. Above 1, results change."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -47,6 +52,10 @@ class Rollout:
             raise UsageError(
                 "plugins.rollout.start = 'data' needs videos and a bidirectional student"
             )
+        if options.start == "data" and options.batch_critic:
+            raise UsageError("plugins.rollout.batch_critic needs start = 'noise'")
+        if options.reuse > max(1, run.settings.run.critic_updates):
+            raise run.recipe.error(("plugins", "rollout", "reuse"), "exceeds run.critic_updates")
         predictor = run.services.get("predictor")
         self.exits = list(range(predictor.first_exit if predictor else 0, len(sampler.timesteps)))
         if options.exit_step is not None:
@@ -75,21 +84,36 @@ class Rollout:
 
     @hookimpl
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
+        if batch.is_student:
+            return self._roll(run, [batch])[0]
+        reuse, phases = self.options.reuse, run.batches(batch.step)[batch.phase : -1]
+        coming = [each for phase in phases for each in phase if each.indices == batch.indices]
+        fresh = [batch, *coming[reuse::reuse]] if self.options.batch_critic else [batch]
+        samples = self._roll(run, fresh)
+        for place, later in enumerate(coming[: len(fresh) * reuse]):
+            later.data, later.sample = fresh[place // reuse].data, samples[place // reuse]
+        return samples[0]
+
+    def _roll(self, run: Run, batches: list[Batch]) -> list[Tensor]:
+        """The sample of each micro-batch, made together."""
         sampler, shape = sampler_of(run).sampler, family_of(run).latent_shape
-        exit_step, text = self.exit_step(batch), batch.data["text"]
+        ranked = sorted(batches, key=self.exit_step, reverse=True)
+        exits, first = [self.exit_step(batch) for batch in ranked], ranked[0]
+        text = torch.cat([batch.data["text"] for batch in ranked])
         if self.options.start == "data":
-            timestep = sampler.timesteps[exit_step]
-            noisy = flow.add_noise(batch.data["latents"], batch.normal("noise.0", shape), timestep)
-            timesteps = flow.as_timesteps([timestep] * len(batch), noisy)
-            return flow.to_x0(
-                noisy, sampler.denoiser.at(timestep)(noisy, timesteps, text), timestep
-            )
-        return sampler.generate(
+            timestep = sampler.timesteps[exits[0]]
+            noisy = flow.add_noise(first.data["latents"], first.normal("noise.0", shape), timestep)
+            timesteps = flow.as_timesteps([timestep] * len(first), noisy)
+            velocity = sampler.denoiser.at(timestep)(noisy, timesteps, text)
+            return [flow.to_x0(noisy, velocity, timestep)]
+        samples = sampler.generate(
             text,
-            lambda purpose: batch.normal(purpose, shape),
-            sampler.default_schedule[: exit_step + 1],
-            history_gradient=self.options.history_gradient and batch.is_student,
-        )
+            lambda purpose: torch.cat([batch.normal(purpose, shape) for batch in ranked]),
+            sampler.default_schedule[: exits[0] + 1],
+            rows=[len(first) * sum(e >= step for e in exits) for step in range(exits[0] + 1)],
+            history_gradient=self.options.history_gradient and first.is_student,
+        ).split(len(first))
+        return [samples[ranked.index(batch)] for batch in batches]
 
     @hookimpl
     def after_step(self, run: Run) -> None:

@@ -9,6 +9,11 @@ from torch import Tensor
 KeyValue = tuple[Tensor, Tensor]
 
 
+def first_rows(pair: KeyValue, rows: int) -> KeyValue:
+    """Where rollouts are batched, those that have exited drop off the batch's end."""
+    return pair if len(pair[0]) == rows else (pair[0][:rows], pair[1][:rows])
+
+
 @dataclass(frozen=True)
 class Causal:
     """Frames come in chunks. `window` counts the current chunk and the `sink` first frames."""
@@ -58,10 +63,10 @@ class Cache:
         self.start += self.causal.chunk_frames
         self._chunks = {first: self._chunks[first] for first, _ in self._visible()}
 
-    def history(self, layer: int) -> list[KeyValue]:
+    def history(self, layer: int, rows: int) -> list[KeyValue]:
         pieces = []
         for first, frames in self._visible():
-            key, value = self._chunks[first][layer]
+            key, value = first_rows(self._chunks[first][layer], rows)
             if len(frames) < self.causal.chunk_frames:
                 per_frame = key.shape[2] // self.causal.chunk_frames
                 tokens = slice(frames.start * per_frame, frames.stop * per_frame)

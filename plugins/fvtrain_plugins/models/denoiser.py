@@ -1,7 +1,8 @@
 """The denoiser of a role: one network, or two experts that a timestep chooses between."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -14,10 +15,20 @@ from fvtrain_plugins.models.stored import is_whole, read_tensors, stored_path
 Quantile = Callable[[float], float]
 
 
+def call_model(run: Run, role: Role, *inputs: Any, **extras: Any) -> Any:
+    """Call a role's module where the profiler and the performance monitor see it."""
+    if monitor := run.services.get("monitor"):
+        monitor.count(role, inputs, extras)
+    with run.region(f"{role.name}.forward"):
+        return role.module(*inputs, **extras)
+
+
 @dataclass(eq=False)
 class Expert:
+    run: Run
     role: Role
-    adapter: str | None = None  # its LoRA adapter
+    # Arguments of every call, such as a LoRA adapter's name. Roles may share one module.
+    extras: dict[str, Any] = field(default_factory=dict)
     share: float = 1.0  # of the denoiser's updates
 
     def __call__(self, latents: Tensor, timesteps: Tensor, text: Tensor, **extras: Any) -> Tensor:
@@ -26,8 +37,8 @@ class Expert:
         return velocity.float()
 
     def forward(self, *inputs: Tensor, **extras: Any) -> Any:
-        given = extras | {"adapter": self.adapter}
-        return self.role.module(*inputs, **{k: v for k, v in given.items() if v is not None})
+        given = {name: value for name, value in extras.items() if value is not None}
+        return call_model(self.run, self.role, *inputs, **given, **self.extras)
 
 
 class Denoiser:
@@ -42,7 +53,8 @@ class Denoiser:
             self.boundary, parts = mixture.boundary, mixture.parts(name)
         self.experts = [
             Expert(
-                run.declare_role(part, trainable=trainable and learns, kind=name, updates=updates)
+                run,
+                run.declare_role(part, trainable=trainable and learns, kind=name, updates=updates),
             )
             for part, learns in parts.items()
         ]
@@ -111,9 +123,11 @@ def blueprint_of(run: Run, role: Role) -> Blueprint:
     path = stored_path(run, role)
     whole = path is not None and is_whole(path)
     blueprint = family_of(run).blueprint(run, role, path if whole else None)
+    before = blueprint.module.state_dict().keys()
     for name, service in run.services.items():
         if name.startswith("adapter."):
             service.adapt(run, role, blueprint)
+    blueprint.metadata["added"] = json.dumps(sorted(blueprint.module.state_dict().keys() - before))
     blueprint.metadata["whole"] = str(all(p.requires_grad for p in blueprint.module.parameters()))
     lora = run.services.get("lora")
     if path is not None and not whole and not (lora and lora.adapts(role)):

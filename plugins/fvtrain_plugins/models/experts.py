@@ -42,8 +42,9 @@ class MoeBoundary:
             if expert.role.trainable and share < (1e-9 if alone else self.options.min_share):
                 raise denoiser.run.recipe.error(
                     ("plugins", "moe_boundary", "boundary"),
-                    f"{self.options.boundary} starves '{expert.role.name}', which gets {share:.1%} of "
-                    "the timesteps; move the boundary, change the shift or steps, or lower min_share",
+                    f"{self.options.boundary} starves '{expert.role.name}', which gets "
+                    f"{share:.1%} of the timesteps; move the boundary, change the shift or steps, "
+                    "or lower min_share",
                 )
 
     @hookimpl

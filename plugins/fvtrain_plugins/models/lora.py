@@ -1,5 +1,6 @@
 """The `lora` plugin: low-rank adapters (Hu et al., arXiv 2106.09685), through peft."""
 
+import json
 import re
 from typing import Any, Literal
 
@@ -7,11 +8,12 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from fvtrain import Blueprint, Options, Role, Run, UsageError, hookimpl, suggest
+from fvtrain import Blueprint, Options, Role, Run, hookimpl, suggest
 from fvtrain_plugins.models.denoiser import Denoiser, Expert, blueprint_of
 from fvtrain_plugins.models.stored import is_whole, read_tensors, stored_path
 
 Target = Literal["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]
+_OF_THE_MODEL = {"offload", "recompute_every", "keep_attention", "compile"}
 _ADAPTER = re.compile(r"(\.lora_[AB])(\.\w+)?(\.weight)$")
 
 
@@ -19,6 +21,12 @@ def rename_adapter(name: str, adapter: str | None) -> str:
     """A stored parameter's name under another adapter, or under none, as diffusers stores it."""
     infix = f".{adapter}" if adapter else ""
     return _ADAPTER.sub(rf"\1{infix}\3", name.removeprefix("transformer."))
+
+
+def split_adapter(stored: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The low-rank factors, and whatever learned in full beside them."""
+    factors = {name: tensor for name, tensor in stored.items() if _ADAPTER.search(name)}
+    return factors, {name: tensor for name, tensor in stored.items() if name not in factors}
 
 
 class Lora:
@@ -71,7 +79,7 @@ class Lora:
             if _origin(run, role) != _origin(run, first):
                 problem = f"'{role.name}' and '{first.name}' start from different weights"
                 raise run.recipe.error((*at, "share_base"), problem)
-            for key in role.options.model_fields_set & {"offload", "recompute_every"}:
+            for key in role.options.model_fields_set & _OF_THE_MODEL:
                 if getattr(role.options, key) != getattr(first.options, key):
                     problem = f"must equal that of '{first.name}', whose model it shares"
                     raise run.recipe.error(("roles", role.kind, key), problem)
@@ -82,6 +90,8 @@ class Lora:
         blueprint.module.requires_grad_(False)
         blueprint.metadata["whole"] = "False"
         own = {e: self._add_adapter(run, e, blueprint) for e in experts if self.has_adapter(e.role)}
+        if experts[0] in own:  # what other plugins added is new, so it learns in full
+            own[experts[0]] += json.loads(blueprint.metadata["added"])
         for module in blueprint.module.modules():
             if hasattr(module, "lora_A"):
                 module.set_adapter([])  # type: ignore[operator]  # each call names its own
@@ -105,7 +115,7 @@ class Lora:
         }
 
     def merged(self, base: dict[str, Tensor], adapter: dict[str, Tensor]) -> dict[str, Tensor]:
-        weights = base | {name: t for name, t in adapter.items() if not _ADAPTER.search(name)}
+        weights = base | split_adapter(adapter)[1]
         for layer in (
             name.removesuffix(".lora_A.weight") for name in adapter if ".lora_A." in name
         ):
@@ -133,7 +143,7 @@ class Lora:
 
         module, adapter = blueprint.module, expert.role.name
         assert blueprint.weights is not None
-        expert.adapter = adapter
+        expert.extras["adapter"] = adapter
         vars(module).pop("peft_config", None)  # or peft warns of a second adapter
         inject_adapter_in_model(
             LoraConfig(**self.peft_config()), module, adapter, low_cpu_mem_usage=True

@@ -46,7 +46,7 @@ class BeforeAfter:
         )
         schedule, full = sampler.default_schedule, "F" * len(sampler.timesteps)
         prompts = self._prompts(run)
-        request, videos = Request(run, prompts, seed=0), {}
+        request, videos = Request.of(run, prompts, seed=0), {}
         if teacher := run.services.get("denoiser.teacher"):
             steps = spaced_timesteps(self.options.teacher_steps, self.options.teacher_shift)
             solver = Sampler(teacher, steps, "euler", self.options.teacher_guidance)
@@ -60,7 +60,7 @@ class BeforeAfter:
         start = starting_point(run)
         start.call("setup")
         name = schedule if len(schedule) <= 6 else f"{len(schedule)} steps"
-        videos[f"{name} before"] = Request(start, prompts, 0).videos(
+        videos[f"{name} before"] = Request.of(start, prompts, 0).videos(
             sampler_of(start).sampler, schedule
         )
         videos[f"{name} after"] = trained

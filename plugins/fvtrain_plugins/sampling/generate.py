@@ -16,13 +16,17 @@ EVAL_BATCH = 120
 
 
 class Request:
-    """Prompts with their noise. A sample depends on the seed and its number, not on its batch."""
+    """Text with its noise. A sample depends on its seed and its number, not on its batch."""
 
-    def __init__(self, run: Run, prompts: Sequence[str], seed: int, first: int = 0) -> None:
-        self.run, self.family = run, family_of(run)
-        self.text = self.family.codec.encode_text(prompts)
-        self.draws = [Random("sample", seed, first + index) for index in range(len(prompts))]
+    def __init__(self, run: Run, text: Tensor, addresses: Sequence[tuple[int, int]]) -> None:
+        self.run, self.family, self.text = run, family_of(run), text.to(run.device)
+        self.draws = [Random("sample", seed, number) for seed, number in addresses]
         self._noise: dict[str, Tensor] = {}
+
+    @classmethod
+    def of(cls, run: Run, prompts: Sequence[str], seed: int, first: int = 0) -> "Request":
+        text = family_of(run).codec.encode_text(prompts)
+        return cls(run, text, [(seed, first + index) for index in range(len(prompts))])
 
     def noise(self, purpose: str) -> Tensor:
         if purpose not in self._noise:
@@ -59,7 +63,7 @@ def evaluate(
     paces: dict[str, list[float]] = {schedule: [] for schedule in schedules}
     # Schedules take turns, and the median batch counts, so a busy machine slows them alike.
     for first in range(0, samples, EVAL_BATCH):
-        request = Request(run, prompts[first : first + EVAL_BATCH], seed, first)
+        request = Request.of(run, prompts[first : first + EVAL_BATCH], seed, first)
         for index in range(len(sampler.timesteps) if sampler.solver == "renoise" else 1):
             request.noise(f"noise.{index}")
         for schedule in schedules:

@@ -70,12 +70,14 @@ class Sampler:
         schedule: str,
         *,
         negative: Tensor | None = None,
+        rows: Sequence[int] | None = None,
         history_gradient: bool = False,
         observe: Callable[[Step, Tensor], None] | None = None,
     ) -> Tensor:
         """Latents [B, C, F, H, W]. `noise(purpose)` draws a whole clip's noise.
 
-        Where gradient is enabled, it covers the last F and the P steps after it.
+        Where gradient is enabled, it covers the last F and the P steps after it. Only the first
+        `rows[i]` samples take step i: that batches unguided rollouts with different exits.
         """
         if self.guidance != 1:
             assert negative is not None
@@ -83,7 +85,7 @@ class Sampler:
         draws = len(schedule) if self.solver == "renoise" else 1
         noises = [noise(f"noise.{index}") for index in range(draws)]
         if self.causal is None:
-            return self._denoise(text, noises, schedule, {}, None, observe)[0]
+            return self._denoise(text, noises, schedule, rows, {}, None, observe)[0]
 
         steps = zip(schedule, self.timesteps, strict=False)
         caches = {self.denoiser.at(t): Cache(self.causal) for letter, t in steps if letter == "F"}
@@ -92,7 +94,7 @@ class Sampler:
         chunks, previous = [], None
         for start in range(0, frames, size):
             own = [draw[:, :, start : start + size] for draw in noises]
-            x0, features = self._denoise(text, own, schedule, caches, previous, observe)
+            x0, features = self._denoise(text, own, schedule, rows, caches, previous, observe)
             chunks.append(x0)
             if start + size == frames:
                 break  # nothing would read the last chunk's context pass
@@ -114,12 +116,14 @@ class Sampler:
         text: Tensor,
         noises: list[Tensor],
         schedule: str,
+        rows: Sequence[int] | None,
         caches: dict[Expert, Cache],
         previous: Tensor | None,
         observe: Callable[[Step, Tensor], None] | None,
     ) -> tuple[Tensor, Features | None]:
         learning, last_full = torch.is_grad_enabled(), schedule.rindex("F")
         noisy, features = noises[0], None
+        exited: list[Tensor] = []
         for index, (letter, timestep) in enumerate(zip(schedule, self.timesteps, strict=False)):
             expert = self.denoiser.at(timestep)
             timesteps = torch.full((len(text),), timestep, device=text.device)
@@ -137,16 +141,20 @@ class Sampler:
             else:
                 assert self.predictor is not None and features is not None
                 with torch.set_grad_enabled(learning and index > last_full):
-                    x0 = self.predictor(step, x0, features.hidden, previous)
+                    x0 = self.predictor(step, x0, features.hidden[: len(x0)], previous)
             if observe:
                 observe(step, x0)
             if index + 1 < len(schedule):
                 following = self.timesteps[index + 1]
+                if rows and (left := rows[index + 1]) < len(x0):
+                    exited.insert(0, x0[left:])
+                    x0, noisy, text, *noises = (x[:left] for x in (x0, noisy, text, *noises))
+                    previous = None if previous is None else previous[:left]
                 if self.solver == "euler":
                     noisy = torch.lerp(x0.detach(), noisy, following / timestep)
                 else:
                     noisy = flow.add_noise(x0.detach(), noises[index + 1], following)
-        return x0, features
+        return torch.cat([x0, *exited]) if exited else x0, features
 
     @torch.no_grad()
     def _context_pass(

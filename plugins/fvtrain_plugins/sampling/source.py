@@ -37,6 +37,7 @@ def starting_point(run: Run) -> Run:
     """The student as `run` first loaded it, on the same ranks and in the same precision."""
     resolved, recipe = run.resolved_recipe(), Recipe(run.recipe.name)
     values = {table: resolved[table] for table in ("run", "parallel", "precision")}
+    recipe.classes = run.recipe.classes
     recipe.merge(values | {"plugins": model_tables(run)}, run.recipe.name, Path.cwd())
     return Run(recipe, training=False)
 

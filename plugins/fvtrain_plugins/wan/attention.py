@@ -1,7 +1,5 @@
 """Self-attention patterns over [B, heads, tokens, D], and rotary positions."""
 
-from functools import lru_cache
-
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -11,7 +9,6 @@ from fvtrain_plugins.models.causal import Causal
 ROPE_THETA = 10_000.0
 
 
-@lru_cache(maxsize=64)
 def rotations(
     start: int, grid: tuple[int, int, int], head_size: int, device: torch.device
 ) -> Tensor:

@@ -7,6 +7,7 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
 
+from fvtrain import keeping_attention
 from fvtrain_plugins.models.causal import KeyValue
 from fvtrain_plugins.wan.attention import rotate
 from fvtrain_plugins.wan.sequence import TokenSplit
@@ -25,6 +26,7 @@ class Call:
         self.rotation = rotation[split.own]
         self.split = split
         self.attend = attend
+        self.gated = False
         self.adapter = adapter
 
     def project(self, layer: nn.Module, x: Tensor) -> Tensor:
@@ -86,11 +88,17 @@ class Block(WanTransformerBlock):
         query = split.to_heads(rotate(query, call.rotation))
         if history:
             key, value = (torch.cat(parts, dim=2) for parts in zip(*history, own, strict=True))
-        attended = split.to_tokens(call.attend(query, key, value))
-        x = _add_gated(x, project(attention.to_out[0], attended.flatten(2)), gate)
+        inputs = [query, key, value]
+        if call.gated:
+            inputs.append(split.to_heads(self.to_gate_compress(normed).unflatten(2, heads)))
+        with keeping_attention():
+            attended = call.attend(*inputs)
+        x = _add_gated(x, project(attention.to_out[0], split.to_tokens(attended).flatten(2)), gate)
 
         query = self.attn2.norm_q(project(self.attn2.to_q, self.norm2(x)))
-        attended = scaled_dot_product_attention(query.unflatten(2, heads).transpose(1, 2), *text)
+        query = query.unflatten(2, heads).transpose(1, 2)
+        with keeping_attention():
+            attended = scaled_dot_product_attention(query, *text)
         x = x + project(self.attn2.to_out[0], attended.transpose(1, 2).flatten(2))
 
         normed = modulate(x, ffn_shift, ffn_scale, self.norm3.eps)

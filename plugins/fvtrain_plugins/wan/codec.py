@@ -32,8 +32,8 @@ class WanCodec:
         vae, text = (folder.read_json(f"{part}/config.json") for part in ("vae", "text_encoder"))
         if vae is None or text is None:
             raise UsageError(
-                f"{folder.location} has no vae/ and text_encoder/. plugins.wan.model must be a whole "
-                "diffusers pipeline; other weights go under plugins.wan.roles"
+                f"{folder.location} has no vae/ and text_encoder/. plugins.wan.model must be a "
+                "whole diffusers pipeline; other weights go under plugins.wan.roles"
             )
         spatial = vae.get("scale_factor_spatial") or 8
         self.channels: int = vae["z_dim"]

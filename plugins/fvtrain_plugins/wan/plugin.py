@@ -46,7 +46,7 @@ class WanFamily:
         text_encoder: Literal["device", "cpu"] = "device"
         """Where the text encoder runs."""
         roles: dict[str, RoleSource] = {}
-        """Other starting weights, for a role such as `teacher` or one expert such as `student_low`."""
+        """Other starting weights, for a role (`teacher`) or one expert (`student_low`)."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -80,11 +80,17 @@ class WanFamily:
             self._check_config(run, role, self.config(run, role))
 
     def config(self, run: Run, role: Role) -> dict[str, Any]:
+        config, sketch = self._stored_config(run, role), run.services.get("sketch")
+        depth = config["num_layers"]
+        return config | {"num_layers": sketch.depths.get(depth, depth)} if sketch else config
+
+    def _stored_config(self, run: Run, role: Role) -> dict[str, Any]:
         stored, source = stored_path(run, role), self._source(role)
         file = stored if stored and is_whole(stored) else source.weights and source.weights.path
         if file and not file.is_file():
-            raise UsageError(f"the weights of role '{role.name}' do not exist: {file}")
-        if file and file.suffix == ".safetensors" and "config" in (header := read_metadata(file)):
+            if "sketch" not in run.services:
+                raise UsageError(f"the weights of role '{role.name}' do not exist: {file}")
+        elif file and file.suffix == ".safetensors" and "config" in (header := read_metadata(file)):
             return dict(json.loads(header["config"]))
         folder = ModelFolder(source.model or self.options.model)
         if folder.subfolder(low_noise=True):
@@ -99,27 +105,36 @@ class WanFamily:
             model = Wan.build(config)
         model.sequence_group = run.ranks.sequence_group
         source = RoleSource(weights=Location(weights)) if weights else self._source(role)
-        folder, key = ModelFolder(source.model or self.options.model), None
-        tensors: dict[str, torch.Tensor] = {}
-        if not source.weights or not source.strict:
-            tensors = folder.weights(folder.transformer(role.name.endswith("_low"))[0])
-        if source.weights:
-            own, key = read_weights(source.weights.path, source.key, (role.kind, *GENERATOR_KEYS))
-            if not source.strict:
-                dropped, kept = own.keys() - tensors.keys(), tensors.keys() - own.keys()
-                run.note(f"{role.name}: {len(dropped)} tensors dropped, {len(kept)} from the model")
-                own = {name: tensor for name, tensor in own.items() if name not in dropped}
-            tensors |= own
-            if key and run.training:
-                run.note(f"{role.name}: '{key}' of {source.weights}")
+        if "sketch" in run.services:  # a dry run needs shapes only
+            tensors, key = {n: torch.empty(t.shape) for n, t in model.state_dict().items()}, None
+        else:
+            tensors, key = self._read(run, role, source)
         return Blueprint(
             model,
             tensors,
-            source=f"{source.weights or folder.location} (role '{role.name}')",
+            source=f"{source.weights or source.model or self.options.model} (role '{role.name}')",
             blocks=model.blocks,
             exact=[model.condition_embedder.time_embedder],
             metadata={"config": json.dumps(config), "source_key": key or ""},
         )
+
+    def _read(
+        self, run: Run, role: Role, source: RoleSource
+    ) -> tuple[dict[str, torch.Tensor], str | None]:
+        folder = ModelFolder(source.model or self.options.model)
+        tensors: dict[str, torch.Tensor] = {}
+        if not source.weights or not source.strict:
+            tensors = folder.weights(folder.transformer(role.name.endswith("_low"))[0])
+        if not source.weights:
+            return tensors, None
+        own, key = read_weights(source.weights.path, source.key, (role.kind, *GENERATOR_KEYS))
+        if not source.strict:
+            dropped, kept = own.keys() - tensors.keys(), tensors.keys() - own.keys()
+            run.note(f"{role.name}: {len(dropped)} tensors dropped, {len(kept)} from the model")
+            own = {name: tensor for name, tensor in own.items() if name not in dropped}
+        if key and run.training:
+            run.note(f"{role.name}: '{key}' of {source.weights}")
+        return tensors | own, key
 
     def origin(self, role: Role) -> RoleSource:
         """Equal for two roles that start from the same weights."""
@@ -155,7 +170,7 @@ class WanFamily:
         if (config["in_channels"], config["text_dim"]) != (channels, text_width):
             raise UsageError(
                 f"{subject} takes {config['in_channels']} latent channels and text of width "
-                f"{config['text_dim']}, but the VAE and text encoder give {channels} and {text_width}"
+                f"{config['text_dim']}, but VAE and text encoder give {channels} and {text_width}"
             )
         if config["num_attention_heads"] % run.ranks.sequence:
             problem = f"must divide the {config['num_attention_heads']} heads of {subject}"

@@ -1,6 +1,7 @@
-"""The one Wan forward: bidirectional, block-causal, teacher-forced or cached."""
+"""The one Wan forward: bidirectional, sparse, block-causal, teacher-forced or cached."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from fvtrain_plugins.models.causal import Cache, Causal, Features, KeyValue
+from fvtrain_plugins.models.causal import Cache, Causal, Features, KeyValue, first_rows
+from fvtrain_plugins.models.work import Work
 from fvtrain_plugins.wan.attention import BlockCausal, rotations
 from fvtrain_plugins.wan.block import Block, Call, modulate
 from fvtrain_plugins.wan.sequence import TokenSplit
+from fvtrain_plugins.wan.work import count_work
 
 Grid = tuple[int, int, int]
 
@@ -22,12 +25,14 @@ class Wan(WanTransformer3DModel):
     """diffusers' modules under their own names, so weights move both ways unchanged."""
 
     sequence_group: dist.ProcessGroup | None = None
+    rotations: Callable[..., Tensor]
 
     @classmethod
     def build(cls, config: Mapping[str, Any]) -> "Wan":
         model: Wan = cls.from_config(dict(config))
         model.blocks = nn.ModuleList(make_block(model.config) for _ in model.blocks)
         del model.rope
+        model.rotations = lru_cache(maxsize=256)(rotations)
         return model
 
     def forward(  # type: ignore[override]
@@ -37,6 +42,7 @@ class Wan(WanTransformer3DModel):
         text: Tensor,
         *,
         adapter: str | None = None,
+        sparse: Callable[[Grid, torch.device], Callable[..., Tensor]] | None = None,
         causal: Causal | None = None,
         clean: Tensor | None = None,
         cache: Cache | None = None,
@@ -47,10 +53,11 @@ class Wan(WanTransformer3DModel):
         With `causal` the whole clip runs block-causally; `clean` then supplies the history
         (teacher forcing). With `cache`, `latents` is the next chunk, and the cache receives its
         features. `keys_only` stops at the last layer's keys and values, and returns nothing.
+        `sparse` makes an attention pattern that also takes each block's gate.
         """
         grid = token_grid(self, latents)
         head_size = self.config["attention_head_dim"]
-        rotation = rotations(cache.start if cache else 0, grid, head_size, latents.device)
+        rotation = self.rotations(cache.start if cache else 0, grid, head_size, latents.device)
         timesteps = timesteps.reshape(len(latents), -1)
         if clean is not None:
             timesteps = timesteps.expand(-1, grid[0])
@@ -60,6 +67,8 @@ class Wan(WanTransformer3DModel):
         call = Call(rotation, split, adapter=adapter)
         if causal is not None:
             call.attend = BlockCausal(causal, grid, teacher_forced=clean is not None)
+        elif sparse is not None:
+            call.attend, call.gated = sparse(grid, latents.device), True
 
         time, modulation = embed_time(self, timesteps, split)
         tokens = embed_patches(self, latents, split)
@@ -72,6 +81,23 @@ class Wan(WanTransformer3DModel):
         shift, scale = (self.scale_shift_table + time[:, :, None, None]).unbind(3)
         patches = split.gather(self.proj_out(modulate(tokens, shift, scale, self.norm_out.eps)))
         return unpatchify(self, patches[:, -grid[0] * grid[1] * grid[2] :], grid)
+
+    def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, **extras: Any) -> Work:
+        """What `forward` would cost with these arguments."""
+        cache, sparse = extras.get("cache"), extras.get("sparse")
+        pattern = sparse and sparse(token_grid(self, latents), latents.device)
+        return count_work(
+            self.config,
+            latents.shape,
+            text.shape[1],
+            timesteps=timesteps.numel() // len(latents),
+            causal=cache.causal if cache else extras.get("causal"),
+            start=cache and cache.start,
+            teacher_forced="clean" in extras,
+            text_cached=bool(known_text(self, cache, len(latents))),
+            keys_only=extras.get("keys_only", False),
+            tiles=pattern and (pattern.kept, pattern.tiling.count),
+        )
 
 
 # The pieces below take any module with Wan's embeddings and blocks, such as a Predictor.
@@ -126,6 +152,12 @@ def embed_time(model: Any, timesteps: Tensor, split: TokenSplit) -> tuple[Tensor
     return time[:, frame], modulation[:, frame]
 
 
+def known_text(model: Any, cache: Cache | None, rows: int) -> list[KeyValue]:
+    """The text's cached keys and values. A call with gradient projects anew, so that it learns."""
+    known = cache.text.get(model, []) if cache and not torch.is_grad_enabled() else []
+    return [first_rows(pair, rows) for pair in known if len(pair[0]) >= rows]
+
+
 def run_blocks(
     model: Any,
     layers: Sequence[int],
@@ -137,21 +169,16 @@ def run_blocks(
     keys_only: bool = False,
 ) -> tuple[Tensor, list[KeyValue]]:
     """Run `model.blocks`, each reading the cached history of its entry in `layers`."""
-    # A call with gradient projects the text anew, so that those projections learn.
-    text_cache = cache.text if cache and not torch.is_grad_enabled() else None
-    texts: Sequence[Tensor | KeyValue]
-    if text_cache and model in text_cache:
-        texts = text_cache[model]
-    else:
-        texts = [model.condition_embedder.text_embedder(text.type_as(tokens))] * len(layers)
+    known = known_text(model, cache, len(tokens))
+    texts = known or [model.condition_embedder.text_embedder(text.type_as(tokens))] * len(layers)
     keys, text_keys = [], []
     for block, layer, block_text in zip(model.blocks, layers, texts, strict=True):
-        history = cache.history(layer) if cache else ()
+        history = cache.history(layer, len(tokens)) if cache else ()
         stop = keys_only and layer == layers[-1]
         tokens, own, own_text = block(tokens, modulation, block_text, call, history, stop)
         if cache:
             keys.append(own)
             text_keys.append(own_text)
-    if text_cache is not None:
-        text_cache[model] = text_keys
+    if cache and not known and not torch.is_grad_enabled():
+        cache.text[model] = text_keys
     return tokens, keys

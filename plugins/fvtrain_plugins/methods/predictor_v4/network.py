@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from fvtrain_plugins.models.causal import Cache
+from fvtrain_plugins.models.work import Work
 from fvtrain_plugins.wan import transformer as wan
-from fvtrain_plugins.wan.attention import rotations
 from fvtrain_plugins.wan.block import Call
 from fvtrain_plugins.wan.sequence import TokenSplit
+from fvtrain_plugins.wan.work import count_work
 
 EMBEDDINGS = ("patch_embedding.", "condition_embedder.")
 
@@ -23,7 +25,7 @@ class PredictorNetwork(nn.Module):
         super().__init__()
         width, patch = full.proj_out.in_features, full.proj_out.out_features
         self.source_blocks = tuple(source_blocks)
-        self.head_size = full.config["attention_head_dim"]
+        self.config, self.rotations = full.config, full.rotations
         self.sequence_group = full.sequence_group
         self.patch_embedding = deepcopy(full.patch_embedding).requires_grad_(False)
         self.condition_embedder = deepcopy(full.condition_embedder).requires_grad_(False)
@@ -45,7 +47,9 @@ class PredictorNetwork(nn.Module):
     ) -> Tensor:
         """What to add to the previous step's x0."""
         grid = wan.token_grid(self, latents)
-        rotation = rotations(cache.start, grid, self.head_size, latents.device)
+        rotation = self.rotations(
+            cache.start, grid, self.config["attention_head_dim"], latents.device
+        )
         split = TokenSplit(len(rotation), self.sequence_group)
         _, modulation = wan.embed_time(self, timesteps[:, None], split)
         tokens = wan.embed_patches(self, latents, split)
@@ -59,6 +63,22 @@ class PredictorNetwork(nn.Module):
         call = Call(rotation, split)
         tokens, _ = wan.run_blocks(self, self.source_blocks, tokens, modulation, text, call, cache)
         return wan.unpatchify(self, split.gather(self.residual(tokens)), grid)
+
+    def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, *rest: Any) -> Work:
+        cache: Cache = rest[-1]
+        work = count_work(
+            self.config,
+            latents.shape,
+            text.shape[1],
+            layers=len(self.blocks),
+            causal=cache.causal,
+            start=cache.start,
+            text_cached=bool(wan.known_text(self, cache, len(latents))),
+        )
+        width, patch = self.patch_embedding.out_channels, self.residual[1].out_features
+        # The fusion, and the embedding of the previous x0.
+        work.flops += 2 * work.tokens * width * (10 * width + patch)
+        return work
 
 
 def _zeros(inputs: int, outputs: int) -> nn.Linear:

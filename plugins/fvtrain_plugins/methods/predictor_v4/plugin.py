@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 
 from fvtrain import Batch, Blueprint, Location, Options, Role, Run, UsageError, hookimpl, local
 from fvtrain_plugins.models import flow
-from fvtrain_plugins.models.denoiser import blueprint_of
+from fvtrain_plugins.models.denoiser import blueprint_of, call_model
 from fvtrain_plugins.models.family import family_of
 from fvtrain_plugins.models.stored import read_metadata, read_tensors, stored_path
 from fvtrain_plugins.sampling.plugin import sampler_of
@@ -35,7 +35,7 @@ class PredictorV4:
 
     class Options(Options):
         mode: Literal["stage1", "predictor_only", "joint"] = "joint"
-        """`stage1` regresses onto a frozen Full; the others use DMD, and `joint` trains Full too."""
+        """`stage1` regresses onto a frozen Full; the others use DMD. `joint` trains Full too."""
         source_blocks: list[NonNegativeInt] = Field(min_length=1)
         """The blocks of Full that the Predictor copies, and whose cached history it reads."""
         init: Location | Literal[False] = False
@@ -53,7 +53,7 @@ class PredictorV4:
     @hookimpl
     def configure(self, run: Run) -> None:
         steps = len(sampler_of(run).timesteps)
-        self.exit_counts = [0] * steps
+        self.run, self.exit_counts = run, [0] * steps
         share = (steps - 1) / steps if self.trains_full else 1
         self.role = run.declare_role(
             "predictor", trainable=True, updates=share * run.settings.run.steps
@@ -115,7 +115,7 @@ class PredictorV4:
 
     def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
         inputs = (step.noisy, step.timesteps, step.text, x0, anchor, previous, step.cache)
-        residual: Tensor = self.role.module(*inputs)
+        residual: Tensor = call_model(self.run, self.role, *inputs)
         return x0 + residual.float()
 
     @hookimpl
@@ -175,6 +175,9 @@ class PredictorV4:
     @hookimpl
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.exit_counts = state["exit_counts"]
+
+    def exported_options(self, run: Run) -> dict[str, Any]:
+        return {"init": False, "init_step": None}
 
     def _start(self, run: Run) -> Path | None:
         return stored_path(run, self.role) or (

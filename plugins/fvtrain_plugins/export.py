@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fvtrain import Role, Run, UsageError
 from fvtrain_plugins.models.denoiser import Denoiser, blueprint_of
+from fvtrain_plugins.models.lora import split_adapter
 from fvtrain_plugins.models.stored import stored_path
 from fvtrain_plugins.sampling.plugin import sampler_of
 from fvtrain_plugins.sampling.source import EXPORT_RECIPE, EXPORT_VERSION, model_tables
@@ -42,7 +43,7 @@ def export(run: Run, folder: Path, as_adapter: bool, model_pt: bool | None) -> N
         save_transformer(
             folder / f"transformer{suffix}", run.services["family"].config(run, role), weights
         )
-        if as_adapter and lora and (adapter := lora.stored(run, role)):
+        if as_adapter and lora and (adapter := split_adapter(lora.stored(run, role))[0]):
             stored[role.name] = f"pytorch_lora_weights{suffix}.safetensors"
             WanLoraLoaderMixin.save_lora_weights(
                 folder,
@@ -54,7 +55,9 @@ def export(run: Run, folder: Path, as_adapter: bool, model_pt: bool | None) -> N
         options = run.services["predictor"].options
         if source := stored_path(run, predictor) or (options.init and options.init.path):
             stored["predictor"] = shutil.copyfile(source, folder / "predictor.safetensors").name
-        tables["predictor_v4"] |= {"init": False, "init_step": None}
+    for name, table in tables.items():
+        if exported := getattr(run.plugins[name].instance, "exported_options", None):
+            table |= exported(run)
     if not as_adapter:
         tables.pop("lora", None)
     tables["wan"] |= {"model": ".", "roles": {}}
@@ -71,9 +74,10 @@ def export(run: Run, folder: Path, as_adapter: bool, model_pt: bool | None) -> N
 def _weights(run: Run, role: Role, merge: bool = True) -> dict[str, Tensor]:
     weights, lora = blueprint_of(run, role).weights, run.services.get("lora")
     assert weights is not None
-    if merge and lora and lora.has_adapter(role):
-        weights = lora.merged(weights, lora.stored(run, role))
-    return dict(weights)
+    if lora and lora.has_adapter(role):
+        stored = lora.stored(run, role)
+        weights = lora.merged(weights, stored) if merge else weights | split_adapter(stored)[1]
+    return {name: tensor.contiguous() for name, tensor in weights.items()}
 
 
 def _self_forcing_models(run: Run, student: Role) -> dict[str, dict[str, Tensor]]:

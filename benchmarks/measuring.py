@@ -1,0 +1,51 @@
+"""Timing and memory measurement that the benchmarks share."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
+
+
+def median_seconds(
+    rivals: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
+) -> dict[str, float]:
+    """The rivals take turns, so that a busy machine slows them alike. A first round warms up."""
+    times = [[seconds(work, device) for work in rivals.values()] for _ in range(rounds + 1)]
+    return dict(zip(rivals, map(statistics.median, zip(*times[1:], strict=True)), strict=True))
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """The most that `work` adds to what the allocator has handed out."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        work()
+    events = recording.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(accumulate(change for _, change in changes))

@@ -1,0 +1,171 @@
+"""One Self-Forcing cycle (5 critic updates, 1 student update): fvtrain against `baseline.py`.
+
+Both start from the same weights, take the same data, noise and exits, and checkpoint every block.
+They take turns, and their losses are compared before any time is reported.
+
+small: nano, batch 16.
+wide:  width 512, 4 blocks, 21 frames of 7×7 tokens in 7 chunks, 32 text tokens, batch 1.
+wan:   Wan2.1 1.3B at 21×30×52 tokens, with a 1.3B teacher. It needs a GPU.
+"""
+
+import json
+import sys
+import tempfile
+from argparse import ArgumentParser
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baseline import Baseline, Draws, stock_model
+from fvtrain import Random, Run, hookimpl, load_recipe, local, train_step
+from fvtrain_plugins.performance.devices import peak_tflops
+from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.wan.files import save_transformer
+from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
+from fvtrain_plugins.wan.transformer import Wan
+from measuring import default_device, hardware, seconds
+
+WAN = DEFAULTS | PUBLISHED["Wan-AI/Wan2.1-T2V-1.3B-Diffusers"]["transformer/config.json"]
+WIDE = WAN | {"num_attention_heads": 4, "num_layers": 4, "ffn_dim": 2048, "text_dim": 512}
+# The model's config, the latent's height and width, and the text's length.
+SIZES = {"wide": (WIDE, 14, 14, 32), "wan": (WAN, 60, 104, 512)}
+RATE, BETAS = 2e-6, (0.0, 0.999)
+
+
+class RandomText:
+    """A codec for random weights, whose pixels are its latents."""
+
+    provides = ("codec",)
+    channels, stride, negative_prompt = 16, (1, 1, 1), ""
+    text_shape: tuple[int, int]
+
+    @hookimpl
+    def configure(self, run: Run) -> None:
+        self.device = run.device
+
+    def encode_text(self, prompts: list[str]) -> Tensor:
+        return torch.stack([Random(p).normal(self.text_shape, self.device) for p in prompts])
+
+
+def fvtrain_run(size: str, device: torch.device, folder: Path) -> Run:
+    learner = f"{{lr = {RATE}, betas = {list(BETAS)}, recompute_every = 1}}"
+    settings = [f"run.device={device.type}", "run.critic_updates=5", "plugins.ema.start=0"]
+    settings += [f"roles.student={learner}", f"roles.critic={learner}"]
+    recipe = load_recipe("self_forcing_dmd", settings)
+    if size in SIZES:
+        config, height, width, length = SIZES[size]
+        with Random(size).seeded():
+            save_transformer(folder / "transformer", config, Wan.build(config).state_dict())
+        shape = {"frames": 21, "height": height, "width": width}
+        plugins = {
+            "nano": {"enabled": False},
+            "random_text": {},
+            "wan": {"model": str(folder), "roles": {"student": {"weights": False}}, **shape},
+            "sampler": {"chunk_frames": 3},
+        }
+        recipe.merge({"run": {"global_batch": 1}, "plugins": plugins}, size, folder)
+        text_shape = {"text_shape": (length, config["text_dim"])}
+        recipe.classes["random_text"] = type("RandomText", (RandomText,), text_shape)
+    run = Run(recipe)
+    run.call("setup")
+    return run
+
+
+def baseline_like(run: Run) -> Baseline:
+    shape, sampler = run.services["family"].latent_shape, sampler_of(run)
+    models = []
+    for name in ("student", "critic", "teacher"):
+        module: Any = run.roles[name].module
+        weights = {key: local(tensor) for key, tensor in module.state_dict().items()}
+        models.append(stock_model(module.config, weights, shape).to(run.device))
+    student, critic, teacher = models
+    return Baseline(
+        student,
+        critic,
+        teacher,
+        lambda model: torch.optim.AdamW(model.parameters(), RATE, BETAS, weight_decay=0.01),
+        sampler.timesteps,
+        sampler.options.chunk_frames or 0,
+        sampler.negative,
+        run.plugins["dmd"].instance.options.guidance,
+        mixed=run.device.type == "cuda",
+    )
+
+
+def draws_of_next_step(run: Run) -> list[Draws]:
+    shape, dmd, draws = run.services["family"].latent_shape, run.plugins["dmd"].instance, []
+    for (batch,) in run.batches(run.step + 1):
+        steps = range(run.services["rollout"].exit_step(batch) + 1)
+        timesteps = dmd.critic.draw_timesteps(batch, "score", dmd.score_timestep)
+        draws.append(
+            Draws(
+                batch.data["text"],
+                [batch.normal(f"noise.{step}", shape) for step in steps],
+                torch.tensor(timesteps, device=run.device)[:, 0],
+                batch.normal("score_noise", shape),
+            )
+        )
+    return draws
+
+
+def compare(size: str, device: torch.device, cycles: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        run = fvtrain_run(size, device, Path(folder))
+    baseline, worst = baseline_like(run), 0.0
+    totals = {"baseline": 0.0, "fvtrain": 0.0}
+    tflop = 0.0
+    for cycle in range(cycles + 1):
+        losses: dict[str, float] = {}
+
+        def plain(draws: list[Draws], losses: dict[str, float] = losses) -> None:
+            losses |= baseline.cycle(draws)
+
+        theirs = seconds(partial(plain, draws_of_next_step(run)), device)
+        ours = seconds(partial(train_step, run), device)
+        for name, value in losses.items():
+            worst = max(worst, gap := abs(run.metrics[name] / value - 1))
+            if not gap < (5e-2 if baseline.mixed else 1e-4):
+                sys.exit(f"{size}: {name} is {run.metrics[name]}, and the baseline's is {value}")
+        if cycle:  # the first warms up
+            totals["baseline"] += theirs / cycles
+            totals["fvtrain"] += ours / cycles
+            run.metrics["step_time_s"] = 1
+            run.call("after_step")
+            tflop += run.metrics["perf/estimated_tflops_per_gpu"] / cycles
+    result = {
+        "speedup": totals["baseline"] / totals["fvtrain"],
+        "seconds": totals,
+        "largest_loss_difference": worst,
+        "hardware": hardware(device),
+    }
+    if peak := peak_tflops(hardware(device)):
+        result["mfu"] = tflop / totals["fvtrain"] / peak
+    return result
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--device", type=torch.device, default=default_device())
+    add("--sizes", nargs="+", choices=["small", *SIZES], default=["small", "wide"])
+    add("--cycles", type=int, help="timed cycles (default: 10 for small, else 2)")
+    add("--json", action="store_true")
+    options = parser.parse_args()
+    results = {
+        size: compare(size, options.device, options.cycles or (10 if size == "small" else 2))
+        for size in options.sizes
+    }
+    if options.json:
+        print(json.dumps(results))
+        return
+    for size, found in results.items():
+        times = ", ".join(f"{name} {spent:.2f} s" for name, spent in found["seconds"].items())
+        mfu = f"; MFU {found['mfu']:.0%}" if "mfu" in found else ""
+        print(f"{size}: {found['speedup']:.2f}× ({times}; {found['hardware']}{mfu})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+"""For plugin authors' tests. These need a model, so their bodies come from a plugin."""
+
+from importlib.metadata import entry_points
+
+_helpers = entry_points(group="fvtrain.testing")
+train_on_nano = _helpers["train_on_nano"].load()
+check_resume = _helpers["check_resume"].load()

@@ -1,0 +1,1 @@
+"""Two plugins, as a lab would package them."""

@@ -1,0 +1,32 @@
+"""A logger."""
+
+import csv
+from typing import Any
+
+from fvtrain import Run, hookimpl
+
+
+class CsvLog:
+    """Writes `metrics.csv` into the run folder, with a row for each step and metric."""
+
+    kind = "observer"  # it changes no result, so it may be added or dropped on a resume
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        self.path, rows = run.directory / "metrics.csv", []
+        if not run.is_main:
+            return
+        if run.step and self.path.exists():
+            # A killed run may have logged steps after its last checkpoint, the last one in part.
+            found = list(csv.reader(self.path.read_text(encoding="utf-8").splitlines()))[1:]
+            rows = [row for row in found if len(row) == 3 and int(row[0]) <= run.step]
+        self._write("w", [("step", "name", "value"), *rows])
+
+    @hookimpl
+    def log_metrics(self, run: Run, metrics: dict[str, Any]) -> None:
+        if run.is_main:
+            self._write("a", [(run.step, name, value) for name, value in metrics.items()])
+
+    def _write(self, mode: str, rows: list[Any]) -> None:
+        with self.path.open(mode, newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows(rows)

@@ -1,0 +1,27 @@
+"""A loss on the student's sample."""
+
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from fvtrain import Batch, Options, hookimpl
+
+
+class Motion:
+    """Penalises samples whose frames change less than `target`, as distilled models tend to."""
+
+    needs = ("sample",)
+
+    class Options(Options):
+        weight: NonNegativeFloat = 0.1
+        """The term's weight."""
+        target: PositiveFloat = 1.0
+        """The least mean squared change between latent frames that goes free."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @hookimpl
+    def student_loss(self, batch: Batch) -> dict[str, Tensor]:
+        motion = batch.sample.diff(dim=2).square().mean((1, 2, 3, 4))
+        batch.metrics["motion"] = motion.mean()
+        return {"motion_loss": self.options.weight * (self.options.target - motion).relu().mean()}

@@ -1,0 +1,65 @@
+"""Say whether a recipe fits some GPUs and what it costs, with no GPU, weights or data."""
+
+import json
+import sys
+from argparse import ArgumentParser
+from contextlib import redirect_stdout
+from typing import Any
+
+from fvtrain import UsageError, load_recipe, suggest
+from fvtrain.cli import add_recipe, positive
+from fvtrain_plugins.performance.devices import DEVICES
+
+
+def main(arguments: list[str]) -> None:
+    parser = ArgumentParser("fvtrain plan", description=__doc__)
+    add_recipe(parser)
+    add = parser.add_argument
+    add("--gpus", type=positive, required=True, metavar="N")
+    add("--device", default="H100", help=f"{', '.join(DEVICES)} (default: H100)")
+    add("--memory", type=float, metavar="GIB", help="a GPU's memory (default: the device's)")
+    add("--mfu", type=float, default=0.4, help="executed FLOPs over the peak rate (default: 0.4)")
+    add("--json", action="store_true", help="print the plan as JSON")
+    options = parser.parse_args(arguments)
+    name = options.device.upper()
+    if name not in DEVICES:
+        raise UsageError(f"--device: '{options.device}' is unknown. {suggest(name, DEVICES)}")
+    if not 0 < options.mfu <= 1:
+        raise UsageError(f"--mfu must be above 0 and at most 1, not {options.mfu}")
+    if options.memory is not None and not 0 < options.memory < 1e6:
+        raise UsageError(f"--memory must be a number of GiB above 0, not {options.memory}")
+    device = DEVICES[name]._replace(gib=options.memory or DEVICES[name].gib)
+    recipe = load_recipe(options.recipe, options.set, options.overlay)
+
+    from fvtrain_plugins.performance.plan import Planner
+
+    with redirect_stdout(sys.stderr):
+        plan = Planner(recipe, options.gpus, device).report(options.mfu)
+    title = f"{recipe.name} on {options.gpus} × {name}"
+    print(json.dumps(plan) if options.json else "\n".join([title, *_lines(plan)]))
+
+
+def _as_flags(overrides: list[str]) -> str:
+    return " ".join(f"--set {override}" for override in overrides)
+
+
+def _lines(plan: dict[str, Any]) -> list[str]:
+    lines = [f"with {_as_flags(plan['layout_changes'])}"] if plan["layout_changes"] else []
+    kinds = next(iter(plan["roles_gib"].values()))
+    lines.append(f"{'GiB per GPU':<14}" + "".join(f"{kind:>11}" for kind in kinds))
+    for role, sizes in plan["roles_gib"].items():
+        lines.append(f"{role:<14}" + "".join(f"{size:>11.2f}" for size in sizes.values()))
+    if plan["text_encoder_gib"]:
+        lines.append(f"{'text encoder':<14}{plan['text_encoder_gib']:>11.2f}")
+    lines += [
+        f"peak: {plan['peak_gib']:.1f} GiB of tensors, {plan['needed_gib']:.1f} with overheads, of "
+        f"{plan['device_gib']:g}: it {'fits' if plan['fits'] else 'does not fit'}",
+        f"work: {plan['tflop_per_step_per_sample']:,.5g} TFLOP per step and sample",
+        f"time: {plan['seconds_per_step']:.3g} s per step and {plan['gpu_hours']:,.1f} GPU-hours, "
+        f"at {plan['mfu']:.0%} MFU",
+    ]
+    if plan["remedy"]:
+        lines.append(f"it fits with {_as_flags(plan['remedy'])}")
+    elif not plan["fits"]:
+        lines.append("no setting makes it fit: it needs more GPUs, a smaller video, or LoRA")
+    return lines

@@ -1,0 +1,29 @@
+"""`--nsys`: each rank that the profiler names starts itself again under Nsight Systems."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from fvtrain import Recipe, UsageError, load_plugins
+
+UNDER_NSYS = "FVTRAIN_UNDER_NSYS"
+
+
+def wrap(recipe: Recipe, output: Path) -> None:
+    """Returns in the ranks that are not chosen, or that run under nsys already."""
+    profiler = load_plugins(recipe).get("profiler")
+    if profiler is None:
+        raise UsageError("--nsys needs the profiler: --set 'plugins.profiler.steps=[2, 3]'")
+    rank = int(os.environ.get("RANK", "0"))
+    if os.environ.get(UNDER_NSYS) or rank not in profiler.table["ranks"]:
+        return
+    nsys = shutil.which("nsys")
+    if nsys is None:
+        raise UsageError("--nsys needs Nsight Systems, but nsys is not on the PATH")
+    report = output.expanduser().resolve() / "profile" / f"nsys_rank{rank}"
+    report.parent.mkdir(parents=True, exist_ok=True)
+    window = ["--capture-range=cudaProfilerApi", "--capture-range-end=stop"]
+    command = [nsys, "profile", "--trace=cuda,nvtx", *window, "--force-overwrite=true"]
+    again = [sys.executable, *sys.orig_argv[1:]]
+    os.execve(nsys, [*command, f"--output={report}", *again], os.environ | {UNDER_NSYS: "1"})

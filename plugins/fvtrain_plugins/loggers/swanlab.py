@@ -1,0 +1,56 @@
+"""The `swanlab` plugin."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from fvtrain_plugins.loggers.tracker import Tracker, TrackerOptions
+
+
+class SwanLabBackend:
+    def __init__(
+        self, folder: Path, run_id: str, step: int, config: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        import swanlab
+
+        self.library = swanlab
+        # This process's command line and output are not the run's.
+        probe = {"runtime": False, "git": False, "monitor": options["mode"] == "online"}
+        settings = swanlab.Settings(terminal={"proxy_type": "none"}, probe=probe)
+        given = {name: value for name, value in options.items() if value}
+        self.run = swanlab.init(
+            log_dir=str(folder),
+            id=run_id,
+            resume="allow",
+            config=config,
+            settings=settings,
+            **given,
+        )
+
+    def scalars(self, step: int, values: dict[str, float]) -> None:
+        self.run.log(values, step=step)
+
+    def video(self, step: int, name: str, path: str, caption: str) -> None:
+        self.run.log({name: self.library.Video(path, caption=caption)}, step=step)
+
+    def finish(self, error: str | None) -> None:
+        self.run.finish(state="crashed" if error else "success", error=error)
+
+
+class SwanLab(Tracker):
+    """Logs to SwanLab. Online, it takes its key from `SWANLAB_API_KEY` or `swanlab login`."""
+
+    library, backend = "swanlab", SwanLabBackend
+
+    class Options(TrackerOptions):
+        mode: Literal["offline", "online", "local", "disabled"] = "offline"
+        """Only `online` connects. `local` needs the swanboard package."""
+        project: str = "fvtrain"
+        """The project."""
+        workspace: str | None = None
+        """Unset: your own."""
+        name: str | None = None
+        """Unset: the run folder's name."""
+        description: str | None = None
+        """Shown with the run."""
+        tags: list[str] = []
+        """Shown with the run."""

@@ -1,0 +1,136 @@
+"""Feeds a tracker's library in a process of its own, where it can fail or hang and do no harm.
+
+A back end is a class built as `Backend(folder, run_id, step, config, options)`, with the methods
+`scalars(step, values)`, `video(step, name, path, caption)` and `finish(error)`.
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import threading
+import uuid
+from importlib.util import find_spec
+from pathlib import Path
+from queue import Full, Queue
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PositiveFloat
+
+from fvtrain import Options, UsageError, hookimpl
+
+if TYPE_CHECKING:
+    from fvtrain import Run
+
+BACKLOG = 10_000  # messages
+
+
+class TrackerOptions(Options):
+    timeout: PositiveFloat = 120
+    """Seconds to wait for the tracker when the run ends."""
+
+
+class Tracker:
+    """The hooks of a logger plugin. A subclass names its `library` and its `backend` class."""
+
+    kind = "observer"
+    library: str
+    backend: type
+
+    def __init__(self, options: TrackerOptions) -> None:
+        self.options = options
+        self.messages: Queue[str | None] = Queue(BACKLOG)
+        self.worker: subprocess.Popen[str] | None = None
+        self.overflowed = False
+
+    @hookimpl
+    def check(self) -> None:
+        if find_spec(self.library) is None:
+            raise UsageError(f"the logger '{self.library}' needs: pip install {self.library}")
+
+    @hookimpl
+    def on_start(self, run: "Run") -> None:
+        if not run.is_main:
+            return
+        self.run, folder = run, run.directory / self.library
+        folder.mkdir(exist_ok=True)
+        stored = folder / "run_id"
+        if not (run.step and stored.is_file() and stored.read_text()):
+            stored.write_text(uuid.uuid4().hex[:21])
+        backend = f"{self.backend.__module__}:{self.backend.__qualname__}"
+        self.worker = subprocess.Popen(
+            [sys.executable, "-P", "-m", "fvtrain_plugins.loggers.worker", backend],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # a Ctrl-C is for the run, which then ends this in order
+        )
+        options = self.options.model_dump(mode="json", exclude={"timeout"})
+        if "name" in options:
+            options["name"] = options["name"] or run.directory.name
+        self._send(
+            "open", str(folder), stored.read_text(), run.step, run.resolved_recipe(), options
+        )
+        threading.Thread(target=self._feed, args=(self.worker.stdin,), daemon=True).start()
+        self.relay = threading.Thread(target=self._relay, args=(self.worker.stdout,), daemon=True)
+        self.relay.start()
+
+    @hookimpl
+    def log_metrics(self, run: "Run", metrics: dict[str, Any]) -> None:
+        numbers = {n: v for n, v in metrics.items() if isinstance(v, int | float)}
+        self._send("scalars", run.step, {n: v for n, v in numbers.items() if math.isfinite(v)})
+
+    @hookimpl
+    def log_video(self, run: "Run", name: str, path: Path, caption: str) -> None:
+        self._send("video", run.step, name, str(path), caption)
+
+    @hookimpl
+    def teardown(self, error: BaseException | None) -> None:
+        if self.worker is None:
+            return
+        self._send("finish", error and _redacted(repr(error)))
+        self._put(None)
+        try:
+            self.worker.wait(self.options.timeout)
+        except subprocess.TimeoutExpired:
+            self.worker.kill()
+            self.worker.wait()
+            self.run.note(f"{self.library}: no answer in {self.options.timeout:g} s; left behind")
+        self.relay.join(2)
+
+    def _send(self, *message: Any) -> None:
+        if self.worker and self.worker.poll() is None:
+            self._put(json.dumps(message) + "\n")
+
+    def _put(self, line: str | None) -> None:
+        try:
+            self.messages.put_nowait(line)
+        except Full:
+            if not self.overflowed:
+                self.run.note(f"{self.library} does not keep up, and will miss some steps")
+            self.overflowed = True
+
+    def _feed(self, pipe: Any) -> None:
+        try:
+            with pipe:
+                while line := self.messages.get():
+                    pipe.write(line)
+                    pipe.flush()
+        except OSError:
+            self.run.note(f"{self.library}: its process has ended; training goes on without it")
+
+    def _relay(self, pipe: Any) -> None:
+        with pipe:
+            for line in filter(str.strip, pipe):
+                prefix = "" if line.startswith(self.library) else f"{self.library}: "
+                self.run.note(prefix + _redacted(line.rstrip()))
+
+
+def _redacted(text: str) -> str:
+    for name, value in os.environ.items():
+        if name.endswith(("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")) and len(value) > 7:
+            text = text.replace(value, f"${name}")
+    return text

@@ -1,0 +1,58 @@
+"""The `wandb` plugin."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from fvtrain_plugins.loggers.tracker import Tracker, TrackerOptions
+
+
+class WandBBackend:
+    def __init__(
+        self, folder: Path, run_id: str, step: int, config: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        online = options["mode"] == "online"
+        if not online:
+            os.environ["WANDB_ERROR_REPORTING"] = "false"  # which would connect in any mode
+        import wandb
+
+        self.library = wandb
+        # This process's command line and output are not the run's.
+        settings = wandb.Settings(console="off", x_disable_meta=True, quiet=True)
+        self.run = wandb.init(
+            dir=folder,
+            id=run_id,
+            resume="allow" if online else None,
+            config=config,
+            settings=settings,
+            **options,
+        )
+
+    def scalars(self, step: int, values: dict[str, float]) -> None:
+        self.run.log(values, step=step)
+
+    def video(self, step: int, name: str, path: str, caption: str) -> None:
+        self.run.log({name: self.library.Video(path, caption=caption, format="mp4")}, step=step)
+
+    def finish(self, error: str | None) -> None:
+        self.run.finish(exit_code=1 if error else 0)
+
+
+class WandB(Tracker):
+    """Logs to Weights & Biases. Online, it takes its key from `WANDB_API_KEY` or `wandb login`."""
+
+    library, backend = "wandb", WandBBackend
+
+    class Options(TrackerOptions):
+        mode: Literal["offline", "online"] = "offline"
+        """Only `online` connects."""
+        project: str = "fvtrain"
+        """The project."""
+        entity: str | None = None
+        """The user or team. Unset: your default."""
+        name: str | None = None
+        """Unset: the run folder's name."""
+        notes: str | None = None
+        """Shown with the run."""
+        tags: list[str] = []
+        """Shown with the run."""

@@ -1,0 +1,90 @@
+"""Counts FLOPs and live tensor memory by watching operators. It works on fake tensors."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from fvtrain import local
+
+_aten = torch.ops.aten
+# PyTorch counts its CPU attention as nothing, and a backward as 2.5 forwards where we take 2.
+_ATTENTION = {
+    _aten._scaled_dot_product_flash_attention_for_cpu: (0, 1),
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 2),
+}
+
+
+def operator_flops(operator: Any, arguments: Any, named: Any, result: Any) -> int:
+    if operator in _ATTENTION:
+        first, passes = _ATTENTION[operator]
+        query, key = arguments[first : first + 2]
+        return int(4 * passes * query.numel() * key.shape[2])
+    formula = flop_registry.get(operator)
+    return int(formula(*arguments, **named, out_val=result)) if formula else 0
+
+
+class Meter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = self.live = self.peak = 0
+        self._sizes: dict[int, int] = {}
+        self._on_host: set[int] = set()
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if any(hasattr(kind, "to_local") for kind in types):
+            return NotImplemented  # a sharded tensor comes back as operators on its parts
+        result = function(*args, **kwargs or {})
+        self.flops += operator_flops(function.overloadpacket, args, kwargs or {}, result)
+        for tensor in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(tensor, Tensor) and not tensor.is_meta:
+                self.note(tensor.untyped_storage())
+        return result
+
+    def note(self, storage: torch.UntypedStorage) -> None:
+        key = id(storage)
+        if key not in self._sizes:
+            self._sizes[key] = 0
+            weakref.finalize(storage, self._forget, key)
+        size = 0 if key in self._on_host else storage.nbytes()
+        self.live += size - self._sizes[key]
+        self._sizes[key], self.peak = size, max(self.peak, self.live)
+
+    def leave_out(self, tensors: Iterable[Tensor]) -> None:
+        """These would lie in host memory."""
+        for tensor in tensors:
+            storage = local(tensor).untyped_storage()
+            self._on_host.add(id(storage))
+            self.note(storage)
+
+    def take_peak(self) -> int:
+        peak, self.peak = self.peak, self.live
+        return peak
+
+    def __enter__(self) -> "Meter":
+        # FSDP gathers and frees weights by resizing their storage, which is no operator.
+        resize = torch.UntypedStorage.resize_
+
+        def noting(storage: torch.UntypedStorage, size: int) -> Any:
+            resized = resize(storage, size)
+            self.note(storage)
+            return resized
+
+        self._resize = resize
+        torch.UntypedStorage.resize_ = noting  # type: ignore[method-assign, assignment]
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
+        super().__exit__(*error)
+
+    def _forget(self, key: int) -> None:
+        self.live -= self._sizes.pop(key)
+        self._on_host.discard(key)

@@ -1,0 +1,91 @@
+"""The `perf` plugin: throughput and useful FLOPs, by role. It reads shapes, never values."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat
+
+from fvtrain import Options, Role, Run, hookimpl
+from fvtrain_plugins.performance.devices import peak_tflops
+
+
+class Perf:
+    """Logs `perf/…`. A call with gradient counts three times, and recomputation not at all."""
+
+    kind = "observer"
+    provides = ("monitor",)
+
+    class Options(Options):
+        peak_tflops: PositiveFloat | None = None
+        """A GPU's dense bf16 peak. Unset: by the device's name; an unknown one gets no MFU."""
+
+    def __init__(self, options: Options) -> None:
+        self.peak = options.peak_tflops
+        self.totals: dict[str, Counter[str]] | None = None  # by role, while a step runs
+        self.warned = False
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        if self.peak is None and run.device.type == "cuda":
+            self.peak = peak_tflops(torch.cuda.get_device_name(run.device))
+
+    @hookimpl(tryfirst=True)
+    def before_step(self, run: Run) -> None:
+        self.run, self.totals = run, defaultdict(Counter)
+
+    def count(self, role: Role, inputs: tuple[Any, ...], extras: dict[str, Any]) -> None:
+        if self.totals is None:
+            return
+        total, learns = self.totals[role.name], torch.is_grad_enabled() and role.trainable
+        total.update(forward_calls=1, backward_forwards=int(learns))
+        with self._harmless():
+            module: Any = role.module
+            work = module.work(*inputs, **extras)
+            work.flops *= 3 if learns else 1
+            total.update(vars(work))
+
+    @hookimpl(tryfirst=True)
+    def after_step(self, run: Run) -> None:
+        totals, self.totals = self.totals or {}, None
+        with self._harmless():
+            found = self._metrics(run, {name: totals.get(name, Counter()) for name in run.roles})
+            run.metrics |= {f"perf/{name}": value for name, value in found.items()}
+
+    def _metrics(self, run: Run, totals: dict[str, Counter[str]]) -> dict[str, float]:
+        seconds, whole = run.metrics["step_time_s"], sum(totals.values(), Counter())
+        per_second = run.ranks.data_ranks / seconds
+        to_tflops = per_second / run.ranks.world / 1e12
+        metrics = {
+            "steps_per_sec": 1 / seconds,
+            "samples_per_sec": run.settings.run.global_batch / seconds,
+            "model_forward_calls": whole["forward_calls"],
+            "causal_chunks": whole["chunks"],
+            "query_latent_frames_per_sec": whole["frames"] * per_second,
+            "query_tokens_per_sec": whole["tokens"] * per_second,
+        }
+        if whole["flops"]:
+            metrics["attention_density"] = whole["pairs"] / max(1, whole["dense_pairs"])
+            metrics["estimated_tflops_per_gpu"] = whole["flops"] * to_tflops
+        if whole["flops"] and self.peak:
+            metrics["peak_tflops_per_gpu"] = self.peak
+            metrics["estimated_mfu"] = whole["flops"] * to_tflops / self.peak
+        for name, total in totals.items():
+            metrics |= {
+                f"role/{name}/forward_calls": total["forward_calls"],
+                f"role/{name}/backward_forwards": total["backward_forwards"],
+                f"role/{name}/causal_chunks": total["chunks"],
+                f"role/{name}/estimated_tflops_per_gpu": total["flops"] * to_tflops,
+            }
+        return metrics
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # no figure is worth a run
+            if not self.warned:
+                self.run.note(f"perf: its figures are incomplete, and training goes on: {error!r}")
+            self.warned = True

@@ -1,0 +1,142 @@
+"""The `profiler` plugin: the run's regions, for NVTX, `torch.profiler` and a table."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+import torch
+from pydantic import Field, NonNegativeInt, model_validator
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from fvtrain import Options, Run, hookimpl
+from fvtrain_plugins.launch.nsys import UNDER_NSYS
+from fvtrain_plugins.performance.regions import RegionTimes, region_table
+
+FOLDER = "profile"
+
+
+class Profiler:
+    """Records a window of steps into the run's `profile/` folder."""
+
+    kind = "observer"
+
+    class Options(Options):
+        steps: tuple[NonNegativeInt, NonNegativeInt] = (2, 3)
+        """The window's first and last step. Step 0 is the loading of the models."""
+        ranks: list[NonNegativeInt] = Field([0], min_length=1)
+        """The ranks that record."""
+        regions: list[str] = Field(["*"], min_length=1)
+        """Glob patterns of the regions to mark and time, with all that they contain."""
+        trace: bool = True
+        """Record operators with `torch.profiler`, as a Chrome trace. It slows the window down."""
+        shapes: bool = False
+        """Put the operators' input shapes in the trace."""
+        stacks: bool = False
+        """Put Python stacks in the trace."""
+        flops: bool = False
+        """Estimate the operators' FLOPs."""
+
+        @model_validator(mode="after")
+        def _consistent(self) -> Self:
+            if self.steps[0] > self.steps[1]:
+                raise ValueError("steps must be [first, last]")
+            if not self.trace and (self.shapes or self.stacks or self.flops):
+                raise ValueError("shapes, stacks and flops need trace = true")
+            return self
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.times: RegionTimes | None = None  # while the window is open
+        self.recording: Any = None
+        self.under_nsys = bool(os.environ.get(UNDER_NSYS))
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        if max(self.options.ranks) >= run.ranks.world:
+            problem = f"must stay below the world size, {run.ranks.world}"
+            raise run.recipe.error(("plugins", "profiler", "ranks"), problem)
+        if self.options.steps[0] > run.settings.run.steps:
+            run.note(f"profiler: the run ends before step {self.options.steps[0]}, its first")
+
+    @hookimpl(wrapper=True)
+    def setup(self, run: Run) -> Any:
+        self._follow(run)
+        return (yield)
+
+    @hookimpl(wrapper=True)
+    def before_step(self, run: Run) -> Any:
+        """As a wrapper it is no region itself, and comes before every other plugin."""
+        self._follow(run)
+        return (yield)
+
+    @hookimpl(wrapper=True)
+    def on_finish(self, run: Run) -> Any:
+        self._close(run)
+        return (yield)
+
+    @hookimpl(wrapper=True)
+    def teardown(self, run: Run) -> Any:
+        self._close(run)
+        return (yield)
+
+    @hookimpl
+    def around_region(self, run: Run, name: str) -> AbstractContextManager[None] | None:
+        if self.times is None or not any(
+            fnmatchcase(region, glob) for region in run.regions for glob in self.options.regions
+        ):
+            return None
+        return self._marked(run, name, self.times)
+
+    @contextmanager
+    def _marked(self, run: Run, name: str, times: RegionTimes) -> Iterator[None]:
+        with ExitStack() as stack:
+            if run.device.type == "cuda":
+                stack.enter_context(torch.cuda.nvtx.range("{}", name))
+            if self.recording:
+                stack.enter_context(record_function(name))
+            stack.enter_context(times.timing(tuple(run.regions)))
+            yield
+
+    def _follow(self, run: Run) -> None:
+        options, gpu = self.options, run.device.type == "cuda"
+        if not options.steps[0] <= run.step <= options.steps[1]:
+            self._close(run)
+        elif self.times is None and run.ranks.rank in options.ranks:
+            self.times = RegionTimes(run.device)
+            if self.under_nsys and gpu:
+                torch.cuda.profiler.start()
+            # CUDA serves one profiler at a time.
+            if options.trace and not self.under_nsys:
+                self.recording = profile(
+                    activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * gpu],
+                    record_shapes=options.shapes,
+                    with_stack=options.stacks,
+                    with_flops=options.flops,
+                )
+                self.recording.start()
+
+    def _close(self, run: Run) -> None:
+        if self.times is None:
+            return
+        rows, recording = self.times.rows(), self.recording
+        self.times = self.recording = None
+        if self.under_nsys and run.device.type == "cuda":
+            torch.cuda.profiler.stop()
+        folder, rank = run.directory / FOLDER, f"rank{run.ranks.rank}"
+        folder.mkdir(exist_ok=True)
+        if recording:
+            recording.stop()
+            recording.export_chrome_trace(str(folder / f"trace_{rank}.json"))
+            if self.options.shapes or self.options.flops:
+                operators = recording.key_averages(group_by_input_shape=self.options.shapes)
+                by = (
+                    "self_device_time_total" if run.device.type == "cuda" else "self_cpu_time_total"
+                )
+                (folder / f"operators_{rank}.txt").write_text(operators.table(by, row_limit=60))
+        table = region_table(rows) if rows else f"no region matches {self.options.regions}"
+        (folder / f"regions_{rank}.json").write_text(json.dumps(rows))
+        (folder / f"regions_{rank}.txt").write_text(table + "\n", encoding="utf-8")
+        run.note(f"{table}\nthe profile is in {folder}")

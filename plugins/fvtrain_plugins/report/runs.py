@@ -1,0 +1,60 @@
+"""Reads what a report shows out of run folders, which may still be training."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fvtrain import UsageError
+from fvtrain.recipe import walk
+
+
+@dataclass
+class RunRecord:
+    name: str
+    recipe: dict[str, Any]  # by dotted key
+    curves: dict[str, list[tuple[int, float]]]
+    videos: dict[tuple[str, str], dict[int, Path]]  # by name and caption, then by step
+    regions: dict[str, list[dict[str, Any]]]  # by rank
+    sheet: Path | None
+
+
+def read_runs(folders: list[Path]) -> list[RunRecord]:
+    folders = list(dict.fromkeys(folders))
+    root = os.path.commonpath([folder.parent for folder in folders])
+    records = []
+    for folder in folders:
+        if not (folder / "train_config.json").is_file():
+            raise UsageError(f"{folder} is no run folder: it has no train_config.json")
+        try:
+            records.append(_read(folder, str(folder.relative_to(root))))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"a record in {folder} is damaged: {error!r}") from None
+    return records
+
+
+def _read(folder: Path, name: str) -> RunRecord:
+    recipe = json.loads((folder / "train_config.json").read_bytes())["recipe"]
+    keys = {".".join(key): "selected" if v == {} else v for key, v in walk(recipe)}
+    curves: dict[str, list[tuple[int, float]]] = {}
+    log = folder / "train_log.jsonl"
+    # What follows the last line end is still being written.
+    for line in log.read_bytes().split(b"\n")[:-1] if log.is_file() else ():
+        entry = json.loads(line)
+        for metric, value in entry.items():
+            if isinstance(value, int | float) and metric != "student_step":
+                curves.setdefault(metric, []).append((entry["student_step"], value))
+    videos: dict[tuple[str, str], dict[int, Path]] = {}
+    for index in sorted(folder.glob("samples/step_*/videos.json")):
+        step, files = int(index.parent.name.removeprefix("step_")), {*index.parent.glob("*.mp4")}
+        for entry in json.loads(index.read_bytes()):
+            if (path := index.parent / f"{entry['name']}.mp4") in files:
+                videos.setdefault((entry["name"], entry["caption"]), {})[step] = path
+    regions = {
+        path.stem.removeprefix("regions_"): json.loads(path.read_bytes())
+        for path in sorted(folder.glob("profile/regions_*.json"))
+    }
+    sheet = folder / "samples" / "contact_sheet.png"
+    leaves = {key: value for key, value in keys.items() if not isinstance(value, dict)}
+    return RunRecord(name, leaves, curves, videos, regions, sheet if sheet.is_file() else None)

@@ -1,0 +1,140 @@
+"""The `validation` plugin: the same prompts and seeds, sampled as training goes on."""
+
+import json
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import product
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor
+
+from fvtrain import Location, Options, Run, UsageError, hookimpl
+from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, read_prompts
+from fvtrain_plugins.models.family import family_of
+from fvtrain_plugins.sampling.generate import Request
+from fvtrain_plugins.sampling.media import write_video
+from fvtrain_plugins.sampling.plugin import sampler_of, spaced_timesteps
+from fvtrain_plugins.sampling.sampler import Sampler
+
+INDEX = "videos.json"
+Prompt = Annotated[str, Field(min_length=1, max_length=MAX_PROMPT_CHARACTERS)]
+
+
+class Validation:
+    """Writes videos into `samples/step_N/` and sends them to the loggers."""
+
+    kind = "observer"
+    provides = ("validation",)
+    needs = ("sampler",)
+
+    class Options(Options):
+        prompts: list[Prompt] = []
+        """The prompts. Or give `path`."""
+        path: Location | None = None
+        """A file of prompts, in any form that `plugins.prompts` reads."""
+        limit: PositiveInt | None = None
+        """Take only the first so many prompts."""
+        seeds: list[NonNegativeInt] = Field([0, 1], min_length=1)
+        """Each prompt is sampled once for each."""
+        every: PositiveInt = 50
+        """Steps between validations. The last step has one too."""
+        at_start: bool = True
+        """Validate before the first step."""
+        schedules: list[str] = []
+        """F/P schedules over the training timesteps. With no `steps` either: as trained."""
+        steps: list[Annotated[int, Field(gt=0, le=1000)]] = []
+        """Step counts. Training's own count takes its timesteps; others are spaced evenly."""
+        weights: Literal["ema", "raw"] = "ema"
+        """`ema` takes raw weights where no average has started."""
+        batch: PositiveInt = 1
+        """Videos that a rank makes at once."""
+
+        @model_validator(mode="after")
+        def _consistent(self) -> Self:
+            if not self.prompts and self.path is None:
+                raise ValueError("give prompts or path")
+            if len(set(self.seeds)) < len(self.seeds):
+                raise ValueError("seeds must differ")
+            return self
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        options, sampler = self.options, sampler_of(run).sampler
+        listed = read_prompts(options.path.path) if options.path else []
+        self.prompts = [*options.prompts, *listed][: options.limit]
+        self.jobs = list(product(range(len(self.prompts)), options.seeds))
+        self.variants: dict[str, tuple[Sampler, str]] = {}
+        for schedule in options.schedules or [sampler.default_schedule] * (not options.steps):
+            try:
+                sampler.check_schedule(schedule)
+            except UsageError as error:
+                raise run.recipe.error(("plugins", "validation", "schedules"), str(error)) from None
+            name = schedule if len(schedule) <= 8 or "P" in schedule else f"{len(schedule)}_steps"
+            self.variants[name] = sampler, schedule
+        for count in options.steps:
+            spaced = replace(
+                sampler, timesteps=spaced_timesteps(count, sampler_of(run).options.shift)
+            )
+            own = sampler if count == len(sampler.timesteps) else spaced
+            self.variants[f"{count}_steps"] = own, "F" * count
+
+    @hookimpl(trylast=True)
+    def setup(self, run: Run) -> None:
+        """Encode now, because the data plugin may drop the text encoder."""
+        self.text = family_of(run).codec.encode_text(self.prompts).cpu()
+        if sampler_of(run).options.guidance != 1:
+            _ = sampler_of(run).negative
+
+    @hookimpl(trylast=True)
+    def on_start(self, run: Run) -> None:
+        if self.options.at_start and run.step == 0:
+            run.metrics = {"student_step": 0}
+            self._validate(run)
+            run.call("log_metrics", metrics=run.metrics)
+
+    @hookimpl(trylast=True)
+    def after_step(self, run: Run) -> None:
+        if run.step % self.options.every == 0 or run.step == run.settings.run.steps:
+            self._validate(run)
+            run.log_requested = True
+
+    def own_videos(self, run: Run, sampler: Sampler, schedule: str) -> Iterator[tuple[int, Tensor]]:
+        """This rank's share, by job number. Sharding needs all ranks to take as many turns."""
+        ranks, size = run.ranks, self.options.batch
+        leads = ranks.rank % ranks.sequence == 0
+        for turn in range(0, len(self.jobs), size * ranks.data_ranks):
+            first = turn + ranks.data_rank * size
+            numbers = range(first, min(first + size, len(self.jobs)))
+            prompts, seeds = zip(*([self.jobs[n] for n in numbers] or self.jobs[:1]), strict=True)
+            request = Request(run, self.text[list(prompts)], list(zip(seeds, prompts, strict=True)))
+            latents = request.latents(sampler, schedule)
+            if numbers and leads:
+                yield from zip(numbers, family_of(run).codec.decode(latents).cpu(), strict=True)
+
+    def _validate(self, run: Run) -> None:
+        folder = run.directory / "samples" / f"step_{run.step:05d}"
+        folder.mkdir(parents=True, exist_ok=True)
+        ema = run.services.get("ema") if self.options.weights == "ema" else None
+        watch, own = run.services.get("watch"), []
+        with run.region("validation"), ema.applied(run) if ema else nullcontext():
+            for variant, (sampler, schedule) in self.variants.items():
+                for number, video in self.own_videos(run, sampler, schedule):
+                    prompt, seed = self.jobs[number]
+                    name, caption = f"{variant}_prompt{prompt}_seed{seed}", self.prompts[prompt]
+                    write_video(folder / f"{name}.mp4", video, family_of(run).codec.fps, caption)
+                    entry = {"name": name, "variant": variant, "job": number, "caption": caption}
+                    own.append((entry, watch.summarise(video) if watch else None))
+        made: list[tuple[dict[str, Any], Any]] = [x for part in run.ranks.gather(own) for x in part]
+        made.sort(key=lambda each: (list(self.variants).index(each[0]["variant"]), each[0]["job"]))
+        if run.is_main:
+            (folder / INDEX).write_text(json.dumps([entry for entry, _ in made], indent=1))
+        for entry, _ in made:
+            path, name = folder / f"{entry['name']}.mp4", f"validation/{entry['name']}"
+            run.call("log_video", name=name, path=path, caption=entry["caption"])
+        if watch:
+            watch.review(run, {v: [s for e, s in made if e["variant"] == v] for v in self.variants})

@@ -1,0 +1,69 @@
+"""The body of `fvtrain.testing`: run a plugin on nano, and check that it resumes exactly."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from fvtrain import Run, load_recipe, train
+
+TIMINGS = ("step_time_s", "peak_memory_gib", "perf/")
+SMALL = ("run.global_batch=4", "run.log_every=1", "run.device=cpu")
+OBSERVERS = ("before_after", "validation", "collapse_watch")
+
+
+def train_on_nano(
+    plugin: type | str | None,
+    output: str | Path,
+    options: Mapping[str, Any] | None = None,
+    *,
+    recipe: str = "self_forcing_dmd",
+    steps: int = 2,
+    overrides: Sequence[str] = (),
+    stop_after: int | None = None,
+    resume: bool = False,
+) -> Run:
+    """A few small steps of `recipe` with `plugin`: a class, an installed name, or None for none."""
+    quiet = [f"plugins.{name}.enabled=false" for name in OBSERVERS if name != plugin]
+    loaded = load_recipe(recipe, [f"run.steps={steps}", *SMALL, *quiet, *overrides])
+    if plugin is not None:
+        name = plugin if isinstance(plugin, str) else plugin.__name__
+        loaded.merge({"plugins": {name: dict(options or {})}}, "options", Path.cwd())
+        if not isinstance(plugin, str):
+            loaded.classes[name] = plugin
+    return train(loaded, output, stop_after=stop_after, resume=resume)
+
+
+def check_resume(
+    plugin: type | str,
+    output: str | Path,
+    options: Mapping[str, Any] | None = None,
+    *,
+    steps: int = 3,
+    **settings: Any,
+) -> Run:
+    """Assert that a run stopped after every step ends with an unbroken one's weights and log."""
+    whole, parts = Path(output, "whole"), Path(output, "parts")
+    run = train_on_nano(plugin, whole, options, steps=steps, **settings)
+    for stop in range(1, steps + 1):
+        train_on_nano(
+            plugin, parts, options, steps=steps, stop_after=stop, resume=stop > 1, **settings
+        )
+    advice = "differs after a resume; keep the plugin's state with state_dict and load_state_dict"
+    for one, other in zip(_log(whole), _log(parts), strict=True):
+        for name in sorted(one.keys() | other.keys()):
+            if one.get(name) != other.get(name) and not name.startswith(TIMINGS):
+                raise AssertionError(f"'{name}' at step {one['student_step']} {advice}")
+    for path in (whole / "latest").glob("*.safetensors"):
+        resumed = load_file(parts / "latest" / path.name)
+        for name, tensor in load_file(path).items():
+            if not torch.equal(tensor, resumed[name]):
+                raise AssertionError(f"{name} of {path.stem} {advice}")
+    return run
+
+
+def _log(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "train_log.jsonl").read_text().splitlines()]

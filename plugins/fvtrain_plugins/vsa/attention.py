@@ -1,0 +1,72 @@
+"""The whole operation: a coarse branch over tiles chooses where a fine one over tokens looks."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fvtrain_plugins.vsa.op import block_sparse_attention
+from fvtrain_plugins.vsa.tiles import Tiling
+
+
+def kept_tiles(sparsity: float, tiles: int) -> int:
+    """As FastVideo rounds it, so that its checkpoints see the pattern they were trained with."""
+    return max(1, min(tiles, math.ceil((1 - sparsity) * tiles)))
+
+
+class SparseAttention:
+    """One forward's pattern. It is fixed, so recomputation never sees a later sparsity."""
+
+    def __init__(self, tiling: Tiling, sparsity: float, backend: str) -> None:
+        self.tiling, self.backend = tiling, backend
+        self.kept = kept_tiles(sparsity, tiling.count)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, gate: Tensor) -> Tensor:
+        """All are [B, heads, tokens, D]."""
+        tiling = self.tiling
+        query, key, value, gate = (x.transpose(1, 2) for x in (query, key, value, gate))
+        mean_query, mean_key, mean_value = (
+            _TileSums.apply(x, tiling).transpose(1, 2) / tiling.sizes[:, None]
+            for x in (query, key, value)
+        )
+        scores = mean_query @ mean_key.mT / math.sqrt(query.shape[-1])
+        coarse = (scores.softmax(-1) @ mean_value).transpose(1, 2)
+        # Unlike topk, a stable sort gives ties to the lower tile on every device.
+        ranked = scores.detach().argsort(dim=-1, descending=True, stable=True)
+        chosen = ranked[..., : self.kept].int()
+        # First, so that the gate's gradient comes after the fine branch's buffers are freed.
+        gated: Tensor = _Gated.apply(gate, coarse, tiling)
+        fine, _ = block_sparse_attention(
+            query, key, value, chosen, tiling.tokens, tiling.sizes, self.backend
+        )
+        output: Tensor = gated + fine
+        return output.transpose(1, 2)
+
+
+# Autograd's own versions of these two would keep, or scatter into, a further full-size tensor.
+
+
+class _TileSums(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tiling: Tiling) -> Tensor:
+        ctx.tiling, ctx.dtype = tiling, x.dtype
+        return tiling.sums(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.tiling.spread(gradient.to(ctx.dtype)), None
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, coarse: Tensor, tiling: Tiling) -> Tensor:
+        ctx.tiling = tiling
+        ctx.save_for_backward(gate, coarse)
+        return tiling.spread(coarse.type_as(gate)).mul_(gate)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        gate, coarse = ctx.saved_tensors
+        of_coarse = ctx.tiling.sums(gradient * gate)
+        return ctx.tiling.spread(coarse.type_as(gate)).mul_(gradient), of_coarse, None

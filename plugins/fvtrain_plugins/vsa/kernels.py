@@ -1,0 +1,171 @@
+"""Triton kernels of block-sparse attention, after FlashAttention-2 (Dao, arXiv 2307.08691).
+
+A program owns one tile of one head. It reads and writes that tile's rows in raster order, through
+`Tokens`, and loops over other tiles in tiled copies. There are no atomics, so results repeat.
+Logits are scaled in fp32 after the product: scaling a bf16 input would spoil large ones.
+"""
+
+import triton
+import triton.language as tl
+
+TILE = tl.constexpr(64)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _narrow(x: tl.tensor, dtype: tl.constexpr, WIDEN: tl.constexpr) -> tl.tensor:
+    if WIDEN and x.dtype == tl.float32 and dtype == tl.bfloat16:  # the interpreter only truncates
+        x = (x.to(tl.uint32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
+    a = _narrow(a, b.dtype, WIDEN)
+    if WIDEN:  # Triton's interpreter has no bf16 arithmetic
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
+
+
+@triton.jit
+def _offsets(rows: tl.tensor, length: int, heads: int, D: tl.constexpr) -> tl.tensor:
+    """Where `rows` of this program's sample and head lie in [B, length, heads, D]."""
+    sample, head = tl.program_id(1) // heads, tl.program_id(1) % heads
+    first = (sample.to(tl.int64) * length * heads + head) * D
+    return first + (rows[:, None] * (heads * D) + tl.arange(0, D)[None, :])
+
+
+@triton.jit
+def forward(
+    Query: tl.tensor,
+    TiledKey: tl.tensor,
+    TiledValue: tl.tensor,
+    Chosen: tl.tensor,
+    Tokens: tl.tensor,
+    Sizes: tl.tensor,
+    Output: tl.tensor,
+    LogSums: tl.tensor,
+    scale: float,
+    length: int,
+    heads: int,
+    kept: int,
+    D: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
+    tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
+    row = tl.program_id(1).to(tl.int64) * tiles + tile
+    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    tiled = _offsets(slots, tiles * TILE, heads, D)
+    query = tl.load(Query + own)
+    largest = tl.full([TILE], float("-inf"), tl.float32)
+    total, output = tl.zeros([TILE], tl.float32), tl.zeros([TILE, D], tl.float32)
+    for index in range(kept):
+        other = tl.load(Chosen + row * kept + index)
+        at = other * (TILE * D) * heads
+        logits = _dot(query, tl.trans(tl.load(TiledKey + tiled + at)), None, WIDEN)
+        real = slots[None, :] < tl.load(Sizes + other)
+        logits = tl.where(real, logits * (scale * LOG2_E), float("-inf"))
+        new_largest = tl.maximum(largest, tl.max(logits, 1))
+        weights, shrink = tl.exp2(logits - new_largest[:, None]), tl.exp2(largest - new_largest)
+        total, largest = total * shrink + tl.sum(weights, 1), new_largest
+        output = _dot(weights, tl.load(TiledValue + tiled + at), output * shrink[:, None], WIDEN)
+    is_token = slots < tl.load(Sizes + tile)
+    tl.store(Output + own, _narrow(output / total[:, None], query.dtype, WIDEN), is_token[:, None])
+    # Infinity gives a padding row weights of zero in the backward.
+    log_sums = tl.where(is_token, largest + tl.log2(total), float("inf"))
+    tl.store(LogSums + row * TILE + slots, log_sums)
+
+
+@triton.jit
+def query_gradient(
+    Query: tl.tensor,
+    TiledKey: tl.tensor,
+    TiledValue: tl.tensor,
+    Chosen: tl.tensor,
+    Tokens: tl.tensor,
+    Sizes: tl.tensor,
+    Output: tl.tensor,
+    LogSums: tl.tensor,
+    Gradient: tl.tensor,
+    Deltas: tl.tensor,
+    OfQuery: tl.tensor,
+    scale: float,
+    length: int,
+    heads: int,
+    kept: int,
+    D: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
+    """It also leaves each row's sum of output × gradient in `Deltas`, for the next kernel."""
+    tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
+    row = tl.program_id(1).to(tl.int64) * tiles + tile
+    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    tiled = _offsets(slots, tiles * TILE, heads, D)
+    query, gradient = tl.load(Query + own), tl.load(Gradient + own)
+    deltas = tl.sum(tl.load(Output + own).to(tl.float32) * gradient.to(tl.float32), 1)
+    tl.store(Deltas + row * TILE + slots, deltas)
+    log_sums = tl.load(LogSums + row * TILE + slots)
+    of_query = tl.zeros([TILE, D], tl.float32)
+    for index in range(kept):
+        other = tl.load(Chosen + row * kept + index)
+        at = other * (TILE * D) * heads
+        key = tl.load(TiledKey + tiled + at)
+        logits = _dot(query, tl.trans(key), None, WIDEN) * (scale * LOG2_E)
+        real = slots[None, :] < tl.load(Sizes + other)
+        weights = tl.exp2(tl.where(real, logits - log_sums[:, None], float("-inf")))
+        of_weights = _dot(gradient, tl.trans(tl.load(TiledValue + tiled + at)), None, WIDEN)
+        of_query = _dot(weights * (of_weights - deltas[:, None]), key, of_query, WIDEN)
+    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    tl.store(OfQuery + own, of_query * scale, (slots < tl.load(Sizes + tile))[:, None])
+
+
+@triton.jit
+def key_value_gradients(
+    TiledQuery: tl.tensor,
+    Key: tl.tensor,
+    Value: tl.tensor,
+    Choosers: tl.tensor,
+    Starts: tl.tensor,
+    Tokens: tl.tensor,
+    Sizes: tl.tensor,
+    LogSums: tl.tensor,
+    TiledGradient: tl.tensor,
+    Deltas: tl.tensor,
+    OfKey: tl.tensor,
+    OfValue: tl.tensor,
+    scale: float,
+    length: int,
+    heads: int,
+    kept: int,
+    D: tl.constexpr,
+    WIDEN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The query tiles that chose key tile t are `Choosers[Starts[t] : Starts[t + 1]]`.
+
+    They are taken `STEP` rows at a time, because the two results fill half of the registers.
+    """
+    tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
+    first_row, part = tl.program_id(1).to(tl.int64) * tiles, tl.arange(0, STEP)
+    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    tiled = _offsets(part, tiles * TILE, heads, D)
+    key, value = tl.load(Key + own), tl.load(Value + own)
+    of_key, of_value = tl.zeros([TILE, D], tl.float32), tl.zeros([TILE, D], tl.float32)
+    bounds = Starts + first_row + tl.program_id(1) + tile
+    PARTS: tl.constexpr = TILE // STEP
+    for index in range(tl.load(bounds) * PARTS, tl.load(bounds + 1) * PARTS):
+        chooser = tl.load(Choosers + first_row * kept + index // PARTS)
+        first = tl.multiple_of((chooser - index // PARTS) * TILE + index * STEP, STEP)
+        at, rows = first * D * heads, first_row * TILE + first + part
+        query, gradient = tl.load(TiledQuery + tiled + at), tl.load(TiledGradient + tiled + at)
+        logits = _dot(key, tl.trans(query), None, WIDEN) * (scale * LOG2_E)
+        # Padding keys need no mask here: their rows stay apart, and are not stored.
+        weights = tl.exp2(logits - tl.load(LogSums + rows)[None, :])
+        of_value = _dot(weights, gradient, of_value, WIDEN)
+        of_weights = _dot(value, tl.trans(gradient), None, WIDEN)
+        of_logits = weights * (of_weights - tl.load(Deltas + rows)[None, :])
+        of_key = _dot(of_logits, query, of_key, WIDEN)
+    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    is_token = (slots < tl.load(Sizes + tile))[:, None]
+    tl.store(OfKey + own, of_key * scale, is_token)
+    tl.store(OfValue + own, of_value, is_token)

@@ -1,0 +1,102 @@
+"""The Triton back end: prepares the kernels' inputs and launches them. It never waits for them."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from fvtrain import UsageError
+from fvtrain_plugins.vsa import kernels
+
+TILE_TOKENS, HEAD_SIZES, DTYPES = 64, (64, 128), (torch.bfloat16, torch.float16)
+
+# For each kernel and head size: the most work per program that spills no register on sm_80 or
+# sm_90, and as many stages as leave room for two programs on an H100's multiprocessor.
+# `benchmarks/vsa.py --tune` times the alternatives on a GPU.
+SETTINGS: dict[tuple[str, int], dict[str, int]] = {
+    ("forward", 64): {"num_warps": 4, "num_stages": 3},
+    ("forward", 128): {"num_warps": 4, "num_stages": 3},
+    ("query_gradient", 64): {"num_warps": 4, "num_stages": 3},
+    ("query_gradient", 128): {"num_warps": 4, "num_stages": 3},
+    ("key_value_gradients", 64): {"num_warps": 4, "num_stages": 3, "STEP": 32},
+    ("key_value_gradients", 128): {"num_warps": 4, "num_stages": 3, "STEP": 32},
+}
+
+
+def refuse_unsupported(tile_tokens: int, head_size: int, dtype: torch.dtype) -> None:
+    if tile_tokens != TILE_TOKENS or head_size not in HEAD_SIZES or dtype not in DTYPES:
+        raise UsageError(
+            f"VSA's Triton kernels take tiles of {TILE_TOKENS} tokens and heads of 64 or 128, in "
+            f"bf16 or fp16, not {tile_tokens}, {head_size} and {dtype}; "
+            "set plugins.vsa.backend = 'torch'"
+        )
+
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    chosen: Tensor,
+    tokens: Tensor,
+    sizes: Tensor,
+    output: Tensor,
+    log_sums: Tensor,
+) -> None:
+    refuse_unsupported(tokens.shape[1], query.shape[3], query.dtype)
+    key, value = _tiled(key, tokens), _tiled(value, tokens)
+    _launch("forward", query, chosen, query, key, value, chosen, tokens, sizes, output, log_sums)
+
+
+def backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    chosen: Tensor,
+    tokens: Tensor,
+    sizes: Tensor,
+    output: Tensor,
+    log_sums: Tensor,
+    gradient: Tensor,
+    of_query: Tensor,
+    of_key: Tensor,
+    of_value: Tensor,
+) -> None:
+    deltas = torch.empty_like(log_sums)
+    _launch(
+        "query_gradient",
+        query,
+        chosen,
+        *(query, _tiled(key, tokens), _tiled(value, tokens), chosen, tokens, sizes),
+        *(output, log_sums, gradient, deltas, of_query),
+    )
+    _launch(
+        "key_value_gradients",
+        query,
+        chosen,
+        *(_tiled(query, tokens), key, value, *_choosers(chosen), tokens, sizes),
+        *(log_sums, _tiled(gradient, tokens), deltas, of_key, of_value),
+    )
+
+
+def _tiled(x: Tensor, tokens: Tensor) -> Tensor:
+    return x.index_select(1, tokens.flatten())
+
+
+def _choosers(chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """Query tiles in order of the key tiles that they chose, and where each key tile's begin."""
+    batch, heads, tiles, kept = chosen.shape
+    keys, places = chosen.flatten(2).sort(stable=True)
+    each = torch.arange(tiles + 1, dtype=keys.dtype, device=keys.device).repeat(batch, heads, 1)
+    return (places // kept).int(), torch.searchsorted(keys, each, out_int32=True)
+
+
+def _launch(name: str, query: Tensor, chosen: Tensor, *tensors: Tensor) -> None:
+    batch, length, heads, head_size = query.shape
+    tiles, kept = chosen.shape[2:]
+    if tiles * TILE_TOKENS * heads * head_size >= 2**31:
+        raise UsageError("one sample is too large for VSA's kernels; raise parallel.sequence")
+    constants: dict[str, Any] = {"D": head_size, "WIDEN": triton.knobs.runtime.interpret}
+    getattr(kernels, name)[tiles, batch * heads](
+        *tensors, head_size**-0.5, length, heads, kept, **constants, **SETTINGS[name, head_size]
+    )

@@ -1,0 +1,143 @@
+"""The `vsa` plugin: which roles attend sparsely, and how sparsely at each step."""
+
+import math
+from functools import lru_cache
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from torch import nn
+
+from fvtrain import Blueprint, Options, Role, Run, UsageError, hookimpl, suggest
+from fvtrain_plugins.models.denoiser import Denoiser
+from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.vsa.attention import SparseAttention
+from fvtrain_plugins.vsa.tiles import Grid, Tiling
+
+GATE = "to_gate_compress"  # FastVideo's name
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Vsa:
+    """Video Sparse Attention for bidirectional Wan models."""
+
+    kind = "model"
+    provides = ("adapter.vsa",)
+    needs = ("sampler",)
+
+    class Options(Options):
+        sparsity: Share = 0.9
+        """The share of key tiles that each query tile drops, once any ramp has ended."""
+        rate: Share = 0.0
+        """A stepped ramp: the sparsity rises by this much every `interval` steps. 0: none."""
+        interval: PositiveInt = 1
+        """Steps between the rises of the stepped ramp."""
+        linear_steps: NonNegativeInt = 0
+        """A linear ramp, over this many steps. 0: none."""
+        tile: tuple[PositiveInt, PositiveInt, PositiveInt] = (4, 4, 4)
+        """A tile's frames, rows and columns, in tokens."""
+        roles: list[str] = Field(["student"], min_length=1)
+        """The denoisers that are sparse."""
+        backend: Literal["auto", "triton", "torch"] = "auto"
+        """`auto` is `triton` on a GPU and `torch` on a CPU."""
+
+        @model_validator(mode="after")
+        def _one_ramp(self) -> Self:
+            if self.rate and self.linear_steps:
+                raise ValueError("rate and linear_steps are two ramps; set one of them to 0")
+            return self
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.sparsity = options.sparsity
+        self._tiling = lru_cache(maxsize=8)(Tiling)
+
+    def sparsity_at(self, step: int) -> float:
+        options = self.options
+        if options.rate:
+            # Rounded, or 30 rises of 0.03 would fall short of 0.9.
+            return min(options.sparsity, round(options.rate * (step // options.interval), 12))
+        return options.sparsity * min(1, step / options.linear_steps if options.linear_steps else 1)
+
+    def pattern(self, grid: Grid, device: torch.device) -> SparseAttention:
+        tiling = self._tiling(grid, self.options.tile, device)
+        return SparseAttention(tiling, self.sparsity, self.backend)
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        at, denoisers = ("plugins", "vsa"), {d.name: d for d in Denoiser.all_of(run)}
+        if "wan" not in run.plugins:
+            raise run.recipe.error(at, "works on Wan models only")
+        if sampler_of(run).causal and "student" in self.options.roles:
+            raise run.recipe.error(at, "needs a bidirectional student, with no chunk_frames")
+        for name in set(self.options.roles) - denoisers.keys() if run.training else ():
+            problem = f"no denoiser is named '{name}'. {suggest(name, denoisers)}"
+            raise run.recipe.error((*at, "roles"), problem)
+        lora = run.services.get("lora")
+        if lora and lora.options.share_base and self.options.roles != ["student"]:
+            raise run.recipe.error((*at, "roles"), "a shared LoRA base has one gate: the student's")
+        automatic = "triton" if run.device.type == "cuda" else "torch"
+        self.backend = automatic if self.options.backend == "auto" else self.options.backend
+        for name in denoisers.keys() & self.options.roles:
+            for expert in denoisers[name].experts:
+                expert.extras["sparse"] = self.pattern
+                if self.backend == "triton":
+                    self._check_triton(run, expert.role)
+
+    def adapt(self, run: Run, role: Role, blueprint: Blueprint) -> None:
+        """Give each block its gate. One that the weights lack is zero, so nothing changes yet."""
+        if role.kind not in self.options.roles:
+            return
+        assert blueprint.weights is not None
+        blueprint.attention_ops.append(torch.ops.fvtrain.block_sparse_attention.default)
+        for index, block in enumerate(blueprint.blocks):
+            width = block.get_parameter("attn1.to_q.weight").shape[1]
+            block.add_module(GATE, nn.Linear(width, width, device="meta"))
+            for part, shape in (("weight", (width, width)), ("bias", (width,))):
+                zeros = torch.zeros(()).expand(shape)
+                blueprint.weights.setdefault(f"blocks.{index}.{GATE}.{part}", zeros)
+
+    @hookimpl
+    def setup(self, run: Run) -> None:
+        self._follow_checkpoint(run)
+        tile = "×".join(map(str, self.options.tile))
+        roles = ", ".join(self.options.roles)
+        run.note(
+            f"vsa: {roles} at sparsity {self.sparsity:g}, {tile} tiles, {self.backend} back end"
+        )
+
+    @hookimpl(tryfirst=True)
+    def on_start(self, run: Run) -> None:
+        self.sparsity = self.sparsity_at(run.step)
+
+    @hookimpl
+    def before_step(self, run: Run) -> None:
+        self.sparsity = run.metrics["vsa_sparsity"] = self.sparsity_at(run.step)
+
+    def exported_options(self, run: Run) -> dict[str, Any]:
+        self._follow_checkpoint(run)
+        run.note("this model is sparse: diffusers ignores its gates and attends densely")
+        return {"sparsity": self.sparsity, "rate": 0.0, "linear_steps": 0}
+
+    def _follow_checkpoint(self, run: Run) -> None:
+        """Sample a checkpoint as sparsely as its last step trained, unless --set says otherwise."""
+        origin = run.recipe.origins.get(("plugins", "vsa", "sparsity"), ("",))[0]
+        if (checkpoint := run.services.get("checkpoint")) and origin != "--set":
+            self.sparsity = self.sparsity_at(checkpoint.state["student_step"])
+
+    def _check_triton(self, run: Run, role: Role) -> None:
+        try:
+            from fvtrain_plugins.vsa import launch
+        except ImportError as error:
+            raise UsageError(
+                f"vsa needs Triton, or plugins.vsa.backend = 'torch': {error}"
+            ) from None
+        head_size = run.services["family"].config(run, role)["attention_head_dim"]
+        compute = getattr(torch, run.settings.precision.compute or "bfloat16")
+        launch.refuse_unsupported(math.prod(self.options.tile), head_size, compute)
+
+    @hookimpl(specname="setup", tryfirst=True)
+    def refuse_triton_without_gpu(self, run: Run) -> None:
+        """Not in `check`, which people run on a login node."""
+        if self.backend == "triton" and run.device.type != "cuda":
+            raise run.recipe.error(("plugins", "vsa", "backend"), "'triton' needs a GPU")

@@ -1,0 +1,37 @@
+"""Cuts a grid of tokens into tiles. Tensors stay in raster order, as [B, tokens, heads, D]."""
+
+import math
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+Grid = tuple[int, int, int]
+
+
+class Tiling:
+    """Tiles, and the tokens within each, run in frame, row, column order."""
+
+    def __init__(self, grid: Grid, tile: Grid, device: torch.device) -> None:
+        counts = [math.ceil(size / side) for size, side in zip(grid, tile, strict=True)]
+        tokens = math.prod(grid)
+        padded = torch.full([n * side for n, side in zip(counts, tile, strict=True)], tokens)
+        padded[: grid[0], : grid[1], : grid[2]] = torch.arange(tokens).view(grid)
+        sides = dict(zip("abc", tile, strict=True))
+        slots = rearrange(padded, "(t a) (h b) (w c) -> (t h w) (a b c)", **sides).sort().values
+        self.count = len(slots)
+        # [tiles, slots]: each slot's token. Real ones come first; padding points at token 0.
+        self.tokens = (slots % tokens).to(device, torch.int32)
+        self.sizes = (slots < tokens).sum(1).to(device, torch.int32)
+        self.tile_of_token = (slots.flatten().argsort()[:tokens] // slots.shape[1]).to(device)
+        self._padding = slots.flatten().argsort()[tokens:].to(device)
+
+    def sums(self, x: Tensor) -> Tensor:
+        """[B, tiles, heads, D], in fp32 at least."""
+        tiled = x.index_select(1, self.tokens.flatten()).index_fill_(1, self._padding, 0)
+        exact = torch.promote_types(x.dtype, torch.float32)
+        return tiled.unflatten(1, (self.count, -1)).sum(2, dtype=exact)
+
+    def spread(self, x: Tensor) -> Tensor:
+        """Give each token its tile's value. This and `sums` are each other's gradient."""
+        return x.index_select(1, self.tile_of_token)

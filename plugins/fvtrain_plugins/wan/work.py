@@ -1,0 +1,58 @@
+"""Counts the FLOPs of a Wan call from shapes alone."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fvtrain_plugins.models.causal import Causal
+from fvtrain_plugins.models.work import Work
+
+
+def count_work(
+    config: Mapping[str, Any],
+    shape: Sequence[int],
+    text_tokens: int,
+    *,
+    layers: int | None = None,
+    timesteps: int = 1,
+    causal: Causal | None = None,
+    start: int | None = None,
+    teacher_forced: bool = False,
+    text_cached: bool = False,
+    keys_only: bool = False,
+    tiles: tuple[int, int] | None = None,
+) -> Work:
+    """For latents of `shape`. `start` is a cached chunk's first frame; `tiles` is (kept, all)."""
+    batch, channels, frames, height, width = shape
+    patch, copies = math.prod(config["patch_size"]), 1 + teacher_forced
+    d, layers = (
+        config["num_attention_heads"] * config["attention_head_dim"],
+        layers or config["num_layers"],
+    )
+    per_frame = height * width // patch
+    tokens = copies * frames * per_frame
+    dense_pairs: float = tokens * ((start or 0) * per_frame + tokens)
+    pairs, chunks, sparse = dense_pairs, 0, 0
+    if causal:
+        size = causal.chunk_frames
+        starts = range(start or 0, (start or 0) + frames, size)
+        seen = sum(size + sum(map(len, causal.history(first))) for first in starts)
+        pairs, chunks = copies * size * seen * per_frame**2, len(starts)
+    if tiles:
+        pairs, sparse = pairs * tiles[0] / tiles[1], 2 * tokens * d**2 + 4 * tiles[1] ** 2 * d
+
+    keys = 4 * tokens * d**2
+    rest = 4 * tokens * d * (2 * d + config["ffn_dim"] + text_tokens) + 4 * pairs * d + sparse
+    text = 2 * text_tokens * d * (2 * layers * d + config["text_dim"] + d)
+    time = 2 * (copies * frames if teacher_forced else timesteps) * d * (config["freq_dim"] + 7 * d)
+    ends = 2 * tokens * d * channels * patch * (1 if keys_only else 2)
+    attending = layers - keys_only
+    flops = layers * keys + attending * rest + (0 if text_cached else text) + time + ends
+    return Work(
+        batch * flops,
+        batch * copies * frames,
+        batch * tokens,
+        batch * attending * pairs,
+        batch * attending * dense_pairs,
+        chunks,
+    )
