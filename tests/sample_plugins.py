@@ -117,3 +117,11 @@ class StateShare:
             tensors += [t for state in role.optimizer.state.values() for t in state.values()]
         tensors += run.services["ema"].state_dict().values()
         run.metrics["state_numbers"] = sum(local(tensor).numel() for tensor in tensors)
+
+
+class Freeze:
+    """From step 3 on, drives the student towards still videos."""
+
+    @hookimpl
+    def student_loss(self, run, batch):
+        return {"stillness": 100 * (run.step > 2) * batch.sample.diff(dim=2).square().mean()}

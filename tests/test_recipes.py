@@ -76,6 +76,7 @@ def test_paths_start_from_the_file_that_names_them(tmp_path):
         ("roles.critic.lr=nan", "roles.critic.lr: must be finite"),
         ("roles.critic.groups.a.rl=1", "roles.critic.groups.a.rl: unknown key"),
         ("roles.critc.lr=1", "Did you mean 'critic'?"),
+        ("roles.predictor.groups.blcks.lr=1", "Did you mean 'blocks'?"),
         ("roles.critic.optimizer=lion", "optimizer.lion"),
         ("plugins.dmd.guidence=2", "Did you mean 'guidance'?"),
         ("plugins.emma.decay=0.9", "Did you mean 'ema'?"),

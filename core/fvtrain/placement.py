@@ -31,8 +31,6 @@ class Blueprint:
     attention_ops: list[Any] = field(default_factory=list)
     # Overrides `precision.frozen`.
     frozen_dtype: torch.dtype | None = None
-    # Optimizer groups, as glob patterns of parameter names.
-    groups: dict[str, list[str]] = field(default_factory=dict)
     # Stored in the header of the role's weight files.
     metadata: dict[str, str] = field(default_factory=dict)
 
@@ -77,10 +75,16 @@ def place(
     if ranks.world > 1 or options.offload or {compute, frozen, output} != {torch.float32}:
         dtypes = (compute, getattr(torch, precision.reduce), output)
         _shard(blueprint, ranks, options.offload, *dtypes)
+        if weights is not None:
+            module.to_empty(device="cpu" if options.offload else ranks.device)
     elif weights is None:
         module.to(ranks.device)
+    else:  # not `to_empty`, which fails on a dry run's fake tensors
+        empty = {
+            n: torch.empty_like(t, device=ranks.device) for n, t in module.state_dict().items()
+        }
+        module.load_state_dict(empty, assign=True)
     if weights is not None:
-        module.to_empty(device="cpu" if options.offload else ranks.device)
         for name, tensor in named_tensors(module).items():
             fill(tensor, weights[name])
     return module

@@ -42,6 +42,8 @@ class Role:
         self.name, self.kind, self.options, self.trainable = name, kind, options, trainable
         self.schedule_updates = options.schedule_updates or expected_updates
         self.updates = 0
+        # The model's own optimizer groups, as glob patterns of names. Set them in `configure`.
+        self.groups: dict[str, list[str]] = {}
         self.parameters: dict[str, Tensor] = {}  # those that this role trains
         self.buffers: dict[str, Tensor] = {}
         self.metadata: dict[str, str] = {}
@@ -54,7 +56,7 @@ class Role:
         tensors = named_tensors(self.module)
         self.parameters = {name: tensors[name] for name in trained}
         self.buffers = {n: t for n, t in tensors.items() if not isinstance(t, nn.Parameter)}
-        self.optimizer = optimizer(self._groups(blueprint.groups), self.options)
+        self.optimizer = optimizer(self._groups(), self.options)
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -79,10 +81,10 @@ class Role:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def _groups(self, own: dict[str, list[str]]) -> list[dict[str, Any]]:
+    def _groups(self) -> list[dict[str, Any]]:
         written = self.options.groups
         patterns = {name: group.match for name, group in written.items() if group.match}
-        patterns |= {name: own[name] for name in own if name not in patterns}
+        patterns |= {name: globs for name, globs in self.groups.items() if name not in patterns}
         members: dict[str, list[tuple[str, Tensor]]] = {}
         for name, parameter in self.parameters.items():
             matching = (

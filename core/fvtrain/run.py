@@ -187,6 +187,17 @@ class Run:
             )
         if not self.training:
             return
+        for name, options in self.settings.roles.items():
+            roles = [role for role in self.roles.values() if name in (role.name, role.kind)]
+            own = {"default", *(group for role in roles for group in role.groups)}
+            for group in (
+                g for g, table in options.groups.items() if not (table.match or g in own)
+            ):
+                problem = f"is no group of the model, and has no `match`. {suggest(group, own)}"
+                raise self.recipe.error(("roles", name, "groups", group), problem)
+            idle = options.model_fields_set - {"offload", "compile"}
+            if idle and not any(role.trainable for role in roles):
+                self.note(f"roles.{name} is frozen, so its {', '.join(sorted(idle))} do not apply")
         if not self.implementers("student_loss"):
             raise UsageError(f"{self.recipe.name}: no selected plugin has a student_loss")
         if bool(self.settings.run.critic_updates) != bool(self.implementers("critic_loss")):

@@ -120,13 +120,15 @@ class Tracker:
                     pipe.write(line)
                     pipe.flush()
         except OSError:
-            self.run.note(f"{self.library}: its process has ended; training goes on without it")
+            pass  # the worker has ended, which `_relay` reports
 
     def _relay(self, pipe: Any) -> None:
         with pipe:
             for line in filter(str.strip, pipe):
                 prefix = "" if line.startswith(self.library) else f"{self.library}: "
                 self.run.note(prefix + _redacted(line.rstrip()))
+        if self.worker and (status := self.worker.wait()):
+            self.run.note(f"{self.library}: its process ended with status {status}")
 
 
 def _redacted(text: str) -> str:

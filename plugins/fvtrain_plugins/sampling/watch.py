@@ -34,7 +34,6 @@ class CollapseWatch:
 
     kind = "observer"
     provides = ("watch",)
-    needs = ("validation",)
 
     class Options(Options):
         reference: Literal["start", "teacher"] = "start"
@@ -58,6 +57,9 @@ class CollapseWatch:
 
     @hookimpl
     def check(self, run: Run) -> None:
+        if "validation" not in run.services:
+            run.note("collapse_watch: plugins.validation is off, so there is nothing to watch")
+            return
         at, self.validation = ("plugins", "collapse_watch"), run.services["validation"]
         if len(self.validation.options.seeds) < 2:
             raise run.recipe.error(at, "diversity needs two or more plugins.validation.seeds")

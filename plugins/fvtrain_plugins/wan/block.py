@@ -96,9 +96,7 @@ class Block(WanTransformerBlock):
         x = _add_gated(x, project(attention.to_out[0], split.to_tokens(attended).flatten(2)), gate)
 
         query = self.attn2.norm_q(project(self.attn2.to_q, self.norm2(x)))
-        query = query.unflatten(2, heads).transpose(1, 2)
-        with keeping_attention():
-            attended = scaled_dot_product_attention(query, *text)
+        attended = scaled_dot_product_attention(query.unflatten(2, heads).transpose(1, 2), *text)
         x = x + project(self.attn2.to_out[0], attended.transpose(1, 2).flatten(2))
 
         normed = modulate(x, ffn_shift, ffn_scale, self.norm3.eps)

@@ -58,6 +58,7 @@ class PredictorV4:
         self.role = run.declare_role(
             "predictor", trainable=True, updates=share * run.settings.run.steps
         )
+        self.role.groups = {"blocks": ["blocks.*"], "fusion_residual": ["fusion.*", "residual.*"]}
 
     @hookimpl
     def check(self, run: Run) -> dict[str, Any]:
@@ -99,8 +100,10 @@ class PredictorV4:
         self.frozen = [name for name in weights if name.startswith(EMBEDDINGS)]
         if path := self._start(run):
             weights = {name: weights[name] for name in self.frozen} | read_tensors(path)
+        shapes = {name: tensor.to("meta") for name, tensor in network.state_dict().items()}
+        network.load_state_dict(shapes, assign=True)
         blueprint = Blueprint(
-            network.to("meta"),
+            network,
             weights,
             source=str(path),
             blocks=network.blocks,
@@ -108,7 +111,6 @@ class PredictorV4:
             frozen_dtype=torch.float32
             if self.full.role.parameters.keys() >= {*self.frozen}
             else None,
-            groups={"blocks": ["blocks.*"], "fusion_residual": ["fusion.*", "residual.*"]},
             metadata=self._metadata(run),
         )
         run.load_role(self.role, blueprint)

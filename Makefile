@@ -1,0 +1,38 @@
+PYTHON ?= python3
+# Such as torch==2.13.0, to choose a build before the project asks for one.
+TORCH ?= torch
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test quick lint gpu docs install
+
+demo: install
+	$(BIN)/fvtrain recipes/predictor_v4_joint.toml --output runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: lint
+	$(PYTEST)
+
+quick: install
+	$(PYTEST) -m "not slow"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu: install
+	FVTRAIN_TEST_GPU=1 $(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/vsa.py --device cuda --tune
+	$(BIN)/python benchmarks/step.py --device cuda --sizes small wide wan
+
+docs: install
+	$(BIN)/python scripts/write_options.py
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml plugins/example/pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps --editable plugins/example
+	touch $@

@@ -1,0 +1,1 @@
+"""`fvtrain import`: other trainers' launch scripts and configs, as recipes."""

@@ -1,0 +1,124 @@
+"""A recipe in the making, which knows what it has and has not used of its source."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import tomli_w
+
+from fvtrain import UsageError
+
+T = TypeVar("T")
+KINDS = {"count": "a whole number above 0", "integer": "a whole number", "number": "a number"}
+
+
+class Unresolved(str):
+    """Text whose value only running the source would give."""
+
+
+class Draft:
+    def __init__(self, source: str, settings: Mapping[str, Any]) -> None:
+        self.source, self.unused = source, dict(settings)
+        self.tables: dict[str, Any] = {}
+        self.dropped: dict[str, str] = {}  # each setting that was not carried over, and why
+        self.notes: list[str] = []
+
+    def take(self, name: str, read: Callable[[Any], T], default: T) -> T:
+        value = self.unused.pop(name, None)
+        if isinstance(value, Unresolved):
+            self.drop(name, value, "its value is known only when the script runs")
+        elif value is not None:
+            try:
+                return read(value)
+            except (ValueError, TypeError, OverflowError):
+                wanted = KINDS.get(read.__name__, read.__doc__)
+                raise UsageError(
+                    f"{self.source}: {name} must be {wanted}, not {_shown(value)}"
+                ) from None
+        return default
+
+    def carry(self, name: str, read: Callable[[Any], Any], *keys: str, default: Any = None) -> None:
+        value = self.take(name, read, default)
+        for key in keys if value is not None else ():
+            self.put(key, value)
+
+    def expect(self, name: str, read: Callable[[Any], T], ours: T, why: str, default: T) -> None:
+        """A setting of which fvtrain has only one value."""
+        if (value := self.take(name, read, default)) != ours:
+            self.drop(name, value, why)
+
+    def discard(self, names: str, why: str) -> None:
+        for name in names.split():
+            if name in self.unused:
+                self.drop(name, self.unused.pop(name), why)
+
+    def drop(self, name: str, value: Any, why: str) -> None:
+        self.dropped[f"{name} = {_shown(value)}"] = why
+
+    def put(self, key: str, value: Any) -> None:
+        *parents, last = key.split(".")
+        table = self.tables
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        table[last] = value
+
+    def remarks(self) -> list[str]:
+        for name in list(self.unused):
+            self.drop(name, self.unused.pop(name), "fvtrain has no such setting")
+        lines = [f"not carried over: {setting}: {why}" for setting, why in self.dropped.items()]
+        return [
+            json.dumps(line)[1:-1] if not line.isprintable() else line
+            for line in self.notes + lines
+        ]
+
+    def text(self) -> str:
+        order = ("run", "checkpoint", "parallel", "precision", "roles", "plugins")
+        tables = {name: self.tables[name] for name in order if name in self.tables}
+        header = "".join(f"# {line}\n" for line in ["Made by fvtrain import.", *self.remarks()])
+        return f"{header}\n{tomli_w.dumps(tables)}"
+
+
+def _shown(value: Any) -> str:
+    # YAML's aliases can make a small file hold a vast list.
+    flat = not isinstance(value, list | dict) or all(not isinstance(v, list | dict) for v in value)
+    return f"{value!s:.70}" if flat and not isinstance(value, dict) else "…"
+
+
+def number(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(found := float(value)):
+        raise ValueError
+    return found
+
+
+def integer(value: Any) -> int:
+    if (found := number(value)) % 1:
+        raise ValueError
+    return int(found)
+
+
+def count(value: Any) -> int:
+    if (found := integer(value)) < 1:
+        raise ValueError
+    return found
+
+
+def text(value: Any) -> str:
+    """text"""
+    if isinstance(value, bool | list | dict):
+        raise ValueError
+    return str(value).encode(errors="replace").decode()
+
+
+def switch(value: Any) -> bool:
+    """true or false"""
+    word = str(value).lower() if isinstance(value, bool | int | str) else ""
+    if word not in ("true", "false", "1", "0", "yes", "no"):
+        raise ValueError
+    return word in ("true", "1", "yes")
+
+
+def numbers(value: Any) -> list[float]:
+    """a list of numbers"""
+    parts = value if isinstance(value, list) else text(value).replace(",", " ").split()
+    return [int(found) if (found := number(part)) % 1 == 0 else found for part in parts]

@@ -1,0 +1,160 @@
+"""Translates a Self-Forcing YAML config. Where it is silent, that project's defaults apply."""
+
+import math
+from typing import Any
+
+import yaml
+
+from fvtrain import UsageError
+from fvtrain_plugins.importing.draft import Draft, count, integer, number, numbers, switch, text
+
+GPUS = 64  # of the published run; its config does not say
+UNUSED = """discriminator_lr_multiplier ckpt_step prompt_name prompt_path eval_first_n num_samples
+height width num_frames warmup_step"""
+ONLY_VALUE = {
+    "same_step_across_blocks": (True, "all chunks share one exit"),
+    "causal": (True, "the student is causal"),
+    "independent_first_frame": (False, "all chunks have the same length"),
+    "i2v": (False, "fvtrain trains text-to-video models"),
+    "load_raw_video": (False, "prompts are the only data"),
+    "ts_schedule_max": (False, "score timesteps do not depend on the exit"),
+}
+
+
+def translate(source: str, name: str) -> Draft:
+    draft = Draft(name, _settings(source, name))
+    if "_target_" in source:
+        raise UsageError(f"{name} is a modular FastVideo config; import takes its launch scripts")
+    method = (
+        draft.take("trainer", text, "score_distillation"),
+        draft.take("distribution_loss", text, "dmd"),
+    )
+    if method != ("score_distillation", "dmd") or "denoising_step_list" not in draft.unused:
+        raise UsageError(f"{name} is no Self-Forcing DMD config, with a denoising_step_list")
+    ratio = draft.take("dfake_gen_update_ratio", count, 5)
+    _run(draft, ratio)
+    _models(draft)
+    _method(draft, ratio)
+    for key, (ours, why) in ONLY_VALUE.items():
+        draft.expect(key, switch, ours, why, ours)
+    draft.expect("ts_schedule", switch, False, ONLY_VALUE["ts_schedule_max"][1], default=True)
+    draft.expect("num_train_timestep", count, 1000, "timesteps run to 1000", 1000)
+    draft.expect("min_score_timestep", integer, 0, "use plugins.dmd.min_timestep, a clamp", 0)
+    draft.expect("denoising_loss_type", text, "flow", "the critic learns the velocity", "flow")
+    draft.discard(UNUSED, "Self-Forcing's DMD does not use it")
+    for secret in ("wandb_key", "wandb_host"):
+        if draft.unused.pop(secret, None) is not None:
+            draft.drop(secret, "(not shown)", "wandb takes it from the environment")
+    draft.discard("wandb_entity wandb_project", "add [plugins.wandb] if you want it")
+    return draft
+
+
+def _settings(source: str, name: str) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(source)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        # PyYAML's own message quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        where = f"{name}, line {mark.line + 1}" if mark else name
+        raise UsageError(f"{where}: invalid YAML: {getattr(error, 'problem', error)}") from None
+    if not isinstance(config, dict):
+        raise UsageError(f"{name} holds no YAML mapping")
+    nested = config.pop("model_kwargs") if isinstance(config.get("model_kwargs"), dict) else {}
+    return {str(k): v for k, v in config.items()} | {
+        f"model_kwargs.{k}": v for k, v in nested.items()
+    }
+
+
+def _run(draft: Draft, ratio: int) -> None:
+    micro = draft.take("batch_size", count, 1)
+    batch = draft.take("total_batch_size", count, micro * GPUS)
+    run = {"steps": math.ceil(600 / ratio), "global_batch": batch, "micro_batch": micro}
+    draft.put("run", run | {"critic_updates": ratio})
+    draft.notes += [
+        f"a step here is one student update, so iteration counts are divided by {ratio}",
+        "Self-Forcing never stops by itself: run.steps is its published 600 iterations",
+        f"the batch is {batch} on any number of GPUs; Self-Forcing's follows their number",
+    ]
+    if not (seed := draft.take("seed", integer, 0)):
+        draft.notes.append(
+            "seed 0 means a random one in Self-Forcing; here it is a seed like any other"
+        )
+    draft.put("run.seed", seed)
+    draft.put("run.gc_every", math.ceil(draft.take("gc_interval", count, 100) / ratio))
+    draft.put("checkpoint.every", math.ceil(draft.take("log_iters", count, 50) / ratio))
+    if draft.take("no_save", switch, False):
+        draft.put("checkpoint.enabled", False)
+    if not draft.take("mixed_precision", switch, True):
+        draft.put("precision.compute", "float32")
+    draft.expect(
+        "sharding_strategy", text, "full", "set parallel.replicate to the number of nodes", "full"
+    )
+    draft.discard(
+        " ".join(
+            f"{part}_fsdp_wrap_strategy"
+            for part in ("generator", "real_score", "fake_score", "text_encoder")
+        ),
+        "each block is a unit of sharding",
+    )
+    recompute = int(draft.take("gradient_checkpointing", switch, True))
+    rate, decay = draft.take("lr", number, 2e-6), draft.take("weight_decay", number, 0.01)
+    for role, suffix, kind in (("student", "", "generator"), ("critic", "_critic", "critic")):
+        betas = [draft.take(f"beta{n}{suffix}", number, beta) for n, beta in ((1, 0.0), (2, 0.999))]
+        options = {
+            "lr": draft.take(f"lr{suffix}", number, rate),
+            "betas": betas,
+            "weight_decay": decay,
+        }
+        clip = draft.take(f"max_grad_norm_{kind}", number, 10.0)
+        draft.put(f"roles.{role}", options | {"clip": clip, "recompute_every": recompute})
+
+
+def _models(draft: Draft) -> None:
+    def hub_id(name: str) -> str:
+        return name if "/" in name else f"Wan-AI/{name}-Diffusers"
+
+    small = "Wan2.1-T2V-1.3B"
+    draft.put("plugins.wan.model", hub_id(draft.take("model_kwargs.model_name", text, small)))
+    for role, name in (("teacher", "real_name"), ("critic", "fake_name")):
+        draft.put(f"plugins.wan.roles.{role}.model", hub_id(draft.take(name, text, small)))
+    if weights := draft.take("generator_ckpt", text, None):
+        path = weights if weights.startswith(("/", ".", "~")) else f"./{weights}"
+        draft.put("plugins.wan.roles.student", {"weights": path, "key": "generator"})
+    shape = draft.take("image_or_video_shape", numbers, [1, 21, 16, 60, 104])
+    if len(shape) != 5:
+        raise UsageError(f"{draft.source}: image_or_video_shape must be [B, F, C, H, W]")
+    sizes = {"frames": 4 * (shape[1] - 1) + 1, "height": 8 * shape[3], "width": 8 * shape[4]}
+    draft.tables["plugins"]["wan"] |= sizes
+    why = "rollouts are as long as the scored clip"
+    draft.expect("num_training_frames", number, shape[1], why, shape[1])
+    if draft.take("text_encoder_cpu_offload", switch, False):
+        draft.put("plugins.wan.text_encoder", "cpu")
+    path = draft.take("data_path", text, "prompts.txt")
+    draft.put("plugins.prompts.path", path if path.startswith(("/", ".", "~")) else f"./{path}")
+
+
+def _method(draft: Draft, ratio: int) -> None:
+    steps = draft.take("denoising_step_list", numbers, [1000])
+    shift = draft.take("timestep_shift", number, 1.0)
+    warp = draft.take("model_kwargs.timestep_shift", number, 8.0)
+    warps = draft.take("warp_denoising_step", switch, False)
+    draft.put("plugins.sampler", {"steps": steps, "shift": warp if warps else 1.0})
+    draft.carry("num_frame_per_block", count, "plugins.sampler.chunk_frames", default=1)
+    draft.carry("context_noise", number, "plugins.sampler.context_noise")
+    draft.carry("negative_prompt", text, "plugins.sampler.negative_prompt")
+    if (window := draft.take("model_kwargs.local_attn_size", integer, -1)) > 0:
+        draft.put("plugins.sampler.window", window)
+        draft.carry("model_kwargs.sink_size", integer, "plugins.sampler.sink")
+    draft.put("plugins.rollout.history_gradient", True)
+    if draft.take("last_step_only", switch, False):
+        draft.put("plugins.rollout.exit_step", len(steps) - 1)
+    guidance = draft.take("real_guidance_scale", number, draft.take("guidance_scale", number, 3.0))
+    draft.put("plugins.dmd", {"guidance": guidance + 1, "shift": shift})
+    draft.notes.append(
+        "guidance is uncond + w·(cond − uncond) here, so it is 1 above Self-Forcing's"
+    )
+    start = draft.take("ema_start_step", integer, 0)
+    if decay := draft.take("ema_weight", number, 0):
+        draft.put("plugins.ema", {"decay": decay, "start": math.ceil(start / ratio)})
+    for name in ("jsonl", "perf", "watchdog"):
+        draft.put(f"plugins.{name}", {})

@@ -1,0 +1,187 @@
+import shlex
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fvtrain import UsageError
+from fvtrain_plugins.importing import fastvideo, self_forcing
+from fvtrain_plugins.importing.shell import Script
+from helpers import flags
+from made_data import video_rows, write_rows
+
+DISTIL = r"""#!/bin/bash
+#SBATCH --nodes=8
+export FASTVIDEO_ATTENTION_BACKEND=VIDEO_SPARSE_ATTN
+export WANDB_API_KEY=do-not-copy
+export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+touch ran; `touch ran`
+MODEL="Wan-AI/Wan2.1-T2V-1.3B-Diffusers"   # it's the small one
+NODES=${NODES:-8} PER_NODE=8
+training=(
+  --max_train_steps 4000 --train_batch_size 1  # per group
+  --gradient-accumulation-steps=2
+  --num_latent_t 21 --num_height 480 --num_width 832 --num_frames 81
+  # --learning_rate 1
+  --learning_rate 2e-6 --max_grad_norm 1.0
+  --enable_gradient_checkpointing_type "full"
+)
+training+=(--training_state_checkpointing_steps 500 --ema_start_step 100)
+srun torchrun --nnodes $SLURM_JOB_NUM_NODES --nproc_per_node $PER_NODE \
+  fastvideo/training/wan_distillation_pipeline.py "${training[@]}" \
+  --num_gpus $((NODES * PER_NODE)) --sp_size 2 --hsdp_replicate_dim 8 --hsdp_shard_dim 8 \
+  --model_path $MODEL --pretrained_model_name_or_path "$MODEL" \
+  --real_score_model_path Wan-AI/Wan2.1-T2V-14B-Diffusers --fake_score_model_path ${MODEL} \
+  --data_path "my data:2,more" --seed $(date +%s) --flow_shift 8 --inference_mode False \
+  --dmd_denoising_steps '1000,757,522' --real_score_guidance_scale 3.5 --VSA_sparsity 0.8 \
+  --simulate_generator_forward --lora_rank 3 --output_dir out 2>&1 | tee log.txt
+"""
+CONFIG = """
+generator_ckpt: checkpoints/ode_init.pt
+real_name: Wan2.1-T2V-14B
+denoising_step_list: [1000, 750, 500, 250]
+warp_denoising_step: true
+timestep_shift: 5.0
+guidance_scale: 3.0
+wandb_key: do-not-copy
+sharding_strategy: hybrid_full
+lr: 2e-6
+lr_critic: 4.0e-07
+data_path: prompts/train.txt
+total_batch_size: 64
+ema_weight: 0.99
+ema_start_step: 200
+log_iters: 50
+dfake_gen_update_ratio: 5
+image_or_video_shape: [1, 21, 16, 60, 104]
+num_frame_per_block: 3
+num_training_frames: 42
+model_kwargs:
+  timestep_shift: 5.0
+  local_attn_size: 12
+  sink_size: 3
+"""
+
+
+def test_a_fastvideo_distillation_script(cli):
+    Path("run.sh").write_text(DISTIL, newline="\r\n")
+    printed = cli("import", "run.sh")
+    recipe = tomllib.loads(printed.out)
+    plugins = recipe["plugins"]
+    assert not Path("ran").exists() and "do-not-copy" not in printed.out + printed.err
+    assert recipe["run"] == {
+        "seed": 42,
+        "steps": 800,
+        "critic_updates": 5,
+        "global_batch": 64,
+        "micro_batch": 1,
+    }
+    assert recipe["parallel"] == {"replicate": 8, "shard": 4, "sequence": 2}
+    assert recipe["checkpoint"] == {"every": 100}
+    assert recipe["roles"]["critic"] == {"lr": 2e-6, "clip": 1.0, "recompute_every": 1}
+    assert plugins["dmd"] == {"shift": 8, "guidance": 4.5, "min_timestep": 200, "max_timestep": 980}
+    assert plugins["sampler"] == {"steps": [1000, 757, 522], "shift": 1}
+    assert plugins["parquet"] == {"path": ["my data", "more"], "weights": [2, 1]}
+    assert plugins["ema"] == {"decay": 0.999, "start": 20}
+    assert (plugins["vsa"], plugins["wan"]["frames"]) == ({"sparsity": 0.8}, 81)
+    lost = [line.split()[3] for line in printed.err.splitlines() if "not carried over" in line]
+    assert sorted(lost) == ["lora_rank", "nnodes", "num_frames", "output_dir", "seed"]
+
+    Path("dmd.toml").write_text(printed.out)
+    Path("prompts.txt").write_text("a cat")
+    data = ["plugins.parquet.enabled=false", "plugins.prompts.path=prompts.txt"]
+    assert "ranks: 64" in cli("check", "dmd.toml", *flags(data)).out
+
+
+def test_a_fine_tuning_script_becomes_a_recipe_that_trains(cli, pipeline):
+    write_rows("data/part.parquet", video_rows(range(4), shape=(4, 3, 2, 2)))
+    Path("prompts.json").write_text('{"data": [{"caption": "a cat"},]}')
+    Path("run.sh").write_text(
+        f"python wan_training_pipeline.py --pretrained_model_name_or_path {pipeline} "
+        "--data_path data --num_latent_t 3 --num_height 16 --num_width 16 --max_train_steps 2 "
+        "--learning_rate 1e-3 --lr_scheduler linear --lr_warmup_steps 2 --VSA_sparsity 0.9 "
+        "--log_validation --validation_dataset_file prompts.json --validation_sampling_steps 2"
+    )
+    assert (
+        "VSA_sparsity = 0.9: it has no effect" in cli("import", "run.sh", "--output", "a.toml").err
+    )
+    cli("a.toml", "--output", "out")
+    assert '"lr_student": 0.0005' in Path("out/train_log.jsonl").read_text()
+    assert Path("out/samples/step_00002/2_steps_prompt0_seed0.mp4").exists()
+    assert "File exists" in cli("import", "run.sh", "--output", "a.toml", status=2).err
+
+
+def test_a_self_forcing_config(cli):
+    Path("dmd.yaml").write_text(CONFIG)
+    printed = cli("import", "dmd.yaml")
+    recipe = tomllib.loads(printed.out)
+    plugins = recipe["plugins"]
+    assert "do-not-copy" not in printed.out + printed.err
+    assert plugins["dmd"] == {"guidance": 4, "shift": 5}
+    assert plugins["ema"] == {"decay": 0.99, "start": 40}
+    causal = {"chunk_frames": 3, "window": 12, "sink": 3}
+    assert plugins["sampler"] == {"steps": [1000, 750, 500, 250], "shift": 5, **causal}
+    assert [recipe["roles"][role]["lr"] for role in ("student", "critic")] == [2e-6, 4e-7]
+    assert (recipe["run"]["steps"], recipe["checkpoint"]["every"]) == (120, 10)
+    lost = [line.split()[3] for line in printed.err.splitlines() if "not carried over" in line]
+    assert sorted(lost) == ["num_training_frames", "sharding_strategy", "ts_schedule", "wandb_key"]
+
+    Path("dmd.toml").write_text(printed.out)
+    for path in map(Path, ("prompts/train.txt", "checkpoints/ode_init.pt")):
+        path.parent.mkdir()
+        path.write_text("a cat")
+    assert "teacher" in cli("check", "dmd.toml").out
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.sh", "echo hello", "found 0"),
+        ("a.sh", "\necho 'hello", "line 2: a quote is never closed"),
+        ("a.sh", "x --model_path m --learning_rate fast", "learning_rate must be a number"),
+        ("a.sh", "x wan_i2v_training_pipeline.py --model_path m", "only t2v"),
+        ("a.sh", "A=xx\n" + "A=$A$A\n" * 60, "too much text"),
+        ("a.yaml", "a: 1\nb: [", "line 2: invalid YAML"),
+        ("a.yaml", "a: !!python/object/apply:os.getcwd []", "invalid YAML"),
+        ("a.yaml", CONFIG + "distribution_loss: sid", "no Self-Forcing DMD config"),
+    ],
+)
+def test_what_cannot_be_imported_is_named(cli, name, content, message):
+    Path(name).write_text(content)
+    assert message in cli("import", name, status=2).err
+
+
+def test_a_value_set_in_a_branch_is_not_guessed():
+    script = "LR=1\nif [ -n $X ]; then LR=2; fi\nx --model_path m --learning_rate $LR"
+    draft = fastvideo.translate(script, "a.sh")
+    assert "roles" not in draft.tables and "learning_rate" in draft.text()
+
+
+WORDS = st.text("ab -_=,$\"'\\#(;é", max_size=6)
+
+
+@given(st.lists(WORDS, max_size=3), WORDS, st.sampled_from(["$V", '"$V"', '"x${V}y"', "${U:-z}"]))
+def test_words_are_those_that_bash_sees(array, value, use):
+    script = (
+        f"V={shlex.quote(value)}\nA=(\n{shlex.join(array)} # a comment\n)\n"
+        f'printf "%s\\n" first "${{A[@]}}" \\\n {use} {shlex.quote(value)}'
+    )
+    seen = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
+    assert Script(script, "a.sh").commands[0][2:] == seen.stdout.split("\n")[:-1]
+
+
+@given(st.sampled_from([(fastvideo, DISTIL), (self_forcing, CONFIG)]), st.data())
+def test_a_damaged_file_gives_a_recipe_or_a_message(case, data):
+    trainer, source = case
+    start = data.draw(st.integers(0, len(source)))
+    end = start + data.draw(st.integers(0, 12))
+    damaged = source[:start] + data.draw(st.text(max_size=4) | WORDS) + source[end:]
+    try:
+        text = trainer.translate(damaged, "file").text()
+    except UsageError as error:
+        assert str(error).startswith("file")
+    else:
+        assert "wan" in tomllib.loads(text)["plugins"]

@@ -1,0 +1,150 @@
+"""Each tracker's real library runs offline, and its own files are read back."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import broken_trackers
+from fvtrain.testing import train_on_nano
+from fvtrain_plugins.loggers.tracker import Tracker, TrackerOptions
+from helpers import ROOT, flags, plugin, quick, read_log, train
+
+SECRET = "0123456789abcdef0123456789abcdef01234567"
+VALIDATION = (
+    "plugins.validation={enabled = true, prompts = ['a <red> disc'], seeds = [0], steps = [2]}"
+)
+VIDEO = "validation/2_steps_prompt0_seed0"
+
+
+def swanlab_records(folder):
+    from swanlab.proto.swanlab.record.v1.record_pb2 import Record
+    from swanlab.sdk.internal.core_python.store import DataStoreReader
+
+    for path in sorted(Path(folder).glob("swanlab/run-*/run-*.swanlab")):
+        reader = DataStoreReader()
+        reader.open(str(path))
+        yield from map(Record.FromString, reader)
+        reader.close()
+
+
+def read_swanlab(folder):
+    records = list(swanlab_records(folder))
+    scalars = [r.scalar for r in records if r.HasField("scalar") and r.scalar.key == "flow_loss"]
+    videos = [r.media.step for r in records if r.HasField("media") and r.media.key == VIDEO]
+    ids = {r.start.id for r in records if r.HasField("start")}
+    config = next(Path(folder).glob("swanlab/run-*/files/config.yaml")).read_text()
+    return [(s.step, s.value.number) for s in scalars], videos, ids, config
+
+
+def wandb_records(folder):
+    """W&B's log: a 7-byte header, then records in parts, within blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for path in sorted(Path(folder).glob("wandb/wandb/offline-run-*/run-*.wandb")):
+        raw, place, parts = path.read_bytes(), 7, b""
+        while place + 7 <= len(raw):
+            if -place % 2**15 in range(1, 7):
+                place += -place % 2**15
+                continue
+            size, kind = int.from_bytes(raw[place + 4 : place + 6], "little"), raw[place + 6]
+            parts, place = parts + raw[place + 7 : place + 7 + size], place + 7 + size
+            if kind in (1, 4):
+                yield Record.FromString(parts)
+                parts = b""
+
+
+def read_wandb(folder):
+    records = list(wandb_records(folder))
+    rows = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
+        for r in records
+        if r.HasField("history")
+    ]
+    runs = [r.run for r in records if r.HasField("run")]
+    losses = [(row["_step"], row["flow_loss"]) for row in rows if "flow_loss" in row]
+    return (
+        losses,
+        [row["_step"] for row in rows if VIDEO in row],
+        {r.run_id for r in runs},
+        str(runs[0]),
+    )
+
+
+def read_tensorboard(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(f"{folder}/tensorboard").Reload()
+    assert all(image.encoded_image_string.startswith(b"GIF") for image in events.Images(VIDEO))
+    losses = [(event.step, event.value) for event in events.Scalars("flow_loss")]
+    config = str(events.Tensors("recipe")[0].tensor_proto)
+    return losses, [image.step for image in events.Images(VIDEO)], {"one folder"}, config
+
+
+READERS = {"swanlab": read_swanlab, "wandb": read_wandb, "tensorboard": read_tensorboard}
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("SWANLAB_API_KEY", "WANDB_API_KEY", "LAB_API_KEY"):
+        monkeypatch.setenv(name, SECRET)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+
+
+@pytest.mark.slow
+def test_an_overlay_adds_all_three_and_each_continues_its_run(cli):
+    Path("lab.toml").write_text("".join(f"[plugins.{name}]\n" for name in READERS))
+    arguments = ["finetune", "--output", "out", "--overlay", "lab.toml", *flags(quick(VALIDATION))]
+    printed = cli(*arguments, "--stop-after", "2").err + cli(*arguments, "--resume").err
+    expected = [(entry["student_step"], entry["flow_loss"]) for entry in read_log("out")[1:]]
+    for name, read in READERS.items():
+        losses, videos, ids, config = read("out")
+        assert losses == [(step, pytest.approx(loss, rel=1e-6)) for step, loss in expected], name
+        assert videos == [0, 3] and len(ids) == 1 and "flow_matching" in config, name
+    assert SECRET not in printed
+    assert not [
+        p for p in Path("out").rglob("*") if p.is_file() and SECRET.encode() in p.read_bytes()
+    ]
+
+
+@pytest.mark.slow
+def test_a_failure_is_marked_and_tensorboard_forgets_the_lost_steps():
+    from swanlab.proto.swanlab.run.v1.run_pb2 import RUN_STATE_CRASHED
+
+    settings = ["run.steps=4", "checkpoint.every=2", VALIDATION, "plugins.tensorboard={}"]
+    named = "plugins.swanlab={project = 'p', name = 'n', description = 'd', tags = ['t']}"
+    fault = [plugin("fault", "Fault"), "plugins.fault.what=raise", "plugins.fault.step=4"]
+    with pytest.raises(ZeroDivisionError):
+        train("finetune", "out", *settings, *fault, named, "plugins.wandb={}")
+    records = list(swanlab_records("out"))
+    (start,), (finish,) = (
+        [getattr(r, kind) for r in records if r.HasField(kind)] for kind in ("start", "finish")
+    )
+    assert (start.project, start.name, start.description, start.tags) == ("p", "n", "d", ["t"])
+    assert finish.state == RUN_STATE_CRASHED and "on purpose" in finish.error
+    assert [r.exit.exit_code for r in wandb_records("out") if r.HasField("exit")] == [1]
+    train("finetune", "out", *settings, resume=True)
+    assert [step for step, _ in read_tensorboard("out")[0]] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [
+        ("NeverStarts", "_API_KEY was refused"),
+        ("Raises", "could not log scalars"),
+        ("Hangs", "no answer in 3 s"),
+        ("Dies", "ended with status 1"),
+    ],
+)
+def test_a_tracker_that_fails_or_hangs_never_stops_training(backend, message, capsys):
+    attributes = {"library": "json", "backend": getattr(broken_trackers, backend)}
+    logger = type("Lab", (Tracker,), attributes | {"Options": TrackerOptions})
+    timeout = 3 if backend == "Hangs" else 60
+    assert train_on_nano(logger, "out", {"timeout": timeout}, recipe="finetune").step == 2
+    assert capsys.readouterr().err.count(message) == 1
+
+
+def test_a_key_has_no_place_in_a_recipe(cli):
+    printed = cli("check", "finetune", "--set", f"plugins.swanlab.api_key={SECRET}", status=2).err
+    assert "unknown key" in printed and SECRET not in printed

@@ -1,0 +1,123 @@
+import json
+from concurrent.futures import ProcessPoolExecutor
+from itertools import accumulate
+from pathlib import Path
+
+import pytest
+from torch.profiler import ProfilerActivity, profile
+
+from fvtrain import Run, UsageError, load_recipe, train_step
+from fvtrain_plugins.performance import plan
+from fvtrain_plugins.performance.dry_run import dry_run
+from fvtrain_plugins.performance.plan import changed, fitted_layout
+from helpers import flags, quick
+from processes import CONTEXT
+from test_monitor import operator_counter
+from tiny_pipeline import save_pipeline
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def forked_workers(monkeypatch):
+    monkeypatch.setattr(plan, "workers", lambda: ProcessPoolExecutor(1, CONTEXT))
+
+
+def wider(blocks, head_size, frames, side):
+    config = {"num_layers": blocks, "attention_head_dim": head_size, "ffn_dim": 8 * head_size}
+    folder = save_pipeline(Path("model").resolve(), transformer=config)
+    shape = f"frames = {frames}, height = {side}, width = {side}"
+    return [
+        "plugins.nano.enabled=false",
+        "plugins.prompts.cache=true",
+        f"plugins.wan={{model = '{folder}', roles.student.weights = false, {shape}}}",
+    ]
+
+
+SIZES = {
+    "nano": lambda: ("predictor_v4_joint", ["run.global_batch=32", "plugins.rollout.exit_step=3"]),
+    "activations": lambda: (
+        "self_forcing_dmd",
+        [
+            *wider(6, 32, 13, 128),
+            *("run.global_batch=2", "run.micro_batch=1", "plugins.rollout.exit_step=1"),
+            *("roles.student.recompute_every=1", "roles.critic.recompute_every=1"),
+        ],
+    ),
+    "weights": lambda: (
+        "dmd",
+        [*wider(5, 128, 1, 32), "run.global_batch=1", "plugins.rollout.exit_step=1"],
+    ),
+}
+
+
+def measure_real_run(recipe):
+    """The allocator's peak in a second step, and PyTorch's count of a third step's FLOPs."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        run = Run(recipe)
+        run.call("setup")
+        train_step(run)
+        train_step(run)
+    events = recording.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    with operator_counter() as counter:
+        train_step(run)
+    peak = max(accumulate(change for _, change in changes))
+    return peak, counter.get_total_flops() / run.settings.run.global_batch
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_plan_matches_a_real_run(size):
+    name, overrides = SIZES[size]()
+    recipe = load_recipe(name, quick(*overrides))
+    with plan.workers() as pool:
+        planned = dry_run(recipe, 1, pool)
+    peak, flops = measure_real_run(recipe)
+    print(f"{size}: planned {planned.peak / 2**20:.1f} MiB, real {peak / 2**20:.1f} MiB")
+    assert planned.peak == pytest.approx(peak, rel=0.1)
+    assert planned.flops == pytest.approx(flops, rel=1e-3)
+
+
+def test_flops_are_the_mean_over_exits():
+    recipe = load_recipe("dmd", quick("plugins.sampler.steps=3"))
+    with plan.workers() as pool:
+        mean = dry_run(recipe, 1, pool).flops
+    each = []
+    for exit_step in range(3):
+        run = Run(changed(recipe, [f"plugins.rollout.exit_step={exit_step}"]))
+        run.call("setup")
+        with operator_counter() as counter:
+            train_step(run)
+        each.append(counter.get_total_flops() / 4)
+    assert mean == pytest.approx(sum(each) / 3, rel=1e-6)
+
+
+def test_a_14b_run_that_does_not_fit_is_told_what_would(cli):
+    def planned(*overrides):
+        arguments = ["wan/finetune_14b", "--gpus", "16", "--json", *flags(overrides)]
+        return json.loads(cli("plan", *arguments).out)
+
+    without = "roles.student.recompute_every=0"
+    found = planned(without)
+    assert not found["fits"] and found["remedy"] == ["roles.student.recompute_every=1"]
+    assert found["tflop_per_step_per_sample"] == pytest.approx(3 * 1678.4, rel=1e-3)
+    assert found["roles_gib"]["student"]["optimizer"] == pytest.approx(
+        14.29e9 * 8 / 16 / 2**30, 0.01
+    )
+    assert found["gpu_hours"] == pytest.approx(3 * 1678.4 * 32 * 4000 / 0.4 / 989.5 / 3600, 1e-3)
+    assert planned(without, *found["remedy"])["fits"]
+
+
+@pytest.mark.parametrize("gpus", [1, 6, 8, 12, 64, 128])
+@pytest.mark.parametrize("name", ["wan/dmd", "wan/moe_dmd", "predictor_v4_joint"])
+def test_the_layout_is_fitted_to_the_gpus(name, gpus):
+    recipe = load_recipe(name)
+    planner = plan.Planner(recipe, gpus, None)
+    assert planner.outline.ranks.world == gpus
+    assert name == "predictor_v4_joint" or (fitted_layout(recipe, gpus) == []) == (gpus == 64)
+
+
+def test_mistakes_are_named(cli):
+    assert "H100" in cli("plan", "dmd", "--gpus", "1", "--device", "H10", status=2).err
+    with pytest.raises(UsageError, match="Did you mean 'guidance'"):
+        plan.Planner(load_recipe("dmd", ["plugins.dmd.guidanc=1"]), 1, None)

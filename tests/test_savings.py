@@ -1,0 +1,95 @@
+"""Options that save time must leave results alone, but for the one that says otherwise."""
+
+import pytest
+import torch
+
+import step as step_benchmark
+from fvtrain import train_step
+from helpers import MAIN, assert_close_logs, build, train
+from test_monitor import CPU_ATTENTION, operator_counter
+
+FIVE = ["run.critic_updates=5", "run.steps=2", "checkpoint.enabled=false"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "extra"),
+    [
+        (MAIN, ["run.micro_batch=2"]),
+        ("self_forcing_dmd", ["plugins.moe_boundary.boundary=0.875", "plugins.sampler.window=3"]),
+        ("self_forcing_dmd_economy", []),
+        ("dmd", ["plugins.sampler.steps=3", "plugins.sampler.solver=euler"]),
+    ],
+)
+def test_batched_critic_rollouts_change_nothing_but_the_calls(recipe, extra):
+    calls = [
+        train(recipe, batched, *FIVE, *extra, f"plugins.rollout.batch_critic={batched}").metrics[
+            "perf/model_forward_calls"
+        ]
+        for batched in ("false", "true")
+    ]
+    assert_close_logs("false", "true")
+    assert calls[1] < calls[0]
+
+
+def test_reused_rollouts_keep_their_prompts_and_get_new_noise():
+    run, seen = build("self_forcing_dmd_economy", *FIVE), []
+    dmd = run.plugins["dmd"].instance
+    noised = dmd._noised
+
+    def spy(batch):
+        found = noised(batch)
+        seen.append(
+            (batch.sample.sum().item(), tuple(batch.data["prompts"]), found[1].sum().item())
+        )
+        return found
+
+    dmd._noised = spy
+    train_step(run)
+    for column, groups in zip(zip(*seen, strict=True), ("002245", "002245", "012345"), strict=True):
+        assert "".join(str(column.index(value)) for value in column) == groups
+
+
+def test_kept_attention_is_not_recomputed():
+    def measure(*overrides):
+        run = build("causal_init", *overrides)
+        with operator_counter() as counter:
+            train_step(run)
+        counts = counter.get_flop_counts()["Global"]
+        return counts[CPU_ATTENTION], counter.get_total_flops(), run.metrics["student_grad_norm"]
+
+    plain, kept = measure(), measure("roles.student.recompute_every=1")
+    dropped = measure("roles.student.recompute_every=1", "roles.student.keep_attention=false")
+    to_the_text = 8 * 4 * 4 * 48 * 2 * 64  # blocks × 4·b·Q·T·d, which is cheap to recompute
+    assert plain[0] == kept[0] - to_the_text == dropped[0] / 2
+    assert plain[1] < kept[1] < dropped[1]
+    assert plain[2] == kept[2] == dropped[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["finetune_vsa", "causal_init"])
+def test_compiled_blocks_give_the_same(recipe):
+    graphs = []
+
+    def backend(graph, inputs, **_):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    train(recipe, "eager", "run.steps=2")
+    with torch.compiler.set_stance(force_backend=backend):
+        options = "roles.student={compile = true, recompute_every = 1}"
+        train(recipe, "compiled", "run.steps=2", options)
+    assert_close_logs("eager", "compiled")
+    assert 1 <= len(graphs) <= 2, "each block must be one graph, and blocks must share it"
+
+
+@pytest.mark.slow
+def test_the_benchmarks_baseline_gives_the_same_losses(monkeypatch):
+    assert step_benchmark.compare("small", torch.device("cpu"), 1)["largest_loss_difference"] < 1e-4
+    monkeypatch.setattr(
+        step_benchmark.Baseline,
+        "_critic_loss",
+        lambda self, draws: torch.ones((), requires_grad=True),
+    )
+    with pytest.raises(SystemExit, match="critic_loss"):
+        step_benchmark.compare("small", torch.device("cpu"), 1)

@@ -1,0 +1,153 @@
+import json
+from pathlib import Path
+
+import av
+import pytest
+import torch
+
+from fvtrain import UsageError, load_plugins, load_recipe
+from fvtrain_plugins.nano import world
+from fvtrain_plugins.sampling.watch import CollapseWatch, vital_signs
+from helpers import MAIN, build, identical, plugin, read_log, saved_weights, train
+from processes import on_ranks
+
+PROMPTS = ["a red disc moving left", "a green ring moving down", "a blue disc moving up"]
+ON = [f"plugins.validation={{enabled = true, prompts = {PROMPTS}, seeds = [0, 1], every = 2}}"]
+WATCH = [*ON, "plugins.collapse_watch.enabled=true"]
+
+
+def frames(path):
+    with av.open(str(path)) as container:
+        pixels = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+        return torch.stack(list(map(torch.from_numpy, pixels))), container.metadata["title"]
+
+
+@pytest.mark.parametrize("weights", ["ema", "raw"])
+def test_it_makes_the_videos_that_sample_makes(cli, weights):
+    options = (
+        f"plugins.validation={{schedules = ['FPPP', 'F'], steps = [2], weights = '{weights}'}}"
+    )
+    fast = ["plugins.ema.start=1", "roles.student.lr=0.01", "plugins.validation.batch=1"]
+    train(MAIN, "out", *ON, options, *fast)
+    folders = sorted(Path("out/samples").iterdir())
+    assert [folder.name for folder in folders] == ["step_00000", "step_00002", "step_00003"]
+    assert len(list(folders[0].glob("*.mp4"))) == 3 * 3 * 2
+    given = [part for prompt in PROMPTS for part in ("--prompt", prompt)]
+    cli("sample", "out", *given, "--seed", 1, "--output", "again", *["--raw"] * (weights == "raw"))
+    video, caption = frames(folders[-1] / "FPPP_prompt2_seed1.mp4")
+    assert caption == PROMPTS[2] and torch.equal(video, frames("again/00002.mp4")[0])
+    assert not torch.equal(video, frames(folders[-1] / "F_prompt2_seed1.mp4")[0])
+
+
+def test_it_takes_the_training_timesteps_and_sparsity():
+    run = build("dmd_vsa", *ON, "plugins.validation.steps=[2, 4]", "plugins.vsa.rate=0.25")
+    seen, run.directory = set(), Path.cwd()
+
+    def note(module, inputs, extras):
+        seen.add((inputs[1][0].item(), extras["sparse"]((6, 2, 2), run.device).kept))
+
+    run.roles["student"].module.register_forward_pre_hook(note, with_kwargs=True)
+    run.call("on_start")
+    assert seen == {(timestep, 12) for timestep in (1000, 757, 750, 500, 250)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["parallel.shard=2", "parallel.sequence=2"])
+def test_ranks_share_the_videos_and_agree_with_one_process(layout):
+    teacher = "plugins.collapse_watch={reference = 'teacher', teacher_steps = 2}"
+    settings = [*WATCH, teacher, "plugins.validation.seeds=[0, 1, 2]", "run.steps=1"]
+    train("dmd", "one", *settings)
+    on_ranks(2, train, "dmd", "two", *settings, layout)
+    index = "samples/step_00001/videos.json"
+    assert Path("one", index).read_text() == Path("two", index).read_text()
+    assert read_log("two")[-1] == pytest.approx(read_log("one")[-1], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_observers_change_no_weight():
+    observers = [f"plugins.{name}.enabled=false" for name in ("perf", "watchdog")]
+    train(MAIN, "bare", "plugins.ema.start=1", *observers)
+    loggers = [f"plugins.{name}={{}}" for name in ("tensorboard", "swanlab", "wandb")]
+    watched = [*WATCH, "plugins.validation.every=1", "plugins.profiler.steps=[1, 1]", *loggers]
+    train(MAIN, "watched", "plugins.ema.start=1", *watched)
+    assert identical(saved_weights("bare"), saved_weights("watched"))
+
+
+@pytest.mark.parametrize(
+    "name", ["ema", "jsonl", "perf", "watchdog", "collapse_watch", "before_after", "validation"]
+)
+def test_each_optional_plugin_of_the_main_job_can_be_switched_off_alone(name):
+    assert name in load_plugins(load_recipe(MAIN))
+    small = "plugins.before_after={enabled = true, samples = 48, teacher_steps = 1}"
+    run = train(MAIN, "out", "run.steps=1", *WATCH, small, f"plugins.{name}.enabled=false")
+    assert name not in run.plugins and Path("out/checkpoint_final").is_dir()
+
+
+def test_each_sign_follows_its_own_kind_of_damage():
+    watch = CollapseWatch(CollapseWatch.Options())
+    real = world.film([world.SCENES[0]] * 4, torch.rand(4, 3, generator=torch.manual_seed(0)))
+    blurred = torch.nn.functional.avg_pool3d(real + 1, (1, 5, 5), 1, (0, 2, 2)) - 1
+    spoilt = {
+        "motion": real[:, :, :1].expand_as(real),
+        "saturation": real.amax(1, keepdim=True).expand_as(real),
+        "sharpness": blurred,
+        "diversity": real[:1].expand_as(real),
+    }
+    sound = vital_signs([watch.summarise(video) for video in real], 4)
+    for name, videos in spoilt.items():
+        found = vital_signs([watch.summarise(video) for video in videos], 4)
+        assert min(found, key=lambda sign: found[sign] / sound[sign]) == name
+        assert found[name] < sound[name] / 1.5
+
+
+def test_the_watch_fires_on_a_collapse_keeps_the_last_healthy_step_and_stops(capsys):
+    settings = [
+        *(*WATCH, plugin("freeze", "Freeze"), "run.steps=60", "roles.student.lr=1e-3"),
+        *("plugins.ema.enabled=false", "checkpoint.every=2", "checkpoint.keep=1"),
+        "plugins.collapse_watch={keep_best = true, stop_after = 3}",
+    ]
+    train("dmd", "out", *settings, stop_after=3)
+    run = train("dmd", "out", *settings, resume=True)
+    log = [entry for entry in read_log("out") if "watch/warning" in entry]
+    assert [entry["watch/warning"] for entry in log] == [0] * (len(log) - 3) + [1] * 3
+    assert "FF motion is" in capsys.readouterr().err and run.step == log[-1]["student_step"] + 1
+    best = log[-4]["student_step"]
+    kept = sorted(int(path.name[-5:]) for path in Path("out").glob("checkpoint_*"))
+    assert kept == [best, run.step] and log[-1]["watch/best_step"] == best
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("plugins.validation.schedules=['FP']", "needs a Predictor"),
+        ("plugins.validation.seeds=[3]", "two or more"),
+        ("plugins.validation.path=absent.txt", "absent.txt"),
+        ("plugins.collapse_watch.reference=teacher", "no teacher"),
+    ],
+)
+def test_mistakes_are_named(override, message):
+    with pytest.raises(UsageError, match=message):
+        build("finetune", *WATCH, override)
+
+
+def test_a_report_holds_everything_and_keeps_captions_as_text(cli):
+    from html.parser import HTMLParser
+
+    caption = '<script>alert(1)</script> & "../x"'
+    common = [*ON, f"plugins.validation.prompts=[{json.dumps(caption)}]", "plugins.sampler.steps=2"]
+    train("finetune", "a", *common, "plugins.profiler.trace=false")
+    train("finetune", "b", *common, "roles.student.lr=0.125")
+    with Path("b/train_log.jsonl").open("a") as log:
+        log.write('{"student_step": 4, "flow')
+    cli("report", "a", "b", "--output", "page.html")
+    tags, texts = [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed(Path("page.html").read_text())
+    sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
+    assert len(sources) == 2 * 2 * 3 and all(s.startswith("data:video/mp4") for s in sources)
+    assert "script" not in dict(tags) and texts.count(caption) == 4
+    assert {"flow_loss", "student_update", "roles.student.lr", "0.125"} <= {*texts}
+    assert "run.steps" not in texts
+    assert "no run folder" in cli("report", "nowhere", status=2).err
