@@ -57,7 +57,8 @@ class SelfAttention:
                 cache["key"][:, start:end], cache["value"][:, start:end] = key, value
                 key, value = cache["key"][:, :end], cache["value"][:, :end]
             cache["local_end"].fill_(end), cache["global_end"].fill_(end)
-        attended = scaled_dot_product_attention(*(y.transpose(1, 2) for y in (query, key, value)))
+        query, key, value = (y.transpose(1, 2) for y in (query, key, value))
+        attended = scaled_dot_product_attention(query, key, value)
         output: Tensor = attention.to_out[0](attended.transpose(1, 2).flatten(2))
         return output
 

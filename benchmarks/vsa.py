@@ -49,7 +49,7 @@ def flex_rival(tiling: Tiling, kept: int) -> Attend:
     real = (torch.arange(side, device=slots.device) < tiling.sizes[:, None]).flatten()
     places = slots.masked_fill(~real, len(slots)).argsort()[: len(tiling.tile_of_token)]
     blocks = {f"BLOCK_{name}": side for name in ("M", "N", "M1", "N1", "M2", "N2")}
-    flex = torch.compile(flex_attention)
+    flex: Callable[..., Tensor] = torch.compile(flex_attention)
 
     def listed(keeps: Tensor) -> tuple[Tensor, Tensor]:
         return keeps.sum(3).int(), keeps.int().argsort(dim=3, descending=True, stable=True).int()
@@ -124,8 +124,8 @@ def main() -> None:
     device, gpu = options.device, options.device.type == "cuda"
     if options.tune and not gpu:
         parser.error("--tune needs a GPU")
-    grid = tuple(options.grid or ((21, 30, 52) if gpu else (8, 32, 32)))
-    tiling = Tiling(grid, (4, 4, 4), device)
+    frames, rows, columns = options.grid or ((21, 30, 52) if gpu else (8, 32, 32))
+    tiling = Tiling((frames, rows, columns), (4, 4, 4), device)
     shape = (1, len(tiling.tile_of_token), options.heads or (12 if gpu else 2), options.head_size)
     torch.manual_seed(0)
     dtype = torch.bfloat16 if gpu else torch.float32

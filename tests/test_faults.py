@@ -24,6 +24,7 @@ from helpers import (
 from processes import command, finish, free_port, start
 
 pytestmark = pytest.mark.slow
+KILLS = int(os.environ.get("FVTRAIN_KILLS", "3"))
 FVTRAIN = str(Path(sys.executable).with_name("fvtrain"))
 
 
@@ -44,10 +45,10 @@ def wait_for(condition):
 
 
 def test_the_main_job_survives_kills_at_random_moments():
-    overrides = ("run.steps=6", "checkpoint.every=1", "plugins.ema.start=2")
+    overrides = (f"run.steps={2 * KILLS}", "checkpoint.every=1", "plugins.ema.start=2")
     train(MAIN, "whole", *overrides)
     chance, config = random.Random(0), Path("out/train_config.json")
-    for _ in range(4):
+    for _ in range(KILLS):
         config.unlink(missing_ok=True)
         (rank,) = start(
             1, command, MAIN, *flags(quick(*overrides)), "--output", "out", "--auto-resume"

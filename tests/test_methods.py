@@ -293,3 +293,11 @@ def test_a_shared_base_gives_the_gradients_of_separate_models(recompute):
 def test_a_base_that_cannot_be_shared_is_refused(override, expected):
     with pytest.raises(UsageError, match=expected):
         build("dmd_lora", override)
+
+
+@pytest.mark.parametrize("weights", [[1, 1, 1, 1], [1, 2, 1, 6]])
+def test_exits_are_drawn_by_their_weights(weights):
+    run = build("self_forcing_dmd", f"plugins.rollout.exit_weights={weights}")
+    drawn = [run.services["rollout"].exit_step(run.batches(s)[-1][0]) for s in range(1, 4001)]
+    shares = [drawn.count(step) / len(drawn) for step in range(4)]
+    assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.02)

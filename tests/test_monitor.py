@@ -5,9 +5,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from fvtrain import train_step
+from fvtrain import Run, load_recipe, train_step
 from fvtrain_plugins.models.causal import Causal
 from fvtrain_plugins.performance.devices import peak_tflops
+from fvtrain_plugins.performance.dry_run import fake_tensors
+from fvtrain_plugins.performance.sketch import sketched
 from fvtrain_plugins.sampling.generate import Request
 from fvtrain_plugins.sampling.plugin import sampler_of
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
@@ -87,17 +89,13 @@ def test_the_published_models_cost_what_is_known():
     assert [round(tflop, 1) for tflop in found] == [283.0, 1678.4]
 
 
+@pytest.mark.slow
 def test_at_real_size_fppp_takes_under_half_of_ffffs_flops():
-    from torch._subclasses import FakeTensorMode
-
-    from fvtrain import Run, load_recipe
-    from fvtrain_plugins.performance.sketch import sketched
-
     def flops(blocks):
         one_rank = ["parallel.replicate=1", "parallel.shard=1", "plugins.wan.frames=81"]
         recipe = sketched(load_recipe("wan/predictor_v4_joint", one_rank), {30: blocks, 40: 1})
         run, found = Run(recipe), []
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        with fake_tensors():
             run.call("setup")
             for schedule in ("FFFF", "FPPP"):
                 with operator_counter() as counter:

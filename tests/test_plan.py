@@ -79,7 +79,9 @@ def test_the_plan_matches_a_real_run(size):
 
 
 def test_flops_are_the_mean_over_exits():
-    recipe = load_recipe("dmd", quick("plugins.sampler.steps=3"))
+    recipe = load_recipe(
+        "dmd", quick("plugins.sampler.steps=3", "plugins.rollout.exit_weights=[1, 2, 4]")
+    )
     with plan.workers() as pool:
         mean = dry_run(recipe, 1, pool).flops
     each = []
@@ -89,7 +91,7 @@ def test_flops_are_the_mean_over_exits():
         with operator_counter() as counter:
             train_step(run)
         each.append(counter.get_total_flops() / 4)
-    assert mean == pytest.approx(sum(each) / 3, rel=1e-6)
+    assert mean == pytest.approx((each[0] + 2 * each[1] + 4 * each[2]) / 7, rel=1e-6)
 
 
 def test_a_14b_run_that_does_not_fit_is_told_what_would(cli):

@@ -107,3 +107,16 @@ def test_memory_is_proportional_to_the_file():
     tracemalloc.stop()
     assert count == 50_000
     assert peak < 6 * Path("p.txt").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "a\xa0cat\nb"),
+        ("a.jsonl", '[\n{"prompt": "a cat"},\n{"prompt": "b"}\n]'),
+        ("a.json", '{"prompt": "a cat"}\n{"prompt": "b"}\n'),
+    ],
+)
+def test_pasted_spaces_and_the_other_json_suffix(name, content):
+    Path(name).write_text(content, encoding="utf-8")
+    assert read_prompts(Path(name)) == ["a cat", "b"]

@@ -172,3 +172,10 @@ def test_heads_must_divide_over_sequence_ranks(cli):
         "must divide the 4 heads"
         in cli("check", MAIN, *flags(["parallel.sequence=3"]), status=2).err
     )
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_as_editors_save_it(line_end, encoding):
+    Path("a.toml").write_text('[a]\n\xa0b\xa0=\xa0"é\xa0猫"\n', encoding, newline=line_end)
+    assert load_recipe("a.toml").values == {"a": {"b": "é\xa0猫"}}

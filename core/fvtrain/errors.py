@@ -15,6 +15,6 @@ class RunError(Exception):
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the valid name nearest to `name`, or else all of them."""
     valid = sorted(choices)
-    if close := get_close_matches(name, valid, n=1):
+    if close := get_close_matches(name, valid, n=1) or get_close_matches(name.lower(), valid, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Valid here: {', '.join(valid) or 'nothing'}."

@@ -75,16 +75,10 @@ def place(
     if ranks.world > 1 or options.offload or {compute, frozen, output} != {torch.float32}:
         dtypes = (compute, getattr(torch, precision.reduce), output)
         _shard(blueprint, ranks, options.offload, *dtypes)
-        if weights is not None:
-            module.to_empty(device="cpu" if options.offload else ranks.device)
     elif weights is None:
         module.to(ranks.device)
-    else:  # not `to_empty`, which fails on a dry run's fake tensors
-        empty = {
-            n: torch.empty_like(t, device=ranks.device) for n, t in module.state_dict().items()
-        }
-        module.load_state_dict(empty, assign=True)
     if weights is not None:
+        module.to_empty(device="cpu" if options.offload else ranks.device)
         for name, tensor in named_tensors(module).items():
             fill(tensor, weights[name])
     return module

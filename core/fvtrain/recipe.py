@@ -189,7 +189,9 @@ def _read_into(recipe: Recipe, path: Path, children: tuple[Path, ...], read: lis
             raise UsageError(f"{path}: a recipe may hold at most {MAX_BYTES:,} bytes")
         raw = path.read_bytes()
         encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        values = tomli.loads(raw.decode(encoding))
+        text = re.sub(r"\r\n?", "\n", raw.decode(encoding))
+        # Text pasted from a web page has no-break spaces; those before any string are layout.
+        values = tomli.loads(re.sub("(?m)^[^\"'\n]+", lambda m: m[0].replace("\xa0", " "), text))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None

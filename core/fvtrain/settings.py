@@ -111,7 +111,7 @@ class RoleOptions(Options):
     recompute_every: NonNegativeInt = 0
     """Activation checkpointing: 1 for every block, n for every nth, 0 for none."""
     keep_attention: bool = True
-    """In a checkpointed block, keep self-attention's output, so that only the rest is recomputed."""
+    """In a checkpointed block, keep self-attention's output and recompute only the rest."""
     compile: bool = False
     """Apply `torch.compile` to each block."""
     offload: bool = False

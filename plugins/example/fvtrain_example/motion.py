@@ -3,7 +3,8 @@
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from fvtrain import Batch, Options, hookimpl
+import fvtrain
+from fvtrain import Batch, hookimpl
 
 
 class Motion:
@@ -11,7 +12,7 @@ class Motion:
 
     needs = ("sample",)
 
-    class Options(Options):
+    class Options(fvtrain.Options):
         weight: NonNegativeFloat = 0.1
         """The term's weight."""
         target: PositiveFloat = 1.0

@@ -34,7 +34,7 @@ def read_prompts(path: Path) -> list[str]:
         prompt = pick(row, PROMPT_COLUMNS, f"{path}, {place}")
         if not isinstance(prompt, str | None):
             raise UsageError(f"{path}, {place}: the prompt must be text, not {prompt!r:.60}")
-        if len(prompt := (prompt or "").strip()) > MAX_PROMPT_CHARACTERS:
+        if len(prompt := (prompt or "").replace("\xa0", " ").strip()) > MAX_PROMPT_CHARACTERS:
             raise UsageError(
                 f"{path}, {place}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters"
             )
@@ -60,7 +60,7 @@ def read_rows(path: Path, columns: tuple[str, ...]) -> Iterator[Row]:
     suffix = path.suffix.lower()
     try:
         if suffix == ".parquet":
-            yield from _named(_parquet_rows(path, columns), columns, path)
+            yield from _named(_parquet_rows(path), columns, path)
         elif suffix in (".csv", ".tsv"):
             yield from _delimited_rows(read_text(path), columns, path)
         elif suffix in (".json", ".jsonl", ".ndjson"):
@@ -83,7 +83,11 @@ def read_text(path: Path) -> str:
             f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8"
         ) from None
     if "\0" in text:
-        raise UsageError(f"{path} is binary, or UTF-16 with no byte order mark; save it as UTF-8")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UsageError(
+            f"{path}, line {line} holds a NUL: is the file binary, or UTF-16 with no byte order "
+            "mark? Save it as UTF-8"
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
@@ -114,7 +118,8 @@ def _json_rows(text: str, by_line: bool, path: Path) -> Iterator[tuple[str, Any]
                 f"{path}, {place}: invalid JSON: {getattr(error, 'msg', error)}"
             ) from None
 
-    if by_line:
+    # Either suffix is found on either form.
+    if re.match(r"\s*\{.*\}\s*\n\s*\{", text) or (by_line and not re.match(r"\s*\[", text)):
         yield from ((place, parse(line, place)) for place, line in _lines(text))
         return
     items = parse(text, None)
@@ -129,7 +134,7 @@ def _json_rows(text: str, by_line: bool, path: Path) -> Iterator[tuple[str, Any]
     yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
 
 
-def _parquet_rows(path: Path, columns: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 

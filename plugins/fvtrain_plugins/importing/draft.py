@@ -3,13 +3,12 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import tomli_w
 
 from fvtrain import UsageError
 
-T = TypeVar("T")
 KINDS = {"count": "a whole number above 0", "integer": "a whole number", "number": "a number"}
 
 
@@ -24,7 +23,7 @@ class Draft:
         self.dropped: dict[str, str] = {}  # each setting that was not carried over, and why
         self.notes: list[str] = []
 
-    def take(self, name: str, read: Callable[[Any], T], default: T) -> T:
+    def take(self, name: str, read: Callable[[Any], Any], default: Any) -> Any:
         value = self.unused.pop(name, None)
         if isinstance(value, Unresolved):
             self.drop(name, value, "its value is known only when the script runs")
@@ -43,7 +42,9 @@ class Draft:
         for key in keys if value is not None else ():
             self.put(key, value)
 
-    def expect(self, name: str, read: Callable[[Any], T], ours: T, why: str, default: T) -> None:
+    def expect(
+        self, name: str, read: Callable[[Any], Any], ours: Any, why: str, default: Any
+    ) -> None:
         """A setting of which fvtrain has only one value."""
         if (value := self.take(name, read, default)) != ours:
             self.drop(name, value, why)

@@ -4,10 +4,10 @@ With a causal sampler this is Self-Forcing (Huang et al., arXiv 2506.08009); oth
 DMD2's backward simulation (Yin et al., arXiv 2405.14867).
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
@@ -28,6 +28,8 @@ class Rollout:
         """`data` noises a real video to the exit step, in place of the steps before it."""
         exit_step: NonNegativeInt | None = None
         """Always exit here, counting from 0. Unset: drawn for each update."""
+        exit_weights: list[Annotated[int, Field(gt=0, le=1000)]] | None = None
+        """How often each step is drawn as the exit, relative to the others. Unset: equally."""
         history_gradient: bool = False
         """Let gradient reach earlier chunks through their keys and values, as Self-Forcing does."""
         batch_critic: bool = False
@@ -65,6 +67,11 @@ class Rollout:
                 )
             self.exits = [options.exit_step]
         else:
+            weights = options.exit_weights or [1] * len(sampler.timesteps)
+            if len(weights) != len(sampler.timesteps):
+                problem = f"needs an entry for each of the {len(sampler.timesteps)} steps"
+                raise run.recipe.error(("plugins", "rollout", "exit_weights"), problem)
+            self.exits = [step for step in self.exits for _ in range(weights[step])]
             sampler.denoiser.expect(quantile_of([sampler.timesteps[step] for step in self.exits]))
         self.student_exits = [
             step

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fvtrain import Options, Run, hookimpl, suggest
+import fvtrain
+from fvtrain import Run, hookimpl, suggest
 from fvtrain_plugins.models.denoiser import Denoiser
 
 
@@ -14,7 +15,7 @@ class MoeBoundary:
     kind = "model"
     provides = ("experts",)
 
-    class Options(Options):
+    class Options(fvtrain.Options):
         boundary: Annotated[float, Field(gt=0, lt=1)] = 0.875
         """As at inference: the high-noise expert owns t ≥ 1000·boundary, after the shift."""
         roles: list[str] | None = None

@@ -7,13 +7,14 @@ import gc
 import math
 import multiprocessing
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -52,31 +53,39 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
     }
     stride = math.lcm(*(role.options.recompute_every or 1 for role in depth_of))
     predictor = outline.services.get("predictor")
-    fewest = max(2, len(predictor.options.source_blocks) if predictor else 0)
-    fewest += -fewest % stride
-    base = {depth: fewest if depth > fewest + stride else depth for depth in depth_of.values()}
+    predictor_blocks = len(predictor.options.source_blocks) if predictor else 0
+    shallowest_cut = max(3, predictor_blocks) + 2 * stride - 1
     students = {depth for role, depth in depth_of.items() if role.kind == "student"}
     weights = _exit_weights(outline)
-    last = max(weights)
+    last = max(weights)  # the exit that takes the most memory
     exits = [last] if memory_only else sorted(weights, reverse=True)
 
+    def shallow(exit_step: int) -> dict[int, int]:
+        # FSDP holds the most around a block that has neighbours on both sides.
+        fewest = max(3 if exit_step == last else 1, predictor_blocks)
+        fewest += -fewest % stride
+        return {d: fewest if d > shallowest_cut else d for d in depth_of.values()}
+
+    def measure(exit_step: int, deepened: int | None) -> Future[Figures]:
+        depths = {d: n + stride * (d == deepened) for d, n in shallow(exit_step).items()}
+        return pool.submit(_measure, recipe, world, depths, exit_step, exit_step == last)
+
     # What a block of any model but the student costs does not depend on the exit.
+    cut = {depth for depth in depth_of.values() if depth > shallowest_cut}
     jobs = {
-        (exit_step, depth): pool.submit(
-            _measure, recipe, world, base | ({depth: fewest + stride} if depth else {}), exit_step
-        )
+        (exit_step, depth): measure(exit_step, depth)
         for exit_step in exits
-        for depth in (0, *(depth for depth in base if base[depth] < depth))
-        if exit_step == last or depth in (0, *students)
+        for depth in (None, *(cut if exit_step == last else cut & students))
     }
     full: dict[int, Figures] = {}
     for exit_step in exits:
-        full[exit_step] = figures = dict(jobs[exit_step, 0].result())
-        for depth in (depth for depth in base if base[depth] < depth):
+        full[exit_step] = figures = dict(jobs[exit_step, None].result())
+        for depth in cut:
             at = exit_step if depth in students else last
-            shallow, deeper = jobs[at, 0].result(), jobs[at, depth].result()
-            for key in figures.keys() & deeper.keys():
-                figures[key] += (deeper[key] - shallow[key]) * (depth - fewest) / stride
+            fewer, more = jobs[at, None].result(), jobs[at, depth].result()
+            strides = (depth - shallow(exit_step)[depth]) / stride
+            for key in figures.keys() & more.keys():
+                figures[key] += (more[key] - fewer[key]) * strides
 
     state: dict[str, dict[str, float]] = {}
     for (area, *rest), value in full[last].items():
@@ -84,7 +93,7 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
             state.setdefault(rest[0], {})[rest[1]] = value
     return Cost(
         sum(full[e]["flops", phase] * share for e in exits for phase, share in weights[e].items()),
-        max(size for each in full.values() for key, size in each.items() if key[0] == "peak"),
+        max(size for key, size in full[last].items() if key[0] == "peak"),
         state,
     )
 
@@ -101,27 +110,32 @@ def _exit_weights(run: Run) -> dict[int, dict[str, float]]:
     def network(step: int) -> Any:
         return sampler.default_schedule[step], sampler.denoiser.at(sampler.timesteps[step])
 
-    weights = {}
-    for _, found in groupby(rollout.exits, network):
-        alike = list(found)
-        share = len(alike) / len(ends := {alike[0], alike[-1]})
-        for step in ends:
-            weights[step] = {
-                "critic_update": share / len(rollout.exits),
-                "student_update": share
-                * (step in rollout.student_exits)
-                / len(rollout.student_exits),
-            }
+    weights: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    draws = {"critic_update": rollout.exits, "student_update": rollout.student_exits}
+    for phase, exits in draws.items():
+        for _, found in groupby(exits, network):
+            alike = list(found)
+            first, last = alike[0], alike[-1]
+            for step in alike:
+                towards_last = (step - first) / max(1, last - first)
+                weights[first][phase] += (1 - towards_last) / len(exits)
+                weights[last][phase] += towards_last / len(exits)
     return weights
 
 
-def _measure(recipe: Recipe, world: int, depths: Mapping[int, int], exit_step: int) -> Figures:
+def _measure(
+    recipe: Recipe, world: int, depths: Mapping[int, int], exit_step: int, for_memory: bool
+) -> Figures:
     recipe, whole = sketched(recipe, depths), Run(sketched(recipe, depths), world=world)
     options, rollout = whole.settings.run, whole.services.get("rollout")
     # Critic updates that share no rollout are all alike, and so is every micro-batch but the first.
-    shared = rollout and (rollout.options.batch_critic or rollout.options.reuse > 1)
+    shared = rollout and (
+        (rollout.options.batch_critic and for_memory) or rollout.options.reuse > 1
+    )
     updates = options.critic_updates if shared else min(1, options.critic_updates)
-    samples = min(2 * whole.micro_batch, options.global_batch // whole.ranks.data_ranks)
+    samples = min(
+        (1 + for_memory) * whole.micro_batch, options.global_batch // whole.ranks.data_ranks
+    )
     recipe.values["run"] |= {
         "critic_updates": updates,
         "global_batch": samples * whole.ranks.data_ranks,
@@ -142,13 +156,26 @@ def _measure(recipe: Recipe, world: int, depths: Mapping[int, int], exit_step: i
 
 
 @contextmanager
+def fake_tensors() -> Iterator[None]:
+    mode, swap = FakeTensorMode(allow_non_fake_inputs=True), torch.utils.swap_tensors
+
+    def swap_fakes(one: Tensor, other: Tensor) -> None:
+        # `Module.to` swaps fake parameters, which the mode's own weak references would forbid.
+        mode.fake_tensor_converter.tensor_memo.clear()
+        swap(one, other)
+
+    with mode, patch("torch.utils.swap_tensors", swap_fakes):
+        yield
+
+
+@contextmanager
 def _fake_job(run: Run) -> Iterator[Meter]:
     dist.init_process_group("fake", rank=0, world_size=run.ranks.world, store=FakeStore())
     try:
         _ = run.ranks.mesh, run.ranks.sequence_group  # these read real tensors
         run.ranks.read_sum = lambda values: [0.0] * len(values)  # type: ignore[method-assign]
         run.is_main = False  # no notes
-        with FakeTensorMode(allow_non_fake_inputs=True), Meter() as meter:
+        with fake_tensors(), Meter() as meter:
             yield meter
     finally:
         dist.destroy_process_group()
@@ -159,7 +186,7 @@ def _make_state(run: Run, meter: Meter) -> Figures:
     figures: Figures = {}
     seen, ema = set(), run.services.get("ema")
     for role in run.roles.values():
-        weights = [] if role.module in seen else list(role.module.parameters())
+        weights: list[Tensor] = [] if role.module in seen else list(role.module.parameters())
         seen.add(role.module)
         kinds: dict[str, list[Tensor]] = {
             "weights": weights,

@@ -88,7 +88,8 @@ def _videos(runs: list[RunRecord]) -> Iterator[str]:
         steps = sorted({step for files in run.videos.values() for step in files})
         if len(steps) > MOST_STEPS:
             steps = [steps[n * (len(steps) - 1) // (MOST_STEPS - 1)] for n in range(MOST_STEPS)]
-        rows, room = [], VIDEO_BYTES / len(runs)
+        rows: list[list[str]] = []
+        room = VIDEO_BYTES / len(runs)
         for (name, caption), files in run.videos.items():
             if rows and room < 0:
                 break

@@ -1,7 +1,6 @@
 """The Predictor network. Its design is this project's own; no other weights fit it."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ EMBEDDINGS = ("patch_embedding.", "condition_embedder.")
 
 
 class PredictorNetwork(nn.Module):
-    """Cut from Full: frozen copies of its embeddings, and trainable copies of a few blocks."""
+    """Cut from a spare copy of Full: its embeddings, frozen, and a few of its blocks."""
 
     def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
         super().__init__()
@@ -27,9 +26,9 @@ class PredictorNetwork(nn.Module):
         self.source_blocks = tuple(source_blocks)
         self.config, self.rotations = full.config, full.rotations
         self.sequence_group = full.sequence_group
-        self.patch_embedding = deepcopy(full.patch_embedding).requires_grad_(False)
-        self.condition_embedder = deepcopy(full.condition_embedder).requires_grad_(False)
-        self.blocks = nn.ModuleList(deepcopy(full.blocks[index]) for index in source_blocks)
+        self.patch_embedding = full.patch_embedding.requires_grad_(False)
+        self.condition_embedder = full.condition_embedder.requires_grad_(False)
+        self.blocks = nn.ModuleList(full.blocks[index] for index in source_blocks)
         self.fusion = nn.Sequential(
             nn.Linear(4 * width, 2 * width), nn.SiLU(), _zeros(2 * width, width)
         )

@@ -100,10 +100,8 @@ class PredictorV4:
         self.frozen = [name for name in weights if name.startswith(EMBEDDINGS)]
         if path := self._start(run):
             weights = {name: weights[name] for name in self.frozen} | read_tensors(path)
-        shapes = {name: tensor.to("meta") for name, tensor in network.state_dict().items()}
-        network.load_state_dict(shapes, assign=True)
         blueprint = Blueprint(
-            network,
+            network.to("meta"),
             weights,
             source=str(path),
             blocks=network.blocks,
