@@ -1,6 +1,6 @@
 PYTHON ?= python3
-# Such as torch==2.13.0, to choose a build before the project asks for one.
-TORCH ?= torch
+# The version that the figures in docs/ were measured with.
+TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 

@@ -1,5 +1,6 @@
 """Timing and memory measurement that the benchmarks share."""
 
+import gc
 import platform
 import statistics
 import time
@@ -39,6 +40,7 @@ def median_seconds(
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     """The most that `work` adds to what the allocator has handed out."""
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

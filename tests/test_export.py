@@ -18,6 +18,8 @@ from helpers import MAIN, flags, identical, quick, relative_error, train
 from made_data import noise_clip, write_clip
 from tiny_pipeline import stock_transformer
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "a cat"
 
 

@@ -10,6 +10,8 @@ from fvtrain.testing import train_on_nano
 from fvtrain_plugins.loggers.tracker import Tracker, TrackerOptions
 from helpers import ROOT, flags, plugin, quick, read_log, train
 
+pytestmark = pytest.mark.slow
+
 SECRET = "0123456789abcdef0123456789abcdef01234567"
 VALIDATION = (
     "plugins.validation={enabled = true, prompts = ['a <red> disc'], seeds = [0], steps = [2]}"
@@ -92,7 +94,6 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
 
 
-@pytest.mark.slow
 def test_an_overlay_adds_all_three_and_each_continues_its_run(cli):
     Path("lab.toml").write_text("".join(f"[plugins.{name}]\n" for name in READERS))
     arguments = ["finetune", "--output", "out", "--overlay", "lab.toml", *flags(quick(VALIDATION))]
@@ -108,7 +109,6 @@ def test_an_overlay_adds_all_three_and_each_continues_its_run(cli):
     ]
 
 
-@pytest.mark.slow
 def test_a_failure_is_marked_and_tensorboard_forgets_the_lost_steps():
     from swanlab.proto.swanlab.run.v1.run_pb2 import RUN_STATE_CRASHED
 

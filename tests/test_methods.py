@@ -141,7 +141,7 @@ def test_context_noise_reaches_the_context_pass():
     run = build(
         "self_forcing_dmd", "plugins.sampler.context_noise=100", "plugins.rollout.exit_step=0"
     )
-    batch, calls = run.batches(1)[0][0], []
+    batch, calls = run.batches(1)[-1][0], []
     run.roles["student"].module.register_forward_pre_hook(lambda _, inputs: calls.append(inputs))
     expected = 0.9 * batch.sample + 0.1 * batch.normal("noise.context", SHAPE)
     assert [call[1][0].item() for call in calls] == [1000, 100, 1000, 100, 1000]

@@ -127,6 +127,7 @@ def test_sample_refuses(cli, source, schedule, expected):
     )
 
 
+@pytest.mark.slow
 def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
     overrides = quick(
         "plugins.before_after.enabled=true",
@@ -145,6 +146,7 @@ def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
     assert len(Image.open("run/samples/contact_sheet.png").getcolors(10**6)) > 500
 
 
+@pytest.mark.slow
 def test_remade_weights_have_the_shipped_form_and_train(cli):
     cli("remake-nano", "--output", "nano", *flags(["run.steps=21", "run.global_batch=1"]))
     shipped = ROOT / "plugins" / "fvtrain_plugins" / "nano" / "weights"

@@ -141,7 +141,6 @@ def test_the_tutorials_files_work_as_written():
     subprocess.run([sys.executable, "-m", "pytest", "-q", "test_brightness.py"], check=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_the_main_job_runs_by_name(source, tmp_path):
     def python(*arguments, **options):
@@ -162,6 +161,8 @@ def test_installed_outside_the_checkout_the_main_job_runs_by_name(source, tmp_pa
     python("-m", "pip", "install", *offline, "--target", "site", *packages)
     run = """
 import sys, fvtrain.cli, fvtrain_plugins, fvtrain_example
+
+pytestmark = pytest.mark.slow
 paths = [fvtrain.__file__, fvtrain_plugins.__file__, fvtrain_example.__file__]
 assert all(str(p).startswith(sys.argv[1]) for p in [*paths, *fvtrain.shipped_recipes().values()])
 sys.exit(fvtrain.cli.main(sys.argv[2:]))

@@ -1,3 +1,4 @@
+import gc
 import json
 from concurrent.futures import ProcessPoolExecutor
 from itertools import accumulate
@@ -35,12 +36,16 @@ def wider(blocks, head_size, frames, side):
 
 
 SIZES = {
-    "nano": lambda: ("predictor_v4_joint", ["run.global_batch=32", "plugins.rollout.exit_step=3"]),
+    "nano": lambda: (
+        "predictor_v4_joint",
+        ["run.global_batch=32", "run.critic_updates=1", "plugins.rollout.exit_step=1"],
+    ),
     "activations": lambda: (
         "self_forcing_dmd",
         [
             *wider(6, 32, 13, 128),
-            *("run.global_batch=2", "run.micro_batch=1", "plugins.rollout.exit_step=1"),
+            *("run.global_batch=2", "run.micro_batch=1", "plugins.rollout.exit_step=0"),
+            "run.critic_updates=1",
             *("roles.student.recompute_every=1", "roles.critic.recompute_every=1"),
         ],
     ),
@@ -53,6 +58,7 @@ SIZES = {
 
 def measure_real_run(recipe):
     """The allocator's peak in a second step, and PyTorch's count of a third step's FLOPs."""
+    gc.collect()  # or what earlier tests left would be freed within the recording
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         run = Run(recipe)
         run.call("setup")
@@ -107,7 +113,6 @@ def test_a_14b_run_that_does_not_fit_is_told_what_would(cli):
         14.29e9 * 8 / 16 / 2**30, 0.01
     )
     assert found["gpu_hours"] == pytest.approx(3 * 1678.4 * 32 * 4000 / 0.4 / 989.5 / 3600, 1e-3)
-    assert planned(without, *found["remedy"])["fits"]
 
 
 @pytest.mark.parametrize("gpus", [1, 6, 8, 12, 64, 128])

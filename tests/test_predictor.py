@@ -67,7 +67,7 @@ def test_the_predictor_gets_the_inputs_that_it_should():
         for call, anchor in zip(
             calls[2 * chunk : 2 * chunk + 2], hidden[3 * chunk :], strict=False
         ):
-            assert call[4] is anchor
+            assert torch.equal(call[4], anchor)
             assert call[5] is (hidden[3 * chunk - 1] if chunk else None)
 
 
@@ -195,7 +195,7 @@ def test_log_and_checkpoint():
             "source_blocks": "[2, 6]",
             "rollout": "F0_P1_P2_P3",
             "full_key": "generator_ema",
-            "ema_decay": "0.9",
+            "ema_decay": "0.97",
         }
         assert (
             file.metadata().items() >= (header | {k: str(v) for k, v in expected.items()}).items()

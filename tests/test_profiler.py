@@ -9,6 +9,8 @@ import pytest
 
 from helpers import ROOT, flags, quick, train
 
+pytestmark = pytest.mark.slow
+
 
 def regions(folder, rank=0):
     rows = json.loads(Path(folder, f"profile/regions_rank{rank}.json").read_text())
@@ -53,7 +55,6 @@ def test_step_zero_is_the_loading_and_regions_can_be_chosen():
     assert not list(Path("out/profile").glob("trace*"))
 
 
-@pytest.mark.slow
 def test_nsys_wraps_the_chosen_rank_alone():
     settings = flags(quick("plugins.profiler.ranks=[1]", "checkpoint.enabled=false"))
     command = [sys.executable, "-m", "fvtrain", "finetune", "--nproc", "2", "--nsys", *settings]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from fvtrain import UsageError
 from fvtrain_plugins.data.prompt_files import read_prompts
 
-LETTERS = st.characters(codec="utf-8", exclude_characters="\0\r\n\x1a\ufeff") | st.sampled_from(
+LETTERS = st.characters(codec="utf-8", exclude_characters="\0\r\n\x1a\ufeff\xa0") | st.sampled_from(
     ',;"\t]}\u2028\x0c\x85'
 )
 LINE = st.text(LETTERS, min_size=1, max_size=12).map(lambda text: f"a{text}z")

@@ -146,7 +146,7 @@ def test_check_counts_the_samples(cli, name):
 
 @pytest.mark.parametrize("name", WAN_RECIPES)
 def test_real_size_recipes_use_the_same_methods_as_their_small_twins(name):
-    data = {"nano", "nano_videos", "parquet", "before_after"}
+    data = {"nano", "nano_videos", "parquet", "before_after", "validation", "collapse_watch"}
     real, small = (
         load_plugins(load_recipe(each)) for each in (f"wan/{name}", name.removesuffix("_14b"))
     )

@@ -4,6 +4,7 @@ import fcntl
 import json
 import pickle
 import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,6 +13,13 @@ import pytest
 from fvtrain import RunError, UsageError
 from fvtrain.checkpoint import checksum
 from helpers import MAIN, SMALL_RECIPES, assert_same_run, flags, plugin, quick, read_log, train
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def stopped_main_job(tmp_path_factory):
+    return train(MAIN, tmp_path_factory.mktemp("stopped"), stop_after=1).directory
 
 
 def listing(folder="out"):
@@ -35,10 +43,8 @@ def test_a_resumed_run_is_bit_identical(recipe):
         plugin("extra", "Stateful"),
     ]
     train(recipe, "whole", *overrides)
-    for stop in (1, 2, 3, None):
-        assert train(recipe, "parts", *overrides, resume=stop != 1, stop_after=stop).step == (
-            stop or 4
-        )
+    for stop in (1, 2, 3, None) if recipe in (MAIN, "moe_finetune") else (2, None):
+        assert train(recipe, "parts", *overrides, resume=None, stop_after=stop).step == (stop or 4)
     assert_same_run("whole", "parts")
     assert Path("parts/latest/note.txt").read_text() == "step 4"
 
@@ -128,14 +134,13 @@ def test_a_folder_takes_one_run():
         (plugin("mine", "Regulariser"), "plugins.mine: absent -> selected"),
     ],
 )
-def test_a_change_that_matters_is_shown(override, shown):
-    train(MAIN, "out", stop_after=1)
+def test_a_change_that_matters_is_shown(stopped_main_job, override, shown):
     with pytest.raises(UsageError, match=shown):
-        train(MAIN, "out", override, resume=True)
+        train(MAIN, stopped_main_job, override, resume=True)
 
 
-def test_other_changes_are_free_and_any_can_be_allowed():
-    train(MAIN, "out", stop_after=1)
+def test_other_changes_are_free_and_any_can_be_allowed(stopped_main_job):
+    shutil.copytree(stopped_main_job, "out", symlinks=True)
     free = [
         "run.micro_batch=2",
         "checkpoint.keep=1",

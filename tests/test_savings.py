@@ -8,6 +8,8 @@ from fvtrain import train_step
 from helpers import MAIN, assert_close_logs, build, train
 from test_monitor import CPU_ATTENTION, operator_counter
 
+pytestmark = pytest.mark.slow
+
 FIVE = ["run.critic_updates=5", "run.steps=2", "checkpoint.enabled=false"]
 
 
@@ -65,7 +67,6 @@ def test_kept_attention_is_not_recomputed():
     assert plain[2] == kept[2] == dropped[2]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["finetune_vsa", "causal_init"])
 def test_compiled_blocks_give_the_same(recipe):
     graphs = []
@@ -83,7 +84,6 @@ def test_compiled_blocks_give_the_same(recipe):
     assert 1 <= len(graphs) <= 2, "each block must be one graph, and blocks must share it"
 
 
-@pytest.mark.slow
 def test_the_benchmarks_baseline_gives_the_same_losses(monkeypatch):
     assert step_benchmark.compare("small", torch.device("cpu"), 1)["largest_loss_difference"] < 1e-4
     monkeypatch.setattr(

@@ -1,4 +1,5 @@
 import json
+from html.parser import HTMLParser
 from pathlib import Path
 
 import av
@@ -10,6 +11,8 @@ from fvtrain_plugins.nano import world
 from fvtrain_plugins.sampling.watch import CollapseWatch, vital_signs
 from helpers import MAIN, build, identical, plugin, read_log, saved_weights, train
 from processes import on_ranks
+
+pytestmark = pytest.mark.slow
 
 PROMPTS = ["a red disc moving left", "a green ring moving down", "a blue disc moving up"]
 ON = [f"plugins.validation={{enabled = true, prompts = {PROMPTS}, seeds = [0, 1], every = 2}}"]
@@ -51,11 +54,11 @@ def test_it_takes_the_training_timesteps_and_sparsity():
     assert seen == {(timestep, 12) for timestep in (1000, 757, 750, 500, 250)}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["parallel.shard=2", "parallel.sequence=2"])
 def test_ranks_share_the_videos_and_agree_with_one_process(layout):
     teacher = "plugins.collapse_watch={reference = 'teacher', teacher_steps = 2}"
     settings = [*WATCH, teacher, "plugins.validation.seeds=[0, 1, 2]", "run.steps=1"]
+    settings.append("checkpoint.enabled=false")
     train("dmd", "one", *settings)
     on_ranks(2, train, "dmd", "two", *settings, layout)
     index = "samples/step_00001/videos.json"
@@ -63,7 +66,6 @@ def test_ranks_share_the_videos_and_agree_with_one_process(layout):
     assert read_log("two")[-1] == pytest.approx(read_log("one")[-1], rel=1e-3)
 
 
-@pytest.mark.slow
 def test_observers_change_no_weight():
     observers = [f"plugins.{name}.enabled=false" for name in ("perf", "watchdog")]
     train(MAIN, "bare", "plugins.ema.start=1", *observers)
@@ -79,8 +81,9 @@ def test_observers_change_no_weight():
 def test_each_optional_plugin_of_the_main_job_can_be_switched_off_alone(name):
     assert name in load_plugins(load_recipe(MAIN))
     small = "plugins.before_after={enabled = true, samples = 48, teacher_steps = 1}"
-    run = train(MAIN, "out", "run.steps=1", *WATCH, small, f"plugins.{name}.enabled=false")
-    assert name not in run.plugins and Path("out/checkpoint_final").is_dir()
+    brief = ["run.steps=1", "checkpoint.enabled=false", "plugins.validation.at_start=false"]
+    run = train(MAIN, "out", *WATCH, *brief, small, f"plugins.{name}.enabled=false")
+    assert name not in run.plugins and run.roles["student"].updates == 1
 
 
 def test_each_sign_follows_its_own_kind_of_damage():
@@ -131,8 +134,6 @@ def test_mistakes_are_named(override, message):
 
 
 def test_a_report_holds_everything_and_keeps_captions_as_text(cli):
-    from html.parser import HTMLParser
-
     caption = '<script>alert(1)</script> & "../x"'
     common = [*ON, f"plugins.validation.prompts=[{json.dumps(caption)}]", "plugins.sampler.steps=2"]
     train("finetune", "a", *common, "plugins.profiler.trace=false")

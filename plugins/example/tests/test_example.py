@@ -15,6 +15,7 @@ def test_only_too_little_motion_is_penalised():
     assert terms["motion_loss"].item() == pytest.approx(3 * (1 + 0.75 + 0) / 3)
 
 
+@pytest.mark.slow
 def test_the_loss_changes_the_weights(tmp_path):
     def trained(name, plugin, **options):
         run = train_on_nano(plugin, tmp_path / name, options, steps=1)
@@ -25,6 +26,7 @@ def test_the_loss_changes_the_weights(tmp_path):
     assert not torch.equal(trained("motion", "motion", weight=1, target=10), plain)
 
 
+@pytest.mark.slow
 def test_the_log_has_each_step_once_after_resuming(tmp_path):
     run = check_resume("csv_log", tmp_path, recipe="finetune")
     with (tmp_path / "parts" / "metrics.csv").open() as file:

@@ -54,8 +54,9 @@ class Rollout:
             raise UsageError(
                 "plugins.rollout.start = 'data' needs videos and a bidirectional student"
             )
-        if options.start == "data" and options.batch_critic:
-            raise UsageError("plugins.rollout.batch_critic needs start = 'noise'")
+        self.batched = options.batch_critic and options.start == "noise"
+        if options.batch_critic and not self.batched:
+            run.note("rollout: from data there is only one step, so batch_critic does not apply")
         if options.reuse > max(1, run.settings.run.critic_updates):
             raise run.recipe.error(("plugins", "rollout", "reuse"), "exceeds run.critic_updates")
         predictor = run.services.get("predictor")
@@ -95,7 +96,7 @@ class Rollout:
             return self._roll(run, [batch])[0]
         reuse, phases = self.options.reuse, run.batches(batch.step)[batch.phase : -1]
         coming = [each for phase in phases for each in phase if each.indices == batch.indices]
-        fresh = [batch, *coming[reuse::reuse]] if self.options.batch_critic else [batch]
+        fresh = [batch, *coming[reuse::reuse]] if self.batched else [batch]
         samples = self._roll(run, fresh)
         for place, later in enumerate(coming[: len(fresh) * reuse]):
             later.data, later.sample = fresh[place // reuse].data, samples[place // reuse]
