@@ -20,6 +20,8 @@ class NanoVideos:
     class Options(Options):
         caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
         """The share of samples whose text is zeroed, for guidance."""
+        brightness: Annotated[float, Field(gt=0, le=1)] = 1.0
+        """Below 1, the videos are dimmer than any that nano knows, so there is more to learn."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -42,6 +44,7 @@ class NanoVideos:
             "" if drop else scene.caption for scene, drop in zip(scenes, dropped, strict=True)
         ]
         latents = world.encode(world.film(scenes, chance))[:, :, : family.latent_shape[1]]
+        latents = latents * self.options.brightness  # the codec is linear
         return {
             "prompts": prompts,
             "text": family.codec.encode_text(prompts),
