@@ -1,7 +1,8 @@
 """One Self-Forcing cycle (5 critic updates, 1 student update): fvtrain against `baseline.py`.
 
-Both start from the same weights, take the same data, noise and exits, and checkpoint every block.
-They take turns, and their losses are compared before any time is reported.
+Both start from the same weights, and take the same data, noise and exits. They take turns, and
+their losses are compared before any time is reported. The baseline checkpoints every block, as
+upstream must. fvtrain does as its recipes do: not on nano, unless --recompute, and else always.
 
 small: nano, batch 16.
 wide:  width 512, 4 blocks, 21 frames of 7×7 tokens in 7 chunks, 32 text tokens, batch 1.
@@ -50,8 +51,9 @@ class RandomText:
         return torch.stack([Random(p).normal(self.text_shape, self.device) for p in prompts])
 
 
-def fvtrain_run(size: str, device: torch.device, folder: Path) -> Run:
-    learner = f"{{lr = {RATE}, betas = {list(BETAS)}, recompute_every = 1}}"
+def fvtrain_run(size: str, device: torch.device, folder: Path, recompute: bool) -> Run:
+    every = int(recompute or size in SIZES)
+    learner = f"{{lr = {RATE}, betas = {list(BETAS)}, recompute_every = {every}}}"
     settings = [f"run.device={device.type}", "run.critic_updates=5", "plugins.ema.start=0"]
     settings += [f"roles.student={learner}", f"roles.critic={learner}"]
     recipe = load_recipe("self_forcing_dmd", settings)
@@ -111,9 +113,11 @@ def draws_of_next_step(run: Run) -> list[Draws]:
     return draws
 
 
-def compare(size: str, device: torch.device, cycles: int) -> dict[str, Any]:
+def compare(
+    size: str, device: torch.device, cycles: int, recompute: bool = False
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        run = fvtrain_run(size, device, Path(folder))
+        run = fvtrain_run(size, device, Path(folder), recompute)
     baseline, worst = baseline_like(run), 0.0
     totals = {"baseline": 0.0, "fvtrain": 0.0}
     tflop = 0.0
@@ -152,10 +156,16 @@ def main() -> None:
     add("--device", type=torch.device, default=default_device())
     add("--sizes", nargs="+", choices=["small", *SIZES], default=["small", "wide"])
     add("--cycles", type=int, help="timed cycles (default: 10 for small, else 2)")
+    add("--recompute", action="store_true", help="make fvtrain checkpoint nano's blocks too")
     add("--json", action="store_true")
     options = parser.parse_args()
     results = {
-        size: compare(size, options.device, options.cycles or (10 if size == "small" else 2))
+        size: compare(
+            size,
+            options.device,
+            options.cycles or (10 if size == "small" else 2),
+            options.recompute,
+        )
         for size in options.sizes
     }
     if options.json:

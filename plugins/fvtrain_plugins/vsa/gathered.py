@@ -8,31 +8,41 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-PIECE_ELEMENTS = 2**18  # of gathered keys
+PIECE_ELEMENTS = 2**19  # of gathered keys
 GROUP_ELEMENTS = 2**20  # of tiled queries: small heads are taken together
 
 
 class _Group:
     """Some (sample, head) pairs, with all their tiles stacked as [pairs × tiles, slots, D]."""
 
-    def __init__(self, at: tuple[slice, slice], chosen: Tensor, tokens: Tensor, sizes: Tensor):
+    def __init__(
+        self, at: tuple[slice, slice], length: int, chosen: Tensor, tokens: Tensor, sizes: Tensor
+    ) -> None:
         self.at, self.slots = at, tokens.flatten().long()
         self.real = torch.arange(tokens.shape[1], device=tokens.device) < sizes[:, None]
+        # Each token's slot. Padding sorts behind every token.
+        self.places = self.slots.masked_fill(~self.real.flatten(), length).argsort()[:length]
         own = chosen[at].flatten(0, 1).long()
         self.pairs, self.tiles = own.shape[:2]
         first = torch.arange(self.pairs, device=own.device)[:, None, None] * self.tiles
         self.chosen = (own + first).flatten(0, 1)
 
+    # Both gather whole rows of a matrix, the one case in which index_select is a plain copy.
+
     def tiled(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        own = x[self.at[0], :, self.at[1]].transpose(1, 2)
-        return own.index_select(2, self.slots).to(dtype).view(len(self.chosen), -1, x.shape[3])
+        batch, length, heads, head_size = x.shape
+        samples, own_heads = (
+            torch.arange(n, device=x.device)[at]
+            for n, at in zip((batch, heads), self.at, strict=True)
+        )
+        rows = (samples[:, None, None] * length + self.slots) * heads + own_heads[:, None]
+        gathered = x.view(-1, head_size).index_select(0, rows.flatten())
+        return gathered.to(dtype).view(len(self.chosen), -1, head_size)
 
     def store(self, tiled: Tensor, into: Tensor) -> None:
         own = into[self.at[0], :, self.at[1]].transpose(1, 2)
-        # Padding sorts behind every token.
-        places = self.slots.masked_fill(~self.real.flatten(), own.shape[2]).argsort()
-        rows = tiled.view(*own.shape[:2], -1, own.shape[3])
-        own.copy_(rows.index_select(2, places[: own.shape[2]]))
+        rows = torch.arange(self.pairs, device=into.device)[:, None] * len(self.slots) + self.places
+        own.copy_(tiled.flatten(0, 1).index_select(0, rows.flatten()).view(own.shape))
 
     def pieces(
         self, query: Tensor, key: Tensor, value: Tensor, padded: bool
@@ -57,13 +67,13 @@ class _Group:
 
 
 def _groups(query: Tensor, chosen: Tensor, tokens: Tensor, sizes: Tensor) -> Iterator[_Group]:
-    batch, _, heads, head_size = query.shape
+    batch, length, heads, head_size = query.shape
     pairs = max(1, GROUP_ELEMENTS // (tokens.numel() * head_size))
     samples, own_heads = max(1, pairs // heads), min(pairs, heads)
     for sample in range(0, batch, samples):
         for head in range(0, heads, own_heads):
             at = slice(sample, sample + samples), slice(head, head + own_heads)
-            yield _Group(at, chosen, tokens, sizes)
+            yield _Group(at, length, chosen, tokens, sizes)
 
 
 def forward(
