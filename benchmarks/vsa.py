@@ -117,7 +117,7 @@ def main() -> None:
     add("--heads", type=int)
     add("--head-size", type=int, default=128)
     add("--sparsity", type=float, default=0.9)
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, default=9)
     add("--tune", action="store_true", help="first search the Triton kernels' launch settings")
     add("--json", action="store_true")
     options = parser.parse_args()

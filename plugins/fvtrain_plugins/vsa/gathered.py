@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-PIECE_ELEMENTS = 2**19  # of gathered keys
+PIECE_ELEMENTS = 2**18  # of gathered keys
 GROUP_ELEMENTS = 2**20  # of tiled queries: small heads are taken together
 
 
