@@ -83,18 +83,19 @@ def main() -> None:
     stdout, sys.stdout = sys.stdout, sys.stderr
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        seconds = own_times("predictor_v4_joint", folder / "joint", "run.steps=22")
-        outside = sum(s for region, s in seconds.items() if not region.endswith(WORK + AVERAGING))
-        report = {"kernel_hooks_and_monitor_share": outside / sum(seconds.values())}
+        report = {}
         for rows in (10_000, 100_000):
             write_dataset(folder / str(rows), rows)
             data = ["plugins.nano_videos.enabled=false", f"plugins.parquet.path={folder}/{rows}"]
             settings = [part for each in (*data, "run.steps=200") for part in ("--set", each)]
-            # Peak memory is a process's, so each size gets its own.
+            # Each size gets a process, and first of all, because a child inherits our own peak.
             command = [sys.executable, "-m", "fvtrain", "finetune", *settings, "--output", "out"]
             subprocess.run(command, cwd=folder / str(rows), stdout=sys.stderr, check=True)
             last = (folder / str(rows) / "out" / "train_log.jsonl").read_text().splitlines()[-1]
             report[f"peak_gib_with_{rows}_rows"] = json.loads(last)["peak_memory_gib"]
+        seconds = own_times("predictor_v4_joint", folder / "joint", "run.steps=22")
+        outside = sum(s for region, s in seconds.items() if not region.endswith(WORK + AVERAGING))
+        report["kernel_hooks_and_monitor_share"] = outside / sum(seconds.values())
         seconds = own_times("finetune", folder / "parquet", *data, "run.steps=200")
         reading = sum(s for region, s in seconds.items() if region.startswith("parquet."))
         report["waiting_for_data_share"] = reading / sum(seconds.values())

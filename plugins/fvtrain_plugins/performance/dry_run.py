@@ -70,22 +70,32 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
         depths = {d: n + stride * (d == deepened) for d, n in shallow(exit_step).items()}
         return pool.submit(_measure, recipe, world, depths, exit_step, exit_step == last)
 
-    # What a block of any model but the student costs does not depend on the exit.
+    # What a block of any model but the student costs does not depend on the exit. A frozen one
+    # adds only its weights to the memory, so the cheapest exit will do for it.
     cut = {depth for depth in depth_of.values() if depth > shallowest_cut}
+    learners = students | {depth for role, depth in depth_of.items() if role.trainable}
+
+    def measured_at(exit_step: int, depth: int) -> int:
+        return exit_step if depth in students else last if depth in learners else exits[-1]
+
     jobs = {
         (exit_step, depth): measure(exit_step, depth)
         for exit_step in exits
-        for depth in (None, *(cut if exit_step == last else cut & students))
+        for depth in (None, *cut)
+        if depth is None or measured_at(exit_step, depth) == exit_step
     }
     full: dict[int, Figures] = {}
     for exit_step in exits:
         full[exit_step] = figures = dict(jobs[exit_step, None].result())
         for depth in cut:
-            at = exit_step if depth in students else last
+            at = measured_at(exit_step, depth)
             fewer, more = jobs[at, None].result(), jobs[at, depth].result()
-            strides = (depth - shallow(exit_step)[depth]) / stride
-            for key in figures.keys() & more.keys():
-                figures[key] += (more[key] - fewer[key]) * strides
+            growth = {key: more[key] - fewer[key] for key in fewer}
+            held = sum(size for key, size in growth.items() if key[0] == "state")
+            for key in figures:
+                by_weights = key[0] == "peak" and at != exit_step
+                strides = (depth - shallow(exit_step)[depth]) / stride
+                figures[key] += (held if by_weights else growth[key]) * strides
 
     state: dict[str, dict[str, float]] = {}
     for (area, *rest), value in full[last].items():
