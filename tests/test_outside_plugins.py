@@ -13,6 +13,8 @@ from fvtrain.testing import check_resume, train_on_nano
 from helpers import MAIN, ROOT, build, flags, quick, read_log
 from outside_family import MEAN
 
+pytestmark = pytest.mark.slow
+
 OTHER_FAMILY = f"""
 [run]
 steps = 150
@@ -161,8 +163,6 @@ def test_installed_outside_the_checkout_the_main_job_runs_by_name(source, tmp_pa
     python("-m", "pip", "install", *offline, "--target", "site", *packages)
     run = """
 import sys, fvtrain.cli, fvtrain_plugins, fvtrain_example
-
-pytestmark = pytest.mark.slow
 paths = [fvtrain.__file__, fvtrain_plugins.__file__, fvtrain_example.__file__]
 assert all(str(p).startswith(sys.argv[1]) for p in [*paths, *fvtrain.shipped_recipes().values()])
 sys.exit(fvtrain.cli.main(sys.argv[2:]))
