@@ -40,8 +40,7 @@ class SparseAttention:
         fine, _ = block_sparse_attention(
             query, key, value, chosen, tiling.tokens, tiling.sizes, self.backend
         )
-        output: Tensor = gated + fine
-        return output.transpose(1, 2)
+        return gated.add_(fine).transpose(1, 2)
 
 
 # Autograd's own versions of these two would keep, or scatter into, a further full-size tensor.

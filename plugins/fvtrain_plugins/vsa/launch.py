@@ -9,6 +9,7 @@ from torch import Tensor
 from fvtrain import UsageError
 from fvtrain_plugins.vsa import kernels
 
+READS_OUTPUT = True  # in the backward
 TILE_TOKENS, HEAD_SIZES, DTYPES = 64, (64, 128), (torch.bfloat16, torch.float16)
 
 # For each kernel and head size: the most work per program that spills no register on sm_80 or

@@ -39,14 +39,15 @@ def block_sparse_attention_backward(
     chosen: Tensor,
     tokens: Tensor,
     sizes: Tensor,
-    output: Tensor,
+    output: Tensor | None,
     log_sums: Tensor,
     gradient: Tensor,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     results = _allocate_gradients(query)
     inputs = (query, key, value, chosen, tokens, sizes, output, log_sums, gradient)
-    import_module(BACKENDS[backend]).backward(*(x.contiguous() for x in inputs), *results)
+    dense = (None if x is None else x.contiguous() for x in inputs)
+    import_module(BACKENDS[backend]).backward(*dense, *results)
     return results
 
 
@@ -64,8 +65,8 @@ def _allocate_gradients(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.backend = inputs
-    # Only the kernels read the output again.
-    ctx.save_for_backward(*tensors, output[0] if ctx.backend == "triton" else tensors[0], output[1])
+    needed = import_module(BACKENDS[ctx.backend]).READS_OUTPUT
+    ctx.save_for_backward(*tensors, output[0] if needed else None, output[1])
     ctx.mark_non_differentiable(output[1])
 
 

@@ -28,10 +28,19 @@ class Tiling:
 
     def sums(self, x: Tensor) -> Tensor:
         """[B, tiles, heads, D], in fp32 at least."""
-        tiled = x.index_select(1, self.tokens.flatten()).index_fill_(1, self._padding, 0)
+        tiled = _take(x, self.tokens.flatten()).index_fill_(1, self._padding, 0)
         exact = torch.promote_types(x.dtype, torch.float32)
         return tiled.unflatten(1, (self.count, -1)).sum(2, dtype=exact)
 
     def spread(self, x: Tensor) -> Tensor:
         """Give each token its tile's value. This and `sums` are each other's gradient."""
-        return x.index_select(1, self.tile_of_token)
+        return _take(x, self.tile_of_token)
+
+
+def _take(x: Tensor, places: Tensor) -> Tensor:
+    """`x[:, places]`. A CPU uses all its threads only when it gathers along the first axis."""
+    firsts = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
+    taken = x.new_empty((len(x), len(places), *x.shape[2:]))
+    rows = x.contiguous().flatten(0, 1)
+    torch.index_select(rows, 0, (firsts + places).flatten(), out=taken.flatten(0, 1))
+    return taken
