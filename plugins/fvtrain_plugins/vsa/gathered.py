@@ -41,14 +41,14 @@ class _Walk:
         self.places = self.slots.masked_fill(~self.real.flatten(), length).argsort()[:length]
         self._pieces: dict[int, _Piece] = {}
 
-    def groups(self, count: int) -> Iterator[Tensor]:
+    def groups(self, count: int) -> Iterator[list[Tensor]]:
         """Move to each group in turn, and yield `count` buffers for its tiled tensors."""
         batch, length, heads, head_size = self.shape
         device, tiles = self.slots.device, len(self.real)
         pairs = max(1, GROUP_ELEMENTS // (len(self.slots) * head_size))
         samples, own_heads = min(batch, max(1, pairs // heads)), min(pairs, heads)
-        shape = (count, samples * own_heads * tiles, self.real.shape[1], head_size)
-        buffers = torch.empty(shape, dtype=self.dtype, device=device)
+        shape = (samples * own_heads * tiles, self.real.shape[1], head_size)
+        buffers = [torch.empty(shape, dtype=self.dtype, device=device) for _ in range(count)]
         for sample in torch.arange(batch, device=device).split(samples):
             for head in torch.arange(heads, device=device).split(own_heads):
                 first_rows = (sample[:, None] * length * heads + head).view(-1, 1)
@@ -58,7 +58,7 @@ class _Walk:
                 self.own_places = (numbers * len(self.slots) + self.places).flatten()
                 chosen = self.chosen[sample[:, None], head].flatten(0, 1)
                 self.wanted = (chosen + numbers[:, None] * tiles).flatten(0, 1)
-                yield buffers[:, : len(self.wanted)]
+                yield [buffer[: len(self.wanted)] for buffer in buffers]
 
     # These two move whole rows of a matrix, the one case in which indexing is a plain copy.
 
