@@ -1,11 +1,12 @@
 """Counts FLOPs and live tensor memory by watching operators. It works on fake tensors."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -29,18 +30,25 @@ def operator_flops(operator: Any, arguments: Any, named: Any, result: Any) -> in
 
 
 class Meter(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, execute: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()
+        self._execute = execute
         self.flops = self.live = self.peak = 0
         self._sizes: dict[int, int] = {}
         self._on_host: set[int] = set()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under a meter, and the guard is dear
+
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if any(hasattr(kind, "to_local") for kind in types):
-            return NotImplemented  # a sharded tensor comes back as operators on its parts
-        result = function(*args, **kwargs or {})
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on this rank's part
+        result = self._execute(function, args, kwargs or {})
+        if isinstance(result, torch.device):  # autograd asks this more than all else together
+            return result
         self.flops += operator_flops(function.overloadpacket, args, kwargs or {}, result)
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, Tensor) and not tensor.is_meta:

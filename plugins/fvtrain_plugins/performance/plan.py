@@ -26,11 +26,11 @@ def changed(recipe: Recipe, overrides: list[str]) -> Recipe:
     return recipe
 
 
-def fitted_layout(recipe: Recipe, gpus: int, sequence: int | None = None) -> list[str]:
+def fitted_layout(recipe: Recipe, gpus: int) -> list[str]:
     """The overrides that bring the recipe's layout and batch nearest to `gpus` ranks."""
     settings = recipe.validate(Settings, recipe.values)
     layout, run = settings.parallel, settings.run
-    sequence = math.gcd(sequence or layout.sequence, gpus)
+    sequence = math.gcd(layout.sequence, gpus)
     data_ranks = gpus // sequence
     shard = data_ranks // math.gcd(layout.replicate, data_ranks)
     if layout.shard and layout.replicate > 1:
