@@ -61,6 +61,18 @@ def snapshot(tensors):
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
+def state_of(run, role):
+    """A copy of all that an update of `role` changes."""
+    state = dict(role.parameters)
+    for name, parameter in role.parameters.items():
+        slots = role.optimizer.state.get(parameter, {})
+        state |= {f"{name}/{slot}": tensor for slot, tensor in slots.items()}
+        state[f"{name}/ema"] = run.services["ema"].averages[role][name]
+    return snapshot(
+        state | {"schedule": torch.tensor([role.updates, *role.learning_rates().values()])}
+    )
+
+
 def identical(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[n], second[n]) for n in first)
 

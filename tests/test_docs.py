@@ -1,7 +1,5 @@
 import re
 import runpy
-import subprocess
-import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -48,16 +46,3 @@ def test_the_recipe_examples_are_valid(cli):
     for example in examples:
         Path("example.toml").write_text(example)
         cli("check", "self_forcing_dmd", "--overlay", "example.toml")
-
-
-def test_no_help_needs_torch():
-    program = """
-import contextlib, sys
-from importlib.metadata import entry_points
-from fvtrain.cli import main
-for command in entry_points(group="fvtrain.commands").names:
-    with contextlib.suppress(SystemExit):
-        main([command, "--help"])
-    assert "torch" not in sys.modules, command
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.DEVNULL)

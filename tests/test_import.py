@@ -13,6 +13,7 @@ from fvtrain_plugins.importing.shell import Script
 from helpers import flags
 from made_data import video_rows, write_rows
 
+PROMPTS_FOR_PARQUET = ["plugins.parquet.enabled=false", "plugins.prompts.path=prompts.txt"]
 DISTIL = r"""#!/bin/bash
 #SBATCH --nodes=8
 export FASTVIDEO_ATTENTION_BACKEND=VIDEO_SPARSE_ATTN
@@ -66,6 +67,11 @@ model_kwargs:
 """
 
 
+def lost(printed):
+    lines = printed.err.splitlines()
+    return sorted(line.split()[3] for line in lines if "not carried over" in line)
+
+
 def test_a_fastvideo_distillation_script(cli):
     Path("run.sh").write_text(DISTIL, newline="\r\n")
     printed = cli("import", "run.sh")
@@ -87,13 +93,11 @@ def test_a_fastvideo_distillation_script(cli):
     assert plugins["parquet"] == {"path": ["my data", "more"], "weights": [2, 1]}
     assert plugins["ema"] == {"decay": 0.999, "start": 20}
     assert (plugins["vsa"], plugins["wan"]["frames"]) == ({"sparsity": 0.8}, 81)
-    lost = [line.split()[3] for line in printed.err.splitlines() if "not carried over" in line]
-    assert sorted(lost) == ["lora_rank", "nnodes", "num_frames", "output_dir", "seed"]
+    assert lost(printed) == ["lora_rank", "nnodes", "num_frames", "output_dir", "seed"]
 
     Path("dmd.toml").write_text(printed.out)
     Path("prompts.txt").write_text("a cat")
-    data = ["plugins.parquet.enabled=false", "plugins.prompts.path=prompts.txt"]
-    assert "ranks: 64" in cli("check", "dmd.toml", *flags(data)).out
+    assert "ranks: 64" in cli("check", "dmd.toml", *flags(PROMPTS_FOR_PARQUET)).out
 
 
 def test_a_fine_tuning_script_becomes_a_recipe_that_trains(cli, pipeline):
@@ -114,6 +118,30 @@ def test_a_fine_tuning_script_becomes_a_recipe_that_trains(cli, pipeline):
     assert "File exists" in cli("import", "run.sh", "--output", "a.toml", status=2).err
 
 
+def test_a_fastvideo_self_forcing_script(cli):
+    Path("run.sh").write_text(
+        "torchrun wan_self_forcing_distillation_pipeline.py --data_path data "
+        "--model_path Wan-AI/Wan2.1-T2V-1.3B-Diffusers --max_train_steps 600 --flow_shift 5 "
+        "--init_weights_from_safetensors ode.safetensors --dfake_gen_update_ratio 3 "
+        "--dmd_denoising_steps 1000,750,500,250 --warp_denoising_step --last_step_only True "
+        "--num_latent_t 42 --gradient_mask_last_n_frames 21 --real_score_guidance_scale 3 "
+        "--lora_training True --lora_rank 8"
+    )
+    printed = cli("import", "run.sh", "--output", "a.toml")
+    recipe = tomllib.loads(Path("a.toml").read_text())
+    plugins = recipe["plugins"]
+    assert (recipe["run"]["steps"], recipe["run"]["critic_updates"]) == (200, 3)
+    assert plugins["sampler"] == {"steps": [1000, 750, 500, 250], "shift": 5, "chunk_frames": 3}
+    assert plugins["rollout"] == {"start": "noise", "exit_step": 3}
+    assert (plugins["dmd"]["guidance"], plugins["lora"]) == (4, {"rank": 8})
+    assert plugins["wan"]["roles"] == {"student": {"weights": "ode.safetensors"}}
+    assert lost(printed) == ["gradient_mask_last_n_frames", "same_step_across_blocks"]
+
+    Path("prompts.txt").write_text("a cat")
+    stand_ins = [*PROMPTS_FOR_PARQUET, "plugins.wan.roles.student.weights=false"]
+    assert "critic" in cli("check", "a.toml", *flags(stand_ins)).out
+
+
 def test_a_self_forcing_config(cli):
     Path("dmd.yaml").write_text(CONFIG)
     printed = cli("import", "dmd.yaml")
@@ -126,8 +154,7 @@ def test_a_self_forcing_config(cli):
     assert plugins["sampler"] == {"steps": [1000, 750, 500, 250], "shift": 5, **causal}
     assert [recipe["roles"][role]["lr"] for role in ("student", "critic")] == [2e-6, 4e-7]
     assert (recipe["run"]["steps"], recipe["checkpoint"]["every"]) == (120, 10)
-    lost = [line.split()[3] for line in printed.err.splitlines() if "not carried over" in line]
-    assert sorted(lost) == ["num_training_frames", "sharding_strategy", "ts_schedule", "wandb_key"]
+    assert lost(printed) == ["num_training_frames", "sharding_strategy", "ts_schedule", "wandb_key"]
 
     Path("dmd.toml").write_text(printed.out)
     for path in map(Path, ("prompts/train.txt", "checkpoints/ode_init.pt")):
@@ -143,6 +170,7 @@ def test_a_self_forcing_config(cli):
         ("a.sh", "\necho 'hello", "line 2: a quote is never closed"),
         ("a.sh", "x --model_path m --learning_rate fast", "learning_rate must be a number"),
         ("a.sh", "x wan_i2v_training_pipeline.py --model_path m", "only t2v"),
+        ("a.sh", "x --model_path m --config dmd.yaml", "keeps its settings in dmd.yaml"),
         ("a.sh", "A=xx\n" + "A=$A$A\n" * 60, "too much text"),
         ("a.yaml", "a: 1\nb: [", "line 2: invalid YAML"),
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "invalid YAML"),

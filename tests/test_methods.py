@@ -11,7 +11,16 @@ from fvtrain import Location, UsageError
 from fvtrain.step import train_step
 from fvtrain_plugins.sampling.generate import Request
 from fvtrain_plugins.sampling.plugin import sampler_of
-from helpers import build, flags, identical, quick, read_log, relative_error, snapshot, train
+from helpers import (
+    build,
+    flags,
+    identical,
+    quick,
+    read_log,
+    relative_error,
+    state_of,
+    train,
+)
 
 SHAPE = (12, 6, 4, 4)
 VIDEOS = ("plugins.prompts.enabled=false", "plugins.nano_videos={}")
@@ -153,23 +162,6 @@ def test_cheaper_ways_change_no_result(option):
     train("dmd", "one", "run.steps=1", "checkpoint.enabled=false")
     train("dmd", "other", "run.steps=1", "checkpoint.enabled=false", f"plugins.{option}")
     assert read_log("one")[0] == pytest.approx(read_log("other")[0], rel=1e-5)
-
-
-def state_of(run, role):
-    slots = {
-        f"{n}/{s}": t
-        for n, p in role.parameters.items()
-        for s, t in role.optimizer.state.get(p, {}).items()
-    }
-    averages = {
-        f"ema/{name}": tensor for name, tensor in run.services["ema"].averages[role].items()
-    }
-    return snapshot(
-        role.parameters
-        | slots
-        | averages
-        | {"rate": torch.tensor(role.learning_rates()["default"])}
-    )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from fvtrain import UsageError
 from fvtrain.step import train_step
 from fvtrain_plugins.sampling.generate import Request
 from fvtrain_plugins.sampling.plugin import sampler_of
-from helpers import MAIN, build, identical, read_log, snapshot, train
+from helpers import MAIN, build, identical, read_log, snapshot, state_of, train
 
 LOG_NAMES = """student_step predictor_step critic_step training_mode exit_step dmd_loss
 dmd_gradient_norm dmd_score_timestep predictor_grad_norm full_grad_norm critic_loss critic_grad_norm
@@ -21,18 +21,6 @@ def latents(run, schedule):
     return Request.of(run, ["a red ring moving up", "a blue disc moving left"], 0).latents(
         sampler_of(run).sampler, schedule
     )
-
-
-def everything_of(run, role):
-    state = {
-        f"{n}/{slot}": t
-        for n, p in role.parameters.items()
-        for slot, t in role.optimizer.state.get(p, {}).items()
-    }
-    averages = {
-        f"ema/{name}": tensor for name, tensor in run.services["ema"].averages[role].items()
-    }
-    return snapshot(role.parameters | state | averages | {"updates": torch.tensor(role.updates)})
 
 
 def embeddings(run, role):
@@ -76,11 +64,11 @@ def test_an_f0_exit_leaves_the_predictor_alone():
     predictor, full, rollout = run.roles["predictor"], run.roles["student"], run.services["rollout"]
     for exit_step in (2, 0, 1):
         rollout.student_exits = [exit_step]
-        before, full_before = everything_of(run, predictor), everything_of(run, full)
+        before, full_before = state_of(run, predictor), state_of(run, full)
         train_step(run)
-        assert identical(before, everything_of(run, predictor)) == (exit_step == 0)
+        assert identical(before, state_of(run, predictor)) == (exit_step == 0)
         assert (run.metrics["predictor_grad_norm"] == 0) == (exit_step == 0)
-        assert not identical(full_before, everything_of(run, full))
+        assert not identical(full_before, state_of(run, full))
     assert (predictor.updates, full.updates) == (2, 3)
 
 

@@ -43,7 +43,7 @@ def test_a_resumed_run_is_bit_identical(recipe):
         plugin("extra", "Stateful"),
     ]
     train(recipe, "whole", *overrides)
-    for stop in (1, 2, 3, None) if recipe in (MAIN, "moe_finetune") else (2, None):
+    for stop in (1, 2, 3, None):
         assert train(recipe, "parts", *overrides, resume=None, stop_after=stop).step == (stop or 4)
     assert_same_run("whole", "parts")
     assert Path("parts/latest/note.txt").read_text() == "step 4"

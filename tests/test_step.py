@@ -96,7 +96,7 @@ def test_schedules_equal_diffusers_above_their_floor(schedule, oracle, extra):
 
 
 def test_a_group_that_matches_nothing_is_refused(line):
-    with pytest.raises(UsageError, match=r"groups\.head holds no parameter"):
+    with pytest.raises(UsageError, match=r"roles\.student\.groups\.head.* holds no parameter"):
         build(*line, "roles.student.groups.head={match=['head.*']}")
 
 

@@ -13,10 +13,11 @@ from pathlib import Path
 import torch
 
 from fvtrain import console, folder
+from fvtrain.changes import changes
 from fvtrain.checkpoint import FINAL, Checkpoint
 from fvtrain.errors import UsageError
 from fvtrain.recipe import Recipe
-from fvtrain.resume import changes, newest_checkpoint, restore
+from fvtrain.resume import newest_checkpoint, restore
 from fvtrain.run import Run
 from fvtrain.saving import Saver
 from fvtrain.step import train_step

@@ -1,27 +1,19 @@
-"""The state that a resume needs: collecting it, comparing recipes, and loading it back."""
+"""The state that a resume needs: collecting it, finding it, and loading it back."""
 
-import pickle
 import warnings
-from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from fvtrain.changes import observers_of
 from fvtrain.checkpoint import RESUMABLE, Checkpoint, DamagedCheckpoint
+from fvtrain.dcp_reader import DataOnlyReader
 from fvtrain.errors import UsageError
 from fvtrain.ranks import local
-from fvtrain.recipe import walk
 from fvtrain.run import Run
 
-# Keys that change how a run is carried out, but not what it computes.
-FREE_KEYS = (
-    *("checkpoint.*", "parallel.*", "roles.*.offload", "roles.*.recompute_every"),
-    *("roles.*.keep_attention", "roles.*.compile"),
-    *("run.device", "run.gc_every", "run.log_every", "run.micro_batch", "run.skip_nonfinite"),
-)
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 
@@ -61,43 +53,13 @@ def newest_checkpoint(run: Run) -> Checkpoint:
     raise UsageError("\n".join([*map(str, damage), "No older checkpoint is intact"]))
 
 
-def changes(run: Run, saved: dict[str, Any]) -> list[str]:
-    """How the recipe and data differ from the saved run's, where that would alter the result."""
-    observers = {name for name, plugin in run.plugins.items() if plugin.kind == "observer"}
-    observers |= {name for name, kind in saved["plugin_kinds"].items() if kind == "observer"}
-    free = [*FREE_KEYS, *(f"plugins.{name}{rest}" for name in observers for rest in ("", ".*"))]
-    schedules = [role.options for role in run.roles.values() if role.trainable]
-    if all(options.schedule == "constant" or options.schedule_updates for options in schedules):
-        free.append("run.steps")
-    old, new = (
-        {
-            ".".join(key): "selected" if isinstance(value, dict) else value
-            for key, value in walk(side)
-        }
-        for side in (
-            saved["recipe"] | {"data": saved["facts"]},
-            run.resolved_recipe() | {"data": run.facts},
-        )
-    )
-    # A key that the saved recipe lacks, left at its default, comes from a later release.
-    written = {".".join(key) for key in run.recipe.origins}
-    return [
-        f"  {key}: {old.get(key, 'absent')} -> {new.get(key, 'absent')}"
-        for key in sorted(old.keys() | (new.keys() & written))
-        if old.get(key) != new.get(key) and not any(fnmatchcase(key, glob) for glob in free)
-    ]
-
-
 def restore(run: Run, checkpoint: Checkpoint) -> None:
-    saved, reader = checkpoint.state, _DataOnlyReader(checkpoint.path / RESUMABLE)
+    saved, reader = checkpoint.state, DataOnlyReader(checkpoint.path / RESUMABLE)
     stored = reader.read_metadata().state_dict_metadata
     live, live_values = collect_state(run)
-    observers = {name for name, kind in saved["plugin_kinds"].items() if kind == "observer"}
-    observers |= {name for name, plugin in run.plugins.items() if plugin.kind == "observer"}
     unmatched = [key for key in live.keys() ^ stored.keys() if key.startswith("weights/")]
-    unmatched += [
-        f"plugins/{n}" for n in (live_values.keys() ^ saved["plugins"].keys()) - observers
-    ]
+    one_sided = live_values.keys() ^ saved["plugins"].keys()
+    unmatched += [f"plugins/{name}" for name in one_sided - observers_of(run, saved)]
     if unmatched:
         listed = ", ".join(sorted(unmatched)[:5])
         raise UsageError(f"{checkpoint.path} and this run do not hold the same state: {listed}")
@@ -134,37 +96,3 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
     for plugin, load_state_dict in run.implementers("load_state_dict").items():
         if plugin in states:
             load_state_dict(state=states[plugin])
-
-
-class _DataOnlyReader(dcp.FileSystemReader):
-    """DCP's index is a pickle. This reader admits only the plain records that DCP writes there."""
-
-    class Unpickler(pickle.Unpickler):
-        ALLOWED = (
-            "torch.distributed.checkpoint.metadata:[A-Z]*Metadata",
-            *(
-                f"torch.distributed.checkpoint.metadata:{name}"
-                for name in (
-                    "Metadata",
-                    "MetadataIndex",
-                    "StorageMeta",
-                    "TensorProperties",
-                    "_MEM_FORMAT_ENCODING",
-                )
-            ),
-            "torch.distributed.checkpoint.filesystem:_StorageInfo",
-            *("torch:Size", "torch.serialization:_get_layout", "pathlib*:PosixPath"),
-        )
-
-        def find_class(self, module: str, name: str) -> Any:
-            is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-            listed = any(fnmatchcase(f"{module}:{name}", glob) for glob in self.ALLOWED)
-            if "." in name or not (is_dtype or listed):
-                raise UsageError(
-                    f"the checkpoint's index refers to {module}.{name}, which is not data"
-                )
-            return super().find_class(module, name)
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        with Path(self.path, ".metadata").open("rb") as file:
-            return self.Unpickler(file).load()

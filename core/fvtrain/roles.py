@@ -1,14 +1,13 @@
 """A role: a named model with its own optimizer, schedule, clip norm and update count."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fvtrain.errors import UsageError, suggest
 from fvtrain.placement import Blueprint, named_tensors
 from fvtrain.ranks import local
 from fvtrain.settings import GroupOptions, RoleOptions
@@ -81,28 +80,28 @@ class Role:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def _groups(self) -> list[dict[str, Any]]:
-        written = self.options.groups
-        patterns = {name: group.match for name, group in written.items() if group.match}
+    def group_members(self, parameter_names: Iterable[str]) -> dict[str, list[str]]:
+        """Each parameter goes to the first group that matches it, the recipe's groups first."""
+        patterns = {name: group.match for name, group in self.options.groups.items() if group.match}
         patterns |= {name: globs for name, globs in self.groups.items() if name not in patterns}
-        members: dict[str, list[tuple[str, Tensor]]] = {}
-        for name, parameter in self.parameters.items():
+        members: dict[str, list[str]] = {}
+        for name in parameter_names:
             matching = (
                 g for g, globs in patterns.items() if any(fnmatchcase(name, p) for p in globs)
             )
-            members.setdefault(next(matching, "default"), []).append((name, parameter))
-        for name in written.keys() - members.keys():
-            problem = f"holds no parameter; check its `match`. {suggest(name, members)}"
-            raise UsageError(f"roles.{self.name}.groups.{name} {problem}")
+            members.setdefault(next(matching, "default"), []).append(name)
+        return members
+
+    def _groups(self) -> list[dict[str, Any]]:
         groups = []
-        for name, parameters in members.items():
-            chosen = written.get(name, GroupOptions()).model_dump(exclude_none=True)
+        for name, members in self.group_members(self.parameters).items():
+            chosen = self.options.groups.get(name, GroupOptions()).model_dump(exclude_none=True)
             rate = chosen.get("lr", self.options.lr)
             decay = chosen.get("weight_decay", self.options.weight_decay)
             groups.append(
                 {
                     "name": name,
-                    "params": parameters,
+                    "params": [(member, self.parameters[member]) for member in members],
                     "lr": rate,
                     "peak_lr": rate,
                     "weight_decay": decay,

@@ -11,14 +11,14 @@ import pluggy
 import torch
 from torch import Tensor
 
-from fvtrain import hooks
 from fvtrain.batch import Batch
 from fvtrain.errors import UsageError, suggest
-from fvtrain.placement import Blueprint, place
+from fvtrain.placement import Blueprint, named_tensors, place
 from fvtrain.plugins import connect_services, load_plugins
 from fvtrain.randomness import Random
 from fvtrain.ranks import Ranks, local
 from fvtrain.recipe import Recipe
+from fvtrain.registration import register_plugins
 from fvtrain.roles import MakeOptimizer, Role, adamw
 from fvtrain.settings import RoleOptions, Settings
 
@@ -51,18 +51,18 @@ class Run:
         # The open regions, outermost first, and how many have been entered: signs of life.
         self.regions: list[str] = []
         self.regions_entered = 0
-        self._manager = self._register()
+        self._hooks = register_plugins(self)
         self._around_region = list(self.implementers("around_region").values())
         self.call("configure")
         self._check_roles()
         self.facts = {key: value for facts in self.call("check") for key, value in facts.items()}
 
     def call(self, hook: str, **arguments: Any) -> Any:
-        return getattr(self._manager.hook, hook)(run=self, **arguments)
+        return getattr(self._hooks, hook)(run=self, **arguments)
 
     def implementers(self, hook: str) -> dict[str, Callable[..., Any]]:
         """The plugins that have `hook`, each with a function that calls it alone."""
-        found = getattr(self._manager.hook, hook).get_hookimpls()
+        found = getattr(self._hooks, hook).get_hookimpls()
 
         def alone(impl: pluggy.HookImpl) -> Callable[..., Any]:
             return lambda **given: impl.function(
@@ -112,13 +112,15 @@ class Run:
     def load_role(self, role: Role, blueprint: Blueprint, trained: list[str] | None = None) -> None:
         """Give `role` its model in `setup`. Roles may share a blueprint, each naming its part."""
         module = blueprint.module
-        if all(module is not getattr(other, "module", None) for other in self.roles.values()):
-            if trained is None and not role.trainable:
-                module.requires_grad_(False)
-            place(blueprint, role.options, self.settings.precision, self.ranks)
+        is_new = all(module is not getattr(other, "module", None) for other in self.roles.values())
         if trained is None:
-            tensors = module.state_dict(keep_vars=True)
-            trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
+            if is_new and not role.trainable:
+                module.requires_grad_(False)
+            trained = [name for name, each in named_tensors(module).items() if each.requires_grad]
+        if role.trainable:
+            self._check_groups(role, trained)
+        if is_new:
+            place(blueprint, role.options, self.settings.precision, self.ranks)
         role.attach(blueprint, trained, self._optimizer(role))
 
     @contextmanager
@@ -204,36 +206,13 @@ class Run:
             problem = "must be above 0 if a selected plugin has a critic_loss, and 0 if none has"
             raise self.recipe.error(("run", "critic_updates"), problem)
 
-    def _register(self) -> pluggy.PluginManager:
-        manager = pluggy.PluginManager("fvtrain")
-        manager.add_hookspecs(hooks)
-        # pluggy calls the last one registered first.
-        for name, plugin in reversed(self.plugins.items()):
-            try:
-                manager.register(plugin.instance, name)
-            except pluggy.PluginValidationError as error:
-                raise UsageError(str(error)) from None
-        callers = vars(manager.hook)
-        for hook, caller in callers.items():
-            for impl in caller.get_hookimpls():
-                if not caller.has_spec() and not impl.optionalhook:
-                    hint = suggest(hook, (name for name in callers if callers[name].has_spec()))
-                    raise UsageError(f"plugin '{impl.plugin_name}': no hook '{hook}'. {hint}")
-                if not (impl.wrapper or impl.hookwrapper or hook == "around_region"):
-                    impl.function = self._traced(impl.function, impl.plugin_name, hook)
-        return manager
-
-    def _traced(self, function: Callable[..., Any], plugin: str, hook: str) -> Callable[..., Any]:
-        def traced(*arguments: Any) -> Any:
-            try:
-                with self.region(f"{plugin}.{hook}"):
-                    return function(*arguments)
-            except Exception as error:
-                if self.step or not isinstance(error, UsageError):
-                    error.add_note(f"in plugin '{plugin}', hook {hook}, at step {self.step}")
-                raise
-
-        return traced
+    def _check_groups(self, role: Role, trained: list[str]) -> None:
+        members = role.group_members(trained)
+        for group in sorted(role.options.groups.keys() - members.keys()):
+            own_table = self.settings.roles.get(role.name, RoleOptions())
+            table = role.name if group in own_table.groups else role.kind
+            problem = f"holds no parameter; check its `match` against names like {trained[-1:]}"
+            raise self.recipe.error(("roles", table, "groups", group), problem)
 
     def seed_torch(self) -> None:
         """Address torch's global generators too, so that plugins that use them resume exactly."""

@@ -66,7 +66,7 @@ class Draft:
 
     def remarks(self) -> list[str]:
         for name in list(self.unused):
-            self.drop(name, self.unused.pop(name), "fvtrain has no such setting")
+            self.drop(name, self.unused.pop(name), "import knows no counterpart")
         lines = [f"not carried over: {setting}: {why}" for setting, why in self.dropped.items()]
         return [
             json.dumps(line)[1:-1] if not line.isprintable() else line

@@ -41,16 +41,26 @@ def translate(source: str, name: str) -> Draft:
             f"and found {len(launches)}"
         )
     program = next((w for w in launches[0] if re.search(r"pipeline(\.py)?$", w)), "")
-    if re.search("i2v|self_forcing|ode_|preprocess", PurePath(program).name):
-        raise UsageError(f"{name} runs {program}; only t2v fine-tuning and DMD can be imported")
+    if re.search("i2v|ode_|preprocess", PurePath(program).name):
+        known = "t2v fine-tuning, DMD and self-forcing"
+        raise UsageError(f"{name} runs {program}; only {known} can be imported")
     draft = Draft(name, _flags(launches[0]))
+    if config := draft.unused.get("config"):
+        raise UsageError(
+            f"{name} keeps its settings in {config}; import reads only flags, not FastVideo's YAML"
+        )
+    causal = "self_forcing" in PurePath(program).name
     distils = "distill" in program or "real_score_model_path" in draft.unused
     learners = ["student", "critic"] if distils else ["student"]
-    interval = draft.take("generator_update_interval", count, 5) if distils else 1
+    ratio = "dfake_gen_update_ratio" if causal else "generator_update_interval"
+    interval = draft.take(ratio, count, 5) if distils else 1
     frames = _model(draft)
     _layout(draft)
     _optimizers(draft, learners, interval)
     (_distillation if distils else _fine_tuning)(draft, interval)
+    if causal:
+        _self_forcing(draft, frames)
+    _lora(draft)
     _data(draft)
     _sparsity(draft, script, interval, distils)
     _observers(draft, interval, distils)
@@ -91,12 +101,14 @@ def _every(draft: Draft, name: str, key: str, interval: int) -> None:
 def _model(draft: Draft) -> int:
     pipeline = draft.take("model_path", text, None)
     student = draft.take("pretrained_model_name_or_path", text, pipeline)
+    student = draft.take("generator_model_path", text, student)
     if student is None:
         draft.notes.append("set plugins.wan.model: the script does not say which model it trains")
     model = pipeline or student or "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
     draft.put("plugins.wan.model", model)
     if student and student != model:
         draft.put("plugins.wan.roles.student.model", student)
+    draft.carry("init_weights_from_safetensors", text, "plugins.wan.roles.student.weights")
     if "A14B" in model:
         draft.put("plugins.moe_boundary.boundary", 0.875)
     preset = 12 if "A14B" in model else 8 if "FastWan" in model else 3 if "1.3B" in model else 5
@@ -191,6 +203,29 @@ def _distillation(draft: Draft, interval: int) -> None:
     draft.carry("ema_decay", number, "plugins.ema.decay", default=0.999)
     _every(draft, "ema_start_step", "plugins.ema.start", interval)
     draft.discard("validation_guidance_scale", "a distilled student takes no guidance")
+
+
+def _self_forcing(draft: Draft, frames: int) -> None:
+    draft.put("plugins.rollout.start", "noise")
+    draft.carry("num_frame_per_block", count, "plugins.sampler.chunk_frames", default=3)
+    draft.carry("context_noise", number, "plugins.sampler.context_noise")
+    if draft.take("last_step_only", switch, False):
+        steps = draft.tables["plugins"]["sampler"]["steps"]
+        draft.put("plugins.rollout.exit_step", len(steps) - 1)
+    draft.expect("same_step_across_blocks", switch, True, "all chunks share one exit", False)
+    draft.expect("independent_first_frame", switch, False, "all chunks have the same length", False)
+    last = draft.take("gradient_mask_last_n_frames", count, 21)
+    if draft.take("enable_gradient_masking", switch, True) and 4 * last < frames:
+        draft.drop("gradient_mask_last_n_frames", last, "every frame gets gradient")
+
+
+def _lora(draft: Draft) -> None:
+    if not draft.take("lora_training", switch, False):
+        draft.discard("lora_rank lora_alpha", "it has no effect without lora_training")
+        return
+    draft.put("plugins.lora", {})
+    draft.carry("lora_rank", count, "plugins.lora.rank")
+    draft.carry("lora_alpha", number, "plugins.lora.alpha")
 
 
 def _data(draft: Draft) -> None:

@@ -97,7 +97,7 @@ class Denoiser:
         return above
 
     def draw_timesteps(
-        self, batch: Batch, purpose: str, quantile: Quantile, count: int = 1, learning: bool = True
+        self, batch: Batch, purpose: str, quantile: Quantile, count: int = 1
     ) -> list[list[float]]:
         """`count` timesteps per sample. In one update, all fall to the same expert."""
         first, last = 0.0, 1.0
@@ -105,7 +105,7 @@ class Denoiser:
             split = self.share_below(quantile)
             high_learns, low_learns = (expert.role.trainable for expert in self.experts)
             is_low = batch.shared.at(purpose, "side").uniform() < split
-            if learning and high_learns != low_learns:
+            if high_learns != low_learns:
                 is_low = low_learns
             first, last = (0.0, split - 2**-50) if is_low else (split, 1.0)
         draws = zip(*(batch.uniform(f"{purpose}.{n}") for n in range(count)), strict=True)

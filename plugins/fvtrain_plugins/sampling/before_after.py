@@ -3,15 +3,15 @@
 import json
 from contextlib import nullcontext
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor
 
-from fvtrain import Options, Run, hookimpl
+from fvtrain import Run, hookimpl
 from fvtrain_plugins.models.family import family_of
 from fvtrain_plugins.sampling.generate import Request, evaluate, score_table, usual_schedules
-from fvtrain_plugins.sampling.plugin import sampler_of, spaced_timesteps
-from fvtrain_plugins.sampling.sampler import Sampler
+from fvtrain_plugins.sampling.plugin import sampler_of
 from fvtrain_plugins.sampling.source import starting_point
+from fvtrain_plugins.sampling.teacher import TeacherOptions, teacher_sampler
 
 SHOWN = 4
 
@@ -22,17 +22,11 @@ class BeforeAfter:
     kind = "observer"
     needs = ("sampler",)
 
-    class Options(Options):
+    class Options(TeacherOptions):
         prompts: list[str] = []
         """The prompts to show. Unset: four of the judge's, or else of the data's."""
         samples: PositiveInt = 960
         """Samples for each row of the table."""
-        teacher_steps: PositiveInt = 48
-        """Euler steps for the teacher's videos."""
-        teacher_shift: PositiveFloat = 5.0
-        """Their shift."""
-        teacher_guidance: float = 5.0
-        """Their guidance."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -47,9 +41,8 @@ class BeforeAfter:
         schedule, full = sampler.default_schedule, "F" * len(sampler.timesteps)
         prompts = self._prompts(run)
         request, videos = Request.of(run, prompts, seed=0), {}
-        if teacher := run.services.get("denoiser.teacher"):
-            steps = spaced_timesteps(self.options.teacher_steps, self.options.teacher_shift)
-            solver = Sampler(teacher, steps, "euler", self.options.teacher_guidance)
+        if "denoiser.teacher" in run.services:
+            solver = teacher_sampler(run, self.options)
             videos["teacher"] = request.videos(solver, solver.default_schedule)
         with ema.applied(run) if ema else nullcontext():
             if full != schedule:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool3d
 
-from fvtrain import Options, Run, hookimpl
-from fvtrain_plugins.sampling.plugin import sampler_of, spaced_timesteps
-from fvtrain_plugins.sampling.sampler import Sampler
+from fvtrain import Run, hookimpl
+from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.sampling.teacher import TeacherOptions, teacher_sampler
 
 THUMBNAIL = (8, 16, 16)
 FLOOR = 1e-4  # keeps ratios finite
@@ -35,7 +35,7 @@ class CollapseWatch:
     kind = "observer"
     provides = ("watch",)
 
-    class Options(Options):
+    class Options(TeacherOptions):
         reference: Literal["start", "teacher"] = "start"
         """Compare with the first validation, or with the teacher's videos."""
         tolerance: Annotated[float, Field(gt=1)] = 1.5
@@ -44,12 +44,6 @@ class CollapseWatch:
         """Save, and spare from rotation, the step nearest the teacher, or the last healthy one."""
         stop_after: NonNegativeInt = 0
         """Save and stop after this many warnings in a row. 0: never."""
-        teacher_steps: PositiveInt = 48
-        """Euler steps for the teacher's videos."""
-        teacher_shift: PositiveFloat = 5.0
-        """Their shift."""
-        teacher_guidance: float = 5.0
-        """Their guidance."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -126,10 +120,7 @@ class CollapseWatch:
                 run.note(f"collapse_watch: {variant} is compared with step {run.step}, its first")
             return dict(references.setdefault(variant, signs))
         if "teacher" not in references:
-            steps = spaced_timesteps(options.teacher_steps, options.teacher_shift)
-            solver = Sampler(
-                run.services["denoiser.teacher"], steps, "euler", options.teacher_guidance
-            )
+            solver = teacher_sampler(run, options)
             videos = self.validation.own_videos(run, solver, solver.default_schedule)
             parts = run.ranks.gather({number: self.summarise(video) for number, video in videos})
             found = {number: summary for part in parts for number, summary in part.items()}
