@@ -5,11 +5,14 @@ from itertools import accumulate
 from pathlib import Path
 
 import pytest
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 from fvtrain import Run, UsageError, load_recipe, train_step
 from fvtrain_plugins.performance import plan
 from fvtrain_plugins.performance.dry_run import dry_run
+from fvtrain_plugins.performance.fakes import Replay, fake_tensors
+from fvtrain_plugins.performance.meter import Meter
 from fvtrain_plugins.performance.plan import changed, fitted_layout
 from helpers import flags, quick
 from processes import CONTEXT
@@ -82,6 +85,29 @@ def test_the_plan_matches_a_real_run(size):
     print(f"{size}: planned {planned.peak / 2**20:.1f} MiB, real {peak / 2**20:.1f} MiB")
     assert planned.peak == pytest.approx(peak, rel=0.1)
     assert planned.flops == pytest.approx(flops, rel=1e-3)
+
+
+def test_replayed_operators_give_what_real_ones_do():
+    def work():
+        x = torch.zeros(4, 6, 8)
+        found = [x, x[1:, ::2], x.transpose(0, 2), *x.split(3), x.add_(1)]
+        found += [x.long() * 2, x.long() * 2.0, x.transpose(0, 2).contiguous(), *x.max(1)]
+        found.append(torch.view_as_complex(x.unflatten(2, (4, 2))).conj())
+        found.append(x.clone().unsqueeze_(0))
+        return [
+            (t.shape, t.stride(), t.storage_offset(), t.dtype, t.is_conj(), t is x, shares(t, x))
+            for t in found
+        ]
+
+    def shares(one, other):
+        return one.untyped_storage() is other.untyped_storage()
+
+    real = work()
+    with fake_tensors() as mode, Meter(Replay(mode)) as meter:
+        assert work() == real
+        first_peak = meter.take_peak()
+        assert work() == real
+        assert (meter.peak, meter.live) == (first_peak, 0)
 
 
 def test_flops_are_the_mean_over_exits():

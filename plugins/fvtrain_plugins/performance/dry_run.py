@@ -10,6 +10,7 @@ import sys
 from collections import defaultdict
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import groupby
 from typing import Any
 
@@ -29,7 +30,8 @@ class Cost:
 
 def workers() -> Executor:
     """Processes for dry runs, each of which forms a fake job of its own."""
-    # A fork has its imports done already, but macOS does not allow it safely.
+    # Forked workers inherit this slow import, but macOS cannot fork safely.
+    import_module("fvtrain_plugins.wan.transformer")
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     return ProcessPoolExecutor(min(4, os.cpu_count() or 1), context)
 

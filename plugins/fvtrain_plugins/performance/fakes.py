@@ -84,7 +84,7 @@ class Replay:
 
 def _describe(values: Any, inputs: list[Tensor]) -> tuple[Hashable, ...]:
     """All that the shapes of a result can depend on. Adds the tensors it meets to `inputs`."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         kind = type(value)
         if kind in _PLAIN:
