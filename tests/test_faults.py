@@ -22,15 +22,17 @@ from helpers import (
     train,
 )
 from processes import command, finish, free_port, start
+from shallow import shallow
 
 pytestmark = pytest.mark.slow
+FINETUNE = shallow("finetune")
 KILLS = int(os.environ.get("FVTRAIN_KILLS", "3"))
 FVTRAIN = str(Path(sys.executable).with_name("fvtrain"))
 
 
 def faulty(what, rank=1, *overrides):
     fault = (plugin("fault", "Fault"), f"plugins.fault={{what='{what}', rank={rank}}}")
-    return "finetune", *flags(quick("checkpoint.every=1", *fault, *overrides)), "--output", "out"
+    return FINETUNE, *flags(quick("checkpoint.every=1", *fault, *overrides)), "--output", "out"
 
 
 def newest():
@@ -65,8 +67,8 @@ def test_a_kill_in_mid_save_leaves_the_last_checkpoint():
     assert finish(start(1, command, *faulty("kill_in_save", 0)))[0] == [-signal.SIGKILL]
     assert Path("out/.saving/student.safetensors").exists()
     assert newest() == "checkpoint_step_00001"
-    train("finetune", "out", resume=True)
-    train("finetune", "whole")
+    train(FINETUNE, "out", resume=True)
+    train(FINETUNE, "whole")
     assert_same_run("whole", "out")
 
 
@@ -90,7 +92,7 @@ def test_a_stall_names_rank_step_and_hook():
 
 
 def test_a_mistake_that_only_rank_0_can_see_ends_all_ranks_alike():
-    codes, errors = finish(start(2, command, "finetune", "--resume"))
+    codes, errors = finish(start(2, command, FINETUNE, "--resume"))
     assert codes == [2, 2]
     assert all("nothing to resume" in error and "Traceback" not in error for error in errors)
 
@@ -106,7 +108,7 @@ def test_nproc_ends_the_job_when_a_rank_fails_and_torchrun_resumes_it():
     subprocess.run(
         [*torchrun, *rendezvous, "-m", "fvtrain", *faulty("nothing"), "--resume"], check=True
     )
-    train("finetune", "whole")
+    train(FINETUNE, "whole")
     assert_close_logs("whole", "out")
 
 
@@ -128,7 +130,7 @@ SCRIPT = ROOT / "scripts" / "slurm.sh"
 
 def test_slurm_saves_requeues_and_resumes(slurm):
     overrides = ("run.steps=12", "run.global_batch=2")
-    arguments = ["finetune", *flags(quick(*overrides)), "--output", "out"]
+    arguments = [FINETUNE, *flags(quick(*overrides)), "--output", "out"]
     batch_job = subprocess.Popen([SCRIPT, *arguments], env=slurm | {"SLURM_JOB_ID": "77"})
     log = Path("out/train_log.jsonl")
     wait_for(lambda: batch_job.poll() is not None or (log.exists() and log.stat().st_size))
@@ -140,7 +142,7 @@ def test_slurm_saves_requeues_and_resumes(slurm):
     subprocess.run([SCRIPT, "--jobid", "77", *arguments], env=slurm, check=True)
     assert Path("requeued").read_text() == "77\n"
     assert "resumed after step" in Path("slurm-logs/77/rank_0.log").read_text()
-    train("finetune", "whole", *overrides)
+    train(FINETUNE, "whole", *overrides)
     assert_close_logs("whole", "out", 1e-3)
 
 
@@ -156,5 +158,5 @@ def test_slurm_gives_each_rank_its_place_log_and_triton_cache(slurm):
         assert line.startswith(f"{rank}/2 127.0.0.1 ")
         assert line.endswith(f"/78/{rank} my recipe.toml --auto-resume\n")
     assert not Path("requeued").exists()
-    outside = subprocess.run([SCRIPT, "finetune"], env=slurm, capture_output=True, text=True)
+    outside = subprocess.run([SCRIPT, FINETUNE], env=slurm, capture_output=True, text=True)
     assert (outside.returncode, "no allocation" in outside.stderr) == (2, True)

@@ -20,8 +20,10 @@ from helpers import (
     train,
 )
 from processes import on_ranks
+from shallow import shallow
 
 pytestmark = pytest.mark.slow
+FINETUNE = shallow("finetune")
 LAYOUTS = {
     "accumulation": (1, ["run.micro_batch=1"]),
     "offload": (
@@ -76,9 +78,9 @@ def test_checkpoints_move_between_one_rank_and_two(one_process):
 
 
 def test_two_ranks_resume_bit_for_bit():
-    on_ranks(2, train, "finetune", "whole", EARLY_EMA)
-    on_ranks(2, partial(train, stop_after=1), "finetune", "parts", EARLY_EMA)
-    on_ranks(2, partial(train, resume=True), "finetune", "parts", EARLY_EMA)
+    on_ranks(2, train, FINETUNE, "whole", EARLY_EMA)
+    on_ranks(2, partial(train, stop_after=1), FINETUNE, "parts", EARLY_EMA)
+    on_ranks(2, partial(train, resume=True), FINETUNE, "parts", EARLY_EMA)
     assert_same_run("whole", "parts")
 
 
@@ -86,6 +88,7 @@ def test_two_ranks_resume_bit_for_bit():
 def test_every_recipe_sharded_and_split_with_recomputation(recipe):
     learner = "predictor" if "predictor" in recipe else "student"
     overrides = ["run.steps=2", "run.global_batch=2", "checkpoint.enabled=false"]
+    recipe = shallow(recipe)
     train(recipe, "one", *overrides)
     on_ranks(
         2,
@@ -152,7 +155,7 @@ def test_each_ranks_share_of_the_state_falls_with_the_shard_count():
             EARLY_EMA,
             plugin("share", "StateShare"),
         )
-        on_ranks(world, train, "finetune", f"out{world}", *overrides)
+        on_ranks(world, train, FINETUNE, f"out{world}", *overrides)
         numbers.append(read_log(f"out{world}")[0]["state_numbers"])
     assert numbers[1] < 0.51 * numbers[0]
     assert numbers[2] < 0.26 * numbers[0]
@@ -189,7 +192,7 @@ def _check_small_updates():
         "roles.student={lr=1e-6, warmup=0, schedule='constant', betas=[0.0, 0.0]}",
         "plugins.ema.decay=0.5",
     )
-    run = build("finetune", "precision.compute=bfloat16", "run.global_batch=1", *rate)
+    run = build(FINETUNE, "precision.compute=bfloat16", "run.global_batch=1", *rate)
     role, name = run.roles["student"], "blocks.0.attn1.norm_q.weight"
     start, signs = local(role.parameters[name]).clone(), []
     role.optimizer.register_step_pre_hook(

@@ -21,6 +21,7 @@ from helpers import (
     state_of,
     train,
 )
+from shallow import shallow
 
 SHAPE = (12, 6, 4, 4)
 VIDEOS = ("plugins.prompts.enabled=false", "plugins.nano_videos={}")
@@ -159,8 +160,8 @@ def test_context_noise_reaches_the_context_pass():
 
 @pytest.mark.parametrize("option", ["dmd.batch_guidance=false", "prompts.cache=true"])
 def test_cheaper_ways_change_no_result(option):
-    train("dmd", "one", "run.steps=1", "checkpoint.enabled=false")
-    train("dmd", "other", "run.steps=1", "checkpoint.enabled=false", f"plugins.{option}")
+    train(shallow("dmd"), "one", "run.steps=1", "checkpoint.enabled=false")
+    train(shallow("dmd"), "other", "run.steps=1", "checkpoint.enabled=false", f"plugins.{option}")
     assert read_log("one")[0] == pytest.approx(read_log("other")[0], rel=1e-5)
 
 
@@ -173,7 +174,7 @@ def test_cheaper_ways_change_no_result(option):
     ],
 )
 def test_one_expert_learns_in_an_update_and_only_in_its_range(recipe, extra):
-    run = build(recipe, "run.micro_batch=2", "plugins.ema.start=0", *extra)
+    run = build(shallow(recipe), "run.micro_batch=2", "plugins.ema.start=0", *extra)
     experts = [run.roles[f"student_{side}"] for side in ("high", "low")]
     calls = {name: spy(run, name) for name in run.roles}
     while not all(role.updates > 1 for role in experts):
@@ -242,7 +243,7 @@ def test_a_shared_base_gives_the_gradients_of_separate_models(recompute):
     results = []
     for shared in ("true", "false"):
         run = build(
-            "dmd_lora",
+            shallow("dmd_lora"),
             f"plugins.lora.share_base={shared}",
             f"roles.student.recompute_every={recompute * (shared == 'true')}",
         )

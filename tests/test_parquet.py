@@ -11,6 +11,7 @@ from fvtrain_plugins.models.flow import shifted
 from helpers import assert_close_logs, assert_same_run, build, flags, train
 from made_data import video_rows, write_rows
 from processes import on_ranks
+from shallow import shallow
 from tiny_pipeline import VAE
 
 PARQUET = (
@@ -152,9 +153,9 @@ def test_resume_and_layouts_hold_on_parquet():
         "plugins.rollout.start=data",
         "run.steps=2",
     )
-    train("dmd", "whole", *overrides)
-    train("dmd", "parts", *overrides, stop_after=1)
-    train("dmd", "parts", *overrides, resume=True)
+    train(shallow("dmd"), "whole", *overrides)
+    train(shallow("dmd"), "parts", *overrides, stop_after=1)
+    train(shallow("dmd"), "parts", *overrides, resume=True)
     assert_same_run("whole", "parts")
-    on_ranks(2, train, "dmd", "two", *overrides, "run.micro_batch=1")
+    on_ranks(2, train, shallow("dmd"), "two", *overrides, "run.micro_batch=1")
     assert_close_logs("whole", "two")

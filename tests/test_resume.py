@@ -13,13 +13,15 @@ import pytest
 from fvtrain import RunError, UsageError
 from fvtrain.checkpoint import checksum
 from helpers import MAIN, SMALL_RECIPES, assert_same_run, flags, plugin, quick, read_log, train
+from shallow import shallow
 
 pytestmark = pytest.mark.slow
+FINETUNE = shallow("finetune")
 
 
 @pytest.fixture(scope="module")
 def stopped_main_job(tmp_path_factory):
-    return train(MAIN, tmp_path_factory.mktemp("stopped"), stop_after=1).directory
+    return train(shallow(MAIN), tmp_path_factory.mktemp("stopped"), stop_after=1).directory
 
 
 def listing(folder="out"):
@@ -42,6 +44,7 @@ def test_a_resumed_run_is_bit_identical(recipe):
         "plugins.ema.start=2",
         plugin("extra", "Stateful"),
     ]
+    recipe = recipe if recipe == MAIN else shallow(recipe)
     train(recipe, "whole", *overrides)
     for stop in (1, 2, 3, None):
         assert train(recipe, "parts", *overrides, resume=None, stop_after=stop).step == (stop or 4)
@@ -52,10 +55,10 @@ def test_a_resumed_run_is_bit_identical(recipe):
 @pytest.mark.parametrize("setting", ["checkpoint.background=true", "roles.student.optimizer=muon"])
 def test_the_log_is_cut_back_to_the_checkpoint(setting):
     overrides = ["run.steps=6", "checkpoint.every=2", "plugins.muon={}", setting]
-    train("finetune", "whole", *overrides)
+    train(FINETUNE, "whole", *overrides)
     with pytest.raises(ZeroDivisionError):
         train(
-            "finetune",
+            FINETUNE,
             "out",
             *overrides,
             plugin("fault", "Fault"),
@@ -64,27 +67,27 @@ def test_the_log_is_cut_back_to_the_checkpoint(setting):
     with Path("out/train_log.jsonl").open("a") as log:
         log.write('{"student_st')
     assert listing()[-1] == "checkpoint_step_00004"
-    train("finetune", "out", *overrides, resume=True)
+    train(FINETUNE, "out", *overrides, resume=True)
     assert_same_run("whole", "out")
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
 def test_a_signal_finishes_the_step_and_saves(cli, name):
     overrides = quick(plugin("fault", "Fault"), f"plugins.fault.what={name}")
-    assert "stopped after step 2" in cli("finetune", *flags(overrides), "--output", "out").err
+    assert "stopped after step 2" in cli(FINETUNE, *flags(overrides), "--output", "out").err
     assert listing() == ["checkpoint_step_00002"]
 
 
 @pytest.mark.parametrize(("keep", "expected"), [(0, []), (1, []), (3, [3, 4])])
 def test_rotation_never_removes_the_newest(keep, expected):
-    train("finetune", "out", "run.steps=5", "checkpoint.every=1", f"checkpoint.keep={keep}")
+    train(FINETUNE, "out", "run.steps=5", "checkpoint.every=1", f"checkpoint.keep={keep}")
     assert listing() == ["checkpoint_final", *(f"checkpoint_step_0000{step}" for step in expected)]
     assert Path("out/latest").readlink() == Path("checkpoint_final")
 
 
 def test_saving_can_be_switched_off(cli):
     command = (
-        "finetune",
+        FINETUNE,
         *flags(quick("checkpoint.enabled=false", "checkpoint.every=1")),
         "--output",
         "out",
@@ -96,31 +99,31 @@ def test_saving_can_be_switched_off(cli):
 
 def test_a_finished_run_stays_as_it_is_but_can_be_extended():
     constant = "roles.student.schedule=constant"
-    train("finetune", "out", constant)
+    train(FINETUNE, "out", constant)
     before = {path: path.stat().st_mtime_ns for path in Path("out").rglob("*.*")}
-    train("finetune", "out", constant, resume=True)
+    train(FINETUNE, "out", constant, resume=True)
     assert before == {path: path.stat().st_mtime_ns for path in before}
-    train("finetune", "out", constant, "run.steps=5", resume=True)
-    train("finetune", "whole", constant, "run.steps=5")
+    train(FINETUNE, "out", constant, "run.steps=5", resume=True)
+    train(FINETUNE, "whole", constant, "run.steps=5")
     assert_same_run("whole", "out")
 
 
 def test_nothing_to_resume(cli):
-    assert "nothing to resume" in cli("finetune", "--resume", "--output", "typo", status=2).err
+    assert "nothing to resume" in cli(FINETUNE, "--resume", "--output", "typo", status=2).err
     assert not Path("typo").exists()
     Path("out/.saving").mkdir(parents=True)
     Path("out/.saving/state.json").write_text("{}")
-    assert "nothing to resume" in cli("finetune", "--resume", "--output", "out", status=2).err
+    assert "nothing to resume" in cli(FINETUNE, "--resume", "--output", "out", status=2).err
 
 
 def test_a_folder_takes_one_run():
-    train("finetune", "out", stop_after=1)
+    train(FINETUNE, "out", stop_after=1)
     with pytest.raises(UsageError, match="already holds a run"):
-        train("finetune", "out")
+        train(FINETUNE, "out")
     with Path("out/.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(UsageError, match="another run is using"):
-            train("finetune", "out", resume=True)
+            train(FINETUNE, "out", resume=True)
     assert len(read_log("out")) == 1
 
 
@@ -136,7 +139,7 @@ def test_a_folder_takes_one_run():
 )
 def test_a_change_that_matters_is_shown(stopped_main_job, override, shown):
     with pytest.raises(UsageError, match=shown):
-        train(MAIN, stopped_main_job, override, resume=True)
+        train(shallow(MAIN), stopped_main_job, override, resume=True)
 
 
 def test_other_changes_are_free_and_any_can_be_allowed(stopped_main_job):
@@ -147,19 +150,19 @@ def test_other_changes_are_free_and_any_can_be_allowed(stopped_main_job):
         "roles.critic.recompute_every=1",
         "plugins.watchdog.timeout=99",
     ]
-    train(MAIN, "out", *free, resume=True, stop_after=2)
+    train(shallow(MAIN), "out", *free, resume=True, stop_after=2)
     with pytest.raises(UsageError, match="do not hold the same state: plugins/ema"):
-        train(MAIN, "out", "plugins.ema.enabled=false", resume=True, allow_changes=True)
-    train(MAIN, "out", "roles.critic.lr=1e-6", resume=True, allow_changes=True)
+        train(shallow(MAIN), "out", "plugins.ema.enabled=false", resume=True, allow_changes=True)
+    train(shallow(MAIN), "out", "roles.critic.lr=1e-6", resume=True, allow_changes=True)
     assert read_log("out")[-1]["lr_critic"] == 1e-6
 
 
 def test_changed_data_is_noticed():
     Path("p.txt").write_text("a red ring moving up\n")
-    train("dmd", "out", "plugins.prompts.path=p.txt", stop_after=1)
+    train(shallow("dmd"), "out", "plugins.prompts.path=p.txt", stop_after=1)
     Path("p.txt").write_text("a red ring moving down\n")
     with pytest.raises(UsageError, match=r"data\.prompts_sha256"):
-        train("dmd", "out", "plugins.prompts.path=p.txt", resume=True)
+        train(shallow("dmd"), "out", "plugins.prompts.path=p.txt", resume=True)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +170,7 @@ def test_changed_data_is_noticed():
 )
 @pytest.mark.parametrize("damage", ["truncate", "alter", "delete"])
 def test_damage_is_found_and_an_intact_checkpoint_is_named(name, damage):
-    train("finetune", "out", "checkpoint.every=1", stop_after=2)
+    train(FINETUNE, "out", "checkpoint.every=1", stop_after=2)
     path = Path("out/checkpoint_step_00002", name)
     content = bytearray(path.read_bytes())
     content[-20] ^= 1
@@ -175,25 +178,25 @@ def test_damage_is_found_and_an_intact_checkpoint_is_named(name, damage):
     if damage == "delete":
         path.unlink()
     with pytest.raises(UsageError, match=r"00002 is damaged.*\ncheckpoint_step_00001 is intact"):
-        train("finetune", "out", resume=True)
+        train(FINETUNE, "out", resume=True)
     Path("out/checkpoint_step_00002").rename("damaged")
-    assert train("finetune", "out", resume=True).step == 3
+    assert train(FINETUNE, "out", resume=True).step == 3
 
 
 def test_a_newer_format_is_refused(cli):
-    train("finetune", "out", stop_after=1)
+    train(FINETUNE, "out", stop_after=1)
     state = Path("out/latest/state.json")
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 99}))
     with pytest.raises(UsageError, match="format_version 99"):
-        train("finetune", "out", resume=True)
+        train(FINETUNE, "out", resume=True)
     assert "format_version 99" in cli("eval", "out", status=2).err
 
 
 @pytest.mark.parametrize("background", ["false", "true"])
-@pytest.mark.parametrize("room", [1_000_000, 3_000_000], ids=["weights", "resumable state"])
+@pytest.mark.parametrize("room", [300_000, 1_000_000], ids=["weights", "resumable state"])
 def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(room, background):
-    train("finetune", "whole")
-    train("finetune", "out", stop_after=1)
+    train(FINETUNE, "whole")
+    train(FINETUNE, "out", stop_after=1)
     limits, handler = (
         resource.getrlimit(resource.RLIMIT_FSIZE),
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
@@ -201,13 +204,13 @@ def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(room, backgrou
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(RunError, match=r"could not save .*00003: .*File too large"):
-            train("finetune", "out", f"checkpoint.background={background}", resume=True)
+            train(FINETUNE, "out", f"checkpoint.background={background}", resume=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert listing() == ["checkpoint_step_00001"]
     assert not Path("out/.saving").exists()
-    train("finetune", "out", resume=True)
+    train(FINETUNE, "out", resume=True)
     assert_same_run("whole", "out")
 
 
@@ -216,11 +219,11 @@ def test_a_checkpoint_never_runs_code(cli):
         def __reduce__(self):
             return open, ("ran", "w")
 
-    train("finetune", "out", stop_after=1)
+    train(FINETUNE, "out", stop_after=1)
     Path("out/latest/resume/.metadata").write_bytes(pickle.dumps(MakesAFile()))
     reseal("out/latest", "resume/.metadata")
     with pytest.raises(UsageError, match="not data"):
-        train("finetune", "out", resume=True)
+        train(FINETUNE, "out", resume=True)
 
     Path("code.py").write_text("open('ran', 'w')")
     state = json.loads(Path("out/latest/state.json").read_text())

@@ -6,6 +6,7 @@ import torch
 import step as step_benchmark
 from fvtrain import train_step
 from helpers import MAIN, assert_close_logs, build, train
+from shallow import shallow
 from test_monitor import CPU_ATTENTION, operator_counter
 
 pytestmark = pytest.mark.slow
@@ -24,9 +25,9 @@ FIVE = ["run.critic_updates=5", "run.steps=2", "checkpoint.enabled=false"]
 )
 def test_batched_critic_rollouts_change_nothing_but_the_calls(recipe, extra):
     calls = [
-        train(recipe, batched, *FIVE, *extra, f"plugins.rollout.batch_critic={batched}").metrics[
-            "perf/model_forward_calls"
-        ]
+        train(
+            shallow(recipe), batched, *FIVE, *extra, f"plugins.rollout.batch_critic={batched}"
+        ).metrics["perf/model_forward_calls"]
         for batched in ("false", "true")
     ]
     assert_close_logs("false", "true")

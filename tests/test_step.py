@@ -26,6 +26,7 @@ from helpers import (
     snapshot,
     train,
 )
+from shallow import shallow
 
 
 @pytest.fixture
@@ -173,8 +174,8 @@ def test_an_error_names_plugin_hook_and_step():
 
 @pytest.mark.parametrize("recipe", [MAIN, "finetune", "ode_init", "predictor_v4_stage1"])
 def test_an_outside_loss_on_the_sample_changes_the_weights(recipe):
-    train(recipe, "plain", "run.steps=2")
-    train(recipe, "extra", "run.steps=2", plugin("mine", "Regulariser"))
+    train(shallow(recipe), "plain", "run.steps=2")
+    train(shallow(recipe), "extra", "run.steps=2", plugin("mine", "Regulariser"))
     assert read_log("extra")[0]["energy"] > 0
     assert not identical(saved_weights("plain"), saved_weights("extra"))
 

@@ -11,6 +11,7 @@ from fvtrain_plugins.nano import world
 from fvtrain_plugins.sampling.watch import CollapseWatch, vital_signs
 from helpers import MAIN, build, identical, plugin, read_log, saved_weights, train
 from processes import on_ranks
+from shallow import shallow
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +32,7 @@ def test_it_makes_the_videos_that_sample_makes(cli, weights):
         f"plugins.validation={{schedules = ['FPPP', 'F'], steps = [2], weights = '{weights}'}}"
     )
     fast = ["plugins.ema.start=1", "roles.student.lr=0.01", "plugins.validation.batch=1"]
-    train(MAIN, "out", *ON, options, *fast)
+    train(shallow(MAIN), "out", *ON, options, *fast)
     folders = sorted(Path("out/samples").iterdir())
     assert [folder.name for folder in folders] == ["step_00000", "step_00002", "step_00003"]
     assert len(list(folders[0].glob("*.mp4"))) == 3 * 3 * 2
@@ -59,8 +60,8 @@ def test_ranks_share_the_videos_and_agree_with_one_process(layout):
     teacher = "plugins.collapse_watch={reference = 'teacher', teacher_steps = 2}"
     settings = [*WATCH, teacher, "plugins.validation.seeds=[0, 1, 2]", "run.steps=1"]
     settings.append("checkpoint.enabled=false")
-    train("dmd", "one", *settings)
-    on_ranks(2, train, "dmd", "two", *settings, layout)
+    train(shallow("dmd"), "one", *settings)
+    on_ranks(2, train, shallow("dmd"), "two", *settings, layout)
     index = "samples/step_00001/videos.json"
     assert Path("one", index).read_text() == Path("two", index).read_text()
     assert read_log("two")[-1] == pytest.approx(read_log("one")[-1], rel=1e-3)
@@ -68,10 +69,10 @@ def test_ranks_share_the_videos_and_agree_with_one_process(layout):
 
 def test_observers_change_no_weight():
     observers = [f"plugins.{name}.enabled=false" for name in ("perf", "watchdog")]
-    train(MAIN, "bare", "plugins.ema.start=1", *observers)
+    train(shallow(MAIN), "bare", "plugins.ema.start=1", *observers)
     loggers = [f"plugins.{name}={{}}" for name in ("tensorboard", "swanlab", "wandb")]
     watched = [*WATCH, "plugins.validation.every=1", "plugins.profiler.steps=[1, 1]", *loggers]
-    train(MAIN, "watched", "plugins.ema.start=1", *watched)
+    train(shallow(MAIN), "watched", "plugins.ema.start=1", *watched)
     assert identical(saved_weights("bare"), saved_weights("watched"))
 
 
@@ -82,7 +83,7 @@ def test_each_optional_plugin_of_the_main_job_can_be_switched_off_alone(name):
     assert name in load_plugins(load_recipe(MAIN))
     small = "plugins.before_after={enabled = true, samples = 48, teacher_steps = 1}"
     brief = ["run.steps=1", "checkpoint.enabled=false", "plugins.validation.at_start=false"]
-    run = train(MAIN, "out", *WATCH, *brief, small, f"plugins.{name}.enabled=false")
+    run = train(shallow(MAIN), "out", *WATCH, *brief, small, f"plugins.{name}.enabled=false")
     assert name not in run.plugins and run.roles["student"].updates == 1
 
 

@@ -18,6 +18,7 @@ from fvtrain_plugins.vsa.plugin import Vsa
 from fvtrain_plugins.vsa.tiles import Tiling
 from helpers import assert_close_logs, build, read_log, relative_error, train
 from measuring import peak_bytes
+from shallow import shallow
 from vsa_oracle import CASES, errors, oracle
 
 CPU = torch.device("cpu")
@@ -136,9 +137,9 @@ def test_the_recipe_can_make_the_critic_sparse():
 @pytest.mark.parametrize("keep", ["true", "false"])
 def test_it_trains_experts_alike_with_recomputation(keep):
     common = ["plugins.moe_boundary.boundary=0.875", "plugins.vsa.interval=1", "run.steps=4"]
-    train("finetune_vsa", "plain", *common)
+    train(shallow("finetune_vsa"), "plain", *common)
     recompute = ["roles.student.recompute_every=1", f"roles.student.keep_attention={keep}"]
-    train("finetune_vsa", "recomputed", *common, *recompute)
+    train(shallow("finetune_vsa"), "recomputed", *common, *recompute)
     assert_close_logs("plain", "recomputed", 1e-5)
     assert [entry["vsa_sparsity"] for entry in read_log("plain")] == [0.1, 0.2, 0.3, 0.4]
 
@@ -162,7 +163,7 @@ def test_a_ramp_reaches_its_target_exactly(options, expected):
 def test_checkpoints_and_exports_sample_as_they_trained(cli, flags):
     lora = ["plugins.lora.rank=2"] * len(flags)
     settings = ["plugins.vsa.interval=1", "plugins.sampler.steps=2", "roles.student.lr=0.1", *lora]
-    run = train("finetune_vsa", "run", *settings)
+    run = train(shallow("finetune_vsa"), "run", *settings)
     cli("export", "run", "--output", "export", *flags)
     stored = load_file("export/transformer/diffusion_pytorch_model.safetensors")
     assert stored["blocks.0.to_gate_compress.bias"].any()

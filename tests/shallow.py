@@ -1,0 +1,62 @@
+"""The shipped recipes on two of nano's eight blocks, for tests that need no good model."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import fvtrain_plugins
+from fvtrain import shipped_recipes
+
+NANO = Path(fvtrain_plugins.__file__).parent / "nano" / "weights"
+KEPT = {"2": "0", "6": "1"}  # the Predictor's source blocks, and their new numbers
+FOLDER = TemporaryDirectory()
+
+
+def _cut(tensors):
+    kept = {}
+    for name, tensor in tensors.items():
+        block = re.search(r"(?<=blocks\.)\d+", name)
+        if block is None:
+            kept[name] = tensor
+        elif block[0] in KEPT:
+            kept[name[: block.start()] + KEPT[block[0]] + name[block.end() :]] = tensor
+    return kept
+
+
+@cache
+def _weights():
+    folder = Path(FOLDER.name, "weights")
+    (folder / "transformer").mkdir(parents=True)
+    config, teacher = "transformer/config.json", "transformer/diffusion_pytorch_model.safetensors"
+    shape = json.loads((NANO / config).read_text()) | {"num_layers": len(KEPT)}
+    (folder / config).write_text(json.dumps(shape))
+    save_file(_cut(load_file(NANO / teacher)), folder / teacher)
+    for path in NANO.glob("*.pt"):
+        models = torch.load(path, weights_only=True)
+        torch.save({key: _cut(model) for key, model in models.items()}, folder / path.name)
+    predictor = NANO / "predictor.safetensors"
+    header = safe_open(predictor, "pt").metadata() | {"source_blocks": "[0, 1]"}
+    save_file(load_file(predictor), folder / predictor.name, header)
+    return folder
+
+
+@cache
+def _recipes():
+    """A copy of the shipped recipes that points at the cut weights."""
+    source, folder = shipped_recipes()["finetune"].parent, Path(FOLDER.name, "recipes")
+    for path in [*source.glob("*.toml"), *source.glob("base/*.toml")]:
+        text = path.read_text().replace("fvtrain_plugins:nano/weights", str(_weights()))
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(text.replace("source_blocks = [2, 6]", "source_blocks = [0, 1]"))
+    return folder
+
+
+def shallow(recipe):
+    return str(_recipes() / f"{recipe}.toml")
