@@ -183,7 +183,7 @@ def test_log_and_checkpoint():
             "source_blocks": "[2, 6]",
             "rollout": "F0_P1_P2_P3",
             "full_key": "generator_ema",
-            "ema_decay": "0.97",
+            "ema_decay": "0.99",
         }
         assert (
             file.metadata().items() >= (header | {k: str(v) for k, v in expected.items()}).items()
