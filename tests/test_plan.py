@@ -103,7 +103,7 @@ def test_replayed_operators_give_what_real_ones_do():
         return one.untyped_storage() is other.untyped_storage()
 
     real = work()
-    with fake_tensors() as mode, Meter(Replay(mode)) as meter:
+    with fake_tensors() as mode, Meter(Replay(mode)).watching() as meter:
         assert work() == real
         first_peak = meter.take_peak()
         assert work() == real

@@ -61,7 +61,7 @@ def _fake_job(run: Run) -> Iterator[Meter]:
         run.ranks.read_sum = lambda values: [0.0] * len(values)  # type: ignore[method-assign]
         run.is_main = False  # no notes
         gc.disable()  # as in training
-        with fake_tensors() as mode, Meter(Replay(mode)) as meter:
+        with fake_tensors() as mode, Meter(Replay(mode)).watching() as meter:
             yield meter
     finally:
         gc.enable()

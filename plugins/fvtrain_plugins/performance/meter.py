@@ -1,12 +1,15 @@
 """Counts FLOPs and live tensor memory by watching operators. It works on fake tensors."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -32,7 +35,7 @@ def operator_flops(operator: Any, arguments: Any, named: Any, result: Any) -> in
 class Meter(TorchDispatchMode):
     def __init__(self, execute: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()
-        self._execute = execute
+        self._execute, self._paused = execute, False
         self.flops = self.live = self.peak = 0
         self._sizes: dict[int, int] = {}
         self._on_host: set[int] = set()
@@ -47,7 +50,7 @@ class Meter(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented  # it comes back as operators on this rank's part
         result = self._execute(function, args, kwargs or {})
-        if isinstance(result, torch.device):  # autograd asks this more than all else together
+        if self._paused or isinstance(result, torch.device):
             return result
         self.flops += operator_flops(function.overloadpacket, args, kwargs or {}, result)
         for tensor in result if isinstance(result, tuple | list) else (result,):
@@ -75,23 +78,28 @@ class Meter(TorchDispatchMode):
         peak, self.peak = self.peak, self.live
         return peak
 
-    def __enter__(self) -> "Meter":
-        # FSDP gathers and frees weights by resizing their storage, which is no operator.
+    @contextmanager
+    def watching(self) -> Iterator["Meter"]:
         resize = torch.UntypedStorage.resize_
+        propagate = ShardingPropagator._propagate_tensor_meta_non_cached
 
         def noting(storage: torch.UntypedStorage, size: int) -> Any:
+            """FSDP gathers and frees weights by resizing their storage, which is no operator."""
             resized = resize(storage, size)
             self.note(storage)
             return resized
 
-        self._resize = resize
-        torch.UntypedStorage.resize_ = noting  # type: ignore[method-assign, assignment]
-        super().__enter__()
-        return self
+        def unseen(*arguments: Any) -> Any:
+            """DTensor finds a result's shape by trying the operator on whole, unsharded fakes."""
+            with patch.object(self, "_paused", True):
+                return propagate(*arguments)
 
-    def __exit__(self, *error: Any) -> None:
-        torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
-        super().__exit__(*error)
+        with (
+            patch.object(torch.UntypedStorage, "resize_", noting),
+            patch.object(ShardingPropagator, propagate.__name__, unseen),
+            self,
+        ):
+            yield self
 
     def _forget(self, key: int) -> None:
         self.live -= self._sizes.pop(key)
