@@ -62,7 +62,9 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, coarse: Tensor, tiling: Tiling) -> Tensor:
         ctx.tiling = tiling
         ctx.save_for_backward(gate, coarse)
-        return tiling.spread(coarse.type_as(gate)).mul_(gate)
+        spread = tiling.spread(coarse.type_as(gate))
+        # Compiled by torch 2.11, a result made in place would lose its gradient.
+        return spread * gate if torch.compiler.is_compiling() else spread.mul_(gate)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
