@@ -7,11 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import fvtrain_plugins
 from fvtrain import shipped_recipes
+from fvtrain_plugins.models.stored import read_metadata
 
 NANO = Path(fvtrain_plugins.__file__).parent / "nano" / "weights"
 KEPT = {"2": "0", "6": "1"}  # the Predictor's source blocks, and their new numbers
@@ -41,7 +41,7 @@ def _weights():
         models = torch.load(path, weights_only=True)
         torch.save({key: _cut(model) for key, model in models.items()}, folder / path.name)
     predictor = NANO / "predictor.safetensors"
-    header = safe_open(predictor, "pt").metadata() | {"source_blocks": "[0, 1]"}
+    header = read_metadata(predictor) | {"source_blocks": "[0, 1]"}
     save_file(load_file(predictor), folder / predictor.name, header)
     return folder
 

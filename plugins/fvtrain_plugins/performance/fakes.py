@@ -89,7 +89,7 @@ def _describe(values: Any, inputs: list[Tensor]) -> tuple[Hashable, ...]:
         kind = type(value)
         if kind in _PLAIN:
             parts += kind, value
-        elif kind is FakeTensor and _is_regular(value):
+        elif _is_regular(value):
             inputs.append(value)
             layout = value.shape, value.stride(), value.storage_offset()
             parts += layout, value.dtype, value.fake_device
