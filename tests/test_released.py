@@ -1,0 +1,85 @@
+"""What was written against the release, or stored with it, keeps working."""
+
+import json
+import tarfile
+from functools import reduce
+from importlib import import_module
+
+import pytest
+from safetensors.torch import load_file
+
+from helpers import read_log, relative_error
+from released import surface
+from released.commands import COMMANDS, HERE, sample_of
+
+OFFERED = json.loads((HERE / "surface.json").read_text())
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with tarfile.open(HERE / "stored.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def assert_log_of_the_release(stored, name):
+    expected = json.loads((stored / "logs.json").read_text())[name]
+    for entry, old in zip(read_log(name), expected, strict=True):
+        for key, value in old.items():
+            wanted = pytest.approx(value, rel=1e-3) if isinstance(value, float) else value
+            assert entry[key] == wanted, key
+
+
+def still_takes(old, new):
+    """Whether every call that fitted the arguments `old` fits `new`."""
+    old, new = old.split(), new.split()
+    before, after = ([n.rstrip("=") for n in each if n[0] != "*"] for each in (old, new))
+    required = [{n.lstrip("*") for n in each if n[-1] != "="} for each in (old, new)]
+    named = [{n.strip("*=") for n in each} for each in (old, new)]
+    return after[: len(before)] == before and named[0] <= named[1] and required[1] <= required[0]
+
+
+def test_the_comparison_of_arguments_can_fail():
+    assert still_takes("a b= *c=", "a b= d= *c=")
+    assert not any(still_takes("a b=", new) for new in ("a", "a b", "b= a", "a *b=", "a b= c"))
+
+
+def test_every_module_name_and_argument_is_still_there():
+    changed = []
+    for module, names in OFFERED["modules"].items():
+        for name, arguments in names.items():
+            value = reduce(getattr, name.split("."), import_module(module))
+            # A hook's implementation takes whichever arguments it needs.
+            if arguments is None or hasattr(value, "fvtrain_impl"):
+                continue
+            if not still_takes(arguments, surface.arguments_of(value)):
+                changed.append(f"{module}.{name}({arguments})")
+    assert changed == []
+
+
+def test_every_entry_point_recipe_key_and_flag_is_still_there():
+    assert set(OFFERED["names"]) - set(surface.names()) == set()
+
+
+def test_shipped_files_that_old_runs_name_are_unchanged():
+    assert OFFERED["shipped_files"].items() <= surface.shipped_files().items()
+
+
+@pytest.mark.parametrize("name", ["main_job", "lora"])
+def test_a_stopped_run_goes_on_with_its_old_command_line(cli, stored, name):
+    assert "resumed after step 2" in cli(*COMMANDS[name], "--output", name, "--resume").err
+    assert_log_of_the_release(stored, name)
+
+
+@pytest.mark.parametrize("name", ["from_parquet", "outside_plugin"])
+def test_old_data_and_plugins_train_as_they_did(cli, stored, name):
+    cli(*COMMANDS[name], "--output", name)
+    assert_log_of_the_release(stored, name)
+
+
+@pytest.mark.parametrize("name", ["main_job", "lora", "export"])
+def test_stored_models_sample_and_export_as_they_did(cli, stored, name):
+    expected = load_file("samples.safetensors")[name]
+    cli("export", name, "--output", "again")
+    assert relative_error(sample_of(name), expected) < 1e-4
+    assert relative_error(sample_of("again"), expected) < 1e-4
