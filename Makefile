@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick lint gpu docs install
+.PHONY: demo test quick lint gpu slurm rehearse docs install
 
 demo: install
 	$(BIN)/fvtrain recipes/predictor_v4_joint.toml --output runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -24,6 +24,12 @@ gpu: install
 	FVTRAIN_TEST_GPU=1 $(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/vsa.py --device cuda --tune
 	$(BIN)/python benchmarks/step.py --device cuda --sizes small wide wan
+
+slurm: install
+	scripts/local_slurm.sh $(BIN)/pytest -m slurm
+
+rehearse: install
+	$(BIN)/python scripts/rehearse.py "$(PROMPTS)"
 
 docs: install
 	$(BIN)/python scripts/write_options.py

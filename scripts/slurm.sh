@@ -1,20 +1,32 @@
 #!/usr/bin/env bash
-# Runs fvtrain with one Slurm task per GPU. The arguments are fvtrain's own.
+# Runs fvtrain with one Slurm task per GPU. `fvtrain submit` queues this script, after its checks.
 #
 #   sbatch --nodes 8 --gpus-per-node 8 scripts/slurm.sh RECIPE --output DIR     as a batch job
 #   scripts/slurm.sh RECIPE --output DIR                                        inside salloc
 #   scripts/slurm.sh --jobid 1234 RECIPE --output DIR                           attached to a job
 #
+# The arguments are fvtrain's own. These come from the environment, or as NAME=VALUE before them:
+#
 # FVTRAIN                 the command (default: fvtrain, from the active environment)
+# FVTRAIN_PYTHON          an interpreter whose fvtrain to run, if FVTRAIN is unset
 # FVTRAIN_RANKS_PER_NODE  default: the job's GPUs per node
 # FVTRAIN_LOGS            the folder for each rank's log (default: slurm-logs/JOB)
+# FVTRAIN_SAVE_SECONDS    how long before the time limit to stop and save (default: 600, or a
+#                         third of the limit if that is less)
 # MASTER_PORT             default: derived from the job's id
 #
 #SBATCH --job-name=fvtrain
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:USR1@600
+
+# SIGUSR1 asks for a save and a requeue. SIGTERM is a preemption, which Slurm requeues by itself,
+# or scancel, which must stay cancelled.
+warned='' cancelled=''
+trap 'warned=1' USR1
+trap 'cancelled=1' TERM INT HUP
 set -euo pipefail
+
+MOST_IDLE_STARTS=3
 
 fail() {
     echo "slurm.sh: $*" >&2
@@ -26,36 +38,120 @@ if [[ ${1:-} == --jobid ]]; then
     job=${2:?--jobid needs the id of a job}
     shift 2
 fi
+while [[ ${1:-} =~ ^(FVTRAIN|HF_|MASTER_PORT)[A-Z_]*= ]]; do
+    export "${1?}"
+    shift
+done
 [[ -n $job ]] || fail "no allocation: use sbatch or salloc, or pass --jobid ID"
 (($#)) || fail "give a recipe, and any other arguments of fvtrain"
+[[ ${FVTRAIN_SAVE_SECONDS:-1} =~ ^[1-9][0-9]*$ ]] || fail "FVTRAIN_SAVE_SECONDS must be a number"
 
-description=$(scontrol show job --oneliner "$job") || fail "Slurm knows no job $job"
-field() { tr ' ' '\n' <<<"$description" | sed -n "s/^$1=//p" | head -n 1; }
+describe() { SLURM_TIME_FORMAT=%s scontrol show job --oneliner "$job"; }
+value_of() { tr ' ' '\n' | sed -n "s/^$1=//p" | sed -n 1p; }
+field() { value_of "$1" <<<"$description"; }
+description=$(describe) || fail "Slurm knows no job $job"
 [[ $(field JobState) == RUNNING ]] || fail "job $job is $(field JobState), not RUNNING"
 mapfile -t hosts < <(scontrol show hostnames "$(field NodeList)")
+is_batch_job=''
+if [[ $(field BatchFlag) != 0 && $job == "${SLURM_JOB_ID:-}" ]]; then is_batch_job=1; fi
 
-per_node=${FVTRAIN_RANKS_PER_NODE:-}
-if [[ -z $per_node ]]; then
-    [[ $(field AllocTRES),$(field TRES) =~ gres/gpu=([0-9]+) ]] ||
-        fail "job $job has no GPUs; set FVTRAIN_RANKS_PER_NODE to run on CPUs"
-    per_node=$((BASH_REMATCH[1] / ${#hosts[@]}))
-fi
+# Where the GPUs are stated depends on how they were asked for, and on the cluster's accounting.
+gpus_per_node() {
+    local count='gpu([:=][^:=,]+)?[:=]([0-9]+)(,|$)'
+    if [[ $job == "${SLURM_JOB_ID:-}" && -n ${SLURM_GPUS_ON_NODE:-} ]]; then
+        echo "$SLURM_GPUS_ON_NODE"
+    elif [[ $(field TresPerNode) =~ $count ]]; then
+        echo "${BASH_REMATCH[2]}"
+    elif [[ $(field AllocTRES),$(field TRES),$(field TresPerJob) =~ $count ]]; then
+        echo $((BASH_REMATCH[2] / ${#hosts[@]}))
+    elif [[ $(field TresPerTask) =~ $count ]]; then
+        echo $((BASH_REMATCH[2] * $(field NumTasks) / ${#hosts[@]}))
+    else
+        echo 0
+    fi
+}
+
+address_of() {
+    local address
+    address=$(scontrol show node --oneliner "$1" 2>/dev/null | value_of NodeAddr) || true
+    echo "${address:-$1}"
+}
+
+# The run folder, from fvtrain's arguments.
+output_of() {
+    local recipe=${1##*/} folder previous=''
+    folder=runs/${recipe%.toml}
+    if [[ $1 == resume ]]; then folder=${2:-}; fi
+    for argument; do
+        if [[ $previous == --output ]]; then folder=$argument; fi
+        if [[ $argument == --output=* ]]; then folder=${argument#--output=}; fi
+        previous=$argument
+    done
+    echo "${folder/#\~/${HOME:-}}"
+}
+
+# A job that is requeued again and again, and saves nothing in between, would never end.
+refuse_endless_restarts() {
+    local record=$FVTRAIN_LOGS/starts_of_$job saved before='' starts=0
+    saved=$(readlink "$output/latest" || find "$output" -name '*.parquet' 2>/dev/null | wc -l) || true
+    if [[ ${SLURM_RESTART_COUNT:-0} != 0 && -f $record ]]; then read -r starts before <"$record"; fi
+    if [[ $saved != "$before" ]]; then starts=0; fi
+    ((starts < MOST_IDLE_STARTS)) ||
+        fail "job $job has started $starts times and saved nothing new; give it a longer --time"
+    echo "$((starts + 1)) $saved" >"$record"
+}
+
+gpus=$(gpus_per_node)
+per_node=${FVTRAIN_RANKS_PER_NODE:-$gpus}
+((per_node > 0)) || fail "job $job has no GPUs; set FVTRAIN_RANKS_PER_NODE to run on CPUs"
 ranks=$((per_node * ${#hosts[@]}))
 cpus=$(($(field NumCPUs) / ranks))
+resources=("--cpus-per-task=$((cpus > 0 ? cpus : 1))")
+if ((cpus == 0)); then
+    echo "job $job has fewer CPUs than ranks, which is slow; ask for --cpus-per-gpu" >&2
+    resources+=(--overcommit)
+fi
+# Every rank must see all the GPUs of its node, or NCCL cannot connect them.
+if ((gpus > 0)); then resources+=("--gpus-per-node=$gpus"); fi
+unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND
+unset SLURM_CPUS_PER_GPU SLURM_GPUS SLURM_NTASKS_PER_GPU
 
-export MASTER_ADDR=${hosts[0]} MASTER_PORT=${MASTER_PORT:-$((20000 + ${job%%[^0-9]*} % 10000))}
-export FVTRAIN=${FVTRAIN:-fvtrain} FVTRAIN_LOGS=${FVTRAIN_LOGS:-slurm-logs/$job} FVTRAIN_JOB=$job
+MASTER_ADDR=$(address_of "${hosts[0]}")
+FVTRAIN_PEERS=''
+if ((${#hosts[@]} > 1)); then FVTRAIN_PEERS="$MASTER_ADDR $(address_of "${hosts[1]}")"; fi
+export MASTER_ADDR FVTRAIN_PEERS MASTER_PORT=${MASTER_PORT:-$((20000 + ${job%%[^0-9]*} % 10000))}
+export FVTRAIN_LOGS=${FVTRAIN_LOGS:-slurm-logs/$job} FVTRAIN_JOB=$job
 mkdir -p "$FVTRAIN_LOGS"
+output=$(output_of "$@")
+if [[ $is_batch_job ]]; then refuse_endless_restarts; fi
 echo "job $job: $ranks ranks on ${#hosts[@]} nodes; their logs are in $FVTRAIN_LOGS"
 
-# Training goes on from its checkpoint if it has one. Preprocessing does that unasked.
-[[ $1 == preprocess ]] || set -- "$@" --auto-resume
+command=("${FVTRAIN:-fvtrain}")
+if [[ -z ${FVTRAIN:-} && -n ${FVTRAIN_PYTHON:-} ]]; then command=("$FVTRAIN_PYTHON" -P -m fvtrain); fi
+# Training goes on from its checkpoint if it has one. These two do that unasked.
+[[ $1 == preprocess || $1 == resume ]] || set -- "$@" --auto-resume
+export FVTRAIN_SAVES=$([[ $1 == preprocess ]] || echo 1)
 
 # shellcheck disable=SC2016  # each task expands this for itself
 task='
+# Until Python has started, a request to save would kill the rank. It is sent again.
+if [[ $FVTRAIN_SAVES ]]; then trap "" USR1; else trap - USR1; fi
 export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
 export TRITON_CACHE_DIR=${TMPDIR:-/tmp}/fvtrain-triton-$UID/$FVTRAIN_JOB/$RANK
 mkdir -p "$TRITON_CACHE_DIR"
+
+# Gloo offers the address that the name of the node resolves to. If that is loopback, no other
+# node can connect, so name the interface that leads to them.
+resolve() { getent ahostsv4 "$1" | sed -n "1s/ .*//p"; }
+if [[ -z ${GLOO_SOCKET_IFNAME:-} && $(resolve "$HOSTNAME") == 127.* ]]; then
+    for peer in $FVTRAIN_PEERS; do
+        route=$(ip -o route get "$(resolve "$peer")" 2>/dev/null)
+        if [[ $route =~ dev\ ([^ ]+) && ${BASH_REMATCH[1]} != lo ]]; then
+            export GLOO_SOCKET_IFNAME=${BASH_REMATCH[1]}
+        fi
+    done
+fi
+
 log=$FVTRAIN_LOGS/rank_$RANK.log
 if ((RANK == 0)); then
     # tee must outlive a signal that tells the rank to save.
@@ -63,34 +159,57 @@ if ((RANK == 0)); then
 else
     exec >>"$log" 2>&1
 fi
-exec "$FVTRAIN" "$@"
+exec "$@"
 '
 # Job control keeps a Ctrl-C from reaching srun, which would end the ranks before they save.
 set -m
 srun --jobid="$job" --overlap --nodes="${#hosts[@]}" --ntasks="$ranks" \
-    --ntasks-per-node="$per_node" --cpus-per-task="$((cpus > 0 ? cpus : 1))" \
-    --kill-on-bad-exit=1 --export=ALL bash -c "$task" fvtrain "$@" </dev/null &
+    --ntasks-per-node="$per_node" "${resources[@]}" --kill-on-bad-exit=1 --export=ALL \
+    bash -c "$task" fvtrain "${command[@]}" "$@" </dev/null &
 step=$!
 set +m
 
-# srun passes SIGUSR1 on to its tasks; at a SIGTERM it would kill them.
-received=
-stop() {
-    received=$1
-    kill -USR1 "$step" 2>/dev/null || true
+# Slurm's own --signal comes up to a minute early, and cannot follow a limit that is changed.
+read_limit() {
+    local start end margin
+    stop_at='' give_up_at=''
+    start=$(field StartTime) end=$(field EndTime)
+    [[ $start =~ ^[0-9]+$ && $end =~ ^[0-9]+$ ]] || return 0
+    margin=$(((end - start) / 3 < 600 ? (end - start) / 3 : 600))
+    margin=${FVTRAIN_SAVE_SECONDS:-$margin}
+    stop_at=$((end - margin))
+    give_up_at=$((end - (margin / 4 < 30 ? margin / 4 : 30)))
 }
-for signal in USR1 TERM INT; do
-    # shellcheck disable=SC2064
-    trap "stop $signal" "$signal"
+
+read_limit
+seconds=0
+while kill -0 "$step" 2>/dev/null; do
+    sleep 1 &
+    wait $! || true
+    seconds=$((seconds + 1)) now=$(date +%s)
+    if ((seconds % 60 == 0)) && fresh=$(describe); then
+        description=$fresh
+        read_limit
+    fi
+    if [[ $stop_at && -z $warned ]] && ((now >= stop_at)); then
+        echo "job $job: the time limit is near; saving"
+        warned=1
+    fi
+    # srun passes SIGUSR1 on to its tasks, once it has started. At a SIGTERM it would kill them.
+    if [[ $warned$cancelled ]] && ((seconds > 2)); then kill -USR1 "$step" 2>/dev/null || true; fi
+    if [[ $is_batch_job && $give_up_at && -z $cancelled ]] && ((now >= give_up_at)); then
+        echo "job $job: no time is left to save; requeueing, to go on from the last checkpoint"
+        scontrol requeue "$job"
+        exit 1
+    fi
 done
-# A trapped signal interrupts wait, so wait until srun is really gone.
-while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 status=0
 wait "$step" || status=$?
 
-# SIGUSR1 warns of the time limit. SIGTERM is a preemption, which Slurm requeues by itself, or
-# scancel, which must stay cancelled.
-if [[ $received == USR1 && $(field BatchFlag) != 0 && $job == "${SLURM_JOB_ID:-}" ]]; then
+is_finished() {
+    ((status == 0)) && [[ -z $FVTRAIN_SAVES || $(readlink "$output/latest") == checkpoint_final ]]
+}
+if [[ $is_batch_job && $warned && -z $cancelled ]] && ! is_finished; then
     echo "job $job: stopped with status $status; requeueing"
     scontrol requeue "$job"
 fi

@@ -5,6 +5,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 if not os.environ.get("FVTRAIN_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+import tarfile
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
@@ -17,6 +20,8 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not os.environ.get("FVTRAIN_TEST_GPU"):
         pytest.skip("needs a GPU: make gpu")
+    if item.get_closest_marker("slurm") and not os.environ.get("FVTRAIN_TEST_SLURM"):
+        pytest.skip("needs Slurm: make slurm")
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +42,14 @@ def cli(capsys):
         return printed
 
     return run
+
+
+@pytest.fixture
+def released(tmp_path):
+    """The scratch folder, with all that was stored with the release."""
+    with tarfile.open(Path(__file__).with_name("released") / "stored.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import signal
 import time
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from fvtrain import Blueprint, hookimpl, local
 
@@ -78,7 +78,7 @@ class Fault:
             raise ZeroDivisionError("on purpose")
         if self.due(run, "stall"):
             time.sleep(600)
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
             if self.due(run, number.name):
                 os.kill(os.getpid(), number)
 
@@ -95,10 +95,39 @@ class Fault:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Slow:
+    kind = "observer"
+
+    @hookimpl
+    def before_step(self):
+        time.sleep(2)
+
+
 class Regulariser:
     @hookimpl
     def student_loss(self, run, batch):
         return {"energy": batch.sample.square().mean()}
+
+
+class Secretive:
+    class Options(BaseModel):
+        token: SecretStr
+
+    def __init__(self, options):
+        self.token = options.token.get_secret_value()
+
+    @hookimpl
+    def on_start(self):
+        assert self.token == "abc"
+
+
+class Overflow:
+    """Makes the student's weights infinite in the second step."""
+
+    @hookimpl
+    def after_optimizer(self, run, role):
+        if run.step == 2 and run.ranks.rank == run.ranks.world - 1:
+            local(role.parameters["proj_out.bias"])[0] = float("inf")
 
 
 class Misspelt:

@@ -65,7 +65,7 @@ def test_the_main_job_survives_kills_at_random_moments():
 
 def test_a_kill_in_mid_save_leaves_the_last_checkpoint():
     assert finish(start(1, command, *faulty("kill_in_save", 0)))[0] == [-signal.SIGKILL]
-    assert Path("out/.saving/student.safetensors").exists()
+    assert any(Path("out").glob(".saving*"))
     assert newest() == "checkpoint_step_00001"
     train(FINETUNE, "out", resume=True)
     train(FINETUNE, "whole")

@@ -129,7 +129,7 @@ def test_a_copied_recipe_is_the_shipped_one(cli):
     assert re.search(f"^{MAIN} +The main job", cli("recipes").out, re.MULTILINE)
     cli("recipes", MAIN, "--output", "mine/copy.toml")
     assert build("mine/copy.toml").resolved_recipe() == build(MAIN).resolved_recipe()
-    assert 'path = "./data/prompts.txt"' in cli("recipes", "wan/dmd").out
+    assert 'path = "./data/latents"' in cli("recipes", "wan/finetune").out
 
 
 def test_the_tutorials_files_work_as_written():

@@ -177,7 +177,7 @@ def test_log_and_checkpoint():
         "critic_step": 10,
         "training_mode": "joint",
     }
-    assert state.items() >= (expected | {"final": True, "format_version": 1}).items()
+    assert state.items() >= (expected | {"final": True, "format_version": 2}).items()
     with safe_open("out/latest/predictor_ema.safetensors", "pt") as file:
         header = {
             "source_blocks": "[2, 6]",

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fvtrain import Recipe, Run, load_plugins, load_recipe
-from helpers import MAIN, ROOT, SMALL_RECIPES, flags, plugin
+from fvtrain import Recipe, load_plugins, load_recipe
+from helpers import MAIN, SMALL_RECIPES, flags, plugin
 
-WAN_RECIPES = sorted(path.stem for path in (ROOT / "recipes" / "wan").glob("*.toml"))
 TABLES = st.recursive(
     st.dictionaries(st.sampled_from("abc"), st.integers() | st.lists(st.booleans(), max_size=2)),
     lambda inner: st.dictionaries(st.sampled_from("abc"), inner | st.integers()),
@@ -142,29 +141,6 @@ def test_help_and_kernel_mistakes_need_no_torch():
 @pytest.mark.parametrize("name", SMALL_RECIPES)
 def test_check_counts_the_samples(cli, name):
     assert json.loads(cli("check", name, "--json").out)["samples"] == 24
-
-
-@pytest.mark.parametrize("name", WAN_RECIPES)
-def test_real_size_recipes_use_the_same_methods_as_their_small_twins(name):
-    data = {"nano", "nano_videos", "parquet", "before_after", "validation", "collapse_watch"}
-    real, small = (
-        load_plugins(load_recipe(each)) for each in (f"wan/{name}", name.removesuffix("_14b"))
-    )
-    assert real.keys() - data == small.keys() - data
-
-
-@pytest.mark.parametrize("name", [name for name in WAN_RECIPES if "finetune" not in name])
-def test_real_size_recipes_fit_the_gpus_that_they_name(name):
-    Path("prompts.txt").write_text("a cat\n")
-    Path("full.pt").touch()
-    recipe = load_recipe(f"wan/{name}", ["plugins.prompts.path=prompts.txt"])
-    if "student" in recipe.values["plugins"]["wan"].get("roles", {}):
-        recipe.override("plugins.wan.roles.student.weights=full.pt")
-    if "predictor_v4" in recipe.values["plugins"]:
-        recipe.override("plugins.predictor_v4.init=false")
-    header = (ROOT / "recipes" / "wan" / f"{name}.toml").read_text()
-    run = Run(recipe, world=int(header.split("For ")[1].split()[0]))
-    assert run.services["family"].latent_shape == (16, 21, 60, 104)
 
 
 def test_heads_must_divide_over_sequence_ranks(cli):

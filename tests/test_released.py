@@ -1,29 +1,21 @@
 """What was written against the release, or stored with it, keeps working."""
 
 import json
-import tarfile
 from functools import reduce
 from importlib import import_module
 
 import pytest
 from safetensors.torch import load_file
 
-from helpers import read_log, relative_error
+from helpers import MAIN, flags, read_log, relative_error
 from released import surface
 from released.commands import COMMANDS, HERE, sample_of
 
 OFFERED = json.loads((HERE / "surface.json").read_text())
 
 
-@pytest.fixture
-def stored(tmp_path):
-    with tarfile.open(HERE / "stored.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
-
-
-def assert_log_of_the_release(stored, name):
-    expected = json.loads((stored / "logs.json").read_text())[name]
+def assert_log_of_the_release(released, name):
+    expected = json.loads((released / "logs.json").read_text())[name]
     for entry, old in zip(read_log(name), expected, strict=True):
         for key, value in old.items():
             wanted = pytest.approx(value, rel=1e-3) if isinstance(value, float) else value
@@ -66,19 +58,34 @@ def test_shipped_files_that_old_runs_name_are_unchanged():
 
 
 @pytest.mark.parametrize("name", ["main_job", "lora"])
-def test_a_stopped_run_goes_on_with_its_old_command_line(cli, stored, name):
+def test_a_stopped_run_goes_on_with_its_old_command_line(cli, released, name):
     assert "resumed after step 2" in cli(*COMMANDS[name], "--output", name, "--resume").err
-    assert_log_of_the_release(stored, name)
+    assert_log_of_the_release(released, name)
 
 
-@pytest.mark.parametrize("name", ["from_parquet", "outside_plugin"])
-def test_old_data_and_plugins_train_as_they_did(cli, stored, name):
-    cli(*COMMANDS[name], "--output", name)
-    assert_log_of_the_release(stored, name)
+@pytest.mark.parametrize("name", ["main_job", "lora"])
+def test_a_stopped_run_goes_on_from_its_stored_recipe(cli, released, name):
+    cli("resume", name)
+    assert_log_of_the_release(released, name)
 
 
 @pytest.mark.parametrize("name", ["main_job", "lora", "export"])
-def test_stored_models_sample_and_export_as_they_did(cli, stored, name):
+def test_a_stage_starts_from_what_was_stored(cli, released, name):
+    still = flags(["run.steps=1", "roles.student.lr=0"])
+    recipe, *settings = COMMANDS["lora" if name == "lora" else "main_job"]
+    own = ["--set", "roles.predictor.groups={blocks.lr=0, fusion_residual.lr=0}"] * (recipe == MAIN)
+    cli(recipe, *settings, *still, *own, "--from", name, "--output", "next")
+    assert relative_error(sample_of("next"), load_file("samples.safetensors")[name]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["from_parquet", "outside_plugin"])
+def test_old_data_and_plugins_train_as_they_did(cli, released, name):
+    cli(*COMMANDS[name], "--output", name)
+    assert_log_of_the_release(released, name)
+
+
+@pytest.mark.parametrize("name", ["main_job", "lora", "export"])
+def test_stored_models_sample_and_export_as_they_did(cli, released, name):
     expected = load_file("samples.safetensors")[name]
     cli("export", name, "--output", "again")
     assert relative_error(sample_of(name), expected) < 1e-4

@@ -52,7 +52,7 @@ def test_a_resumed_run_is_bit_identical(recipe):
     assert Path("parts/latest/note.txt").read_text() == "step 4"
 
 
-@pytest.mark.parametrize("setting", ["checkpoint.background=true", "roles.student.optimizer=muon"])
+@pytest.mark.parametrize("setting", ["checkpoint.background=false", "roles.student.optimizer=muon"])
 def test_the_log_is_cut_back_to_the_checkpoint(setting):
     overrides = ["run.steps=6", "checkpoint.every=2", "plugins.muon={}", setting]
     train(FINETUNE, "whole", *overrides)
@@ -71,7 +71,7 @@ def test_the_log_is_cut_back_to_the_checkpoint(setting):
     assert_same_run("whole", "out")
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP"])
 def test_a_signal_finishes_the_step_and_saves(cli, name):
     overrides = quick(plugin("fault", "Fault"), f"plugins.fault.what={name}")
     assert "stopped after step 2" in cli(FINETUNE, *flags(overrides), "--output", "out").err
@@ -209,7 +209,7 @@ def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(room, backgrou
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert listing() == ["checkpoint_step_00001"]
-    assert not Path("out/.saving").exists()
+    assert not any(Path("out").glob(".saving*"))
     train(FINETUNE, "out", resume=True)
     assert_same_run("whole", "out")
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from fvtrain import Random, RunError, UsageError
+from fvtrain import Checkpoint, Random, RunError, UsageError
 from fvtrain.roles import schedule_factor
 from fvtrain.settings import RoleOptions
 from fvtrain.step import train_step
@@ -116,10 +116,8 @@ def test_ema_equals_its_closed_form(line, start):
 
 def test_no_ema_is_saved_before_its_start(line):
     train(line[0], "out", line[1], "plugins.ema.start=2", "checkpoint.every=1")
-    saved = [
-        path.parent.name for path in sorted(Path("out").glob("checkpoint*/student_ema.safetensors"))
-    ]
-    assert saved == ["checkpoint_final", "checkpoint_step_00002"]
+    saved = [Checkpoint(path) for path in Checkpoint.all_in(Path("out"))]
+    assert [each.holds("student_ema.safetensors") for each in saved] == [False, True, True]
 
 
 @given(st.integers(1, 300), st.integers(0, 5))

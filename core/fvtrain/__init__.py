@@ -1,31 +1,40 @@
-"""The public API of the kernel. Names that need torch are imported on first use."""
+"""The public API of the kernel. Each name is imported on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fvtrain.errors import RunError, UsageError, suggest
-from fvtrain.hooks import hookimpl
-from fvtrain.plugins import load_plugins
-from fvtrain.recipe import Location, Recipe, load_recipe, shipped_recipes
-from fvtrain.settings import Options
-
 if TYPE_CHECKING:
     from fvtrain.batch import Batch
     from fvtrain.checkpoint import Checkpoint, save_weights
-    from fvtrain.loop import train
-    from fvtrain.placement import Blueprint
+    from fvtrain.devices import refuse_idle_gpus
+    from fvtrain.errors import RunError, UsageError, listed, suggest
+    from fvtrain.fingerprints import fingerprint
+    from fvtrain.folder import refuse_used_folder
+    from fvtrain.hooks import hookimpl
+    from fvtrain.hub import Download
+    from fvtrain.lazy import LazyTensor
+    from fvtrain.locations import Location
+    from fvtrain.loop import is_finished, train
+    from fvtrain.placement import Blueprint, check_fit
+    from fvtrain.plugins import load_plugins
     from fvtrain.randomness import Random
     from fvtrain.ranks import Ranks, local
+    from fvtrain.recipe import Recipe, load_recipe, shipped_recipes
     from fvtrain.recompute import keeping_attention
     from fvtrain.roles import Role
     from fvtrain.run import Run
+    from fvtrain.settings import Options
     from fvtrain.step import train_step
+    from fvtrain.stored_recipe import recipe_of_run, refuse_stored_code, resumed
+    from fvtrain.tensor_files import write_tensors
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "Blueprint",
     "Checkpoint",
+    "Download",
+    "LazyTensor",
     "Location",
     "Options",
     "Random",
@@ -35,35 +44,59 @@ __all__ = [
     "Run",
     "RunError",
     "UsageError",
+    "check_fit",
+    "fingerprint",
     "hookimpl",
+    "is_finished",
     "keeping_attention",
+    "listed",
     "load_plugins",
     "load_recipe",
     "local",
+    "recipe_of_run",
+    "refuse_idle_gpus",
+    "refuse_stored_code",
+    "refuse_used_folder",
+    "resumed",
     "save_weights",
     "shipped_recipes",
     "suggest",
     "train",
     "train_step",
+    "write_tensors",
 ]
 
 _HOMES = {
-    "Batch": "batch",
-    "Blueprint": "placement",
-    "Checkpoint": "checkpoint",
-    "Random": "randomness",
-    "Ranks": "ranks",
-    "Role": "roles",
-    "Run": "run",
-    "keeping_attention": "recompute",
-    "local": "ranks",
-    "save_weights": "checkpoint",
-    "train": "loop",
-    "train_step": "step",
+    "batch": ("Batch",),
+    "checkpoint": ("Checkpoint", "save_weights"),
+    "devices": ("refuse_idle_gpus",),
+    "errors": ("RunError", "UsageError", "listed", "suggest"),
+    "fingerprints": ("fingerprint",),
+    "folder": ("refuse_used_folder",),
+    "hooks": ("hookimpl",),
+    "hub": ("Download",),
+    "lazy": ("LazyTensor",),
+    "locations": ("Location",),
+    "loop": ("is_finished", "train"),
+    "placement": ("Blueprint", "check_fit"),
+    "plugins": ("load_plugins",),
+    "randomness": ("Random",),
+    "ranks": ("Ranks", "local"),
+    "recipe": ("Recipe", "load_recipe", "shipped_recipes"),
+    "recompute": ("keeping_attention",),
+    "roles": ("Role",),
+    "run": ("Run",),
+    "settings": ("Options",),
+    "step": ("train_step",),
+    "stored_recipe": ("recipe_of_run", "refuse_stored_code", "resumed"),
+    "tensor_files": ("write_tensors",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'fvtrain' has no attribute {name!r}")
-    return getattr(import_module(f"fvtrain.{_HOMES[name]}"), name)
+    if name in _HOMES:
+        return import_module(f"fvtrain.{name}")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"fvtrain.{module}"), name)
+    raise AttributeError(f"module 'fvtrain' has no attribute {name!r}")

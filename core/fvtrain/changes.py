@@ -1,9 +1,9 @@
 """Compares a run's recipe and data with those that a checkpoint was made with."""
 
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
-from fvtrain.recipe import walk
+from fvtrain.recipe import Key, walk
 from fvtrain.run import Run
 
 # Keys that change how a run is carried out, but not what it computes.
@@ -12,6 +12,22 @@ FREE_KEYS = (
     *("roles.*.keep_attention", "roles.*.compile"),
     *("run.device", "run.gc_every", "run.log_every", "run.micro_batch", "run.skip_nonfinite"),
 )
+ABSENT = object()
+
+
+class Difference(NamedTuple):
+    key: Key
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"  {'.'.join(self.key)}: {_shown(self.old)} -> {_shown(self.new)}"
+
+
+def _shown(value: Any) -> Any:
+    if value is ABSENT:
+        return "absent"
+    return "selected" if isinstance(value, dict) else value
 
 
 def observers_of(run: Run, saved: dict[str, Any]) -> set[str]:
@@ -22,25 +38,33 @@ def observers_of(run: Run, saved: dict[str, Any]) -> set[str]:
 
 def changes(run: Run, saved: dict[str, Any]) -> list[str]:
     """How the recipe and data differ from the saved run's, where that would alter the result."""
+    return [str(difference) for difference in differences(run, saved)]
+
+
+def differences(run: Run, saved: dict[str, Any], with_free: bool = False) -> list[Difference]:
+    """Each table comes before its keys."""
+    free = [] if with_free else _free_keys(run, saved)
+    old = dict(walk(saved["recipe"] | {"data": saved["facts"]}))
+    new = dict(walk(run.resolved_recipe() | {"data": run.facts}))
+    # A key that the saved recipe lacks, left at its default, comes from a later release.
+    keys = old.keys() | (new.keys() & run.recipe.origins.keys())
+    compared = (Difference(key, old.get(key, ABSENT), new.get(key, ABSENT)) for key in sorted(keys))
+    return [
+        each
+        for each in compared
+        if _comparable(each.old) != _comparable(each.new)
+        and not any(fnmatchcase(".".join(each.key), glob) for glob in free)
+    ]
+
+
+def _comparable(value: Any) -> Any:
+    return None if value is ABSENT else _shown(value)
+
+
+def _free_keys(run: Run, saved: dict[str, Any]) -> list[str]:
     observers = observers_of(run, saved)
     free = [*FREE_KEYS, *(f"plugins.{name}{rest}" for name in observers for rest in ("", ".*"))]
     schedules = [role.options for role in run.roles.values() if role.trainable]
     if all(options.schedule == "constant" or options.schedule_updates for options in schedules):
         free.append("run.steps")
-    old, new = (
-        {
-            ".".join(key): "selected" if isinstance(value, dict) else value
-            for key, value in walk(side)
-        }
-        for side in (
-            saved["recipe"] | {"data": saved["facts"]},
-            run.resolved_recipe() | {"data": run.facts},
-        )
-    )
-    # A key that the saved recipe lacks, left at its default, comes from a later release.
-    written = {".".join(key) for key in run.recipe.origins}
-    return [
-        f"  {key}: {old.get(key, 'absent')} -> {new.get(key, 'absent')}"
-        for key in sorted(old.keys() | (new.keys() & written))
-        if old.get(key) != new.get(key) and not any(fnmatchcase(key, glob) for glob in free)
-    ]
+    return free

@@ -2,21 +2,26 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from fvtrain.errors import UsageError
 from fvtrain.ranks import Ranks
 from fvtrain.roles import Role
 from fvtrain.run import Run
+from fvtrain.shards import Shards
+from fvtrain.tensor_files import write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+WEIGHTS_VERSION = 1  # of a weight file's header
 STATE, CHECKSUMS, RESUMABLE, FINAL = "state.json", "checksums.json", "resume", "checkpoint_final"
+WEIGHT_FILES = "weight_files.json"
 
 
 def checksum(path: Path) -> str:
@@ -29,22 +34,29 @@ def counters(run: Run) -> dict[str, int]:
     return updates | {"student_step": run.step}
 
 
+def weights_header(run: Run, role: Role) -> dict[str, str]:
+    header = {"format": "pt", "format_version": WEIGHTS_VERSION} | counters(run) | role.metadata
+    return {key: str(value) for key, value in header.items()}
+
+
 def save_weights(run: Run, role: Role, tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Write whole tensors under `role`'s metadata. Call it on all ranks; only rank 0 keeps them."""
+    """Write whole tensors under `role`'s metadata. Call it on all ranks; only rank 0 keeps them.
+
+    Training waits for this. For a large model, `run.save_as` is better.
+    """
     whole = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach()
         if hasattr(tensor, "full_tensor"):
             tensor = tensor.to(run.device).full_tensor()  # type: ignore[attr-defined]
         if run.is_main:
-            whole[name] = tensor.cpu().contiguous()
+            whole[name] = tensor.cpu()
     if run.is_main:
-        header = {"format": "pt", "format_version": FORMAT_VERSION} | counters(run) | role.metadata
-        save_file(whole, path, {key: str(value) for key, value in header.items()})
+        write_tensors(path, whole, weights_header(run, role))
 
 
 class Checkpoint:
-    """A saved step, resumable or weights-only."""
+    """A saved step, resumable or weights-only. Its weight files are whole, or still in shards."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -59,6 +71,10 @@ class Checkpoint:
             )
         self.checksums: dict[str, str] = self._read(CHECKSUMS)
         self.verify([STATE])
+        # Files that the run names, and that have been moved together with it.
+        self.moved: dict[str, str] = {}
+        if "directory" in self.state:
+            self.state |= {key: self._relocated(self.state[key]) for key in ("recipe", "bases")}
 
     @staticmethod
     def all_in(folder: Path) -> list[Path]:
@@ -67,11 +83,62 @@ class Checkpoint:
             re.fullmatch(r"checkpoint_step_(\d+)", p.name) for p in folder.glob("checkpoint_*")
         )
         steps = [folder / name[0] for name in sorted(filter(None, names), key=lambda n: int(n[1]))]
-        return steps + [folder / FINAL] * (folder / FINAL).is_dir()
+        if (folder / FINAL).is_dir():
+            steps.append(folder / FINAL)
+        return steps
+
+    @classmethod
+    def at(cls, path: Path) -> "Checkpoint":
+        """The checkpoint `path`, or the newest one in the run folder `path`."""
+        if (path / STATE).exists():
+            return cls(path)
+        if saved := cls.all_in(path):
+            return cls(saved[-1])
+        raise UsageError(f"{path} is not a checkpoint or an export, and holds no checkpoint")
+
+    @cached_property
+    def in_shards(self) -> dict[str, Any]:
+        """The weight files that have not been written whole, each with its header and keys."""
+        if WEIGHT_FILES not in self.checksums:
+            return {}
+        self.verify([WEIGHT_FILES])
+        listed = self._read(WEIGHT_FILES)
+        return {name: entry for name, entry in listed.items() if name not in self.checksums}
+
+    def holds(self, name: str) -> bool:
+        return name in self.checksums or name in self.in_shards
+
+    def read_shards(self, name: str) -> dict[str, Tensor]:
+        """The tensors of a weight file that is `in_shards`. They are read when they are used."""
+        self.verify([f"{RESUMABLE}/.metadata"])
+        return Shards(self.path / RESUMABLE).tensors(self.in_shards[name]["keys"])
+
+    def consolidate(self) -> list[str]:
+        """Write whole files for those that are in shards, and return their names."""
+        names = list(self.in_shards)
+        self.verify(names)
+        for name in names:
+            if Path(name).name != name:
+                raise self._damaged(f"{WEIGHT_FILES} names a file outside it: {name}")
+            draft = self.path / f".{name}.{os.getpid()}.part"
+            try:
+                write_tensors(draft, self.read_shards(name), self.in_shards[name]["header"])
+                self.checksums[name] = checksum(flushed(draft))
+                draft.replace(self.path / name)
+                draft.write_text(json.dumps(self.checksums, indent=1, sort_keys=True))
+                flushed(draft).replace(self.path / CHECKSUMS)
+            finally:
+                draft.unlink(missing_ok=True)
+        del self.in_shards
+        return names
 
     def verify(self, files: Iterable[str] | None = None, ranks: Ranks | None = None) -> None:
         """Check some files, or all, against their checksums. Given `ranks`, they share the work."""
-        names = sorted(self.checksums if files is None else files)
+        wanted = set(self.checksums if files is None else files)
+        if not wanted <= self.checksums.keys() and wanted & self.in_shards.keys():
+            wanted -= self.in_shards.keys()
+            wanted |= {name for name in self.checksums if name.startswith(f"{RESUMABLE}/")}
+        names = sorted(wanted)
         bad = [
             name
             for name in (names[ranks.rank :: ranks.world] if ranks else names)
@@ -82,6 +149,20 @@ class Checkpoint:
             bad = [name for found in ranks.gather(bad) for name in found]
         if bad:
             raise self._damaged(f"{', '.join(bad)} is missing, truncated or altered (checksum)")
+
+    def _relocated(self, value: Any) -> Any:
+        """`value`, with each path that is gone looked for where it lay relative to the run."""
+        if isinstance(value, dict):
+            return {key: self._relocated(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._relocated(item) for item in value]
+        # Not pathlib, which raises for a long prompt that happens to start with a slash.
+        exists = os.path.exists
+        if not isinstance(value, str) or not value.startswith("/") or exists(value):
+            return value
+        way = os.path.relpath(value, self.state["directory"])
+        moved = os.path.normpath(self.path.resolve().parent / way)
+        return self.moved.setdefault(value, moved) if exists(moved) else value
 
     def _read(self, name: str) -> dict[str, Any]:
         try:
@@ -95,3 +176,13 @@ class Checkpoint:
 
 class DamagedCheckpoint(UsageError):
     pass
+
+
+def flushed(path: Path) -> Path:
+    """`path`, once it is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+    return path

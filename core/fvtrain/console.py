@@ -42,7 +42,7 @@ def progress(run: Run) -> Iterator[Callable[[bool], None]]:
         losses = "  ".join(
             f"{name} {run.metrics[name]:.4g}" for name in run.loss_names if name in run.metrics
         )
-        left = timedelta(seconds=round(pace * (total - run.step)))
+        left = timedelta(seconds=round(min(pace * (total - run.step), 1e12)))
         text = f"{losses}  {pace:.2f} s/step  {left} left"
         if live:
             bar.update(task, completed=run.step, description=text)

@@ -12,6 +12,13 @@ class RunError(Exception):
     """A run that cannot go on. The command exits 1, without a traceback."""
 
 
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """The names for a message: all of them, or the first few and how many are left."""
+    every = list(names)
+    more = f"; and {len(every) - most} more" if len(every) > most else ""
+    return "; ".join(every[:most]) + more
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the valid name nearest to `name`, or else all of them."""
     valid = sorted(choices)

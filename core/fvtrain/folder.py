@@ -8,10 +8,11 @@ from importlib.metadata import entry_points, version
 from typing import Any
 
 from fvtrain.checkpoint import FORMAT_VERSION, Checkpoint
-from fvtrain.errors import UsageError
+from fvtrain.errors import RunError, UsageError
 from fvtrain.run import Run
 
 CONFIG = "train_config.json"
+RESULT_TABLES = ("run", "precision", "roles", "plugins")
 
 
 def claim(run: Run, resume: bool | None, held: ExitStack) -> bool:
@@ -30,21 +31,34 @@ def claim(run: Run, resume: bool | None, held: ExitStack) -> bool:
         raise UsageError(f"another run is using {folder}") from None
     except OSError as error:
         run.note(f"{folder} cannot be locked ({error}): a second run there would go unnoticed")
-    saved = bool(Checkpoint.all_in(folder))
-    if resume is not False and saved:
+    if resume is not False and Checkpoint.all_in(folder):
         return True
-    if saved or ((folder / CONFIG).exists() and not _can_start_over(run)):
-        raise UsageError(f"{folder} already holds a run; pass --resume, or another --output")
+    refuse_used_folder(run)
     return False
+
+
+def refuse_used_folder(run: Run) -> None:
+    """For a run that starts afresh."""
+    folder = run.directory
+    if Checkpoint.all_in(folder):
+        raise UsageError(f"{folder} already holds a run; pass --resume, or another --output")
+    if (folder / CONFIG).exists() and not _can_start_over(run):
+        raise UsageError(
+            f"{folder} already holds a run, which has no checkpoint; remove it, or pass another "
+            "--output"
+        )
 
 
 def _can_start_over(run: Run) -> bool:
     """The same run, killed before its first checkpoint, will only write the same again."""
     try:
         recipe = json.loads((run.directory / CONFIG).read_bytes())["recipe"]
+        saves = recipe["checkpoint"]["enabled"] and run.settings.checkpoint.enabled
+        recipe["run"]["device"] = run.settings.run.device
     except (ValueError, KeyError):
         return False
-    return run.settings.checkpoint.enabled and recipe == run.resolved_recipe()
+    now = run.resolved_recipe()
+    return saves and all(recipe.get(table) == now[table] for table in RESULT_TABLES)
 
 
 def write_config(run: Run) -> None:
@@ -70,5 +84,8 @@ def write_config(run: Run) -> None:
         },
     }
     draft = run.directory / f".{CONFIG}"
-    draft.write_text(json.dumps(config, indent=1))
-    draft.replace(run.directory / CONFIG)
+    try:
+        draft.write_text(json.dumps(config, indent=1))
+        draft.replace(run.directory / CONFIG)
+    except OSError as error:
+        raise RunError(f"could not write {run.directory / CONFIG}: {error.strerror}") from error

@@ -11,7 +11,7 @@ import pluggy
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fvtrain import Batch, Role, Run
+    from fvtrain import Batch, Blueprint, Download, Role, Run
 
 hookimpl = pluggy.HookimplMarker("fvtrain")
 hookspec = pluggy.HookspecMarker("fvtrain")
@@ -23,6 +23,11 @@ def configure(run: Run) -> None:
 
 
 @hookspec
+def downloads(run: Run) -> list[Download] | None:
+    """What `fvtrain fetch` must get. Without this hook, every `hf://` file in the options."""
+
+
+@hookspec
 def check(run: Run) -> dict[str, Any] | None:
     """Validate options and data. Returned facts are saved, and must hold again on a resume."""
 
@@ -30,6 +35,11 @@ def check(run: Run) -> dict[str, Any] | None:
 @hookspec
 def setup(run: Run) -> None:
     """Load models."""
+
+
+@hookspec
+def before_load(run: Run, role: Role, blueprint: Blueprint) -> None:
+    """`role`'s model is about to be sharded and filled with `blueprint.weights`."""
 
 
 @hookspec
@@ -94,7 +104,7 @@ def around_region(run: Run, name: str) -> AbstractContextManager[Any] | None:
 
 @hookspec
 def on_save(run: Run, directory: Path) -> None:
-    """Files written to `directory` become part of the checkpoint."""
+    """Files written to `directory` become part of the checkpoint, as does `run.save_as`."""
 
 
 @hookspec

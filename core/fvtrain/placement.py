@@ -1,7 +1,7 @@
 """Turns a model on the meta device into this rank's shards, in the recipe's precision."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fvtrain.errors import UsageError
-from fvtrain.ranks import Ranks, local
+from fvtrain.errors import UsageError, listed
+from fvtrain.ranks import Ranks, first_row, local
 from fvtrain.recompute import checkpoint_blocks
 from fvtrain.settings import PrecisionOptions, RoleOptions
 
@@ -42,25 +42,33 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def fill(target: Tensor, whole: Tensor) -> None:
     """Copy this rank's rows of `whole` into `target`."""
-    part, first = local(target), 0
-    if mesh := getattr(target, "device_mesh", None):
-        first = -(-len(whole) // mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1)
+    part, first = local(target), first_row(target)
     part.copy_(whole[first : first + len(part)] if part.ndim else whole)
 
 
 def place(
-    blueprint: Blueprint, options: RoleOptions, precision: PrecisionOptions, ranks: Ranks
+    blueprint: Blueprint,
+    options: RoleOptions,
+    precision: PrecisionOptions,
+    ranks: Ranks,
+    learned: Collection[str] = (),
 ) -> nn.Module:
+    """`learned` names parameters that are frozen now, but must compute as they did in training."""
     module, weights = blueprint.module, blueprint.weights
     if weights is not None:
-        _check_fit(named_tensors(module), weights, blueprint.source)
+        check_fit(named_tensors(module), weights, blueprint.source)
+    if ranks.device.type == "cuda":
+        torch.set_float32_matmul_precision("high" if precision.tf32 else "highest")
     native = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     compute = getattr(torch, precision.compute or ("bfloat16" if native else "float32"))
     frozen = getattr(torch, precision.frozen) if precision.frozen else compute
     exact = {parameter for part in blueprint.exact for parameter in part.parameters()}
-    for parameter in module.parameters():
-        master = parameter.requires_grad or parameter in exact
-        parameter.data = parameter.to(torch.float32 if master else blueprint.frozen_dtype or frozen)
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad or parameter in exact:
+            dtype = torch.float32
+        else:
+            dtype = compute if name in learned else blueprint.frozen_dtype or frozen
+        parameter.data = parameter.to(dtype)
 
     if (options.recompute_every or options.compile) and not blueprint.blocks:
         raise UsageError("recompute_every or compile is set for a model that lists no blocks")
@@ -109,7 +117,8 @@ def _shard(
     fsdp.fully_shard(blueprint.module, mp_policy=policy(compute, output_dtype=output), **common)
 
 
-def _check_fit(wanted: dict[str, Tensor], weights: dict[str, Tensor], source: str) -> None:
+def check_fit(wanted: Mapping[str, Tensor], weights: Mapping[str, Tensor], source: str) -> None:
+    """Refuse weights that are not, name for name and shape for shape, those that are wanted."""
     problems = {
         "missing": [name for name in wanted if name not in weights],
         "not in the model": [name for name in weights if name not in wanted],
@@ -119,8 +128,6 @@ def _check_fit(wanted: dict[str, Tensor], weights: dict[str, Tensor], source: st
             if name in weights and weights[name].shape != tensor.shape
         ],
     }
-    found = [
-        f"{len(names)} {kind} ({'; '.join(names[:3])})" for kind, names in problems.items() if names
-    ]
+    found = [f"{len(names)} {kind} ({listed(names)})" for kind, names in problems.items() if names]
     if found:
         raise UsageError(f"{source}: the weights do not fit the model's config: {', '.join(found)}")

@@ -1,6 +1,5 @@
 """The processes of a job: their devices, their layout and the few things they agree on."""
 
-import os
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cached_property
@@ -9,9 +8,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
-from fvtrain.errors import UsageError
+from fvtrain.devices import choose_device
+from fvtrain.errors import RunError, UsageError
 from fvtrain.settings import Settings
 
 T = TypeVar("T")
@@ -21,6 +21,14 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that may be sharded, sharing its memory."""
     part = tensor.detach()
     return part.to_local() if hasattr(part, "to_local") else part
+
+
+def first_row(tensor: Tensor) -> int:
+    """Where this rank's part begins in a tensor that may be sharded."""
+    mesh = getattr(tensor, "device_mesh", None)
+    if mesh is None:
+        return 0
+    return int(-(-len(tensor) // mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1))
 
 
 class Ranks:
@@ -39,29 +47,52 @@ class Ranks:
             )
         self.data_ranks, self.data_rank = world // self.sequence, rank // self.sequence
         self.timeout = timedelta(seconds=layout.timeout)
-        self.device = _choose_device(settings.run.device)
+        self.device = choose_device(settings.run.device)
 
     def connect(self) -> None:
         """Join the job. One process forms a group too, when FSDP has to cast or offload."""
         if dist.is_initialized():
             return
-        backend = "gloo"
+        options: dict[str, Any] = {"backend": "gloo"}
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-            backend = "cpu:gloo,cuda:nccl"
-        store = dist.HashStore() if self.world == 1 else None
-        dist.init_process_group(
-            backend, store=store, rank=self.rank, world_size=self.world, timeout=self.timeout
-        )
+            # With its device, NCCL connects now, and a network fault shows before the loading.
+            options = {"backend": "cpu:gloo,cuda:nccl", "device_id": self.device}
+        if self.world == 1:
+            options["store"] = dist.HashStore()
+        try:
+            dist.init_process_group(
+                rank=self.rank, world_size=self.world, timeout=self.timeout, **options
+            )
+        except RuntimeError as error:
+            raise RunError(
+                f"could not connect the ranks: {error}\nIf a node's name resolves to 127.x.x.x, "
+                "set GLOO_SOCKET_IFNAME, and NCCL_SOCKET_IFNAME, to the cluster's interface"
+            ) from error
+
+    def disconnect(self) -> None:
+        """Leave the job, on all ranks at once. Sharded models cannot be used after this."""
+        if dist.is_initialized() and (self.world > 1 or self.device.type == "cuda"):
+            dist.destroy_process_group()
 
     @cached_property
     def mesh(self) -> DeviceMesh:
         """Where weights live: (replicate, shard × sequence), or one axis with no replicas."""
         self.connect()
         if self.replicate == 1:
-            return init_device_mesh(self.device.type, (self.world,), mesh_dim_names=("shard",))
-        shape = (self.replicate, self.world // self.replicate)
-        return init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+            assert dist.group.WORLD is not None
+            return DeviceMesh.from_group(
+                dist.group.WORLD, self.device.type, mesh_dim_names=("shard",)
+            )
+        # The groups that a mesh makes for itself would ignore `parallel.timeout`.
+        grid = torch.arange(self.world).view(self.replicate, -1)
+        groups = [
+            dist.new_subgroups_by_enumeration(lines.tolist(), timeout=self.timeout)[0]
+            for lines in (grid.T, grid)
+        ]
+        return DeviceMesh.from_group(
+            groups, self.device.type, grid, mesh_dim_names=("replicate", "shard")
+        )
 
     @cached_property
     def sequence_group(self) -> dist.ProcessGroup | None:
@@ -89,25 +120,13 @@ class Ranks:
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0. Every rank gets its result, or its `UsageError`."""
+        """Do `work` on rank 0. Every rank gets its result, or its `UsageError` or `RunError`."""
         outcome: Any = None
         try:
             outcome = work() if self.is_main else None
-        except UsageError as error:
+        except (UsageError, RunError) as error:
             outcome = error
         result: T = self.gather(outcome)[0]
-        if isinstance(result, UsageError):
+        if isinstance(result, UsageError | RunError):
             raise result
         return result
-
-
-def _choose_device(wanted: str) -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
-    if index >= count:
-        raise UsageError(
-            f"local rank {index} needs a GPU, but {count} are visible; "
-            "start fewer ranks or set run.device=cpu"
-        )
-    return torch.device("cuda", index)

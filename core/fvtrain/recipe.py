@@ -5,41 +5,19 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import tomli
 from pydantic import BaseModel, ValidationError
-from pydantic_core import core_schema
 
 from fvtrain.errors import UsageError, suggest
+from fvtrain.locations import Location
 
 MAX_BYTES, MAX_NESTING, MAX_FILES = 1_000_000, 16, 64
+OVERRIDE = "--set"  # the source of keys from the command line
 Key = tuple[str, ...]
 Model = TypeVar("Model", bound=BaseModel)
-
-
-class Location(str):
-    """A path, a `package:path` within an installed package, or a name such as a Hub id."""
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
-        return core_schema.no_info_after_validator_function(cls, core_schema.str_schema())
-
-    @property
-    def path(self) -> Path:
-        package, colon, inside = self.partition(":")
-        spec = find_spec(package) if colon and package.isidentifier() else None
-        if spec and spec.submodule_search_locations:
-            return Path(spec.submodule_search_locations[0], inside)
-        return Path(self).expanduser()
-
-    def anchored(self, folder: Path) -> "Location":
-        """Made absolute, unless it is in a package, or reads `owner/name` with no such folder."""
-        full = (folder / self.path).resolve()
-        is_name = re.fullmatch(r"\w[\w-]*/[\w.-]+", self) and not full.parent.exists()
-        return self if is_name or re.match(r"\w{2,}:", self) else Location(full)
 
 
 @dataclass
@@ -50,6 +28,10 @@ class Recipe:
     origins: dict[Key, tuple[str, Path]] = field(default_factory=dict)
     # Plugin classes by name, for a program that has them at hand and not installed.
     classes: dict[str, type] = field(default_factory=dict)
+    # The sources that the user did not write, and that a later release may retune.
+    shipped_sources: set[str] = field(default_factory=set)
+    # The keys that the user set in the run that this recipe was stored by.
+    inherited_keys: set[str] = field(default_factory=set)
 
     def merge(self, values: dict[str, Any], source: str, folder: Path) -> None:
         """Lay `values` over the recipe. Tables merge; anything else, lists too, is replaced."""
@@ -67,20 +49,50 @@ class Recipe:
             numbers = value if isinstance(value, list) else [value]
             if any(isinstance(n, float) and not math.isfinite(n) for n in numbers):
                 raise self.error(key, f"must be finite, not {value}")
+            if any(isinstance(n, int) and n.bit_length() > 128 for n in numbers):
+                raise self.error(key, "is too large")
+
+    def unset(self, key: str, source: str) -> None:
+        """Take back a key or a table, so that its default applies."""
+        parts = tuple(part.strip() for part in key.split("."))
+        if not self.remove(parts):
+            known = (".".join(each) for each, _ in walk(self.values))
+            raise UsageError(f"{source}: cannot unset {key}: it is not set. {suggest(key, known)}")
+        self.origins[parts] = (source, Path.cwd())
+
+    def remove(self, key: Key) -> bool:
+        """False if it was not there."""
+        table = dict(walk(self.values)).get(key[:-1]) if key[:-1] else self.values
+        if not isinstance(table, dict) or key[-1] not in table:
+            return False
+        del table[key[-1]]
+        self.origins = {k: origin for k, origin in self.origins.items() if k[: len(key)] != key}
+        return True
+
+    def own_keys(self) -> set[str]:
+        """The keys and tables that the user set, in a file or on the command line."""
+        return self.inherited_keys | {
+            ".".join(key)
+            for key, (source, _) in self.origins.items()
+            if source not in self.shipped_sources
+        }
 
     def override(self, assignment: str) -> None:
-        """Apply one `KEY=VALUE`, where the value is TOML or else a bare string."""
+        """Apply one `KEY=VALUE`, where the value is TOML or else a bare string. `!KEY` unsets."""
+        if assignment.startswith("!"):
+            self.unset(assignment[1:], "--unset")
+            return
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not all(key.split(".")):
             raise UsageError(f"--set needs KEY=VALUE, such as run.steps=10, not '{assignment}'")
+        if key.count(".") >= MAX_NESTING:
+            raise UsageError(f"--set: tables nest more than {MAX_NESTING} deep")
         value: Any
         try:
             (value,) = tomli.loads(f"value = {text}").values()
         except (ValueError, RecursionError):
             value = text
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        self.merge(value, "--set", Path.cwd())
+        self.merge(nested(tuple(key.split(".")), value), OVERRIDE, Path.cwd())
 
     def error(self, key: Key, problem: str) -> UsageError:
         return UsageError(f"{self._origin(key)[0]}: {'.'.join(key)}: {problem}")
@@ -147,9 +159,18 @@ def walk(table: dict[str, Any], at: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield from walk(value, (*at, name))
 
 
+def nested(key: Key, value: Any) -> dict[str, Any]:
+    """The tables that hold `value` at `key`."""
+    return {key[0]: nested(key[1:], value) if key[1:] else value}
+
+
+def _shipped_folder() -> Path:
+    package = Path(__file__).resolve().parent
+    return next(f for f in (package / "recipes", package.parents[1] / "recipes") if f.is_dir())
+
+
 def shipped_recipes() -> dict[str, Path]:
-    package = Path(__file__).parent
-    folder = next(f for f in (package / "recipes", package.parents[1] / "recipes") if f.is_dir())
+    folder = _shipped_folder()
     paths = sorted(folder.rglob("*.toml"))
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
 
@@ -204,4 +225,11 @@ def _read_into(recipe: Recipe, path: Path, children: tuple[Path, ...], read: lis
         _read_into(
             recipe, _find(parent, path.parent, f"{path}: extends: "), (*children, path), read
         )
+    unset = values.pop("unset", [])
+    for key in unset if isinstance(unset, list) else [unset]:
+        if not isinstance(key, str):
+            raise UsageError(f"{path}: unset: must be a key or a list of keys")
+        recipe.unset(key, str(path))
     recipe.merge(values, str(path), path.parent)
+    if path.is_relative_to(_shipped_folder()):
+        recipe.shipped_sources.add(str(path))

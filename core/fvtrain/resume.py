@@ -22,7 +22,7 @@ def collect_state(run: Run) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors: dict[str, Tensor] = {}
     for role in run.roles.values():
         for name, weight in role.weights.items():
-            tensors[f"weights/{role.name}/{name}"] = weight.detach()
+            tensors[f"weights/{role.name}/{name}"] = weight
             for slot, value in role.optimizer.state.get(weight, {}).items():
                 tensors[f"optimizer/{role.name}/{name}/{slot}"] = value
     values: dict[str, Any] = {}
@@ -30,7 +30,7 @@ def collect_state(run: Run) -> tuple[dict[str, Tensor], dict[str, Any]]:
         values[plugin] = {}
         for name, value in (state_dict() or {}).items():
             if isinstance(value, Tensor):
-                tensors[f"plugins/{plugin}/{name}"] = value.detach()
+                tensors[f"plugins/{plugin}/{name}"] = value
             else:
                 values[plugin][name] = value
     return tensors, values
@@ -67,14 +67,17 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
     tensors = {}
     for key, entry in stored.items():
         area, owner, name = key.split("/", 2)
+        if area == "files":  # only for a weight file
+            continue
         like = (
             run.roles[owner].parameters[name.rpartition("/")[0]]
             if area == "optimizer"
             else live.get(key)
         )
         if like is not None and like.shape == entry.size:
+            blank = key not in live
             tensors[key] = (
-                like if key in live else torch.zeros_like(like, dtype=entry.properties.dtype)
+                torch.zeros_like(like, dtype=entry.properties.dtype) if blank else like.detach()
             )
         else:
             device = run.device if like is None else local(like).device

@@ -46,6 +46,10 @@ class Role:
         self.parameters: dict[str, Tensor] = {}  # those that this role trains
         self.buffers: dict[str, Tensor] = {}
         self.metadata: dict[str, str] = {}
+        # In a run that only samples, no role is trainable. This says whether it was in training.
+        self.learned = trainable
+        # JSON that says what the role was built on and its checkpoint leaves out. It is saved.
+        self.base: dict[str, Any] = {}
 
     def attach(self, blueprint: Blueprint, trained: list[str], optimizer: MakeOptimizer) -> None:
         """Take a placed model, of which this role trains the parameters named in `trained`."""

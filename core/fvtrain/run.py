@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 import torch
@@ -22,14 +22,20 @@ from fvtrain.registration import register_plugins
 from fvtrain.roles import MakeOptimizer, Role, adamw
 from fvtrain.settings import RoleOptions, Settings
 
+if TYPE_CHECKING:
+    from fvtrain.checkpoint import Checkpoint
+
 
 class Run:
     """Building one validates the recipe and its data; it loads no weights and writes nothing."""
 
     directory: Path  # the run folder, once training has claimed it
 
-    def __init__(self, recipe: Recipe, *, training: bool = True, world: int | None = None) -> None:
-        self.recipe, self.training = recipe, training
+    def __init__(
+        self, recipe: Recipe, *, training: bool = True, world: int | None = None, check: bool = True
+    ) -> None:
+        """With `check=False` it has plugins and roles, and has not looked at data or weights."""
+        self.recipe, self.training, self.given_world = recipe, training, world
         self.settings = recipe.validate(Settings, recipe.values)
         self.plugins = load_plugins(recipe)
         self.services = connect_services(self.plugins)
@@ -47,6 +53,11 @@ class Run:
         # Set these on all ranks in `after_step`, to log or save a step that is not due.
         self.log_requested = self.save_requested = False
         self.kept_steps: set[int] = set()  # whose checkpoints rotation spares
+        # The checkpoint that training goes on from, and whether it may though things have changed.
+        self.resuming: Checkpoint | None = None
+        self.allow_changes = False
+        self.weight_files: dict[str, tuple[Role, Mapping[str, Tensor]]] = {}  # of the current save
+        self.facts: dict[str, Any] = {}
         self._batches: list[list[Batch]] = []
         # The open regions, outermost first, and how many have been entered: signs of life.
         self.regions: list[str] = []
@@ -54,6 +65,10 @@ class Run:
         self._hooks = register_plugins(self)
         self._around_region = list(self.implementers("around_region").values())
         self.call("configure")
+        if check:
+            self.check()
+
+    def check(self) -> None:
         self._check_roles()
         self.facts = {key: value for facts in self.call("check") for key, value in facts.items()}
 
@@ -102,10 +117,10 @@ class Run:
         tables = (self.settings.roles.get(key, RoleOptions()) for key in (kind or name, name))
         written = {key: getattr(t, key) for t in tables for key in t.model_fields_set}
         expected = max(1, round(self.settings.run.steps if updates is None else updates))
-        trainable = trainable and self.training
         role = self.roles[name] = Role(
-            name, kind or name, RoleOptions(**written), trainable, expected
+            name, kind or name, RoleOptions(**written), trainable and self.training, expected
         )
+        role.learned = trainable
         self._optimizer(role)
         return role
 
@@ -114,20 +129,31 @@ class Run:
         module = blueprint.module
         is_new = all(module is not getattr(other, "module", None) for other in self.roles.values())
         if trained is None:
+            trained = [name for name, each in named_tensors(module).items() if each.requires_grad]
             if is_new and not role.trainable:
                 module.requires_grad_(False)
-            trained = [name for name, each in named_tensors(module).items() if each.requires_grad]
         if role.trainable:
             self._check_groups(role, trained)
         if is_new:
-            place(blueprint, role.options, self.settings.precision, self.ranks)
+            self.call("before_load", role=role, blueprint=blueprint)
+            learned = {*trained} if role.learned else set()
+            place(blueprint, role.options, self.settings.precision, self.ranks, learned)
         role.attach(blueprint, trained, self._optimizer(role))
+
+    def save_as(self, name: str, role: Role, tensors: Mapping[str, Tensor]) -> None:
+        """In `on_save`: give the checkpoint the weight file `name`, with `role`'s metadata.
+
+        Nothing is gathered. Tensors that `state_dict` returns too are stored only once.
+        """
+        self.weight_files[name] = role, tensors
 
     @contextmanager
     def use_weights(self, role: Role, weights: Mapping[str, Tensor]) -> Iterator[None]:
         """Swap in other values for a role's parameters, sharded as they are, for a while."""
 
         def swap() -> None:
+            if role.options.offload and self.device.type == "cuda":
+                torch.cuda.synchronize()  # copies to the GPU may still be reading the host's values
             for name, tensor in weights.items():
                 own, other = local(role.parameters[name]), local(tensor)
                 kept = own.clone()
@@ -197,7 +223,7 @@ class Run:
             ):
                 problem = f"is no group of the model, and has no `match`. {suggest(group, own)}"
                 raise self.recipe.error(("roles", name, "groups", group), problem)
-            idle = options.model_fields_set - {"offload", "compile"}
+            idle = options.model_dump(exclude_defaults=True).keys() - {"offload", "compile"}
             if idle and not any(role.trainable for role in roles):
                 self.note(f"roles.{name} is frozen, so its {', '.join(sorted(idle))} do not apply")
         if not self.implementers("student_loss"):

@@ -1,22 +1,39 @@
-"""Writes checkpoints so that, whenever the job dies, each is either whole or absent."""
+"""Writes checkpoints so that, whenever the job dies, each is either whole or absent.
+
+Each rank writes its own shards. Whole weight files are then made from those, a tensor at a time,
+so that no rank gathers a model and no GPU takes part.
+"""
 
 import json
-import os
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
+from torch import Tensor
 
-from fvtrain import checkpoint
-from fvtrain.checkpoint import CHECKSUMS, RESUMABLE, STATE, Checkpoint
-from fvtrain.errors import RunError
-from fvtrain.resume import collect_state
+from fvtrain.checkpoint import (
+    CHECKSUMS,
+    RESUMABLE,
+    STATE,
+    WEIGHT_FILES,
+    Checkpoint,
+    checksum,
+    flushed,
+)
+from fvtrain.errors import RunError, listed
+from fvtrain.ranks import local
 from fvtrain.run import Run
+from fvtrain.shards import Shards
+from fvtrain.snapshot import Snapshot
+from fvtrain.tensor_files import write_tensors
+
+T = TypeVar("T")
 
 
 class Saver:
@@ -25,31 +42,24 @@ class Saver:
         self.staging = run.directory / ".saving"
         self._background = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
+        self._buffers: dict[bool, dict[str, Tensor]] = {True: {}, False: {}}  # by `resumable`
 
-    def save(self, *, resumable: bool) -> None:
-        run, group = self.run, self.run.ranks.saving_group
+    def save(self, *, resumable: bool, whole: bool = False, last: bool = False) -> None:
+        """`whole` adds whole weight files. The `last` save has no training to overlap with."""
+        run, _ = self.run, self.run.ranks.saving_group  # a group is made by all ranks at once
         self.wait()
         target = run.directory / f"{'checkpoint' if resumable else 'weights'}_step_{run.step:05d}"
-        with run.region("save"), self._reporting(target):
-            run.ranks.on_main(self._begin)
-            for role in (role for role in run.roles.values() if role.trainable):
-                path = self.staging / f"{role.name}.safetensors"
-                checkpoint.save_weights(run, role, role.weights, path)
-            run.call("on_save", directory=self.staging)
-            tensors, values = collect_state(run) if resumable else ({}, {})
-            state = json.dumps(self._state(values), indent=1)
+        with run.region("save"):
+            with self._reporting(target):
+                self.staging = run.ranks.on_main(lambda: self._begin(target))
+                snapshot = self._snapshot(resumable)
             kept = {f"checkpoint_step_{step:05d}" for step in run.kept_steps}
-            write = dcp.async_save if self.options.background else dcp.save
-            written: Any = resumable and write(
-                tensors,
-                checkpoint_id=self.staging / RESUMABLE,
-                process_group=group,
-                no_dist=group is None,
-            )
-            if self.options.background:
-                self._pending = self._background.submit(self._commit, target, state, kept, written)
+            work = (snapshot, target, resumable, whole or not resumable, kept)
+            if self.options.background and not last:
+                snapshot.move_to_host(self._buffers[resumable])
+                self._pending = self._background.submit(self._write, *work)
             else:
-                self._commit(target, state, kept, None)
+                self._write(*work)
 
     def wait(self, block: bool = True) -> None:
         """Let a background save end, and raise its error if it failed."""
@@ -64,59 +74,103 @@ class Saver:
             self.point_latest()
 
     def point_latest(self) -> None:
-        link = self.run.directory / ".latest"
+        link, latest = self.run.directory / ".latest", self.run.directory / "latest"
+        for path in (link, latest):
+            if path.is_dir() and not path.is_symlink():  # a copy of the run has followed the link
+                self._remove(path)
         link.unlink(missing_ok=True)
         link.symlink_to(Checkpoint.all_in(self.run.directory)[-1].name)
-        link.replace(self.run.directory / "latest")
+        link.replace(latest)
 
-    def _begin(self) -> None:
-        shutil.rmtree(self.staging, ignore_errors=True)
-        self.staging.mkdir()
-
-    def _state(self, plugin_values: dict[str, Any]) -> dict[str, Any]:
-        run = self.run
-        return {
-            **run.facts,
-            "format_version": checkpoint.FORMAT_VERSION,
-            **checkpoint.counters(run),
-            "final": run.step == run.settings.run.steps,
-            "updates": {role.name: role.updates for role in run.roles.values() if role.trainable},
-            "skipped_updates": run.skipped_updates,
-            "plugins": plugin_values,
-            "plugin_kinds": {name: plugin.kind for name, plugin in run.plugins.items()},
-            "facts": run.facts,
-            "recipe": run.resolved_recipe(),
-        }
-
-    def _commit(self, target: Path, state: str, kept: set[str], writing: Any) -> None:
-        ranks, staging = self.run.ranks, self.staging
+    def _begin(self, target: Path) -> Path:
+        for unfinished in self.run.directory.glob(".saving*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        # On NFS, a node that has seen a name before may still find the last save under it.
+        staging = self.run.directory / f".saving-{uuid.uuid4().hex[:8]}"
         with self._reporting(target):
-            if writing:
-                writing.result()
-            if ranks.is_main:
-                (staging / STATE).write_text(state)
-            ranks.gather(None, ranks.saving_group)
-            files = sorted(path for path in staging.rglob("*") if path.is_file())
-            own = {
-                path.relative_to(staging).as_posix(): checkpoint.checksum(_flushed(path))
-                for path in files[ranks.rank :: ranks.world]
-            }
-            parts = ranks.gather(own, ranks.saving_group)
-            if not ranks.is_main:
-                return
+            staging.mkdir()
+        return staging
+
+    def _snapshot(self, resumable: bool) -> Snapshot:
+        run = self.run
+        run.weight_files = {}
+        for role in run.roles.values():
+            if role.trainable:
+                run.save_as(f"{role.name}.safetensors", role, role.weights)
+        run.call("on_save", directory=self.staging)
+        return Snapshot.of(run, resumable)
+
+    def _write(
+        self, snapshot: Snapshot, target: Path, resumable: bool, whole: bool, kept: set[str]
+    ) -> None:
+        ranks = self.run.ranks
+        with self._reporting(target):
+            if broken := sorted({key for keys in self._all(snapshot.non_finite) for key in keys}):
+                raise _NonFinite(f"the weights are not finite ({listed(broken, 3)})")
+            if resumable or ranks.world > 1:
+                self._write_shards(snapshot)
+            if whole:
+                self._all(lambda: self._write_whole(snapshot))
+            files = self._all(lambda: self._describe(snapshot, resumable))[0]
+            own = files[ranks.rank :: ranks.world]
+            parts = self._all(lambda: {n: checksum(flushed(self.staging / n)) for n in own})
             checksums = {name: digest for part in parts for name, digest in part.items()}
-            (staging / CHECKSUMS).write_text(json.dumps(checksums, indent=1, sort_keys=True))
-            _flushed(staging / CHECKSUMS)
-            if target.exists():
-                self._remove(target)
-            _flushed(staging).rename(target)
-            _flushed(target.parent)
-            if saved := Checkpoint.all_in(target.parent):
-                self.point_latest()
-            for old in [path for path in saved if path.name not in kept][
-                : -max(1, self.options.keep)
-            ]:
-                self._remove(old)
+            self._all(lambda: self._commit(target, checksums, kept))
+
+    def _write_shards(self, snapshot: Snapshot) -> None:
+        group = self.run.ranks.saving_group
+        # Copying ahead would make every rank's thread open a CUDA context on GPU 0.
+        writer = dcp.FileSystemWriter(self.staging / RESUMABLE, per_thread_copy_ahead=0)
+        dcp.save(snapshot.tensors, storage_writer=writer, process_group=group, no_dist=not group)
+
+    def _write_whole(self, snapshot: Snapshot) -> None:
+        ranks = self.run.ranks
+        for name, entry in list(snapshot.weight_files.items())[ranks.rank :: ranks.world]:
+            if ranks.world > 1:
+                tensors = Shards(self.staging / RESUMABLE).tensors(entry["keys"])
+            else:
+                tensors = {n: local(snapshot.tensors[key]) for n, key in entry["keys"].items()}
+            write_tensors(self.staging / name, tensors, entry["header"])
+
+    def _describe(self, snapshot: Snapshot, resumable: bool) -> list[str]:
+        """Rank 0 writes the records, and lists the checkpoint's files."""
+        if not self.run.is_main:
+            return []
+        (self.staging / STATE).write_text(snapshot.state)
+        if resumable:
+            (self.staging / WEIGHT_FILES).write_text(json.dumps(snapshot.weight_files))
+        else:
+            shutil.rmtree(self.staging / RESUMABLE, ignore_errors=True)
+        files = (path for path in self.staging.rglob("*") if path.is_file())
+        return sorted(path.relative_to(self.staging).as_posix() for path in files)
+
+    def _commit(self, target: Path, checksums: dict[str, str], kept: set[str]) -> None:
+        if not self.run.is_main:
+            return
+        (self.staging / CHECKSUMS).write_text(json.dumps(checksums, indent=1, sort_keys=True))
+        flushed(self.staging / CHECKSUMS)
+        if target.exists():
+            self._remove(target)
+        flushed(self.staging).rename(target)
+        flushed(target.parent)
+        if saved := Checkpoint.all_in(target.parent):
+            self.point_latest()
+        rotating = [path for path in saved if path.name not in kept]
+        for old in rotating[: -max(1, self.options.keep)]:
+            self._remove(old)
+
+    def _all(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If the disk fails one of them, it fails them all."""
+        outcome: Any
+        try:
+            outcome = work()
+        except OSError as error:
+            outcome = error
+        outcomes = self.run.ranks.gather(outcome, self.run.ranks.saving_group)
+        for each in outcomes:
+            if isinstance(each, OSError):
+                raise each
+        return outcomes
 
     def _remove(self, path: Path) -> None:
         # A kill in mid-delete must not leave half a checkpoint under a valid name.
@@ -128,7 +182,7 @@ class Saver:
     def _reporting(self, target: Path) -> Iterator[None]:
         try:
             yield
-        except (OSError, SafetensorError, dcp.CheckpointException) as error:
+        except (OSError, SafetensorError, _NonFinite, dcp.CheckpointException) as error:
             shutil.rmtree(self.staging, ignore_errors=True)
             cause: BaseException = error
             if isinstance(error, dcp.CheckpointException):
@@ -139,10 +193,5 @@ class Saver:
             ) from error
 
 
-def _flushed(path: Path) -> Path:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-    return path
+class _NonFinite(Exception):
+    pass

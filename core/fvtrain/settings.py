@@ -1,11 +1,24 @@
 """The recipe tables that the kernel owns."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 Dtype = Literal["float32", "bfloat16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Rate = Annotated[float, Field(ge=0, le=1000)]
+Samples = Annotated[int, Field(gt=0, le=2**16)]
+RankCount = Annotated[int, Field(gt=0, le=2**16)]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+MAX_SAMPLES_PER_STEP = 2**20
 
 
 class Options(BaseModel):
@@ -15,24 +28,32 @@ class Options(BaseModel):
 
 
 class RunOptions(Options):
-    steps: PositiveInt = 100
+    steps: Annotated[int, Field(gt=0, le=10**12)] = 100
     """Student updates."""
     seed: NonNegativeInt = 0
     """With the step and a purpose, it decides every random draw."""
-    global_batch: PositiveInt = 1
+    global_batch: Samples = 1
     """Samples per update, over all ranks."""
-    micro_batch: PositiveInt | None = None
+    micro_batch: Samples | None = None
     """Samples per forward on one rank. Unset: the rank's whole share, with no accumulation."""
-    critic_updates: NonNegativeInt = 0
+    critic_updates: Annotated[int, Field(ge=0, le=1000)] = 0
     """Critic updates before each student update, each on new data."""
     log_every: PositiveInt = 10
     """Steps between log entries. The first and last steps are always logged."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes a GPU if there is one."""
+    """`auto` takes a GPU if there is one, and refuses if PyTorch cannot use it."""
     skip_nonfinite: NonNegativeInt = 0
     """How many updates with a non-finite gradient may be skipped before the run stops."""
     gc_every: NonNegativeInt = 100
     """Steps between garbage collections, on all ranks at once. 0 leaves it to Python."""
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if self.global_batch * (self.critic_updates + 1) > MAX_SAMPLES_PER_STEP:
+            raise ValueError(
+                f"global_batch × (critic_updates + 1) may be at most {MAX_SAMPLES_PER_STEP:,}"
+            )
+        return self
 
 
 class CheckpointOptions(Options):
@@ -44,18 +65,18 @@ class CheckpointOptions(Options):
     """Resumable checkpoints to keep. The newest always stays."""
     weights_every: NonNegativeInt = 0
     """Steps between weights-only saves, which are never rotated. 0: none."""
-    background: bool = False
-    """Write the resumable state and checksums while training goes on."""
+    background: bool = True
+    """Write while training goes on, from a copy of each rank's shards in host memory."""
 
 
 class ParallelOptions(Options):
-    replicate: PositiveInt = 1
+    replicate: RankCount = 1
     """Copies of the sharded model."""
-    shard: PositiveInt | None = None
+    shard: RankCount | None = None
     """Data-parallel ranks per copy. Unset: world size / (replicate × sequence)."""
-    sequence: PositiveInt = 1
+    sequence: RankCount = 1
     """Ranks that split one sample's tokens. Weights are sharded over shard × sequence."""
-    timeout: Annotated[float, Field(gt=0)] = 3600
+    timeout: Seconds = 3600
     """Seconds that a rank waits for the others in a collective."""
 
 
@@ -73,22 +94,22 @@ class PrecisionOptions(Options):
 
 
 class GroupOptions(Options):
-    lr: NonNegativeFloat | None = None
+    lr: Rate | None = None
     """Peak learning rate. Unset: the role's."""
-    weight_decay: NonNegativeFloat | None = None
+    weight_decay: Rate | None = None
     """Unset: the role's."""
     match: list[str] = []
     """Glob patterns of the parameters to put in this group. Not needed for a model's own groups."""
 
 
 class RoleOptions(Options):
-    lr: NonNegativeFloat = 1e-5
+    lr: Rate = 1e-5
     """Peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates."""
     eps: Annotated[float, Field(gt=0)] = 1e-8
     """AdamW's epsilon."""
-    weight_decay: NonNegativeFloat = 0.01
+    weight_decay: Rate = 0.01
     """Decoupled weight decay."""
     clip: NonNegativeFloat = 10.0
     """Largest gradient norm. 0: no clipping."""
@@ -108,7 +129,7 @@ class RoleOptions(Options):
     """Cycles of `cosine_restarts`."""
     power: Annotated[float, Field(gt=0)] = 2.0
     """Exponent of `polynomial`."""
-    recompute_every: NonNegativeInt = 0
+    recompute_every: Annotated[int, Field(ge=0, le=1000)] = 0
     """Activation checkpointing: 1 for every block, n for every nth, 0 for none."""
     keep_attention: bool = True
     """In a checkpointed block, keep self-attention's output and recompute only the rest."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 
@@ -33,10 +34,22 @@ def options_of(model: type[BaseModel] | None, prefix: str = "") -> Iterator[Opti
         text = " ".join((field.description or "").split())
         if get_origin(field.annotation) is Literal:
             text += f" One of: {', '.join(map(str, get_args(field.annotation)))}."
+        if (limit := _upper_limit(field)) is not None:
+            text += f" At most {limit:,}."
         yield Option(prefix + name, default, text.strip())
         for inner in filter(_is_model, get_args(field.annotation)):
             table = "NAME." if get_origin(field.annotation) is dict else ""
             yield from options_of(inner, f"{prefix}{name}.{table}")
+
+
+def _upper_limit(field: FieldInfo) -> float | None:
+    """The largest value that is allowed, also where the option may be unset or a list."""
+    rules, annotations = list(field.metadata), [field.annotation]
+    while annotations:
+        annotation = annotations.pop()
+        rules += annotation.metadata if isinstance(annotation, FieldInfo) else []
+        annotations += get_args(annotation)
+    return max((rule.le for rule in rules if hasattr(rule, "le")), default=None)
 
 
 def _is_model(annotation: Any) -> bool:

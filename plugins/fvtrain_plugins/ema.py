@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from fvtrain import Options, Role, Run, UsageError, hookimpl, local, save_weights, suggest
+from fvtrain import Options, Role, Run, UsageError, hookimpl, local, suggest
 
 
 class Ema:
@@ -68,10 +67,9 @@ class Ema:
             yield
 
     @hookimpl
-    def on_save(self, run: Run, directory: Path) -> None:
+    def on_save(self, run: Run) -> None:
         for role in self.started():
-            path = directory / f"{role.name}_ema.safetensors"
-            save_weights(run, role, self.averages[role] | role.buffers, path)
+            run.save_as(f"{role.name}_ema.safetensors", role, self.averages[role] | role.buffers)
 
     @hookimpl
     def state_dict(self) -> dict[str, Tensor]:

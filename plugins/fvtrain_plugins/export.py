@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-from diffusers.loaders import WanLoraLoaderMixin
 from torch import Tensor
 
-from fvtrain import Role, Run, UsageError
-from fvtrain_plugins.models.denoiser import Denoiser, blueprint_of
+from fvtrain import Location, Role, Run, UsageError
+from fvtrain_plugins.models.denoiser import Denoiser
 from fvtrain_plugins.models.lora import split_adapter
-from fvtrain_plugins.models.stored import stored_path
 from fvtrain_plugins.sampling.plugin import sampler_of
 from fvtrain_plugins.sampling.source import EXPORT_RECIPE, EXPORT_VERSION, model_tables
-from fvtrain_plugins.wan.codec import WanCodec
-from fvtrain_plugins.wan.files import save_self_forcing, save_transformer
+from fvtrain_plugins.wan.codec import TEXT_FILES, VAE_FILES, WanCodec
+from fvtrain_plugins.wan.files import save_adapter, save_self_forcing, save_transformer
 from fvtrain_plugins.wan.scheduler import scheduler_config
+from fvtrain_plugins.weights.loading import Loaded, load_start
 
 CODEC_PARTS = {
     "vae": ["diffusers", "AutoencoderKLWan"],
@@ -28,33 +27,51 @@ CODEC_PARTS = {
 
 
 def export(run: Run, folder: Path, as_adapter: bool, model_pt: bool | None) -> None:
-    sampler, lora = sampler_of(run), run.services.get("lora")
+    sampler = sampler_of(run)
     roles = [expert.role for expert in sampler.student.experts]
     if "wan" not in run.plugins:
         raise UsageError("only Wan models can be exported")
-    if as_adapter and not (lora and any(lora.stored(run, role) for role in roles)):
-        raise UsageError("--adapter needs a student that was trained with LoRA")
     if model_pt and len(roles) > 1:
         raise UsageError("Self-Forcing's model.pt has no place for a second expert")
+    students = [_checked(run, role) for role in roles]
+    if as_adapter and not any(student.adapter for student in students):
+        raise UsageError("--adapter needs a student that was trained with LoRA")
 
-    tables, stored = deepcopy(model_tables(run)), {}
-    for role, suffix in zip(roles, ("", "_2"), strict=False):
-        weights = _weights(run, role, merge=not as_adapter)
-        save_transformer(
-            folder / f"transformer{suffix}", run.services["family"].config(run, role), weights
-        )
-        if as_adapter and lora and (adapter := split_adapter(lora.stored(run, role))[0]):
-            stored[role.name] = f"pytorch_lora_weights{suffix}.safetensors"
-            WanLoraLoaderMixin.save_lora_weights(
-                folder,
-                adapter,
-                weight_name=stored[role.name],
-                transformer_lora_adapter_metadata=lora.peft_config(),
-            )
-    if predictor := run.roles.get("predictor"):
-        options = run.services["predictor"].options
-        if source := stored_path(run, predictor) or (options.init and options.init.path):
-            stored["predictor"] = shutil.copyfile(source, folder / "predictor.safetensors").name
+    stored = {}
+    for student, suffix in zip(students, ("", "_2"), strict=False):
+        if file := _write_student(student, folder, suffix, as_adapter):
+            stored[student.role.name] = file
+    predictor = run.services.get("predictor")
+    if predictor and predictor.export(run, students[0], folder / "predictor.safetensors"):
+        stored["predictor"] = "predictor.safetensors"
+    _write_recipe(run, folder, stored, as_adapter)
+    _write_pipeline(run, folder)
+    if model_pt or (model_pt is None and sampler.causal and len(roles) == 1):
+        save_self_forcing(folder / "model.pt", _self_forcing_models(run, students[0]))
+
+
+def _checked(run: Run, role: Role) -> Loaded:
+    loaded = load_start(run, role)
+    loaded.check_base()
+    return loaded
+
+
+def _write_student(student: Loaded, folder: Path, suffix: str, as_adapter: bool) -> str | None:
+    """Returns the name of its adapter's file, if it has one."""
+    run, file = student.run, None
+    weights = student.merged()
+    if as_adapter and student.adapter:
+        lora, file = run.services["lora"], f"pytorch_lora_weights{suffix}.safetensors"
+        factors, in_full = split_adapter(lora.stored(run, student.role))
+        save_adapter(folder / file, factors, lora.peft_config())
+        weights = (student.blueprint.weights or {}) | in_full
+    config = run.services["family"].config(run, student.role)
+    save_transformer(folder / f"transformer{suffix}", config, weights)
+    return file
+
+
+def _write_recipe(run: Run, folder: Path, stored: dict[str, str], as_adapter: bool) -> None:
+    sampler, tables = sampler_of(run), deepcopy(model_tables(run))
     for name, table in tables.items():
         if exported := getattr(run.plugins[name].instance, "exported_options", None):
             table |= exported(run)
@@ -62,41 +79,30 @@ def export(run: Run, folder: Path, as_adapter: bool, model_pt: bool | None) -> N
         tables.pop("lora", None)
     tables["wan"] |= {"model": ".", "roles": {}}
     tables["stored_weights"] = {"roles": stored}
-    schedule = {"timesteps": sampler.timesteps, "shift": sampler.options.shift}
-    _write_json(
-        folder / EXPORT_RECIPE, {"format_version": EXPORT_VERSION, **schedule, "plugins": tables}
-    )
-    _write_pipeline(run, folder)
-    if model_pt or (model_pt is None and sampler.causal and len(roles) == 1):
-        save_self_forcing(folder / "model.pt", _self_forcing_models(run, roles[0]))
+    content = {
+        "format_version": EXPORT_VERSION,
+        "timesteps": sampler.timesteps,
+        "shift": sampler.options.shift,
+        "precision": run.settings.precision.model_dump(exclude_defaults=True),
+        "plugins": tables,
+    }
+    _write_json(folder / EXPORT_RECIPE, content)
 
 
-def _weights(run: Run, role: Role, merge: bool = True) -> dict[str, Tensor]:
-    weights, lora = blueprint_of(run, role).weights, run.services.get("lora")
-    assert weights is not None
-    if lora and lora.has_adapter(role):
-        stored = lora.stored(run, role)
-        weights = lora.merged(weights, stored) if merge else weights | split_adapter(stored)[1]
-    return {name: tensor.contiguous() for name, tensor in weights.items()}
-
-
-def _self_forcing_models(run: Run, student: Role) -> dict[str, dict[str, Tensor]]:
+def _self_forcing_models(run: Run, student: Loaded) -> dict[str, dict[str, Tensor]]:
     """The checkpoint's raw generator, its EMA and its critic, as far as it has them."""
-    checkpoint = run.services.get("checkpoint")
-    if checkpoint is None:
-        return {"generator": _weights(run, student)}
-    files = run.services["stored_weights"].options.roles
+    models, checkpoint = {"generator": student.merged()}, run.services.get("checkpoint")
     entries = {"generator": "student", "generator_ema": "student_ema", "critic": "critic"}
-    models = {}
     for key, stem in entries.items():
-        if (name := f"{stem}.safetensors") in checkpoint.checksums:
+        if checkpoint and checkpoint.holds(name := f"{stem}.safetensors"):
             checkpoint.verify([name])
-            role = (
-                Denoiser(run, stem, trainable=False).experts[0].role if key == "critic" else student
-            )
-            files[role.name] = checkpoint.path / name
-            models[key] = _weights(run, role)
-    return models if "generator" in models else {"generator": _weights(run, student)} | models
+            role = student.role
+            if key == "critic":
+                role = Denoiser(run, "critic", trainable=False).experts[0].role
+            files = run.services["stored_weights"].options.roles
+            files[role.name] = Location(checkpoint.path / name)
+            models[key] = _checked(run, role).merged()
+    return models
 
 
 def _write_pipeline(run: Run, folder: Path) -> None:
@@ -122,9 +128,18 @@ def _write_pipeline(run: Run, folder: Path) -> None:
     for part, default in CODEC_PARTS.items():
         index[part] = [None, None]
         if isinstance(codec, WanCodec):
-            shutil.copytree(codec.folder.fetch(f"{part}/*") / part, folder / part)
+            source = codec.folder.fetch(*(VAE_FILES if part == "vae" else TEXT_FILES))
+            _copy_contents(source / part, folder / part)
             index[part] = (codec.folder.read_json("model_index.json") or {}).get(part, default)
     _write_json(folder / "model_index.json", index)
+
+
+def _copy_contents(source: Path, target: Path) -> None:
+    """Not `copytree`, which copies permissions too, and a cache's are often 0600."""
+    target.mkdir()
+    for path in source.iterdir():
+        copy = _copy_contents if path.is_dir() else shutil.copyfile
+        copy(path, target / path.name)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,10 +1,14 @@
 """What several commands share."""
 
+from __future__ import annotations
+
 from argparse import ArgumentParser
 from pathlib import Path
 
-from fvtrain import UsageError
+import fvtrain
+from fvtrain import Recipe, UsageError
 from fvtrain.cli import add_overrides
+from fvtrain.settings import Settings
 
 
 def source_parser(command: str, description: str | None) -> ArgumentParser:
@@ -16,6 +20,14 @@ def source_parser(command: str, description: str | None) -> ArgumentParser:
     )
     add_overrides(parser)
     return parser
+
+
+def outline_of(recipe: Recipe, world: int | None = None) -> fvtrain.Run:
+    """The recipe's run as a login node sees it, not yet checked. By default, at its least size."""
+    layout = recipe.validate(Settings, recipe.values).parallel
+    world = world or layout.replicate * (layout.shard or 1) * layout.sequence
+    recipe.override("run.device=cpu")
+    return fvtrain.Run(recipe, world=world, check=False)
 
 
 def make_folder(path: Path) -> Path:

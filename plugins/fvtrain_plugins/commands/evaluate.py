@@ -2,8 +2,9 @@
 
 import json
 
+import fvtrain
 from fvtrain import UsageError
-from fvtrain.cli import positive
+from fvtrain.cli import at_most
 from fvtrain_plugins.commands.arguments import source_parser
 
 
@@ -11,7 +12,7 @@ def main(arguments: list[str]) -> None:
     parser = source_parser("eval", __doc__)
     add = parser.add_argument
     add("--schedule", action="append", help="may be repeated (default: all F, as trained, and F)")
-    add("--samples", type=positive, default=960, metavar="N", help="for each schedule")
+    add("--samples", type=at_most(10**6), default=960, metavar="N", help="for each schedule")
     add("--seed", type=int, default=0, metavar="N")
     add("--json", action="store_true", help="print JSON in place of a table")
     options = parser.parse_args(arguments)
@@ -25,6 +26,7 @@ def main(arguments: list[str]) -> None:
         raise UsageError(
             f"{options.source} has no judge; eval needs a plugin that provides 'judge'"
         )
+    fvtrain.refuse_idle_gpus(run.settings.run.device)
     sampler = sampler_of(run).sampler
     schedules = list(dict.fromkeys(options.schedule or usual_schedules(sampler)))
     for schedule in schedules:

@@ -7,28 +7,22 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from fvtrain import UsageError, load_recipe, suggest
-from fvtrain.cli import add_recipe, positive
-from fvtrain_plugins.performance.devices import DEVICES
+from fvtrain.cli import add_recipe, at_most
+from fvtrain_plugins.performance.devices import DEVICES, Device
 
 
 def main(arguments: list[str]) -> None:
     parser = ArgumentParser("fvtrain plan", description=__doc__)
     add_recipe(parser)
     add = parser.add_argument
-    add("--gpus", type=positive, required=True, metavar="N")
-    add("--device", default="H100", help=f"{', '.join(DEVICES)} (default: H100)")
-    add("--memory", type=float, metavar="GIB", help="a GPU's memory (default: the device's)")
+    add("--gpus", type=at_most(2**16), required=True, metavar="N")
+    add_device(parser, default="H100", default_text="H100")
     add("--mfu", type=float, default=0.4, help="executed FLOPs over the peak rate (default: 0.4)")
     add("--json", action="store_true", help="print the plan as JSON")
     options = parser.parse_args(arguments)
-    name = options.device.upper()
-    if name not in DEVICES:
-        raise UsageError(f"--device: '{options.device}' is unknown. {suggest(name, DEVICES)}")
+    name, device = chosen_device(options.device, options.memory)
     if not 0 < options.mfu <= 1:
         raise UsageError(f"--mfu must be above 0 and at most 1, not {options.mfu}")
-    if options.memory is not None and not 0 < options.memory < 1e6:
-        raise UsageError(f"--memory must be a number of GiB above 0, not {options.memory}")
-    device = DEVICES[name]._replace(gib=options.memory or DEVICES[name].gib)
     recipe = load_recipe(options.recipe, options.set, options.overlay)
 
     from fvtrain_plugins.performance.plan import Planner
@@ -37,6 +31,22 @@ def main(arguments: list[str]) -> None:
         plan = Planner(recipe, options.gpus, device).report(options.mfu)
     title = f"{recipe.name} on {options.gpus} × {name}"
     print(json.dumps(plan) if options.json else "\n".join([title, *_lines(plan)]))
+
+
+def add_device(parser: ArgumentParser, default: str | None, default_text: str) -> None:
+    text = f"{', '.join(DEVICES)} (default: {default_text})"
+    parser.add_argument("--device", default=default, help=text)
+    text = "a GPU's memory (default: the device's)"
+    parser.add_argument("--memory", type=float, metavar="GIB", help=text)
+
+
+def chosen_device(given: str, memory: float | None) -> tuple[str, Device]:
+    name = given.upper()
+    if name not in DEVICES:
+        raise UsageError(f"--device: '{given}' is unknown. {suggest(name, DEVICES)}")
+    if memory is not None and not 0 < memory < 1e6:
+        raise UsageError(f"--memory must be a number of GiB above 0, not {memory}")
+    return name, DEVICES[name]._replace(gib=memory or DEVICES[name].gib)
 
 
 def _as_flags(overrides: list[str]) -> str:
@@ -51,9 +61,14 @@ def _lines(plan: dict[str, Any]) -> list[str]:
         lines.append(f"{role:<14}" + "".join(f"{size:>11.2f}" for size in sizes.values()))
     if plan["text_encoder_gib"]:
         lines.append(f"{'text encoder':<14}{plan['text_encoder_gib']:>11.2f}")
-    lines += [
+    return lines + verdict(plan)
+
+
+def verdict(plan: dict[str, Any]) -> list[str]:
+    lines = [
         f"peak: {plan['peak_gib']:.1f} GiB of tensors, {plan['needed_gib']:.1f} with overheads, of "
         f"{plan['device_gib']:g}: it {'fits' if plan['fits'] else 'does not fit'}",
+        f"host: {plan['host_gib']:.0f} GiB of memory for each GPU",
         f"work: {plan['tflop_per_step_per_sample']:,.5g} TFLOP per step and sample",
         f"time: {plan['seconds_per_step']:.3g} s per step and {plan['gpu_hours']:,.1f} GPU-hours, "
         f"at {plan['mfu']:.0%} MFU",

@@ -10,8 +10,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import fvtrain
 from fvtrain import UsageError
-from fvtrain.cli import add_overrides, positive
+from fvtrain.cli import add_overrides, at_most, positive
 from fvtrain_plugins.commands.arguments import make_folder
 from fvtrain_plugins.launch.local import launch
 
@@ -34,7 +35,7 @@ def main(arguments: list[str]) -> int:
         add(f"--{name}", type=positive, metavar="N", help=f"default: the recipe's, or {default}")
     add("--fps", type=float, help="the rate at which frames are taken (default: the model's)")
     add("--text-only", action="store_true", help="encode the captions and not the clips")
-    add("--nproc", type=positive, default=1, metavar="N", help="start N ranks on this machine")
+    add("--nproc", type=at_most(256), default=1, metavar="N", help="start N ranks on this machine")
     add_overrides(parser)
     options = parser.parse_args(arguments)
     if options.fps is not None and not 0 < options.fps <= 1000:
@@ -48,7 +49,9 @@ def main(arguments: list[str]) -> int:
     items = list_items(options.input.expanduser(), options.text_only)
     if not items:
         raise UsageError(f"{options.input} holds nothing to encode")
-    family = _open_model(options).services["family"]
+    run = _open_model(options)
+    fvtrain.refuse_idle_gpus(run.settings.run.device)
+    family = run.services["family"]
     shape = (family.options.frames, family.options.height, family.options.width)
     fps = options.fps or family.codec.fps
     job = Preprocessor(items, family.codec, shape, fps, make_folder(options.output))
@@ -70,13 +73,14 @@ def _open_model(options: Namespace) -> "Run":
     ]
     if options.model:
         return sampling_run({"wan": {}}, Path.cwd(), overrides)
-    plugins = load_plugins(load_recipe(options.recipe, overrides))
+    recipe = load_recipe(options.recipe, overrides)
+    plugins, device = load_plugins(recipe), recipe.values.get("run", {}).get("device", "auto")
     tables = {
         name: plugin.table
         for name, plugin in plugins.items()
         if {"family", "codec"} & {*getattr(plugin.instance, "provides", ())}
     }
-    return sampling_run(tables, Path.cwd(), (), trusted=True)
+    return sampling_run(tables, Path.cwd(), [f"run.device={device}"], trusted=True)
 
 
 def _encode_own_shards(job: "Preprocessor") -> None:

@@ -4,8 +4,9 @@ import json
 import re
 from pathlib import Path
 
+import fvtrain
 from fvtrain import UsageError
-from fvtrain.cli import positive
+from fvtrain.cli import at_most
 from fvtrain_plugins.commands.arguments import make_folder, source_parser
 from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, read_prompts
 
@@ -18,7 +19,7 @@ def main(arguments: list[str]) -> None:
     add = parser.add_argument
     add("--schedule", help="F or P for each step, such as FPPP (default: as trained)")
     add("--seed", type=int, default=0, metavar="N")
-    add("--batch", type=positive, default=1, metavar="N", help="videos made at once")
+    add("--batch", type=at_most(4096), default=1, metavar="N", help="videos made at once")
     add("--output", type=Path, required=True, metavar="DIR", help="videos there are kept")
     options = parser.parse_args(arguments)
     prompts = options.prompt or read_prompts(options.prompts.expanduser())
@@ -32,6 +33,7 @@ def main(arguments: list[str]) -> None:
     from fvtrain_plugins.sampling.source import open_source
 
     run = open_source(options.source, raw=options.raw, overrides=options.set)
+    fvtrain.refuse_idle_gpus(run.settings.run.device)
     sampler = sampler_of(run).sampler
     schedule = sampler.default_schedule if options.schedule is None else options.schedule
     sampler.check_schedule(schedule)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
@@ -33,13 +33,13 @@ class ParquetData:
     class Options(Options):
         path: Path | list[Path]
         """One or more folders, searched for `.parquet` files."""
-        weights: list[PositiveInt] | None = None
+        weights: list[Annotated[int, Field(gt=0, le=10_000)]] | None = None
         """How often an epoch goes through each folder. Unset: once."""
         caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
         """The share of samples whose text is zeroed, drawn anew each time."""
         shuffle_groups: PositiveInt = 8
         """Row groups that are held in memory and shuffled together."""
-        prefetch: NonNegativeInt = 1
+        prefetch: Annotated[int, Field(ge=0, le=100)] = 1
         """Steps to read ahead, in the background."""
 
         @property

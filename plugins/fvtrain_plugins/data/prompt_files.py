@@ -13,6 +13,7 @@ from typing import Any
 from fvtrain import UsageError
 
 MAX_PROMPT_CHARACTERS = 100_000
+MAX_TEXT_BYTES = 10**9
 PROMPT_COLUMNS = ("prompt", "caption")
 HEADER_ROWS = 20  # how far down a header may lie
 _BYTE_ORDER_MARKS = {
@@ -73,6 +74,8 @@ def read_rows(path: Path, columns: tuple[str, ...]) -> Iterator[Row]:
 
 def read_text(path: Path) -> str:
     """A file's text in UTF-8, -16 or -32, with every kind of line end as a line feed."""
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise UsageError(f"{path}: a text file may hold at most {MAX_TEXT_BYTES:,} bytes")
     raw = path.read_bytes()
     marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark))
     try:

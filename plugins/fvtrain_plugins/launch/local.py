@@ -5,13 +5,14 @@ turns every exit status into a traceback.
 """
 
 import os
-import signal
 import socket
 import subprocess
 import sys
 import time
 
-FORWARDED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+from fvtrain import signals
+
+FORWARDED = signals.STOP_SIGNALS
 GRACE = 3.0  # seconds for the other ranks to report, once one has failed
 # A rank waits on its standard input, a pipe that closes when the launcher dies.
 RANK = """
@@ -34,6 +35,7 @@ def launch(arguments: list[str], count: int) -> int:
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(count),
     }
+    signals.hold()  # a rank then keeps a signal waiting until it can save
     # In sessions of their own, the ranks get a Ctrl-C once, from here, and not twice.
     ranks = [
         subprocess.Popen(
@@ -49,15 +51,13 @@ def launch(arguments: list[str], count: int) -> int:
         for rank in ranks:
             rank.send_signal(number)
 
-    before = {number: signal.signal(number, forward) for number in FORWARDED}
-    try:
-        return _wait(ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.communicate()
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with signals.handled_by(forward):
+        try:
+            return _wait(ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.communicate()
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:

@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 import time
+from typing import Annotated
 
-from pydantic import PositiveFloat
+from pydantic import Field
 
 from fvtrain import Options, Run, hookimpl
 
@@ -20,7 +21,7 @@ class Watchdog:
     kind = "observer"
 
     class Options(Options):
-        timeout: PositiveFloat = 1800
+        timeout: Annotated[float, Field(gt=0, le=10**9)] = 1800
         """Seconds without entering a hook or a region. Keep it below `parallel.timeout`."""
 
     def __init__(self, options: Options) -> None:

@@ -3,9 +3,11 @@
 import json
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 from fvtrain import Run, hookimpl
+from fvtrain_plugins.loggers.log_file import entries_of
 
 NAME = "train_log.jsonl"
 
@@ -15,33 +17,55 @@ class JsonlLog:
 
     kind = "observer"
 
+    def __init__(self) -> None:
+        self.unwritten = b""
+
     @hookimpl
     def on_start(self, run: Run) -> None:
         if not run.is_main:
             return
-        with (run.directory / NAME).open("a+b") as file:
-            file.seek(0)
-            kept = 0
-            for line in file if run.step else ():
-                # A kill can leave the last line torn.
-                if not line.endswith(b"\n") or json.loads(line)["student_step"] > run.step:
-                    break
-                kept += len(line)
-            file.truncate(kept)
+        path = run.directory / NAME
+        path.touch()
+        os.truncate(path, self._length_to_keep(run, path) if run.step else 0)
+
+    def _length_to_keep(self, run: Run, path: Path) -> int:
+        last_entry = None
+        for start, entry in entries_of(path, run.note):
+            if entry["student_step"] > run.step:
+                return start
+            last_entry = start
+        text = path.read_bytes()
+        last_line = text.rfind(b"\n") + 1
+        if last_entry == last_line:  # it is sound, and an editor has dropped its line end
+            self.unwritten = b"\n"
+            return len(text)
+        return last_line
 
     @hookimpl
     def log_metrics(self, run: Run, metrics: dict[str, Any]) -> None:
-        if run.is_main:
-            valid = {
-                name: None if isinstance(value, float) and not math.isfinite(value) else value
-                for name, value in metrics.items()
-            }
-            with (run.directory / NAME).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(valid) + "\n")
+        if not run.is_main:
+            return
+        valid = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in metrics.items()
+        }
+        was_behind = len(self.unwritten) > 1
+        self.unwritten += json.dumps(valid).encode() + b"\n"
+        try:
+            self._write(run)
+        except OSError as error:
+            if not was_behind:
+                run.note(f"warning: {NAME} is kept in memory until it can be written: {error}")
 
     @hookimpl
     def on_save(self, run: Run) -> None:
         """The log must never be behind a checkpoint, even after a power cut."""
         if run.is_main:
-            with (run.directory / NAME).open("a") as file:
+            self._write(run, durably=True)
+
+    def _write(self, run: Run, durably: bool = False) -> None:
+        with (run.directory / NAME).open("ab", buffering=0) as file:
+            while self.unwritten:
+                self.unwritten = self.unwritten[file.write(self.unwritten) :]
+            if durably:
                 os.fsync(file.fileno())

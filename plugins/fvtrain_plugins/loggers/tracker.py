@@ -14,9 +14,9 @@ import uuid
 from importlib.util import find_spec
 from pathlib import Path
 from queue import Full, Queue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import PositiveFloat
+from pydantic import Field
 
 from fvtrain import Options, UsageError, hookimpl
 
@@ -27,7 +27,7 @@ BACKLOG = 10_000  # messages
 
 
 class TrackerOptions(Options):
-    timeout: PositiveFloat = 120
+    timeout: Annotated[float, Field(gt=0, le=10**9)] = 120
     """Seconds to wait for the tracker when the run ends."""
 
 

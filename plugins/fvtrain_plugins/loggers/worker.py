@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 
 def main() -> None:
     # Slurm signals every process of a job, and the run has its last steps still to send.
-    for number in (signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     # A library that asks for a login must not read our messages as the answer.
     messages = os.fdopen(os.dup(0), encoding="utf-8")

@@ -3,7 +3,7 @@
 from typing import Annotated, Self
 
 import torch
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
@@ -23,7 +23,7 @@ class Dmd:
     class Options(Options):
         guidance: float = 4.0
         """The teacher's w in uncond + w·(cond − uncond). Self-Forcing's 3 is 4 here."""
-        shift: PositiveFloat = 5.0
+        shift: flow.Shift = 5.0
         """Shift of the timesteps at which samples are scored."""
         min_timestep: Timestep = 20.0
         """Lower clamp, after the shift."""

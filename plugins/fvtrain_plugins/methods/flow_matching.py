@@ -32,7 +32,7 @@ class FlowMatching:
         """Standard deviation of logit σ."""
         mode_scale: Annotated[float, Field(ge=-1, le=1.75)] = 1.29
         """Above 0, `mode` favours the middle; below, the ends."""
-        shift: PositiveFloat = 1.0
+        shift: flow.Shift = 1.0
         """Moves the drawn timesteps towards noise."""
         target: Literal["velocity", "x0"] = "velocity"
         """Where the error is measured. The network predicts the velocity either way."""

@@ -1,9 +1,10 @@
 """Regression onto a teacher's ODE trajectories, from CausVid (Yin et al., arXiv 2412.07772)."""
 
 from itertools import pairwise
+from typing import Annotated
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
@@ -26,7 +27,7 @@ class OdeRegression:
     reads = ("trajectory",)
 
     class Options(Options):
-        substeps: PositiveInt = 12
+        substeps: Annotated[int, Field(gt=0, le=1000)] = 12
         """The teacher's Euler steps from one of the student's timesteps to the next."""
         guidance: float = 6.0
         """The teacher's w in uncond + w·(cond − uncond)."""

@@ -1,6 +1,5 @@
 """The denoiser of a role: one network, or two experts that a timestep chooses between."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fvtrain import Batch, Blueprint, Role, Run
-from fvtrain_plugins.models.family import family_of
-from fvtrain_plugins.models.stored import is_whole, read_tensors, stored_path
+from fvtrain_plugins.weights.loading import load_start, prepare_role
 
 # The timestep below which a given share of all draws falls. It never decreases.
 Quantile = Callable[[float], float]
@@ -64,6 +62,10 @@ class Denoiser:
     def all_of(run: Run) -> list["Denoiser"]:
         return [service for service in run.services.values() if isinstance(service, Denoiser)]
 
+    @staticmethod
+    def roles_of(run: Run) -> list[Role]:
+        return [expert.role for denoiser in Denoiser.all_of(run) for expert in denoiser.experts]
+
     def at(self, timestep: float) -> Expert:
         """The high-noise expert, which comes first, owns the boundary itself."""
         return self.experts[self.boundary is not None and timestep < self.boundary]
@@ -74,7 +76,9 @@ class Denoiser:
             if (lora := self.run.services.get("lora")) and lora.adapts(role):
                 lora.load(self.run, role)
             else:
-                self.run.load_role(role, blueprint_of(self.run, role))
+                loaded = load_start(self.run, role)
+                prepare_role(loaded)
+                self.run.load_role(role, loaded.blueprint)
 
     def expect(self, quantile: Quantile) -> None:
         """Say, in `check`, at which timesteps it learns, to give each expert its share."""
@@ -120,17 +124,4 @@ def quantile_of(timesteps: list[float]) -> Quantile:
 
 def blueprint_of(run: Run, role: Role) -> Blueprint:
     """The family's model for `role`, as changed by the plugins that provide `adapter.*`."""
-    path = stored_path(run, role)
-    whole = path is not None and is_whole(path)
-    blueprint = family_of(run).blueprint(run, role, path if whole else None)
-    before = blueprint.module.state_dict().keys()
-    for name, service in run.services.items():
-        if name.startswith("adapter."):
-            service.adapt(run, role, blueprint)
-    blueprint.metadata["added"] = json.dumps(sorted(blueprint.module.state_dict().keys() - before))
-    blueprint.metadata["whole"] = str(all(p.requires_grad for p in blueprint.module.parameters()))
-    lora = run.services.get("lora")
-    if path is not None and not whole and not (lora and lora.adapts(role)):
-        weights = blueprint.weights or blueprint.module.state_dict()
-        blueprint.weights, blueprint.source = {**weights, **read_tensors(path)}, str(path)
-    return blueprint
+    return load_start(run, role).blueprint

@@ -1,11 +1,14 @@
 """Rectified flow: x_t = (1 − σ)·x0 + σ·ε with σ = t/1000, and the velocity is ε − x0."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 MAX_TIMESTEP = 1000.0
+Shift = Annotated[float, Field(ge=0.001, le=1000)]
 
 
 def shifted(timestep: float, shift: float) -> float:

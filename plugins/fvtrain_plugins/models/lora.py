@@ -2,15 +2,20 @@
 
 import json
 import re
-from typing import Any, Literal
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Blueprint, Options, Role, Run, hookimpl, suggest
-from fvtrain_plugins.models.denoiser import Denoiser, Expert, blueprint_of
-from fvtrain_plugins.models.stored import is_whole, read_tensors, stored_path
+from fvtrain_plugins.models.denoiser import Denoiser, Expert
+from fvtrain_plugins.models.stored import stored_path
+from fvtrain_plugins.weights.loading import Loaded, load_start, prepare_role, say_what_is_laid_over
+from fvtrain_plugins.weights.overlays import Factors, Overlay
+from fvtrain_plugins.weights.starts import start_of
 
 Target = Literal["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]
 _OF_THE_MODEL = {"offload", "recompute_every", "keep_attention", "compile"}
@@ -38,9 +43,9 @@ class Lora:
     class Options(Options):
         roles: list[str] = Field(["student"], min_length=1)
         """The denoisers that get an adapter."""
-        rank: PositiveInt = 32
+        rank: Annotated[int, Field(gt=0, le=4096)] = 32
         """The adapters' rank."""
-        alpha: PositiveFloat | None = None
+        alpha: Annotated[float, Field(gt=0, le=10**6)] | None = None
         """An adapter is scaled by alpha / rank. Unset: the rank."""
         targets: list[Target] = Field(["to_q", "to_k", "to_v", "to_out.0"], min_length=1)
         """The layers of each block to adapt."""
@@ -50,6 +55,7 @@ class Lora:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.alpha = options.alpha or options.rank
+        self._endings = tuple(f".{target}.weight" for target in options.targets)
 
     def has_adapter(self, role: Role) -> bool:
         return bool({role.name, role.kind} & {*self.options.roles})
@@ -65,7 +71,7 @@ class Lora:
             raise run.recipe.error(at, "adapts Wan models only")
         if not run.training:
             return
-        roles = [expert.role for denoiser in Denoiser.all_of(run) for expert in denoiser.experts]
+        roles = Denoiser.roles_of(run)
         names = {
             name for r in roles if r.trainable or stored_path(run, r) for name in (r.name, r.kind)
         }
@@ -86,10 +92,16 @@ class Lora:
 
     def load(self, run: Run, role: Role) -> None:
         experts = self._sharing(run, role)
-        blueprint = blueprint_of(run, experts[0].role)
+        first = load_start(run, experts[0].role)
+        blueprint = first.blueprint
         blueprint.module.requires_grad_(False)
-        blueprint.metadata["whole"] = "False"
-        own = {e: self._add_adapter(run, e, blueprint) for e in experts if self.has_adapter(e.role)}
+        blueprint.metadata |= {"whole": "False", "lora_alpha": str(self.alpha)}
+        prepare_role(first)
+        own = {}
+        for expert in experts:
+            loaded = first if expert is experts[0] else self._beside(first, expert.role)
+            if self.has_adapter(expert.role):
+                own[expert] = self._add_adapter(expert, blueprint, loaded)
         if experts[0] in own:  # what other plugins added is new, so it learns in full
             own[experts[0]] += json.loads(blueprint.metadata["added"])
         for module in blueprint.module.modules():
@@ -105,25 +117,65 @@ class Lora:
         targets = list(self.options.targets)
         return {"r": self.options.rank, "lora_alpha": self.alpha, "target_modules": targets}
 
+    def can_go_on_with(self, overlay: Overlay, added: Collection[str]) -> bool:
+        """Whether an adapter of these options can hold all of `overlay`. If not, it is merged."""
+        return (
+            bool(overlay.factors)
+            and not overlay.differences
+            and overlay.replacements.keys() <= {*added}
+            and all(name.endswith(self._endings) for name in overlay.factors)
+            and all(len(each.down) <= self.options.rank for each in overlay.factors.values())
+        )
+
     def stored(self, run: Run, role: Role, adapter: str | None = None) -> dict[str, Tensor]:
-        """What a checkpoint or export holds of this role's adapter."""
-        path = stored_path(run, role)
-        if path is None or is_whole(path):
-            return {}
-        return {
-            rename_adapter(name, adapter): tensor for name, tensor in read_tensors(path).items()
-        }
+        """The adapter that `role` goes on with, at this plugin's rank and alpha."""
+        loaded = load_start(run, role)
+        return self._starting_values(loaded, adapter) if loaded.adapter else {}
 
     def merged(self, base: dict[str, Tensor], adapter: dict[str, Tensor]) -> dict[str, Tensor]:
-        weights = base | split_adapter(adapter)[1]
-        for layer in (
-            name.removesuffix(".lora_A.weight") for name in adapter if ".lora_A." in name
-        ):
-            change = adapter[f"{layer}.lora_B.weight"] @ adapter[f"{layer}.lora_A.weight"]
-            weights[f"{layer}.weight"] = base[f"{layer}.weight"] + change * (
-                self.alpha / self.options.rank
+        """`base` with what `stored` returned."""
+        scale = self.alpha / self.options.rank
+        factors = {
+            name.replace(".lora_A", ""): Factors(down, adapter[name.replace("_A.", "_B.")], scale)
+            for name, down in adapter.items()
+            if ".lora_A." in name
+        }
+        overlay = Overlay("the adapter", factors, replacements=split_adapter(adapter)[1])
+        return {name: tensor[...] for name, tensor in overlay.applied(base).items()}
+
+    def _beside(self, first: Loaded, role: Role) -> Loaded:
+        """The start of a role that shares the model of `first`."""
+        if start_of(first.run, role).layers:
+            loaded = load_start(first.run, role)
+        else:
+            loaded = replace(first, role=role, overlays=[], adapter=None)
+        if _merged_files(loaded) != _merged_files(first):
+            problem = (
+                f"'{role.name}' and '{first.role.name}' start from different weights: an adapter "
+                "of a higher rank, or on other layers, has to be merged into the base"
             )
-        return weights
+            raise first.run.recipe.error(("plugins", "lora", "share_base"), problem)
+        say_what_is_laid_over(loaded)
+        role.base = first.role.base
+        return loaded
+
+    def _starting_values(self, loaded: Loaded, adapter: str | None) -> dict[str, Tensor]:
+        """A new adapter, which changes nothing, with the stored one in its first rows."""
+        role, stored, rank = loaded.role, loaded.adapter, self.options.rank
+        values = dict(stored.replacements) if stored else {}
+        for name, weight in loaded.own.items():
+            if not name.endswith(self._endings):
+                continue
+            layer = name.removesuffix(".weight")
+            down, up = torch.zeros(rank, weight.shape[1]), torch.zeros(len(weight), rank)
+            with loaded.run.random.at("lora", f"{layer}.lora_A.{role.name}.weight").seeded():
+                torch.nn.init.kaiming_uniform_(down, a=5**0.5)
+            if stored and (given := stored.factors.get(name)):
+                down[: len(given.down)] = given.down
+                up[:, : len(given.down)] = given.up.float() * (given.scale / (self.alpha / rank))
+            values[rename_adapter(f"{layer}.lora_A.weight", adapter)] = down
+            values[rename_adapter(f"{layer}.lora_B.weight", adapter)] = up
+        return values
 
     def _sharing(self, run: Run, role: Role) -> list[Expert]:
         """The experts that use the same model as `role`, the student's first."""
@@ -137,7 +189,7 @@ class Lora:
         ]
         return sorted(found, key=lambda expert: expert.role.kind != "student")
 
-    def _add_adapter(self, run: Run, expert: Expert, blueprint: Blueprint) -> list[str]:
+    def _add_adapter(self, expert: Expert, blueprint: Blueprint, loaded: Loaded) -> list[str]:
         """Add `expert`'s adapter and its starting weights, and return its parameters' names."""
         from peft import LoraConfig, inject_adapter_in_model
 
@@ -148,22 +200,16 @@ class Lora:
         inject_adapter_in_model(
             LoraConfig(**self.peft_config()), module, adapter, low_cpu_mem_usage=True
         )
-        shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
-        moved = {name.replace(".base_layer.", "."): name for name in shapes}
+        names = [name for name, _ in module.named_parameters()]
+        moved = {name.replace(".base_layer.", "."): name for name in names}
         blueprint.weights = {moved.get(name, name): t for name, t in blueprint.weights.items()}
-        names = [name for name in shapes if name.endswith(f".{adapter}.weight")]
-        if stored := self.stored(run, expert.role, adapter):
-            blueprint.weights |= stored
-            blueprint.source += f" with {stored_path(run, expert.role)}"
-            return names
-        for name in names:
-            blueprint.weights[name] = weight = torch.zeros(shapes[name])
-            if ".lora_A." in name:
-                with run.random.at("lora", name).seeded():
-                    torch.nn.init.kaiming_uniform_(weight, a=5**0.5)
-        return names
+        blueprint.weights |= self._starting_values(loaded, adapter)
+        return [name for name in names if name.endswith(f".{adapter}.weight")]
+
+
+def _merged_files(loaded: Loaded) -> list[str]:
+    return [file for file, overlay in loaded.overlays if overlay is not loaded.adapter]
 
 
 def _origin(run: Run, role: Role) -> Any:
-    path = stored_path(run, role)
-    return path if path and is_whole(path) else run.services["family"].origin(role)
+    return start_of(run, role).whole or run.services["family"].origin(role)

@@ -38,6 +38,11 @@ def score(videos: Tensor, scenes: list[Scene]) -> dict[str, float]:
 
     Pass alone rewards collapse, so the three belong together.
     """
+    return summarise(measure(videos, scenes), scenes)
+
+
+def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
+    """[B, 3]: whether each video passes, its error, and where across the motion it starts."""
     pixels = ((videos.float().cpu() + 1) / 2).flatten(3)
     colours, shapes, directions = torch.tensor(scenes).unbind(1)
     rows = torch.arange(len(scenes))
@@ -70,10 +75,15 @@ def score(videos: Tensor, scenes: list[Scene]) -> dict[str, float]:
 
     wanted = torch.eye(3)[colours, :, None, None] * ideal[:, None]
     error = (pixels - wanted).square().sum((1, 2, 3)) / ideal.square().sum((1, 2))
-    starts = [across[[scene == other for other in scenes], 0] for scene in sorted(set(scenes))]
+    return torch.stack([passed.float(), error, across[:, 0]], dim=1)
+
+
+def summarise(measures: Tensor, scenes: list[Scene]) -> dict[str, float]:
+    passed, error, across = measures.unbind(1)
+    starts = [across[[scene == other for other in scenes]] for scene in sorted(set(scenes))]
     spread = torch.stack([start.var() for start in starts]).mean().sqrt()
     return {
-        "pass": passed.float().mean().item(),
+        "pass": passed.mean().item(),
         "error": error.mean().item(),
         "diversity": spread.item() / REAL_SPREAD,
     }

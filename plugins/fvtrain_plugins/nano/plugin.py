@@ -88,8 +88,14 @@ class Nano:
         return "nano-1"
 
     def score(self, videos: Tensor, prompts: Sequence[str]) -> dict[str, float]:
+        return self.summarise(self.measure(videos, prompts), prompts)
+
+    def measure(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
         if videos.shape[2] != world.FRAMES:
             raise UsageError(
                 f"nano's judge takes videos of {world.FRAMES} frames, not {videos.shape[2]}"
             )
-        return judge.score(videos, [read_prompt(prompt)[0] for prompt in prompts])
+        return judge.measure(videos, [read_prompt(prompt)[0] for prompt in prompts])
+
+    def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]:
+        return judge.summarise(measures, [read_prompt(prompt)[0] for prompt in prompts])

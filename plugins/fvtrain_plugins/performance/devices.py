@@ -18,10 +18,19 @@ DEVICES = {
     "A100": Device(312, 79),
     "A100-40GB": Device(312, 39),
     "A40": Device(149.7, 44),
+    "RTX4090": Device(165.2, 23.5),
+    "RTX3090": Device(71, 23.5),
 }
 
 
+def device_named(name: str) -> str | None:
+    """By whole words of a driver's or a cluster's name for it, so that an A4000 is no A40."""
+    words = re.findall("[A-Z0-9]+", re.sub(r"RTX[ _-]", "RTX", name.upper()))
+    if {"A100", "40GB"} <= {*words}:
+        return "A100-40GB"
+    return next((key for key in DEVICES if key in words), None)
+
+
 def peak_tflops(name: str) -> float | None:
-    """By whole words of a device's name, so that an A4000 is no A40."""
-    words = re.findall("[A-Z0-9]+", name.upper())
-    return next((device.tflops for key, device in DEVICES.items() if key in words), None)
+    key = device_named(name)
+    return DEVICES[key].tflops if key else None

@@ -26,6 +26,7 @@ class Cost:
     flops: float  # per step and sample
     peak: float  # bytes on one rank
     state: dict[str, dict[str, float]]  # bytes on one rank, by role and kind
+    host: float = 0.0  # bytes that one rank keeps in host memory
 
 
 def workers() -> Executor:
@@ -97,6 +98,7 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
         sum(full[e]["flops", phase] * share for e in exits for phase, share in weights[e].items()),
         max(size for key, size in full[last].items() if key[0] == "peak"),
         state,
+        sum(size for key, size in full[last].items() if key[0] == "host"),
     )
 
 

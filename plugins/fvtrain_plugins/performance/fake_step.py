@@ -16,7 +16,7 @@ from fvtrain_plugins.performance.fakes import Replay, fake_tensors
 from fvtrain_plugins.performance.meter import Meter
 from fvtrain_plugins.performance.sketch import sketched
 
-# Figures by a key whose first part is "flops", "peak" or "state".
+# Figures by a key whose first part is "flops", "peak", "state" or "host".
 Figures = dict[tuple[Any, ...], float]
 
 
@@ -72,6 +72,7 @@ def _make_state(run: Run, meter: Meter) -> Figures:
     """Give every role that learns its optimizer state, and weigh what each role keeps."""
     figures: Figures = {}
     seen, ema = set(), run.services.get("ema")
+    saves_from_a_copy = run.settings.checkpoint.enabled and run.settings.checkpoint.background
     for role in run.roles.values():
         weights: list[Tensor] = [] if role.module in seen else list(role.module.parameters())
         seen.add(role.module)
@@ -83,9 +84,13 @@ def _make_state(run: Run, meter: Meter) -> Figures:
         }
         if role.options.offload:
             meter.leave_out(tensor for tensors in kinds.values() for tensor in tensors)
-        for kind, tensors in kinds.items():
-            size = sum(local(tensor).nbytes for tensor in tensors)
+        sizes = {kind: sum(local(t).nbytes for t in tensors) for kind, tensors in kinds.items()}
+        for kind, size in sizes.items():
             figures["state", role.name, kind] = 0 if role.options.offload else size
+        # The weights that learn are as large as their gradients.
+        saved = sizes["gradients"] + sizes["optimizer"] + sizes["ema"]
+        offloaded = sum(sizes.values()) if role.options.offload else 0
+        figures["host", role.name] = offloaded + (saved if saves_from_a_copy else 0)
     gc.collect()
     return figures
 

@@ -16,6 +16,7 @@ from fvtrain_plugins.performance.sketch import sketched
 GIB = 2**30
 # Allowances for what is no tensor: the allocator's slack, and CUDA's and NCCL's own memory.
 SLACK, RESERVE_GIB = 0.10, 3.0
+PROCESS_GIB = 16.0  # of host memory, for the libraries, the data and the loading of weights
 UMT5_XXL_WIDTH, UMT5_XXL_PARAMETERS = 4096, 5.68e9
 
 
@@ -74,6 +75,7 @@ class Planner:
                 for role, kinds in cost.state.items()
             },
             "text_encoder_gib": self._encoder_gib(self.recipe)[0],
+            "host_gib": self._host_gib(cost),
             "tflop_per_step_per_sample": cost.flops / 1e12,
             "mfu": mfu,
             "seconds_per_step": step_seconds,
@@ -81,6 +83,17 @@ class Planner:
             "layout_changes": self.layout,
             "remedy": remedy,
         }
+
+    def needed_gib(self, pool: Executor, recipe: Recipe | None = None) -> float:
+        """A GPU's memory, with overheads. It takes less time than a whole report."""
+        recipe = recipe or self.recipe
+        cost = dry_run(recipe, self.gpus, pool, memory_only=True)
+        return _needed_gib(self._peak_gib(recipe, cost))
+
+    def _host_gib(self, cost: Cost) -> float:
+        on_host = self.outline.plugins["wan"].table["text_encoder"] == "cpu"
+        encoder = 2 * UMT5_XXL_PARAMETERS if on_host else 0
+        return (cost.host + encoder) / GIB * (1 + SLACK) + PROCESS_GIB
 
     def _encoder_gib(self, recipe: Recipe) -> tuple[float, bool]:
         """What the text encoder takes on a GPU, and whether it stays there during steps."""
@@ -102,8 +115,7 @@ class Planner:
 
         def fits(rungs: list[list[str]]) -> bool:
             recipe = changed(self.recipe, [change for rung in rungs for change in rung])
-            peak = self._peak_gib(recipe, dry_run(recipe, self.gpus, pool, memory_only=True))
-            return _needed_gib(peak) <= self.device.gib
+            return self.needed_gib(pool, recipe) <= self.device.gib
 
         last = bisect_left(range(len(ladder)), True, key=lambda index: fits(ladder[: index + 1]))
         if last == len(ladder):

@@ -125,18 +125,25 @@ class Profiler:
         self.times = self.recording = None
         if self.under_nsys and run.device.type == "cuda":
             torch.cuda.profiler.stop()
-        folder, rank = run.directory / FOLDER, f"rank{run.ranks.rank}"
-        folder.mkdir(exist_ok=True)
         if recording:
             recording.stop()
-            recording.export_chrome_trace(str(folder / f"trace_{rank}.json"))
-            if self.options.shapes or self.options.flops:
-                operators = recording.key_averages(group_by_input_shape=self.options.shapes)
-                by = (
-                    "self_device_time_total" if run.device.type == "cuda" else "self_cpu_time_total"
-                )
-                (folder / f"operators_{rank}.txt").write_text(operators.table(by, row_limit=60))
         table = region_table(rows) if rows else f"no region matches {self.options.regions}"
+        try:
+            self._write(run, recording, rows, table)
+        except OSError as error:
+            run.note(f"{table}\nwarning: the profile's files are lost: {error}")
+        else:
+            run.note(f"{table}\nthe profile is in {run.directory / FOLDER}")
+
+    def _write(self, run: Run, recording: Any, rows: list[dict[str, Any]], table: str) -> None:
+        folder, rank = run.directory / FOLDER, f"rank{run.ranks.rank}"
+        folder.mkdir(exist_ok=True)
         (folder / f"regions_{rank}.json").write_text(json.dumps(rows))
         (folder / f"regions_{rank}.txt").write_text(table + "\n", encoding="utf-8")
-        run.note(f"{table}\nthe profile is in {folder}")
+        if not recording:
+            return
+        recording.export_chrome_trace(str(folder / f"trace_{rank}.json"))
+        if self.options.shapes or self.options.flops:
+            operators = recording.key_averages(group_by_input_shape=self.options.shapes)
+            by = "self_device_time_total" if run.device.type == "cuda" else "self_cpu_time_total"
+            (folder / f"operators_{rank}.txt").write_text(operators.table(by, row_limit=60))

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fvtrain import Batch, Recipe, Run, UsageError, hookimpl, load_plugins
+from fvtrain import Batch, Location, Recipe, Run, UsageError, hookimpl, load_plugins
 from fvtrain_plugins.models.family import family_of
+from fvtrain_plugins.weights.files import is_there
 
 
 class Sketch:
@@ -52,18 +53,27 @@ class _BlankText:
         return torch.empty(len(prompts), *self.codec.text_shape)
 
 
+def _is_there(file: Location) -> bool:
+    return file.exists() if file.download else is_there(file.path)
+
+
 def sketched(recipe: Recipe, depths: Mapping[int, int]) -> Recipe:
-    """`recipe` without its data, stored weights and observers."""
+    """`recipe` without its data and observers."""
     recipe, plugins = deepcopy(recipe), load_plugins(recipe)
     if "wan" not in plugins:
         raise UsageError(
             f"{recipe.name} does not select plugins.wan, the only family that plan knows"
         )
     for name, plugin in plugins.items():
-        replaced = {"data", "stored_weights"} & {*getattr(plugin.instance, "provides", ())}
-        if replaced or plugin.kind == "observer":
+        if "data" in getattr(plugin.instance, "provides", ()) or plugin.kind == "observer":
             recipe.override(f"plugins.{name}.enabled=false")
     tables = recipe.values["plugins"]
+    if "stored_weights" in plugins:  # a stored model has its own size, but need not exist yet
+        files = plugins["stored_weights"].instance.options.roles
+        tables["stored_weights"]["roles"] = {
+            role: file for role, file in files.items() if _is_there(file)
+        }
+        tables["stored_weights"].pop("bases", None)
     if "predictor_v4" in plugins:
         count = len(tables["predictor_v4"]["source_blocks"])
         tables["predictor_v4"] |= {"init": False, "source_blocks": list(range(count))}

@@ -2,12 +2,14 @@
 
 import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fvtrain import UsageError
 from fvtrain.recipe import walk
+from fvtrain_plugins.loggers.log_file import entries_of
 
 
 @dataclass
@@ -34,14 +36,16 @@ def read_runs(folders: list[Path]) -> list[RunRecord]:
     return records
 
 
+def _warn(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
 def _read(folder: Path, name: str) -> RunRecord:
     recipe = json.loads((folder / "train_config.json").read_bytes())["recipe"]
     keys = {".".join(key): "selected" if v == {} else v for key, v in walk(recipe)}
     curves: dict[str, list[tuple[int, float]]] = {}
     log = folder / "train_log.jsonl"
-    # What follows the last line end is still being written.
-    for line in log.read_bytes().split(b"\n")[:-1] if log.is_file() else ():
-        entry = json.loads(line)
+    for _, entry in entries_of(log, _warn) if log.is_file() else ():
         for metric, value in entry.items():
             if isinstance(value, int | float) and metric != "student_step":
                 curves.setdefault(metric, []).append((entry["student_step"], value))

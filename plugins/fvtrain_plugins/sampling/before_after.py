@@ -2,11 +2,12 @@
 
 import json
 from contextlib import nullcontext
+from typing import Annotated
 
-from pydantic import PositiveInt
+from pydantic import Field
 from torch import Tensor
 
-from fvtrain import Run, hookimpl
+from fvtrain import Run, UsageError, hookimpl
 from fvtrain_plugins.models.family import family_of
 from fvtrain_plugins.sampling.generate import Request, evaluate, score_table, usual_schedules
 from fvtrain_plugins.sampling.plugin import sampler_of
@@ -25,7 +26,7 @@ class BeforeAfter:
     class Options(TeacherOptions):
         prompts: list[str] = []
         """The prompts to show. Unset: four of the judge's, or else of the data's."""
-        samples: PositiveInt = 960
+        samples: Annotated[int, Field(gt=0, le=10**6)] = 960
         """Samples for each row of the table."""
 
     def __init__(self, options: Options) -> None:
@@ -50,21 +51,25 @@ class BeforeAfter:
             trained = request.videos(sampler, schedule)
             after = evaluate(run, usual_schedules(sampler), self.options.samples) if judge else {}
 
-        start = starting_point(run)
-        start.call("setup")
         name = schedule if len(schedule) <= 6 else f"{len(schedule)} steps"
-        videos[f"{name} before"] = Request.of(start, prompts, 0).videos(
-            sampler_of(start).sampler, schedule
-        )
-        videos[f"{name} after"] = trained
-        before = evaluate(start, usual_schedules(sampler), self.options.samples) if judge else {}
+        scores = {}
+        if start := _loaded_start(run):
+            request = Request.of(start, prompts, seed=0)
+            videos[f"{name} before"] = request.videos(sampler_of(start).sampler, schedule)
+            if judge:
+                scores["before"] = evaluate(start, usual_schedules(sampler), self.options.samples)
+        videos[f"{name} after"], scores["after"] = trained, after
         if not run.is_main:
             return
-        self._write(run, videos, prompts)
         if judge:
-            scores = {"before": before, "after": after}
-            (run.directory / "samples" / "scores.json").write_text(json.dumps(scores, indent=1))
             print(score_table({f"{s} {when}": scores[when][s] for s in after for when in scores}))
+        try:
+            self._write(run, videos, prompts)
+            if judge:
+                (run.directory / "samples" / "scores.json").write_text(json.dumps(scores, indent=1))
+        except OSError as error:
+            run.note(f"warning: the closing videos are lost: {error}")
+            return
         print(f"videos and contact_sheet.png are in {run.directory / 'samples'}", flush=True)
 
     def _prompts(self, run: Run) -> list[str]:
@@ -85,3 +90,16 @@ class BeforeAfter:
                 path = folder / f"{label.replace(' ', '_')}_{number}.mp4"
                 write_video(path, video, family_of(run).codec.fps, prompt)
         write_sheet(folder / "contact_sheet.png", videos, prompts)
+
+
+def _loaded_start(run: Run) -> Run | None:
+    """A resumed run may have outlived the weights that it started from."""
+    try:
+        start = starting_point(run)
+        start.call("setup")
+    except UsageError as error:
+        if not run.resuming:
+            raise
+        run.note(f"before_after shows no start: {error}")
+        return None
+    return start

@@ -1,8 +1,10 @@
 """Makes and scores videos outside training. Nothing here draws on training's randomness."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +13,10 @@ from fvtrain import Random, Run, UsageError
 from fvtrain_plugins.models.family import family_of
 from fvtrain_plugins.sampling.plugin import sampler_of
 from fvtrain_plugins.sampling.sampler import Sampler
+from fvtrain_plugins.sampling.spill import Spill
 
 EVAL_BATCH = 120
+EVAL_PIXELS = 2**20  # in a batch of more than one video
 
 
 class Request:
@@ -59,11 +63,15 @@ def evaluate(
             f"diversity needs two samples per caption: at least {2 * len(judge.prompts)}"
         )
     prompts = [judge.prompts[index % len(judge.prompts)] for index in range(samples)]
-    videos: dict[str, list[Tensor]] = {schedule: [] for schedule in schedules}
+    scorers = {schedule: _Scorer(judge) for schedule in schedules}
     paces: dict[str, list[float]] = {schedule: [] for schedule in schedules}
+    family = family_of(run)
+    pixels = math.prod(family.latent_shape[1:]) * math.prod(family.codec.stride)
+    size = max(1, min(EVAL_BATCH, EVAL_PIXELS // pixels))
     # Schedules take turns, and the median batch counts, so a busy machine slows them alike.
-    for first in range(0, samples, EVAL_BATCH):
-        request = Request.of(run, prompts[first : first + EVAL_BATCH], seed, first)
+    for first in range(0, samples, size):
+        some = prompts[first : first + size]
+        request = Request.of(run, some, seed, first)
         for index in range(len(sampler.timesteps) if sampler.solver == "renoise" else 1):
             request.noise(f"noise.{index}")
         for schedule in schedules:
@@ -71,12 +79,31 @@ def evaluate(
                 started = time.perf_counter()
                 latents = request.latents(sampler, schedule).cpu()
             paces[schedule].append((time.perf_counter() - started) / len(latents))
-            videos[schedule].append(family_of(run).codec.decode(latents.to(run.device)).cpu())
+            scorers[schedule].add(family.codec.decode(latents.to(run.device)).cpu(), some)
     return {
-        schedule: judge.score(torch.cat(videos[schedule]), prompts)
+        schedule: scorers[schedule].scores(prompts)
         | {"seconds": statistics.median(paces[schedule]) * samples}
         for schedule in schedules
     }
+
+
+class _Scorer:
+    """Gives a judge one batch at a time if it has `measure` and `summarise`.
+
+    One that has only `score` gets all the videos at once, mapped from a temporary file.
+    """
+
+    def __init__(self, judge: Any) -> None:
+        self.judge, self.kept, self.batches = judge, Spill(), 0
+        self.measures = hasattr(judge, "measure")
+
+    def add(self, videos: Tensor, prompts: Sequence[str]) -> None:
+        self.kept[self.batches] = self.judge.measure(videos, prompts) if self.measures else videos
+        self.batches += 1
+
+    def scores(self, prompts: Sequence[str]) -> dict[str, float]:
+        conclude = self.judge.summarise if self.measures else self.judge.score
+        return dict(conclude(self.kept.joined(), prompts))
 
 
 def score_table(rows: dict[str, dict[str, float]]) -> str:

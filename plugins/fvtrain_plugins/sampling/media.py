@@ -1,6 +1,8 @@
 """Writes videos [3, F, H, W] in [-1, 1] as mp4 files and contact sheets."""
 
+import io
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
@@ -24,7 +26,9 @@ def write_video(path: Path, video: Tensor, fps: float, caption: str = "") -> Non
     frames = frames.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
     # H.264 takes even sizes only.
     frames = torch.nn.functional.pad(frames, (0, 0, 0, frames.shape[2] % 2, 0, frames.shape[1] % 2))
-    with av.open(str(path), "w", format="mp4") as container:
+    # FFmpeg would take a path with a colon for a URL, so Python opens the file.
+    encoded = io.BytesIO()
+    with av.open(encoded, "w", format="mp4") as container:
         container.metadata["title"] = caption.encode(errors="replace").decode()
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate=rate, options={"crf": "16"})
@@ -33,6 +37,17 @@ def write_video(path: Path, video: Tensor, fps: float, caption: str = "") -> Non
         for frame in frames.contiguous().numpy():
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())
+    write_whole(path, encoded.getvalue())
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """If it fails, as on a full disk, no part of the file is left, and the error names it."""
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        with suppress(OSError):
+            path.unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def write_sheet(path: Path, rows: Mapping[str, Tensor], prompts: Sequence[str]) -> None:

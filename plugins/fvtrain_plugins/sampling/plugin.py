@@ -4,7 +4,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from fvtrain import Options, Run, hookimpl
@@ -33,7 +33,7 @@ class StudentSampler:
     class Options(Options):
         steps: Annotated[int, Field(gt=0, le=1000)] | list[Timestep] = 4
         """A number of even steps, or a falling list that starts at 1000; both before the shift."""
-        shift: PositiveFloat = 1.0
+        shift: flow.Shift = 1.0
         """Moves the steps towards noise. 1 takes a list literally."""
         solver: Literal["renoise", "euler"] = "renoise"
         """`renoise` draws fresh noise at each step, as distilled models expect."""
@@ -57,6 +57,8 @@ class StudentSampler:
                 steps[:1] != [1000] or any(a <= b for a, b in pairwise(steps))
             ):
                 raise ValueError("steps must start at 1000 and fall")
+            if isinstance(steps, list) and len(steps) > 1000:
+                raise ValueError("steps may have at most 1,000 entries")
             if self.chunk_frames is None and (self.window or self.sink or self.context_noise):
                 raise ValueError("window, sink and context_noise need chunk_frames")
             if self.sink and self.window is None:

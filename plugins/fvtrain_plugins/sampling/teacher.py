@@ -1,16 +1,19 @@
 """The teacher's own videos, which a run's are compared with."""
 
-from pydantic import PositiveFloat, PositiveInt
+from typing import Annotated
+
+from pydantic import Field
 
 from fvtrain import Options, Run
+from fvtrain_plugins.models.flow import Shift
 from fvtrain_plugins.sampling.plugin import spaced_timesteps
 from fvtrain_plugins.sampling.sampler import Sampler
 
 
 class TeacherOptions(Options):
-    teacher_steps: PositiveInt = 48
+    teacher_steps: Annotated[int, Field(gt=0, le=1000)] = 48
     """Euler steps for the teacher's videos."""
-    teacher_shift: PositiveFloat = 5.0
+    teacher_shift: Shift = 5.0
     """Their shift."""
     teacher_guidance: float = 5.0
     """Their guidance."""

@@ -5,20 +5,25 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from fvtrain import Location, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, read_prompts
+from fvtrain_plugins.data.prompts import padded, without_padding
 from fvtrain_plugins.models.family import family_of
 from fvtrain_plugins.sampling.generate import Request
-from fvtrain_plugins.sampling.media import write_video
+from fvtrain_plugins.sampling.media import write_video, write_whole
 from fvtrain_plugins.sampling.plugin import sampler_of, spaced_timesteps
 from fvtrain_plugins.sampling.sampler import Sampler
+from fvtrain_plugins.sampling.spill import Spill
 
 INDEX = "videos.json"
+MAX_VIDEOS = 100_000
 Prompt = Annotated[str, Field(min_length=1, max_length=MAX_PROMPT_CHARACTERS)]
 
 
@@ -48,7 +53,7 @@ class Validation:
         """Step counts. Training's own count takes its timesteps; others are spaced evenly."""
         weights: Literal["ema", "raw"] = "ema"
         """`ema` takes raw weights where no average has started."""
-        batch: PositiveInt = 1
+        batch: Annotated[int, Field(gt=0, le=4096)] = 1
         """Videos that a rank makes at once."""
 
         @model_validator(mode="after")
@@ -67,6 +72,9 @@ class Validation:
         options, sampler = self.options, sampler_of(run).sampler
         listed = read_prompts(options.path.path) if options.path else []
         self.prompts = [*options.prompts, *listed][: options.limit]
+        if len(self.prompts) * len(options.seeds) > MAX_VIDEOS:
+            problem = f"prompts × seeds may be at most {MAX_VIDEOS:,}; set `limit`"
+            raise run.recipe.error(("plugins", "validation"), problem)
         self.jobs = list(product(range(len(self.prompts)), options.seeds))
         self.variants: dict[str, tuple[Sampler, str]] = {}
         for schedule in options.schedules or [sampler.default_schedule] * (not options.steps):
@@ -86,7 +94,10 @@ class Validation:
     @hookimpl(trylast=True)
     def setup(self, run: Run) -> None:
         """Encode now, because the data plugin may drop the text encoder."""
-        self.text = family_of(run).codec.encode_text(self.prompts).cpu()
+        self.text, codec = Spill(), family_of(run).codec
+        for prompt in sorted({prompt for _, jobs in self._turns(run) for prompt, _ in jobs}):
+            with run.region("encode_prompt"):
+                self.text[prompt] = without_padding(codec.encode_text([self.prompts[prompt]])[0])
         if sampler_of(run).options.guidance != 1:
             _ = sampler_of(run).negative
 
@@ -104,21 +115,27 @@ class Validation:
             run.log_requested = True
 
     def own_videos(self, run: Run, sampler: Sampler, schedule: str) -> Iterator[tuple[int, Tensor]]:
-        """This rank's share, by job number. Sharding needs all ranks to take as many turns."""
-        ranks, size = run.ranks, self.options.batch
-        leads = ranks.rank % ranks.sequence == 0
-        for turn in range(0, len(self.jobs), size * ranks.data_ranks):
-            first = turn + ranks.data_rank * size
-            numbers = range(first, min(first + size, len(self.jobs)))
-            prompts, seeds = zip(*([self.jobs[n] for n in numbers] or self.jobs[:1]), strict=True)
-            request = Request(run, self.text[list(prompts)], list(zip(seeds, prompts, strict=True)))
+        """This rank's share, by job number."""
+        codec, leads = family_of(run).codec, run.ranks.rank % run.ranks.sequence == 0
+        for numbers, jobs in self._turns(run):
+            text = torch.stack(
+                [padded(self.text[prompt], codec.text_shape[0]) for prompt, _ in jobs]
+            )
+            request = Request(run, text, [(seed, prompt) for prompt, seed in jobs])
             latents = request.latents(sampler, schedule)
             if numbers and leads:
-                yield from zip(numbers, family_of(run).codec.decode(latents).cpu(), strict=True)
+                yield from zip(numbers, codec.decode(latents).cpu(), strict=True)
+
+    def _turns(self, run: Run) -> Iterator[tuple[range, list[tuple[int, int]]]]:
+        """Sharding needs all ranks to take as many turns, so one with no job repeats the first."""
+        size = self.options.batch
+        for turn in range(0, len(self.jobs), size * run.ranks.data_ranks):
+            first = turn + run.ranks.data_rank * size
+            numbers = range(first, min(first + size, len(self.jobs)))
+            yield numbers, [self.jobs[number] for number in numbers] or self.jobs[:1]
 
     def _validate(self, run: Run) -> None:
         folder = run.directory / "samples" / f"step_{run.step:05d}"
-        folder.mkdir(parents=True, exist_ok=True)
         ema = run.services.get("ema") if self.options.weights == "ema" else None
         watch, own = run.services.get("watch"), []
         with run.region("validation"), ema.applied(run) if ema else nullcontext():
@@ -126,15 +143,44 @@ class Validation:
                 for number, video in self.own_videos(run, sampler, schedule):
                     prompt, seed = self.jobs[number]
                     name, caption = f"{variant}_prompt{prompt}_seed{seed}", self.prompts[prompt]
-                    write_video(folder / f"{name}.mp4", video, family_of(run).codec.fps, caption)
                     entry = {"name": name, "variant": variant, "job": number, "caption": caption}
-                    own.append((entry, watch.summarise(video) if watch else None))
-        made: list[tuple[dict[str, Any], Any]] = [x for part in run.ranks.gather(own) for x in part]
-        made.sort(key=lambda each: (list(self.variants).index(each[0]["variant"]), each[0]["job"]))
+                    loss = _write(folder / f"{name}.mp4", video, family_of(run).codec.fps, caption)
+                    own.append(_Made(entry, watch.summarise(video) if watch else None, loss))
+        made = [each for part in run.ranks.gather(own) for each in part]
+        order = list(self.variants)
+        made.sort(key=lambda each: (order.index(each.entry["variant"]), each.entry["job"]))
+        self._publish(run, folder, made)
+        if watch:
+            watch.review(
+                run, {v: [m.summary for m in made if m.entry["variant"] == v] for v in order}
+            )
+
+    def _publish(self, run: Run, folder: Path, made: list["_Made"]) -> None:
+        entries = [each.entry for each in made if each.loss is None]
+        losses = [each.loss for each in made if each.loss]
         if run.is_main:
-            (folder / INDEX).write_text(json.dumps([entry for entry, _ in made], indent=1))
-        for entry, _ in made:
+            try:
+                write_whole(folder / INDEX, json.dumps(entries, indent=1).encode())
+            except OSError as error:
+                losses.append(str(error))
+        if losses:
+            run.note(f"warning: {len(losses)} files of this validation are lost: {losses[0]}")
+        for entry in entries:
             path, name = folder / f"{entry['name']}.mp4", f"validation/{entry['name']}"
             run.call("log_video", name=name, path=path, caption=entry["caption"])
-        if watch:
-            watch.review(run, {v: [s for e, s in made if e["variant"] == v] for v in self.variants})
+
+
+class _Made(NamedTuple):
+    entry: dict[str, Any]
+    summary: Any  # for the collapse watch
+    loss: str | None  # why its file could not be written
+
+
+def _write(path: Path, video: Tensor, fps: float, caption: str) -> str | None:
+    """A lost video must not end a run, so this returns what went wrong."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_video(path, video, fps, caption)
+    except OSError as error:
+        return str(error)
+    return None

@@ -15,6 +15,7 @@ from fvtrain_plugins.vsa.attention import SparseAttention
 from fvtrain_plugins.vsa.tiles import Grid, Tiling
 
 GATE = "to_gate_compress"  # FastVideo's name
+MAX_TILE = 4096
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -35,14 +36,16 @@ class Vsa:
         linear_steps: NonNegativeInt = 0
         """A linear ramp, over this many steps. 0: none."""
         tile: tuple[PositiveInt, PositiveInt, PositiveInt] = (4, 4, 4)
-        """A tile's frames, rows and columns, in tokens."""
+        """A tile's frames, rows and columns, in tokens. It may hold 4,096."""
         roles: list[str] = Field(["student"], min_length=1)
         """The denoisers that are sparse."""
         backend: Literal["auto", "triton", "torch"] = "auto"
         """`auto` is `triton` on a GPU and `torch` on a CPU."""
 
         @model_validator(mode="after")
-        def _one_ramp(self) -> Self:
+        def _consistent(self) -> Self:
+            if math.prod(self.tile) > MAX_TILE:
+                raise ValueError(f"a tile may hold at most {MAX_TILE:,} tokens")
             if self.rate and self.linear_steps:
                 raise ValueError("rate and linear_steps are two ramps; set one of them to 0")
             return self
@@ -83,6 +86,10 @@ class Vsa:
                 expert.extras["sparse"] = self.pattern
                 if self.backend == "triton":
                     self._check_triton(run, expert.role)
+
+    def layers_for(self, role: Role) -> list[str]:
+        """The layers that `adapt` adds."""
+        return [GATE] if role.kind in self.options.roles else []
 
     def adapt(self, run: Run, role: Role, blueprint: Blueprint) -> None:
         """Give each block its gate. One that the weights lack is zero, so nothing changes yet."""

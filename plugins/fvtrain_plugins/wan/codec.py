@@ -4,22 +4,39 @@ import hashlib
 import html
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
-from fvtrain import UsageError
+from fvtrain import Download, UsageError, listed
 from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
-from fvtrain_plugins.wan.sources import ModelFolder
+from fvtrain_plugins.wan.sources import CONFIGS, ModelFolder
 
 TEXT_LENGTH = 512
+VAE_FILES = ("vae/*.safetensors", "vae/*")
+TEXT_FILES = ("text_encoder/*.safetensors", "text_encoder/*", "tokenizer/*")
 
 
 def clean_prompt(prompt: str) -> str:
     import ftfy
 
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
+
+
+def _pretrained(model_class: Any, folder: Path, **options: Any) -> Any:
+    """Both libraries would only warn of a missing tensor, and make it up."""
+    try:
+        model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise UsageError(f"{folder} cannot be loaded: {error}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"{folder} lacks the weights {listed(missing)}")
+    return model
 
 
 class WanCodec:
@@ -40,21 +57,26 @@ class WanCodec:
         self.stride = (vae.get("scale_factor_temporal") or 4, spatial, spatial)
         self.text_shape = (TEXT_LENGTH, text["d_model"])
 
+    def downloads(self) -> list[Download | None]:
+        return [self.folder.download(*patterns) for patterns in (CONFIGS, VAE_FILES, TEXT_FILES)]
+
     @cached_property
     def vae(self) -> Any:
         from diffusers import AutoencoderKLWan
 
-        vae = AutoencoderKLWan.from_pretrained(self.folder.fetch("vae/*") / "vae")
+        vae = _pretrained(AutoencoderKLWan, self.folder.fetch(*VAE_FILES) / "vae")
         return vae.requires_grad_(False).to(self.device)
 
     @cached_property
     def _text_models(self) -> tuple[Any, Any]:
         from transformers import AutoTokenizer, UMT5EncoderModel
 
-        folder = self.folder.fetch("tokenizer/*", "text_encoder/*")
+        folder = self.folder.fetch(*TEXT_FILES)
         dtype = torch.bfloat16 if self.device.type == "cuda" else "auto"
-        encoder: Any = UMT5EncoderModel.from_pretrained(folder / "text_encoder", dtype=dtype)
-        return AutoTokenizer.from_pretrained(folder / "tokenizer"), encoder.to(self.text_device)
+        # Straight to its device, or each rank of a node would first build 11 GB on the host.
+        place = {"device_map": self.text_device} if self.text_device.type == "cuda" else {}
+        encoder = _pretrained(UMT5EncoderModel, folder / "text_encoder", dtype=dtype, **place)
+        return AutoTokenizer.from_pretrained(folder / "tokenizer"), encoder
 
     def release_text_encoder(self) -> None:
         self.__dict__.pop("_text_models", None)

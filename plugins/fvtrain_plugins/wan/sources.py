@@ -1,20 +1,25 @@
 """Reads Wan configs and weights from folders, Hub repositories and single files."""
 
 import json
-import pickle
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fvtrain import Location, UsageError, suggest
-from fvtrain_plugins.models.stored import read_tensors
+from fvtrain import Download, Location, UsageError
 from fvtrain_plugins.wan.keys import to_diffusers
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
+from fvtrain_plugins.weights.files import STOCK_NAME, read_file, read_folder, renamed
 
 # Where the high-noise (or only) and the low-noise transformer may lie, in order of preference.
 SUBFOLDERS = (("transformer/", "high_noise_model/", ""), ("transformer_2/", "low_noise_model/"))
+CONFIGS = ("*config.json", "model_index.json")
+# Wan's own image-to-video conversion left these in, and diffusers skips them.
+UNUSED = ".norm_added_q."
+
+
+def weight_patterns(subfolder: str) -> tuple[str, ...]:
+    return (f"{subfolder}*.safetensors", f"{subfolder}*.json", f"{subfolder}{STOCK_NAME}.bin")
 
 
 class ModelFolder:
@@ -23,32 +28,41 @@ class ModelFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
 
-    def fetch(self, *patterns: str) -> Path:
+    def download(self, *patterns: str) -> Download | None:
+        """None for a local folder."""
+        if self.location.download:
+            raise UsageError(f"{self.location} is a file; name it as `weights`")
         path = self.location.path
         if path.is_dir():
-            return path
+            return None
         if path.is_file():
             raise UsageError(f"{path} is a file; name it as `weights`, and a folder as `model`")
         if path.is_absolute():
             raise UsageError(f"the model folder {path} does not exist")
-        from huggingface_hub import snapshot_download
+        return Download(str(self.location), patterns)
 
-        try:
-            return Path(snapshot_download(str(self.location), allow_patterns=list(patterns)))
-        except Exception as error:  # the Hub client raises its own, its HTTP library's and OSError
-            problem = "is no local folder, and could not be fetched from the Hub"
-            raise UsageError(f"'{self.location}' {problem}: {error}") from None
+    def fetch(self, *patterns: str) -> Path:
+        download = self.download(*patterns)
+        return self.location.path if download is None else download.cached() or download.fetch()
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        if self.location in PUBLISHED:
-            return PUBLISHED[self.location].get(name)
-        path = self.fetch("*config.json", "model_index.json") / name
+        if self.location in PUBLISHED and (download := self.download(name)):
+            # A published model can be checked and planned before it is downloaded.
+            folder = download.cached()
+            if folder is None:
+                return PUBLISHED[self.location].get(name)
+        else:
+            folder = self.fetch(*CONFIGS)
+        path = folder / name
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else None
         except (ValueError, TypeError) as error:
             raise UsageError(f"{path} is not a JSON object: {error}") from None
 
     def subfolder(self, low_noise: bool) -> str | None:
+        index = self.read_json("model_index.json") or {}
+        if low_noise and index.get("transformer_2") == [None, None]:
+            return None  # whatever such a folder holds, it is no part of the pipeline
         found = (name for name in SUBFOLDERS[low_noise] if self.read_json(f"{name}config.json"))
         return next(found, None)
 
@@ -59,61 +73,37 @@ class ModelFolder:
             raise UsageError(
                 f"{self.location} holds neither transformer/config.json nor config.json"
             )
-        return subfolder, _diffusers_config(self.read_json(f"{subfolder}config.json") or {})
+        config = self.read_json(f"{subfolder}config.json") or {}
+        if config.get("quantization_config"):
+            raise UsageError(f"{self.location} has a quantization_config; use its plain weights")
+        return subfolder, _diffusers_config(config)
 
     def weights(self, subfolder: str) -> dict[str, Tensor]:
-        folder = self.fetch(f"{subfolder}*.json", f"{subfolder}*.safetensors") / subfolder
-        # Variants such as `diffusion_pytorch_model.fp16.safetensors` repeat the same tensors.
-        files = [path for path in sorted(folder.glob("*.safetensors")) if "." not in path.stem]
-        files = files or sorted(folder.glob("*.safetensors"))
-        if not files:
-            raise UsageError(f"{folder} holds no .safetensors weights")
-        return {name: t for path in files for name, t in read_weights(path, None, ())[0].items()}
+        folder = self.fetch(*weight_patterns(subfolder)) / subfolder
+        return own_names(read_folder(folder), folder)
 
 
 def _diffusers_config(config: dict[str, Any]) -> dict[str, Any]:
     if "dim" not in config:
         return DEFAULTS | {key: value for key, value in config.items() if not key.startswith("_")}
-    renamed = {
+    spellings = {
         "num_heads": "num_attention_heads",
         "in_dim": "in_channels",
         "out_dim": "out_channels",
     }
-    original = {renamed.get(key, key): value for key, value in config.items()}
+    original = {spellings.get(key, key): value for key, value in config.items()}
     known = DEFAULTS | {key: value for key, value in original.items() if key in DEFAULTS}
     return known | {"attention_head_dim": config["dim"] // known["num_attention_heads"]}
+
+
+def own_names(tensors: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
+    used = {name: tensor for name, tensor in tensors.items() if UNUSED not in name}
+    return renamed(used, to_diffusers, str(source))
 
 
 def read_weights(
     path: Path, key: str | None, preferred: tuple[str, ...]
 ) -> tuple[dict[str, Tensor], str | None]:
     """A file's tensors under diffusers' names, and the top-level key that they came from."""
-    stored: Any = read_tensors(path) if path.suffix == ".safetensors" else _unpickle(path)
-    keys = [name for name, value in stored.items() if isinstance(value, dict)]
-    if key is not None and key not in keys:
-        raise UsageError(f"{path} has no weights under the key '{key}'. {suggest(key, keys)}")
-    key = key or next((name for name in preferred if name in keys), None)
-    tensors = {
-        to_diffusers(name): value
-        for name, value in (stored[key] if key else stored).items()
-        if isinstance(value, Tensor)
-    }
-    if not tensors:
-        raise UsageError(
-            f"{path}: choose the weights with `key`; it has {', '.join(keys) or 'none'}"
-        )
-    return tensors, key
-
-
-def _unpickle(path: Path) -> dict[str, Any]:
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
-        raise UsageError(
-            f"{path} holds objects other than plain data, so it is not loaded"
-        ) from None
-    except (OSError, RuntimeError) as error:
-        raise UsageError(f"{path} is not a readable PyTorch checkpoint: {error}") from None
-    if not isinstance(stored, dict):
-        raise UsageError(f"{path} holds a {type(stored).__name__}, not a dict of weights")
-    return stored
+    tensors, key = read_file(path, key, preferred)
+    return own_names(tensors, path), key

@@ -10,13 +10,27 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from fvtrain import Batch, Blueprint, Location, Options, Role, Run, UsageError, hookimpl, local
+from fvtrain import (
+    Batch,
+    Blueprint,
+    Location,
+    Options,
+    Role,
+    Run,
+    UsageError,
+    fingerprint,
+    hookimpl,
+    local,
+    write_tensors,
+)
+from fvtrain_plugins.methods.predictor_v4 import pairing
 from fvtrain_plugins.models import flow
-from fvtrain_plugins.models.denoiser import blueprint_of, call_model
+from fvtrain_plugins.models.denoiser import call_model
 from fvtrain_plugins.models.family import family_of
 from fvtrain_plugins.models.stored import read_metadata, read_tensors, stored_path
 from fvtrain_plugins.sampling.plugin import sampler_of
 from fvtrain_plugins.sampling.sampler import Step
+from fvtrain_plugins.weights.loading import Loaded, load_start
 
 # The names that users of the original trainer know, for the kernel's metrics.
 LOG_NAMES = {
@@ -39,7 +53,7 @@ class PredictorV4:
         source_blocks: list[NonNegativeInt] = Field(min_length=1)
         """The blocks of Full that the Predictor copies, and whose cached history it reads."""
         init: Location | Literal[False] = False
-        """A `predictor.safetensors` to start from. False: an untrained Predictor."""
+        """A `predictor.safetensors` to start from. False: that of `--from`, or an untrained one."""
         init_step: NonNegativeInt | None = None
         """Refuse an `init` that has not had exactly this many updates."""
 
@@ -79,6 +93,8 @@ class PredictorV4:
             raise run.recipe.error((*at, "source_blocks"), f"must rise, and stay below {layers}")
         if path := self._start(run):
             self._check_start(run, path)
+        elif run.training and not self.is_stage1 and "init" not in self.options.model_fields_set:
+            run.note("warning: the Predictor starts untrained; pass --from with a run of stage 1")
         return {"training_mode": self.options.mode}
 
     @hookimpl
@@ -86,9 +102,11 @@ class PredictorV4:
         from fvtrain_plugins.methods.predictor_v4.network import EMBEDDINGS, PredictorNetwork
 
         sampler_of(run).student.load()
-        full: Any = blueprint_of(run, self.full.role)
+        full = load_start(run, self.full.role)
+        spare: Any = full.blueprint.module
         with run.random.at("predictor").seeded():
-            network = PredictorNetwork(full.module, self.options.source_blocks)
+            network = PredictorNetwork(spare, self.options.source_blocks)
+        adapted = full.merged()
         weights = network.state_dict()
         for name in (name for name, tensor in weights.items() if tensor.is_meta):
             head, _, rest = name.partition(".")
@@ -96,7 +114,7 @@ class PredictorV4:
             source = (
                 f"blocks.{network.source_blocks[int(index)]}.{inner}" if head == "blocks" else name
             )
-            weights[name] = full.weights[source]
+            weights[name] = adapted[source]
         self.frozen = [name for name in weights if name.startswith(EMBEDDINGS)]
         if path := self._start(run):
             weights = {name: weights[name] for name in self.frozen} | read_tensors(path)
@@ -106,12 +124,50 @@ class PredictorV4:
             source=str(path),
             blocks=network.blocks,
             exact=[network.condition_embedder.time_embedder],
-            frozen_dtype=torch.float32
-            if self.full.role.parameters.keys() >= {*self.frozen}
-            else None,
-            metadata=self._metadata(run),
+            frozen_dtype=torch.float32 if self._follows_full() else None,
+            metadata=self._metadata(run) | self._pair_with(run, full, path),
         )
         run.load_role(self.role, blueprint)
+
+    def _follows_full(self) -> bool:
+        """Whether the embeddings learn, in Full."""
+        full = self.full.role
+        if self.run.training:
+            return full.parameters.keys() >= {*self.frozen}
+        return full.learned and "adapter" not in self.full.extras
+
+    def _pair_with(self, run: Run, full: Loaded, start: Path | None) -> dict[str, str]:
+        if "sketch" in run.services:
+            return {}
+        own = pairing.fingerprints_of(run, full)
+        if start and not run.resuming:
+            pairing.check_pair(run, start, own, full.blueprint.source)
+        return pairing.record(own[:1], full.blueprint.source)
+
+    @hookimpl(trylast=True)
+    def on_save(self, run: Run) -> None:
+        """A Full that learns is another at every save."""
+        forms = [tensors for role, tensors in run.weight_files.values() if role is self.full.role]
+        if forms:
+            found = [fingerprint(tensors, run.ranks) for tensors in forms]
+            self.role.metadata |= pairing.record(found, f"{run.directory}, step {run.step}")
+
+    def export(self, run: Run, full: Loaded, path: Path) -> bool:
+        """Write the Predictor that goes with `full`, unless it is untrained."""
+        start = self._start(run)
+        if start is None:
+            return False
+        header, own = read_metadata(start), pairing.fingerprints_of(run, full)
+        if pairing.check_pair(run, start, own, full.blueprint.source):
+            known = json.loads(header.get("full_fingerprints", "[]"))
+            source = header.get("full_source", full.blueprint.source)
+            header |= pairing.record(list(dict.fromkeys([*known, own[0]])), source)
+        write_tensors(path, read_tensors(start), header)
+        return True
+
+    def weight_keys(self, role: Role) -> list[tuple[str, ...]]:
+        """The keys of this plugin's table that name weights for `role`."""
+        return [("init",)] if role is self.role and self.options.init else []
 
     def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
         inputs = (step.noisy, step.timesteps, step.text, x0, anchor, previous, step.cache)
@@ -180,6 +236,8 @@ class PredictorV4:
         return {"init": False, "init_step": None}
 
     def _start(self, run: Run) -> Path | None:
+        if "sketch" in run.services:
+            return None
         return stored_path(run, self.role) or (
             self.options.init.path if self.options.init else None
         )
@@ -194,7 +252,8 @@ class PredictorV4:
         if [round(t, 2) for t in trained] != [round(t, 2) for t in timesteps]:
             raise UsageError(f"{path} was trained for the timesteps {trained}, not {timesteps}")
         expected, step = self.options.init_step, int(header["predictor_step"])
-        if expected not in (None, step) and not stored_path(run, self.role):
+        is_later = stored_path(run, self.role) and (run.resuming or not run.training)
+        if expected not in (None, step) and not is_later:
             raise UsageError(f"{path} is from step {step}, but init_step is {expected}")
 
     def _metadata(self, run: Run) -> dict[str, str]:

@@ -1,0 +1,59 @@
+"""Chooses a rank's device, and refuses to leave GPUs idle without being told to."""
+
+import os
+import warnings
+from pathlib import Path
+
+import torch
+
+from fvtrain.errors import UsageError
+
+GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+DEVICE_FILES = Path("/dev")
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(
+            f"local rank {index} needs a GPU, but {count} are visible; "
+            "start fewer ranks or set run.device=cpu"
+        )
+    return torch.device("cuda", index)
+
+
+def refuse_idle_gpus(wanted: str) -> None:
+    """`auto` means the CPU only where there is no GPU, not where PyTorch cannot use one."""
+    if wanted != "auto" or torch.cuda.is_available():
+        return
+    if sign := _sign_of_gpus():
+        raise UsageError(
+            f"{sign}, but PyTorch cannot use a GPU: {_why_unusable()}. Install a build of torch "
+            "that fits the driver, or pass --set run.device=cpu"
+        )
+
+
+def _sign_of_gpus() -> str | None:
+    for name in GRANTS:
+        value = os.environ.get(name, "")
+        if value and (name, value) != ("SLURM_GPUS_ON_NODE", "0"):
+            return f"this job was granted GPUs ({name}={value})"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1", "NoDevFiles"):  # hidden on purpose
+        return None
+    if any(DEVICE_FILES.glob("nvidia[0-9]*")):
+        return "this machine has a GPU"
+    return f"CUDA_VISIBLE_DEVICES is {visible}" if visible else None
+
+
+def _why_unusable() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.init()
+    except RuntimeError as error:
+        return str(error).rstrip(".")
+    return "CUDA finds no device"

@@ -1,0 +1,58 @@
+"""Tells one set of weights from another, whatever their file, their type and the layout.
+
+Every value counts, as bf16 rounds it. The fingerprint is a weighted sum of those bits, so each
+rank adds up its own rows, on its own device, and no rank reads a whole model.
+"""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fvtrain.ranks import Ranks, first_row, local
+
+PRIME = 2**31 - 1
+PIECE = 2**20  # values at a time, which a CPU's cache holds
+
+
+def fingerprint(tensors: Mapping[str, Tensor], ranks: Ranks) -> str:
+    """Call it on all ranks, with whole tensors or with sharded ones."""
+    names = sorted(tensors)
+    own = [_own_sum(tensors[name], ranks) for name in names]
+    if ranks.world > 1:
+        ranks.connect()
+    parts = ranks.gather(torch.stack(own).tolist() if own else [])
+    digest = hashlib.sha256()
+    for name, *sums in zip(names, *parts, strict=True):
+        digest.update(repr((name, tuple(tensors[name].shape), sum(sums) % PRIME)).encode())
+    return digest.hexdigest()[:16]
+
+
+def _own_sum(tensor: Tensor, ranks: Ranks) -> Tensor:
+    if hasattr(tensor, "device_mesh"):
+        rows, offset = local(tensor), first_row(tensor)
+        is_replica = ranks.rank >= ranks.world // ranks.replicate
+        own = range(0 if is_replica else len(rows))
+    else:
+        rows, offset = tensor if tensor.ndim else tensor.reshape(1), 0
+        share = -(-len(rows) // ranks.world)
+        own = range(len(rows))[ranks.rank * share : (ranks.rank + 1) * share]
+    total = torch.zeros((), dtype=torch.int64, device=ranks.device)
+    if not own or not rows.numel():
+        return total
+    values = rows[own.start : own.stop].detach().to(ranks.device).reshape(len(own), -1)
+    # 16 bits times 16 bits: float64 adds up two million of them exactly.
+    by_column = (_weights(0, values.shape[1], ranks.device) % 2**16 | 1).double()
+    row_sums = [
+        piece.bfloat16().contiguous().view(torch.int16).double() @ by_column
+        for piece in values.split(max(1, PIECE // values.shape[1]))
+    ]
+    by_row = _weights(offset + own.start, len(own), ranks.device)
+    return (torch.cat(row_sums).long() % PRIME * by_row % PRIME).sum()
+
+
+def _weights(first: int, count: int, device: torch.device) -> Tensor:
+    """Scrambled numbers below `PRIME`, one for each place."""
+    scrambled = torch.arange(first + 1, first + count + 1, device=device) * 1_103_515_245 % PRIME
+    return scrambled * scrambled % PRIME * scrambled % PRIME

@@ -1,0 +1,40 @@
+"""The signals that ask a run to save and stop. This is imported first, so it imports little."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+_DEADLY = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)  # Ctrl-C ends a start-up cleanly
+
+
+def hold() -> None:
+    """Keep these signals waiting until `handled_by` takes them. Child processes inherit this."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _DEADLY)
+
+
+def release() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _DEADLY)
+
+
+def ignore() -> None:
+    """For a process that has saved, and has only to exit."""
+    for number in _DEADLY:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    before = {number: signal.signal(number, handler) for number in numbers}
+    release()
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)

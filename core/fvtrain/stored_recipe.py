@@ -1,0 +1,159 @@
+"""Goes on with the recipe that a checkpoint holds, in whole or where a shipped one has changed."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from fvtrain.changes import ABSENT, Difference, changes, differences, observers_of
+from fvtrain.checkpoint import STATE, Checkpoint, DamagedCheckpoint
+from fvtrain.errors import UsageError
+from fvtrain.recipe import OVERRIDE, Key, Recipe, nested, walk
+from fvtrain.run import Run
+from fvtrain.settings import RoleOptions
+
+HIDDEN = "**********"  # what pydantic stores for a secret
+
+
+def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """The recipe of the newest checkpoint in the run folder `folder`."""
+    folder = folder.expanduser().resolve()
+    checkpoint = _newest_readable(folder)
+    state, values = checkpoint.state, deepcopy(checkpoint.state["recipe"])
+    defaults = RoleOptions().model_dump(mode="json")
+    values["roles"] = {
+        name: {key: value for key, value in table.items() if value != defaults[key]}
+        for name, table in values["roles"].items()
+    }
+    _fold_roles(values["roles"], _roles_named_in(overrides))
+    recipe = Recipe(state.get("recipe_name", folder.name))
+    recipe.merge(values, str(checkpoint.path), folder)
+    recipe.shipped_sources.add(str(checkpoint.path))
+    recipe.inherited_keys = set(state.get("own_keys", ()))
+    for assignment in overrides:
+        recipe.override(assignment)
+    refuse_stored_code(recipe, folder)
+    for key, value in walk(recipe.values):
+        if value == HIDDEN:
+            raise recipe.error(key, "is a secret, so it was not stored; repeat it with --set")
+    return recipe
+
+
+def _newest_readable(folder: Path) -> Checkpoint:
+    if (folder / STATE).exists():
+        raise UsageError(f"{folder} is a checkpoint; name the run folder that holds it")
+    saved = Checkpoint.all_in(folder)
+    if not saved:
+        raise UsageError(f"nothing to resume: {folder} holds no complete checkpoint")
+    for path in reversed(saved[1:]):
+        with suppress(DamagedCheckpoint):  # the resume itself will report it
+            return Checkpoint(path)
+    return Checkpoint(saved[0])
+
+
+def refuse_stored_code(recipe: Recipe, folder: Path) -> None:
+    for name, table in recipe.values.get("plugins", {}).items():
+        key = ("plugins", name, "plugin_file")
+        selected = isinstance(table, dict) and table.get("enabled", True)
+        if selected and "plugin_file" in table and recipe.origins[key][0] != OVERRIDE:
+            raise UsageError(
+                f"{folder} needs a local plugin, and stored files never choose code to run. "
+                f"If you trust it, pass --set {'.'.join(key)}={table['plugin_file']}"
+            )
+
+
+def _roles_named_in(overrides: Sequence[str]) -> Iterable[str]:
+    scratch = Recipe("overrides")
+    for assignment in overrides:
+        if not assignment.startswith("!"):
+            scratch.override(assignment)
+    roles = scratch.values.get("roles")
+    return roles if isinstance(roles, dict) else ()
+
+
+def _fold_roles(roles: dict[str, Any], kinds: Iterable[str]) -> None:
+    """Move what the roles `KIND_…` share back into the table `KIND`, for an override to replace."""
+    for kind in kinds:
+        tables = [table for name, table in roles.items() if name.startswith(f"{kind}_")]
+        if kind in roles or not tables:
+            continue
+        shared = [key for key in tables[0] if all(t.get(key) == tables[0][key] for t in tables)]
+        roles[kind] = {key: tables[0][key] for key in shared}
+        for table in tables:
+            for key in shared:
+                del table[key]
+
+
+def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
+    """The checked run that goes on from `checkpoint`: `run`, unless its recipe has been retuned."""
+    saved = checkpoint.state
+    if changed := _retuned(run, saved, allow_changes):
+        heading = f"{run.recipe.name} has changed since this run began; using the stored recipe:"
+        run.note("\n".join([heading, *map(str, changed)]))
+        recipe = _reverted(run.recipe, checkpoint, changed)
+        run = Run(recipe, world=run.given_world, check=False)
+    if saved["student_step"] > run.settings.run.steps:
+        raise UsageError(f"{checkpoint.path} is past run.steps = {run.settings.run.steps}")
+    for old, new in checkpoint.moved.items():
+        run.note(f"{old} has moved with the run, to {new}")
+    run.resuming, run.allow_changes = checkpoint, allow_changes
+    run.check()
+    if lines := changes(run, saved):
+        report = "\n".join([f"the recipe or its data has changed since {checkpoint.path}:", *lines])
+        if not allow_changes:
+            raise UsageError(
+                f"{report}\nUndo that, pass --allow-changes to go on with it, or go on with the "
+                f"stored recipe: fvtrain resume {checkpoint.path.parent}"
+            )
+        run.note(report)
+    return run
+
+
+def _retuned(run: Run, saved: dict[str, Any], allow_changes: bool) -> list[Difference]:
+    """The differences from the saved run that come from a shipped recipe, and not from the user."""
+    if not run.recipe.shipped_sources or not _is_same_recipe(run, saved):
+        return []
+    # Version 1 does not say which keys the user set, so a free key may be one that was dropped.
+    knows_own_keys = "own_keys" in saved
+    if allow_changes and not knows_own_keys:
+        return []
+    own = run.recipe.own_keys() | {*saved.get("own_keys", ())}
+    found, tables = [], set[Key]()
+    for difference in differences(run, saved, with_free=knows_own_keys):
+        key = difference.key
+        if key[0] == "data" or any(key[:length] in tables for length in range(len(key))):
+            continue
+        tables.add(key)
+        is_code = isinstance(difference.old, dict) and "plugin_file" in difference.old
+        if not is_code and key[-1] != "plugin_file" and not own & _spellings(run, key):
+            found.append(difference)
+    return found
+
+
+def _reverted(recipe: Recipe, checkpoint: Checkpoint, changed: list[Difference]) -> Recipe:
+    """`recipe` with the checkpoint's values for the keys in `changed`."""
+    recipe, source = deepcopy(recipe), str(checkpoint.path)
+    recipe.shipped_sources.add(source)
+    for key, old, _ in changed:
+        if old is ABSENT:
+            recipe.remove(key)
+        else:
+            recipe.merge(nested(key, old), source, checkpoint.path)
+    plugins, order = recipe.values["plugins"], checkpoint.state["recipe"]["plugins"]
+    recipe.values["plugins"] = {name: plugins[name] for name in order if name in plugins} | plugins
+    return recipe
+
+
+def _is_same_recipe(run: Run, saved: dict[str, Any]) -> bool:
+    if "recipe_name" in saved:
+        return bool(saved["recipe_name"] == run.recipe.name)
+    return bool(saved["plugin_kinds"].keys() - observers_of(run, saved) <= run.plugins.keys())
+
+
+def _spellings(run: Run, key: Key) -> set[str]:
+    """The keys that can set `key`. A role takes its kind's table too."""
+    keys = [key]
+    if key[0] == "roles" and key[1] in run.roles:
+        keys.append(("roles", run.roles[key[1]].kind, *key[2:]))
+    return {".".join(each) for each in keys}

@@ -1,0 +1,82 @@
+"""`fvtrain RECIPE` and `fvtrain resume RUN`."""
+
+import os
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import fvtrain
+from fvtrain.cli import add_overrides, add_recipe, at_most, positive
+from fvtrain.errors import UsageError, suggest
+from fvtrain.recipe import Recipe, load_recipe, shipped_recipes
+from fvtrain.settings import Settings
+
+MAX_LOCAL_RANKS = 256
+
+
+def start(arguments: list[str], commands: list[str]) -> int:
+    parser = ArgumentParser(
+        "fvtrain",
+        description="Train a recipe.",
+        epilog=f"other commands, each with its own --help:\n  {', '.join(commands)}",
+        formatter_class=RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add_recipe(parser)
+    add("--output", type=Path, metavar="DIR", help="the run folder (default: runs/RECIPE)")
+    add("--resume", action="store_true", help="go on from the newest checkpoint")
+    add("--auto-resume", action="store_true", help="resume if there is a checkpoint, else start")
+    _add_training_flags(parser)
+    add("--version", action="version", version=fvtrain.__version__)
+    first = arguments[0] if arguments else "-"
+    if first.isidentifier() and first not in shipped_recipes() and not Path(first).exists():
+        hint = suggest(first, [*commands, *shipped_recipes()])
+        raise UsageError(f"'{first}' is not a command, a recipe file or a shipped recipe. {hint}")
+    options = parser.parse_args(arguments)
+    recipe = load_recipe(options.recipe, options.set, options.overlay)
+    output = options.output or Path("runs", recipe.name)
+    resuming = options.resume or (None if options.auto_resume else False)
+    return _train(recipe, output, resuming, options, arguments)
+
+
+def resume(arguments: list[str]) -> int:
+    parser = ArgumentParser(
+        "fvtrain resume", description="Go on with a run, from the recipe stored in its folder."
+    )
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    add_overrides(parser)
+    _add_training_flags(parser)
+    options = parser.parse_args(arguments[1:])
+    recipe = fvtrain.recipe_of_run(options.run, options.set)
+    return _train(recipe, options.run, True, options, arguments)
+
+
+def _add_training_flags(parser: ArgumentParser) -> None:
+    add, ranks = parser.add_argument, at_most(MAX_LOCAL_RANKS)
+    add("--allow-changes", action="store_true", help="resume although the recipe has changed")
+    add("--stop-after", type=positive, metavar="STEP", help="save and exit after this step")
+    add("--nproc", type=ranks, default=1, metavar="N", help="start N ranks on this machine")
+    add("--nsys", action="store_true", help="run the profiler's ranks under Nsight Systems")
+
+
+def _train(
+    recipe: Recipe, output: Path, resuming: bool | None, options: Namespace, arguments: list[str]
+) -> int:
+    recipe.validate(Settings, recipe.values)  # before torch's import, which takes seconds
+    launchers = entry_points(group="fvtrain.launchers")
+    if options.nproc > 1 and "RANK" not in os.environ:
+        return int(launchers["local"].load()(arguments, options.nproc))
+    if options.nproc not in (1, int(os.environ.get("WORLD_SIZE", "1"))):
+        raise UsageError("--nproc starts ranks itself; leave it out under torchrun or srun")
+    if options.nsys:
+        launchers["nsys"].load()(recipe, output)
+    run = fvtrain.train(
+        recipe,
+        output,
+        resume=resuming,
+        stop_after=options.stop_after,
+        allow_changes=options.allow_changes,
+    )
+    # Only after a clean end: with a rank missing, this would wait for it.
+    run.ranks.disconnect()
+    return 0

@@ -1,0 +1,72 @@
+"""Download all that a recipe needs into the Hub cache. After that, its job needs no network."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import fvtrain
+from fvtrain import Download, UsageError
+from fvtrain.cli import add_recipe
+from fvtrain_plugins.commands.arguments import outline_of
+
+
+def main(arguments: list[str]) -> None:
+    parser = ArgumentParser("fvtrain fetch", description=__doc__)
+    add_recipe(parser)
+    text = "list the downloads and their sizes, and get none of them"
+    parser.add_argument("--dry-run", action="store_true", help=text)
+    options = parser.parse_args(arguments)
+    recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
+
+    from huggingface_hub.constants import HF_HUB_CACHE
+    from rich.filesize import decimal
+
+    from fvtrain_plugins.downloads import downloads_of
+
+    needed = downloads_of(outline_of(recipe))
+    if not needed:
+        print(f"{recipe.name} needs nothing from the Hub")
+        return
+    repositories = _by_repository(needed)
+    total = lacking = 0
+    incomplete = []
+    for whole, parts in repositories.items():
+        files = _sizes(whole, parts)
+        size = sum(size for size, _ in files.values())
+        absent = [size for size, is_cached in files.values() if not is_cached]
+        print(f"{whole.repository}: {len(files)} files, {decimal(size)}", flush=True)
+        total, lacking = total + size, lacking + sum(absent)
+        if absent or not all(part.cached() for part in parts):
+            incomplete.append(whole)
+    print(f"{decimal(total)} in all, of which {decimal(lacking)} to download", flush=True)
+    if options.dry_run:
+        return
+    for whole in incomplete:
+        whole.fetch()
+    print(f"all that {recipe.name} needs is in {HF_HUB_CACHE}")
+
+
+def _by_repository(downloads: list[Download]) -> dict[Download, list[Download]]:
+    """One download for each repository, with those that it is made of."""
+    groups: dict[Download, list[Download]] = {}
+    for download in downloads:
+        groups.setdefault(replace(download, patterns=()), []).append(download)
+    return {
+        replace(bare, patterns=tuple(p for part in parts for p in part.patterns)): parts
+        for bare, parts in groups.items()
+    }
+
+
+def _sizes(whole: Download, parts: list[Download]) -> dict[str, tuple[int, bool]]:
+    try:
+        files = whole.sizes()
+    except UsageError:
+        if not all(part.cached() for part in parts):
+            raise
+        files = whole.sizes_in_cache()  # the Hub is out of reach, and is not needed
+    for part in parts:
+        if not any(fnmatchcase(name, pattern) for name in files for pattern in part.patterns):
+            raise UsageError(f"{whole.repository} holds no {part.patterns[0]}")
+    return files

@@ -1,0 +1,150 @@
+"""Check a recipe, say whether it fits, and queue it on Slurm.
+
+The job saves and requeues itself before its time limit, until the run is finished. Options after
+a lone -- go to sbatch, as in: -- --time 4:00:00 --partition gpu
+"""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import fvtrain
+from fvtrain import Recipe, UsageError
+from fvtrain.cli import add_recipe, at_most, positive
+from fvtrain_plugins.commands.arguments import make_folder, outline_of
+from fvtrain_plugins.commands.plan import add_device, chosen_device, verdict
+from fvtrain_plugins.launch import slurm
+from fvtrain_plugins.performance.devices import device_named
+
+UNPLANNED_HOST_GIB = 48.0  # for each GPU
+
+
+def main(arguments: list[str]) -> None:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options, for_sbatch = _parser().parse_args(arguments[:split]), arguments[split + 1 :]
+    recipe, folder, own = _recipe_and_command(options)
+    job = slurm.Job(recipe.name, options.nodes, options.gpus_per_node, for_sbatch, folder, own)
+    if not options.dry_run and shutil.which("sbatch") is None:
+        raise UsageError("sbatch is not on the PATH; --dry-run shows what would be submitted")
+    nodes = slurm.Nodes.with_gpus(options.gpus_per_node, for_sbatch)
+    world = options.nodes * options.gpus_per_node
+
+    job.arguments += _fit_layout(recipe, world)
+    with redirect_stdout(sys.stderr):
+        run = _checked_run(recipe, world, folder, options.allow_changes)
+    print(f"{recipe.name} is valid for {world} ranks")
+    if fvtrain.is_finished(run):
+        print(f"{folder} is finished; nothing to submit")
+        return
+    if run.resuming:
+        print(f"it goes on after step {run.resuming.state['student_step']}")
+    plan = None if options.no_plan else _plan(run.recipe, world, options, nodes)
+
+    command = job.command(plan["host_gib"] if plan else UNPLANNED_HOST_GIB, nodes)
+    if options.dry_run:
+        print(f"mkdir -p {shlex.quote(str(job.logs))}\n{shlex.join(command)}")
+        return
+    make_folder(job.logs)
+    number = slurm.submit(command)
+    print(f"submitted job {number}; its logs will be in {job.logs}")
+    print(f"to save and stop it: scancel --batch --signal=TERM {number}")
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser("fvtrain submit", description=__doc__)
+    add = parser.add_argument
+    add_recipe(parser)
+    add("--nodes", type=at_most(4096), required=True, metavar="N")
+    add("--gpus-per-node", type=at_most(16), required=True, metavar="N")
+    add("--output", type=Path, metavar="DIR", help="the run folder (default: runs/RECIPE)")
+    add_device(parser, default=None, default_text="the nodes' if Slurm names it, else H100")
+    add("--no-plan", action="store_true", help="submit without asking whether it fits")
+    add(
+        "--dry-run", action="store_true", help="check, and print the command in place of running it"
+    )
+    add("--allow-changes", action="store_true", help="resume although the recipe has changed")
+    add("--stop-after", type=positive, metavar="STEP", help="save and exit after this step")
+    add("--nsys", action="store_true", help="run the profiler's ranks under Nsight Systems")
+    return parser
+
+
+def _recipe_and_command(options: Namespace) -> tuple[Recipe, Path, list[str]]:
+    """The recipe, the run folder and the job's arguments. RECIPE may be a run to go on with."""
+    given = Path(options.recipe).expanduser()
+    if given.is_dir() and options.recipe not in fvtrain.shipped_recipes():
+        if options.output or options.overlay or options.starts:
+            raise UsageError(f"{given} is a run, which takes no --output, --overlay or --from")
+        recipe, folder = fvtrain.recipe_of_run(given, options.set), given.resolve()
+        own = ["resume", str(folder)]
+    else:
+        recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
+        folder = (options.output or Path("runs", recipe.name)).expanduser().resolve()
+        own = [options.recipe, "--output", str(folder)]
+    own += [f"--overlay={overlay}" for overlay in options.overlay]
+    own += [f"--unset={each[1:]}" if each[0] == "!" else f"--set={each}" for each in options.set]
+    own += [f"--stop-after={options.stop_after}"] if options.stop_after else []
+    flags = {"--allow-changes": options.allow_changes, "--nsys": options.nsys}
+    return recipe, folder, own + [flag for flag, is_given in flags.items() if is_given]
+
+
+def _fit_layout(recipe: Recipe, world: int) -> list[str]:
+    """Bring the recipe to `world` ranks, but for keys on the command line, and return the flags."""
+    from fvtrain_plugins.performance.plan import fitted_layout
+
+    given = {".".join(key) for key, (source, _) in recipe.origins.items() if source == "--set"}
+    changes = [each for each in fitted_layout(recipe, world) if each.split("=")[0] not in given]
+    for change in changes:
+        recipe.override(change)
+    if changes:
+        print(f"for {world} GPUs: {' '.join(f'--set {change}' for change in changes)}")
+    return [f"--set={change}" for change in changes]
+
+
+def _checked_run(recipe: Recipe, world: int, folder: Path, allow_changes: bool) -> fvtrain.Run:
+    """Makes the checks that the job would make on starting."""
+    from fvtrain_plugins.downloads import missing_downloads
+    from fvtrain_plugins.models.denoiser import Denoiser
+    from fvtrain_plugins.weights.loading import check_weights
+
+    run = outline_of(deepcopy(recipe), world)
+    run.directory = folder
+    if fvtrain.Checkpoint.all_in(folder):
+        run = fvtrain.resumed(run, fvtrain.Checkpoint.at(folder), allow_changes)
+    else:
+        run.check()
+        fvtrain.refuse_used_folder(run)
+    if missing := missing_downloads(run):
+        raise UsageError(
+            f"the job cannot download {fvtrain.listed(map(str, missing))}; "
+            "first run `fvtrain fetch` with this recipe"
+        )
+    check_weights(run, Denoiser.roles_of(run))
+    return run
+
+
+def _plan(
+    recipe: Recipe, world: int, options: Namespace, nodes: slurm.Nodes | None
+) -> dict[str, Any] | None:
+    from fvtrain_plugins.performance.plan import Planner
+
+    offered = {device_named(kind) for kind in nodes.gpu_types} if nodes else set()
+    known = options.device or (offered.pop() if len(offered) == 1 else None)
+    name, device = chosen_device(known or "H100", options.memory)
+    try:
+        with redirect_stdout(sys.stderr):
+            plan = Planner(recipe, world, device).report(mfu=0.4)
+    except UsageError as error:
+        print(f"whether it fits is not known: {error}")
+        return None
+    assumed = "" if known else " (assumed; --device names another)"
+    print("\n".join([f"on {world} × {name}{assumed}:", *verdict(plan)]))
+    if not plan["fits"]:
+        raise UsageError(f"{recipe.name} would not fit; --no-plan submits it all the same")
+    return plan

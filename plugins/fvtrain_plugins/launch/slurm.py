@@ -1,0 +1,136 @@
+"""Turns what a job needs into an `sbatch` command line, within what the cluster's nodes have."""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from fvtrain import RunError, UsageError
+
+CPUS_PER_GPU = 8
+GPU_OPTIONS = ("--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
+CPU_OPTIONS = ("--cpus-per-gpu", "--cpus-per-task", "-c", "--exclusive")
+MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
+_GPUS = re.compile(r"gpu(?::([^:,(]+))?:(\d+)")
+
+
+def script() -> Path:
+    """`scripts/slurm.sh`, which a wheel holds beside this file."""
+    here = Path(__file__).resolve()
+    packaged = here.with_name("slurm.sh")
+    return packaged if packaged.is_file() else here.parents[3] / "scripts" / "slurm.sh"
+
+
+def value_of(options: list[str], *names: str) -> str | None:
+    """The last value given for any of `names` among sbatch's options: "" for a bare flag."""
+    found = None
+    for option, following in zip(options, [*options[1:], ""], strict=False):
+        name, equals, value = option.partition("=")
+        if not option.startswith("--"):
+            name, value = option[:2], option[2:]
+        if name in names:
+            found = value if value or equals else following
+    return found
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The least that the nodes on offer have."""
+
+    cpus: int
+    mib: int
+    gpu_types: frozenset[str]
+
+    @classmethod
+    def with_gpus(cls, gpus: int, options: list[str]) -> "Nodes | None":
+        """None where Slurm cannot be asked, as on a laptop."""
+        if shutil.which("sinfo") is None:
+            return None
+        command = ["sinfo", "--noheader", "--exact", "--format=%c %m %G"]
+        if partition := value_of(options, "--partition", "-p"):
+            command.append(f"--partition={partition}")
+        answer = subprocess.run(command, capture_output=True, text=True, check=False)
+        rows = re.findall(r"^(\d+)\+? (\d+)\+? (.*)$", answer.stdout, re.MULTILINE)
+        if not rows:
+            return None
+        able = [row for row in rows if sum(int(n) for _, n in _GPUS.findall(row[2])) >= gpus]
+        if not able:
+            raise UsageError(f"no node of {partition or 'this cluster'} has {gpus} GPUs")
+        types = frozenset(kind for row in able for kind, _ in _GPUS.findall(row[2]))
+        return cls(min(int(row[0]) for row in able), min(int(row[1]) for row in able), types)
+
+
+@dataclass
+class Job:
+    name: str
+    nodes: int
+    gpus_per_node: int
+    options: list[str]  # the user's own, for sbatch
+    folder: Path  # the run's
+    arguments: list[str]  # fvtrain's
+
+    def __post_init__(self) -> None:
+        if value_of(self.options, "--nodes", "-N") is not None:
+            raise UsageError("give --nodes before the --, so that the layout can follow it")
+
+    @property
+    def logs(self) -> Path:
+        return self.folder / "slurm"
+
+    def command(self, host_gib_per_gpu: float, nodes: Nodes | None) -> list[str]:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        output = str(self.logs).replace("%", "%%") + "/%j.out"
+        own = [f"--job-name={self.name}", f"--nodes={self.nodes}", f"--output={output}"]
+        # As arguments, these reach the job also where the environment is not exported.
+        settings = {
+            "FVTRAIN_PYTHON": sys.executable,
+            "FVTRAIN_RANKS_PER_NODE": self.gpus_per_node,
+            "FVTRAIN_LOGS": os.environ.get("FVTRAIN_LOGS", self.logs),
+            "HF_HUB_CACHE": HF_HUB_CACHE,
+            "HF_HUB_OFFLINE": 1,
+        }
+        return [
+            *("sbatch", "--parsable", *own, *self._resources(host_gib_per_gpu, nodes)),
+            *(*self.options, str(script())),
+            *(*(f"{name}={value}" for name, value in settings.items()), *self.arguments),
+        ]
+
+    def _resources(self, host_gib_per_gpu: float, nodes: Nodes | None) -> list[str]:
+        """Each is left to the user's own option, if there is one."""
+        cpus, mib = CPUS_PER_GPU, math.ceil(host_gib_per_gpu * self.gpus_per_node) * 1024
+        if nodes:
+            cpus = max(1, min(cpus, nodes.cpus // self.gpus_per_node))
+        if nodes and mib > nodes.mib and value_of(self.options, *MEMORY_OPTIONS) is None:
+            print(
+                f"warning: the job may need {mib // 1024} GiB of a node's memory, and asks for "
+                f"the {nodes.mib / 1024:.0f} GiB that there are",
+                file=sys.stderr,
+            )
+            mib = nodes.mib
+        wanted = {
+            f"--gpus-per-node={self.gpus_per_node}": GPU_OPTIONS,
+            f"--cpus-per-gpu={cpus}": CPU_OPTIONS,
+            f"--mem={mib}M": MEMORY_OPTIONS,
+        }
+        options = [each for each in self.options if not _is_other_gres(each)]
+        return [option for option, rivals in wanted.items() if value_of(options, *rivals) is None]
+
+
+def _is_other_gres(option: str) -> bool:
+    return option.startswith("--gres=") and "gpu" not in option
+
+
+def submit(command: list[str]) -> str:
+    """The job's id."""
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    if answer.returncode:
+        raise UsageError(f"Slurm did not take the job: {answer.stderr.strip()}")
+    print(answer.stderr, end="", file=sys.stderr)
+    if number := re.search(r"\b\d+\b", answer.stdout):
+        return number[0]
+    raise RunError(f"sbatch named no job: {answer.stdout.strip() or 'it printed nothing'}")

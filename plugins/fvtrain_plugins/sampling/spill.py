@@ -1,0 +1,37 @@
+"""Keeps tensors in a temporary file, so that memory does not grow with their number."""
+
+import mmap
+import tempfile
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+
+class Spill:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  # it goes when this object does
+        self._places: dict[Hashable, tuple[int, torch.Size, torch.dtype]] = {}
+
+    def __setitem__(self, key: Hashable, tensor: Tensor) -> None:
+        self._places[key] = self._file.seek(0, 2), tensor.shape, tensor.dtype
+        self._file.write(_bytes_of(tensor.cpu().contiguous()))
+
+    def __getitem__(self, key: Hashable) -> Tensor:
+        start, shape, dtype = self._places[key]
+        tensor = torch.empty(shape, dtype=dtype)
+        self._file.seek(start)
+        self._file.readinto(_bytes_of(tensor))
+        return tensor
+
+    def joined(self) -> Tensor:
+        """All that was stored, joined along the first axis, and mapped from the file."""
+        shapes = [shape for _, shape, _ in self._places.values()]
+        dtype = next(iter(self._places.values()))[2]
+        self._file.flush()
+        mapped = mmap.mmap(self._file.fileno(), 0)
+        return torch.frombuffer(mapped, dtype=dtype).view(-1, *shapes[0][1:])
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

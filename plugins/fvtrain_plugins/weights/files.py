@@ -1,0 +1,148 @@
+"""Reads weight files and diffusers folders. Nothing is read from the disk until it is used."""
+
+import json
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fvtrain import Checkpoint, UsageError, listed, suggest
+from fvtrain_plugins.weights.quantised import dequantised
+
+FORMAT_VERSION = 1
+STOCK_NAME = "diffusion_pytorch_model"
+
+
+def in_shards(path: Path) -> Checkpoint | None:
+    """The checkpoint that holds this weight file as shards, if it has not been written whole."""
+    if path.exists() or not (path.parent / "state.json").is_file():
+        return None
+    checkpoint = Checkpoint(path.parent)
+    return checkpoint if path.name in checkpoint.in_shards else None
+
+
+def is_there(path: Path) -> bool:
+    return path.exists() or in_shards(path) is not None
+
+
+def is_pickle(path: Path) -> bool:
+    if path.suffix == ".safetensors" or not path.is_file():
+        return False
+    # A file in the Hub's cache, reached through a link, has no suffix.
+    with path.open("rb") as file:
+        return file.read(9)[8:] != b"{"
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    if checkpoint := in_shards(path):
+        return dict(checkpoint.in_shards[path.name]["header"])
+    try:
+        with safe_open(path, "pt") as file:
+            metadata: dict[str, str] = file.metadata() or {}
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"{path} is not a readable safetensors file: {error}") from None
+    version = metadata.get("format_version", "")
+    if version.isdecimal() and int(version) > FORMAT_VERSION:
+        raise UsageError(f"{path} has format_version {version}, which needs a newer fvtrain")
+    return metadata
+
+
+def header_of(path: Path) -> dict[str, str]:
+    """The metadata of any weight file. A PyTorch file, or an adapter's folder, has none."""
+    return {} if path.is_dir() or is_pickle(path) else read_metadata(path)
+
+
+def is_whole(path: Path) -> bool:
+    """Whether fvtrain saved a whole model there, and not only a part such as a LoRA adapter."""
+    return header_of(path).get("whole") == "True"
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """A safetensors file's tensors, exactly as it stores them."""
+    if checkpoint := in_shards(path):
+        return checkpoint.read_shards(path.name)
+    read_metadata(path)
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def read_file(
+    path: Path, key: str | None = None, preferred: Sequence[str] = ()
+) -> tuple[dict[str, Tensor], str | None]:
+    """The true values of any file's tensors, and the top-level key that they came from."""
+    stored: dict[str, Any] = _unpickle(path) if is_pickle(path) else read_tensors(path)
+    keys = [name for name, value in stored.items() if isinstance(value, dict)]
+    if key is not None and key not in keys:
+        raise UsageError(f"{path} has no weights under the key '{key}'. {suggest(key, keys)}")
+    key = key or next((name for name in preferred if name in keys), None)
+    entries = stored[key] if key else stored
+    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+    if not tensors:
+        raise UsageError(
+            f"{path}: choose the weights with `key`; it has {', '.join(keys) or 'none'}"
+        )
+    return dequantised(tensors, str(path)), key
+
+
+def read_folder(folder: Path) -> dict[str, Tensor]:
+    """The tensors of the files that stock diffusers would load from a model's folder."""
+    tensors: dict[str, Tensor] = {}
+    index, files = folder / f"{STOCK_NAME}.safetensors.index.json", _files_in(folder)
+    for path in files:
+        part = _unpickle(path) if is_pickle(path) else read_tensors(path)
+        if not index.is_file() and (repeated := sorted(part.keys() & tensors.keys())):
+            raise UsageError(f"{folder}: several files hold {listed(repeated)}; remove stale ones")
+        tensors |= part
+    return dequantised(tensors, str(folder))
+
+
+def renamed(
+    tensors: Mapping[str, Tensor], rename: Callable[[str], str], source: str
+) -> dict[str, Tensor]:
+    origins: dict[str, str] = {}
+    for name in tensors:
+        if (first := origins.setdefault(rename(name), name)) != name:
+            raise UsageError(f"{source}: '{first}' and '{name}' are two values for one tensor")
+    return {new: tensors[old] for new, old in origins.items()}
+
+
+def _files_in(folder: Path) -> list[Path]:
+    index = folder / f"{STOCK_NAME}.safetensors.index.json"
+    if index.is_file():
+        shards = [folder / name for name in sorted(_shard_names(index))]
+        if missing := [path.name for path in shards if not path.is_file()]:
+            raise UsageError(f"{folder} lacks {listed(missing)}, which its index lists")
+        return shards
+    for name in (f"{STOCK_NAME}.safetensors", f"{STOCK_NAME}.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+    # diffusers would stop here. Variants, such as `NAME.fp16.safetensors`, repeat the others.
+    files = [path for path in sorted(folder.glob("*.safetensors")) if path.name[0] != "."]
+    if files := [path for path in files if "." not in path.stem] or files:
+        return files
+    raise UsageError(f"{folder} holds no .safetensors weights")
+
+
+def _shard_names(index: Path) -> Iterable[str]:
+    try:
+        return {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{index} is no index of shards: {error!r}") from None
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise UsageError(
+            f"{path} holds objects other than plain data, so it is not loaded"
+        ) from None
+    except (OSError, RuntimeError) as error:
+        raise UsageError(f"{path} is not a readable PyTorch checkpoint: {error}") from None
+    if not isinstance(stored, dict):
+        raise UsageError(f"{path} holds a {type(stored).__name__}, not a dict of weights")
+    return stored

@@ -1,0 +1,160 @@
+"""Builds a denoiser's blueprint from its start, for training, sampling and export alike."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fvtrain import Blueprint, Location, Role, Run, UsageError, check_fit, fingerprint
+from fvtrain_plugins.models.family import family_of
+from fvtrain_plugins.weights.files import header_of, read_tensors
+from fvtrain_plugins.weights.lora_files import Names, read_overlay
+from fvtrain_plugins.weights.overlays import Overlay
+from fvtrain_plugins.weights.starts import Start, start_of
+
+GENERATOR_KEYS = ("generator_ema", "generator", "model")
+
+
+@dataclass
+class Loaded:
+    run: Run
+    role: Role
+    start: Start
+    blueprint: Blueprint
+    own: dict[str, Tensor]  # the family's weights, or the whole file's
+    overlays: list[tuple[Location, Overlay]] = field(default_factory=list)
+    # The last overlay, if the role's LoRA goes on with it. The blueprint then lacks it.
+    adapter: Overlay | None = None
+
+    def merged(self) -> dict[str, Tensor]:
+        """The weights that the role starts with, its adapter included."""
+        weights = self.blueprint.weights or self.own
+        return self.adapter.applied(weights) if self.adapter else weights
+
+    def check_base(self) -> None:
+        """Notice if a file is not on the base that it was trained on. Call it on all ranks."""
+        start, name = self.start, self.role.name
+        if not self.overlays and start.top:
+            return  # a whole model stands on nothing
+        under = self.overlays[:-1] if start.top else self.overlays
+        expected, strict = start.fingerprint, start.strict
+        if expected is None and start.top:
+            expected, strict = header_of(start.top.path).get("base_fingerprint"), False
+        if expected is None or expected == (found := self._fingerprint(under)):
+            return
+        problem = (
+            f"the base of role '{name}' has changed: {self._describe(under)} has the fingerprint "
+            f"{found}, but {start.top or 'the run'} was trained on {expected}"
+        )
+        if strict:
+            flag = f"--set plugins.stored_weights.bases.{name}.strict=false"
+            flag = "--allow-changes" if self.run.resuming else flag
+            raise UsageError(f"{problem}. Put those weights back, or pass {flag}")
+        self.run.note(f"warning: {problem}")
+
+    def record_base(self) -> None:
+        """Say, for checkpoints, what the role needs besides its own file. Call it on all ranks."""
+        role, metadata = self.role, self.blueprint.metadata
+        if role.trainable and metadata["whole"] == "True":
+            return
+        files, under = self.start.layers, self.overlays
+        if role.trainable and under and (self.adapter or self.run.resuming):
+            files, under = files[:-1], under[:-1]  # the role's own file takes its place
+        metadata["base_fingerprint"] = found = self._fingerprint(under)
+        role.base = Start(None, tuple(files), self.start.source, found).base_table()
+
+    def _fingerprint(self, overlays: Sequence[tuple[Location, Overlay]]) -> str:
+        if len(overlays) not in self._fingerprints:
+            weights = _applied(self.own, [overlay for _, overlay in overlays])
+            self._fingerprints[len(overlays)] = fingerprint(weights, self.run.ranks)
+        return self._fingerprints[len(overlays)]
+
+    def _describe(self, overlays: Sequence[tuple[Location, Overlay]]) -> str:
+        return " with ".join([self._source, *(file for file, _ in overlays)])
+
+    def __post_init__(self) -> None:
+        self._fingerprints: dict[int, str] = {}
+        self._source = self.blueprint.source
+
+
+def load_start(run: Run, role: Role) -> Loaded:
+    """The family's model for `role`, as changed by the plugins that provide `adapter.*`."""
+    start, is_dry = start_of(run, role), "sketch" in run.services
+    whole = None if is_dry else start.whole
+    # A family may open the file itself, so it gets none that is still in shards.
+    given = whole if whole and whole.is_file() else None
+    blueprint = family_of(run).blueprint(run, role, given)
+    if whole and (given is None or blueprint.weights is None):
+        blueprint.weights, blueprint.source = read_tensors(whole), str(whole)
+    before = blueprint.module.state_dict()
+    loaded = Loaded(run, role, start, blueprint, dict(blueprint.weights or before))
+
+    for name, service in run.services.items():
+        if name.startswith("adapter."):
+            service.adapt(run, role, blueprint)
+    wanted = blueprint.module.state_dict()
+    added = sorted(wanted.keys() - before.keys())
+    blueprint.metadata["added"] = json.dumps(added)
+    blueprint.metadata["whole"] = str(all(p.requires_grad for p in blueprint.module.parameters()))
+    if not is_dry and (files := start.layers[whole is not None :]):
+        _lay_over(loaded, files, wanted, added)
+    if blueprint.weights is not None:
+        check_fit(wanted, blueprint.weights, blueprint.source)
+    return loaded
+
+
+def _lay_over(
+    loaded: Loaded, files: list[Location], wanted: dict[str, Tensor], added: list[str]
+) -> None:
+    run, role, blueprint = loaded.run, loaded.role, loaded.blueprint
+    family, lora = family_of(run), run.services.get("lora")
+    spellings = (getattr(family, name, str) for name in ("own_name", "original_name"))
+    names, alpha = Names(wanted.keys(), *spellings), lora and lora.alpha
+    overlays = [read_overlay(f.path, names, (role.kind, *GENERATOR_KEYS), alpha) for f in files]
+    loaded.overlays = list(zip(files, overlays, strict=True))
+    weights = _applied(blueprint.weights or wanted, overlays[:-1])
+    if lora and lora.has_adapter(role) and lora.can_go_on_with(overlays[-1], added):
+        loaded.adapter = overlays.pop()
+        loaded.adapter.check(weights)
+    else:
+        weights = overlays[-1].applied(weights)
+    blueprint.weights = weights
+    blueprint.source = " with ".join([blueprint.source, *files])
+
+
+def say_what_is_laid_over(loaded: Loaded) -> None:
+    run, name = loaded.run, loaded.role.name
+    if not run.training or run.resuming:
+        return
+    for file, overlay in loaded.overlays:
+        if overlay is loaded.adapter:
+            run.note(f"{name}: its adapter starts as {file}, at that file's strength")
+        elif overlay.is_adapter:
+            run.note(f"{name}: the adapter {file} is merged into its weights")
+        else:
+            run.note(
+                f"{name}: {len(overlay.replacements)} of {len(loaded.own)} tensors from {file}"
+            )
+
+
+def _applied(weights: Mapping[str, Tensor], overlays: Sequence[Overlay]) -> dict[str, Tensor]:
+    for overlay in overlays:
+        weights = overlay.applied(weights)
+    return dict(weights)
+
+
+def prepare_role(loaded: Loaded) -> None:
+    """What comes between `load_start` and `run.load_role`. Call it on all ranks."""
+    if "sketch" in loaded.run.services:
+        return
+    say_what_is_laid_over(loaded)
+    loaded.check_base()
+    if loaded.run.training:
+        loaded.record_base()
+
+
+def check_weights(run: Run, roles: Sequence[Role]) -> None:
+    """Compare each role's model with the names and shapes in its files. No value is read."""
+    for role in roles:
+        load_start(run, role)

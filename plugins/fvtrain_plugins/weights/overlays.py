@@ -1,0 +1,71 @@
+"""What a file lays over a model: low-rank factors, differences, or tensors that replace others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fvtrain import LazyTensor, UsageError, listed
+
+
+class Factors(NamedTuple):
+    """A layer's weight changes by scale · up · down."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: float
+
+
+@dataclass
+class Overlay:
+    """Everything is under the name of the model's tensor that it changes."""
+
+    source: str
+    factors: dict[str, Factors] = field(default_factory=dict)
+    differences: dict[str, Tensor] = field(default_factory=dict)
+    replacements: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def is_adapter(self) -> bool:
+        return bool(self.factors or self.differences)
+
+    def applied(self, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`base` with this merged in. Each tensor is worked out when it is used."""
+        weights = {**base, **self.replacements}
+        self.check(weights)
+        for name in self.factors.keys() | self.differences.keys():
+            read = partial(
+                _merged, weights[name], self.factors.get(name), self.differences.get(name)
+            )
+            weights[name] = LazyTensor(weights[name].shape, torch.float32, read)
+        return weights
+
+    def check(self, weights: Mapping[str, Tensor]) -> None:
+        misfits = [
+            f"{name} is {list(weights[name].shape)}, but its factors are {list(up.shape)} and "
+            f"{list(down.shape)}"
+            for name, (down, up, _) in self.factors.items()
+            if (len(up), up.shape[1], len(up) * down.shape[1])
+            != (len(weights[name]), len(down), weights[name].numel())
+        ]
+        misfits += [
+            f"{name} is {list(weights[name].shape)}, but its difference is {list(change.shape)}"
+            for name, change in self.differences.items()
+            if change.shape != weights[name].shape
+        ]
+        if misfits:
+            raise UsageError(f"{self.source} is for another model: {listed(misfits, 3)}")
+
+
+def _merged(base: Tensor, factors: Factors | None, difference: Tensor | None, rows: Any) -> Tensor:
+    # In float64, so that the result depends neither on the machine nor on who reads which rows.
+    weight = base[rows].double()
+    if factors:
+        change = factors.up[rows].double() @ factors.down.double()
+        weight = weight + factors.scale * change.view_as(weight)
+    if difference is not None:
+        weight = weight + difference[rows].double()
+    return weight.float()

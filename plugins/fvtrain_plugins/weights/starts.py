@@ -1,0 +1,169 @@
+"""Where a role's weights come from: the family's own model, and the files that lie over it."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fvtrain import Checkpoint, Location, Role, Run, UsageError
+from fvtrain_plugins.weights.files import is_there, is_whole
+
+EXPORT_RECIPE, EXPORT_VERSION = "fvtrain.json", 1
+
+
+@dataclass(frozen=True)
+class Start:
+    """`top` is what a role learned. The rest is its base, which `fingerprint` describes."""
+
+    top: Location | None = None
+    files: tuple[Location, ...] = ()  # the lowest first
+    source: dict[str, Any] | None = None  # the family's keys for the role. None: the recipe's
+    fingerprint: str | None = None
+    strict: bool = True  # whether a changed base is refused
+
+    @property
+    def named(self) -> list[Location]:
+        return [*self.files, self.top] if self.top else list(self.files)
+
+    @property
+    def layers(self) -> list[Location]:
+        """The files that count, the lowest first. A whole model hides all that is under it."""
+        visible: list[Location] = []
+        for file in reversed(self.named):
+            visible.insert(0, file)
+            if is_whole(file.path):
+                break
+        return visible
+
+    @property
+    def whole(self) -> Path | None:
+        """The file that replaces the family's weights, if there is one."""
+        layers = self.layers
+        return layers[0].path if layers and is_whole(layers[0].path) else None
+
+    def base_table(self) -> dict[str, Any]:
+        table = {"files": list(self.files), "source": self.source, "fingerprint": self.fingerprint}
+        return {key: value for key, value in table.items() if value}
+
+
+@dataclass
+class Trained:
+    """What an earlier run offers, from one of its checkpoints or from its export."""
+
+    path: Path
+    tables: dict[str, Any]  # of the plugins that make up its models
+    starts: dict[str, Start]
+    descriptions: dict[str, str]  # of the roles that learned
+    precision: dict[str, Any] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def at(cls, path: Path, raw: bool = False) -> "Trained":
+        if (path / EXPORT_RECIPE).is_file():
+            if raw:
+                problem = "is an export, with one set of weights; --raw does not apply"
+                raise UsageError(f"{path} {problem}")
+            return cls._exported(path)
+        if not path.is_dir():
+            raise UsageError(f"{path} is no run folder, checkpoint or export")
+        return cls.saved(Checkpoint.at(path), raw)
+
+    @classmethod
+    def saved(cls, checkpoint: Checkpoint, raw: bool) -> "Trained":
+        state, starts, descriptions = checkpoint.state, {}, {}
+        for role in state["recipe"]["roles"]:
+            top = None
+            if role in state["updates"]:
+                averaged = not raw and checkpoint.holds(f"{role}_ema.safetensors")
+                top = Location(checkpoint.path / f"{role}{'_ema' * averaged}.safetensors")
+                descriptions[role] = f"{'EMA' if averaged else 'raw'} weights of {role}"
+            base = state["bases"].get(role, {}) if "bases" in state else _base_v1(state, role, top)
+            files = tuple(map(Location, base.get("files", ())))
+            starts[role] = Start(top, files, base.get("source"), base.get("fingerprint"))
+        tables = {
+            name: table
+            for name, table in state["recipe"]["plugins"].items()
+            if state["plugin_kinds"][name] == "model"
+        }
+        precision = state["recipe"]["precision"]
+        return cls(checkpoint.path, tables, starts, descriptions, precision, checkpoint)
+
+    @classmethod
+    def _exported(cls, folder: Path) -> "Trained":
+        path = folder / EXPORT_RECIPE
+        try:
+            export = json.loads(path.read_bytes())
+            if (version := export["format_version"]) > EXPORT_VERSION:
+                raise UsageError(f"{path} has format_version {version}; upgrade fvtrain")
+            tables = dict(export["plugins"])
+            files = dict(tables["stored_weights"]["roles"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{path} is damaged: {error!r}") from None
+        two = (folder / "transformer_2").is_dir()
+        students = ("student_high", "student_low") if two else ("student",)
+        starts = {name: Start(source={"model": str(folder)}) for name in students}
+        for name, file in files.items():
+            starts[name] = replace(starts.get(name, Start()), top=Location(folder / file))
+        descriptions = {name: f"weights of {name}" for name in starts}
+        return cls(folder, tables, starts, descriptions, export.get("precision", {}))
+
+    def __str__(self) -> str:
+        step = f", step {self.checkpoint.state['student_step']}" if self.checkpoint else ""
+        return f"{self.path}{step}"
+
+
+def _base_v1(state: dict[str, Any], role: str, top: Location | None) -> dict[str, Any]:
+    """Version 1 has only the recipe to say what a role was trained on top of."""
+    file = state["recipe"]["plugins"].get("stored_weights", {}).get("roles", {}).get(role)
+    if file is None or (top and is_whole(top.path)) or (top and role == "predictor"):
+        return {}
+    # An adapter that the role went on with is in `top`. A file that is gone will be named.
+    if top and is_there(Path(file)) and not is_whole(Path(file)):
+        return {}
+    return {"files": [file]}
+
+
+def start_of(run: Run, role: Role) -> Start:
+    plugin = run.services.get("stored_weights")
+    if run.resuming is None:
+        return plugin.start_of(run, role) if plugin else Start()
+    saved = Trained.saved(run.resuming, raw=True)
+    start = replace(saved.starts.get(role.name, Start()), strict=not run.allow_changes)
+    if keys_on_command_line(run, role):
+        start = replace(start, source=None)
+    if (start.top and is_whole(start.top.path)) or not _stored_weights_changed(run, saved):
+        return start
+    asked = plugin.start_of(run, role) if plugin else Start()
+    files = asked.layers
+    if start.top:  # which took the place of any adapter that the role went on with
+        files = files[: max(len(start.files), asked.whole is not None)]
+    return replace(start, files=tuple(files), source=asked.source)
+
+
+def _stored_weights_changed(run: Run, saved: Trained) -> bool:
+    plugin = run.plugins.get("stored_weights")
+    old, new = saved.tables.get("stored_weights", {}), plugin.table if plugin else {}
+    return any((old.get(key) or None) != (new.get(key) or None) for key in old | new)
+
+
+def weight_keys(run: Run, role: Role) -> list[tuple[str, ...]]:
+    """The recipe's keys that name weights for `role`, by the plugins that have such keys."""
+    return [
+        ("plugins", name, *key)
+        for name, plugin in run.plugins.items()
+        if hasattr(plugin.instance, "weight_keys")
+        for key in plugin.instance.weight_keys(role)
+    ]
+
+
+def keys_on_command_line(run: Run, role: Role) -> list[tuple[str, ...]]:
+    origins = run.recipe.origins
+    return [key for key in weight_keys(run, role) if origins.get(key, ("",))[0] == "--set"]
+
+
+def stored_table(starts: dict[str, Start]) -> dict[str, Any]:
+    """The table of `stored_weights` that starts each role so."""
+    return {
+        "roles": {name: start.top for name, start in starts.items() if start.top},
+        "bases": {name: base for name, start in starts.items() if (base := start.base_table())},
+    }

@@ -1,0 +1,95 @@
+"""Serves folders on loopback as the Hugging Face Hub serves repositories, for the real client."""
+
+import hashlib
+import json
+import re
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+REPOSITORY = r"(?P<repository>[\w-][\w.-]*/[\w-][\w.-]*)"
+
+
+class LocalHub(ThreadingHTTPServer):
+    """The repository `OWNER/NAME` is the folder `root/OWNER/NAME`."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root, self.commit = root, "1" * 40
+        self.address = f"http://127.0.0.1:{self.server_port}"
+        self.requests: list[tuple[str, str]] = []  # each one's method and path
+
+    def files_of(self, repository: str) -> dict[str, Path]:
+        folder = self.root / repository
+        found = (path for path in sorted(folder.rglob("*")) if path.is_file())
+        return {path.relative_to(folder).as_posix(): path for path in found}
+
+
+@contextmanager
+def serving(root: Path) -> Iterator[LocalHub]:
+    with LocalHub(root) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: LocalHub
+
+    def do_GET(self) -> None:
+        path = unquote(urlsplit(self.path).path)
+        self.server.requests.append((self.command, path))
+        api = re.fullmatch(rf"/api/models/{REPOSITORY}(/(?P<what>revision|tree)/.*)?", path)
+        asked = api or re.fullmatch(rf"/{REPOSITORY}/resolve/[^/]+/(?P<file>.+)", path)
+        files = self.server.files_of(asked["repository"]) if asked else {}
+        if not asked or not files:
+            self._begin(404, {"X-Error-Code": "RepoNotFound"})
+        elif api and api["what"] == "tree":
+            self._send_json([_described(name, file) for name, file in files.items()])
+        elif api:
+            siblings = [{"rfilename": name} for name in files]
+            self._send_json(
+                {"id": api["repository"], "sha": self.server.commit, "siblings": siblings}
+            )
+        elif asked["file"] in files:
+            self._send_file(files[asked["file"]])
+        else:
+            self._begin(404, {"X-Error-Code": "EntryNotFound"})
+
+    do_HEAD = do_GET
+
+    def _send_json(self, content: Any) -> None:
+        body = json.dumps(content).encode()
+        self._begin(200, {"Content-Type": "application/json"}, len(body))
+        self.wfile.write(body)
+
+    def _send_file(self, path: Path) -> None:
+        self._begin(200, {"ETag": f'"{_identity(path)}"'}, path.stat().st_size)
+        if self.command == "GET":
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, self.wfile)
+
+    def _begin(self, status: int, headers: dict[str, str], length: int = 0) -> None:
+        self.send_response(status)
+        shared = {"X-Repo-Commit": self.server.commit, "Content-Length": str(length)}
+        for name, value in (shared | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
+def _identity(path: Path) -> str:
+    return hashlib.sha1(f"{path} {path.stat().st_mtime_ns}".encode()).hexdigest()
+
+
+def _described(name: str, path: Path) -> dict[str, Any]:
+    return {"type": "file", "path": name, "size": path.stat().st_size, "oid": _identity(path)}

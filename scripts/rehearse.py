@@ -1,0 +1,142 @@
+"""Runs the manual's commands for the real main job, on stand-ins for the released weights.
+
+    make rehearse PROMPTS=my_prompts.txt
+
+It installs a wheel outside the checkout, fetches from a Hub on loopback, stops that, and submits
+both stages to the Slurm of `local_slurm.sh`, which has no network. `sample` and `export` follow.
+The models have Wan2.1-1.3B's width, text size and VAE, with random weights and two blocks.
+"""
+
+import os
+import re
+import shlex
+import string
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from argparse import ArgumentParser
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
+
+from fvtrain_plugins.wan.files import save_self_forcing
+from local_hub import serving
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+# All that differs from the real job, besides the prompts.
+SMALLER = [
+    "run={steps = 2, global_batch = 2, log_every = 1, device = 'cpu'}",
+    "plugins.wan={frames = 21, height = 64, width = 96}",
+    "plugins.predictor_v4.source_blocks=[0, 1]",
+]
+
+
+def transformer(seed: int) -> WanTransformer3DModel:
+    torch.manual_seed(seed)
+    return WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=2)
+
+
+def write_repositories(root: Path) -> None:
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]
+    shape = {"d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240, "num_layers": 1}
+    torch.manual_seed(0)
+    WanPipeline(
+        tokenizer=T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
+        text_encoder=UMT5EncoderModel(UMT5Config(vocab_size=len(pieces), **shape)),
+        vae=AutoencoderKLWan(),
+        scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
+        transformer=transformer(1),
+    ).save_pretrained(root / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", max_shard_size="300MB")
+    teacher = root / "Wan-AI/Wan2.1-T2V-14B-Diffusers/transformer"
+    transformer(2).save_pretrained(teacher, max_shard_size="300MB")
+    checkpoints = root / "gdhe17/Self-Forcing/checkpoints"
+    checkpoints.mkdir(parents=True)
+    full = {"generator_ema": transformer(3).state_dict()}
+    save_self_forcing(checkpoints / "self_forcing_dmd.pt", full)
+
+
+def install(work: Path) -> Path:
+    """An environment with the wheel. It borrows this one's libraries, to need no network."""
+    build = ["-m", "build", "--wheel", "--no-isolation", "--outdir", work / "dist", CHECKOUT]
+    subprocess.run([sys.executable, *map(str, build)], check=True, capture_output=True)
+    venv.create(work / "venv")
+    into = [sys.executable, "-m", "pip", "--python", str(work / "venv/bin/python"), "install"]
+    wheel = str(next((work / "dist").glob("*.whl")))
+    subprocess.run([*into, "--quiet", "--no-index", "--no-deps", wheel], check=True)
+    site = next(work.glob("venv/lib/*/site-packages"))
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    return work / "venv/bin/fvtrain"
+
+
+class Lab:
+    def __init__(self, work: Path, prompts: Path) -> None:
+        self.work, self.program = work, install(work)
+        self.environment = os.environ | {"HF_HOME": str(work / "hf"), "OMP_NUM_THREADS": "1"}
+        for name in ("PYTHONPATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "FVTRAIN"):
+            self.environment.pop(name, None)
+        overrides = [*SMALLER, f"plugins.prompts.path={prompts}"]
+        self.smaller = [part for override in overrides for part in ("--set", override)]
+
+    def fvtrain(self, *arguments: str, **environment: str) -> str:
+        print(f"\n$ fvtrain {shlex.join(arguments)}", flush=True)
+        done = subprocess.run(
+            [self.program, *arguments],
+            cwd=self.work,
+            env=self.environment | environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        print(done.stdout, end="", flush=True)
+        if done.returncode:
+            sys.exit(f"that failed, with status {done.returncode}")
+        return done.stdout
+
+    def train(self, recipe: str, *arguments: str) -> None:
+        size = ("--nodes", "2", "--gpus-per-node", "1")
+        said = self.fvtrain("submit", recipe, *size, *arguments, *self.smaller)
+        job = re.findall(r"submitted job (\d+)", said)[0]
+        while subprocess.run(["squeue", "--noheader", "--jobs", job], capture_output=True).stdout:
+            time.sleep(2)
+        run = self.work / "runs" / Path(recipe).name
+        print((run / "slurm" / f"{job}.out").read_text(), end="", flush=True)
+        if not (run / "checkpoint_final").is_dir():
+            sys.exit(f"job {job} did not finish")
+
+
+def rehearse(work: Path, prompts: Path) -> None:
+    write_repositories(work / "hub")
+    lab = Lab(work, prompts)
+    with serving(work / "hub") as hub:
+        lab.fvtrain("fetch", "wan/predictor_v4_joint", *lab.smaller, HF_ENDPOINT=hub.address)
+    lab.train("wan/predictor_v4_stage1")
+    lab.train("wan/predictor_v4_joint", "--from", "runs/predictor_v4_stage1")
+    run, offline = "runs/predictor_v4_joint", {"HF_ENDPOINT": hub.address}  # now a closed port
+    lab.fvtrain("sample", run, "--prompt", "a cat on a skateboard", "--output", "videos", **offline)
+    lab.fvtrain("export", run, "--output", "exported", **offline)
+    WanPipeline.from_pretrained(work / "exported")
+    print("\nevery command worked, and stock diffusers loads the export")
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path, metavar="PROMPTS", help="any file of prompts")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="work in this new folder")
+    options = parser.parse_args()
+    if not options.prompts.is_file():
+        parser.error(f"{options.prompts} is no file")
+    if "FVTRAIN_TEST_SLURM" not in os.environ:
+        slurm = str(CHECKOUT / "scripts" / "local_slurm.sh")
+        os.execv(slurm, [slurm, sys.executable, *sys.argv])
+    if options.keep:
+        options.keep.mkdir(parents=True)
+    with TemporaryDirectory() as scratch:
+        rehearse((options.keep or Path(scratch)).resolve(), options.prompts.resolve())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""`fetch` against a Hub on loopback, through the real client."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+from safetensors.torch import load_file
+
+from fvtrain import Location
+from fvtrain_plugins.wan.files import save_self_forcing
+from helpers import flags, identical, quick, read_log
+from local_hub import serving
+from tiny_pipeline import stock_transformer
+
+SMALL, LARGE = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "Wan-AI/Wan2.1-T2V-14B-Diffusers"
+SELF_FORCING = "gdhe17/Self-Forcing"
+TINY = quick(
+    *("run={steps=1, global_batch=1, critic_updates=1}", "parallel={replicate=1, shard=1}"),
+    "plugins.wan={frames=9, height=16, width=16}",
+)
+
+
+@pytest.fixture
+def hub(monkeypatch, pipeline, tmp_path):
+    root = tmp_path / "hub"
+    for repository in (SMALL, LARGE, "lab/tiny"):
+        shutil.copytree(pipeline, root / repository)
+    (root / SELF_FORCING / "checkpoints").mkdir(parents=True)
+    for seed, name in enumerate(("ode_init", "self_forcing_dmd"), 7):
+        weights = {"generator": stock_transformer(seed).state_dict()}
+        save_self_forcing(root / SELF_FORCING / f"checkpoints/{name}.pt", weights)
+    (root / SELF_FORCING / "vidprom_filtered_extended.txt").write_text("a cat\na dog\n")
+    with serving(root) as server:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "ENDPOINT", server.address)
+        template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        yield server
+
+
+def downloaded(hub):
+    files = (path for method, path in hub.requests if method == "GET" and "/resolve/" in path)
+    return [path[1:].replace(f"/resolve/{'1' * 40}", "") for path in files]
+
+
+@pytest.mark.parametrize("model", [SMALL, "lab/tiny"])
+def test_after_one_fetch_nothing_asks_the_hub(cli, hub, model):
+    recipe = ("wan/self_forcing_dmd", *flags([*TINY, f"plugins.wan.model={model}"]))
+    assert "run `fvtrain fetch`" in cli("check", *recipe, status=2).err
+    assert "to download" in cli("fetch", *recipe, "--dry-run").out
+    assert not [name for name in downloaded(hub) if not name.endswith(".json")]
+
+    said = cli("fetch", *recipe).out
+    files = downloaded(hub)
+    assert len(files) == len(set(files))
+    assert {name for name in files if not name.endswith(".json")} == {
+        f"{SELF_FORCING}/checkpoints/ode_init.pt",
+        f"{SELF_FORCING}/vidprom_filtered_extended.txt",
+        f"{LARGE}/transformer/diffusion_pytorch_model.safetensors",
+        f"{model}/transformer/diffusion_pytorch_model.safetensors",
+        f"{model}/vae/diffusion_pytorch_model.safetensors",
+        f"{model}/text_encoder/model.safetensors",
+    }
+    total = sum((hub.root / name).stat().st_size for name in files)
+    assert f"{total / 1000:,.1f} kB in all" in said
+
+    hub.commit = "2" * 40  # the repositories move on
+    assert "of which 0 bytes to download" in cli("fetch", *recipe).out
+    assert downloaded(hub) == files
+    hub.requests.clear()
+    cli("check", *recipe)
+    cli(*recipe, "--set", "roles.student.lr=0", "--output", "run")
+    cli("sample", "run", "--prompt", "a cat", "--output", "videos")
+    cli("export", "run", "--output", "export")
+    assert hub.requests == []
+    assert identical(load_file("run/latest/student.safetensors"), stock_transformer(7).state_dict())
+
+
+def test_with_no_network_fetch_passes_only_if_all_is_there(cli, hub, monkeypatch):
+    cli("fetch", "wan/dmd", *flags(TINY))
+    for listing in Path("cache").glob("*/trees"):  # as in a cache that was laid out by hand
+        shutil.rmtree(listing)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "of which 0 bytes to download" in cli("fetch", "wan/dmd", *flags(TINY)).out
+    assert "could not be fetched" in cli("fetch", "wan/self_forcing_dmd", status=2).err
+
+
+def test_a_model_that_was_not_fetched_is_downloaded_as_it_always_was(cli, hub):
+    Path("p.txt").write_text("a cat")
+    recipe = ("wan/dmd", *flags([*TINY, "plugins.prompts.path=p.txt"]))
+    assert (
+        "not checked until `fvtrain fetch`"
+        in cli("check", "wan/dmd", "--set", "plugins.prompts.path=p.txt").err
+    )
+    assert hub.requests == []
+    cli(*recipe, "--set", "plugins.wan.model=lab/tiny", "--output", "run")
+    assert read_log("run")[-1]["student_step"] == 1
+
+
+def test_what_an_earlier_stage_supplies_is_not_fetched(cli, hub):
+    cli("fetch", "wan/dmd", *flags(TINY))
+    cli("wan/dmd", *flags(TINY), "--output", "first")
+    cli("fetch", "wan/self_forcing_dmd", *flags(TINY), "--from", "first")
+    assert not any(name.endswith(".pt") for name in downloaded(hub))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (f"plugins.prompts.path=hf://{SELF_FORCING}/absent.txt", "holds no absent.txt"),
+        ("plugins.prompts.path=hf://lab/absent/p.txt", "'lab/absent' is no local folder"),
+        ("plugins.prompts.path=hf://lab/tiny", "must read hf://OWNER/NAME/PATH"),
+        ("plugins.wan.model=hf://lab/tiny/model.pt", "name it as `weights`"),
+    ],
+)
+def test_mistakes_are_named(cli, hub, override, message):
+    assert message in cli("fetch", "wan/dmd", "--set", override, status=2).err
+
+
+def test_a_location_names_a_revision_a_dataset_and_any_file_name():
+    download = Location("hf://datasets/lab/prompts@v2/all [new].txt").download
+    assert (download.repository, download.kind, download.revision) == (
+        "lab/prompts",
+        "dataset",
+        "v2",
+    )
+    assert download.patterns == ("all [[]new].txt",)
+
+
+def test_nano_needs_nothing(cli):
+    assert "needs nothing" in cli("fetch", "predictor_v4_joint").out

@@ -1,0 +1,129 @@
+"""A run goes on from the recipe in its folder, wherever that is and whatever has been retuned."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import fvtrain.recipe
+from helpers import MAIN, ROOT, assert_same_run, flags, plugin, quick, read_log, train
+from released.commands import TINY, UNTRAINED, sample_of
+from shallow import shallow
+
+pytestmark = pytest.mark.slow
+JOB = (*TINY, *UNTRAINED, "plugins.ema.start=1")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    train(MAIN, folder / "whole", *JOB)
+    train(MAIN, folder / "stopped", *JOB, stop_after=2)
+    return folder
+
+
+@pytest.mark.parametrize("how", ["cp -rL", "zip", "mv"])
+def test_a_copied_or_moved_run_ends_as_the_unbroken_one(cli, runs, how):
+    if how == "zip":
+        shutil.unpack_archive(shutil.make_archive("packed", "zip", runs / "stopped"), "copy")
+    elif how == "mv":
+        shutil.copytree(runs / "stopped", "copy", symlinks=True)
+    else:
+        subprocess.run([*how.split(), runs / "stopped", "copy"], check=True)
+    assert "resumed after step 2" in cli("resume", "copy").err
+    assert_same_run(runs / "whole", "copy")
+    assert Path("copy/latest").readlink() == Path("checkpoint_final")
+    assert "nothing to do" in cli("resume", "copy").err
+
+
+def test_files_that_moved_with_the_run_are_found(cli):
+    Path("project").mkdir()
+    Path("project/p.txt").write_text("a red ring moving up\na blue disc moving left\n")
+    train("finetune", "project/base", *TINY)
+    own = ("plugins.prompts.path=project/p.txt", "plugins.stored_weights.runs=['project/base']")
+    settings = (*TINY, *own, "plugins.lora.rank=2")
+    train("dmd", "whole", *settings)
+    train("dmd", "project/run", *settings, stop_after=2)
+    expected = sample_of("whole")
+    Path("project").rename("elsewhere")
+    assert "p.txt has moved with the run" in cli("resume", "elsewhere/run").err
+    assert_same_run("whole", "elsewhere/run")
+    assert sample_of("elsewhere/run").equal(expected)
+
+
+def test_set_changes_the_stored_recipe_under_the_usual_rules(cli):
+    train("moe_dmd", "out", *TINY, "roles.student.recompute_every=1", stop_after=1)
+    changed = ("--set", "roles.critic.lr=0.25", "--stop-after", 2)
+    assert "roles.critic_low.lr: 0.001 -> 0.25" in cli("resume", "out", *changed, status=2).err
+    cli("resume", "out", *changed, "--allow-changes", "--set", "roles.student.recompute_every=2")
+    roles = json.loads(Path("out/latest/state.json").read_text())["recipe"]["roles"]
+    assert (roles["critic_high"]["lr"], roles["student_low"]["recompute_every"]) == (0.25, 2)
+
+
+def test_resume_runs_no_stored_code_and_makes_up_no_secret(cli):
+    own = plugin("mine", "Secretive")
+    train("finetune", "out", *TINY, own, "plugins.mine.token=abc", stop_after=1)
+    assert "never choose code" in cli("resume", "out", status=2).err
+    assert "token: is a secret" in cli("resume", "out", "--set", own, status=2).err
+    cli("resume", "out", *flags([own, "plugins.mine.token=abc"]))
+
+
+def test_resume_names_what_is_no_run(cli, runs):
+    assert "nothing to resume" in cli("resume", "absent", status=2).err
+    assert "name the run folder" in cli("resume", runs / "stopped/latest", status=2).err
+    assert not Path("absent").exists()
+
+
+@pytest.fixture
+def retune(monkeypatch, tmp_path):
+    """Changes the shipped recipes, as a later release would."""
+    folder = shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
+    monkeypatch.setattr(fvtrain.recipe, "_shipped_folder", lambda: folder)
+
+    def change(name, old, new):
+        text = (folder / f"{name}.toml").read_text()
+        assert old in text
+        (folder / f"{name}.toml").write_text(text.replace(old, new))
+
+    return change
+
+
+def retune_the_main_job(retune):
+    retune(MAIN, "lr = 3e-5", "lr = 1e-3")
+    retune("base/nano_predictor_dmd", "exit_weights = [1, 1, 1, 13]", "history_gradient = true")
+    retune(
+        "base/nano_predictor_dmd", "[plugins.ema]\ndecay = 0.99", "[plugins.muon]\n[plugins.ema]"
+    )
+    retune("base/nano_prompts", "fvtrain_plugins:nano/captions.txt", "hf://lab/absent/prompts.txt")
+
+
+def test_an_old_command_line_goes_on_after_a_retuning(cli, runs, retune):
+    shutil.copytree(runs / "stopped", "out", symlinks=True)
+    retune_the_main_job(retune)
+    command = (MAIN, *flags(quick(*JOB)), "--output", "out", "--resume")
+    refused = cli(*command, "--set", "roles.critic.lr=0.5", status=2).err
+    assert "has changed since" in refused and "roles.critic.lr: 0.001 -> 0.5" in refused
+    said = cli(*command, "--stop-after", 3).err
+    assert "using the stored recipe" in said and "roles.student.lr: 3e-05 -> 0.001" in said
+    cli(*command)
+    assert_same_run(runs / "whole", "out")
+
+
+def test_a_run_of_the_release_goes_on_after_a_retuning(cli, retune, released):
+    retune_the_main_job(retune)
+    command = (MAIN, *flags(quick(*JOB)), "--output", "main_job", "--resume")
+    assert "using the stored recipe" in cli(*command).err
+    expected = json.loads(Path("logs.json").read_text())["main_job"][-1]
+    assert read_log("main_job")[-1]["dmd_loss"] == pytest.approx(expected["dmd_loss"], rel=1e-3)
+
+
+def test_only_a_shipped_recipes_own_changes_are_taken_back(cli, retune):
+    rate = "roles.student.lr=0.5"
+    train("finetune", "out", *TINY, rate, stop_after=1)
+    resume = (*flags(quick(*TINY)), "--output", "out", "--resume")
+    assert "roles.student.lr: 0.5 -> 0.0002" in cli("finetune", *resume, status=2).err
+    assert "plugins.vsa: absent" in cli("finetune_vsa", *resume, "--set", rate, status=2).err
+    own = cli(shallow("finetune"), *resume, "--set", "run.seed=1", "--set", rate, status=2).err
+    assert "fvtrain resume" in own and "using the stored" not in own

@@ -1,0 +1,110 @@
+"""What `submit` checks, and what it asks Slurm for. `test_slurm.py` runs the jobs."""
+
+import os
+import shlex
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from fvtrain_plugins.launch.slurm import value_of
+from fvtrain_plugins.performance import plan
+from helpers import ROOT, flags, quick, train
+from processes import CONTEXT
+from released.commands import TINY
+
+SETTINGS = (*TINY, "run.global_batch=4")
+JOB = ["finetune", *flags(quick(*SETTINGS)), "--nodes", 2, "--gpus-per-node", 2, "--output", "out"]
+
+
+@pytest.fixture
+def cluster(monkeypatch, tmp_path):
+    """A login node whose `sbatch` only notes its arguments."""
+    programs = {
+        "sinfo": r"printf '64 9000 (null)\n12 200000 gpu:a40:2(S:0-1)\n32+ 400000 gpu:a40:4\n'",
+        "sbatch": r"printf '%s\n' " + '"$@" >asked; echo "41;cluster"',
+    }
+    (tmp_path / "bin").mkdir()
+    for name, body in programs.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.setattr(plan, "workers", lambda: ProcessPoolExecutor(1, CONTEXT))
+
+
+def dry_run(cli, *arguments):
+    return shlex.split(cli("submit", "--dry-run", "--no-plan", *arguments).out.splitlines()[-1])
+
+
+@pytest.mark.slow
+def test_it_checks_plans_and_asks_for_cpus_and_memory(cli, cluster):
+    said = cli("submit", *JOB, "--", "--time", "10").out
+    assert "on 4 × A40:" in said and "it fits" in said and "submitted job 41" in said
+    asked = Path("asked").read_text().splitlines()
+    script = asked.index(str(ROOT / "scripts/slurm.sh"))
+    resources = {"--nodes=2", "--gpus-per-node=2", "--cpus-per-gpu=6", f"--mem={33 * 1024}M"}
+    assert resources <= {*asked[:script]} and asked[script - 2 : script] == ["--time", "10"]
+    assert {"HF_HUB_OFFLINE=1", "finetune", "--set=run.steps=4"} <= {*asked[script:]}
+
+
+@pytest.mark.slow
+def test_a_job_that_would_not_fit_is_not_queued(cli, cluster, monkeypatch):
+    monkeypatch.setattr(plan.Planner, "_remedy", lambda *_: None)
+    refused = cli("submit", *JOB, "--memory", 2, status=2)
+    assert "does not fit" in refused.out and "--no-plan" in refused.err
+    assert not Path("asked").exists() and not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("own", "left_out"),
+    [
+        (["--mem", "0"], "--mem="),
+        (["--mem-per-gpu=9G"], "--mem="),
+        (["-c4"], "--cpus-per-gpu"),
+        (["--gres=gpu:a40:2"], "--gpus-per-node"),
+        (["--gres=scratch:10"], "nothing"),
+    ],
+)
+def test_the_users_own_options_replace_ours(cli, cluster, own, left_out):
+    command = dry_run(cli, *JOB, "--", *own)
+    for ours in ("--mem=", "--cpus-per-gpu", "--gpus-per-node"):
+        assert any(word.startswith(ours) for word in command) == (ours != left_out)
+    assert not Path("asked").exists() and not Path("out").exists()
+
+
+def test_options_are_found_however_they_are_written():
+    for options in (["-p", "a"], ["-pa"], ["--partition=a"], ["-pb", "--partition", "a", "-t1"]):
+        assert value_of(options, "--partition", "-p") == "a"
+    assert value_of(["--exclusive"], "--exclusive") == "" and value_of(["-t1"], "-p") is None
+
+
+def test_users_text_stays_text_and_the_layout_follows_the_gpus(cli, cluster):
+    Path("lab.toml").write_text("extends = 'finetune'\nparallel = {replicate = 8, shard = 8}")
+    text = "plugins.sampler.negative_prompt=$(touch ran); 'a' \"b\" %j"
+    command = dry_run(cli, "lab.toml", *JOB[1:-1], "100% done", "--set", text)
+    assert {f"--set={text}", "--set=parallel.replicate=1", "--set=parallel.shard=4"} <= {*command}
+    assert f"--output={Path.cwd()}/100%% done/slurm/%j.out" in command
+
+
+def test_what_the_job_would_refuse_is_refused_before_the_queue(cli, cluster):
+    def refusal(*arguments):
+        return cli("submit", "--no-plan", *arguments, status=2).err
+
+    assert "not a multiple" in refusal(*JOB, "--set", "run.global_batch=6")
+    assert "Did you mean 'steps'" in refusal(*JOB, "--set", "run.stpes=1")
+    assert "has 8 GPUs" in refusal(*JOB, "--gpus-per-node", 8)
+    assert "before the --" in refusal(*JOB, "--", "-N4")
+    Path("p.txt").write_text("a cat")
+    real = ("wan/dmd", "--nodes", 1, "--gpus-per-node", 2, "--set", "plugins.prompts.path=p.txt")
+    assert "first run `fvtrain fetch`" in refusal(*real)
+    train("finetune", "out", *SETTINGS, stop_after=1)
+    assert "run.seed: 0 -> 1" in refusal(*JOB, "--set", "run.seed=1")
+    assert not Path("asked").exists()
+
+
+def test_a_run_folder_is_submitted_to_go_on(cli, cluster):
+    train("finetune", "out", *TINY, stop_after=1)
+    size = ("--nodes", 2, "--gpus-per-node", 1)
+    assert dry_run(cli, "out", *size)[-2:] == ["resume", str(Path("out").resolve())]
+    cli("resume", "out")
+    assert "nothing to submit" in cli("submit", "out", *size).out
