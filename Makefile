@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick lint gpu slurm rehearse docs install
+.PHONY: demo test quick lint gpu slurm rehearse plans docs install
 
 demo: install
 	$(BIN)/fvtrain recipes/predictor_v4_joint.toml --output runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -30,6 +30,10 @@ slurm: install
 
 rehearse: install
 	$(BIN)/python scripts/rehearse.py "$(PROMPTS)"
+
+plans: install
+	$(BIN)/python scripts/write_plans.py --changed
+	FVTRAIN_TEST_PLANS=1 $(PYTEST) tests/test_real_size.py
 
 docs: install
 	$(BIN)/python scripts/write_options.py

@@ -23,7 +23,7 @@ from fvtrain import Batch, Blueprint, Run, hookimpl
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 RELEASE = "3b9eb7a"
-WIDTH, LAYERS, SAVES, EVERY = 1536, 32, 4, 6
+WIDTH, LAYERS, SAVES, EVERY = 1536, 32, 3, 4
 # A GPU's step leaves the host idle. So does this one, for long enough that each save ends in time.
 STEP_SECONDS = 0.7
 RECIPE = f"""
@@ -63,9 +63,8 @@ class Stack:
         self.began = time.perf_counter()
         if run.step > 1:
             self.gaps[run.step - 1] = self.began - self.ended
-        if run.step == EVERY:
-            Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
-            self.resident = _memory("VmRSS")
+        if run.step == 3:
+            Path("/proc/self/clear_refs").write_text("5")  # forget the peak of the loading
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor]:
@@ -75,6 +74,8 @@ class Stack:
     @hookimpl(trylast=True)
     def after_step(self, run: Run) -> None:
         self.steps[run.step] = time.perf_counter() - self.began
+        if run.step == EVERY:
+            self.peak_of_training = _peak_bytes()
         if run.step == run.settings.run.steps:  # before the final save, which is not periodic
             self._report(run)
         self.ended = time.perf_counter()
@@ -88,33 +89,33 @@ class Stack:
             "held_up": [gap for step, gap in self.gaps.items() if step % EVERY == 0],
             "slower_steps": sum(seconds - usual for seconds in later) / (SAVES - 1),
             "gathered_gb": self.gathered / SAVES / 1e9,
-            "peak_rise_gb": (_memory("VmHWM") - self.resident) / 1e9,
+            "peak_rise_gb": (_peak_bytes() - self.peak_of_training) / 1e9,
         }
         ranks = run.ranks.gather(figures)
         if run.is_main:
             (run.directory / "figures.json").write_text(json.dumps(ranks))
 
 
-def _memory(field: str) -> int:
+def _peak_bytes() -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
+    return 1024 * int(next(line for line in lines if line.startswith("VmHWM")).split()[1])
 
 
-def measure(code: Path) -> list[dict[str, Any]]:
+def measure(code: Path, **environment: str) -> list[dict[str, Any]]:
     with TemporaryDirectory() as scratch:
         Path(scratch, "stack.toml").write_text(RECIPE)
         paths = os.pathsep.join(str(code / part) for part in ("core", "plugins"))
         subprocess.run(
             [sys.executable, "-m", "fvtrain", "stack.toml", "--nproc", "2", "--output", "run"],
             cwd=scratch,
-            env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
+            env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | environment,
             stdout=subprocess.DEVNULL,
             check=True,
         )
         return list(json.loads(Path(scratch, "run", "figures.json").read_text()))
 
 
-def summary(runs: list[list[dict[str, Any]]]) -> dict[str, Any]:
+def summary(runs: list[list[dict[str, Any]]], for_memory: list[dict[str, Any]]) -> dict[str, Any]:
     """Training waits for the slower rank."""
     waits = [max(w) for ranks in runs for w in zip(*(r["held_up"] for r in ranks), strict=True)]
     return {
@@ -123,7 +124,7 @@ def summary(runs: list[list[dict[str, Any]]]) -> dict[str, Any]:
         "held_up_range_s": [min(waits), max(waits)],
         "slower_steps_s": statistics.mean(ranks[0]["slower_steps"] for ranks in runs),
         "gathered_gb": runs[0][0]["gathered_gb"],
-        "peak_rise_gb": [max(ranks[rank]["peak_rise_gb"] for ranks in runs) for rank in (0, 1)],
+        "peak_rise_gb": [rank["peak_rise_gb"] for rank in for_memory],
     }
 
 
@@ -140,7 +141,9 @@ def main() -> None:
         turns = [
             {name: measure(code) for name, code in sides.items()} for _ in range(options.turns)
         ]
-    found: dict[str, Any] = {name: summary([turn[name] for turn in turns]) for name in sides}
+        # A turn in which malloc gives back what is freed, so that memory is not lost in its noise.
+        exact = {n: measure(code, MALLOC_MMAP_THRESHOLD_="65536") for n, code in sides.items()}
+    found: dict[str, Any] = {n: summary([turn[n] for turn in turns], exact[n]) for n in sides}
     found["ratio"] = found["now"]["held_up_s"] / found[options.against]["held_up_s"]
     print(json.dumps(found | {"torch": torch.__version__}, indent=1))
 

@@ -18,10 +18,9 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not os.environ.get("FVTRAIN_TEST_GPU"):
-        pytest.skip("needs a GPU: make gpu")
-    if item.get_closest_marker("slurm") and not os.environ.get("FVTRAIN_TEST_SLURM"):
-        pytest.skip("needs Slurm: make slurm")
+    for target in ("gpu", "slurm", "plans"):
+        if item.get_closest_marker(target) and not os.environ.get(f"FVTRAIN_TEST_{target.upper()}"):
+            pytest.skip(f"make {target} runs this")
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fvtrain.lazy import LazyTensor
     from fvtrain.locations import Location
     from fvtrain.loop import is_finished, train
+    from fvtrain.options import Options
     from fvtrain.placement import Blueprint, check_fit
     from fvtrain.plugins import load_plugins
     from fvtrain.randomness import Random
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from fvtrain.recompute import keeping_attention
     from fvtrain.roles import Role
     from fvtrain.run import Run
-    from fvtrain.settings import Options
     from fvtrain.step import train_step
     from fvtrain.stored_recipe import recipe_of_run, refuse_stored_code, resumed
     from fvtrain.tensor_files import write_tensors
@@ -78,6 +78,7 @@ _HOMES = {
     "lazy": ("LazyTensor",),
     "locations": ("Location",),
     "loop": ("is_finished", "train"),
+    "options": ("Options",),
     "placement": ("Blueprint", "check_fit"),
     "plugins": ("load_plugins",),
     "randomness": ("Random",),
@@ -86,7 +87,6 @@ _HOMES = {
     "recompute": ("keeping_attention",),
     "roles": ("Role",),
     "run": ("Run",),
-    "settings": ("Options",),
     "step": ("train_step",),
     "stored_recipe": ("recipe_of_run", "refuse_stored_code", "resumed"),
     "tensor_files": ("write_tensors",),
@@ -94,7 +94,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
+    if name in (*_HOMES, "settings"):  # `import fvtrain` has always made these modules available
         return import_module(f"fvtrain.{name}")
     for module, names in _HOMES.items():
         if name in names:

@@ -3,14 +3,14 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
     model_validator,
 )
+
+from fvtrain.options import Options
 
 Dtype = Literal["float32", "bfloat16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -19,12 +19,6 @@ Samples = Annotated[int, Field(gt=0, le=2**16)]
 RankCount = Annotated[int, Field(gt=0, le=2**16)]
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 MAX_SAMPLES_PER_STEP = 2**20
-
-
-class Options(BaseModel):
-    """A base for recipe tables. The string below a field is its documentation."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class RunOptions(Options):
