@@ -36,7 +36,7 @@ def page() -> Iterator[str]:
             yield f"| `{name}` | {heading(recipes[name])} |"
     yield "\n## The kernel's tables"
     for name in ("run", "checkpoint", "parallel", "precision"):
-        yield from table(name, Settings.model_fields[name].annotation)
+        yield from table(name, type(getattr(Settings(), name)))
     yield from table("roles.NAME", RoleOptions)
     yield "\n## Plugins"
     yield from table("plugins.NAME", Selection, "Every plugin's table takes these.")

@@ -4,6 +4,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 if not os.environ.get("FVTRAIN_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for grant in ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):
+        os.environ.pop(grant, None)
 
 import tarfile
 from pathlib import Path

@@ -220,6 +220,36 @@ def test_a_role_that_learns_in_full_outlives_its_start(cli, distilled):
     assert one | {"full_source": ""} == other | {"full_source": ""}
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "plugins.wan.roles.student.weights=a/latest/student.safetensors",
+        "plugins.wan.roles.student.weights=a/copy.safetensors",
+        "plugins.stored_weights.roles.student=a/latest/student.safetensors",
+        start_from("a/latest"),
+    ],
+)
+def test_the_same_command_goes_on_once_the_link_to_its_start_is_gone(tuned, start):
+    save_file(tuned, "a/copy.safetensors")
+    train(shallow("dmd"), "whole", *SHORT, start)
+    train(shallow("dmd"), "parts", *SHORT, start, stop_after=1)
+    shutil.rmtree("a")
+    train(shallow("dmd"), "parts", *SHORT, start, resume=True)
+    assert identical(saved_weights("whole"), saved_weights("parts"))
+
+
+def test_a_base_that_has_moved_is_named_and_can_be_pointed_to(cli, tuned):
+    train(FINETUNE, "lora", *SHORT, LORA, FAST, start_from("a"), stop_after=1)
+    expected = sample_of("lora")
+    Path("a").rename("b")
+    assert "student.safetensors is gone" in cli("resume", "lora", status=2).err
+    moved = "plugins.stored_weights.bases.student.files=['b/latest/student.safetensors']"
+    cli("export", "lora", "--set", moved, "--output", "export")
+    torch.testing.assert_close(sample_of("export"), expected, atol=1e-4, rtol=1e-4)
+    assert "warning" not in cli("resume", "lora", "--set", moved, "--allow-changes").err
+    cli("export", "lora", "--output", "again")
+
+
 def test_a_predictor_with_another_full_is_warned_of(cli, stage, distilled):
     stage(STAGE1, "stage1", start=[distilled])
     init = "plugins.predictor_v4.init=stage1/latest/predictor.safetensors"

@@ -4,8 +4,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from fvtrain import Location
 from fvtrain_plugins.wan.files import save_self_forcing
@@ -104,6 +105,18 @@ def test_what_an_earlier_stage_supplies_is_not_fetched(cli, hub):
     cli("wan/dmd", *flags(TINY), "--output", "first")
     cli("fetch", "wan/self_forcing_dmd", *flags(TINY), "--from", "first")
     assert not any(name.endswith(".pt") for name in downloaded(hub))
+
+
+def test_an_adapter_on_the_hub_brings_the_model_under_it(cli, hub):
+    name = "diffusion_model.blocks.0.self_attn.q"
+    factors = {
+        f"{name}.lora_A.weight": torch.ones(1, 24),
+        f"{name}.lora_B.weight": torch.ones(24, 1),
+    }
+    save_file(factors, hub.root / "lab/tiny/lora.safetensors")
+    own = "plugins.wan.roles.student.weights=hf://lab/tiny/lora.safetensors"
+    cli("fetch", "wan/predictor_v4_stage1", "--set", own)
+    assert f"{SMALL}/transformer/diffusion_pytorch_model.safetensors" in downloaded(hub)
 
 
 @pytest.mark.parametrize(

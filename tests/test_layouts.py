@@ -23,7 +23,7 @@ from processes import on_ranks
 from shallow import shallow
 
 pytestmark = pytest.mark.slow
-FINETUNE = shallow("finetune")
+FINETUNE, JOINT = shallow("finetune"), shallow(MAIN)
 LAYOUTS = {
     "accumulation": (1, ["run.micro_batch=1"]),
     "offload": (
@@ -41,7 +41,7 @@ EARLY_EMA = "plugins.ema.start=0"
 @pytest.fixture(scope="module")
 def one_process(tmp_path_factory):
     folder = tmp_path_factory.mktemp("one_process")
-    train(MAIN, folder, EARLY_EMA)
+    train(JOINT, folder, EARLY_EMA)
     assert read_log(folder)[-1]["predictor_step"] > 0
     return folder
 
@@ -59,21 +59,21 @@ def assert_close_runs(expected, actual):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_main_job_at_each_layout(one_process, layout):
     world, overrides = LAYOUTS[layout]
-    on_ranks(world, train, MAIN, "out", EARLY_EMA, *overrides)
+    on_ranks(world, train, JOINT, "out", EARLY_EMA, *overrides)
     assert_close_runs(one_process, "out")
 
 
 def test_checkpoints_move_between_one_rank_and_two(one_process):
-    train(MAIN, "out", EARLY_EMA, stop_after=1)
+    train(JOINT, "out", EARLY_EMA, stop_after=1)
     on_ranks(
         2,
         partial(train, resume=True, stop_after=2),
-        MAIN,
+        JOINT,
         "out",
         EARLY_EMA,
         "checkpoint.background=true",
     )
-    train(MAIN, "out", EARLY_EMA, resume=True)
+    train(JOINT, "out", EARLY_EMA, resume=True)
     assert_close_runs(one_process, "out")
 
 

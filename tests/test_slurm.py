@@ -1,6 +1,8 @@
 """Jobs on the real Slurm of `scripts/local_slurm.sh`. Its GPUs are pretence, so ranks use CPUs."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -114,3 +116,21 @@ def test_a_job_that_never_saves_is_not_requeued_for_ever():
     job = slurm("sbatch", "--parsable", "--gpus-per-node=1", *limit, idle, "dmd").strip()
     assert ending_of(job) == ("FAILED", 3)
     assert "started 3 times and saved nothing new" in Path(f"slurm-{job}.out").read_text()
+
+
+def test_a_node_whose_name_is_loopback_gets_the_interface_that_leads_to_the_others():
+    """Two nodes on one machine would both say `lo`, so here Slurm's commands are stand-ins."""
+    slurm("ip", "link", "add", "cluster0", "type", "veth", "peer", "name", "cluster1")
+    slurm("ip", "address", "add", "10.9.0.1/24", "dev", "cluster0")
+    slurm("ip", "link", "set", "cluster0", "up")
+    stand_ins = shutil.copytree(ROOT / "tests" / "stand_ins", Path.cwd() / "bin")
+    scontrol = stand_ins / "scontrol"
+    scontrol.write_text(
+        scontrol.read_text().replace(r"127.0.0.1\n127.0.0.1", r"localhost\n10.9.0.2")
+    )
+    settings = (f"PATH={stand_ins}:{os.environ['PATH']}", "SLURM_JOB_ID=5", "HOSTNAME=localhost")
+    try:
+        slurm("env", *settings, SCRIPT, stand_in('echo "$GLOO_SOCKET_IFNAME"'), "dmd")
+    finally:
+        slurm("ip", "link", "delete", "cluster0")
+    assert Path("slurm-logs/5/rank_0.log").read_text() == "cluster0\n"

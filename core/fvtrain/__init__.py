@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fvtrain.recompute import keeping_attention
     from fvtrain.roles import Role
     from fvtrain.run import Run
+    from fvtrain.settings import Settings
     from fvtrain.step import train_step
     from fvtrain.stored_recipe import recipe_of_run, refuse_stored_code, resumed
     from fvtrain.tensor_files import write_tensors
@@ -43,6 +44,7 @@ __all__ = [
     "Role",
     "Run",
     "RunError",
+    "Settings",
     "UsageError",
     "check_fit",
     "fingerprint",
@@ -87,6 +89,7 @@ _HOMES = {
     "recompute": ("keeping_attention",),
     "roles": ("Role",),
     "run": ("Run",),
+    "settings": ("Settings",),
     "step": ("train_step",),
     "stored_recipe": ("recipe_of_run", "refuse_stored_code", "resumed"),
     "tensor_files": ("write_tensors",),
@@ -94,7 +97,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in (*_HOMES, "settings"):  # `import fvtrain` has always made these modules available
+    if name in _HOMES:  # such as `fvtrain.recipe`, after no more than `import fvtrain`
         return import_module(f"fvtrain.{name}")
     for module, names in _HOMES.items():
         if name in names:

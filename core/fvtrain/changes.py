@@ -1,5 +1,7 @@
 """Compares a run's recipe and data with those that a checkpoint was made with."""
 
+import os
+import re
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ FREE_KEYS = (
     *("run.device", "run.gc_every", "run.log_every", "run.micro_batch", "run.skip_nonfinite"),
 )
 ABSENT = object()
+_CHECKPOINT = re.compile(r"/checkpoint_(final|step_\d+)(?=/|$)")
 
 
 class Difference(NamedTuple):
@@ -53,12 +56,26 @@ def differences(run: Run, saved: dict[str, Any], with_free: bool = False) -> lis
         each
         for each in compared
         if _comparable(each.old) != _comparable(each.new)
+        and not _is_same_lost_file(each.old, each.new)
         and not any(fnmatchcase(".".join(each.key), glob) for glob in free)
     ]
 
 
 def _comparable(value: Any) -> Any:
     return None if value is ABSENT else _shown(value)
+
+
+def _is_same_lost_file(old: Any, new: Any) -> bool:
+    """Paths are stored resolved. Once a file is gone, the same words may resolve otherwise.
+
+    If the run still needs it, the lack of it or its fingerprint will say so.
+    """
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return all(a == b or _is_same_lost_file(a, b) for a, b in zip(old, new, strict=True))
+    if not (isinstance(old, str) and isinstance(new, str) and old.startswith("/")):
+        return False
+    before, now = (_CHECKPOINT.sub("/latest", path) for path in (old, new))
+    return before.endswith(f"/{now.removeprefix('/')}") and not os.path.exists(old)  # noqa: PTH110
 
 
 def _free_keys(run: Run, saved: dict[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ _FILE = re.compile(r"hf://(datasets/)?([\w.-]+/[\w.-]+)(?:@([\w.-]+))?/(.*[^/])"
 
 @dataclass(frozen=True)
 class Download:
-    """The files of a repository that match any of `patterns`. The first must match something."""
+    """The files of a repository that match any of `patterns`."""
 
     repository: str
     patterns: tuple[str, ...]
@@ -28,8 +28,12 @@ class Download:
     def cached(self) -> Path | None:
         """The repository's folder in the cache, if the files are there."""
         folder = self._in_cache(allow_patterns=list(self.patterns))
-        # A cache that has no list of the repository's files cannot say that some are missing.
-        return folder if folder and _matching(folder, self.patterns[:1]) else None
+        names = _matching(folder, self.patterns) if folder else []
+        # A cache with no list of the repository's files cannot say that some are missing. There,
+        # a part's config proves nothing, as all configs are fetched first.
+        if not self.patterns[0].endswith("config.json"):
+            names = [name for name in names if not name.endswith("config.json")]
+        return folder if names else None
 
     def sizes_in_cache(self) -> dict[str, tuple[int, bool]]:
         """As `sizes`, for the files that the cache holds."""

@@ -14,7 +14,7 @@ from fvtrain_plugins.models.denoiser import Denoiser
 from fvtrain_plugins.models.lora import split_adapter
 from fvtrain_plugins.sampling.plugin import sampler_of
 from fvtrain_plugins.sampling.source import EXPORT_RECIPE, EXPORT_VERSION, model_tables
-from fvtrain_plugins.wan.codec import TEXT_FILES, VAE_FILES, WanCodec
+from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.files import save_adapter, save_self_forcing, save_transformer
 from fvtrain_plugins.wan.scheduler import scheduler_config
 from fvtrain_plugins.weights.loading import Loaded, load_start
@@ -128,8 +128,7 @@ def _write_pipeline(run: Run, folder: Path) -> None:
     for part, default in CODEC_PARTS.items():
         index[part] = [None, None]
         if isinstance(codec, WanCodec):
-            source = codec.folder.fetch(*(VAE_FILES if part == "vae" else TEXT_FILES))
-            _copy_contents(source / part, folder / part)
+            _copy_contents(codec.part(part), folder / part)
             index[part] = (codec.folder.read_json("model_index.json") or {}).get(part, default)
     _write_json(folder / "model_index.json", index)
 

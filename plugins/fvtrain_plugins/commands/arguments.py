@@ -6,9 +6,8 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 import fvtrain
-from fvtrain import Recipe, UsageError
+from fvtrain import Recipe, Settings, UsageError
 from fvtrain.cli import add_overrides
-from fvtrain.settings import Settings
 
 
 def source_parser(command: str, description: str | None) -> ArgumentParser:

@@ -19,33 +19,44 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--dry-run", action="store_true", help=text)
     options = parser.parse_args(arguments)
     recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
+    recipe.remove(("parallel",))  # no download depends on the job's size, which is not known yet
 
     from huggingface_hub.constants import HF_HUB_CACHE
-    from rich.filesize import decimal
 
     from fvtrain_plugins.downloads import downloads_of
 
-    needed = downloads_of(outline_of(recipe))
+    run = outline_of(recipe)
+    needed = downloads_of(run)
     if not needed:
         print(f"{recipe.name} needs nothing from the Hub")
         return
-    repositories = _by_repository(needed)
+    _fetch(needed, options.dry_run)
+    if options.dry_run:
+        return
+    # Only now can a file show that it is an adapter, which needs a model under it.
+    if more := [download for download in downloads_of(run) if download not in needed]:
+        _fetch(more, dry_run=False)
+    print(f"all that {recipe.name} needs is in {HF_HUB_CACHE}")
+
+
+def _fetch(downloads: list[Download], dry_run: bool) -> None:
+    from rich.filesize import decimal
+
     total = lacking = 0
     incomplete = []
-    for whole, parts in repositories.items():
+    for whole, parts in _by_repository(downloads).items():
         files = _sizes(whole, parts)
         size = sum(size for size, _ in files.values())
         absent = [size for size, is_cached in files.values() if not is_cached]
-        print(f"{whole.repository}: {len(files)} files, {decimal(size)}", flush=True)
+        count = "1 file" if len(files) == 1 else f"{len(files)} files"
+        print(f"{whole.repository}: {count}, {decimal(size)}", flush=True)
         total, lacking = total + size, lacking + sum(absent)
         if absent or not all(part.cached() for part in parts):
             incomplete.append(whole)
     print(f"{decimal(total)} in all, of which {decimal(lacking)} to download", flush=True)
-    if options.dry_run:
-        return
-    for whole in incomplete:
-        whole.fetch()
-    print(f"all that {recipe.name} needs is in {HF_HUB_CACHE}")
+    if not dry_run:
+        for whole in incomplete:
+            whole.fetch()
 
 
 def _by_repository(downloads: list[Download]) -> dict[Download, list[Download]]:

@@ -74,7 +74,8 @@ def _open_model(options: Namespace) -> "Run":
     if options.model:
         return sampling_run({"wan": {}}, Path.cwd(), overrides)
     recipe = load_recipe(options.recipe, overrides)
-    plugins, device = load_plugins(recipe), recipe.values.get("run", {}).get("device", "auto")
+    device = recipe.validate(fvtrain.Settings, recipe.values).run.device
+    plugins = load_plugins(recipe)
     tables = {
         name: plugin.table
         for name, plugin in plugins.items()

@@ -8,6 +8,7 @@ from fvtrain import (
     Checkpoint,
     Recipe,
     Run,
+    Settings,
     UsageError,
     load_plugins,
     load_recipe,
@@ -40,10 +41,10 @@ def open_source(source: str, *, raw: bool = False, overrides: Sequence[str] = ()
     if path.suffix != ".toml" and source not in shipped_recipes():
         raise UsageError(f"'{source}' is no run folder, checkpoint, export or recipe")
     whole = load_recipe(source, overrides)
-    plugins = load_plugins(whole)
+    settings, plugins = whole.validate(Settings, whole.values), load_plugins(whole)
     values = {
-        "run": {"device": whole.values.get("run", {}).get("device", "auto")},
-        "precision": whole.values.get("precision", {}),
+        "run": {"device": settings.run.device},
+        "precision": settings.precision.model_dump(),
         "plugins": {name: each.table for name, each in plugins.items() if each.kind == "model"},
     }
     recipe = Recipe(whole.name)

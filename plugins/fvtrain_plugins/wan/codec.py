@@ -16,8 +16,7 @@ from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
 from fvtrain_plugins.wan.sources import CONFIGS, ModelFolder
 
 TEXT_LENGTH = 512
-VAE_FILES = ("vae/*.safetensors", "vae/*")
-TEXT_FILES = ("text_encoder/*.safetensors", "text_encoder/*", "tokenizer/*")
+PARTS = ("vae", "text_encoder", "tokenizer")
 
 
 def clean_prompt(prompt: str) -> str:
@@ -58,25 +57,29 @@ class WanCodec:
         self.text_shape = (TEXT_LENGTH, text["d_model"])
 
     def downloads(self) -> list[Download | None]:
-        return [self.folder.download(*patterns) for patterns in (CONFIGS, VAE_FILES, TEXT_FILES)]
+        parts = (self.folder.download(f"{part}/*") for part in PARTS)
+        return [self.folder.download(*CONFIGS), *parts]
+
+    def part(self, name: str) -> Path:
+        """The folder of one of `PARTS`."""
+        return self.folder.fetch(f"{name}/*") / name
 
     @cached_property
     def vae(self) -> Any:
         from diffusers import AutoencoderKLWan
 
-        vae = _pretrained(AutoencoderKLWan, self.folder.fetch(*VAE_FILES) / "vae")
+        vae = _pretrained(AutoencoderKLWan, self.part("vae"))
         return vae.requires_grad_(False).to(self.device)
 
     @cached_property
     def _text_models(self) -> tuple[Any, Any]:
         from transformers import AutoTokenizer, UMT5EncoderModel
 
-        folder = self.folder.fetch(*TEXT_FILES)
         dtype = torch.bfloat16 if self.device.type == "cuda" else "auto"
         # Straight to its device, or each rank of a node would first build 11 GB on the host.
         place = {"device_map": self.text_device} if self.text_device.type == "cuda" else {}
-        encoder = _pretrained(UMT5EncoderModel, folder / "text_encoder", dtype=dtype, **place)
-        return AutoTokenizer.from_pretrained(folder / "tokenizer"), encoder
+        encoder = _pretrained(UMT5EncoderModel, self.part("text_encoder"), dtype=dtype, **place)
+        return AutoTokenizer.from_pretrained(self.part("tokenizer")), encoder
 
     def release_text_encoder(self) -> None:
         self.__dict__.pop("_text_models", None)

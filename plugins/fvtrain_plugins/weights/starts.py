@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain import Checkpoint, Location, Role, Run, UsageError
-from fvtrain_plugins.weights.files import is_there, is_whole
+from fvtrain_plugins.weights.files import header_of, is_there, is_whole
 
 EXPORT_RECIPE, EXPORT_VERSION = "fvtrain.json", 1
 
@@ -30,6 +30,11 @@ class Start:
         """The files that count, the lowest first. A whole model hides all that is under it."""
         visible: list[Location] = []
         for file in reversed(self.named):
+            if file in self.files and not is_there(file.path):
+                raise UsageError(
+                    f"{file} is gone, and a role stands on it. Put it back, or name its new place "
+                    "with --set 'plugins.stored_weights.bases.ROLE.files=[\"PATH\"]'"
+                )
             visible.insert(0, file)
             if is_whole(file.path):
                 break
@@ -115,7 +120,8 @@ class Trained:
 def _base_v1(state: dict[str, Any], role: str, top: Location | None) -> dict[str, Any]:
     """Version 1 has only the recipe to say what a role was trained on top of."""
     file = state["recipe"]["plugins"].get("stored_weights", {}).get("roles", {}).get(role)
-    if file is None or (top and is_whole(top.path)) or (top and role == "predictor"):
+    # Only a denoiser's header says whether it is whole, and only a denoiser has a base.
+    if file is None or (top and header_of(top.path).get("whole") != "False"):
         return {}
     # An adapter that the role went on with is in `top`. A file that is gone will be named.
     if top and is_there(Path(file)) and not is_whole(Path(file)):
@@ -124,26 +130,33 @@ def _base_v1(state: dict[str, Any], role: str, top: Location | None) -> dict[str
 
 
 def start_of(run: Run, role: Role) -> Start:
+    return _resumed_start(run, role, run.resuming) if run.resuming else _asked_start(run, role)
+
+
+def _asked_start(run: Run, role: Role) -> Start:
     plugin = run.services.get("stored_weights")
-    if run.resuming is None:
-        return plugin.start_of(run, role) if plugin else Start()
-    saved = Trained.saved(run.resuming, raw=True)
+    return plugin.start_of(run, role) if plugin else Start()
+
+
+def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
+    """The checkpoint's own, unless the user has allowed a change of it."""
+    saved = Trained.saved(checkpoint, raw=True)
     start = replace(saved.starts.get(role.name, Start()), strict=not run.allow_changes)
     if keys_on_command_line(run, role):
         start = replace(start, source=None)
-    if (start.top and is_whole(start.top.path)) or not _stored_weights_changed(run, saved):
+    if not run.allow_changes or (start.top and is_whole(start.top.path)):
         return start
-    asked = plugin.start_of(run, role) if plugin else Start()
+    plugin = run.plugins.get("stored_weights")
+    old, new = saved.tables.get("stored_weights", {}), plugin.table if plugin else {}
+    if files := new.get("bases", {}).get(role.name, {}).get("files"):
+        return replace(start, files=tuple(map(Location, files)))
+    if all((old.get(key) or None) == (new.get(key) or None) for key in ("runs", "roles")):
+        return start
+    asked = _asked_start(run, role)
     files = asked.layers
     if start.top:  # which took the place of any adapter that the role went on with
         files = files[: max(len(start.files), asked.whole is not None)]
     return replace(start, files=tuple(files), source=asked.source)
-
-
-def _stored_weights_changed(run: Run, saved: Trained) -> bool:
-    plugin = run.plugins.get("stored_weights")
-    old, new = saved.tables.get("stored_weights", {}), plugin.table if plugin else {}
-    return any((old.get(key) or None) != (new.get(key) or None) for key in old | new)
 
 
 def weight_keys(run: Run, role: Role) -> list[tuple[str, ...]]:

@@ -1,0 +1,155 @@
+"""Which folder or file a Wan role's config and weights come from."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor
+
+from fvtrain import Download, Location, Options, Role, Run, UsageError, listed
+from fvtrain_plugins.wan.keys import to_diffusers, to_original
+from fvtrain_plugins.wan.sources import CONFIGS, ModelFolder, read_weights, weight_patterns
+from fvtrain_plugins.weights.files import header_of, is_pickle, is_there, read_tensors
+from fvtrain_plugins.weights.loading import GENERATOR_KEYS
+from fvtrain_plugins.weights.lora_files import Names, holds_adapter, read_overlay
+from fvtrain_plugins.weights.starts import start_of
+
+
+class RoleSource(Options):
+    model: Location | None = None
+    """A folder or Hub id, in diffusers' or Wan's original layout. Unset: `plugins.wan.model`."""
+    weights: Location | Literal[False] = False
+    """A `.safetensors` or Self-Forcing `.pt` file in place of its weights, or a LoRA to merge."""
+    key: str | None = None
+    """The entry of a `.pt`. Unset: the role's name, `generator_ema`, `generator` or `model`."""
+    strict: bool = True
+    """False drops unknown tensors, and takes those that `weights` lacks from the model."""
+
+
+class RoleWeights:
+    def __init__(self, run: Run, model: Location, tables: Mapping[str, RoleSource]) -> None:
+        self.run, self.model, self.tables = run, model, tables
+        self._said: set[str] = set()
+
+    def source(self, role: Role) -> RoleSource:
+        """What an earlier run has carried through, or else the recipe's keys."""
+        if carried := start_of(self.run, role).source:
+            at = ("plugins", "stored_weights", "bases", role.name, "source")
+            return self.run.recipe.validate(RoleSource, carried, at)
+        tables = (self.tables.get(name, RoleSource()) for name in (role.kind, role.name))
+        return RoleSource(**{key: getattr(t, key) for t in tables for key in t.model_fields_set})
+
+    def downloads(self, role: Role) -> list[Download | None]:
+        start = start_of(self.run, role)
+        is_readable = all(file.exists() or not file.download for file in start.named)
+        if is_readable and start.whole:
+            return []
+        source = self.source(role)
+        folder = self._folder(source)
+        found = [folder.download(*CONFIGS), source.weights.download if source.weights else None]
+        if not source.weights or not source.strict or _is_adapter(source.weights):
+            found.append(folder.download(*weight_patterns(_subfolder(folder, role))))
+        return found
+
+    def config(self, role: Role) -> dict[str, Any]:
+        source = self.source(role)
+        file = start_of(self.run, role).whole or self._checked_file(role, source)
+        if file and "config" in (header := header_of(file)):
+            return dict(json.loads(header["config"]))
+        folder = self._folder(source)
+        if folder.subfolder(low_noise=True):
+            self._check_boundary(role, folder)
+        return folder.transformer(role.name.endswith("_low"))[1]
+
+    def read(
+        self, role: Role, source: RoleSource, wanted: Collection[str]
+    ) -> tuple[dict[str, Tensor], str | None]:
+        """The tensors, and the key of a `.pt` that they came from."""
+        if not source.weights:
+            tensors = self._from_folder(role, source)
+            return tensors if source.strict else self._known(role, tensors, wanted), None
+        path, preferred = source.weights.path, (role.kind, *GENERATOR_KEYS)
+        if _is_adapter(source.weights):
+            adapter = read_overlay(path, Names(wanted, to_diffusers, to_original), preferred)
+            self._say(f"{role.name}: the adapter {source.weights} is merged into its weights")
+            return adapter.applied(self._from_folder(role, source)), None
+        tensors, key = read_weights(path, source.key, preferred)
+        if key and self.run.training:
+            self._say(f"{role.name}: '{key}' of {source.weights}")
+        if source.strict:
+            return tensors, key
+        tensors = self._known(role, tensors, wanted)
+        if not tensors:
+            raise UsageError(f"{source.weights} holds no tensor of the model of '{role.name}'")
+        if missing := [name for name in wanted if name not in tensors]:
+            self._say(f"{role.name}: {len(missing)} tensors from the model: {listed(missing)}")
+        return self._from_folder(role, source) | tensors, key
+
+    def _folder(self, source: RoleSource) -> ModelFolder:
+        return ModelFolder(source.model or self.model)
+
+    def _from_folder(self, role: Role, source: RoleSource) -> dict[str, Tensor]:
+        folder = self._folder(source)
+        return folder.weights(_subfolder(folder, role))
+
+    def _checked_file(self, role: Role, source: RoleSource) -> Path | None:
+        if not source.weights:
+            return None
+        if "sketch" in self.run.services and not source.weights.exists():
+            return None  # a dry run does without
+        file = source.weights.path
+        if not is_there(file):
+            raise UsageError(f"the weights of role '{role.name}' do not exist: {file}")
+        if source.key and not is_pickle(file):
+            has_own = "key" in self.tables.get(role.name, RoleSource()).model_fields_set
+            key = ("plugins", "wan", "roles", role.name if has_own else role.kind, "key")
+            problem = f"is for a .pt file, which {file} is not; pass --unset {'.'.join(key)}"
+            raise self.run.recipe.error(key, problem)
+        return file
+
+    def _known(
+        self, role: Role, tensors: dict[str, Tensor], wanted: Collection[str]
+    ) -> dict[str, Tensor]:
+        """Tensors of a layer that another plugin adds, such as VSA's gates, are known too."""
+        added = [
+            f".{layer}."
+            for name, service in self.run.services.items()
+            if name.startswith("adapter.") and hasattr(service, "layers_for")
+            for layer in service.layers_for(role)
+        ]
+        dropped = [n for n in tensors if n not in wanted and not any(part in n for part in added)]
+        if dropped:
+            self._say(f"{role.name}: {len(dropped)} tensors dropped: {listed(dropped)}")
+        return {name: tensor for name, tensor in tensors.items() if name not in dropped}
+
+    def _check_boundary(self, role: Role, folder: ModelFolder) -> None:
+        if role.name == role.kind:
+            raise UsageError(
+                f"{folder.location} has two experts, but role '{role.name}' has one; select "
+                "plugins.moe_boundary, or name one transformer's folder as the role's model"
+            )
+        trained = (folder.read_json("model_index.json") or {}).get("boundary_ratio")
+        wanted = self.run.services["experts"].options.boundary
+        if trained is not None and trained != wanted:
+            if not role.trainable:
+                problem = f"is {wanted}, but the frozen '{role.name}' was trained for {trained}"
+                raise self.run.recipe.error(("plugins", "moe_boundary", "boundary"), problem)
+            self._say(f"{role.name}: the boundary moves from {trained} to {wanted}")
+
+    def _say(self, message: str) -> None:
+        """Once, although a role's weights may be read again, as they are for the Predictor."""
+        if message not in self._said:
+            self.run.note(message)
+        self._said.add(message)
+
+
+def _subfolder(folder: ModelFolder, role: Role) -> str:
+    return folder.transformer(role.name.endswith("_low"))[0]
+
+
+def _is_adapter(weights: Location) -> bool:
+    if not weights.exists():
+        return False
+    path = weights.path
+    return path.is_dir() or (not is_pickle(path) and holds_adapter(read_tensors(path)))
