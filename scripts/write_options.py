@@ -1,4 +1,4 @@
-"""Writes docs/options.md from the code. `make docs` runs it, and a test checks the result."""
+"""Writes docs/options.md and the list of shipped recipes. `make docs` runs it; tests check both."""
 
 from collections.abc import Iterator
 from importlib.metadata import entry_points
@@ -13,6 +13,7 @@ from fvtrain_plugins.commands.recipes import heading
 from fvtrain_plugins.describe import options_of, summary_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
+SHIPPED = Path(__file__).parents[1] / "recipes" / "shipped.txt"
 
 
 def table(title: str, model: type[BaseModel] | None, summary: str = "") -> Iterator[str]:
@@ -49,3 +50,4 @@ def page() -> Iterator[str]:
 
 if __name__ == "__main__":
     PAGE.write_text("\n".join(page()) + "\n", encoding="utf-8")
+    SHIPPED.write_text("".join(f"{name}\n" for name in shipped_recipes()))

@@ -181,6 +181,8 @@ def test_an_adapter_put_on_another_base_is_warned_of(stage, tuned):
     stage(FINETUNE, "b", LORA, start=["a"])
     said = stage(FINETUNE, "c", "plugins.stored_weights.roles.student=b/latest/student.safetensors")
     assert "warning: the base of role 'student' has changed" in said
+    said = stage(FINETUNE, "d", "plugins.wan.roles.student.weights=b/latest/student.safetensors")
+    assert "was trained on another base" in said
 
 
 def _fingerprints(overrides):
@@ -246,8 +248,42 @@ def test_a_base_that_has_moved_is_named_and_can_be_pointed_to(cli, tuned):
     moved = "plugins.stored_weights.bases.student.files=['b/latest/student.safetensors']"
     cli("export", "lora", "--set", moved, "--output", "export")
     torch.testing.assert_close(sample_of("export"), expected, atol=1e-4, rtol=1e-4)
-    assert "warning" not in cli("resume", "lora", "--set", moved, "--allow-changes").err
+    assert "warning" not in cli("resume", "lora", "--set", moved).err
     cli("export", "lora", "--output", "again")
+
+
+def test_an_adapter_named_beside_a_whole_model_is_merged_over_it_or_warned_of(cli, stage, tuned):
+    down, up = torch.ones(1, 64), torch.full((64, 1), 0.5)
+    save_file({f"{QUERY}.lora_A.weight": down, f"{QUERY}.lora_B.weight": up}, "l.safetensors")
+    over, under = (
+        "plugins.stored_weights.roles.student=l.safetensors",
+        "plugins.stored_weights.bases.student.files=['l.safetensors']",
+    )
+    stage(FINETUNE, "b", STILL, under, start=["a"])
+    for number, source in enumerate([("a", "--set", over), ("a", "--set", under), ("b",)]):
+        cli("export", *source, "--output", number)
+        found = load_file(f"{number}/{WEIGHTS}")[f"{QUERY}.weight"]
+        torch.testing.assert_close(found, tuned[f"{QUERY}.weight"] + 0.5)
+    hidden = "plugins.wan.roles.student.weights=l.safetensors"
+    assert "weights does not apply" in cli("export", "a", "--set", hidden, "--output", "c").err
+
+
+def test_an_allowed_change_of_a_carried_teacher_takes_effect(stage, tuned):
+    Path("mine.toml").write_text(f"extends = '{shallow('dmd')}'\n")
+    stage("mine.toml", "first")
+    settings = (*SHORT, start_from("first"))
+    train("mine.toml", "out", *settings, stop_after=1)
+    with Path("mine.toml").open("a") as file:
+        file.write("plugins.wan.roles.teacher.weights = 'a/latest/student.safetensors'")
+    run = train("mine.toml", "out", *settings, resume=True, allow_changes=True)
+    assert identical(weights_of(run, "teacher"), tuned)
+
+
+def test_a_sparse_model_starts_a_dense_one_only_when_asked(stage):
+    stage(shallow("finetune_vsa"), "sparse")
+    assert "to_gate_compress" in stage(FINETUNE, "dense", start=["sparse"], status=2)
+    lenient = "plugins.wan.roles.student.strict=false"
+    assert "4 tensors dropped" in stage(FINETUNE, "dense", lenient, start=["sparse"])
 
 
 def test_a_predictor_with_another_full_is_warned_of(cli, stage, distilled):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fvtrain import hooks
+from fvtrain import hooks, shipped_recipes
 from helpers import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,6 +19,7 @@ def test_the_options_page_is_current_and_complete():
     script = runpy.run_path(str(ROOT / "scripts" / "write_options.py"))
     text = "\n".join(script["page"]()) + "\n"
     assert script["PAGE"].read_text() == text, "run make docs"
+    assert script["SHIPPED"].read_text().split() == list(shipped_recipes()), "run make docs"
     assert "|  |" not in text, "an option has no description"
 
 

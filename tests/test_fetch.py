@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import constants
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from fvtrain import Location
@@ -105,6 +106,15 @@ def test_what_an_earlier_stage_supplies_is_not_fetched(cli, hub):
     cli("wan/dmd", *flags(TINY), "--output", "first")
     cli("fetch", "wan/self_forcing_dmd", *flags(TINY), "--from", "first")
     assert not any(name.endswith(".pt") for name in downloaded(hub))
+
+
+def test_a_peft_adapter_on_the_hub_brings_its_alpha(cli, hub):
+    config = LoraConfig(r=4, lora_alpha=32, target_modules=["to_q"])
+    get_peft_model(stock_transformer(1), config).save_pretrained(hub.root / "lab/style")
+    own = "plugins.stored_weights.roles.student=hf://lab/style/adapter_model.safetensors"
+    cli("fetch", "wan/dmd", *flags([*TINY, own]))
+    assert "(alpha / rank = 8)" in cli("wan/dmd", *flags([*TINY, own]), "--output", "run").err
+    assert "0 bytes to download" in cli("fetch", "run").out
 
 
 def test_an_adapter_on_the_hub_brings_the_model_under_it(cli, hub):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 
 from fvtrain import Checkpoint, RunError, hookimpl
@@ -167,3 +167,17 @@ def test_each_save_is_staged_under_a_new_name():
     train_on_nano(Names, "out", recipe="finetune", overrides=[*TINY, "checkpoint.every=1"])
     assert len(set(Names.seen)) == 4 and not any(path.exists() for path in Names.seen)
     assert json.loads(Path("out/latest/state.json").read_text())["format_version"] == 2
+
+
+def test_a_plugin_that_reads_the_weights_in_on_save_still_finds_them():
+    class HalfCopy:
+        @hookimpl
+        def on_save(self, directory):
+            weights = load_file(directory / "student.safetensors")
+            save_file({n: t.half() for n, t in weights.items()}, directory / "half.safetensors")
+
+    train_on_nano(HalfCopy, "out", recipe="finetune", overrides=[*TINY, "checkpoint.every=2"])
+    for folder in Checkpoint.all_in(Path("out")):
+        Checkpoint(folder).verify()
+        halved = {n: t.half() for n, t in load_file(folder / "student.safetensors").items()}
+        assert identical(load_file(folder / "half.safetensors"), halved)

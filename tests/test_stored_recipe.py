@@ -93,15 +93,14 @@ def retune(monkeypatch, tmp_path):
 def retune_the_main_job(retune):
     retune(MAIN, "lr = 3e-5", "lr = 1e-3")
     retune("base/nano_predictor_dmd", "exit_weights = [1, 1, 1, 13]", "history_gradient = true")
-    retune(
-        "base/nano_predictor_dmd", "[plugins.ema]\ndecay = 0.99", "[plugins.muon]\n[plugins.ema]"
-    )
+    retune("base/nano_predictor_dmd", "decay = 0.99", "")
     retune("base/nano_prompts", "fvtrain_plugins:nano/captions.txt", "hf://lab/absent/prompts.txt")
 
 
 def test_an_old_command_line_goes_on_after_a_retuning(cli, runs, retune):
     shutil.copytree(runs / "stopped", "out", symlinks=True)
     retune_the_main_job(retune)
+    retune("base/nano_predictor_dmd", "[plugins.ema]", "[plugins.muon]\n[plugins.ema]")
     command = (MAIN, *flags(quick(*JOB)), "--output", "out", "--resume")
     refused = cli(*command, "--set", "roles.critic.lr=0.5", status=2).err
     assert "has changed since" in refused and "roles.critic.lr: 0.001 -> 0.5" in refused
@@ -127,3 +126,54 @@ def test_only_a_shipped_recipes_own_changes_are_taken_back(cli, retune):
     assert "plugins.vsa: absent" in cli("finetune_vsa", *resume, "--set", rate, status=2).err
     own = cli(shallow("finetune"), *resume, "--set", "run.seed=1", "--set", rate, status=2).err
     assert "fvtrain resume" in own and "using the stored" not in own
+
+
+def test_the_users_own_edits_are_never_taken_for_a_retuning(cli, retune, released):
+    def resume(recipe, *more, folder="out", status=2):
+        arguments = (recipe, *flags(quick(*TINY)), "--output", folder, "--resume", *more)
+        said = cli(*arguments, status=status).err
+        assert "using the stored" not in said
+        return said
+
+    mine = Path("recipes/mine.toml")  # among the shipped ones, as in a checkout
+    mine.write_text("extends = 'dmd'\nroles.critic.lr = 0.5")
+    train(str(mine), "out", *TINY, stop_after=1)
+    mine.write_text("extends = 'dmd'\nroles.critic.lr = 0.25")
+    assert "0.5 -> 0.25" in resume(mine)
+    mine.write_text("extends = 'dmd_vsa'\nroles.critic.lr = 0.5")
+    assert "plugins.vsa: absent -> selected" in resume(mine)
+    mine.write_text("extends = 'dmd'\nroles.critic.lr = 0.5")
+    assert "roles.student.lr" in resume(mine, "--unset", "roles.student")
+    assert "roles.student.lr" in cli("resume", "out", "--unset", "roles.student", status=2).err
+    assert "plugins.lora: selected -> absent" in resume("dmd", folder="lora")
+    retune("dmd", "guidance = 1.2", "guidance = 2.0")
+    assert "guidance: 1.2 -> 2.0" in resume(mine, "--allow-changes", status=0)
+
+
+def test_an_experts_stored_defaults_do_not_hide_the_keys_of_its_kind(cli):
+    train("finetune", "a", *TINY, "roles.student.lr=0.1")
+    tuned = "teacher.weights='a/latest/student.safetensors', teacher_low.strict=false"
+    settings = (*TINY, f"plugins.wan.roles={{{tuned}}}")
+    train("moe_dmd", "whole", *settings)
+    train("moe_dmd", "parts", *settings, stop_after=1)
+    cli("resume", "parts")
+    assert_same_run("whole", "parts")
+
+
+def test_the_closing_table_knows_the_start_after_a_resume(cli):
+    for name, rate in (("a", 0.1), ("b", 0.01)):
+        train("finetune", name, *TINY, f"roles.student.lr={rate}")
+    own = ("plugins.wan.roles.student.weights=b/latest/student.safetensors", "roles.student.lr=0")
+    closing = "plugins.before_after={enabled=true, samples=48, teacher_steps=1}"
+    train("dmd", "first", *TINY, "plugins.stored_weights.runs=['a']")
+    train("dmd", "out", *TINY, *own, closing, "plugins.stored_weights.runs=['first']", stop_after=1)
+    cli("resume", "out")
+    scores = json.loads(Path("out/samples/scores.json").read_text())
+    assert scores["before"]["FF"]["error"] == scores["after"]["FF"]["error"]
+
+
+@pytest.mark.parametrize("override", ["plugins=3", "plugins.prompts.path=~nobody_here/p.txt"])
+def test_a_mistake_in_set_is_named(cli, runs, override):
+    assert (
+        override.split("=")[0] in cli("resume", runs / "stopped", "--set", override, status=2).err
+    )

@@ -62,7 +62,7 @@ def test_a_job_that_would_not_fit_is_not_queued(cli, cluster, monkeypatch):
         (["--mem-per-gpu=9G"], "--mem="),
         (["-c4"], "--cpus-per-gpu"),
         (["--gres=gpu:a40:2"], "--gpus-per-node"),
-        (["--gres=scratch:10"], "nothing"),
+        (["--gres", "scratch:10"], "nothing"),
     ],
 )
 def test_the_users_own_options_replace_ours(cli, cluster, own, left_out):

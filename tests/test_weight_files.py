@@ -133,6 +133,17 @@ def test_a_peft_adapter_is_the_model_that_peft_makes(pipeline, config):
         assert relative_error(output(opened(pipeline, as_stored(name))), stock_output(model)) < 1e-5
 
 
+def test_a_peft_adapter_without_its_config_is_refused(pipeline):
+    get_peft_model(stock_transformer(1), LoraConfig(target_modules=["to_q"])).save_pretrained(
+        "peft"
+    )
+    Path("peft/adapter_model.safetensors").rename("blob")
+    Path("peft/adapter_model.safetensors").symlink_to("../blob")  # as in the Hub's cache
+    loaded(pipeline, as_stored("peft"))
+    with pytest.raises(UsageError, match="name the folder that holds both"):
+        loaded(pipeline, as_stored("peft/adapter_model.safetensors"))
+
+
 def test_comfys_differences_are_added(pipeline):
     changes = {
         "blocks.1.modulation.diff": "blocks.1.scale_shift_table",

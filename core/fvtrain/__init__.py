@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fvtrain.plugins import load_plugins
     from fvtrain.randomness import Random
     from fvtrain.ranks import Ranks, local
-    from fvtrain.recipe import Recipe, load_recipe, shipped_recipes
+    from fvtrain.recipe import Recipe, load_recipe, shipped_recipes, walk
     from fvtrain.recompute import keeping_attention
     from fvtrain.roles import Role
     from fvtrain.run import Run
@@ -65,6 +65,7 @@ __all__ = [
     "suggest",
     "train",
     "train_step",
+    "walk",
     "write_tensors",
 ]
 
@@ -85,7 +86,7 @@ _HOMES = {
     "plugins": ("load_plugins",),
     "randomness": ("Random",),
     "ranks": ("Ranks", "local"),
-    "recipe": ("Recipe", "load_recipe", "shipped_recipes"),
+    "recipe": ("Recipe", "load_recipe", "shipped_recipes", "walk"),
     "recompute": ("keeping_attention",),
     "roles": ("Role",),
     "run": ("Run",),

@@ -81,6 +81,8 @@ def _is_same_lost_file(old: Any, new: Any) -> bool:
 def _free_keys(run: Run, saved: dict[str, Any]) -> list[str]:
     observers = observers_of(run, saved)
     free = [*FREE_KEYS, *(f"plugins.{name}{rest}" for name in observers for rest in ("", ".*"))]
+    for name, plugin in run.plugins.items():
+        free += [f"plugins.{name}.{glob}" for glob in getattr(plugin.instance, "free_keys", ())]
     schedules = [role.options for role in run.roles.values() if role.trainable]
     if all(options.schedule == "constant" or options.schedule_updates for options in schedules):
         free.append("run.steps")

@@ -1,5 +1,7 @@
 """The processes of a job: their devices, their layout and the few things they agree on."""
 
+import atexit
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cached_property
@@ -69,6 +71,9 @@ class Ranks:
                 f"could not connect the ranks: {error}\nIf a node's name resolves to 127.x.x.x, "
                 "set GLOO_SOCKET_IFNAME, and NCCL_SOCKET_IFNAME, to the cluster's interface"
             ) from error
+        # Gloo's threads free a collective's tensors a moment after it ends. If Python is shutting
+        # down by then, the process aborts, and a job that has saved and stopped counts as failed.
+        atexit.register(time.sleep, 0.3 if self.world > 1 else 0)
 
     def disconnect(self) -> None:
         """Leave the job, on all ranks at once. Sharded models cannot be used after this."""

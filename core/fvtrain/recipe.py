@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -28,10 +29,15 @@ class Recipe:
     origins: dict[Key, tuple[str, Path]] = field(default_factory=dict)
     # Plugin classes by name, for a program that has them at hand and not installed.
     classes: dict[str, type] = field(default_factory=dict)
-    # The sources that the user did not write, and that a later release may retune.
+    # Sources that are not the user's: shipped files, which a later release may retune, and
+    # recipes that fvtrain stored, in which every default is filled in.
     shipped_sources: set[str] = field(default_factory=set)
-    # The keys that the user set in the run that this recipe was stored by.
-    inherited_keys: set[str] = field(default_factory=set)
+    stored_sources: set[str] = field(default_factory=set)
+    # What `provenance` gave for the recipe that those were stored from.
+    inherited: dict[str, list[str]] = field(default_factory=dict)
+    # The shipped recipes that the user named, on the command line or in `extends`.
+    named: list[str] = field(default_factory=list)
+    unset_keys: list[Key] = field(default_factory=list)
 
     def merge(self, values: dict[str, Any], source: str, folder: Path) -> None:
         """Lay `values` over the recipe. Tables merge; anything else, lists too, is replaced."""
@@ -59,6 +65,7 @@ class Recipe:
             known = (".".join(each) for each, _ in walk(self.values))
             raise UsageError(f"{source}: cannot unset {key}: it is not set. {suggest(key, known)}")
         self.origins[parts] = (source, Path.cwd())
+        self.unset_keys.append(parts)
 
     def remove(self, key: Key) -> bool:
         """False if it was not there."""
@@ -69,13 +76,31 @@ class Recipe:
         self.origins = {k: origin for k, origin in self.origins.items() if k[: len(key)] != key}
         return True
 
-    def own_keys(self) -> set[str]:
-        """The keys and tables that the user set, in a file or on the command line."""
-        return self.inherited_keys | {
-            ".".join(key)
-            for key, (source, _) in self.origins.items()
-            if source not in self.shipped_sources
+    def merge_stored(
+        self, values: dict[str, Any], folder: Path, provenance: dict[str, list[str]]
+    ) -> None:
+        """`merge` for a recipe that has been resolved before."""
+        self.merge(values, str(folder), folder)
+        self.stored_sources.add(str(folder))
+        self.inherited = provenance
+
+    def provenance(self) -> dict[str, list[str]]:
+        """What the user chose, which the values alone cannot show. A checkpoint stores it."""
+        not_own = self.shipped_sources | self.stored_sources
+        sources = {".".join(key): source for key, (source, _) in self.origins.items()}
+        found = {
+            "recipes": self.named,
+            "own_keys": [key for key, source in sources.items() if source not in not_own],
+            "command_line_keys": [key for key, source in sources.items() if source == OVERRIDE],
         }
+        return {
+            kind: sorted({*self.inherited.get(kind, ()), *each}) for kind, each in found.items()
+        }
+
+    def is_filled_in(self, key: Key) -> bool:
+        """Whether `key` comes from a stored recipe in which the user had not set it."""
+        is_stored = self.origins.get(key, ("",))[0] in self.stored_sources
+        return is_stored and ".".join(key) not in self.inherited.get("own_keys", ())
 
     def override(self, assignment: str) -> None:
         """Apply one `KEY=VALUE`, where the value is TOML or else a bare string. `!KEY` unsets."""
@@ -127,6 +152,8 @@ class Recipe:
 
     def _anchor(self, value: Any, key: Key) -> Any:
         match value:
+            case Location() | Path() if os.path.expanduser(value).startswith("~"):  # noqa: PTH111
+                raise self.error(key, f"{value} starts with the home of no known user")
             case Location():
                 return value.anchored(self._origin(key)[1])
             case Path():
@@ -167,6 +194,13 @@ def nested(key: Key, value: Any) -> dict[str, Any]:
 def _shipped_folder() -> Path:
     package = Path(__file__).resolve().parent
     return next(f for f in (package / "recipes", package.parents[1] / "recipes") if f.is_dir())
+
+
+def _shipped_name(path: Path) -> str | None:
+    """In a checkout, people keep their own recipes among the shipped ones, so there is a list."""
+    folder = _shipped_folder()
+    name = path.relative_to(folder).with_suffix("").as_posix() if folder in path.parents else None
+    return name if name in (folder / "shipped.txt").read_text().split() else None
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -231,5 +265,7 @@ def _read_into(recipe: Recipe, path: Path, children: tuple[Path, ...], read: lis
             raise UsageError(f"{path}: unset: must be a key or a list of keys")
         recipe.unset(key, str(path))
     recipe.merge(values, str(path), path.parent)
-    if path.is_relative_to(_shipped_folder()):
+    if name := _shipped_name(path):
         recipe.shipped_sources.add(str(path))
+        if not children or not _shipped_name(children[-1]):
+            recipe.named.append(name)

@@ -25,6 +25,7 @@ from fvtrain.checkpoint import (
     Checkpoint,
     checksum,
     flushed,
+    save_weights,
 )
 from fvtrain.errors import RunError, listed
 from fvtrain.ranks import local
@@ -97,8 +98,23 @@ class Saver:
         for role in run.roles.values():
             if role.trainable:
                 run.save_as(f"{role.name}.safetensors", role, role.weights)
-        run.call("on_save", directory=self.staging)
+        if any(run.ranks.gather(self._plugins_miss_a_weight_file())):
+            run.note("a plugin's on_save reads a weight file, so training waits for whole ones")
+            for name, (role, tensors) in run.weight_files.items():
+                save_weights(run, role, tensors, self.staging / name)
+            run.ranks.gather(None)
+            run.call("on_save", directory=self.staging)
         return Snapshot.of(run, resumable)
+
+    def _plugins_miss_a_weight_file(self) -> bool:
+        """Call `on_save`. In fvtrain 0.1 that found whole weight files, which a plugin may read."""
+        try:
+            self.run.call("on_save", directory=self.staging)
+        except FileNotFoundError as error:
+            if not any(name in str(error) for name in self.run.weight_files):
+                raise
+            return True
+        return False
 
     def _write(
         self, snapshot: Snapshot, target: Path, resumable: bool, whole: bool, kept: set[str]

@@ -63,6 +63,6 @@ def _state(run: Run, plugin_values: dict[str, Any]) -> dict[str, Any]:
         "bases": {role.name: role.base for role in run.roles.values() if role.base},
         "directory": str(run.directory),
         "recipe_name": run.recipe.name,
-        "own_keys": sorted(run.recipe.own_keys()),
+        "provenance": run.recipe.provenance(),
         "recipe": run.resolved_recipe(),
     }

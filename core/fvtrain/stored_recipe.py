@@ -11,7 +11,7 @@ from fvtrain.checkpoint import STATE, Checkpoint, DamagedCheckpoint
 from fvtrain.errors import UsageError
 from fvtrain.recipe import OVERRIDE, Key, Recipe, nested, walk
 from fvtrain.run import Run
-from fvtrain.settings import RoleOptions
+from fvtrain.settings import RoleOptions, Settings
 
 HIDDEN = "**********"  # what pydantic stores for a secret
 
@@ -28,9 +28,7 @@ def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
     }
     _fold_roles(values["roles"], _roles_named_in(overrides))
     recipe = Recipe(state.get("recipe_name", folder.name))
-    recipe.merge(values, str(checkpoint.path), folder)
-    recipe.shipped_sources.add(str(checkpoint.path))
-    recipe.inherited_keys = set(state.get("own_keys", ()))
+    recipe.merge_stored(values, checkpoint.path, state.get("provenance", {}))
     for assignment in overrides:
         recipe.override(assignment)
     refuse_stored_code(recipe, folder)
@@ -53,10 +51,13 @@ def _newest_readable(folder: Path) -> Checkpoint:
 
 
 def refuse_stored_code(recipe: Recipe, folder: Path) -> None:
-    for name, table in recipe.values.get("plugins", {}).items():
+    for name, table in recipe.validate(Settings, recipe.values).plugins.items():
         key = ("plugins", name, "plugin_file")
-        selected = isinstance(table, dict) and table.get("enabled", True)
-        if selected and "plugin_file" in table and recipe.origins[key][0] != OVERRIDE:
+        if (
+            table.get("enabled", True)
+            and "plugin_file" in table
+            and recipe.origins[key][0] != OVERRIDE
+        ):
             raise UsageError(
                 f"{folder} needs a local plugin, and stored files never choose code to run. "
                 f"If you trust it, pass --set {'.'.join(key)}={table['plugin_file']}"
@@ -88,8 +89,11 @@ def _fold_roles(roles: dict[str, Any], kinds: Iterable[str]) -> None:
 def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
     """The checked run that goes on from `checkpoint`: `run`, unless its recipe has been retuned."""
     saved = checkpoint.state
-    if changed := _retuned(run, saved, allow_changes):
-        heading = f"{run.recipe.name} has changed since this run began; using the stored recipe:"
+    if not allow_changes and (changed := _retuned(run, saved)):
+        heading = (
+            f"{run.recipe.name} has changed since this run began; using the stored recipe, on the "
+            "left (--allow-changes would take the new one):"
+        )
         run.note("\n".join([heading, *map(str, changed)]))
         recipe = _reverted(run.recipe, checkpoint, changed)
         run = Run(recipe, world=run.given_world, check=False)
@@ -110,23 +114,23 @@ def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
     return run
 
 
-def _retuned(run: Run, saved: dict[str, Any], allow_changes: bool) -> list[Difference]:
+def _retuned(run: Run, saved: dict[str, Any]) -> list[Difference]:
     """The differences from the saved run that come from a shipped recipe, and not from the user."""
     if not run.recipe.shipped_sources or not _is_same_recipe(run, saved):
         return []
+    earlier = saved.get("provenance", {})
+    own = {*run.recipe.provenance()["own_keys"], *earlier.get("own_keys", ())}
+    found, settled = [], {*run.recipe.unset_keys}
     # Version 1 does not say which keys the user set, so a free key may be one that was dropped.
-    knows_own_keys = "own_keys" in saved
-    if allow_changes and not knows_own_keys:
-        return []
-    own = run.recipe.own_keys() | {*saved.get("own_keys", ())}
-    found, tables = [], set[Key]()
-    for difference in differences(run, saved, with_free=knows_own_keys):
-        key = difference.key
-        if key[0] == "data" or any(key[:length] in tables for length in range(len(key))):
+    for difference in differences(run, saved, with_free=bool(earlier)):
+        key, spellings = difference.key, _spellings(run, difference.key)
+        tables = {each[:length] for each in spellings for length in range(len(each))}
+        if key[0] == "data" or tables & settled:
             continue
-        tables.add(key)
+        settled.add(key)
         is_code = isinstance(difference.old, dict) and "plugin_file" in difference.old
-        if not is_code and key[-1] != "plugin_file" and not own & _spellings(run, key):
+        is_own = any(".".join(each) in own for each in spellings)
+        if not (is_own or is_code or key[-1] == "plugin_file"):
             found.append(difference)
     return found
 
@@ -146,14 +150,14 @@ def _reverted(recipe: Recipe, checkpoint: Checkpoint, changed: list[Difference])
 
 
 def _is_same_recipe(run: Run, saved: dict[str, Any]) -> bool:
-    if "recipe_name" in saved:
-        return bool(saved["recipe_name"] == run.recipe.name)
-    return bool(saved["plugin_kinds"].keys() - observers_of(run, saved) <= run.plugins.keys())
+    if named := saved.get("provenance", {}).get("recipes"):
+        return bool(named == run.recipe.provenance()["recipes"])
+    # A run that began in version 1 does not say which recipe it was.
+    return bool(saved["plugin_kinds"].keys() ^ run.plugins.keys() <= observers_of(run, saved))
 
 
-def _spellings(run: Run, key: Key) -> set[str]:
+def _spellings(run: Run, key: Key) -> list[Key]:
     """The keys that can set `key`. A role takes its kind's table too."""
-    keys = [key]
     if key[0] == "roles" and key[1] in run.roles:
-        keys.append(("roles", run.roles[key[1]].kind, *key[2:]))
-    return {".".join(each) for each in keys}
+        return [key, ("roles", run.roles[key[1]].kind, *key[2:])]
+    return [key]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import fvtrain
@@ -19,6 +19,16 @@ def source_parser(command: str, description: str | None) -> ArgumentParser:
     )
     add_overrides(parser)
     return parser
+
+
+def run_named(options: Namespace) -> Path | None:
+    """The run folder that stands in the place of RECIPE, if one does."""
+    given = Path(options.recipe).expanduser()
+    if not given.is_dir() or options.recipe in fvtrain.shipped_recipes():
+        return None
+    if options.overlay or options.starts or getattr(options, "output", None):
+        raise UsageError(f"{given} is a run, which takes no --output, --overlay or --from")
+    return given.resolve()
 
 
 def outline_of(recipe: Recipe, world: int | None = None) -> fvtrain.Run:

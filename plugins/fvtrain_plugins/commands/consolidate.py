@@ -13,7 +13,8 @@ def main(arguments: list[str]) -> None:
     parser = ArgumentParser("fvtrain consolidate", description=__doc__)
     text = "a checkpoint, or a run folder for its newest one"
     parser.add_argument("source", type=Path, metavar="SOURCE", help=text)
-    checkpoint = fvtrain.Checkpoint.at(parser.parse_args(arguments).source.expanduser().resolve())
+    source = parser.parse_args(arguments).source.expanduser().resolve()
+    checkpoint = fvtrain.Checkpoint.at(source)
     try:
         written = checkpoint.consolidate()
     except OSError as error:

@@ -1,4 +1,7 @@
-"""Download all that a recipe needs into the Hub cache. After that, its job needs no network."""
+"""Download all that a recipe needs into the Hub cache. After that, its job needs no network.
+
+RECIPE may also be a run folder, for what that run needs to go on.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from fnmatch import fnmatchcase
 import fvtrain
 from fvtrain import Download, UsageError
 from fvtrain.cli import add_recipe
-from fvtrain_plugins.commands.arguments import outline_of
+from fvtrain_plugins.commands.arguments import outline_of, run_named
 
 
 def main(arguments: list[str]) -> None:
@@ -18,7 +21,10 @@ def main(arguments: list[str]) -> None:
     text = "list the downloads and their sizes, and get none of them"
     parser.add_argument("--dry-run", action="store_true", help=text)
     options = parser.parse_args(arguments)
-    recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
+    if folder := run_named(options):
+        recipe = fvtrain.recipe_of_run(folder, options.set)
+    else:
+        recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
     recipe.remove(("parallel",))  # no download depends on the job's size, which is not known yet
 
     from huggingface_hub.constants import HF_HUB_CACHE
@@ -26,6 +32,7 @@ def main(arguments: list[str]) -> None:
     from fvtrain_plugins.downloads import downloads_of
 
     run = outline_of(recipe)
+    run.resuming = fvtrain.Checkpoint.at(folder) if folder else None
     needed = downloads_of(run)
     if not needed:
         print(f"{recipe.name} needs nothing from the Hub")

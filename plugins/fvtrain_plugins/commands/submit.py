@@ -18,7 +18,7 @@ from typing import Any
 import fvtrain
 from fvtrain import Recipe, UsageError
 from fvtrain.cli import add_recipe, at_most, positive
-from fvtrain_plugins.commands.arguments import make_folder, outline_of
+from fvtrain_plugins.commands.arguments import make_folder, outline_of, run_named
 from fvtrain_plugins.commands.plan import add_device, chosen_device, verdict
 from fvtrain_plugins.launch import slurm
 from fvtrain_plugins.performance.devices import device_named
@@ -77,12 +77,8 @@ def _parser() -> ArgumentParser:
 
 def _recipe_and_command(options: Namespace) -> tuple[Recipe, Path, list[str]]:
     """The recipe, the run folder and the job's arguments. RECIPE may be a run to go on with."""
-    given = Path(options.recipe).expanduser()
-    if given.is_dir() and options.recipe not in fvtrain.shipped_recipes():
-        if options.output or options.overlay or options.starts:
-            raise UsageError(f"{given} is a run, which takes no --output, --overlay or --from")
-        recipe, folder = fvtrain.recipe_of_run(given, options.set), given.resolve()
-        own = ["resume", str(folder)]
+    if folder := run_named(options):
+        recipe, own = fvtrain.recipe_of_run(folder, options.set), ["resume", str(folder)]
     else:
         recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
         folder = (options.output or Path("runs", recipe.name)).expanduser().resolve()

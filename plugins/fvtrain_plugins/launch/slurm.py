@@ -12,7 +12,7 @@ from pathlib import Path
 from fvtrain import RunError, UsageError
 
 CPUS_PER_GPU = 8
-GPU_OPTIONS = ("--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
+GPU_OPTIONS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 CPU_OPTIONS = ("--cpus-per-gpu", "--cpus-per-task", "-c", "--exclusive")
 MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
 _GPUS = re.compile(r"gpu(?::([^:,(]+))?:(\d+)")
@@ -112,17 +112,13 @@ class Job:
                 file=sys.stderr,
             )
             mib = nodes.mib
+        gres = ("--gres",) if "gpu" in (value_of(self.options, "--gres") or "") else ()
         wanted = {
-            f"--gpus-per-node={self.gpus_per_node}": GPU_OPTIONS,
+            f"--gpus-per-node={self.gpus_per_node}": (*GPU_OPTIONS, *gres),
             f"--cpus-per-gpu={cpus}": CPU_OPTIONS,
             f"--mem={mib}M": MEMORY_OPTIONS,
         }
-        options = [each for each in self.options if not _is_other_gres(each)]
-        return [option for option, rivals in wanted.items() if value_of(options, *rivals) is None]
-
-
-def _is_other_gres(option: str) -> bool:
-    return option.startswith("--gres=") and "gpu" not in option
+        return [ours for ours, rivals in wanted.items() if value_of(self.options, *rivals) is None]
 
 
 def submit(command: list[str]) -> str:

@@ -83,7 +83,10 @@ class Lora:
             if role.trainable and not self.has_adapter(role):
                 raise run.recipe.error((*at, "roles"), f"must hold '{role.kind}' to share a base")
             if _origin(run, role) != _origin(run, first):
-                problem = f"'{role.name}' and '{first.name}' start from different weights"
+                problem = (
+                    f"'{role.name}' and '{first.name}' start from different weights. To distil a "
+                    "model of your own, export it, and name that as plugins.wan.model"
+                )
                 raise run.recipe.error((*at, "share_base"), problem)
             for key in role.options.model_fields_set & _OF_THE_MODEL:
                 if getattr(role.options, key) != getattr(first.options, key):

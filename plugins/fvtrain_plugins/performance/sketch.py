@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fvtrain import Batch, Location, Recipe, Run, UsageError, hookimpl, load_plugins
+from fvtrain import Batch, Recipe, Run, UsageError, hookimpl, load_plugins
 from fvtrain_plugins.models.family import family_of
-from fvtrain_plugins.weights.files import is_there
+from fvtrain_plugins.weights.files import is_here
 
 
 class Sketch:
@@ -53,10 +53,6 @@ class _BlankText:
         return torch.empty(len(prompts), *self.codec.text_shape)
 
 
-def _is_there(file: Location) -> bool:
-    return file.exists() if file.download else is_there(file.path)
-
-
 def sketched(recipe: Recipe, depths: Mapping[int, int]) -> Recipe:
     """`recipe` without its data and observers."""
     recipe, plugins = deepcopy(recipe), load_plugins(recipe)
@@ -71,7 +67,7 @@ def sketched(recipe: Recipe, depths: Mapping[int, int]) -> Recipe:
     if "stored_weights" in plugins:  # a stored model has its own size, but need not exist yet
         files = plugins["stored_weights"].instance.options.roles
         tables["stored_weights"]["roles"] = {
-            role: file for role, file in files.items() if _is_there(file)
+            role: file for role, file in files.items() if is_here(file)
         }
         tables["stored_weights"].pop("bases", None)
     if "predictor_v4" in plugins:

@@ -33,6 +33,13 @@ class BeforeAfter:
         self.options = options
 
     @hookimpl
+    def check(self, run: Run) -> None:
+        judge = run.services.get("judge")
+        if judge and self.options.samples < 2 * len(judge.prompts):
+            problem = f"diversity needs two for each caption: at least {2 * len(judge.prompts)}"
+            raise run.recipe.error(("plugins", "before_after", "samples"), problem)
+
+    @hookimpl
     def on_finish(self, run: Run) -> None:
         sampler, judge, ema = (
             sampler_of(run).sampler,

@@ -1,6 +1,7 @@
 """Rebuilds a trained model from a run folder, a checkpoint, an export or a recipe."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,14 @@ from fvtrain import (
     refuse_stored_code,
     shipped_recipes,
 )
-from fvtrain_plugins.weights.starts import EXPORT_RECIPE, EXPORT_VERSION, Trained, stored_table
+from fvtrain_plugins.weights.files import is_whole
+from fvtrain_plugins.weights.starts import (
+    EXPORT_RECIPE,
+    EXPORT_VERSION,
+    Trained,
+    start_of,
+    stored_table,
+)
 
 __all__ = [
     "EXPORT_RECIPE",
@@ -37,7 +45,7 @@ def open_source(source: str, *, raw: bool = False, overrides: Sequence[str] = ()
         trained = Trained.at(path, raw)
         if trained.checkpoint:
             return _from_checkpoint(trained, trained.checkpoint, overrides)
-        return sampling_run(trained.tables, path, overrides, precision=trained.precision)
+        return sampling_run(trained.tables, path, overrides, trained=trained)
     if path.suffix != ".toml" and source not in shipped_recipes():
         raise UsageError(f"'{source}' is no run folder, checkpoint, export or recipe")
     whole = load_recipe(source, overrides)
@@ -48,7 +56,7 @@ def open_source(source: str, *, raw: bool = False, overrides: Sequence[str] = ()
         "plugins": {name: each.table for name, each in plugins.items() if each.kind == "model"},
     }
     recipe = Recipe(whole.name)
-    recipe.merge(values, source, Path.cwd())
+    recipe.merge_stored(values, Path.cwd(), _own_keys(whole.provenance()))
     return Run(recipe, training=False, world=1)
 
 
@@ -65,7 +73,9 @@ def starting_point(run: Run) -> Run:
         starts = {role.name: stored.start_of(run, role) for role in run.roles.values()}
         tables["stored_weights"] = stored_table(starts)
     recipe.classes = run.recipe.classes
-    recipe.merge(values | {"plugins": tables}, run.recipe.name, Path.cwd())
+    recipe.merge_stored(
+        values | {"plugins": tables}, Path.cwd(), _own_keys(run.recipe.provenance())
+    )
     return Run(recipe, training=False)
 
 
@@ -74,10 +84,15 @@ def sampling_run(
     folder: Path,
     overrides: Sequence[str],
     trusted: bool = False,
-    precision: dict[str, Any] | None = None,
+    trained: Trained | None = None,
 ) -> Run:
+    """`trained` is where `tables` were stored, if they were."""
     recipe = Recipe(folder.name)
-    recipe.merge({"precision": precision or {}, "plugins": tables}, str(folder), folder)
+    if trained:
+        values = {"precision": trained.precision, "plugins": tables}
+        recipe.merge_stored(values, folder, _own_keys(trained.provenance))
+    else:
+        recipe.merge({"plugins": tables}, str(folder), folder)
     for assignment in overrides:
         recipe.override(assignment)
     if not trusted:
@@ -85,12 +100,27 @@ def sampling_run(
     return Run(recipe, training=False, world=1)
 
 
+def _own_keys(provenance: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Without the old command line, which has had its effect on the starts already."""
+    return {"own_keys": provenance.get("own_keys", [])}
+
+
 def _from_checkpoint(trained: Trained, checkpoint: Checkpoint, overrides: Sequence[str]) -> Run:
-    tables = trained.tables | {"stored_weights": stored_table(trained.starts)}
-    run = sampling_run(tables, trained.path, overrides, precision=trained.precision)
-    starts = trained.starts
-    used = {role: start.top for role, start in starts.items() if start.top and role in run.roles}
-    checkpoint.verify(top.path.name for top in used.values())
+    # A whole model is its own base too, so that an adapter named with --set lies over it.
+    starts = {
+        name: replace(start, files=(start.top,))
+        if start.top and is_whole(start.top.path)
+        else start
+        for name, start in trained.starts.items()
+    }
+    tables = trained.tables | {"stored_weights": stored_table(starts)}
+    run = sampling_run(tables, trained.path, overrides, trained=trained)
+    used = {
+        name: starts[name].top
+        for name, role in run.roles.items()
+        if name in starts and starts[name].top in start_of(run, role).layers
+    }
+    checkpoint.verify(top.path.name for top in used.values() if top)
     run.note(f"{trained}: {', '.join(trained.descriptions[role] for role in used)}")
     for old, new in checkpoint.moved.items():
         run.note(f"{old} has moved with the run, to {new}")

@@ -28,7 +28,6 @@ from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.weights.files import header_of
 from fvtrain_plugins.weights.loading import GENERATOR_KEYS
-from fvtrain_plugins.weights.starts import start_of
 
 __all__ = ["GENERATOR_KEYS", "RoleSource", "WanFamily"]
 
@@ -41,6 +40,7 @@ class WanFamily:
 
     kind = "model"
     provides = ("family",)
+    reads_shards = True
     own_name, original_name = staticmethod(to_diffusers), staticmethod(to_original)
 
     class Options(Options):
@@ -112,8 +112,9 @@ class WanFamily:
             model = Wan.build(config)
         # `check` builds the model too, and has no job to split tokens over.
         model.sequence_group = run.ranks.sequence_group if dist.is_initialized() else None
-        weights = weights or start_of(run, role).whole
-        source = RoleSource(weights=Location(weights)) if weights else self.weights.source(role)
+        source = self.weights.source(role)
+        if weights:
+            source = RoleSource(weights=Location(weights), strict=source.strict)
         if "sketch" in run.services:  # a dry run needs shapes only
             tensors, key = {n: torch.empty(t.shape) for n, t in model.state_dict().items()}, None
         else:
@@ -128,6 +129,9 @@ class WanFamily:
             exact=[model.condition_embedder.time_embedder],
             metadata={"config": json.dumps(config), "source_key": key or ""},
         )
+
+    def check_base(self, role: Role) -> None:
+        self.weights.check_base(role)
 
     def origin(self, role: Role) -> RoleSource:
         """Equal for two roles that start from the same weights."""

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from fvtrain import Download, Location, Options, Role, Run, UsageError, listed
+from fvtrain import Download, Location, Options, Role, Run, UsageError, fingerprint, listed
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.sources import CONFIGS, ModelFolder, read_weights, weight_patterns
-from fvtrain_plugins.weights.files import header_of, is_pickle, is_there, read_tensors
+from fvtrain_plugins.weights.files import header_of, is_here, is_pickle, is_there, read_tensors
 from fvtrain_plugins.weights.loading import GENERATOR_KEYS
-from fvtrain_plugins.weights.lora_files import Names, holds_adapter, read_overlay
+from fvtrain_plugins.weights.lora_files import Names, download_of, holds_adapter, read_overlay
 from fvtrain_plugins.weights.starts import start_of
 
 
@@ -37,23 +37,51 @@ class RoleWeights:
         if carried := start_of(self.run, role).source:
             at = ("plugins", "stored_weights", "bases", role.name, "source")
             return self.run.recipe.validate(RoleSource, carried, at)
-        tables = (self.tables.get(name, RoleSource()) for name in (role.kind, role.name))
-        return RoleSource(**{key: getattr(t, key) for t in tables for key in t.model_fields_set})
+        keys = {}
+        for name in (role.kind, role.name):
+            table = self.tables.get(name, RoleSource())
+            for key in table.model_fields_set:
+                # A default that was only filled in for storing must not hide the kind's value.
+                is_default = getattr(table, key) == getattr(RoleSource(), key)
+                at = ("plugins", "wan", "roles", name, key)
+                if not (is_default and self.run.recipe.is_filled_in(at)):
+                    keys[key] = getattr(table, key)
+        return RoleSource(**keys)
+
+    def check_base(self, role: Role) -> None:
+        """Warn if `weights` is an adapter that fvtrain trained on another model."""
+        source = self.source(role)
+        if start_of(self.run, role).whole or not source.weights or not _is_adapter(source.weights):
+            return
+        expected = header_of(source.weights.path).get("base_fingerprint")
+        if expected and expected != fingerprint(self._from_folder(role, source), self.run.ranks):
+            self._say(
+                f"warning: {source.weights} was trained on another base ({expected}) than "
+                f"{source.model or self.model}; --from with its run brings both"
+            )
 
     def downloads(self, role: Role) -> list[Download | None]:
         start = start_of(self.run, role)
-        is_readable = all(file.exists() or not file.download for file in start.named)
+        is_readable = all(map(is_here, start.named))
         if is_readable and start.whole:
             return []
         source = self.source(role)
         folder = self._folder(source)
-        found = [folder.download(*CONFIGS), source.weights.download if source.weights else None]
+        found = [folder.download(*CONFIGS), download_of(source.weights) if source.weights else None]
         if not source.weights or not source.strict or _is_adapter(source.weights):
             found.append(folder.download(*weight_patterns(_subfolder(folder, role))))
         return found
 
     def config(self, role: Role) -> dict[str, Any]:
-        source = self.source(role)
+        try:
+            return self._config(role, self.source(role))
+        except UsageError as error:
+            if start_of(self.run, role).source:
+                key = f"plugins.wan.roles.{role.name}"
+                error.add_note(f"That comes from an earlier run. {key} can name its new place.")
+            raise
+
+    def _config(self, role: Role, source: RoleSource) -> dict[str, Any]:
         file = start_of(self.run, role).whole or self._checked_file(role, source)
         if file and "config" in (header := header_of(file)):
             return dict(json.loads(header["config"]))
@@ -72,7 +100,7 @@ class RoleWeights:
         path, preferred = source.weights.path, (role.kind, *GENERATOR_KEYS)
         if _is_adapter(source.weights):
             adapter = read_overlay(path, Names(wanted, to_diffusers, to_original), preferred)
-            self._say(f"{role.name}: the adapter {source.weights} is merged into its weights")
+            self._say(f"{role.name}: the adapter {adapter} is merged into its weights")
             return adapter.applied(self._from_folder(role, source)), None
         tensors, key = read_weights(path, source.key, preferred)
         if key and self.run.training:
@@ -82,8 +110,10 @@ class RoleWeights:
         tensors = self._known(role, tensors, wanted)
         if not tensors:
             raise UsageError(f"{source.weights} holds no tensor of the model of '{role.name}'")
-        if missing := [name for name in wanted if name not in tensors]:
-            self._say(f"{role.name}: {len(missing)} tensors from the model: {listed(missing)}")
+        missing = [name for name in wanted if name not in tensors]
+        if not missing:
+            return tensors, key
+        self._say(f"{role.name}: {len(missing)} tensors from the model: {listed(missing)}")
         return self._from_folder(role, source) | tensors, key
 
     def _folder(self, source: RoleSource) -> ModelFolder:
@@ -96,7 +126,7 @@ class RoleWeights:
     def _checked_file(self, role: Role, source: RoleSource) -> Path | None:
         if not source.weights:
             return None
-        if "sketch" in self.run.services and not source.weights.exists():
+        if "sketch" in self.run.services and not is_here(source.weights):
             return None  # a dry run does without
         file = source.weights.path
         if not is_there(file):
@@ -149,7 +179,7 @@ def _subfolder(folder: ModelFolder, role: Role) -> str:
 
 
 def _is_adapter(weights: Location) -> bool:
-    if not weights.exists():
+    if not is_here(weights):
         return False
     path = weights.path
     return path.is_dir() or (not is_pickle(path) and holds_adapter(read_tensors(path)))

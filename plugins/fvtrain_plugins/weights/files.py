@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fvtrain import Checkpoint, UsageError, listed, suggest
+from fvtrain import Checkpoint, Location, UsageError, listed, suggest
 from fvtrain_plugins.weights.quantised import dequantised
 
 FORMAT_VERSION = 1
@@ -27,6 +27,11 @@ def in_shards(path: Path) -> Checkpoint | None:
 
 def is_there(path: Path) -> bool:
     return path.exists() or in_shards(path) is not None
+
+
+def is_here(file: Location) -> bool:
+    """As `is_there`, for a file that may be on the Hub and not yet downloaded."""
+    return file.exists() if file.download else is_there(file.path)
 
 
 def is_pickle(path: Path) -> bool:

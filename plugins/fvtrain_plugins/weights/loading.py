@@ -35,6 +35,8 @@ class Loaded:
     def check_base(self) -> None:
         """Notice if a file is not on the base that it was trained on. Call it on all ranks."""
         start, name = self.start, self.role.name
+        if check_own := getattr(family_of(self.run), "check_base", None):
+            check_own(self.role)
         if not self.overlays and start.top:
             return  # a whole model stands on nothing
         under = self.overlays[:-1] if start.top else self.overlays
@@ -82,9 +84,10 @@ def load_start(run: Run, role: Role) -> Loaded:
     """The family's model for `role`, as changed by the plugins that provide `adapter.*`."""
     start, is_dry = start_of(run, role), "sketch" in run.services
     whole = None if is_dry else start.whole
-    # A family may open the file itself, so it gets none that is still in shards.
-    given = whole if whole and whole.is_file() else None
-    blueprint = family_of(run).blueprint(run, role, given)
+    # A family may open the file itself, so it gets one in shards only if it says it can.
+    family = family_of(run)
+    given = whole if whole and (whole.is_file() or hasattr(family, "reads_shards")) else None
+    blueprint = family.blueprint(run, role, given)
     if whole and (given is None or blueprint.weights is None):
         blueprint.weights, blueprint.source = read_tensors(whole), str(whole)
     before = blueprint.module.state_dict()
@@ -129,9 +132,9 @@ def say_what_is_laid_over(loaded: Loaded) -> None:
         return
     for file, overlay in loaded.overlays:
         if overlay is loaded.adapter:
-            run.note(f"{name}: its adapter starts as {file}, at that file's strength")
+            run.note(f"{name}: its adapter starts as {overlay}")
         elif overlay.is_adapter:
-            run.note(f"{name}: the adapter {file} is merged into its weights")
+            run.note(f"{name}: the adapter {overlay} is merged into its weights")
         else:
             run.note(
                 f"{name}: {len(overlay.replacements)} of {len(loaded.own)} tensors from {file}"

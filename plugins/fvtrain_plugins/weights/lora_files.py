@@ -3,18 +3,19 @@
 import json
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from fvtrain import Checkpoint, UsageError, listed
+from fvtrain import Checkpoint, Download, Location, UsageError, listed
 from fvtrain_plugins.weights.files import header_of, read_file
 from fvtrain_plugins.weights.overlays import Factors, Overlay
 
 IN_FOLDERS = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
+PEFT_CONFIG = "adapter_config.json"
 PREFIXES = ("base_model.model.", "transformer.")
 KOHYA_PREFIX = re.compile(r"lora_(unet|transformer)_+")
 # A layer's name, then what the tensor is to that layer. peft may put an adapter's name between.
@@ -59,6 +60,15 @@ def holds_adapter(names: Collection[str]) -> bool:
     return any(part and part.lastgroup != "alpha" for part in parts)
 
 
+def download_of(file: Location) -> Download | None:
+    """A file on the Hub, with the config that peft keeps beside an adapter."""
+    download = file.download
+    if download is None or Path(file).stem != "adapter_model":
+        return download
+    config = str(Path(download.patterns[0]).with_name(PEFT_CONFIG))
+    return replace(download, patterns=(*download.patterns, config))
+
+
 def adapter_file(path: Path) -> Path:
     """`path`, or the adapter in the folder `path`."""
     if not path.is_dir():
@@ -86,6 +96,7 @@ def read_overlay(
             raise UsageError(f"{path}: '{name}' is a second value for a part of {target}")
     if unknown:
         raise UsageError(f"{path}: the model has no place for {listed(unknown)}")
+    _refuse_peft_without_config(path, tensors)
     scale = _scale_of(path, alpha) if any("down" in each for each in parts.values()) else None
     for target, own in parts.items():
         if "whole" in own:
@@ -95,6 +106,17 @@ def read_overlay(
         if own.keys() & {"down", "up", "alpha", "up_bias"}:
             _add_factors(overlay, target, own, scale, names)
     return overlay
+
+
+def _refuse_peft_without_config(path: Path, names: Collection[str]) -> None:
+    """A link into the Hub's cache leads to a file with no suffix, and with nothing beside it."""
+    is_as_peft_left_it = path.stem == "adapter_model" or not path.suffix
+    is_peft = any(name.startswith(PREFIXES[0]) for name in names)
+    if is_peft and is_as_peft_left_it and not path.with_name(PEFT_CONFIG).is_file():
+        raise UsageError(
+            f"{path} is peft's, and its alpha is in an {PEFT_CONFIG}, which is not beside it; "
+            "name the folder that holds both"
+        )
 
 
 def _meaning(name: str, names: Names) -> tuple[str | None, str]:
@@ -143,7 +165,7 @@ def _scale_of(path: Path, assumed_alpha: float | None) -> Scale:
 
 
 def _peft_config(path: Path, assumed_alpha: float | None) -> dict[str, Any]:
-    header, beside = header_of(path), path.with_name("adapter_config.json")
+    header, beside = header_of(path), path.with_name(PEFT_CONFIG)
     try:
         if "lora_adapter_metadata" in header:
             config = json.loads(header["lora_adapter_metadata"])

@@ -32,6 +32,13 @@ class Overlay:
     def is_adapter(self) -> bool:
         return bool(self.factors or self.differences)
 
+    def __str__(self) -> str:
+        scales = sorted({each.scale for each in self.factors.values()})
+        if not scales:
+            return self.source
+        span = f"{scales[0]:g}" + (f" to {scales[-1]:g}" if len(scales) > 1 else "")
+        return f"{self.source} (alpha / rank = {span})"
+
     def applied(self, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`base` with this merged in. Each tensor is worked out when it is used."""
         weights = {**base, **self.replacements}

@@ -5,15 +5,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fvtrain import Blueprint, Location, Options, Role, Run, UsageError, hookimpl, listed, suggest
+from fvtrain import (
+    Blueprint,
+    Download,
+    Location,
+    Options,
+    Role,
+    Run,
+    UsageError,
+    hookimpl,
+    listed,
+    suggest,
+)
 from fvtrain_plugins.weights.chaining import Taken, take
-from fvtrain_plugins.weights.files import is_whole, read_tensors
+from fvtrain_plugins.weights.files import is_here, is_whole, read_tensors
+from fvtrain_plugins.weights.lora_files import download_of
 from fvtrain_plugins.weights.starts import Start, Trained, keys_on_command_line
 
 
 class Base(Options):
     files: list[Location] = []
-    """Files under the role's own, the lowest first: a whole model, then adapters to merge."""
+    """What the role's adapter lies on, lowest first: a whole model, and adapters to merge."""
     source: dict[str, Any] | None = None
     """The family's keys for the role, in place of the recipe's. A checkpoint fills this in."""
     fingerprint: str | None = None
@@ -27,6 +39,7 @@ class StoredWeights:
 
     kind = "model"
     provides = ("stored_weights",)
+    free_keys = ("bases", "bases.*")  # they may say where a base has gone, as its fingerprint holds
 
     class Options(Options):
         runs: list[Path] = []
@@ -50,13 +63,20 @@ class StoredWeights:
             base.fingerprint or start.fingerprint,
             base.strict,
         )
-        if run.training or not _names_other_weights(run, role):
-            return start
-        # Whoever samples with --set of other weights means to, so those are only warned of.
-        if keys_on_command_line(run, role):
-            adapters = tuple(file for file in start.files if not is_whole(file.path))
-            start = replace(start, source=None, files=adapters)
-        return replace(start, strict=False)
+        if not run.training and _names_other_weights(run, role):
+            # Whoever samples with --set of other weights means to, so those are only warned of.
+            start = replace(start, strict=False)
+            if keys_on_command_line(run, role):
+                start = replace(start, source=None, files=_adapters_of(start))
+        if start.top and _is_whole(start.top) and (adapters := _adapters_of(start)):
+            return Start(files=(start.top, *adapters))  # under it, they would be hidden
+        return start
+
+    @hookimpl
+    def downloads(self) -> list[Download]:
+        in_bases = (file for base in self.options.bases.values() for file in base.files)
+        found = map(download_of, (*self.options.roles.values(), *in_bases))
+        return [download for download in found if download]
 
     @hookimpl(tryfirst=True)
     def check(self, run: Run) -> None:
@@ -69,7 +89,9 @@ class StoredWeights:
         if run.resuming:
             return
         for role in run.roles.values():
-            _ = self.start_of(run, role).layers  # reads each header
+            whole = self.start_of(run, role).whole
+            for hidden in keys_on_command_line(run, role) if whole else ():
+                run.note(f"warning: {'.'.join(hidden)} does not apply: {whole} is a whole model")
         if self.options.runs:
             self._say_what_is_taken(run)
 
@@ -119,6 +141,15 @@ class StoredWeights:
             under = [*map(str, (each.start.source or {}).values()), *each.start.files]
             base = f" ({', '.join(under)})" if under else ""
             run.note(f"{name}: {each.description} from {each.earlier}{base}")
+
+
+def _is_whole(file: Location) -> bool:
+    return is_here(file) and is_whole(file.path)
+
+
+def _adapters_of(start: Start) -> tuple[Location, ...]:
+    """The files of its base that are no whole models."""
+    return tuple(file for file in start.files if not _is_whole(file))
 
 
 def _names_other_weights(run: Run, role: Role) -> bool:

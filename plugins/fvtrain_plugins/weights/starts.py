@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fvtrain import Checkpoint, Location, Role, Run, UsageError
+from fvtrain import Checkpoint, Location, Role, Run, UsageError, walk
 from fvtrain_plugins.weights.files import header_of, is_there, is_whole
 
 EXPORT_RECIPE, EXPORT_VERSION = "fvtrain.json", 1
@@ -112,6 +112,10 @@ class Trained:
         descriptions = {name: f"weights of {name}" for name in starts}
         return cls(folder, tables, starts, descriptions, export.get("precision", {}))
 
+    @property
+    def provenance(self) -> dict[str, list[str]]:
+        return dict(self.checkpoint.state.get("provenance", {})) if self.checkpoint else {}
+
     def __str__(self) -> str:
         step = f", step {self.checkpoint.state['student_step']}" if self.checkpoint else ""
         return f"{self.path}{step}"
@@ -139,18 +143,27 @@ def _asked_start(run: Run, role: Role) -> Start:
 
 
 def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
-    """The checkpoint's own, unless the user has allowed a change of it."""
+    """The checkpoint's own, but for what the user has changed since."""
     saved = Trained.saved(checkpoint, raw=True)
-    start = replace(saved.starts.get(role.name, Start()), strict=not run.allow_changes)
-    if keys_on_command_line(run, role):
-        start = replace(start, source=None)
-    if not run.allow_changes or (start.top and is_whole(start.top.path)):
+    start = saved.starts.get(role.name, Start())
+    if start.top and is_whole(start.top.path):
         return start
-    plugin = run.plugins.get("stored_weights")
-    old, new = saved.tables.get("stored_weights", {}), plugin.table if plugin else {}
-    if files := new.get("bases", {}).get(role.name, {}).get("files"):
+    old = dict(walk(checkpoint.state["recipe"]))
+    new = dict(walk({"plugins": {name: plugin.table for name, plugin in run.plugins.items()}}))
+
+    def changed(*key: str) -> Any:
+        """The key's new value, if it has one."""
+        return new.get(key) if new.get(key) != old.get(key) else None
+
+    table = ("plugins", "stored_weights")
+    base = (*table, "bases", role.name)
+    start = replace(start, strict=not run.allow_changes and new.get((*base, "strict"), True))
+    if any(changed(*key) for key in weight_keys(run, role)):
+        start = replace(start, source=None)
+    if files := changed(*base, "files"):
         return replace(start, files=tuple(map(Location, files)))
-    if all((old.get(key) or None) == (new.get(key) or None) for key in ("runs", "roles")):
+    keys = ((*table, "runs"), (*table, "roles"))
+    if not run.allow_changes or all((old.get(k) or None) == (new.get(k) or None) for k in keys):
         return start
     asked = _asked_start(run, role)
     files = asked.layers
@@ -170,8 +183,8 @@ def weight_keys(run: Run, role: Role) -> list[tuple[str, ...]]:
 
 
 def keys_on_command_line(run: Run, role: Role) -> list[tuple[str, ...]]:
-    origins = run.recipe.origins
-    return [key for key in weight_keys(run, role) if origins.get(key, ("",))[0] == "--set"]
+    given = run.recipe.provenance()["command_line_keys"]
+    return [key for key in weight_keys(run, role) if ".".join(key) in given]
 
 
 def stored_table(starts: dict[str, Start]) -> dict[str, Any]:
