@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import fvtrain.cli
 from fvtrain import UsageError, fingerprint
 from fvtrain_plugins.models.stored import read_metadata
+from fvtrain_plugins.sampling.source import open_source
 from helpers import MAIN, build, flags, identical, plugin, quick, read_log, saved_weights, train
 from processes import on_ranks
 from released.commands import sample_of
@@ -64,7 +65,7 @@ def test_the_three_stages_chain_with_no_other_setting(stage, distilled):
     assert "predictor: not from an earlier run" in said
     said = stage(shallow(MAIN), "joint", STILL, start=["stage1"])
     assert "student: the frozen student from" in said and "predictor: raw weights" in said
-    assert "warning" not in said
+    assert "warning" not in said and f"({distilled}/checkpoint_final/student_ema." in said
     average = load_file(distilled / "latest/student_ema.safetensors")
     assert not identical(average, load_file(distilled / "latest/student.safetensors"))
     assert identical(load_file("joint/latest/student.safetensors"), average)
@@ -308,7 +309,7 @@ def test_the_shipped_predictor_knows_its_full(capsys):
     assert re.search("self_forcing_dmd.pt .*causal_init.pt", capsys.readouterr().err)
 
 
-def test_a_predictor_is_cut_from_full_as_adapted(stage):
+def test_a_predictor_is_cut_from_full_as_adapted(stage, tuned):
     stage(shallow("self_forcing_dmd"), "lora", LORA, FAST, "plugins.ema.enabled=false")
     run = build(STAGE1, LORA, start_from("lora"))
     full = weights_of(run)
@@ -320,6 +321,10 @@ def test_a_predictor_is_cut_from_full_as_adapted(stage):
     untrained = "plugins.predictor_v4.init=false"
     assert "warning" not in stage(shallow(MAIN), "joint", LORA, FAST, untrained, start=["lora"])
     assert "warning" not in stage(STAGE1, "merged", start=["joint"])
+    whole = "plugins.stored_weights.roles.student=a/latest/student.safetensors"
+    replaced = open_source("merged", overrides=[whole])
+    replaced.call("setup")
+    assert identical(weights_of(replaced), tuned)
 
 
 def test_experts_start_from_one_model_and_never_the_other_way(stage, tuned):

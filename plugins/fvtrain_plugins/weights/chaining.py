@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fvtrain import Role, Run, UsageError
-from fvtrain_plugins.weights.files import is_whole
 from fvtrain_plugins.weights.starts import Start, Trained, keys_on_command_line, weight_keys
 
 
@@ -18,10 +17,10 @@ def take(run: Run, role: Role, earlier: Trained) -> Taken | None:
     """Two experts can both start from one model."""
     name = role.name if role.name in earlier.starts else role.kind
     if name not in earlier.starts:
-        if experts := [each for each in earlier.starts if each == f"{role.kind}_high"]:
+        if f"{role.kind}_high" in earlier.starts and not keys_on_command_line(run, role):
             raise UsageError(
                 f"{earlier} has two experts, but role '{role.name}' has one; select "
-                f"plugins.moe_boundary, or name the weights of {experts[0]} or its twin"
+                f"plugins.moe_boundary, or name one expert's weights with --set"
             )
         return None
     if keys_on_command_line(run, role):
@@ -32,7 +31,7 @@ def take(run: Run, role: Role, earlier: Trained) -> Taken | None:
         return None
     start = earlier.starts[name]
     is_denoiser = f"denoiser.{role.kind}" in run.services
-    if is_denoiser and start.source is None and not (start.top and is_whole(start.top.path)):
+    if is_denoiser and start.source is None and start.whole is None:
         start = replace(start, source=_family_source(run, earlier, name, role.kind))
     if not (start.top or start.files or start.source):
         return None

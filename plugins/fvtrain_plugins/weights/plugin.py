@@ -68,8 +68,11 @@ class StoredWeights:
             start = replace(start, strict=False)
             if keys_on_command_line(run, role):
                 start = replace(start, source=None, files=_adapters_of(start))
-        if start.top and _is_whole(start.top) and (adapters := _adapters_of(start)):
-            return Start(files=(start.top, *adapters))  # under it, they would be hidden
+        # A whole model replaces a checkpoint's base, but not the adapters that the user has named.
+        key = ("plugins", "stored_weights", "bases", role.name, "files")
+        is_users = not run.recipe.is_filled_in(key)
+        if start.top and _is_whole(start.top) and is_users and (adapters := _adapters_of(start)):
+            return Start(files=(start.top, *adapters))
         return start
 
     @hookimpl
