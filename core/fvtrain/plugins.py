@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class Plugin:
 
 
 def load_plugins(recipe: Recipe) -> dict[str, Plugin]:
-    plugins = {}
+    plugins, installed = {}, entry_points(group="fvtrain.plugins")  # reads every package's list
     for name, table in recipe.values.get("plugins", {}).items():
         at = ("plugins", name)
         common = {key: value for key, value in table.items() if key in Selection.model_fields}
@@ -44,7 +44,7 @@ def load_plugins(recipe: Recipe) -> dict[str, Plugin]:
         if not selection.enabled:
             continue
         plugin_class = recipe.classes.get(name) or _import_class(
-            recipe, name, selection.plugin_file
+            recipe, name, selection.plugin_file, installed
         )
         schema: type[BaseModel] | None = getattr(plugin_class, "Options", None)
         options = recipe.validate(schema or Options, own, at)
@@ -71,9 +71,8 @@ def connect_services(plugins: dict[str, Plugin]) -> dict[str, Any]:
     return {service: plugins[name].instance for service, name in providers.items()}
 
 
-def _import_class(recipe: Recipe, name: str, file: Path | None) -> Any:
+def _import_class(recipe: Recipe, name: str, file: Path | None, installed: EntryPoints) -> Any:
     at = ("plugins", name)
-    installed = entry_points(group="fvtrain.plugins")
     found = {entry.value: entry for entry in installed.select(name=name)}
     if file is None and not found:
         raise recipe.error(at, f"no such plugin is installed. {suggest(name, installed.names)}")
