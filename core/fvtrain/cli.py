@@ -15,6 +15,7 @@ from typing import Any
 from fvtrain import signals, streams
 from fvtrain.errors import RunError, UsageError
 
+MAX_LOCAL_RANKS = 256
 START_KEY = "plugins.stored_weights"  # the plugin that carries out --from
 
 
@@ -43,6 +44,11 @@ def add_overrides(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--unset", dest="set", action="append", type="!{}".format, metavar="KEY", help=text
     )
+
+
+def add_nproc(parser: ArgumentParser) -> None:
+    text = "start N ranks on this machine"
+    parser.add_argument("--nproc", type=at_most(MAX_LOCAL_RANKS), default=1, metavar="N", help=text)
 
 
 def add_recipe(parser: ArgumentParser) -> None:

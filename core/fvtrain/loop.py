@@ -57,7 +57,7 @@ def train(
 
         held.enter_context(_stopping_on_signals(run))
         held.push(teardown)
-        saver = _start(run, run.resuming)
+        saver = _start(run)
         held.callback(saver.wait)  # even after an error, the folder stays locked until it is done
         _train_until(run, saver, min(stop_after or sys.maxsize, run.settings.run.steps))
         _finish(run, saver)
@@ -72,15 +72,15 @@ def is_finished(run: Run) -> bool:
     return bool(at_the_end and run.resuming.path.name == FINAL)
 
 
-def _start(run: Run, checkpoint: Checkpoint | None) -> Saver:
+def _start(run: Run) -> Saver:
     run.seed_torch()
     run.call("setup")
     if empty := [f"'{name}'" for name, role in run.roles.items() if not hasattr(role, "module")]:
         raise UsageError(f"the role {listed(empty)} was declared, but no plugin loaded it in setup")
     saver = Saver(run)
-    if checkpoint:
+    if run.resuming:
         with run.region("restore"):
-            restore(run, checkpoint)
+            restore(run, run.resuming)
         run.ranks.on_main(lambda: saver.rename_newest(f"checkpoint_step_{run.step:05d}"))
         run.note(f"resumed after step {run.step}")
     run.ranks.on_main(lambda: folder.write_config(run))

@@ -84,6 +84,10 @@ class Recipe:
         self.stored_sources.add(str(folder))
         self.inherited = provenance
 
+    def overridden(self) -> list[Key]:
+        """The keys and tables that `--set` has given."""
+        return [key for key, (source, _) in self.origins.items() if source == OVERRIDE]
+
     def provenance(self) -> dict[str, list[str]]:
         """What the user chose, which the values alone cannot show. A checkpoint stores it."""
         not_own = self.shipped_sources | self.stored_sources
@@ -91,7 +95,7 @@ class Recipe:
         found = {
             "recipes": self.named,
             "own_keys": [key for key, source in sources.items() if source not in not_own],
-            "command_line_keys": [key for key, source in sources.items() if source == OVERRIDE],
+            "command_line_keys": [".".join(key) for key in self.overridden()],
         }
         return {
             kind: sorted({*self.inherited.get(kind, ()), *each}) for kind, each in found.items()

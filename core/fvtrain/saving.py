@@ -47,7 +47,8 @@ class Saver:
 
     def save(self, *, resumable: bool, whole: bool = False, last: bool = False) -> None:
         """`whole` adds whole weight files. The `last` save has no training to overlap with."""
-        run, _ = self.run, self.run.ranks.saving_group  # a group is made by all ranks at once
+        run = self.run
+        _ = run.ranks.saving_group  # made here, by all ranks at once, and not in the background
         self.wait()
         target = run.directory / f"{'checkpoint' if resumable else 'weights'}_step_{run.step:05d}"
         with run.region("save"):

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fvtrain.checkpoint import FORMAT_VERSION, counters, weights_header
 from fvtrain.ranks import local
@@ -29,7 +29,7 @@ class Snapshot:
             own = {n: keys.get(id(tensor), f"files/{file}/{n}") for n, tensor in weights.items()}
             tensors |= {own[name]: tensor for name, tensor in weights.items()}
             files[file] = {"header": weights_header(run, role), "keys": own}
-            learned += [own[n] for n in weights if isinstance(role.parameters.get(n), nn.Parameter)]
+            learned += [own[name] for name in weights if name in role.parameters]
         tensors = {key: tensor.detach() for key, tensor in tensors.items()}
         return cls(tensors, files, learned, json.dumps(_state(run, values), indent=1))
 

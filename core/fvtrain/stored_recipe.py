@@ -9,7 +9,7 @@ from typing import Any
 from fvtrain.changes import ABSENT, Difference, changes, differences, observers_of
 from fvtrain.checkpoint import STATE, Checkpoint, DamagedCheckpoint
 from fvtrain.errors import UsageError
-from fvtrain.recipe import OVERRIDE, Key, Recipe, nested, walk
+from fvtrain.recipe import Key, Recipe, nested, walk
 from fvtrain.run import Run
 from fvtrain.settings import RoleOptions, Settings
 
@@ -53,11 +53,7 @@ def _newest_readable(folder: Path) -> Checkpoint:
 def refuse_stored_code(recipe: Recipe, folder: Path) -> None:
     for name, table in recipe.validate(Settings, recipe.values).plugins.items():
         key = ("plugins", name, "plugin_file")
-        if (
-            table.get("enabled", True)
-            and "plugin_file" in table
-            and recipe.origins[key][0] != OVERRIDE
-        ):
+        if table.get("enabled", True) and "plugin_file" in table and key not in recipe.overridden():
             raise UsageError(
                 f"{folder} needs a local plugin, and stored files never choose code to run. "
                 f"If you trust it, pass --set {'.'.join(key)}={table['plugin_file']}"

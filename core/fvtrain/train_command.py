@@ -6,12 +6,10 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import fvtrain
-from fvtrain.cli import add_overrides, add_recipe, at_most, positive
+from fvtrain.cli import add_nproc, add_overrides, add_recipe, positive
 from fvtrain.errors import UsageError, suggest
 from fvtrain.recipe import Recipe, load_recipe, shipped_recipes
 from fvtrain.settings import Settings
-
-MAX_LOCAL_RANKS = 256
 
 
 def start(arguments: list[str], commands: list[str]) -> int:
@@ -52,10 +50,10 @@ def resume(arguments: list[str]) -> int:
 
 
 def _add_training_flags(parser: ArgumentParser) -> None:
-    add, ranks = parser.add_argument, at_most(MAX_LOCAL_RANKS)
+    add = parser.add_argument
     add("--allow-changes", action="store_true", help="resume although the recipe has changed")
     add("--stop-after", type=positive, metavar="STEP", help="save and exit after this step")
-    add("--nproc", type=ranks, default=1, metavar="N", help="start N ranks on this machine")
+    add_nproc(parser)
     add("--nsys", action="store_true", help="run the profiler's ranks under Nsight Systems")
 
 

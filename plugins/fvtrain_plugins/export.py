@@ -93,15 +93,18 @@ def _self_forcing_models(run: Run, student: Loaded) -> dict[str, dict[str, Tenso
     """The checkpoint's raw generator, its EMA and its critic, as far as it has them."""
     models, checkpoint = {"generator": student.merged()}, run.services.get("checkpoint")
     entries = {"generator": "student", "generator_ema": "student_ema", "critic": "critic"}
-    for key, stem in entries.items():
-        if checkpoint and checkpoint.holds(name := f"{stem}.safetensors"):
-            checkpoint.verify([name])
-            role = student.role
-            if key == "critic":
-                role = Denoiser(run, "critic", trainable=False).experts[0].role
-            files = run.services["stored_weights"].options.roles
-            files[role.name] = Location(checkpoint.path / name)
-            models[key] = _checked(run, role).merged()
+    if checkpoint is None:
+        return models
+    names = {key: f"{stem}.safetensors" for key, stem in entries.items()}
+    held = {key: name for key, name in names.items() if checkpoint.holds(name)}
+    checkpoint.verify(held.values())  # at once, as files that are in shards share all of them
+    files = run.services["stored_weights"].options.roles
+    for key, name in held.items():
+        role = student.role
+        if key == "critic":
+            role = Denoiser(run, "critic", trainable=False).experts[0].role
+        files[role.name] = Location(checkpoint.path / name)
+        models[key] = _checked(run, role).merged()
     return models
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import fvtrain
 from fvtrain import UsageError
-from fvtrain.cli import add_overrides, at_most, positive
+from fvtrain.cli import add_nproc, add_overrides, positive
 from fvtrain_plugins.commands.arguments import make_folder
 from fvtrain_plugins.launch.local import launch
 
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
         add(f"--{name}", type=positive, metavar="N", help=f"default: the recipe's, or {default}")
     add("--fps", type=float, help="the rate at which frames are taken (default: the model's)")
     add("--text-only", action="store_true", help="encode the captions and not the clips")
-    add("--nproc", type=at_most(256), default=1, metavar="N", help="start N ranks on this machine")
+    add_nproc(parser)
     add_overrides(parser)
     options = parser.parse_args(arguments)
     if options.fps is not None and not 0 < options.fps <= 1000:

@@ -94,7 +94,7 @@ def _fit_layout(recipe: Recipe, world: int) -> list[str]:
     """Bring the recipe to `world` ranks, but for keys on the command line, and return the flags."""
     from fvtrain_plugins.performance.plan import fitted_layout
 
-    given = {".".join(key) for key, (source, _) in recipe.origins.items() if source == "--set"}
+    given = {".".join(key) for key in recipe.overridden()}
     changes = [each for each in fitted_layout(recipe, world) if each.split("=")[0] not in given]
     for change in changes:
         recipe.override(change)

@@ -128,8 +128,8 @@ class Vsa:
 
     def _follow_checkpoint(self, run: Run) -> None:
         """Sample a checkpoint as sparsely as its last step trained, unless --set says otherwise."""
-        origin = run.recipe.origins.get(("plugins", "vsa", "sparsity"), ("",))[0]
-        if (checkpoint := run.services.get("checkpoint")) and origin != "--set":
+        is_given = ("plugins", "vsa", "sparsity") in run.recipe.overridden()
+        if (checkpoint := run.services.get("checkpoint")) and not is_given:
             self.sparsity = self.sparsity_at(checkpoint.state["student_step"])
 
     def _check_triton(self, run: Run, role: Role) -> None:

@@ -156,6 +156,5 @@ def _adapters_of(start: Start) -> tuple[Location, ...]:
 
 
 def _names_other_weights(run: Run, role: Role) -> bool:
-    overridden = (key for key, (source, _) in run.recipe.origins.items() if source == "--set")
-    names_a_model = any(key[2:] == ("model",) for key in overridden)
+    names_a_model = any(key[2:] == ("model",) for key in run.recipe.overridden())
     return names_a_model or bool(keys_on_command_line(run, role))
