@@ -39,7 +39,7 @@ class SelfAttention:
 
     def __call__(self, attention: Any, x: Tensor, _: None, __: None, chunk: Chunk) -> Tensor:
         def heads(y: Tensor) -> Tensor:
-            return y.unflatten(2, (attention.heads, -1))
+            return torch.unflatten(y, 2, (attention.heads, -1))
 
         def rotated(y: Tensor) -> Tensor:
             pairs = torch.view_as_complex(heads(y).double().unflatten(3, (-1, 2)))

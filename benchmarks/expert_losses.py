@@ -5,10 +5,8 @@ from argparse import ArgumentParser
 
 import torch
 
-from fvtrain import Run, load_recipe, train
-from fvtrain.cli import add_overrides
-from fvtrain_plugins.models import flow
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain import Run, add_overrides, load_recipe, train
+from fvtrain_plugins.api import flow, sampler_of
 
 UNSEEN_STEPS = range(10**6, 10**6 + 120)  # nano's videos never repeat
 

@@ -6,21 +6,24 @@ Wan 14B's tensors all map the same file, so this is the arithmetic. The reading 
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import torch
 from safetensors.torch import load_file
 
-from fvtrain import Ranks, fingerprint, write_tensors
-from fvtrain.settings import RunOptions, Settings
+from fvtrain import Ranks, Settings, fingerprint, write_tensors
+from fvtrain.settings import RunOptions
 
 WIDTH, FFN, BLOCKS = 5120, 13824, 40
+
+T = TypeVar("T")
 
 
 class OneOfMany(Ranks):
     def connect(self) -> None:
         pass
 
-    def gather(self, value: object, group: object = None) -> list:  # type: ignore[override]
+    def gather(self, value: T, group: object = None) -> list[T]:
         return [value]
 
 

@@ -22,7 +22,10 @@ def hardware(device: torch.device) -> str:
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    def wait() -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+
     wait()
     started = time.perf_counter()
     work()
@@ -50,4 +53,4 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         work()
     events = recording.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return max(accumulate(change for _, change in changes))
+    return int(max(accumulate(change for _, change in changes)))

@@ -22,8 +22,8 @@ from torch import Tensor
 
 from baseline import Baseline, Draws, stock_model
 from fvtrain import Random, Run, hookimpl, load_recipe, local, train_step
+from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.performance.devices import peak_tflops
-from fvtrain_plugins.sampling.plugin import sampler_of
 from fvtrain_plugins.wan.files import save_transformer
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.wan.transformer import Wan
@@ -90,7 +90,7 @@ def baseline_like(run: Run) -> Baseline:
         teacher,
         lambda model: torch.optim.AdamW(model.parameters(), RATE, BETAS, weight_decay=0.01),
         sampler.timesteps,
-        sampler.options.chunk_frames or 0,
+        sampler.causal.chunk_frames if sampler.causal else 0,
         sampler.negative,
         run.plugins["dmd"].instance.options.guidance,
         mixed=run.device.type == "cuda",

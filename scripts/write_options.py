@@ -6,9 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fvtrain import shipped_recipes
+from fvtrain import RoleOptions, Settings, shipped_recipes
 from fvtrain.plugins import Selection
-from fvtrain.settings import RoleOptions, Settings
 from fvtrain_plugins.commands.recipes import heading
 from fvtrain_plugins.describe import options_of, summary_of
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from fvtrain import load_recipe, shipped_recipes
 from fvtrain_plugins.commands.recipes import heading
 from fvtrain_plugins.performance.devices import DEVICES
-from fvtrain_plugins.performance.plan import Planner
+from fvtrain_plugins.planning.plan import Planner
 
 PAGE = Path(__file__).parents[1] / "docs" / "plans.md"
 INTRODUCTION = """# Plans of the real-size recipes

@@ -1,11 +1,12 @@
 """The public API of the kernel. Each name is imported on first use."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fvtrain.batch import Batch
     from fvtrain.checkpoint import Checkpoint, save_weights
+    from fvtrain.cli import add_nproc, add_overrides, add_recipe, at_most, positive
     from fvtrain.devices import refuse_idle_gpus
     from fvtrain.errors import RunError, UsageError, listed, suggest
     from fvtrain.fingerprints import fingerprint
@@ -16,15 +17,17 @@ if TYPE_CHECKING:
     from fvtrain.locations import Location
     from fvtrain.loop import is_finished, train
     from fvtrain.options import Options
-    from fvtrain.placement import Blueprint, check_fit
+    from fvtrain.placement import Blueprint, check_fit, named_tensors
+    from fvtrain.plugin_hooks import Hook
     from fvtrain.plugins import load_plugins
     from fvtrain.randomness import Random
     from fvtrain.ranks import Ranks, local
     from fvtrain.recipe import Recipe, load_recipe, shipped_recipes, walk
     from fvtrain.recompute import keeping_attention
-    from fvtrain.roles import Role
+    from fvtrain.roles import Phase, Role
     from fvtrain.run import Run
-    from fvtrain.settings import Settings
+    from fvtrain.services import Service
+    from fvtrain.settings import RoleOptions, Settings
     from fvtrain.step import train_step
     from fvtrain.stored_recipe import recipe_of_run, refuse_stored_code, resumed
     from fvtrain.tensor_files import write_tensors
@@ -35,17 +38,25 @@ __all__ = [
     "Blueprint",
     "Checkpoint",
     "Download",
+    "Hook",
     "LazyTensor",
     "Location",
     "Options",
+    "Phase",
     "Random",
     "Ranks",
     "Recipe",
     "Role",
+    "RoleOptions",
     "Run",
     "RunError",
+    "Service",
     "Settings",
     "UsageError",
+    "add_nproc",
+    "add_overrides",
+    "add_recipe",
+    "at_most",
     "check_fit",
     "fingerprint",
     "hookimpl",
@@ -55,6 +66,8 @@ __all__ = [
     "load_plugins",
     "load_recipe",
     "local",
+    "named_tensors",
+    "positive",
     "recipe_of_run",
     "refuse_idle_gpus",
     "refuse_stored_code",
@@ -72,6 +85,7 @@ __all__ = [
 _HOMES = {
     "batch": ("Batch",),
     "checkpoint": ("Checkpoint", "save_weights"),
+    "cli": ("add_nproc", "add_overrides", "add_recipe", "at_most", "positive"),
     "devices": ("refuse_idle_gpus",),
     "errors": ("RunError", "UsageError", "listed", "suggest"),
     "fingerprints": ("fingerprint",),
@@ -82,25 +96,31 @@ _HOMES = {
     "locations": ("Location",),
     "loop": ("is_finished", "train"),
     "options": ("Options",),
-    "placement": ("Blueprint", "check_fit"),
+    "placement": ("Blueprint", "check_fit", "named_tensors"),
+    "plugin_hooks": ("Hook",),
     "plugins": ("load_plugins",),
     "randomness": ("Random",),
     "ranks": ("Ranks", "local"),
     "recipe": ("Recipe", "load_recipe", "shipped_recipes", "walk"),
     "recompute": ("keeping_attention",),
-    "roles": ("Role",),
+    "roles": ("Phase", "Role"),
     "run": ("Run",),
-    "settings": ("Settings",),
+    "services": ("Service",),
+    "settings": ("RoleOptions", "Settings"),
     "step": ("train_step",),
     "stored_recipe": ("recipe_of_run", "refuse_stored_code", "resumed"),
     "tensor_files": ("write_tensors",),
 }
 
 
-def __getattr__(name: str) -> Any:
+def _find(name: str) -> object:
     if name in _HOMES:  # such as `fvtrain.recipe`, after no more than `import fvtrain`
         return import_module(f"fvtrain.{name}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"fvtrain.{module}"), name)
     raise AttributeError(f"module 'fvtrain' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a type checker would take any misspelt name
+    __getattr__ = _find

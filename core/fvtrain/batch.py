@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fvtrain.errors import UsageError
-
-if TYPE_CHECKING:
-    from fvtrain.run import Run
+from fvtrain.host import Host
 
 
 class Batch:
-    def __init__(self, run: "Run", step: int, phase: int, indices: range) -> None:
+    def __init__(self, run: Host, step: int, phase: int, indices: range) -> None:
         options = run.settings.run
-        self._run = run
+        self.run = run
         self.step = step
         self.phase = phase  # critic updates count from 0, and the student's comes last
         self.is_student = phase == options.critic_updates
@@ -38,28 +36,26 @@ class Batch:
     def normal(self, purpose: str, shape: Sequence[int]) -> Tensor:
         """Noise [B, *shape], on the device."""
         draws = (self.shared.at(purpose, index) for index in self.indices)
-        return torch.stack([draw.normal(shape, self._run.device) for draw in draws])
+        return torch.stack([draw.normal(shape, self.run.device) for draw in draws])
 
     @cached_property
     def data(self) -> dict[str, Any]:
         """What the data plugin has for these samples, such as `prompts`, `text` and `latents`."""
-        data: dict[str, Any] = self._ask("load_data", with_gradient=False)
-        return data
+        return cast(dict[str, Any], self._ask("load_data", with_gradient=False))
 
     @cached_property
     def sample(self) -> Tensor:
         """The student's output, made on first use. It has gradient in the student's update."""
-        sample: Tensor = self._ask("make_sample", with_gradient=self.is_student)
-        return sample
+        return cast(Tensor, self._ask("make_sample", with_gradient=self.is_student))
 
     def release(self) -> None:
         self.scratch.clear()
         for name in ("data", "sample"):
             self.__dict__.pop(name, None)
 
-    def _ask(self, hook: str, with_gradient: bool) -> Any:
+    def _ask(self, hook: str, with_gradient: bool) -> object:
         with torch.set_grad_enabled(with_gradient):
-            answer = self._run.call(hook, batch=self)
+            answer = self.run.call(hook, batch=self)
         if answer is None:
             raise UsageError(f"the recipe selects no plugin that implements {hook}")
         return answer

@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from fvtrain.errors import UsageError
+from fvtrain.host import Host
 from fvtrain.ranks import Ranks
 from fvtrain.roles import Role
-from fvtrain.run import Run
 from fvtrain.shards import Shards
 from fvtrain.tensor_files import write_tensors
 
@@ -29,17 +29,17 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def counters(run: Run) -> dict[str, int]:
+def counters(run: Host) -> dict[str, int]:
     updates = {f"{role.name}_step": role.updates for role in run.roles.values() if role.trainable}
     return updates | {"student_step": run.step}
 
 
-def weights_header(run: Run, role: Role) -> dict[str, str]:
+def weights_header(run: Host, role: Role) -> dict[str, str]:
     header = {"format": "pt", "format_version": WEIGHTS_VERSION} | counters(run) | role.metadata
     return {key: str(value) for key, value in header.items()}
 
 
-def save_weights(run: Run, role: Role, tensors: Mapping[str, Tensor], path: Path) -> None:
+def save_weights(run: Host, role: Role, tensors: Mapping[str, Tensor], path: Path) -> None:
     """Write whole tensors under `role`'s metadata. Call it on all ranks; only rank 0 keeps them.
 
     Training waits for this. For a large model, `run.save_as` is better.
@@ -79,10 +79,11 @@ class Checkpoint:
     @staticmethod
     def all_in(folder: Path) -> list[Path]:
         """A run folder's resumable checkpoints, oldest first. Unfinished ones have other names."""
-        names = (
-            re.fullmatch(r"checkpoint_step_(\d+)", p.name) for p in folder.glob("checkpoint_*")
-        )
-        steps = [folder / name[0] for name in sorted(filter(None, names), key=lambda n: int(n[1]))]
+        step_of = {}
+        for path in folder.glob("checkpoint_*"):
+            if numbered := re.fullmatch(r"checkpoint_step_(\d+)", path.name):
+                step_of[path] = int(numbered[1])
+        steps = sorted(step_of, key=step_of.__getitem__)
         if (folder / FINAL).is_dir():
             steps.append(folder / FINAL)
         return steps
@@ -139,16 +140,16 @@ class Checkpoint:
             wanted -= self.in_shards.keys()
             wanted |= {name for name in self.checksums if name.startswith(f"{RESUMABLE}/")}
         names = sorted(wanted)
-        bad = [
-            name
-            for name in (names[ranks.rank :: ranks.world] if ranks else names)
-            if not (self.path / name).is_file()
-            or checksum(self.path / name) != self.checksums.get(name)
-        ]
+        own = names[ranks.rank :: ranks.world] if ranks else names
+        bad = [name for name in own if not self._is_intact(name)]
         if ranks:
             bad = [name for found in ranks.gather(bad) for name in found]
         if bad:
             raise self._damaged(f"{', '.join(bad)} is missing, truncated or altered (checksum)")
+
+    def _is_intact(self, name: str) -> bool:
+        path = self.path / name
+        return path.is_file() and checksum(path) == self.checksums.get(name)
 
     def _relocated(self, value: Any) -> Any:
         """`value`, with each path that is gone looked for where it lay relative to the run."""

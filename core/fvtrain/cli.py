@@ -107,7 +107,8 @@ def _dispatch(arguments: list[str]) -> int:
 
     from fvtrain import train_command
 
-    commands, first = entry_points(group="fvtrain.commands"), arguments[0] if arguments else ""
+    commands = entry_points(group="fvtrain.commands")
+    first = arguments[0] if arguments else ""
     if first in commands.names:
         signals.release()
         return int(commands[first].load()(arguments[1:]) or 0)

@@ -1,4 +1,4 @@
-"""Every hook. They run on all ranks, in recipe order; `docs/plugins.md` has examples."""
+"""The kernel's hooks. They run on all ranks, in recipe order; `docs/plugins.md` has examples."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def log_video(run: Run, name: str, path: Path, caption: str) -> None:
 
 
 @hookspec
-def around_region(run: Run, name: str) -> AbstractContextManager[Any] | None:
+def around_region(run: Run, name: str) -> AbstractContextManager[object] | None:
     """What to enter for a region that begins now. It is the last of `run.regions`."""
 
 

@@ -1,11 +1,14 @@
 """A tensor that is read or computed when it is used, so that a whole model is never in memory."""
 
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+Rows = slice | EllipsisType
 
 
 class LazyTensor(Tensor):
@@ -14,11 +17,11 @@ class LazyTensor(Tensor):
     Slicing rows reads only those. Any other operator reads all, and returns a plain tensor.
     """
 
-    read: Callable[[Any], Tensor]
+    read: Callable[[Rows], Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
-        cls, shape: Sequence[int], dtype: torch.dtype, read: Callable[[Any], Tensor]
+        cls, shape: Sequence[int], dtype: torch.dtype, read: Callable[[Rows], Tensor]
     ) -> "LazyTensor":
         host = torch.device("cpu")
         tensor = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=host)

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fvtrain.errors import UsageError, listed
@@ -28,11 +30,19 @@ class Blueprint:
     # Submodules that always compute in fp32.
     exact: Sequence[nn.Module] = ()
     # Operators besides PyTorch's attention whose outputs `keep_attention` keeps.
-    attention_ops: list[Any] = field(default_factory=list)
+    attention_ops: list[object] = field(default_factory=list)
     # Overrides `precision.frozen`.
     frozen_dtype: torch.dtype | None = None
     # Stored in the header of the role's weight files.
     metadata: dict[str, str] = field(default_factory=dict)
+
+
+def copy_of(blueprint: Blueprint, ranks: Ranks) -> Blueprint:
+    """A blueprint with a module of its own, to be filled from the same weights."""
+    shared: list[object] = [blueprint.weights, blueprint.attention_ops]
+    if dist.is_initialized():
+        shared.append(ranks.sequence_group)
+    return deepcopy(blueprint, {id(each): each for each in shared})
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -57,19 +67,75 @@ def place(
     module, weights = blueprint.module, blueprint.weights
     if weights is not None:
         check_fit(named_tensors(module), weights, blueprint.source)
+    unsaved = _unsaved_buffers(blueprint)
     if ranks.device.type == "cuda":
         torch.set_float32_matmul_precision("high" if precision.tf32 else "highest")
-    native = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    compute = getattr(torch, precision.compute or ("bfloat16" if native else "float32"))
+    compute = _compute_dtype(precision, ranks.device)
     frozen = getattr(torch, precision.frozen) if precision.frozen else compute
+    output = getattr(torch, precision.output)
+
+    _cast(blueprint, compute, frozen, learned)
+    _wrap_blocks(blueprint, options)
+    if ranks.world > 1 or options.offload or {compute, frozen, output} != {torch.float32}:
+        _shard(blueprint, ranks, options.offload, compute, getattr(torch, precision.reduce), output)
+    elif weights is None:
+        module.to(ranks.device)
+    if weights is None:
+        return module
+
+    module.to_empty(device="cpu" if options.offload else ranks.device)
+    for name, tensor in named_tensors(module).items():
+        fill(tensor, weights[name])
+    for owner, name, values in unsaved:
+        owner.get_buffer(name).copy_(values)
+    if options.offload:  # FSDP brings only parameters to the device
+        for owner in module.modules():
+            for name, buffer in owner.named_buffers(recurse=False):
+                setattr(owner, name, buffer.to(ranks.device))
+    return module
+
+
+def _unsaved_buffers(blueprint: Blueprint) -> list[tuple[nn.Module, str, Tensor]]:
+    """Non-persistent buffers, each with its module and name. No weight file holds their values."""
+    saved, found, empty = named_tensors(blueprint.module), [], []
+    for path, buffer in blueprint.module.named_buffers(remove_duplicate=False):
+        if path in saved:
+            continue
+        owner, _, name = path.rpartition(".")
+        found.append((blueprint.module.get_submodule(owner), name, buffer.detach()))
+        if buffer.is_meta:
+            empty.append(path)
+    if empty:
+        raise UsageError(
+            f"{blueprint.source}: non-persistent buffers are on the meta device, and no weights "
+            f"fill them: {listed(empty)}. Make them on the CPU, or compute them in the forward"
+        )
+    return found
+
+
+def _compute_dtype(precision: PrecisionOptions, device: torch.device) -> torch.dtype:
+    if precision.compute:
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[precision.compute]
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32
+
+
+def _cast(
+    blueprint: Blueprint, compute: torch.dtype, frozen: torch.dtype, learned: Collection[str]
+) -> None:
     exact = {parameter for part in blueprint.exact for parameter in part.parameters()}
-    for name, parameter in module.named_parameters():
+    for name, parameter in blueprint.module.named_parameters():
         if parameter.requires_grad or parameter in exact:
             dtype = torch.float32
+        elif name in learned:
+            dtype = compute
         else:
-            dtype = compute if name in learned else blueprint.frozen_dtype or frozen
+            dtype = blueprint.frozen_dtype or frozen
         parameter.data = parameter.to(dtype)
 
+
+def _wrap_blocks(blueprint: Blueprint, options: RoleOptions) -> None:
     if (options.recompute_every or options.compile) and not blueprint.blocks:
         raise UsageError("recompute_every or compile is set for a model that lists no blocks")
     if options.recompute_every:
@@ -79,17 +145,6 @@ def place(
         torch._dynamo.config.recompile_limit = 256
         for block in blueprint.blocks:
             block.compile()
-    output = getattr(torch, precision.output)
-    if ranks.world > 1 or options.offload or {compute, frozen, output} != {torch.float32}:
-        dtypes = (compute, getattr(torch, precision.reduce), output)
-        _shard(blueprint, ranks, options.offload, *dtypes)
-    elif weights is None:
-        module.to(ranks.device)
-    if weights is not None:
-        module.to_empty(device="cpu" if options.offload else ranks.device)
-        for name, tensor in named_tensors(module).items():
-            fill(tensor, weights[name])
-    return module
 
 
 def _shard(

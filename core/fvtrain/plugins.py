@@ -10,8 +10,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from fvtrain.errors import UsageError, suggest
+from fvtrain.options import Options
 from fvtrain.recipe import Recipe
-from fvtrain.settings import Options
+
+KINDS = ("training", "model", "observer")
 
 
 class Selection(Options):
@@ -50,7 +52,8 @@ def load_plugins(recipe: Recipe) -> dict[str, Plugin]:
         options = recipe.validate(schema or Options, own, at)
         resolved = selection.model_dump(mode="json", exclude_defaults=True)
         resolved |= options.model_dump(mode="json", by_alias=True)
-        plugins[name] = Plugin(plugin_class(options) if schema else plugin_class(), resolved)
+        instance = plugin_class(options) if schema else plugin_class()
+        plugins[name] = Plugin(instance, resolved)
     return plugins
 
 
@@ -59,11 +62,12 @@ def connect_services(plugins: dict[str, Plugin]) -> dict[str, Any]:
     providers: dict[str, str] = {}
     for name, plugin in plugins.items():
         for service in getattr(plugin.instance, "provides", ()):
-            if providers.setdefault(service, name) != name:
+            if providers.get(service, name) != name:
                 raise UsageError(
                     f"plugins '{providers[service]}' and '{name}' both provide '{service}'; "
                     "switch one off with enabled = false"
                 )
+            providers[service] = name
     for name, plugin in plugins.items():
         for service in getattr(plugin.instance, "needs", ()):
             if service not in providers:
@@ -79,7 +83,10 @@ def _import_class(recipe: Recipe, name: str, file: Path | None, installed: Entry
     if file is None and len(found) > 1:
         raise recipe.error(at, f"several packages claim this name: {', '.join(found)}")
     try:
-        return _import_file(file, name) if file else found.popitem()[1].load()
+        if file:
+            return _import_file(file, name)
+        (entry,) = found.values()
+        return entry.load()
     except Exception as error:
         raise recipe.error(at, f"cannot be imported: {type(error).__name__}: {error}") from error
 

@@ -15,22 +15,24 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from fvtrain.settings import RoleOptions
 
 KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
-_keeper: ContextVar[Any] = ContextVar("keeper", default=None)
+_keeper: ContextVar["_Keeper | None"] = ContextVar("keeper", default=None)
 
 
-def keeping_attention() -> AbstractContextManager[Any]:
+def keeping_attention() -> AbstractContextManager[object]:
     """A model puts this around its attention calls, to let `keep_attention` see them.
 
     PyTorch's selective checkpointing would pass all of a block's operators through Python.
     """
-    return (None if torch.compiler.is_compiling() else _keeper.get()) or nullcontext()
+    if torch.compiler.is_compiling():
+        return nullcontext()
+    return _keeper.get() or nullcontext()
 
 
 class _Keeper(TorchDispatchMode):
     """Stores some operators' results in the forward, or hands them back in the recomputation."""
 
     def __init__(self, operators: list[Any], results: deque[Any], recomputing: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.operators, self.results, self.recomputing = operators, results, recomputing
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,11 +1,12 @@
 """The state that a resume needs: collecting it, finding it, and loading it back."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import TensorStorageMetadata
 
 from fvtrain.changes import observers_of
 from fvtrain.checkpoint import RESUMABLE, Checkpoint, DamagedCheckpoint
@@ -28,7 +29,8 @@ def collect_state(run: Run) -> tuple[dict[str, Tensor], dict[str, Any]]:
     values: dict[str, Any] = {}
     for plugin, state_dict in run.implementers("state_dict").items():
         values[plugin] = {}
-        for name, value in (state_dict() or {}).items():
+        state = cast(dict[str, Any] | None, state_dict())
+        for name, value in (state or {}).items():
             if isinstance(value, Tensor):
                 tensors[f"plugins/{plugin}/{name}"] = value
             else:
@@ -64,24 +66,11 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
         listed = ", ".join(sorted(unmatched)[:5])
         raise UsageError(f"{checkpoint.path} and this run do not hold the same state: {listed}")
 
-    tensors = {}
-    for key, entry in stored.items():
-        area, owner, name = key.split("/", 2)
-        if area == "files":  # only for a weight file
-            continue
-        like = (
-            run.roles[owner].parameters[name.rpartition("/")[0]]
-            if area == "optimizer"
-            else live.get(key)
-        )
-        if like is not None and like.shape == entry.size:
-            blank = key not in live
-            tensors[key] = (
-                torch.zeros_like(like, dtype=entry.properties.dtype) if blank else like.detach()
-            )
-        else:
-            device = run.device if like is None else local(like).device
-            tensors[key] = torch.zeros(entry.size, dtype=entry.properties.dtype, device=device)
+    tensors = {
+        key: _destination(run, key, entry, live)
+        for key, entry in stored.items()
+        if not key.startswith("files/")  # those are only for a weight file
+    }
     dcp.load(tensors, storage_reader=reader, no_dist=run.ranks.world == 1)
 
     states = {plugin: dict(values) for plugin, values in saved["plugins"].items()}
@@ -93,9 +82,28 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
         elif area == "plugins":
             states[owner][name] = tensor
     run.step, run.skipped_updates = saved["student_step"], saved["skipped_updates"]
-    for role in (role for role in run.roles.values() if role.trainable):
-        role.updates = saved["updates"][role.name]
-        run.call("on_weights_replaced", role=role)
+    for role in run.roles.values():
+        if role.trainable:
+            role.updates = saved["updates"][role.name]
+            run.call("on_weights_replaced", role=role)
     for plugin, load_state_dict in run.implementers("load_state_dict").items():
         if plugin in states:
             load_state_dict(state=states[plugin])
+
+
+def _destination(
+    run: Run, key: str, entry: TensorStorageMetadata, live: dict[str, Tensor]
+) -> Tensor:
+    """The tensor to load `key` into: the live one, or a new one that is sharded as it should be."""
+    area, owner, name = key.split("/", 2)
+    like = live.get(key)
+    if area == "optimizer":
+        like = run.roles[owner].parameters[name.rpartition("/")[0]]
+    dtype = entry.properties.dtype
+    if like is None:
+        return torch.zeros(entry.size, dtype=dtype, device=run.device)
+    if like.shape != entry.size:
+        return torch.zeros(entry.size, dtype=dtype, device=local(like).device)
+    if key in live:
+        return like.detach()
+    return torch.zeros_like(like, dtype=dtype)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from fvtrain.placement import Blueprint, named_tensors
 from fvtrain.ranks import local
 from fvtrain.settings import GroupOptions, RoleOptions
 
+Phase = Literal["critic", "student"]  # the two kinds of update in a step
 MakeOptimizer = Callable[[list[dict[str, Any]], RoleOptions], torch.optim.Optimizer]
 
 
@@ -26,13 +27,21 @@ def schedule_factor(options: RoleOptions, update: int, total: int) -> float:
     progress = min(1.0, (update - options.warmup) / max(1, total - options.warmup))
     if options.schedule == "cosine_restarts" and progress < 1:
         progress = progress * options.cycles % 1
-    cosine = (1 + math.cos(math.pi * progress)) / 2
-    curves = {"constant": 1, "linear": 1 - progress, "polynomial": (1 - progress) ** options.power}
-    return options.floor + (1 - options.floor) * curves.get(options.schedule, cosine)
+    match options.schedule:
+        case "constant":
+            height = 1.0
+        case "linear":
+            height = 1 - progress
+        case "polynomial":
+            height = (1 - progress) ** options.power
+        case "cosine" | "cosine_restarts":
+            height = (1 + math.cos(math.pi * progress)) / 2
+    return options.floor + (1 - options.floor) * height
 
 
 class Role:
     module: nn.Module
+    blocks: nn.ModuleList
     optimizer: torch.optim.Optimizer
 
     def __init__(
@@ -41,6 +50,7 @@ class Role:
         self.name, self.kind, self.options, self.trainable = name, kind, options, trainable
         self.schedule_updates = options.schedule_updates or expected_updates
         self.updates = 0
+        self.learns_in: Phase | None = None  # None: from any loss whose gradient reaches it
         # The model's own optimizer groups, as glob patterns of names. Set them in `configure`.
         self.groups: dict[str, list[str]] = {}
         self.parameters: dict[str, Tensor] = {}  # those that this role trains
@@ -54,12 +64,20 @@ class Role:
     def attach(self, blueprint: Blueprint, trained: list[str], optimizer: MakeOptimizer) -> None:
         """Take a placed model, of which this role trains the parameters named in `trained`."""
         self.module, self.metadata = blueprint.module, dict(blueprint.metadata)
+        self.blocks = blueprint.blocks
         if not self.trainable:
             return
         tensors = named_tensors(self.module)
         self.parameters = {name: tensors[name] for name in trained}
         self.buffers = {n: t for n, t in tensors.items() if not isinstance(t, nn.Parameter)}
         self.optimizer = optimizer(self._groups(), self.options)
+
+    @property
+    def is_loaded(self) -> bool:
+        return hasattr(self, "module")
+
+    def learns_from(self, phase: Phase) -> bool:
+        return self.trainable and self.learns_in in (None, phase)
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -90,10 +108,7 @@ class Role:
         patterns |= {name: globs for name, globs in self.groups.items() if name not in patterns}
         members: dict[str, list[str]] = {}
         for name in parameter_names:
-            matching = (
-                g for g, globs in patterns.items() if any(fnmatchcase(name, p) for p in globs)
-            )
-            members.setdefault(next(matching, "default"), []).append(name)
+            members.setdefault(_first_match(name, patterns), []).append(name)
         return members
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -112,3 +127,10 @@ class Role:
                 }
             )
         return groups
+
+
+def _first_match(parameter: str, patterns: dict[str, list[str]]) -> str:
+    for group, globs in patterns.items():
+        if any(fnmatchcase(parameter, glob) for glob in globs):
+            return group
+    return "default"

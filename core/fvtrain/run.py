@@ -3,27 +3,31 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, TypeVar, cast, overload
 
 import pluggy
 import torch
 from torch import Tensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
+from fvtrain import checks
 from fvtrain.batch import Batch
-from fvtrain.errors import UsageError, suggest
-from fvtrain.placement import Blueprint, named_tensors, place
+from fvtrain.checkpoint import Checkpoint
+from fvtrain.errors import UsageError, listed
+from fvtrain.placement import Blueprint, copy_of, named_tensors, place
 from fvtrain.plugins import connect_services, load_plugins
 from fvtrain.randomness import Random
 from fvtrain.ranks import Ranks, local
-from fvtrain.recipe import Recipe
+from fvtrain.recipe import Key, Recipe, walk
 from fvtrain.registration import register_plugins
-from fvtrain.roles import MakeOptimizer, Role, adamw
+from fvtrain.roles import MakeOptimizer, Phase, Role, adamw
+from fvtrain.services import Service
 from fvtrain.settings import RoleOptions, Settings
 
-if TYPE_CHECKING:
-    from fvtrain.checkpoint import Checkpoint
+T = TypeVar("T")
+LossHook = Literal["critic_loss", "student_loss"]
 
 
 class Run:
@@ -39,13 +43,16 @@ class Run:
         self.settings = recipe.validate(Settings, recipe.values)
         self.plugins = load_plugins(recipe)
         self.services = connect_services(self.plugins)
-        place_in_job = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
-        self.ranks = Ranks(self.settings, *((world, 0) if world else place_in_job))
+        rank = 0
+        if not world:
+            world, rank = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
+        self.ranks = Ranks(self.settings, world, rank)
         self.device, self.is_main = self.ranks.device, self.ranks.is_main
         self.random = Random(self.settings.run.seed)
         self.micro_batch = self._micro_batch()
         self.roles: dict[str, Role] = {}
         self.step = self.skipped_updates = 0
+        self.phase: Phase = "student"  # the kind of update that is under way, or was last
         self.metrics: dict[str, Any] = {}
         self.loss_names: dict[str, None] = {}  # the metrics that are loss terms, in order
         # Set this on any rank, and all ranks save and leave together.
@@ -69,21 +76,59 @@ class Run:
             self.check()
 
     def check(self) -> None:
-        self._check_roles()
+        for warning in checks.unknown_kinds(self.plugins):
+            self.note(warning)
+        checks.check_role_names(self.recipe, self.settings, self.roles.values())
+        if self.training:
+            self._check_role_tables()
+            self._check_losses()
         self.facts = {key: value for facts in self.call("check") for key, value in facts.items()}
 
-    def call(self, hook: str, **arguments: Any) -> Any:
+    def get(self, service: Service[T]) -> T:
+        """The plugin that provides `service`."""
+        found = self.find(service)
+        if found is None:
+            raise UsageError(f"the recipe selects no plugin that provides '{service}'")
+        return found
+
+    def find(self, service: Service[T]) -> T | None:
+        """As `get`, for a service that a recipe may lack."""
+        return self.services.get(service)
+
+    def provide(self, service: Service[T], value: T) -> None:
+        """Offer something that is no plugin, such as a model that several plugins share."""
+        if service in self.services:
+            raise UsageError(f"'{service}' is provided twice")
+        self.services[service] = value
+
+    @overload
+    def call(self, hook: Literal["check"]) -> list[dict[str, Any]]: ...
+
+    @overload
+    def call(self, hook: LossHook, *, batch: Batch) -> list[dict[str, Tensor]]: ...
+
+    @overload
+    def call(self, hook: str, **arguments: object) -> object: ...
+
+    def call(self, hook: str, **arguments: object) -> object:
         return getattr(self._hooks, hook)(run=self, **arguments)
 
-    def implementers(self, hook: str) -> dict[str, Callable[..., Any]]:
+    def knows_hook(self, hook: str) -> bool:
+        return hasattr(self._hooks, hook)
+
+    def implementers(self, hook: str) -> dict[str, Callable[..., object]]:
         """The plugins that have `hook`, each with a function that calls it alone."""
+        if not self.knows_hook(hook):
+            return {}
+
+        def alone(impl: pluggy.HookImpl) -> Callable[..., object]:
+            def call(**given: object) -> object:
+                available = {"run": self, **given}
+                return impl.function(*(available[name] for name in impl.argnames))
+
+            return call
+
         found = getattr(self._hooks, hook).get_hookimpls()
-
-        def alone(impl: pluggy.HookImpl) -> Callable[..., Any]:
-            return lambda **given: impl.function(
-                *({"run": self, **given}[a] for a in impl.argnames)
-            )
-
         return {impl.plugin_name: alone(impl) for impl in reversed(found)}
 
     @contextmanager
@@ -95,7 +140,7 @@ class Run:
             with ExitStack() as stack:
                 for around in self._around_region:
                     if context := around(name=name):
-                        stack.enter_context(context)
+                        stack.enter_context(cast(AbstractContextManager[object], context))
                 yield
         finally:
             self.regions.pop()
@@ -105,40 +150,70 @@ class Run:
         if self.is_main:
             print(message, file=sys.stderr, flush=True)
 
+    def note_unused(self, key: Key, reason: str) -> None:
+        """Warn if the user has set `key`, which has no effect for `reason`."""
+        is_own = ".".join(key) in self.recipe.provenance()["own_keys"]
+        if self.training and is_own and key in dict(walk(self.recipe.values)):
+            self.note(f"warning: {'.'.join(key)} has no effect, as {reason}")
+
     def declare_role(
-        self, name: str, *, trainable: bool, kind: str | None = None, updates: float | None = None
+        self,
+        name: str,
+        *,
+        trainable: bool,
+        kind: str | None = None,
+        updates: float | None = None,
+        learns_in: Phase | None = None,
     ) -> Role:
         """Announce a role in `configure`. It takes the options of `kind`, then those of `name`.
 
-        `updates` is how many it can expect, where that is not one for each step.
+        `updates` is how many it can expect, where that is not one for each step. With `learns_in`,
+        only that kind of update trains it, and the other kind's gradient just passes through.
         """
         if name in self.roles:
             raise UsageError(f"two plugins declare the role '{name}'")
+        if learns_in not in (None, "critic", "student"):
+            raise UsageError(f"role '{name}' learns in 'critic' or 'student', not '{learns_in}'")
         tables = (self.settings.roles.get(key, RoleOptions()) for key in (kind or name, name))
         written = {key: getattr(t, key) for t in tables for key in t.model_fields_set}
         expected = max(1, round(self.settings.run.steps if updates is None else updates))
         role = self.roles[name] = Role(
             name, kind or name, RoleOptions(**written), trainable and self.training, expected
         )
-        role.learned = trainable
+        role.learned, role.learns_in = trainable, learns_in
         self._optimizer(role)
         return role
 
     def load_role(self, role: Role, blueprint: Blueprint, trained: list[str] | None = None) -> None:
         """Give `role` its model in `setup`. Roles may share a blueprint, each naming its part."""
         module = blueprint.module
-        is_new = all(module is not getattr(other, "module", None) for other in self.roles.values())
+        is_new = not any(each.is_loaded and each.module is module for each in self.roles.values())
         if trained is None:
             trained = [name for name, each in named_tensors(module).items() if each.requires_grad]
             if is_new and not role.trainable:
                 module.requires_grad_(False)
         if role.trainable:
-            self._check_groups(role, trained)
+            checks.check_groups_are_filled(self.recipe, self.settings, role, trained)
         if is_new:
             self.call("before_load", role=role, blueprint=blueprint)
             learned = {*trained} if role.learned else set()
             place(blueprint, role.options, self.settings.precision, self.ranks, learned)
         role.attach(blueprint, trained, self._optimizer(role))
+
+    def copy_of(self, blueprint: Blueprint) -> Blueprint:
+        """In `before_load`: keep a blueprint for `frozen_twin`, as loading uses up this one."""
+        return copy_of(blueprint, self.ranks)
+
+    def frozen_twin(self, role: Role, blueprint: Blueprint, name: str) -> Role:
+        """A second model from a copy of `role`'s blueprint, with the same shards and types.
+
+        It is not among `self.roles`: whoever asked for it sets its values, and saves them.
+        """
+        place(blueprint, role.options, self.settings.precision, self.ranks)
+        blueprint.module.requires_grad_(False)
+        twin = Role(name, name, role.options, trainable=False, expected_updates=1)
+        twin.attach(blueprint, [], adamw)
+        return twin
 
     def save_as(self, name: str, role: Role, tensors: Mapping[str, Tensor]) -> None:
         """In `on_save`: give the checkpoint the weight file `name`, with `role`'s metadata.
@@ -161,11 +236,16 @@ class Run:
                 other.copy_(kept)
             self.call("on_weights_replaced", role=role)
 
-        swap()
-        try:
-            yield
-        finally:
+        # Every value is put back, so a graph that was built earlier is as good as it was. One that
+        # is built in here, on the other values, is still refused by the backward.
+        loaded = [each for each in self.roles.values() if each.is_loaded]
+        every = [tensor for each in loaded for tensor in each.module.parameters()]
+        with _unsafe_preserve_version_counter(tuple(every)):
             swap()
+            try:
+                yield
+            finally:
+                swap()
 
     def batches(self, step: int) -> list[list[Batch]]:
         """This rank's micro-batches in each update of `step`, the student's last."""
@@ -207,38 +287,22 @@ class Run:
         make: MakeOptimizer = self.services[f"optimizer.{name}"].make_optimizer
         return make
 
-    def _check_roles(self) -> None:
-        known = {*self.roles, *(role.kind for role in self.roles.values())}
-        for name in self.settings.roles.keys() - known:
-            raise self.recipe.error(
-                ("roles", name), f"no plugin uses this role. {suggest(name, known)}"
-            )
-        if not self.training:
-            return
+    def _check_role_tables(self) -> None:
         for name, options in self.settings.roles.items():
             roles = [role for role in self.roles.values() if name in (role.name, role.kind)]
-            own = {"default", *(group for role in roles for group in role.groups)}
-            for group in (
-                g for g, table in options.groups.items() if not (table.match or g in own)
-            ):
-                problem = f"is no group of the model, and has no `match`. {suggest(group, own)}"
-                raise self.recipe.error(("roles", name, "groups", group), problem)
-            idle = options.model_dump(exclude_defaults=True).keys() - {"offload", "compile"}
-            if idle and not any(role.trainable for role in roles):
-                self.note(f"roles.{name} is frozen, so its {', '.join(sorted(idle))} do not apply")
+            checks.check_group_names(self.recipe, name, options, roles)
+            checks.note_idle_keys(name, options, roles, self.note, self.note_unused)
+
+    def _check_losses(self) -> None:
         if not self.implementers("student_loss"):
             raise UsageError(f"{self.recipe.name}: no selected plugin has a student_loss")
-        if bool(self.settings.run.critic_updates) != bool(self.implementers("critic_loss")):
+        key, updates = ("run", "critic_updates"), self.settings.run.critic_updates
+        if bool(updates) != bool(self.implementers("critic_loss")):
             problem = "must be above 0 if a selected plugin has a critic_loss, and 0 if none has"
-            raise self.recipe.error(("run", "critic_updates"), problem)
-
-    def _check_groups(self, role: Role, trained: list[str]) -> None:
-        members = role.group_members(trained)
-        for group in sorted(role.options.groups.keys() - members.keys()):
-            own_table = self.settings.roles.get(role.name, RoleOptions())
-            table = role.name if group in own_table.groups else role.kind
-            problem = f"holds no parameter; check its `match` against names like {trained[-1:]}"
-            raise self.recipe.error(("roles", table, "groups", group), problem)
+            raise self.recipe.error(key, problem)
+        critics = [r.name for r in self.roles.values() if r.trainable and r.learns_in == "critic"]
+        if critics and not updates:
+            raise self.recipe.error(key, f"is 0, so {listed(critics)} would never learn")
 
     def seed_torch(self) -> None:
         """Address torch's global generators too, so that plugins that use them resume exactly."""

@@ -10,7 +10,7 @@ from pydantic import (
     model_validator,
 )
 
-from fvtrain.options import Options
+from fvtrain.options import Options as Options
 
 Dtype = Literal["float32", "bfloat16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from fvtrain.batch import Batch
-from fvtrain.errors import RunError, UsageError
-from fvtrain.run import Run
+from fvtrain.errors import RunError, UsageError, listed
+from fvtrain.roles import Phase, Role
+from fvtrain.run import LossHook, Run
+
+LOSS_HOOKS: dict[Phase, LossHook] = {"critic": "critic_loss", "student": "student_loss"}
 
 
 def train_step(run: Run) -> bool:
@@ -20,26 +23,32 @@ def train_step(run: Run) -> bool:
     readings: dict[str, list[float]] = {}
     for batches in critic_phases:
         with run.region("critic_update"):
-            _update(run, "critic_loss", batches, readings)
+            _update(run, "critic", batches, readings)
     with run.region("student_update"):
-        stop = _update(run, "student_loss", student_phase, readings)
+        stop = _update(run, "student", student_phase, readings)
 
-    for name in readings.keys() & run.metrics.keys():
-        raise UsageError(f"'{name}' names both a loss term and another metric")
+    if clashes := [f"'{name}'" for name in readings if name in run.metrics]:
+        raise UsageError(f"{listed(clashes)} names both a loss term and another metric")
     run.metrics |= {name: sum(values) / len(values) for name, values in readings.items()}
-    for role in (role for role in run.roles.values() if role.trainable):
+    for role in _trainable(run):
         run.metrics.setdefault(f"{role.name}_grad_norm", 0.0)
         run.metrics.setdefault(f"{role.name}_step", role.updates)
         for group, rate in role.learning_rates().items():
-            run.metrics[f"lr_{role.name}" + ("" if group == "default" else f"_{group}")] = rate
+            suffix = "" if group == "default" else f"_{group}"
+            run.metrics[f"lr_{role.name}{suffix}"] = rate
     return stop
 
 
-def _update(run: Run, hook: str, batches: list[Batch], readings: dict[str, list[float]]) -> bool:
+def _trainable(run: Run) -> list[Role]:
+    return [role for role in run.roles.values() if role.trainable]
+
+
+def _update(run: Run, phase: Phase, batches: list[Batch], readings: dict[str, list[float]]) -> bool:
+    run.phase = phase
     means: dict[str, Tensor | float] = {}
     for batch in batches:
         with run.region("micro_batch"):
-            logged = _backward(run, hook, batch, 1 / len(batches))
+            logged = _backward(run, batch, 1 / len(batches))
         for name, value in logged.items():
             means[name] = means.get(name, 0.0) + value / (len(batches) * run.ranks.world)
 
@@ -66,10 +75,11 @@ def _update(run: Run, hook: str, batches: list[Batch], readings: dict[str, list[
     return votes > 0
 
 
-def _backward(run: Run, hook: str, batch: Batch, weight: float) -> dict[str, Tensor | float]:
+def _backward(run: Run, batch: Batch, weight: float) -> dict[str, Tensor | float]:
+    hook = LOSS_HOOKS[run.phase]
     results = run.call(hook, batch=batch)
     terms = {name: term for result in results for name, term in result.items()}
-    names = [name for result in (*results, batch.metrics) for name in result]
+    names = [name for result in results for name in result] + list(batch.metrics)
     if repeated := {name for name in names if names.count(name) > 1}:
         raise UsageError(f"{hook}: more than one term or metric is named {sorted(repeated)}")
     for name, term in terms.items():
@@ -80,6 +90,10 @@ def _backward(run: Run, hook: str, batch: Batch, weight: float) -> dict[str, Ten
         with run.region("backward"):
             torch.autograd.backward(torch.stack(live).sum() * weight)
     batch.release()
+    # Not `requires_grad = False`: FSDP fixes its types for good by what it finds at the first call.
+    for role in _trainable(run):
+        if not role.learns_from(run.phase):
+            role.optimizer.zero_grad()
     logged: dict[str, Tensor | float] = {**terms, **batch.metrics}
     return {name: v.detach() if isinstance(v, Tensor) else v for name, v in logged.items()}
 
@@ -97,5 +111,5 @@ def _skip(run: Run, broken: list[str]) -> None:
         raise RunError(f"{problem}; it was not applied (run.skip_nonfinite is {allowed})")
     run.skipped_updates += 1
     run.note(f"{problem}: update skipped ({run.skipped_updates} of {allowed} allowed)")
-    for role in (role for role in run.roles.values() if role.trainable):
+    for role in _trainable(run):
         role.optimizer.zero_grad()

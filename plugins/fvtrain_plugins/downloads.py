@@ -1,7 +1,7 @@
 """What a recipe needs from the Hub."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 from fvtrain import Download, Location, Run
 
@@ -11,7 +11,10 @@ def downloads_of(run: Run) -> list[Download]:
     listing = run.implementers("downloads")
     found: list[Download] = []
     for name, plugin in run.plugins.items():
-        found += (listing[name]() or []) if name in listing else list(_hub_files(plugin.table))
+        if name in listing:
+            found += cast(list[Download] | None, listing[name]()) or []
+        else:
+            found += _hub_files(plugin.table)
     return list(dict.fromkeys(found))
 
 
@@ -19,9 +22,11 @@ def missing_downloads(run: Run) -> list[Download]:
     return [download for download in downloads_of(run) if not download.cached()]
 
 
-def _hub_files(value: Any) -> Iterator[Download]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+def _hub_files(value: object) -> Iterator[Download]:
+    if isinstance(value, dict):
+        yield from _hub_files(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _hub_files(item)
     elif isinstance(value, str) and (download := Location(value).download):
         yield download

@@ -6,8 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import fvtrain
-from fvtrain import Recipe, Settings, UsageError
-from fvtrain.cli import add_overrides
+from fvtrain import Recipe, Settings, UsageError, add_overrides
 
 
 def source_parser(command: str, description: str | None) -> ArgumentParser:

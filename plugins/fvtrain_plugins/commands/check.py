@@ -8,7 +8,7 @@ from argparse import ArgumentParser
 from contextlib import redirect_stdout
 
 import fvtrain
-from fvtrain.cli import add_recipe, at_most
+from fvtrain import add_recipe, at_most
 from fvtrain_plugins.commands.arguments import outline_of
 
 
@@ -34,9 +34,8 @@ def main(arguments: list[str]) -> None:
 
 
 def _check(run: fvtrain.Run) -> None:
+    from fvtrain_plugins.api import Denoiser, check_weights
     from fvtrain_plugins.downloads import missing_downloads
-    from fvtrain_plugins.models.denoiser import Denoiser
-    from fvtrain_plugins.weights.loading import check_weights
 
     run.check()
     if missing := missing_downloads(run):

@@ -3,8 +3,7 @@
 import json
 
 import fvtrain
-from fvtrain import UsageError
-from fvtrain.cli import at_most
+from fvtrain import UsageError, at_most
 from fvtrain_plugins.commands.arguments import source_parser
 
 
@@ -17,12 +16,12 @@ def main(arguments: list[str]) -> None:
     add("--json", action="store_true", help="print JSON in place of a table")
     options = parser.parse_args(arguments)
 
-    from fvtrain_plugins.sampling.generate import evaluate, score_table, usual_schedules
-    from fvtrain_plugins.sampling.plugin import sampler_of
+    from fvtrain_plugins.api import JUDGE, sampler_of
+    from fvtrain_plugins.evaluation.scores import evaluate, score_table, usual_schedules
     from fvtrain_plugins.sampling.source import open_source
 
     run = open_source(options.source, raw=options.raw, overrides=options.set)
-    if "judge" not in run.services:
+    if run.find(JUDGE) is None:
         raise UsageError(
             f"{options.source} has no judge; eval needs a plugin that provides 'judge'"
         )

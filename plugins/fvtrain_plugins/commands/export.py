@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
 
     from safetensors import SafetensorError
 
-    from fvtrain_plugins.export import export
+    from fvtrain_plugins.exporting import export
     from fvtrain_plugins.sampling.source import open_source
 
     run = open_source(options.source, raw=options.raw, overrides=options.set)

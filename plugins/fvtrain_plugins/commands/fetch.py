@@ -10,8 +10,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import fvtrain
-from fvtrain import Download, UsageError
-from fvtrain.cli import add_recipe
+from fvtrain import Download, UsageError, add_recipe
 from fvtrain_plugins.commands.arguments import outline_of, run_named
 
 

@@ -6,8 +6,7 @@ from argparse import ArgumentParser
 from contextlib import redirect_stdout
 from typing import Any
 
-from fvtrain import UsageError, load_recipe, suggest
-from fvtrain.cli import add_recipe, at_most
+from fvtrain import UsageError, add_recipe, at_most, load_recipe, suggest
 from fvtrain_plugins.performance.devices import DEVICES, Device
 
 
@@ -25,7 +24,7 @@ def main(arguments: list[str]) -> None:
         raise UsageError(f"--mfu must be above 0 and at most 1, not {options.mfu}")
     recipe = load_recipe(options.recipe, options.set, options.overlay)
 
-    from fvtrain_plugins.performance.plan import Planner
+    from fvtrain_plugins.planning.plan import Planner
 
     with redirect_stdout(sys.stderr):
         plan = Planner(recipe, options.gpus, device).report(options.mfu)

@@ -34,6 +34,7 @@ def _describe(entry: EntryPoint, in_full: bool) -> list[str]:
     else:
         listed["options"] = [f"{option.key}={option.default}" for option in options]
     lines += [f"  {key}: {', '.join(values)}" for key, values in listed.items() if values]
-    for option in options if in_full else ():
-        lines += [f"  {option.key} = {option.default}", f"      {option.text}"]
+    if in_full:
+        for option in options:
+            lines += [f"  {option.key} = {option.default}", f"      {option.text}"]
     return lines

@@ -8,19 +8,21 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import fvtrain
-from fvtrain import UsageError
-from fvtrain.cli import add_nproc, add_overrides, positive
+from fvtrain import UsageError, add_nproc, add_overrides, positive
 from fvtrain_plugins.commands.arguments import make_folder
 from fvtrain_plugins.launch.local import launch
 
 if TYPE_CHECKING:
-    from fvtrain import Run
+    from fvtrain import Recipe, Run
+    from fvtrain_plugins.data.clips import Item
     from fvtrain_plugins.data.preprocess import Preprocessor
 
 LISTED_SKIPS = 20
+DEFAULT_FAMILY = "wan"
+SIZES = ("frames", "height", "width")
 
 
 def main(arguments: list[str]) -> int:
@@ -30,6 +32,8 @@ def main(arguments: list[str]) -> int:
     model = parser.add_mutually_exclusive_group(required=True)
     model.add_argument("--model", help="a diffusers pipeline folder or Hub id")
     model.add_argument("--recipe", help="take the model and the video's shape from a recipe")
+    text = f"the plugin that --model belongs to (default: {DEFAULT_FAMILY})"
+    add("--family", metavar="NAME", help=text)
     add("--output", type=Path, required=True, metavar="DIR")
     for name, default in (("frames", 81), ("height", 480), ("width", 832)):
         add(f"--{name}", type=positive, metavar="N", help=f"default: the recipe's, or {default}")
@@ -40,22 +44,19 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if options.fps is not None and not 0 < options.fps <= 1000:
         raise UsageError(f"--fps must be above 0 and at most 1000, not {options.fps}")
+    if options.family and options.recipe:
+        raise UsageError("--family goes with --model; a recipe selects its own")
     if options.nproc > 1 and "RANK" not in os.environ:
         return launch(["preprocess", *arguments], options.nproc)
 
     from fvtrain_plugins.data.clips import list_items
-    from fvtrain_plugins.data.preprocess import Preprocessor
 
     items = list_items(options.input.expanduser(), options.text_only)
     if not items:
         raise UsageError(f"{options.input} holds nothing to encode")
     run = _open_model(options)
     fvtrain.refuse_idle_gpus(run.settings.run.device)
-    family = run.services["family"]
-    shape = (family.options.frames, family.options.height, family.options.width)
-    fps = options.fps or family.codec.fps
-    job = Preprocessor(items, family.codec, shape, fps, make_folder(options.output))
-    job.claim(str(family.options.model))
+    job = _claimed_job(run, items, options)
     _encode_own_shards(job)
     if not job.unfinished():
         _report(job)
@@ -63,25 +64,61 @@ def main(arguments: list[str]) -> int:
 
 
 def _open_model(options: Namespace) -> "Run":
-    from fvtrain import load_plugins, load_recipe
+    """A run with the family and its codec, and no role."""
+    from fvtrain_plugins.api import CODEC, FAMILY
     from fvtrain_plugins.sampling.source import sampling_run
 
-    overrides = options.set + [
-        f"plugins.wan.{name}={json.dumps(value, ensure_ascii=False)}"
-        for name in ("model", "frames", "height", "width")
+    if options.model:
+        family = options.family or DEFAULT_FAMILY
+        return sampling_run({family: {}}, Path.cwd(), options.set + _flags_for(family, options))
+    recipe = fvtrain.load_recipe(options.recipe, options.set)
+    families = _providers(recipe, FAMILY)
+    if not families:
+        raise UsageError(f"{recipe.name} selects no model family")
+    for assignment in _flags_for(next(iter(families)), options):
+        recipe.override(assignment)
+    device = recipe.validate(fvtrain.Settings, recipe.values).run.device
+    tables = _providers(recipe, FAMILY) | _providers(recipe, CODEC)
+    return sampling_run(tables, Path.cwd(), [f"run.device={device}"], trusted=True)
+
+
+def _flags_for(family: str, options: Namespace) -> list[str]:
+    """Each flag sets the family's key of the same name."""
+    return [
+        f"plugins.{family}.{name}={json.dumps(value, ensure_ascii=False)}"
+        for name in ("model", *SIZES)
         if (value := getattr(options, name))
     ]
-    if options.model:
-        return sampling_run({"wan": {}}, Path.cwd(), overrides)
-    recipe = load_recipe(options.recipe, overrides)
-    device = recipe.validate(fvtrain.Settings, recipe.values).run.device
-    plugins = load_plugins(recipe)
-    tables = {
+
+
+def _providers(recipe: "Recipe", service: str) -> dict[str, dict[str, Any]]:
+    """The table of each plugin that provides `service`."""
+    return {
         name: plugin.table
-        for name, plugin in plugins.items()
-        if {"family", "codec"} & {*getattr(plugin.instance, "provides", ())}
+        for name, plugin in fvtrain.load_plugins(recipe).items()
+        if service in getattr(plugin.instance, "provides", ())
     }
-    return sampling_run(tables, Path.cwd(), [f"run.device={device}"], trusted=True)
+
+
+def _claimed_job(run: "Run", items: list["Item"], options: Namespace) -> "Preprocessor":
+    from fvtrain_plugins.api import family_fields, family_of, name_of_family, require_of_codec
+    from fvtrain_plugins.data.preprocess import Preprocessor
+
+    require_of_codec(run, "preprocess", "encode_text", "stride", "fps")
+    if items[0].video:
+        require_of_codec(run, "preprocess", "encode", "fingerprint")
+    name, codec = name_of_family(run), family_of(run).codec
+    table, (_, frames, height, width) = run.plugins[name].table, family_of(run).latent_shape
+    time, rows, columns = codec.stride
+    shape = (
+        table.get("frames", (frames - 1) * time + 1),
+        table.get("height", height * rows),
+        table.get("width", width * columns),
+    )
+    fps, output = options.fps or codec.fps, make_folder(options.output)
+    job = Preprocessor(items, codec, shape, fps, output, family_fields(run))
+    job.claim(str(table.get("model", name)))
+    return job
 
 
 def _encode_own_shards(job: "Preprocessor") -> None:

@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 import fvtrain
-from fvtrain import UsageError
-from fvtrain.cli import at_most
+from fvtrain import UsageError, at_most
 from fvtrain_plugins.commands.arguments import make_folder, source_parser
 from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, read_prompts
 
@@ -26,14 +25,15 @@ def main(arguments: list[str]) -> None:
     if not all(0 < len(prompt.strip()) <= MAX_PROMPT_CHARACTERS for prompt in prompts):
         raise UsageError(f"a prompt must have 1 to {MAX_PROMPT_CHARACTERS:,} characters")
 
-    from fvtrain_plugins.models.family import family_of
-    from fvtrain_plugins.sampling.generate import Request
+    from fvtrain_plugins.api import family_of, require_of_codec, require_text_alone, sampler_of
     from fvtrain_plugins.sampling.media import write_video
-    from fvtrain_plugins.sampling.plugin import sampler_of
+    from fvtrain_plugins.sampling.request import Request
     from fvtrain_plugins.sampling.source import open_source
 
     run = open_source(options.source, raw=options.raw, overrides=options.set)
     fvtrain.refuse_idle_gpus(run.settings.run.device)
+    require_of_codec(run, "sample", "encode_text", "decode", "fps")
+    require_text_alone(run, "sample")
     sampler = sampler_of(run).sampler
     schedule = sampler.default_schedule if options.schedule is None else options.schedule
     sampler.check_schedule(schedule)

@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import fvtrain
-from fvtrain import Recipe, UsageError
-from fvtrain.cli import add_recipe, at_most, positive
+from fvtrain import Recipe, UsageError, add_recipe, at_most, positive
 from fvtrain_plugins.commands.arguments import make_folder, outline_of, run_named
 from fvtrain_plugins.commands.plan import add_device, chosen_device, verdict
 from fvtrain_plugins.launch import slurm
@@ -85,14 +84,18 @@ def _recipe_and_command(options: Namespace) -> tuple[Recipe, Path, list[str]]:
         own = [options.recipe, "--output", str(folder)]
     own += [f"--overlay={overlay}" for overlay in options.overlay]
     own += [f"--unset={each[1:]}" if each[0] == "!" else f"--set={each}" for each in options.set]
-    own += [f"--stop-after={options.stop_after}"] if options.stop_after else []
-    flags = {"--allow-changes": options.allow_changes, "--nsys": options.nsys}
-    return recipe, folder, own + [flag for flag, is_given in flags.items() if is_given]
+    if options.stop_after:
+        own.append(f"--stop-after={options.stop_after}")
+    if options.allow_changes:
+        own.append("--allow-changes")
+    if options.nsys:
+        own.append("--nsys")
+    return recipe, folder, own
 
 
 def _fit_layout(recipe: Recipe, world: int) -> list[str]:
     """Bring the recipe to `world` ranks, but for keys on the command line, and return the flags."""
-    from fvtrain_plugins.performance.plan import fitted_layout
+    from fvtrain_plugins.planning.plan import fitted_layout
 
     given = {".".join(key) for key in recipe.overridden()}
     changes = [each for each in fitted_layout(recipe, world) if each.split("=")[0] not in given]
@@ -105,9 +108,8 @@ def _fit_layout(recipe: Recipe, world: int) -> list[str]:
 
 def _checked_run(recipe: Recipe, world: int, folder: Path, allow_changes: bool) -> fvtrain.Run:
     """Makes the checks that the job would make on starting."""
+    from fvtrain_plugins.api import Denoiser, check_weights
     from fvtrain_plugins.downloads import missing_downloads
-    from fvtrain_plugins.models.denoiser import Denoiser
-    from fvtrain_plugins.weights.loading import check_weights
 
     run = outline_of(deepcopy(recipe), world)
     run.directory = folder
@@ -128,10 +130,12 @@ def _checked_run(recipe: Recipe, world: int, folder: Path, allow_changes: bool) 
 def _plan(
     recipe: Recipe, world: int, options: Namespace, nodes: slurm.Nodes | None
 ) -> dict[str, Any] | None:
-    from fvtrain_plugins.performance.plan import Planner
+    from fvtrain_plugins.planning.plan import Planner
 
     offered = {device_named(kind) for kind in nodes.gpu_types} if nodes else set()
-    known = options.device or (offered.pop() if len(offered) == 1 else None)
+    known = options.device
+    if not known and len(offered) == 1:
+        (known,) = offered
     name, device = chosen_device(known or "H100", options.memory)
     try:
         with redirect_stdout(sys.stderr):

@@ -11,11 +11,19 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
+from fvtrain_plugins.api import (
+    DATA,
+    FAMILY,
+    Family,
+    family_fields,
+    family_of,
+    fields_in_use,
+    sampler_of,
+)
 from fvtrain_plugins.data.columns import tensor_columns, unpack
 from fvtrain_plugins.data.parquet_store import RowStore, find_files, opened, recorded_vae
 from fvtrain_plugins.data.prompts import padded
 from fvtrain_plugins.data.trajectories import states_at
-from fvtrain_plugins.models.family import family_of
 
 TENSORS = {
     "text": ("text_embedding",),
@@ -27,8 +35,8 @@ TENSORS = {
 class ParquetData:
     """Preprocessed videos, prompts or trajectories. It reads only what a plugin `reads`."""
 
-    provides = ("data",)
-    needs = ("family",)
+    provides = (DATA,)
+    needs = (FAMILY,)
 
     class Options(Options):
         path: Path | list[Path]
@@ -57,6 +65,17 @@ class ParquetData:
         self.pending: dict[range, Future[dict[str, Any]]] = {}
         self.reader = ThreadPoolExecutor(1)
         self.vaes: dict[str, Path] = {}
+        self.run: Run | None = None
+
+    @hookimpl(tryfirst=True)
+    def configure(self, run: Run) -> None:
+        self.run = run
+
+    @cached_property
+    def declared(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each field of the family's own."""
+        fields = family_fields(self.run) if self.run else ()
+        return {field.name: field.shape for field in fields}
 
     @cached_property
     def files(self) -> list[Path]:
@@ -71,15 +90,16 @@ class ParquetData:
         for path in set(self.files):
             with opened(path) as file:
                 columns |= {*file.schema_arrow.names}
-        return ("prompts", *(name for name in TENSORS if f"{TENSORS[name][0]}_bytes" in columns))
+        standard = [name for name in TENSORS if f"{TENSORS[name][0]}_bytes" in columns]
+        return ("prompts", *standard, *(n for n in self.declared if f"{n}_bytes" in columns))
 
     @hookimpl(tryfirst=True)
     def check(self, run: Run) -> dict[str, Any]:
-        wanted = {name for p in run.plugins.values() for name in getattr(p.instance, "reads", ())}
-        # Without stored trajectories, a teacher makes them; nothing can stand in for the rest.
-        wanted = (wanted | {"text"}) - ({"trajectory"} - {*self.fields})
-        self.wanted = [name for name in TENSORS if name in wanted]
-        tensors = [tensor for name in self.wanted for tensor in TENSORS[name]]
+        wanted = fields_in_use(run)
+        if "trajectory" not in self.fields:  # a teacher makes them; nothing stands in for the rest
+            wanted.discard("trajectory")
+        self.wanted = [name for name in (*TENSORS, *self.declared) if name in wanted]
+        tensors = [tensor for name in self.wanted for tensor in _tensors_of(name)]
         columns = ["caption", *(column for tensor in tensors for column in tensor_columns(tensor))]
         for path in dict.fromkeys(self.files):
             self._check_file(run, path, columns)
@@ -158,35 +178,48 @@ class ParquetData:
             if "trajectory" in self.wanted:
                 states = tensor("trajectory_latents").flatten(0, -5)[:, :, :frames]
                 labels = tensor("trajectory_timesteps").flatten().tolist()
-                sample["trajectory"] = states_at(states, labels, run.services["sampler"].timesteps)
+                sample["trajectory"] = states_at(states, labels, sampler_of(run).timesteps)
+            sample |= {name: tensor(name) for name in self.declared}
         except ValueError as error:
             raise UsageError(f"{place}: {error}") from None
         return sample
 
     def _check_file(self, run: Run, path: Path, columns: list[str]) -> None:
-        family = family_of(run)
         with opened(path) as file:
             if missing := [name for name in columns if name not in file.schema_arrow.names]:
                 raise UsageError(f"{path} has no column {', '.join(missing)}")
             if (vae := recorded_vae(file, path)) and "latents" in self.wanted:
                 self.vaes.setdefault(vae, path)
-            names = [f"{TENSORS[name][0]}_shape" for name in self.wanted]
+            names = [f"{_tensors_of(name)[0]}_shape" for name in self.wanted]
             table = file.read(columns=names, use_threads=False)
-        channels, frames, height, width = family.latent_shape
         for name, column in zip(self.wanted, table.columns, strict=True):
             for shape in {tuple(shape or ()) for shape in column.to_pylist()}:
-                if name == "text":
-                    if len(shape) < 2 or shape[-1] != family.codec.text_shape[1]:
-                        problem = f"do not have the model's width, {family.codec.text_shape[1]}"
-                        raise UsageError(
-                            f"{path}: text embeddings of shape {list(shape)} {problem}"
-                        )
-                elif len(shape) < 4 or shape[-4] != channels:
-                    problem = f"are from another VAE: this one has {channels} channels"
-                    raise UsageError(f"{path}: latents of shape {list(shape)} {problem}")
-                elif shape[-3] < frames:
-                    problem = f"are too short; the recipe needs {frames}"
-                    raise UsageError(f"{path}: latents of {shape[-3]} frames {problem}")
-                elif shape[-2:] != (height, width):
-                    problem = f"the recipe's height and width need {height}×{width}"
-                    raise UsageError(f"{path}: latents are {shape[-2]}×{shape[-1]}, but {problem}")
+                if problem := self._misfit(family_of(run), name, shape):
+                    raise UsageError(f"{path}: {problem}")
+
+    def _misfit(self, family: Family, name: str, shape: tuple[int, ...]) -> str | None:
+        if name in self.declared:
+            if shape != (wanted := tuple(self.declared[name])):
+                return f"{name} has the shape {list(shape)}, but the model takes {list(wanted)}"
+            return None
+        if name == "text":
+            width = family.codec.text_shape[1]
+            if len(shape) < 2 or shape[-1] != width:
+                subject = f"text embeddings of shape {list(shape)}"
+                return f"{subject} do not have the model's width, {width}"
+            return None
+        channels, frames, height, width = family.latent_shape
+        if len(shape) < 4 or shape[-4] != channels:
+            subject = f"latents of shape {list(shape)}"
+            return f"{subject} are from another VAE: this one has {channels} channels"
+        if shape[-3] < frames:
+            return f"latents of {shape[-3]} frames are too short; the recipe needs {frames}"
+        if shape[-2:] != (height, width):
+            problem = f"the recipe's height and width need {height}×{width}"
+            return f"latents are {shape[-2]}×{shape[-1]}, but {problem}"
+        return None
+
+
+def _tensors_of(field: str) -> tuple[str, ...]:
+    """The stems of its columns."""
+    return TENSORS.get(field, (field,))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fvtrain import UsageError
+from fvtrain_plugins.api import Codec, DataField
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.clips import Item, UnusableClip, read_clip
 from fvtrain_plugins.data.prompts import without_padding
-from fvtrain_plugins.models.family import Codec
 
 SHARD_ITEMS = 256
 GROUP_BYTES = 4 * 2**20  # small row groups make a random read cheap
@@ -42,6 +42,7 @@ class Preprocessor:
     shape: tuple[int, int, int]  # frames, height and width in pixels
     fps: float
     output: Path
+    data_fields: Sequence[DataField] = ()  # the family's own
 
     def __post_init__(self) -> None:
         self.has_videos = self.items[0].video is not None
@@ -57,6 +58,11 @@ class Preprocessor:
                 "shape": [*self.shape],
                 "fps": self.fps,
             }
+        if self.data_fields:
+            names = [field.name for field in self.data_fields]
+            if not self.has_videos:
+                raise UsageError(f"the model also needs {', '.join(names)}, which come from clips")
+            self.record["fields"] = names
 
     def claim(self, model: str) -> None:
         """Begin the output, or make sure that it is this very job's."""
@@ -89,6 +95,8 @@ class Preprocessor:
 
     def write_shard(self, shard: int, advance: Callable[[], None]) -> None:
         schema = columns.VIDEO_SCHEMA if self.has_videos else columns.TEXT_SCHEMA
+        for field in self.data_fields:
+            schema = pa.schema([*schema, *columns.tensor_fields(field.name)])
         schema = schema.with_metadata({columns.METADATA_KEY: json.dumps(self.record)})
         skipped: list[dict[str, str]] = []
         with _whole_or_absent(self.folder / f"data_chunk_{shard}.parquet") as draft:
@@ -136,8 +144,11 @@ class Preprocessor:
             raise UnusableClip("it has no caption")
         row: dict[str, Any] = {"id": str(number), "caption": item.caption}
         if item.video:
-            latents = self.codec.encode(read_clip(item.video, self.shape, self.fps)[None])[0]
+            pixels = read_clip(item.video, self.shape, self.fps)
+            latents = self.codec.encode(pixels[None])[0]
             row |= columns.pack("vae_latent", latents)
+            for field in self.data_fields:
+                row |= columns.pack(field.name, field.encode(pixels))
             row |= {"file_name": item.name, "media_type": "video", "width": width, "height": height}
             row |= {
                 "num_frames": latents.shape[1],

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from fvtrain import Batch, Location, Options, Run, hookimpl
+from fvtrain_plugins.api import DATA, FAMILY, Price, Remedy, Sketches, family_of, memory_remedies
 from fvtrain_plugins.data.prompt_files import read_prompts
-from fvtrain_plugins.models.family import family_of
 
 
 class Prompts:
     """Prompts from a file, in a new order each epoch."""
 
-    provides = ("data",)
-    needs = ("family",)
+    provides = (DATA,)
+    needs = (FAMILY,)
     fields = ("prompts", "text")
 
     class Options(Options):
@@ -26,6 +26,7 @@ class Prompts:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.keeps_text_encoder = not options.cache
         self.cached: dict[str, Tensor] = {}
 
     @hookimpl
@@ -58,10 +59,21 @@ class Prompts:
         text = torch.stack([padded(self.cached[prompt], codec.text_shape[0]) for prompt in prompts])
         return {"prompts": prompts, "text": text.to(run.device)}
 
+    @memory_remedies.impl
+    def remedies(self, run: Run) -> list[Remedy] | None:
+        family = family_of(run)
+        if self.options.cache or not isinstance(family, Sketches):
+            return None
+        encoder = family.text_encoder()
+        if encoder.on_host or not encoder.size:
+            return None
+        return [Remedy(Price.SLOWER_START, {"cache": True})]
+
 
 def without_padding(text: Tensor) -> Tensor:
     used = text.any(dim=1).nonzero()
-    return text[: int(used.max()) + 1 if len(used) else 1]
+    last = int(used.max()) if len(used) else 0
+    return text[: last + 1]
 
 
 def padded(text: Tensor, length: int) -> Tensor:

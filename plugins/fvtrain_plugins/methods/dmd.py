@@ -8,9 +8,21 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from fvtrain import Batch, Options, Run, hookimpl
-from fvtrain_plugins.models import flow
-from fvtrain_plugins.models.denoiser import Denoiser, Expert
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.api import (
+    DATA,
+    SAMPLE,
+    SAMPLER,
+    Condition,
+    Expert,
+    Price,
+    Remedy,
+    condition_of,
+    critic_of,
+    flow,
+    memory_remedies,
+    sampler_of,
+    teacher_of,
+)
 
 Timestep = Annotated[float, Field(ge=0, le=1000)]
 
@@ -18,7 +30,7 @@ Timestep = Annotated[float, Field(ge=0, le=1000)]
 class Dmd:
     """Moves the student's samples from the critic's density towards the teacher's."""
 
-    needs = ("sample", "sampler", "data")
+    needs = (SAMPLE, SAMPLER, DATA)
 
     class Options(Options):
         guidance: float = 4.0
@@ -43,13 +55,13 @@ class Dmd:
 
     @hookimpl
     def configure(self, run: Run) -> None:
-        updates = run.settings.run.steps * run.settings.run.critic_updates
-        self.critic = Denoiser(run, "critic", trainable=True, updates=updates)
-        self.teacher = Denoiser(run, "teacher", trainable=False)
+        self.critic, self.teacher = critic_of(run), teacher_of(run)
 
     @hookimpl
-    def check(self) -> None:
+    def check(self, run: Run) -> None:
         self.critic.expect(self.score_timestep)
+        if self.options.guidance == 1:
+            run.note_unused(("plugins", "dmd", "batch_guidance"), "guidance is 1")
 
     @hookimpl
     def setup(self, run: Run) -> None:
@@ -64,43 +76,48 @@ class Dmd:
     @hookimpl
     def critic_loss(self, batch: Batch) -> dict[str, Tensor]:
         noisy, noise, timesteps, side = self._noised(batch)
-        velocity = self.critic.at(side)(noisy, timesteps, batch.data["text"])
-        return {"critic_loss": mse_loss(velocity, noise - batch.sample)}
+        condition = condition_of(batch)
+        velocity = condition.without_given(self.critic.at(side)(noisy, timesteps, condition))
+        return {"critic_loss": mse_loss(velocity, condition.without_given(noise - batch.sample))}
 
     @hookimpl
     def student_loss(self, run: Run, batch: Batch) -> dict[str, Tensor]:
-        sample, text = batch.sample, batch.data["text"]
+        sample, condition = batch.sample, condition_of(batch)
         with torch.no_grad():
             noisy, _, timesteps, side = self._noised(batch)
             with run.region("critic_score"):
-                fake = flow.to_x0(noisy, self.critic.at(side)(noisy, timesteps, text), timesteps)
+                velocity = self.critic.at(side)(noisy, timesteps, condition)
+            fake = flow.to_x0(noisy, velocity, timesteps)
             with run.region("teacher_score"):
-                velocity = self._guided(self.teacher.at(side), noisy, timesteps, text)
+                velocity = self._guided(self.teacher.at(side), noisy, timesteps, condition)
             real = flow.to_x0(noisy, velocity, timesteps)
+        sample, fake, real = (condition.without_given(each) for each in (sample, fake, real))
+        with torch.no_grad():
             direction = (fake - real) / (sample - real).abs().mean((1, 2, 3, 4), keepdim=True)
         batch.metrics["dmd_gradient_norm"] = direction.abs().mean()
         batch.metrics["dmd_score_timestep"] = timesteps.mean()
         # The paper's ½(x − stopgrad(x − g))², in an order that does not round g against x.
         return {"dmd_loss": (sample - sample.detach() + direction).square().mean() / 2}
 
+    @memory_remedies.impl
+    def remedies(self) -> list[Remedy] | None:
+        if not self.options.batch_guidance:
+            return None
+        return [Remedy(Price.MORE_CALLS, {"batch_guidance": False})]
+
     def _noised(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, float]:
         """The noised sample, its noise and timesteps, and one of them to choose experts by."""
         routed = self.critic if self.critic.boundary is not None else self.teacher
         drawn = [row[0] for row in routed.draw_timesteps(batch, "score", self.score_timestep)]
         sample = batch.sample.detach()
-        noise, timesteps = (
-            batch.normal("score_noise", sample.shape[1:]),
-            flow.as_timesteps(drawn, sample),
-        )
+        noise = batch.normal("score_noise", sample.shape[1:])
+        timesteps = flow.as_timesteps(drawn, sample)
         return flow.add_noise(sample, noise, timesteps), noise, timesteps, drawn[0]
 
-    def _guided(self, teacher: Expert, noisy: Tensor, timesteps: Tensor, text: Tensor) -> Tensor:
+    def _guided(
+        self, teacher: Expert, noisy: Tensor, timesteps: Tensor, condition: Condition
+    ) -> Tensor:
         if self.negative is None:
-            return teacher(noisy, timesteps, text)
-        texts = [text, self.negative.expand_as(text)]
-        if self.options.batch_guidance:
-            both = teacher(torch.cat([noisy, noisy]), timesteps.repeat(2), torch.cat(texts))
-            conditional, unconditional = both.chunk(2)
-        else:
-            conditional, unconditional = (teacher(noisy, timesteps, each) for each in texts)
-        return flow.guided(conditional, unconditional, self.options.guidance)
+            return teacher(noisy, timesteps, condition)
+        scale, together = self.options.guidance, self.options.batch_guidance
+        return teacher.guided(noisy, timesteps, condition, self.negative, scale, together=together)

@@ -12,15 +12,17 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.models import flow
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.api import DATA, SAMPLE, SAMPLER, condition_of, flow, sampler_of
+
+# The options that only one distribution of timesteps reads.
+READ_BY = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_scale": "mode"}
 
 
 class FlowMatching:
     """Fine-tuning on videos. A causal student gets a timestep per chunk."""
 
-    provides = ("sample",)
-    needs = ("sampler", "data")
+    provides = (SAMPLE,)
+    needs = (SAMPLER, DATA)
     reads = ("latents",)
 
     class Options(Options):
@@ -44,12 +46,15 @@ class FlowMatching:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        if "latents" not in run.services["data"].fields:
+        if "latents" not in run.get(DATA).fields:
             raise UsageError("plugin 'flow_matching' needs videos, but the data holds none")
         if self.options.teacher_forcing and not sampler_of(run).causal:
             raise UsageError(
                 "plugins.flow_matching.teacher_forcing needs plugins.sampler.chunk_frames"
             )
+        for key, reader in READ_BY.items():
+            if self.options.timesteps != reader:
+                run.note_unused(("plugins", "flow_matching", key), f"timesteps is not '{reader}'")
         sampler_of(run).student.expect(self.timestep)
 
     def timestep(self, share: float) -> float:
@@ -67,20 +72,19 @@ class FlowMatching:
         clean = batch.data["latents"]
         chunks = clean.shape[2] // causal.chunk_frames if causal else 1
         drawn = student.draw_timesteps(batch, "timestep", self.timestep, chunks)
-        timesteps = flow.as_timesteps(drawn, clean)
-        timesteps = (
-            timesteps.repeat_interleave(causal.chunk_frames, 1) if causal else timesteps[:, 0]
-        )
+        timesteps = flow.by_chunk(drawn, causal, like=clean)
         noise = batch.normal("noise", clean.shape[1:])
         noisy = flow.add_noise(clean, noise, timesteps)
         history = clean if self.options.teacher_forcing else None
         expert = student.at(drawn[0][0])
-        velocity = expert(noisy, timesteps, batch.data["text"], causal=causal, clean=history)
+        velocity = expert(noisy, timesteps, condition_of(batch), causal=causal, clean=history)
         batch.scratch["velocity"] = (velocity, noise - clean)
         return flow.to_x0(noisy, velocity, timesteps)
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor]:
-        x0 = (batch.sample, batch.data["latents"])
-        estimate, target = x0 if self.options.target == "x0" else batch.scratch["velocity"]
-        return {"flow_loss": mse_loss(estimate, target)}
+        estimate, target = batch.sample, batch.data["latents"]
+        if self.options.target == "velocity":
+            estimate, target = batch.scratch["velocity"]
+        made = condition_of(batch).without_given
+        return {"flow_loss": mse_loss(made(estimate), made(target))}

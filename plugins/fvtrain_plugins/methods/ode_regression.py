@@ -9,11 +9,19 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from fvtrain import Batch, Options, Run, hookimpl
-from fvtrain_plugins.models import flow
-from fvtrain_plugins.models.denoiser import Denoiser, quantile_of
-from fvtrain_plugins.models.family import family_of
-from fvtrain_plugins.sampling.plugin import sampler_of
-from fvtrain_plugins.sampling.sampler import Sampler, Step
+from fvtrain_plugins.api import (
+    DATA,
+    SAMPLE,
+    SAMPLER,
+    Sampler,
+    Step,
+    condition_of,
+    flow,
+    quantile_of,
+    sampler_of,
+    shape_of,
+    teacher_of,
+)
 
 
 class OdeRegression:
@@ -22,8 +30,8 @@ class OdeRegression:
     Trajectories come from the data where it has them, and else from the teacher at every step.
     """
 
-    provides = ("sample",)
-    needs = ("sampler", "data")
+    provides = (SAMPLE,)
+    needs = (SAMPLER, DATA)
     reads = ("trajectory",)
 
     class Options(Options):
@@ -38,8 +46,8 @@ class OdeRegression:
     @hookimpl
     def configure(self, run: Run) -> None:
         self.teacher = None
-        if "trajectory" not in run.services["data"].fields:
-            self.teacher = Denoiser(run, "teacher", trainable=False)
+        if "trajectory" not in run.get(DATA).fields:
+            self.teacher = teacher_of(run)
         elif self.options.model_fields_set:
             run.note(
                 "ode_regression: the data holds trajectories, so substeps and guidance do not apply"
@@ -77,8 +85,8 @@ class OdeRegression:
                 states.append(step.noisy)
 
         end = self.solver.generate(
-            batch.data["text"],
-            lambda purpose: batch.normal(purpose, family_of(run).latent_shape),
+            condition_of(batch),
+            lambda purpose: batch.normal(purpose, shape_of(batch)),
             self.solver.default_schedule,
             negative=self.negative,
             observe=keep,
@@ -92,25 +100,19 @@ class OdeRegression:
         size = sampler.causal.chunk_frames if sampler.causal else frames
         steps = quantile_of(sampler.timesteps)
         drawn = sampler.student.draw_timesteps(batch, "timestep", steps, frames // size)
-        noisy = torch.stack(
-            [
-                torch.cat(
-                    [
-                        states[sampler.timesteps.index(timestep), :, start : start + size]
-                        for start, timestep in zip(range(0, frames, size), row, strict=True)
-                    ],
-                    dim=1,
-                )
-                for states, row in zip(trajectory, drawn, strict=True)
-            ]
-        )
-        timesteps = flow.as_timesteps(drawn, noisy)
-        timesteps = timesteps.repeat_interleave(size, 1) if sampler.causal else timesteps[:, 0]
+        noisy = torch.empty_like(trajectory[:, 0])
+        for row, chunk_timesteps in enumerate(drawn):
+            for chunk, timestep in enumerate(chunk_timesteps):
+                own = slice(chunk * size, (chunk + 1) * size)
+                noisy[row, :, own] = trajectory[row, sampler.timesteps.index(timestep), :, own]
+        timesteps = flow.by_chunk(drawn, sampler.causal, like=noisy)
         expert = sampler.student.at(drawn[0][0])
-        velocity = expert(noisy, timesteps, batch.data["text"], causal=sampler.causal)
+        velocity = expert(noisy, timesteps, condition_of(batch), causal=sampler.causal)
         batch.scratch["trajectory_end"] = trajectory[:, -1]
         return flow.to_x0(noisy, velocity, timesteps)
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor]:
-        return {"ode_loss": mse_loss(batch.sample, batch.scratch["trajectory_end"])}
+        made = condition_of(batch).without_given
+        sample = made(batch.sample)
+        return {"ode_loss": mse_loss(sample, made(batch.scratch["trajectory_end"]))}

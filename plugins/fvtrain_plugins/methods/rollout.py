@@ -4,24 +4,44 @@ With a causal sampler this is Self-Forcing (Huang et al., arXiv 2506.08009); oth
 DMD2's backward simulation (Yin et al., arXiv 2405.14867).
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.models import flow
-from fvtrain_plugins.models.denoiser import quantile_of
-from fvtrain_plugins.models.family import family_of
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.api import (
+    DATA,
+    PREDICTOR,
+    ROLLOUT,
+    SAMPLE,
+    SAMPLER,
+    Condition,
+    Price,
+    Remedy,
+    Sampler,
+    condition_of,
+    flow,
+    memory_remedies,
+    quantile_of,
+    sampler_of,
+    shape_of,
+)
+
+TABLE = ("plugins", "rollout")
+
+
+class _Made(NamedTuple):
+    data: dict[str, Any]
+    sample: Tensor
 
 
 class Rollout:
     """Makes the student's sample by sampling up to a random exit step."""
 
-    provides = ("sample", "rollout")
-    needs = ("sampler", "data")
+    provides = (SAMPLE, ROLLOUT)
+    needs = (SAMPLER, DATA)
 
     class Options(Options):
         start: Literal["noise", "data"] = "noise"
@@ -40,47 +60,53 @@ class Rollout:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.reads = ("latents",) if options.start == "data" else ()
+        self.batches_critic = options.batch_critic and options.start == "noise"
+        self.reuses = options.reuse > 1
+        # What has been made for the step's later critic updates, by their phase and samples.
+        self._ahead: dict[tuple[int, range], _Made] = {}
 
     @hookimpl
     def check(self, run: Run) -> None:
-        options, sampler = self.options, sampler_of(run).sampler
-        if sampler.guidance != 1:
-            raise run.recipe.error(("plugins", "sampler", "guidance"), "must be 1 for a rollout")
-        if options.history_gradient and not sampler.causal:
-            raise UsageError("plugins.rollout.history_gradient needs plugins.sampler.chunk_frames")
-        if options.start == "data" and (
-            sampler.causal or "latents" not in run.services["data"].fields
-        ):
-            raise UsageError(
-                "plugins.rollout.start = 'data' needs videos and a bidirectional student"
-            )
-        self.batched = options.batch_critic and options.start == "noise"
-        if options.batch_critic and not self.batched:
-            run.note("rollout: from data there is only one step, so batch_critic does not apply")
-        if options.reuse > max(1, run.settings.run.critic_updates):
-            raise run.recipe.error(("plugins", "rollout", "reuse"), "exceeds run.critic_updates")
-        predictor = run.services.get("predictor")
-        self.exits = list(range(predictor.first_exit if predictor else 0, len(sampler.timesteps)))
-        if options.exit_step is not None:
-            if options.exit_step not in self.exits:
-                raise run.recipe.error(
-                    ("plugins", "rollout", "exit_step"), f"must be in {self.exits}"
-                )
-            self.exits = [options.exit_step]
-        else:
-            weights = options.exit_weights or [1] * len(sampler.timesteps)
-            if len(weights) != len(sampler.timesteps):
-                problem = f"needs an entry for each of the {len(sampler.timesteps)} steps"
-                raise run.recipe.error(("plugins", "rollout", "exit_weights"), problem)
-            self.exits = [step for step in self.exits for _ in range(weights[step])]
-            sampler.denoiser.expect(quantile_of([sampler.timesteps[step] for step in self.exits]))
+        sampler, predictor = sampler_of(run).sampler, run.find(PREDICTOR)
+        self._check_options(run, sampler)
+        self.exits = self._exits(run, sampler, first=predictor.first_exit if predictor else 0)
         self.student_exits = [
             step
             for step in self.exits
             if predictor or sampler.denoiser.at(sampler.timesteps[step]).role.trainable
         ]
         if not self.student_exits:
-            raise run.recipe.error(("plugins", "rollout", "exit_step"), "falls to a frozen expert")
+            raise run.recipe.error((*TABLE, "exit_step"), "falls to a frozen expert")
+
+    def _check_options(self, run: Run, sampler: Sampler) -> None:
+        options = self.options
+        if sampler.guidance != 1:
+            raise run.recipe.error(("plugins", "sampler", "guidance"), "must be 1 for a rollout")
+        if options.history_gradient and not sampler.causal:
+            raise UsageError("plugins.rollout.history_gradient needs plugins.sampler.chunk_frames")
+        if options.start == "data" and (sampler.causal or "latents" not in run.get(DATA).fields):
+            raise UsageError(
+                "plugins.rollout.start = 'data' needs videos and a bidirectional student"
+            )
+        if options.batch_critic and not self.batches_critic:
+            run.note("rollout: from data there is only one step, so batch_critic does not apply")
+        if options.reuse > max(1, run.settings.run.critic_updates):
+            raise run.recipe.error((*TABLE, "reuse"), "exceeds run.critic_updates")
+
+    def _exits(self, run: Run, sampler: Sampler, first: int) -> list[int]:
+        steps, fixed = list(range(first, len(sampler.timesteps))), self.options.exit_step
+        if fixed is not None:
+            if fixed not in steps:
+                raise run.recipe.error((*TABLE, "exit_step"), f"must be in {steps}")
+            run.note_unused((*TABLE, "exit_weights"), "exit_step is set")
+            return [fixed]
+        weights = self.options.exit_weights or [1] * len(sampler.timesteps)
+        if len(weights) != len(sampler.timesteps):
+            problem = f"needs an entry for each of the {len(sampler.timesteps)} steps"
+            raise run.recipe.error((*TABLE, "exit_weights"), problem)
+        exits = [step for step in steps for _ in range(weights[step])]
+        sampler.denoiser.expect(quantile_of([sampler.timesteps[step] for step in exits]))
+        return exits
 
     def exit_step(self, batch: Batch) -> int:
         """The same for every rank, sample and chunk of an update."""
@@ -91,38 +117,67 @@ class Rollout:
         return self.exit_step(run.batches(run.step)[-1][0])
 
     @hookimpl
+    def before_step(self) -> None:
+        self._ahead.clear()
+
+    @hookimpl(tryfirst=True)
+    def load_data(self, batch: Batch) -> dict[str, Any] | None:
+        """A rollout that is used again brings its prompts."""
+        made = self._ahead.get((batch.phase, batch.indices))
+        return made.data if made and batch.step == batch.run.step else None
+
+    @hookimpl
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
         if batch.is_student:
             return self._roll(run, [batch])[0]
-        reuse, phases = self.options.reuse, run.batches(batch.step)[batch.phase : -1]
-        coming = [each for phase in phases for each in phase if each.indices == batch.indices]
-        fresh = [batch, *coming[reuse::reuse]] if self.batched else [batch]
-        samples = self._roll(run, fresh)
-        for place, later in enumerate(coming[: len(fresh) * reuse]):
-            later.data, later.sample = fresh[place // reuse].data, samples[place // reuse]
-        return samples[0]
-
-    def _roll(self, run: Run, batches: list[Batch]) -> list[Tensor]:
-        """The sample of each micro-batch, made together."""
-        sampler, shape = sampler_of(run).sampler, family_of(run).latent_shape
-        ranked = sorted(batches, key=self.exit_step, reverse=True)
-        exits, first = [self.exit_step(batch) for batch in ranked], ranked[0]
-        text = torch.cat([batch.data["text"] for batch in ranked])
-        if self.options.start == "data":
-            timestep = sampler.timesteps[exits[0]]
-            noisy = flow.add_noise(first.data["latents"], first.normal("noise.0", shape), timestep)
-            timesteps = flow.as_timesteps([timestep] * len(first), noisy)
-            velocity = sampler.denoiser.at(timestep)(noisy, timesteps, text)
-            return [flow.to_x0(noisy, velocity, timestep)]
-        samples = sampler.generate(
-            text,
-            lambda purpose: torch.cat([batch.normal(purpose, shape) for batch in ranked]),
-            sampler.default_schedule[: exits[0] + 1],
-            rows=[len(first) * sum(e >= step for e in exits) for step in range(exits[0] + 1)],
-            history_gradient=self.options.history_gradient and first.is_student,
-        ).split(len(first))
-        return [samples[ranked.index(batch)] for batch in batches]
+        if (batch.phase, batch.indices) not in self._ahead:
+            self._roll_ahead(run, batch)
+        batch.data, sample = self._ahead.pop((batch.phase, batch.indices))
+        return sample
 
     @hookimpl
     def after_step(self, run: Run) -> None:
         run.metrics["exit_step"] = self.student_exit(run)
+
+    @memory_remedies.impl
+    def remedies(self) -> list[Remedy] | None:
+        if not self.options.batch_critic:
+            return None
+        return [Remedy(Price.MORE_CALLS, {"batch_critic": False})]
+
+    def _roll_ahead(self, run: Run, batch: Batch) -> None:
+        """Make `batch`'s sample, and those of later critic updates that share its batch or it."""
+        reuse, later_phases = self.options.reuse, run.batches(batch.step)[batch.phase + 1 : -1]
+        later = [each for phase in later_phases for each in phase if each.indices == batch.indices]
+        coming = [batch, *later]
+        fresh = coming[::reuse] if self.batches_critic else [batch]
+        for source, sample in zip(fresh, self._roll(run, fresh), strict=True):
+            first = coming.index(source)
+            for user in coming[first : first + reuse]:
+                self._ahead[user.phase, user.indices] = _Made(source.data, sample)
+
+    def _roll(self, run: Run, batches: list[Batch]) -> list[Tensor]:
+        """The sample of each micro-batch, made together."""
+        sampler = sampler_of(run).sampler
+        if self.options.start == "data":
+            return [self._from_data(sampler, batch) for batch in batches]
+        # The rows that exit first come last, so that they can drop off the batch's end.
+        ranked = sorted(batches, key=self.exit_step, reverse=True)
+        exits, size = [self.exit_step(batch) for batch in ranked], len(ranked[0])
+        steps = range(max(exits) + 1)
+        samples = sampler.generate(
+            Condition.cat([condition_of(batch) for batch in ranked]),
+            lambda purpose: torch.cat([batch.normal(purpose, shape_of(batch)) for batch in ranked]),
+            sampler.default_schedule[: len(steps)],
+            rows=[size * sum(exit_step >= step for exit_step in exits) for step in steps],
+            history_gradient=self.options.history_gradient and ranked[0].is_student,
+        ).split(size)
+        return [samples[ranked.index(batch)] for batch in batches]
+
+    def _from_data(self, sampler: Sampler, batch: Batch) -> Tensor:
+        timestep = sampler.timesteps[self.exit_step(batch)]
+        noise = batch.normal("noise.0", shape_of(batch))
+        noisy = flow.add_noise(batch.data["latents"], noise, timestep)
+        timesteps = flow.as_timesteps([timestep] * len(batch), noisy)
+        velocity = sampler.denoiser.at(timestep)(noisy, timesteps, condition_of(batch))
+        return flow.to_x0(noisy, velocity, timestep)

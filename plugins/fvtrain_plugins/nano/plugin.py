@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random, Run, UsageError, hookimpl
+from fvtrain_plugins.api import CODEC, FAMILY, JUDGE
 from fvtrain_plugins.nano import judge, world
 from fvtrain_plugins.nano.world import Scene
 
@@ -28,10 +29,10 @@ def read_prompt(prompt: str) -> tuple[Scene, list[str]]:
         named = next((word for word in words if word in values), None)
         if named is None:
             shortfalls.append(f"finds no {attribute} ({', '.join(values)})")
-        choices.append(
-            values.index(named) if named else Random(prompt, attribute).integer(len(values))
-        )
-        used.add(named or "")
+            choices.append(Random(prompt, attribute).integer(len(values)))
+        else:
+            choices.append(values.index(named))
+            used.add(named)
     if unknown := list(dict.fromkeys(word for word in words if word not in used)):
         shortfalls.insert(0, f"does not know the words {', '.join(unknown[:6]):.100}")
     return Scene(*choices), shortfalls
@@ -41,7 +42,7 @@ class Nano:
     """Stands in for Wan's text encoder and VAE, and judges videos. It takes any prompt."""
 
     kind = "model"
-    provides = ("codec", "judge")
+    provides = (CODEC, JUDGE)
     channels, stride, text_shape, fps, negative_prompt = 12, (1, 4, 4), TEXT_SHAPE, 6.0, ""
     prompts = tuple(scene.caption for scene in world.SCENES)
 
@@ -52,7 +53,7 @@ class Nano:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        if (family := run.services.get("family")) and family.latent_shape[2:] != (4, 4):
+        if (family := run.find(FAMILY)) and family.latent_shape[2:] != (4, 4):
             raise UsageError(f"nano's videos have height and width {world.SIZE}")
 
     def encode_text(self, prompts: Sequence[str]) -> Tensor:
@@ -64,8 +65,8 @@ class Nano:
         if not prompt:
             return text
         scene, shortfalls = read_prompt(prompt)
-        self.notes += bool(shortfalls)
-        if shortfalls and self.notes <= MOST_NOTES:
+        if shortfalls and self.notes < MOST_NOTES:
+            self.notes += 1
             more = " (and will not mention further prompts)" if self.notes == MOST_NOTES else ""
             self.run.note(f"nano {'; '.join(shortfalls)}: drawing '{scene.caption}'{more}")
         text[:, [scene.colour, 3 + scene.shape, 5 + scene.direction]] = 2

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import Batch, Run, hookimpl
+from fvtrain_plugins.api import SAMPLE
 from fvtrain_plugins.nano import world
 
 BLOCK, WEIGHT = 1, 0.3
@@ -18,7 +19,7 @@ class NanoPositions:
     longer to work out its own place, and until then it cannot tell left from right.
     """
 
-    needs = ("sample",)
+    needs = (SAMPLE,)
 
     @hookimpl
     def on_start(self, run: Run) -> None:

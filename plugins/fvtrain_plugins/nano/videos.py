@@ -6,15 +6,15 @@ import torch
 from pydantic import Field
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.models.family import family_of
+from fvtrain_plugins.api import CODEC, DATA, FAMILY, family_of
 from fvtrain_plugins.nano import world
 
 
 class NanoVideos:
     """Captioned videos of nano's world. An epoch shows each caption once, always in a new video."""
 
-    provides = ("data",)
-    needs = ("codec", "family")
+    provides = (DATA,)
+    needs = (CODEC, FAMILY)
     fields = ("prompts", "text", "latents")
 
     class Options(Options):

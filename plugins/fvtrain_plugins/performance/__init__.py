@@ -1,1 +1,1 @@
-"""Where time and memory go: measured during a run, or planned before it."""
+"""Where a run's time goes."""

@@ -1,7 +1,7 @@
 """The `perf` plugin: throughput and useful FLOPs, by role. It reads shapes, never values."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,11 +9,12 @@ import torch
 from pydantic import PositiveFloat
 
 from fvtrain import Options, Role, Run, hookimpl
+from fvtrain_plugins.api import on_model_call
 from fvtrain_plugins.performance.devices import peak_tflops
 
 
 class Perf:
-    """Logs `perf/…`. A call with gradient counts three times, and recomputation not at all."""
+    """Logs `perf/…`. A call that learns counts three times, and recomputation not at all."""
 
     kind = "observer"
     provides = ("monitor",)
@@ -36,22 +37,31 @@ class Perf:
     def before_step(self, run: Run) -> None:
         self.run, self.totals = run, defaultdict(Counter)
 
-    def count(self, role: Role, inputs: tuple[Any, ...], extras: dict[str, Any]) -> None:
+    @on_model_call.impl
+    def count(self, role: Role, inputs: tuple[Any, ...], extras: Mapping[str, Any]) -> None:
         if self.totals is None:
             return
-        total, learns = self.totals[role.name], torch.is_grad_enabled() and role.trainable
-        total.update(forward_calls=1, backward_forwards=int(learns))
+        total, passes = self.totals[role.name], self._passes(role, inputs)
+        total.update(forward_calls=1, backward_forwards=int(passes > 1))
         with self._harmless():
             module: Any = role.module
             work = module.work(*inputs, **extras)
-            work.flops *= 3 if learns else 1
+            work.flops *= passes
             total.update(vars(work))
+
+    def _passes(self, role: Role, inputs: tuple[Any, ...]) -> int:
+        """A call's useful work in forwards: its own, its inputs' gradient, and its weights'."""
+        if not torch.is_grad_enabled():
+            return 1
+        if role.learns_from(self.run.phase):
+            return 3
+        return 2 if any(getattr(each, "requires_grad", False) for each in inputs) else 1
 
     @hookimpl(tryfirst=True)
     def after_step(self, run: Run) -> None:
         totals, self.totals = self.totals or {}, None
         with self._harmless():
-            found = self._metrics(run, {name: totals.get(name, Counter()) for name in run.roles})
+            found = self._metrics(run, {name: Counter[str]() for name in run.roles} | totals)
             run.metrics |= {f"perf/{name}": value for name, value in found.items()}
 
     def _metrics(self, run: Run, totals: dict[str, Counter[str]]) -> dict[str, float]:

@@ -1,1 +1,1 @@
-"""The one sampler, and what is made of its videos."""
+"""The student's sampler as a plugin, and videos from a trained model."""

@@ -8,27 +8,34 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from fvtrain import Options, Run, hookimpl
-from fvtrain_plugins.models import flow
-from fvtrain_plugins.models.causal import Causal
-from fvtrain_plugins.models.denoiser import Denoiser
-from fvtrain_plugins.models.family import family_of
-from fvtrain_plugins.sampling.sampler import Sampler
+from fvtrain_plugins.api import (
+    FAMILY,
+    PREDICTOR,
+    SAMPLER,
+    Causal,
+    Denoiser,
+    Describes,
+    Sampler,
+    check_fields,
+    family_of,
+    flow,
+    is_dry,
+    name_of_family,
+    sampler_of,
+    spaced_timesteps,
+)
+
+__all__ = ["StudentSampler", "Timestep", "sampler_of", "spaced_timesteps"]
 
 Timestep = Annotated[float, Field(gt=0, le=1000)]
-
-
-def spaced_timesteps(steps: int | list[float], shift: float) -> list[float]:
-    if isinstance(steps, int):
-        steps = [flow.MAX_TIMESTEP * (steps - index) / steps for index in range(steps)]
-    return [flow.shifted(step, shift) for step in steps]
 
 
 class StudentSampler:
     """Declares the student, and how it turns noise into a video."""
 
     kind = "model"
-    provides = ("sampler",)
-    needs = ("family",)
+    provides = (SAMPLER,)
+    needs = (FAMILY,)
 
     class Options(Options):
         steps: Annotated[int, Field(gt=0, le=1000)] | list[Timestep] = 4
@@ -70,14 +77,15 @@ class StudentSampler:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.timesteps = spaced_timesteps(options.steps, options.shift)
-        self.causal = None
+        self.causal: Causal | None = None
         if options.chunk_frames:
             self.causal = Causal(options.chunk_frames, options.window, options.sink)
 
-    @hookimpl
+    @hookimpl(tryfirst=True)
     def configure(self, run: Run) -> None:
-        self.run, options, predictor = run, self.options, run.services.get("predictor")
-        self.student = Denoiser(run, "student", trainable=not predictor or predictor.trains_full)
+        self.run, options, predictor = run, self.options, run.find(PREDICTOR)
+        learns = predictor is None or predictor.trains_full
+        self.student = Denoiser(run, "student", trainable=learns, learns_in="student")
         self.sampler = Sampler(
             self.student,
             self.timesteps,
@@ -85,15 +93,32 @@ class StudentSampler:
             options.guidance,
             self.causal,
             options.context_noise,
-            predictor and predictor.predict,
+            predictor.predict if predictor else None,
         )
 
     @hookimpl
     def check(self, run: Run) -> None:
+        self._check_family(run)
+        if run.training and not is_dry(run):
+            check_fields(run)
         frames = family_of(run).latent_shape[1]
         if self.causal and frames % self.causal.chunk_frames:
             key = ("plugins", "sampler", "chunk_frames")
             raise run.recipe.error(key, f"must divide the video's {frames} latent frames")
+
+    def _check_family(self, run: Run) -> None:
+        family = family_of(run)
+        if not isinstance(family, Describes):
+            return  # its modules will be asked, when they are called
+        subject = f"the model family '{name_of_family(run)}'"
+        for role in Denoiser.roles_of(run):
+            architecture = family.describe(run, role)
+            if self.causal and role.kind == "student" and not architecture.causal:
+                key = ("plugins", "sampler", "chunk_frames")
+                raise run.recipe.error(key, f"{subject} has no causal rollout")
+            if run.ranks.sequence > 1 and not architecture.sequence_parallel:
+                problem = f"{subject} cannot split a sample's tokens over ranks"
+                raise run.recipe.error(("parallel", "sequence"), problem)
 
     @hookimpl
     def setup(self) -> None:
@@ -108,8 +133,3 @@ class StudentSampler:
     def negative(self) -> Tensor:
         """The encoded negative prompt [1, L, D]."""
         return family_of(self.run).codec.encode_text([self.negative_prompt]).to(self.run.device)
-
-
-def sampler_of(run: Run) -> StudentSampler:
-    sampler: StudentSampler = run.services["sampler"]
-    return sampler

@@ -16,10 +16,12 @@ from fvtrain import (
     refuse_stored_code,
     shipped_recipes,
 )
+from fvtrain_plugins.api import CHECKPOINT
 from fvtrain_plugins.weights.files import is_whole
 from fvtrain_plugins.weights.starts import (
     EXPORT_RECIPE,
     EXPORT_VERSION,
+    STORED_WEIGHTS,
     Trained,
     start_of,
     stored_table,
@@ -69,7 +71,7 @@ def starting_point(run: Run) -> Run:
     resolved, recipe = run.resolved_recipe(), Recipe(run.recipe.name)
     values = {table: resolved[table] for table in ("run", "parallel", "precision")}
     tables = model_tables(run)
-    if stored := run.services.get("stored_weights"):
+    if stored := run.find(STORED_WEIGHTS):
         starts = {role.name: stored.start_of(run, role) for role in run.roles.values()}
         tables["stored_weights"] = stored_table(starts)
     recipe.classes = run.recipe.classes
@@ -107,12 +109,10 @@ def _own_keys(provenance: dict[str, list[str]]) -> dict[str, list[str]]:
 
 def _from_checkpoint(trained: Trained, checkpoint: Checkpoint, overrides: Sequence[str]) -> Run:
     # A whole model is its own base too, so that an adapter named with --set lies over it.
-    starts = {
-        name: replace(start, files=(start.top,))
-        if start.top and is_whole(start.top.path)
-        else start
-        for name, start in trained.starts.items()
-    }
+    starts = dict(trained.starts)
+    for name, start in trained.starts.items():
+        if start.top and is_whole(start.top.path):
+            starts[name] = replace(start, files=(start.top,))
     tables = trained.tables | {"stored_weights": stored_table(starts)}
     run = sampling_run(tables, trained.path, overrides, trained=trained)
     used = {
@@ -124,5 +124,5 @@ def _from_checkpoint(trained: Trained, checkpoint: Checkpoint, overrides: Sequen
     run.note(f"{trained}: {', '.join(trained.descriptions[role] for role in used)}")
     for old, new in checkpoint.moved.items():
         run.note(f"{old} has moved with the run, to {new}")
-    run.services["checkpoint"] = checkpoint
+    run.provide(CHECKPOINT, checkpoint)
     return run

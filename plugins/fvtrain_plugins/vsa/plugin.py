@@ -6,25 +6,36 @@ from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
-from torch import nn
 
 from fvtrain import Blueprint, Options, Role, Run, UsageError, hookimpl, suggest
-from fvtrain_plugins.models.denoiser import Denoiser
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.api import (
+    CHECKPOINT,
+    GATE,
+    LORA,
+    SAMPLER,
+    AttendsSparsely,
+    Denoiser,
+    adapt_blueprint,
+    added_layers,
+    dry_run_options,
+    family_of,
+    on_export,
+    sampler_of,
+    unsupported,
+)
 from fvtrain_plugins.vsa.attention import SparseAttention
 from fvtrain_plugins.vsa.tiles import Grid, Tiling
 
-GATE = "to_gate_compress"  # FastVideo's name
 MAX_TILE = 4096
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Vsa:
-    """Video Sparse Attention for bidirectional Wan models."""
+    """Video Sparse Attention for bidirectional models."""
 
     kind = "model"
     provides = ("adapter.vsa",)
-    needs = ("sampler",)
+    needs = (SAMPLER,)
 
     class Options(Options):
         sparsity: Share = 0.9
@@ -60,7 +71,9 @@ class Vsa:
         if options.rate:
             # Rounded, or 30 rises of 0.03 would fall short of 0.9.
             return min(options.sparsity, round(options.rate * (step // options.interval), 12))
-        return options.sparsity * min(1, step / options.linear_steps if options.linear_steps else 1)
+        if options.linear_steps:
+            return options.sparsity * min(1, step / options.linear_steps)
+        return options.sparsity
 
     def pattern(self, grid: Grid, device: torch.device) -> SparseAttention:
         tiling = self._tiling(grid, self.options.tile, device)
@@ -69,15 +82,17 @@ class Vsa:
     @hookimpl
     def check(self, run: Run) -> None:
         at, denoisers = ("plugins", "vsa"), {d.name: d for d in Denoiser.all_of(run)}
-        if "wan" not in run.plugins:
-            raise run.recipe.error(at, "works on Wan models only")
+        _family(run)
         if sampler_of(run).causal and "student" in self.options.roles:
             raise run.recipe.error(at, "needs a bidirectional student, with no chunk_frames")
-        for name in set(self.options.roles) - denoisers.keys() if run.training else ():
-            problem = f"no denoiser is named '{name}'. {suggest(name, denoisers)}"
+        unknown = sorted(set(self.options.roles) - denoisers.keys())
+        if unknown and run.training:
+            problem = f"no denoiser is named '{unknown[0]}'. {suggest(unknown[0], denoisers)}"
             raise run.recipe.error((*at, "roles"), problem)
-        lora = run.services.get("lora")
-        if lora and lora.options.share_base and self.options.roles != ["student"]:
+        if not self.options.rate:
+            run.note_unused((*at, "interval"), "rate is 0")
+        lora = run.find(LORA)
+        if lora and lora.shares_base and self.options.roles != ["student"]:
             raise run.recipe.error((*at, "roles"), "a shared LoRA base has one gate: the student's")
         automatic = "triton" if run.device.type == "cuda" else "torch"
         self.backend = automatic if self.options.backend == "auto" else self.options.backend
@@ -87,22 +102,16 @@ class Vsa:
                 if self.backend == "triton":
                     self._check_triton(run, expert.role)
 
-    def layers_for(self, role: Role) -> list[str]:
-        """The layers that `adapt` adds."""
-        return [GATE] if role.kind in self.options.roles else []
+    @added_layers.impl
+    def added_layers(self, role: Role) -> list[str] | None:
+        return [GATE] if role.kind in self.options.roles else None
 
+    @adapt_blueprint.impl
     def adapt(self, run: Run, role: Role, blueprint: Blueprint) -> None:
-        """Give each block its gate. One that the weights lack is zero, so nothing changes yet."""
-        if role.kind not in self.options.roles:
-            return
-        assert blueprint.weights is not None
-        blueprint.attention_ops.append(torch.ops.fvtrain.block_sparse_attention.default)
-        for index, block in enumerate(blueprint.blocks):
-            width = block.get_parameter("attn1.to_q.weight").shape[1]
-            block.add_module(GATE, nn.Linear(width, width, device="meta"))
-            for part, shape in (("weight", (width, width)), ("bias", (width,))):
-                zeros = torch.zeros(()).expand(shape)
-                blueprint.weights.setdefault(f"blocks.{index}.{GATE}.{part}", zeros)
+        """A new gate is zero, so nothing changes yet."""
+        if role.kind in self.options.roles:
+            blueprint.attention_ops.append(torch.ops.fvtrain.block_sparse_attention.default)
+            _family(run).add_gates(blueprint)
 
     @hookimpl
     def setup(self, run: Run) -> None:
@@ -121,6 +130,11 @@ class Vsa:
     def before_step(self, run: Run) -> None:
         self.sparsity = run.metrics["vsa_sparsity"] = self.sparsity_at(run.step)
 
+    @dry_run_options.impl
+    def dry_run_options(self) -> dict[str, Any]:
+        return {"backend": "torch", "rate": 0.0, "linear_steps": 0}
+
+    @on_export.impl
     def exported_options(self, run: Run) -> dict[str, Any]:
         self._follow_checkpoint(run)
         run.note("this model is sparse: diffusers ignores its gates and attends densely")
@@ -129,7 +143,7 @@ class Vsa:
     def _follow_checkpoint(self, run: Run) -> None:
         """Sample a checkpoint as sparsely as its last step trained, unless --set says otherwise."""
         is_given = ("plugins", "vsa", "sparsity") in run.recipe.overridden()
-        if (checkpoint := run.services.get("checkpoint")) and not is_given:
+        if (checkpoint := run.find(CHECKPOINT)) and not is_given:
             self.sparsity = self.sparsity_at(checkpoint.state["student_step"])
 
     def _check_triton(self, run: Run, role: Role) -> None:
@@ -139,7 +153,7 @@ class Vsa:
             raise UsageError(
                 f"vsa needs Triton, or plugins.vsa.backend = 'torch': {error}"
             ) from None
-        head_size = run.services["family"].config(run, role)["attention_head_dim"]
+        head_size = _family(run).describe(run, role).head_size
         compute = getattr(torch, run.settings.precision.compute or "bfloat16")
         launch.refuse_unsupported(math.prod(self.options.tile), head_size, compute)
 
@@ -148,3 +162,10 @@ class Vsa:
         """Not in `check`, which people run on a login node."""
         if self.backend == "triton" and run.device.type != "cuda":
             raise run.recipe.error(("plugins", "vsa", "backend"), "'triton' needs a GPU")
+
+
+def _family(run: Run) -> AttendsSparsely:
+    family = family_of(run)
+    if not isinstance(family, AttendsSparsely):
+        raise unsupported(run, AttendsSparsely, "plugins.vsa")
+    return family

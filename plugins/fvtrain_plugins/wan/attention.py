@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from fvtrain_plugins.models.causal import Causal
+from fvtrain_plugins.api import Causal
 
 ROPE_THETA = 10_000.0
 
@@ -48,7 +48,9 @@ class BlockCausal:
         self.histories = [
             [slice(seen.start * per_frame, seen.stop * per_frame) for seen in causal.history(start)]
             for start in range(0, frames, causal.chunk_frames)
-        ] * (2 if teacher_forced else 1)
+        ]
+        if teacher_forced:
+            self.histories += self.histories
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         chunks = (x.split(self.chunk_tokens, dim=2) for x in (query, key, value))

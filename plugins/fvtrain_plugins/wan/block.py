@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
 
 from fvtrain import keeping_attention
-from fvtrain_plugins.models.causal import KeyValue
+from fvtrain_plugins.api import KeyValue, with_adapter
 from fvtrain_plugins.wan.attention import rotate
 from fvtrain_plugins.wan.sequence import TokenSplit
 
@@ -30,17 +30,8 @@ class Call:
         self.adapter = adapter
 
     def project(self, layer: nn.Module, x: Tensor) -> Tensor:
-        """Apply a linear layer with this call's LoRA adapter.
-
-        peft's own switch is global: recomputation would read it after another role had moved it.
-        """
-        y: Tensor = layer(x)
-        if self.adapter is None or self.adapter not in getattr(layer, "lora_A", ()):
-            return y
-        down, up, scale = (
-            getattr(layer, part)[self.adapter] for part in ("lora_A", "lora_B", "scaling")
-        )
-        return torch.add(y, up(down(x)), alpha=scale)
+        """Apply a linear layer with this call's LoRA adapter."""
+        return with_adapter(layer, x, layer(x), self.adapter)
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
@@ -55,8 +46,8 @@ def _add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
     return total.flatten(1, 2).type_as(x)
 
 
-class Block(WanTransformerBlock):
-    def forward(  # type: ignore[override]
+class Block(WanTransformerBlock):  # type: ignore[misc]
+    def forward(
         self,
         x: Tensor,
         modulation: Tensor,

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from fvtrain import Download, UsageError, listed
+from fvtrain import Download, UsageError
+from fvtrain_plugins.api import CONFIGS, load_pretrained
 from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
-from fvtrain_plugins.wan.sources import CONFIGS, ModelFolder
+from fvtrain_plugins.wan.sources import ModelFolder
 
 TEXT_LENGTH = 512
 PARTS = ("vae", "text_encoder", "tokenizer")
@@ -23,19 +23,6 @@ def clean_prompt(prompt: str) -> str:
     import ftfy
 
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
-
-
-def _pretrained(model_class: Any, folder: Path, **options: Any) -> Any:
-    """Both libraries would only warn of a missing tensor, and make it up."""
-    try:
-        model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise UsageError(f"{folder} cannot be loaded: {error}") from None
-    if missing := sorted(report["missing_keys"]):
-        raise UsageError(f"{folder} lacks the weights {listed(missing)}")
-    return model
 
 
 class WanCodec:
@@ -62,13 +49,13 @@ class WanCodec:
 
     def part(self, name: str) -> Path:
         """The folder of one of `PARTS`."""
-        return self.folder.fetch(f"{name}/*") / name
+        return self.folder.part(name)
 
     @cached_property
     def vae(self) -> Any:
         from diffusers import AutoencoderKLWan
 
-        vae = _pretrained(AutoencoderKLWan, self.part("vae"))
+        vae = load_pretrained(AutoencoderKLWan, self.part("vae"))
         return vae.requires_grad_(False).to(self.device)
 
     @cached_property
@@ -78,7 +65,7 @@ class WanCodec:
         dtype = torch.bfloat16 if self.device.type == "cuda" else "auto"
         # Straight to its device, or each rank of a node would first build 11 GB on the host.
         place = {"device_map": self.text_device} if self.text_device.type == "cuda" else {}
-        encoder = _pretrained(UMT5EncoderModel, self.part("text_encoder"), dtype=dtype, **place)
+        encoder = load_pretrained(UMT5EncoderModel, self.part("text_encoder"), dtype=dtype, **place)
         return AutoTokenizer.from_pretrained(self.part("tokenizer")), encoder
 
     def release_text_encoder(self) -> None:
@@ -104,7 +91,8 @@ class WanCodec:
 
     def normalise(self, latents: Tensor) -> Tensor:
         mean, deviation = self._statistics.to(latents.device)
-        return (latents - mean) / deviation
+        normalised: Tensor = (latents - mean) / deviation
+        return normalised
 
     def decode(self, latents: Tensor) -> Tensor:
         mean, deviation = self._statistics.to(latents.device)

@@ -1,6 +1,5 @@
 """Writes Wan weights in the formats that diffusers and Self-Forcing read."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,22 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fvtrain import write_tensors
+from fvtrain_plugins.api import write_model
 from fvtrain_plugins.wan.keys import to_original
 
 
 def save_transformer(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    config = {"_class_name": "WanTransformer3DModel"} | config
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    write_tensors(folder / "diffusion_pytorch_model.safetensors", weights, {"format": "pt"})
-
-
-def save_adapter(path: Path, factors: Mapping[str, Tensor], peft_config: dict[str, Any]) -> None:
-    """As diffusers' `load_lora_weights` reads it."""
-    config = {f"transformer.{key}": value for key, value in peft_config.items()}
-    header = {"format": "pt", "lora_adapter_metadata": json.dumps(config)}
-    write_tensors(path, {f"transformer.{name}": t for name, t in factors.items()}, header)
+    write_model(folder, {"_class_name": "WanTransformer3DModel"} | config, weights)
 
 
 def save_self_forcing(path: Path, models: Mapping[str, Mapping[str, Tensor]]) -> None:

@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
 from pydantic import Field
+from torch import Tensor, nn
 
 from fvtrain import (
     Blueprint,
@@ -20,18 +22,33 @@ from fvtrain import (
     hookimpl,
     suggest,
 )
-from fvtrain_plugins.models.denoiser import Denoiser
-from fvtrain_plugins.models.family import Codec
+from fvtrain_plugins.api import (
+    CODEC,
+    FAMILY,
+    GATE,
+    GENERATOR_KEYS,
+    Architecture,
+    Codec,
+    Denoiser,
+    Export,
+    PredictorParts,
+    Price,
+    Remedy,
+    TextEncoder,
+    memory_remedies,
+    weight_options,
+)
 from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.weights.files import header_of
-from fvtrain_plugins.weights.loading import GENERATOR_KEYS
 
 __all__ = ["GENERATOR_KEYS", "RoleSource", "WanFamily"]
 
 MAX_LATENT_CELLS = 2**24  # frames × height × width of the latents; 81 frames of 720p have 302,400
+UMT5_XXL_WIDTH, UMT5_XXL_PARAMETERS = 4096, 5.68e9
+Target = Literal["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]  # of LoRA
 Pixels = Annotated[int, Field(gt=0, le=8192)]
 
 
@@ -39,8 +56,8 @@ class WanFamily:
     """Wan2.1 and Wan2.2 text-to-video models."""
 
     kind = "model"
-    provides = ("family",)
-    reads_shards = True
+    provides = (FAMILY,)
+    lora_targets: tuple[str, ...] = get_args(Target)
     own_name, original_name = staticmethod(to_diffusers), staticmethod(to_original)
 
     class Options(Options):
@@ -64,7 +81,7 @@ class WanFamily:
     def configure(self, run: Run) -> None:
         options = self.options
         self.weights = RoleWeights(run, options.model, options.roles)
-        self.codec: Codec = run.services.get("codec") or WanCodec(
+        self.codec: Codec = run.find(CODEC) or WanCodec(
             ModelFolder(options.model), run.device, options.text_encoder == "cpu"
         )
         time, height, width = self.codec.stride
@@ -100,35 +117,65 @@ class WanFamily:
             self._check_config(run, role, self.config(run, role))
 
     def config(self, run: Run, role: Role) -> dict[str, Any]:
-        config, sketch = self.weights.config(role), run.services.get("sketch")
-        depth = config["num_layers"]
-        return config | {"num_layers": sketch.depths.get(depth, depth)} if sketch else config
+        return self.weights.config(role)
+
+    def describe(self, run: Run, role: Role) -> Architecture:
+        config = self.config(run, role)
+        return Architecture(
+            depth=config["num_layers"],
+            heads=config["num_attention_heads"],
+            head_size=config["attention_head_dim"],
+            causal=True,
+            sequence_parallel=True,
+        )
 
     def blueprint(self, run: Run, role: Role, weights: Path | None) -> Blueprint:
-        from fvtrain_plugins.wan.transformer import Wan
-
-        config = self.config(run, role)
-        with torch.device("meta"):
-            model = Wan.build(config)
-        # `check` builds the model too, and has no job to split tokens over.
-        model.sequence_group = run.ranks.sequence_group if dist.is_initialized() else None
+        blueprint = _empty_blueprint(run, self.config(run, role))
         source = self.weights.source(role)
         if weights:
             source = RoleSource(weights=Location(weights), strict=source.strict)
-        if "sketch" in run.services:  # a dry run needs shapes only
-            tensors, key = {n: torch.empty(t.shape) for n, t in model.state_dict().items()}, None
-        else:
-            tensors, key = self.weights.read(role, source, model.state_dict().keys())
+        wanted = blueprint.module.state_dict().keys()
+        blueprint.weights, key = self.weights.read(role, source, wanted)
         if weights and run.resuming:
             key = header_of(weights).get("source_key")
-        return Blueprint(
-            model,
-            tensors,
-            source=f"{source.weights or source.model or self.options.model} (role '{role.name}')",
-            blocks=model.blocks,
-            exact=[model.condition_embedder.time_embedder],
-            metadata={"config": json.dumps(config), "source_key": key or ""},
-        )
+        origin = source.weights or source.model or self.options.model
+        blueprint.source = f"{origin} (role '{role.name}')"
+        blueprint.metadata["source_key"] = key or ""
+        return blueprint
+
+    def sketch(self, run: Run, role: Role, depth: int) -> Blueprint:
+        return _empty_blueprint(run, self.config(run, role) | {"num_layers": depth})
+
+    def text_encoder(self) -> TextEncoder:
+        is_xxl = self.codec.text_shape[1] == UMT5_XXL_WIDTH
+        size = torch.bfloat16.itemsize * UMT5_XXL_PARAMETERS if is_xxl else 0
+        return TextEncoder(size, on_host=self.options.text_encoder == "cpu")
+
+    @memory_remedies.impl
+    def remedies(self) -> list[Remedy]:
+        return [Remedy(Price.HOST_TRAFFIC, {"text_encoder": "cpu"})]
+
+    def add_gates(self, blueprint: Blueprint) -> None:
+        assert blueprint.weights is not None
+        for index, block in enumerate(blueprint.blocks):
+            width = block.get_parameter("attn1.to_q.weight").shape[1]
+            block.add_module(GATE, nn.Linear(width, width, device="meta"))
+            for part, shape in (("weight", (width, width)), ("bias", (width,))):
+                zeros = torch.zeros(()).expand(shape)
+                blueprint.weights.setdefault(f"blocks.{index}.{GATE}.{part}", zeros)
+
+    def predictor(
+        self, spare: Blueprint, weights: Mapping[str, Tensor], source_blocks: Sequence[int]
+    ) -> PredictorParts:
+        from fvtrain_plugins.wan.predictor import cut_predictor
+
+        return cut_predictor(spare, weights, source_blocks)
+
+    def export(self, run: Run, export: Export) -> dict[str, Any]:
+        from fvtrain_plugins.wan.export import write_pipeline
+
+        write_pipeline(run, export, {role: self.config(run, role) for role in export.students})
+        return {"model": ".", "roles": {}}
 
     def check_base(self, role: Role) -> None:
         self.weights.check_base(role)
@@ -136,12 +183,13 @@ class WanFamily:
     def origin(self, role: Role) -> RoleSource:
         """Equal for two roles that start from the same weights."""
         source = self.weights.source(role)
-        is_pt = source.weights and not source.weights.endswith(".safetensors")
-        key = source.key or (role.kind if is_pt else None)
+        key = source.key
+        if not key and source.weights and not source.weights.endswith(".safetensors"):
+            key = role.kind
         return RoleSource(model=source.model or self.options.model, weights=source.weights, key=key)
 
-    def weight_keys(self, role: Role) -> list[tuple[str, ...]]:
-        """The keys of this plugin's table that name weights for `role`."""
+    @weight_options.impl
+    def weight_options(self, role: Role) -> list[tuple[str, ...]]:
         return [
             ("roles", name, key)
             for name in dict.fromkeys((role.kind, role.name))
@@ -176,3 +224,18 @@ class WanFamily:
                 raise run.recipe.error(
                     ("plugins", "wan", name), f"must be a multiple of {multiple}"
                 )
+
+
+def _empty_blueprint(run: Run, config: dict[str, Any]) -> Blueprint:
+    from fvtrain_plugins.wan.transformer import Wan
+
+    with torch.device("meta"):
+        model = Wan.build(config)
+    # `check` builds the model too, and has no job to split tokens over.
+    model.sequence_group = run.ranks.sequence_group if dist.is_initialized() else None
+    return Blueprint(
+        model,
+        blocks=model.blocks,
+        exact=[model.condition_embedder.time_embedder],
+        metadata={"config": json.dumps(config), "source_key": ""},
+    )

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from torch import Tensor
 
 from fvtrain import Download, Location, Options, Role, Run, UsageError, fingerprint, listed
+from fvtrain_plugins.api import CONFIGS, EXPERTS, GENERATOR_KEYS, added_layers, is_dry
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
-from fvtrain_plugins.wan.sources import CONFIGS, ModelFolder, read_weights, weight_patterns
+from fvtrain_plugins.wan.sources import ModelFolder, read_weights, weight_patterns
 from fvtrain_plugins.weights.files import header_of, is_here, is_pickle, is_there, read_tensors
-from fvtrain_plugins.weights.loading import GENERATOR_KEYS
 from fvtrain_plugins.weights.lora_files import Names, download_of, holds_adapter, read_overlay
 from fvtrain_plugins.weights.starts import start_of
 
@@ -96,7 +96,9 @@ class RoleWeights:
         """The tensors, and the key of a `.pt` that they came from."""
         if not source.weights:
             tensors = self._from_folder(role, source)
-            return tensors if source.strict else self._known(role, tensors, wanted), None
+            if not source.strict:
+                tensors = self._known(role, tensors, wanted)
+            return tensors, None
         path, preferred = source.weights.path, (role.kind, *GENERATOR_KEYS)
         if _is_adapter(source.weights):
             adapter = read_overlay(path, Names(wanted, to_diffusers, to_original), preferred)
@@ -126,7 +128,7 @@ class RoleWeights:
     def _checked_file(self, role: Role, source: RoleSource) -> Path | None:
         if not source.weights:
             return None
-        if "sketch" in self.run.services and not is_here(source.weights):
+        if is_dry(self.run) and not is_here(source.weights):
             return None  # a dry run does without
         file = source.weights.path
         if not is_there(file):
@@ -142,12 +144,7 @@ class RoleWeights:
         self, role: Role, tensors: dict[str, Tensor], wanted: Collection[str]
     ) -> dict[str, Tensor]:
         """Tensors of a layer that another plugin adds, such as VSA's gates, are known too."""
-        added = [
-            f".{layer}."
-            for name, service in self.run.services.items()
-            if name.startswith("adapter.") and hasattr(service, "layers_for")
-            for layer in service.layers_for(role)
-        ]
+        added = [f".{layer}." for layers in added_layers(self.run, role) for layer in layers]
         dropped = [n for n in tensors if n not in wanted and not any(part in n for part in added)]
         if dropped:
             self._say(f"{role.name}: {len(dropped)} tensors dropped: {listed(dropped)}")
@@ -160,7 +157,7 @@ class RoleWeights:
                 "plugins.moe_boundary, or name one transformer's folder as the role's model"
             )
         trained = (folder.read_json("model_index.json") or {}).get("boundary_ratio")
-        wanted = self.run.services["experts"].options.boundary
+        wanted = self.run.get(EXPERTS).ratio
         if trained is not None and trained != wanted:
             if not role.trainable:
                 problem = f"is {wanted}, but the frozen '{role.name}' was trained for {trained}"

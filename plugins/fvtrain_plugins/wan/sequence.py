@@ -1,5 +1,6 @@
 """Ulysses sequence parallelism (Jacobs et al., arXiv 2309.14509), at any token count."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,10 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(gradient, *ctx.reverse), None, None, None
+        return _exchange(gradient, *ctx.reverse), None, None, None
+
+
+_exchange: Callable[..., Tensor] = _Exchange.apply
 
 
 class TokenSplit:
@@ -40,13 +44,13 @@ class TokenSplit:
         if self.group is None:
             return x.transpose(1, 2)
         sent = rearrange(x, "b t (rank h) d -> (rank t) b h d", rank=self.ranks)
-        return _Exchange.apply(sent, self._own_sizes, self.sizes, self.group).permute(1, 2, 0, 3)
+        return _exchange(sent, self._own_sizes, self.sizes, self.group).permute(1, 2, 0, 3)
 
     def to_tokens(self, x: Tensor) -> Tensor:
         """[B, own heads, all tokens, D] to [B, own tokens, heads, D]."""
         if self.group is None:
             return x.transpose(1, 2)
-        received = _Exchange.apply(x.permute(2, 0, 1, 3), self.sizes, self._own_sizes, self.group)
+        received = _exchange(x.permute(2, 0, 1, 3), self.sizes, self._own_sizes, self.group)
         return rearrange(received, "(rank t) b h d -> b t (rank h) d", rank=self.ranks)
 
     def gather(self, x: Tensor) -> Tensor:
@@ -58,4 +62,4 @@ class TokenSplit:
         if self.group is None:
             return x
         sent = x.transpose(0, 1).repeat(self.ranks, 1, 1)
-        return _Exchange.apply(sent, self._own_sizes, self.sizes, self.group).transpose(0, 1)
+        return _exchange(sent, self._own_sizes, self.sizes, self.group).transpose(0, 1)

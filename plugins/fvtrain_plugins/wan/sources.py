@@ -1,19 +1,18 @@
 """Reads Wan configs and weights from folders, Hub repositories and single files."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from fvtrain import Download, Location, UsageError
+from fvtrain import UsageError
+from fvtrain_plugins.api import PipelineFolder, read_json
 from fvtrain_plugins.wan.keys import to_diffusers
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.weights.files import STOCK_NAME, read_file, read_folder, renamed
 
 # Where the high-noise (or only) and the low-noise transformer may lie, in order of preference.
 SUBFOLDERS = (("transformer/", "high_noise_model/", ""), ("transformer_2/", "low_noise_model/"))
-CONFIGS = ("*config.json", "model_index.json")
 # Wan's own image-to-video conversion left these in, and diffusers skips them.
 UNUSED = ".norm_added_q."
 
@@ -22,49 +21,25 @@ def weight_patterns(subfolder: str) -> tuple[str, ...]:
     return (f"{subfolder}*.safetensors", f"{subfolder}*.json", f"{subfolder}{STOCK_NAME}.bin")
 
 
-class ModelFolder:
-    """A local folder or a Hub repository, of which only the parts in use are downloaded."""
-
-    def __init__(self, location: Location) -> None:
-        self.location = location
-
-    def download(self, *patterns: str) -> Download | None:
-        """None for a local folder."""
-        if self.location.download:
-            raise UsageError(f"{self.location} is a file; name it as `weights`")
-        path = self.location.path
-        if path.is_dir():
-            return None
-        if path.is_file():
-            raise UsageError(f"{path} is a file; name it as `weights`, and a folder as `model`")
-        if path.is_absolute():
-            raise UsageError(f"the model folder {path} does not exist")
-        return Download(str(self.location), patterns)
-
-    def fetch(self, *patterns: str) -> Path:
-        download = self.download(*patterns)
-        return self.location.path if download is None else download.cached() or download.fetch()
+class ModelFolder(PipelineFolder):
+    """In diffusers' layout or in Wan's original one."""
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if self.location in PUBLISHED and (download := self.download(name)):
             # A published model can be checked and planned before it is downloaded.
             folder = download.cached()
-            if folder is None:
-                return PUBLISHED[self.location].get(name)
-        else:
-            folder = self.fetch(*CONFIGS)
-        path = folder / name
-        try:
-            return dict(json.loads(path.read_bytes())) if path.is_file() else None
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"{path} is not a JSON object: {error}") from None
+            return read_json(folder / name) if folder else PUBLISHED[self.location].get(name)
+        return super().read_json(name)
 
     def subfolder(self, low_noise: bool) -> str | None:
         index = self.read_json("model_index.json") or {}
         if low_noise and index.get("transformer_2") == [None, None]:
             return None  # whatever such a folder holds, it is no part of the pipeline
-        found = (name for name in SUBFOLDERS[low_noise] if self.read_json(f"{name}config.json"))
-        return next(found, None)
+        for_high_noise, for_low_noise = SUBFOLDERS
+        for name in for_low_noise if low_noise else for_high_noise:
+            if self.read_json(f"{name}config.json"):
+                return name
+        return None
 
     def transformer(self, low_noise: bool) -> tuple[str, dict[str, Any]]:
         """A transformer's subfolder and config. With one transformer, both experts get it."""

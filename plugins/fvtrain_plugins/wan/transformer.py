@@ -1,5 +1,6 @@
 """The one Wan forward: bidirectional, sparse, block-causal, teacher-forced or cached."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,8 +12,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from fvtrain_plugins.models.causal import Cache, Causal, Features, KeyValue, first_rows
-from fvtrain_plugins.models.work import Work
+from fvtrain_plugins.api import Causal, Features, KeyValue, KvCache, Work, first_rows
 from fvtrain_plugins.wan.attention import BlockCausal, rotations
 from fvtrain_plugins.wan.block import Block, Call, modulate
 from fvtrain_plugins.wan.sequence import TokenSplit
@@ -21,7 +21,7 @@ from fvtrain_plugins.wan.work import count_work
 Grid = tuple[int, int, int]
 
 
-class Wan(WanTransformer3DModel):
+class Wan(WanTransformer3DModel):  # type: ignore[misc]
     """diffusers' modules under their own names, so weights move both ways unchanged."""
 
     sequence_group: dist.ProcessGroup | None = None
@@ -35,7 +35,7 @@ class Wan(WanTransformer3DModel):
         model.rotations = lru_cache(maxsize=256)(rotations)
         return model
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         latents: Tensor,
         timesteps: Tensor,
@@ -45,15 +45,18 @@ class Wan(WanTransformer3DModel):
         sparse: Callable[[Grid, torch.device], Callable[..., Tensor]] | None = None,
         causal: Causal | None = None,
         clean: Tensor | None = None,
-        cache: Cache | None = None,
+        cache: KvCache | None = None,
         keys_only: bool = False,
-    ) -> Tensor | None:
+        layers: Sequence[int] = (),
+        with_velocity: bool = False,
+    ) -> Tensor | list[Tensor] | None:
         """The velocity for `latents` [B, C, F, H, W], at `timesteps` [B] or [B, F].
 
         With `causal` the whole clip runs block-causally; `clean` then supplies the history
         (teacher forcing). With `cache`, `latents` is the next chunk, and the cache receives its
         features. `keys_only` stops at the last layer's keys and values, and returns nothing.
-        `sparse` makes an attention pattern that also takes each block's gate.
+        `sparse` makes an attention pattern that also takes each block's gate. With `layers` it
+        returns those blocks' outputs, and runs no further unless `with_velocity` is to follow them.
         """
         grid = token_grid(self, latents)
         head_size = self.config["attention_head_dim"]
@@ -72,32 +75,54 @@ class Wan(WanTransformer3DModel):
 
         time, modulation = embed_time(self, timesteps, split)
         tokens = embed_patches(self, latents, split)
-        layers = range(len(self.blocks))
-        tokens, keys = run_blocks(self, layers, tokens, modulation, text, call, cache, keys_only)
+        depth = _depth_to_run(self, layers, with_velocity)
+        outputs = dict.fromkeys(layers, tokens)
+        tokens, keys = run_blocks(
+            self, range(depth), tokens, modulation, text, call, cache, keys_only, outputs
+        )
         if cache is not None:
             cache.latest = Features(tokens, keys)
         if keys_only:
             return None
+
+        noisy = slice(-math.prod(grid), None)  # with teacher forcing, the second half
+        hidden = [
+            split.gather(outputs[layer])[:, noisy].unflatten(1, grid).clone() for layer in layers
+        ]
+        if layers and not with_velocity:
+            return hidden
         shift, scale = (self.scale_shift_table + time[:, :, None, None]).unbind(3)
         patches = split.gather(self.proj_out(modulate(tokens, shift, scale, self.norm_out.eps)))
-        return unpatchify(self, patches[:, -grid[0] * grid[1] * grid[2] :], grid)
+        velocity = unpatchify(self, patches[:, noisy], grid)
+        return [*hidden, velocity] if layers else velocity
 
     def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, **extras: Any) -> Work:
         """What `forward` would cost with these arguments."""
-        cache, sparse = extras.get("cache"), extras.get("sparse")
-        pattern = sparse and sparse(token_grid(self, latents), latents.device)
+        cache, layers = extras.get("cache"), extras.get("layers", ())
+        with_velocity, tiles = extras.get("with_velocity", False), None
+        if sparse := extras.get("sparse"):
+            pattern = sparse(token_grid(self, latents), latents.device)
+            tiles = pattern.kept, pattern.tiling.count
         return count_work(
             self.config,
             latents.shape,
             text.shape[1],
+            layers=_depth_to_run(self, layers, with_velocity),
             timesteps=timesteps.numel() // len(latents),
             causal=cache.causal if cache else extras.get("causal"),
-            start=cache and cache.start,
+            start=cache.start if cache else None,
             teacher_forced="clean" in extras,
             text_cached=bool(known_text(self, cache, len(latents))),
             keys_only=extras.get("keys_only", False),
-            tiles=pattern and (pattern.kept, pattern.tiling.count),
+            tiles=tiles,
+            with_output=with_velocity or not layers,
         )
+
+
+def _depth_to_run(model: Wan, layers: Sequence[int], with_velocity: bool) -> int:
+    if layers and not with_velocity:
+        return max(layers) + 1
+    return len(model.blocks)
 
 
 # The pieces below take any module with Wan's embeddings and blocks, such as a Predictor.
@@ -152,10 +177,11 @@ def embed_time(model: Any, timesteps: Tensor, split: TokenSplit) -> tuple[Tensor
     return time[:, frame], modulation[:, frame]
 
 
-def known_text(model: Any, cache: Cache | None, rows: int) -> list[KeyValue]:
+def known_text(model: Any, cache: KvCache | None, rows: int) -> list[KeyValue]:
     """The text's cached keys and values. A call with gradient projects anew, so that it learns."""
-    known = cache.text.get(model, []) if cache and not torch.is_grad_enabled() else []
-    return [first_rows(pair, rows) for pair in known if len(pair[0]) >= rows]
+    if cache is None or torch.is_grad_enabled():
+        return []
+    return [first_rows(pair, rows) for pair in cache.text.get(model, []) if len(pair[0]) >= rows]
 
 
 def run_blocks(
@@ -165,20 +191,27 @@ def run_blocks(
     modulation: Tensor,
     text: Tensor,
     call: Call,
-    cache: Cache | None,
+    cache: KvCache | None,
     keys_only: bool = False,
+    outputs: dict[int, Tensor] | None = None,
 ) -> tuple[Tensor, list[KeyValue]]:
-    """Run `model.blocks`, each reading the cached history of its entry in `layers`."""
+    """Run as many blocks as `layers` has entries, each reading the cached history of its entry.
+
+    The output of a block whose entry is a key of `outputs` is put there.
+    """
     known = known_text(model, cache, len(tokens))
     texts = known or [model.condition_embedder.text_embedder(text.type_as(tokens))] * len(layers)
     keys, text_keys = [], []
-    for block, layer, block_text in zip(model.blocks, layers, texts, strict=True):
+    for layer, block, block_text in zip(layers, model.blocks, texts, strict=False):
         history = cache.history(layer, len(tokens)) if cache else ()
         stop = keys_only and layer == layers[-1]
         tokens, own, own_text = block(tokens, modulation, block_text, call, history, stop)
+        if outputs and layer in outputs:
+            outputs[layer] = tokens
         if cache:
             keys.append(own)
             text_keys.append(own_text)
-    if cache and not known and not torch.is_grad_enabled():
+    is_whole = len(layers) == len(model.blocks)
+    if cache and is_whole and not known and not torch.is_grad_enabled():
         cache.text[model] = text_keys
     return tokens, keys

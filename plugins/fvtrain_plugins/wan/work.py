@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fvtrain_plugins.models.causal import Causal
-from fvtrain_plugins.models.work import Work
+from fvtrain_plugins.api import Causal, Work
 
 
 def count_work(
@@ -21,14 +20,14 @@ def count_work(
     text_cached: bool = False,
     keys_only: bool = False,
     tiles: tuple[int, int] | None = None,
+    with_output: bool = True,
 ) -> Work:
     """For latents of `shape`. `start` is a cached chunk's first frame; `tiles` is (kept, all)."""
     batch, channels, frames, height, width = shape
-    patch, copies = math.prod(config["patch_size"]), 1 + teacher_forced
-    d, layers = (
-        config["num_attention_heads"] * config["attention_head_dim"],
-        layers or config["num_layers"],
-    )
+    patch = math.prod(config["patch_size"])
+    copies = 2 if teacher_forced else 1
+    d = config["num_attention_heads"] * config["attention_head_dim"]
+    layers = layers or config["num_layers"]
     per_frame = height * width // patch
     tokens = copies * frames * per_frame
     dense_pairs: float = tokens * ((start or 0) * per_frame + tokens)
@@ -45,8 +44,8 @@ def count_work(
     rest = 4 * tokens * d * (2 * d + config["ffn_dim"] + text_tokens) + 4 * pairs * d + sparse
     text = 2 * text_tokens * d * (2 * layers * d + config["text_dim"] + d)
     time = 2 * (copies * frames if teacher_forced else timesteps) * d * (config["freq_dim"] + 7 * d)
-    ends = 2 * tokens * d * channels * patch * (1 if keys_only else 2)
-    attending = layers - keys_only
+    ends = 2 * tokens * d * channels * patch * (2 if with_output and not keys_only else 1)
+    attending = layers - 1 if keys_only else layers
     flops = layers * keys + attending * rest + (0 if text_cached else text) + time + ends
     return Work(
         batch * flops,

@@ -1,1 +1,1 @@
-"""The one way in for weights: their files, what lies over what, and where a role starts."""
+"""Weight files, what lies over what, and where a role starts. It holds no plugin."""

@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from fvtrain import Checkpoint, Location, Role, Run, UsageError, walk
+from fvtrain import Checkpoint, Hook, Location, Role, Run, Service, UsageError, walk
 from fvtrain_plugins.weights.files import header_of, is_there, is_whole
 
 EXPORT_RECIPE, EXPORT_VERSION = "fvtrain.json", 1
@@ -51,6 +51,19 @@ class Start:
         return {key: value for key, value in table.items() if value}
 
 
+class Starts(Protocol):
+    def start_of(self, run: Run, role: Role) -> Start:
+        """What the recipe asks for."""
+
+
+STORED_WEIGHTS = Service[Starts]("stored_weights")
+
+
+@Hook
+def weight_options(run: Run, role: Role) -> list[tuple[str, ...]] | None:
+    """The keys of this plugin's own table that name weights for `role`. `--from` gives way."""
+
+
 @dataclass
 class Trained:
     """What an earlier run offers, from one of its checkpoints or from its export."""
@@ -80,7 +93,8 @@ class Trained:
             top = None
             if role in state["updates"]:
                 averaged = not raw and checkpoint.holds(f"{role}_ema.safetensors")
-                top = Location(checkpoint.path / f"{role}{'_ema' * averaged}.safetensors")
+                stem = f"{role}_ema" if averaged else role
+                top = Location(checkpoint.path / f"{stem}.safetensors")
                 descriptions[role] = f"{'EMA' if averaged else 'raw'} weights of {role}"
             base = state["bases"].get(role, {}) if "bases" in state else _base_v1(state, role, top)
             files = tuple(map(Location, base.get("files", ())))
@@ -137,8 +151,14 @@ def start_of(run: Run, role: Role) -> Start:
     return _resumed_start(run, role, run.resuming) if run.resuming else _asked_start(run, role)
 
 
+def stored_path(run: Run, role: Role) -> Path | None:
+    """The uppermost of the files that `role` starts from, if it has any."""
+    layers = start_of(run, role).layers
+    return layers[-1].path if layers else None
+
+
 def _asked_start(run: Run, role: Role) -> Start:
-    plugin = run.services.get("stored_weights")
+    plugin = run.find(STORED_WEIGHTS)
     return plugin.start_of(run, role) if plugin else Start()
 
 
@@ -168,7 +188,8 @@ def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
     asked = _asked_start(run, role)
     files = asked.layers
     if start.top:  # which took the place of any adapter that the role went on with
-        files = files[: max(len(start.files), asked.whole is not None)]
+        fewest = 1 if asked.whole else 0
+        files = files[: max(len(start.files), fewest)]
     return replace(start, files=tuple(files), source=asked.source)
 
 
@@ -176,9 +197,8 @@ def weight_keys(run: Run, role: Role) -> list[tuple[str, ...]]:
     """The recipe's keys that name weights for `role`, by the plugins that have such keys."""
     return [
         ("plugins", name, *key)
-        for name, plugin in run.plugins.items()
-        if hasattr(plugin.instance, "weight_keys")
-        for key in plugin.instance.weight_keys(role)
+        for name, keys in weight_options.by_plugin(run, role).items()
+        for key in keys
     ]
 
 

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 from fvtrain import Run, fingerprint
-from fvtrain_plugins.weights.files import header_of, read_metadata, read_tensors
-from fvtrain_plugins.weights.loading import Loaded
+from fvtrain_plugins.api import Loaded, header_of, read_metadata, read_tensors
 
 # The Predictor that ships with nano is older than these headers, and old runs need it unchanged.
 _SHIPPED = {
@@ -45,3 +44,13 @@ def check_pair(run: Run, predictor: Path, own: list[str], source: str) -> bool:
         f"(fingerprint {trained_on[-1]}), but here Full is {source} (fingerprint {own[0]})"
     )
     return False
+
+
+def header_for_export(run: Run, predictor: Path, full: Loaded) -> dict[str, str]:
+    """Its own header. If it was trained on `full`, that also names the form in which Full goes."""
+    header, own = read_metadata(predictor), fingerprints_of(run, full)
+    if not check_pair(run, predictor, own, full.blueprint.source):
+        return header
+    known = json.loads(header.get("full_fingerprints", "[]"))
+    source = header.get("full_source", full.blueprint.source)
+    return header | record(list(dict.fromkeys([*known, own[0]])), source)

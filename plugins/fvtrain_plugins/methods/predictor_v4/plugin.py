@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from pydantic import Field, NonNegativeInt
@@ -12,7 +12,6 @@ from torch.nn.functional import mse_loss
 
 from fvtrain import (
     Batch,
-    Blueprint,
     Location,
     Options,
     Role,
@@ -23,14 +22,34 @@ from fvtrain import (
     local,
     write_tensors,
 )
+from fvtrain_plugins.api import (
+    DATA,
+    EMA,
+    PREDICTOR,
+    ROLLOUT,
+    SAMPLE,
+    SAMPLER,
+    Export,
+    Loaded,
+    MakesPredictor,
+    Step,
+    call_model,
+    condition_of,
+    dry_run_options,
+    family_of,
+    flow,
+    is_dry,
+    load_start,
+    on_export,
+    read_metadata,
+    read_tensors,
+    sampler_of,
+    shape_of,
+    stored_path,
+    unsupported,
+    weight_options,
+)
 from fvtrain_plugins.methods.predictor_v4 import pairing
-from fvtrain_plugins.models import flow
-from fvtrain_plugins.models.denoiser import call_model
-from fvtrain_plugins.models.family import family_of
-from fvtrain_plugins.models.stored import read_metadata, read_tensors, stored_path
-from fvtrain_plugins.sampling.plugin import sampler_of
-from fvtrain_plugins.sampling.sampler import Step
-from fvtrain_plugins.weights.loading import Loaded, load_start
 
 # The names that users of the original trainer know, for the kernel's metrics.
 LOG_NAMES = {
@@ -45,7 +64,7 @@ class PredictorV4:
     """Trains a Predictor to take over every step of a chunk but the first."""
 
     kind = "model"
-    needs = ("sampler",)
+    needs = (SAMPLER,)
 
     class Options(Options):
         mode: Literal["stage1", "predictor_only", "joint"] = "joint"
@@ -61,8 +80,9 @@ class PredictorV4:
         self.options = options
         self.trains_full = options.mode == "joint"
         self.first_exit = 0 if self.trains_full else 1
+        self.depth = len(options.source_blocks)
         self.is_stage1 = options.mode == "stage1"
-        self.provides = ("predictor", "sample") if self.is_stage1 else ("predictor",)
+        self.provides = (PREDICTOR, SAMPLE) if self.is_stage1 else (PREDICTOR,)
 
     @hookimpl
     def configure(self, run: Run) -> None:
@@ -70,7 +90,7 @@ class PredictorV4:
         self.run, self.exit_counts = run, [0] * steps
         share = (steps - 1) / steps if self.trains_full else 1
         self.role = run.declare_role(
-            "predictor", trainable=True, updates=share * run.settings.run.steps
+            "predictor", trainable=True, updates=share * run.settings.run.steps, learns_in="student"
         )
         self.role.groups = {"blocks": ["blocks.*"], "fusion_residual": ["fusion.*", "residual.*"]}
 
@@ -81,13 +101,13 @@ class PredictorV4:
             raise run.recipe.error(
                 at, "needs a causal sampler of two or more steps, with no guidance"
             )
-        if sampler.denoiser.boundary is not None or "wan" not in run.plugins:
-            raise run.recipe.error(at, "needs a Wan student with one expert")
-        needed = "data" if self.is_stage1 else "rollout"
+        if sampler.denoiser.boundary is not None:
+            raise run.recipe.error(at, "needs a student with one expert")
+        needed = DATA if self.is_stage1 else ROLLOUT
         if run.training and needed not in run.services:
             raise run.recipe.error((*at, "mode"), f"needs a plugin that provides '{needed}'")
         self.full = sampler.denoiser.experts[0]
-        layers = run.services["family"].config(run, self.full.role)["num_layers"]
+        layers = _family(run).describe(run, self.full.role).depth
         blocks = self.options.source_blocks
         if blocks != sorted(set(blocks)) or blocks[-1] >= layers:
             raise run.recipe.error((*at, "source_blocks"), f"must rise, and stay below {layers}")
@@ -99,34 +119,18 @@ class PredictorV4:
 
     @hookimpl
     def setup(self, run: Run) -> None:
-        from fvtrain_plugins.methods.predictor_v4.network import EMBEDDINGS, PredictorNetwork
-
         sampler_of(run).student.load()
-        full = load_start(run, self.full.role)
-        spare: Any = full.blueprint.module
+        full, family = load_start(run, self.full.role), _family(run)
         with run.random.at("predictor").seeded():
-            network = PredictorNetwork(spare, self.options.source_blocks)
-        adapted = full.merged()
-        weights = network.state_dict()
-        for name in (name for name, tensor in weights.items() if tensor.is_meta):
-            head, _, rest = name.partition(".")
-            index, _, inner = rest.partition(".")
-            source = (
-                f"blocks.{network.source_blocks[int(index)]}.{inner}" if head == "blocks" else name
-            )
-            weights[name] = adapted[source]
-        self.frozen = [name for name in weights if name.startswith(EMBEDDINGS)]
+            parts = family.predictor(full.blueprint, full.merged(), self.options.source_blocks)
+        blueprint, self.frozen = parts.blueprint, parts.from_full
         if path := self._start(run):
-            weights = {name: weights[name] for name in self.frozen} | read_tensors(path)
-        blueprint = Blueprint(
-            network.to("meta"),
-            weights,
-            source=str(path),
-            blocks=network.blocks,
-            exact=[network.condition_embedder.time_embedder],
-            frozen_dtype=torch.float32 if self._follows_full() else None,
-            metadata=self._metadata(run) | self._pair_with(run, full, path),
-        )
+            untrained = blueprint.weights or blueprint.module.state_dict()
+            blueprint.weights = {name: untrained[name] for name in self.frozen} | read_tensors(path)
+            blueprint.source = str(path)
+        if self._follows_full():
+            blueprint.frozen_dtype = torch.float32
+        blueprint.metadata |= self._metadata(run) | self._pair_with(run, full, path)
         run.load_role(self.role, blueprint)
 
     def _follows_full(self) -> bool:
@@ -134,10 +138,10 @@ class PredictorV4:
         full = self.full.role
         if self.run.training:
             return full.parameters.keys() >= {*self.frozen}
-        return full.learned and "adapter" not in self.full.extras
+        return full.learned and full.metadata["whole"] == "True"
 
     def _pair_with(self, run: Run, full: Loaded, start: Path | None) -> dict[str, str]:
-        if "sketch" in run.services:
+        if is_dry(run):
             return {}
         own = pairing.fingerprints_of(run, full)
         if start and not run.resuming:
@@ -152,26 +156,26 @@ class PredictorV4:
             found = [fingerprint(tensors, run.ranks) for tensors in forms]
             self.role.metadata |= pairing.record(found, f"{run.directory}, step {run.step}")
 
-    def export(self, run: Run, full: Loaded, path: Path) -> bool:
-        """Write the Predictor that goes with `full`, unless it is untrained."""
-        start = self._start(run)
-        if start is None:
-            return False
-        header, own = read_metadata(start), pairing.fingerprints_of(run, full)
-        if pairing.check_pair(run, start, own, full.blueprint.source):
-            known = json.loads(header.get("full_fingerprints", "[]"))
-            source = header.get("full_source", full.blueprint.source)
-            header |= pairing.record(list(dict.fromkeys([*known, own[0]])), source)
-        write_tensors(path, read_tensors(start), header)
-        return True
+    @on_export.impl
+    def on_export(self, run: Run, export: Export) -> dict[str, Any]:
+        """Write the Predictor that goes with the exported Full, unless it is untrained."""
+        if start := self._start(run):
+            header = pairing.header_for_export(run, start, load_start(run, self.full.role))
+            export.files[self.role.name] = "predictor.safetensors"
+            write_tensors(export.folder / "predictor.safetensors", read_tensors(start), header)
+        return self.exported_options(run)
 
-    def weight_keys(self, role: Role) -> list[tuple[str, ...]]:
-        """The keys of this plugin's table that name weights for `role`."""
-        return [("init",)] if role is self.role and self.options.init else []
+    @weight_options.impl
+    def weight_options(self, role: Role) -> list[tuple[str, ...]] | None:
+        return [("init",)] if role is self.role and self.options.init else None
+
+    @dry_run_options.impl
+    def dry_run_options(self) -> dict[str, Any]:
+        return {"init": False, "source_blocks": list(range(self.depth))}
 
     def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
         inputs = (step.noisy, step.timesteps, step.text, x0, anchor, previous, step.cache)
-        residual: Tensor = call_model(self.run, self.role, *inputs)
+        residual = cast(Tensor, call_model(self.run, self.role, *inputs, **step.extras))
         return x0 + residual.float()
 
     @hookimpl
@@ -182,26 +186,24 @@ class PredictorV4:
 
         def regress(step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
             with torch.no_grad():
-                velocity = self.full(step.noisy, step.timesteps, step.text, cache=step.cache)
+                velocity = self.full(step.noisy, step.timesteps, step.condition, cache=step.cache)
             # Detached, so that no step is pulled towards a later step's target.
             x0 = self.predict(step, x0.detach(), anchor, previous)
             errors.append(mse_loss(x0, flow.to_x0(step.noisy, velocity, step.timesteps)))
             return x0
 
-        sampler, shape = (
-            replace(sampler_of(run).sampler, predictor=regress),
-            family_of(run).latent_shape,
-        )
+        sampler = replace(sampler_of(run).sampler, predictor=regress)
         return sampler.generate(
-            batch.data["text"],
-            lambda purpose: batch.normal(purpose, shape),
+            condition_of(batch),
+            lambda purpose: batch.normal(purpose, shape_of(batch)),
             sampler.default_schedule,
         )
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor] | None:
-        if not self.is_stage1 or batch.sample is None:
+        if not self.is_stage1:
             return None
+        _ = batch.sample  # making it leaves the errors
         return {"predictor_loss": torch.stack(batch.scratch["predictor_errors"]).mean()}
 
     @hookimpl
@@ -211,8 +213,10 @@ class PredictorV4:
     @hookimpl
     def on_weights_replaced(self, role: Role) -> None:
         """Follow Full's embeddings. Both models are sharded alike, so nothing is gathered."""
-        if role is self.full.role:
-            for name in (name for name in self.frozen if name in role.parameters):
+        if role is not self.full.role:
+            return
+        for name in self.frozen:
+            if name in role.parameters:
                 local(self.role.module.get_parameter(name)).copy_(local(role.parameters[name]))
 
     @hookimpl
@@ -220,7 +224,7 @@ class PredictorV4:
         run.metrics["training_mode"] = self.options.mode
         run.metrics |= {name: run.metrics.get(source, 0.0) for name, source in LOG_NAMES.items()}
         if not self.is_stage1:
-            self.exit_counts[run.services["rollout"].student_exit(run)] += 1
+            self.exit_counts[run.get(ROLLOUT).student_exit(run)] += 1
             for step, count in enumerate(self.exit_counts):
                 run.metrics[f"exit_count_{'p' if step else 'f'}{step}"] = count
 
@@ -236,11 +240,11 @@ class PredictorV4:
         return {"init": False, "init_step": None}
 
     def _start(self, run: Run) -> Path | None:
-        if "sketch" in run.services:
+        if is_dry(run):
             return None
-        return stored_path(run, self.role) or (
-            self.options.init.path if self.options.init else None
-        )
+        if stored := stored_path(run, self.role):
+            return stored
+        return self.options.init.path if self.options.init else None
 
     def _check_start(self, run: Run, path: Path) -> None:
         header, timesteps = read_metadata(path), sampler_of(run).timesteps
@@ -257,17 +261,19 @@ class PredictorV4:
             raise UsageError(f"{path} is from step {step}, but init_step is {expected}")
 
     def _metadata(self, run: Run) -> dict[str, str]:
-        timesteps, ema = sampler_of(run).timesteps, run.services.get("ema")
+        timesteps, ema = sampler_of(run).timesteps, run.find(EMA)
         exits = range(self.first_exit, len(timesteps))
-        config = json.loads(self.full.role.metadata["config"]) | {
-            "num_layers": len(self.options.source_blocks)
-        }
         return {
             "source_blocks": json.dumps(self.options.source_blocks),
             "timesteps": json.dumps(timesteps),
-            "config": json.dumps(config),
             "training_mode": self.options.mode,
             "rollout": "_".join(f"{'P' if step else 'F'}{step}" for step in exits),
-            "full_key": self.full.role.metadata["source_key"],
-            "ema_decay": json.dumps(ema.options.decay if ema else None),
+            "ema_decay": json.dumps(ema.decay if ema else None),
         }
+
+
+def _family(run: Run) -> MakesPredictor:
+    family = family_of(run)
+    if not isinstance(family, MakesPredictor):
+        raise unsupported(run, MakesPredictor, "plugins.predictor_v4")
+    return family

@@ -1,0 +1,76 @@
+"""Finds what a recipe says about roles and plugins that cannot work, or would have no effect."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from fvtrain.errors import suggest
+from fvtrain.plugins import KINDS, Plugin
+from fvtrain.recipe import Key, Recipe
+from fvtrain.roles import Role
+from fvtrain.settings import RoleOptions, Settings
+
+# These matter to a frozen model too, as a gradient may pass through it.
+OF_THE_MODEL = {"offload", "compile", "recompute_every", "keep_attention"}
+# The keys that only some schedules read, and those schedules.
+FALLING = ("linear", "cosine", "cosine_restarts", "polynomial")
+OF_SCHEDULES = {
+    "cycles": ("cosine_restarts",),
+    "power": ("polynomial",),
+    "floor": FALLING,
+    "schedule_updates": FALLING,
+}
+
+
+def unknown_kinds(plugins: Mapping[str, Plugin]) -> list[str]:
+    return [
+        f"warning: plugin '{name}' has the kind '{plugin.kind}', which is taken as 'training'. "
+        + suggest(str(plugin.kind), KINDS)
+        for name, plugin in plugins.items()
+        if plugin.kind not in KINDS
+    ]
+
+
+def check_role_names(recipe: Recipe, settings: Settings, roles: Collection[Role]) -> None:
+    known = {name for role in roles for name in (role.name, role.kind)}
+    if unknown := sorted(settings.roles.keys() - known):
+        problem = f"no plugin uses this role. {suggest(unknown[0], known)}"
+        raise recipe.error(("roles", unknown[0]), problem)
+
+
+def check_group_names(
+    recipe: Recipe, name: str, options: RoleOptions, roles: Collection[Role]
+) -> None:
+    """`roles` are those that take the table `roles.NAME`."""
+    own = {"default", *(group for role in roles for group in role.groups)}
+    for group, table in options.groups.items():
+        if not table.match and group not in own:
+            problem = f"is no group of the model, and has no `match`. {suggest(group, own)}"
+            raise recipe.error(("roles", name, "groups", group), problem)
+
+
+def note_idle_keys(
+    name: str,
+    options: RoleOptions,
+    roles: Collection[Role],
+    note: Callable[[str], None],
+    note_unused: Callable[[Key, str], None],
+) -> None:
+    schedules = {role.options.schedule for role in roles if role.trainable}
+    if not schedules:
+        if idle := options.model_dump(exclude_defaults=True).keys() - OF_THE_MODEL:
+            note(f"roles.{name} is frozen, so its {', '.join(sorted(idle))} do not apply")
+        return
+    for key, readers in OF_SCHEDULES.items():
+        if schedules.isdisjoint(readers):
+            note_unused(("roles", name, key), f"the schedule is {' or '.join(sorted(schedules))}")
+
+
+def check_groups_are_filled(
+    recipe: Recipe, settings: Settings, role: Role, trained: list[str]
+) -> None:
+    empty = sorted(role.options.groups.keys() - role.group_members(trained).keys())
+    if not empty:
+        return
+    own_table = settings.roles.get(role.name, RoleOptions())
+    table = role.name if empty[0] in own_table.groups else role.kind
+    problem = f"holds no parameter; check its `match` against names like {trained[-1:]}"
+    raise recipe.error(("roles", table, "groups", empty[0]), problem)

@@ -1,0 +1,257 @@
+"""The `lora` plugin: low-rank adapters (Hu et al., arXiv 2106.09685), through peft."""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fvtrain import Blueprint, Options, Role, Run, hookimpl, suggest
+from fvtrain_plugins.api import (
+    LORA,
+    Denoiser,
+    Expert,
+    Export,
+    Loaded,
+    TakesLora,
+    family_of,
+    load_denoiser_role,
+    load_start,
+    name_of_family,
+    on_export,
+    prepare_role,
+    say_what_is_laid_over,
+    stored_path,
+    unsupported,
+)
+from fvtrain_plugins.weights.overlays import Factors, Overlay
+from fvtrain_plugins.weights.starts import start_of
+
+_OF_THE_MODEL = {"offload", "recompute_every", "keep_attention", "compile"}
+_ADAPTER = re.compile(r"(\.lora_[AB])(\.\w+)?(\.weight)$")
+
+
+def rename_adapter(name: str, adapter: str | None) -> str:
+    """A stored parameter's name under another adapter, or under none, as diffusers stores it."""
+    infix = f".{adapter}" if adapter else ""
+    return _ADAPTER.sub(rf"\1{infix}\3", name.removeprefix("transformer."))
+
+
+def split_adapter(stored: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The low-rank factors, and whatever learned in full beside them."""
+    factors = {name: tensor for name, tensor in stored.items() if _ADAPTER.search(name)}
+    return factors, {name: tensor for name, tensor in stored.items() if name not in factors}
+
+
+class Lora:
+    """Trains adapters in place of a role's weights. Roles can share one frozen base."""
+
+    kind = "model"
+    provides = (LORA,)
+
+    class Options(Options):
+        roles: list[str] = Field(["student"], min_length=1)
+        """The denoisers that get an adapter."""
+        rank: Annotated[int, Field(gt=0, le=4096)] = 32
+        """The adapters' rank."""
+        alpha: Annotated[float, Field(gt=0, le=10**6)] | None = None
+        """An adapter is scaled by alpha / rank. Unset: the rank."""
+        targets: list[str] = Field(["to_q", "to_k", "to_v", "to_out.0"], min_length=1)
+        """The layers of each block to adapt. Wan's also has `ffn.net.0.proj` and `ffn.net.2`."""
+        share_base: bool = False
+        """Hold one frozen model for student, critic and teacher. They must start alike."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.alpha: float = options.alpha or options.rank
+        self.shares_base = options.share_base
+        self._endings = tuple(f".{target}.weight" for target in options.targets)
+
+    def has_adapter(self, role: Role) -> bool:
+        return bool({role.name, role.kind} & {*self.options.roles})
+
+    def adapts(self, role: Role) -> bool:
+        """Whether this plugin is the one that loads `role`."""
+        return self.has_adapter(role) or self.options.share_base
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        at, offered = ("plugins", "lora"), _family(run).lora_targets
+        if unknown := [target for target in self.options.targets if target not in offered]:
+            problem = f"the model's blocks have no '{unknown[0]}'. {suggest(unknown[0], offered)}"
+            raise run.recipe.error((*at, "targets"), problem)
+        if not run.training:
+            return
+        roles = Denoiser.roles_of(run)
+        adaptable = [role for role in roles if role.trainable or stored_path(run, role)]
+        names = {name for role in adaptable for name in (role.name, role.kind)}
+        if unknown := sorted(set(self.options.roles) - names):
+            problem = f"'{unknown[0]}' is no denoiser that learns. {suggest(unknown[0], names)}"
+            raise run.recipe.error((*at, "roles"), problem)
+        if self.options.share_base:
+            for role in roles:
+                self._check_sharing(run, role)
+
+    def _check_sharing(self, run: Run, role: Role) -> None:
+        at, first = ("plugins", "lora"), self._sharing(run, role)[0].role
+        if role.trainable and not self.has_adapter(role):
+            raise run.recipe.error((*at, "roles"), f"must hold '{role.kind}' to share a base")
+        if _origin(run, role) != _origin(run, first):
+            problem = (
+                f"'{role.name}' and '{first.name}' start from different weights. To distil a model "
+                f"of your own, export it, and name that as plugins.{name_of_family(run)}.model"
+            )
+            raise run.recipe.error((*at, "share_base"), problem)
+        for key in sorted(role.options.model_fields_set & _OF_THE_MODEL):
+            if getattr(role.options, key) != getattr(first.options, key):
+                problem = f"must equal that of '{first.name}', whose model it shares"
+                raise run.recipe.error(("roles", role.kind, key), problem)
+
+    @load_denoiser_role.impl
+    def load_if_adapted(self, run: Run, role: Role) -> bool | None:
+        if role.is_loaded or not self.adapts(role):
+            return None
+        self.load(run, role)
+        return True
+
+    @on_export.impl
+    def on_export(self, export: Export) -> dict[str, Any] | None:
+        return None if export.keeps_adapters else {"enabled": False}
+
+    def to_export(self, run: Run, role: Role) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        return split_adapter(self.stored(run, role))
+
+    def load(self, run: Run, role: Role) -> None:
+        experts = self._sharing(run, role)
+        first = load_start(run, experts[0].role)
+        blueprint = first.blueprint
+        blueprint.module.requires_grad_(False)
+        blueprint.metadata |= {"whole": "False", "lora_alpha": str(self.alpha)}
+        prepare_role(first)
+        own: dict[Expert, list[str]] = {}  # each adapter's parameters
+        for expert in experts:
+            loaded = first if expert is experts[0] else self._beside(first, expert.role)
+            if self.has_adapter(expert.role):
+                own[expert] = self._add_adapter(expert, blueprint, loaded)
+        if experts[0] in own:  # what other plugins added is new, so it learns in full
+            own[experts[0]] += json.loads(blueprint.metadata["added"])
+        for module in blueprint.module.modules():
+            if hasattr(module, "lora_A"):
+                module.set_adapter([])  # type: ignore[operator]  # each call names its own
+        for expert, names in own.items():
+            for name in names:
+                blueprint.module.get_parameter(name).requires_grad_(expert.role.trainable)
+        for expert in experts:
+            run.load_role(expert.role, blueprint, own.get(expert, []))
+
+    def peft_config(self) -> dict[str, Any]:
+        targets = list(self.options.targets)
+        return {"r": self.options.rank, "lora_alpha": self.alpha, "target_modules": targets}
+
+    def can_go_on_with(self, overlay: Overlay, added: Collection[str]) -> bool:
+        """Whether an adapter of these options can hold all of `overlay`. If not, it is merged."""
+        return (
+            bool(overlay.factors)
+            and not overlay.differences
+            and overlay.replacements.keys() <= {*added}
+            and all(name.endswith(self._endings) for name in overlay.factors)
+            and all(len(each.down) <= self.options.rank for each in overlay.factors.values())
+        )
+
+    def stored(self, run: Run, role: Role, adapter: str | None = None) -> dict[str, Tensor]:
+        """The adapter that `role` goes on with, at this plugin's rank and alpha."""
+        loaded = load_start(run, role)
+        return self._starting_values(loaded, adapter) if loaded.adapter else {}
+
+    def merged(self, base: dict[str, Tensor], adapter: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`base` with what `stored` returned."""
+        scale = self.alpha / self.options.rank
+        factors = {
+            name.replace(".lora_A", ""): Factors(down, adapter[name.replace("_A.", "_B.")], scale)
+            for name, down in adapter.items()
+            if ".lora_A." in name
+        }
+        overlay = Overlay("the adapter", factors, replacements=split_adapter(adapter)[1])
+        return {name: tensor[...] for name, tensor in overlay.applied(base).items()}
+
+    def _beside(self, first: Loaded, role: Role) -> Loaded:
+        """The start of a role that shares the model of `first`."""
+        if start_of(first.run, role).layers:
+            loaded = load_start(first.run, role)
+        else:
+            loaded = replace(first, role=role, overlays=[], adapter=None)
+        if _merged_files(loaded) != _merged_files(first):
+            problem = (
+                f"'{role.name}' and '{first.role.name}' start from different weights: an adapter "
+                "of a higher rank, or on other layers, has to be merged into the base"
+            )
+            raise first.run.recipe.error(("plugins", "lora", "share_base"), problem)
+        say_what_is_laid_over(loaded)
+        role.base = first.role.base
+        return loaded
+
+    def _starting_values(self, loaded: Loaded, adapter: str | None) -> dict[str, Tensor]:
+        """A new adapter, which changes nothing, with the stored one in its first rows."""
+        role, stored, rank = loaded.role, loaded.adapter, self.options.rank
+        values = dict(stored.replacements) if stored else {}
+        for name, weight in loaded.own.items():
+            if not name.endswith(self._endings):
+                continue
+            layer = name.removesuffix(".weight")
+            down, up = torch.zeros(rank, weight.shape[1]), torch.zeros(len(weight), rank)
+            with loaded.run.random.at("lora", f"{layer}.lora_A.{role.name}.weight").seeded():
+                torch.nn.init.kaiming_uniform_(down, a=5**0.5)
+            if stored and (given := stored.factors.get(name)):
+                down[: len(given.down)] = given.down
+                up[:, : len(given.down)] = given.up.float() * (given.scale / (self.alpha / rank))
+            values[rename_adapter(f"{layer}.lora_A.weight", adapter)] = down
+            values[rename_adapter(f"{layer}.lora_B.weight", adapter)] = up
+        return values
+
+    def _sharing(self, run: Run, role: Role) -> list[Expert]:
+        """The experts that use the same model as `role`, the student's first."""
+        side = role.name.removeprefix(role.kind)
+        found = [
+            expert
+            for denoiser in Denoiser.all_of(run)
+            for expert in denoiser.experts
+            if expert.role is role
+            or (self.options.share_base and expert.role.name == denoiser.name + side)
+        ]
+        return sorted(found, key=lambda expert: expert.role.kind != "student")
+
+    def _add_adapter(self, expert: Expert, blueprint: Blueprint, loaded: Loaded) -> list[str]:
+        """Add `expert`'s adapter and its starting weights, and return its parameters' names."""
+        from peft import LoraConfig, inject_adapter_in_model
+
+        module, adapter = blueprint.module, expert.role.name
+        assert blueprint.weights is not None
+        expert.extras["adapter"] = adapter
+        vars(module).pop("peft_config", None)  # or peft warns of a second adapter
+        inject_adapter_in_model(
+            LoraConfig(**self.peft_config()), module, adapter, low_cpu_mem_usage=True
+        )
+        names = [name for name, _ in module.named_parameters()]
+        moved = {name.replace(".base_layer.", "."): name for name in names}
+        blueprint.weights = {moved.get(name, name): t for name, t in blueprint.weights.items()}
+        blueprint.weights |= self._starting_values(loaded, adapter)
+        return [name for name in names if name.endswith(f".{adapter}.weight")]
+
+
+def _merged_files(loaded: Loaded) -> list[str]:
+    return [file for file, overlay in loaded.overlays if overlay is not loaded.adapter]
+
+
+def _family(run: Run) -> TakesLora:
+    family = family_of(run)
+    if not isinstance(family, TakesLora):
+        raise unsupported(run, TakesLora, "plugins.lora")
+    return family
+
+
+def _origin(run: Run, role: Role) -> object:
+    return start_of(run, role).whole or _family(run).origin(role)

@@ -1,0 +1,110 @@
+"""What a causal model may look at, and the cache that holds it between chunks."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+# Keys and values of one layer, each [B, heads, tokens, head size].
+KeyValue = tuple[Tensor, Tensor]
+
+
+def first_rows(pair: KeyValue, rows: int) -> KeyValue:
+    """Where rollouts are batched, those that have exited drop off the batch's end."""
+    return pair if len(pair[0]) == rows else (pair[0][:rows], pair[1][:rows])
+
+
+@dataclass(frozen=True)
+class Causal:
+    """Frames come in chunks. `window` counts the current chunk and the `sink` first frames."""
+
+    chunk_frames: int
+    window: int | None = None
+    sink: int = 0
+
+    def history(self, start: int) -> list[range]:
+        """The earlier frames that the chunk beginning at frame `start` sees."""
+        recent = 0  # the first frame after the sink that is still seen
+        if self.window is not None:
+            recent = start + self.chunk_frames - self.window + self.sink
+        if recent <= self.sink:
+            return [range(start)] if start else []
+        return [frames for frames in (range(self.sink), range(recent, start)) if frames]
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a forward over one chunk leaves behind."""
+
+    hidden: Tensor
+    layers: list[KeyValue]
+
+
+class KvCache(Protocol):
+    """One model's memory of one rollout, as the sampler and a causal model use it.
+
+    It must be a plain class, because FSDP copies dicts and dataclasses on entry.
+    """
+
+    causal: Causal
+    start: int  # the current chunk's first frame
+    latest: Features | None  # set by each forward
+    text: dict[object, list[KeyValue]]  # the text's keys and values, by model
+
+    def take_features(self) -> Features:
+        """Hand over `latest`."""
+
+    def append(self, layers: list[KeyValue]) -> None:
+        """Store the current chunk, move on to the next, and evict what it cannot see."""
+
+    def history(self, layer: int, rows: int) -> list[KeyValue]:
+        """What the current chunk sees of the earlier ones, for the first `rows` samples."""
+
+    def detach(self) -> None:
+        """Keep the chunks as constants, and forget the text, which may be another from now on."""
+
+
+class Cache:
+    """A `KvCache` that never writes to a tensor, so recomputation finds what its forward saw."""
+
+    def __init__(self, causal: Causal) -> None:
+        self.causal = causal
+        self.start = 0
+        self.latest: Features | None = None
+        self.text: dict[object, list[KeyValue]] = {}
+        self._chunks: dict[int, list[KeyValue]] = {}
+
+    def take_features(self) -> Features:
+        features, self.latest = self.latest, None
+        assert features is not None, "no forward has used this cache"
+        return features
+
+    def append(self, layers: list[KeyValue]) -> None:
+        self._chunks[self.start] = layers
+        self.start += self.causal.chunk_frames
+        self._chunks = {first: self._chunks[first] for first, _ in self._visible()}
+
+    def history(self, layer: int, rows: int) -> list[KeyValue]:
+        pieces = []
+        for first, frames in self._visible():
+            key, value = first_rows(self._chunks[first][layer], rows)
+            if len(frames) < self.causal.chunk_frames:
+                per_frame = key.shape[2] // self.causal.chunk_frames
+                tokens = slice(frames.start * per_frame, frames.stop * per_frame)
+                key, value = key[:, :, tokens], value[:, :, tokens]
+            pieces.append((key, value))
+        return pieces
+
+    def detach(self) -> None:
+        self.text = {}
+        for first, layers in self._chunks.items():
+            self._chunks[first] = [(key.detach(), value.detach()) for key, value in layers]
+
+    def _visible(self) -> list[tuple[int, range]]:
+        """Each visible chunk's first frame, with the frames within it that are visible."""
+        size = self.causal.chunk_frames
+        return [
+            (first, range(max(frames.start - first, 0), min(frames.stop - first, size)))
+            for frames in self.causal.history(self.start)
+            for first in range(frames.start // size * size, frames.stop, size)
+        ]

@@ -1,0 +1,81 @@
+"""All that a video is made from, besides noise."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Condition:
+    """Every tensor has a row for each sample. It is a plain class, as FSDP rebuilds dataclasses.
+
+    `text` is [B, L, D]. `extras` reach the model as keyword arguments; one of five axes is laid
+    out as latents are, and has a value for each frame. `given` [B, C, G, H, W] holds leading frames
+    that are known: the model sees them clean, at timestep 0, and they come out as they are.
+    """
+
+    def __init__(
+        self, text: Tensor, extras: Mapping[str, Tensor] | None = None, given: Tensor | None = None
+    ) -> None:
+        self.text, self.extras, self.given = text, dict(extras or {}), given
+
+    @staticmethod
+    def of(text: "Condition | Tensor") -> "Condition":
+        return text if isinstance(text, Condition) else Condition(text)
+
+    @staticmethod
+    def cat(conditions: Sequence["Condition"]) -> "Condition":
+        """One batch of all their rows."""
+        first = conditions[0]
+        if len(conditions) == 1:
+            return first
+        if len({(frozenset(each.extras), each.given_frames) for each in conditions}) > 1:
+            raise ValueError("conditions with other extras or given frames cannot share a batch")
+        given = [each.given for each in conditions if each.given is not None]
+        return Condition(
+            torch.cat([each.text for each in conditions]),
+            {name: torch.cat([each.extras[name] for each in conditions]) for name in first.extras},
+            torch.cat(given) if given else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+    @property
+    def given_frames(self) -> int:
+        return 0 if self.given is None else self.given.shape[2]
+
+    def rows(self, rows: slice) -> "Condition":
+        return self._mapped(lambda tensor: tensor[rows])
+
+    def to(self, device: torch.device) -> "Condition":
+        return self._mapped(lambda tensor: tensor.to(device))
+
+    def frames(self, start: int, stop: int) -> "Condition":
+        """The condition of a chunk, whose frames are counted from the video's first."""
+        extras = {
+            name: extra[:, :, start:stop] if extra.ndim == 5 else extra
+            for name, extra in self.extras.items()
+        }
+        if self.given is None or start >= self.given_frames:
+            return Condition(self.text, extras)
+        return Condition(self.text, extras, self.given[:, :, start:stop])
+
+    def unconditional(self, negative: Tensor) -> "Condition":
+        """The other branch of guidance: all the same, but for the text `negative` [1, L, D]."""
+        return Condition(negative.expand_as(self.text), self.extras, self.given)
+
+    def with_given(self, latents: Tensor) -> Tensor:
+        """`latents` with the given frames in their places."""
+        if self.given is None:
+            return latents
+        return torch.cat([self.given.to(latents.dtype), self.without_given(latents)], dim=2)
+
+    def without_given(self, latents: Tensor) -> Tensor:
+        """The frames that the model makes, and so the ones that a loss should cover."""
+        return latents if self.given is None else latents[:, :, self.given_frames :]
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Condition":
+        extras = {name: change(extra) for name, extra in self.extras.items()}
+        given = None if self.given is None else change(self.given)
+        return Condition(change(self.text), extras, given)

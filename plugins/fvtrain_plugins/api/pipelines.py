@@ -1,0 +1,107 @@
+"""For a family that lives in a diffusers pipeline's folder: reading one, and writing one."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fvtrain import Download, Location, UsageError, listed, write_tensors
+from fvtrain_plugins.weights.files import STOCK_NAME
+
+CONFIGS = ("*config.json", "model_index.json")
+Model_co = TypeVar("Model_co", covariant=True)
+
+
+class PipelineFolder:
+    """A local folder or a Hub repository, of which only the parts in use are downloaded."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    def download(self, *patterns: str) -> Download | None:
+        """None for a local folder."""
+        if self.location.download:
+            raise UsageError(f"{self.location} is a file; name it as `weights`")
+        path = self.location.path
+        if path.is_dir():
+            return None
+        if path.is_file():
+            raise UsageError(f"{path} is a file; name it as `weights`, and a folder as `model`")
+        if path.is_absolute():
+            raise UsageError(f"the model folder {path} does not exist")
+        return Download(str(self.location), patterns)
+
+    def fetch(self, *patterns: str) -> Path:
+        download = self.download(*patterns)
+        if download is None:
+            return self.location.path
+        return download.cached() or download.fetch()
+
+    def part(self, name: str) -> Path:
+        """A subfolder, such as "vae"."""
+        return self.fetch(f"{name}/*") / name
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """One of `CONFIGS`, if it is there."""
+        return read_json(self.fetch(*CONFIGS) / name)
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    if not path.is_file():
+        return None
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} is not a JSON object: {error}") from None
+
+
+class Pretrained(Protocol[Model_co]):
+    def from_pretrained(
+        self, folder: Path, /, **options: object
+    ) -> tuple[Model_co, dict[str, Any]]: ...
+
+
+def load_pretrained(model_class: Pretrained[Model_co], folder: Path, **options: object) -> Model_co:
+    """By themselves, diffusers and transformers only warn of a missing tensor, and make it up."""
+    try:
+        model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UsageError(f"{folder} cannot be loaded: {error}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"{folder} lacks the weights {listed(missing)}")
+    return model
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
+    """As diffusers' `save_pretrained` would, but a tensor at a time."""
+    write_json(folder / "config.json", config)
+    write_tensors(folder / f"{STOCK_NAME}.safetensors", weights, {"format": "pt"})
+
+
+def write_adapter(path: Path, factors: Mapping[str, Tensor], peft_config: dict[str, Any]) -> None:
+    """As diffusers' `load_lora_weights` reads it."""
+    config = {f"transformer.{key}": value for key, value in peft_config.items()}
+    header = {"format": "pt", "lora_adapter_metadata": json.dumps(config)}
+    write_tensors(path, {f"transformer.{name}": t for name, t in factors.items()}, header)
+
+
+def copy_contents(source: Path, target: Path) -> None:
+    """Not `copytree`, which copies permissions too, and a cache's are often 0600."""
+    target.mkdir()
+    for path in source.iterdir():
+        if path.is_dir():
+            copy_contents(path, target / path.name)
+        else:
+            shutil.copyfile(path, target / path.name)

@@ -1,0 +1,60 @@
+"""What a plugin may tell `fvtrain plan`, which runs the real step on fake tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Protocol, runtime_checkable
+
+from fvtrain import Hook, Run, Service
+
+
+class DryRun(Protocol):
+    depths: Mapping[int, int]  # a model's number of blocks, to the number that is run
+
+
+DRY_RUN = Service[DryRun]("sketch")
+
+
+def is_dry(run: Run) -> bool:
+    """Then tensors have no values, and no weights or data need be there."""
+    return run.find(DRY_RUN) is not None
+
+
+@runtime_checkable
+class EncodesPrompts(Protocol):
+    """A data source that runs the text encoder."""
+
+    @property
+    def keeps_text_encoder(self) -> bool:
+        """Whether it stays loaded during the steps."""
+
+
+class Price(IntEnum):
+    """What a remedy costs in time, from least to most."""
+
+    MORE_CALLS = 1
+    SLOWER_START = 2
+    SMALLER_BATCHES = 3
+    WIDER_GATHERS = 4
+    RECOMPUTED_BLOCKS = 5
+    SPLIT_SEQUENCES = 6
+    RECOMPUTED_ATTENTION = 7
+    HOST_TRAFFIC = 8
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Keys of the plugin's own table that save memory, and leave the results as they are."""
+
+    price: Price
+    options: dict[str, Any]
+
+
+@Hook
+def memory_remedies(run: Run) -> list[Remedy] | None:
+    """What to suggest for a recipe that does not fit. `run` is configured, but not checked."""
+
+
+@Hook
+def dry_run_options(run: Run) -> dict[str, Any] | None:
+    """The keys of this plugin's own table that must differ with few blocks, no files or no GPU."""

@@ -1,0 +1,284 @@
+"""The sampling loop of training, validation, `sample` and `eval`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from fvtrain import UsageError
+from fvtrain_plugins.api import flow
+from fvtrain_plugins.api.causal import Cache, Causal, Features, KeyValue, KvCache
+from fvtrain_plugins.api.condition import Condition
+from fvtrain_plugins.api.denoiser import Denoiser
+from fvtrain_plugins.api.expert import Expert
+
+Noise = Callable[[str], Tensor]  # for a purpose, [B, C, F, H, W]
+
+
+@dataclass
+class Step:
+    """The input of one denoising step of one chunk."""
+
+    index: int
+    noisy: Tensor
+    timesteps: Tensor
+    text: Tensor
+    cache: KvCache | None
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    given: Tensor | None = None
+
+    @property
+    def condition(self) -> Condition:
+        return Condition(self.text, self.extras, self.given)
+
+
+Observer = Callable[[Step, Tensor], None]  # it gets each step, and that step's x0
+
+
+class Predictor(Protocol):
+    def __call__(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
+        """A new x0 from the last one, the latest F's hidden states and the previous chunk's."""
+
+
+@dataclass
+class Finished:
+    """A chunk that awaits its context pass, which is run only if another chunk follows."""
+
+    context: Tensor
+    condition: Condition
+    # The features whose gradient later chunks may reach, by the expert that made them.
+    with_gradient: dict[Expert, Features]
+
+
+@dataclass
+class Stream:
+    """How far a causal video has come. Give it to `Sampler.stream` again for more of that video."""
+
+    frames: int = 0
+    caches: dict[Expert, KvCache] = field(default_factory=dict)
+    finished: Finished | None = None
+    previous: Tensor | None = None  # the last cached chunk's hidden states, for the Predictor
+
+    def detach(self) -> None:
+        """Make all that has been sampled a constant."""
+        for cache in self.caches.values():
+            cache.detach()
+        if self.finished:
+            self.finished = replace(self.finished, with_gradient={})
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A schedule has a letter per step: F runs the denoiser and P the predictor.
+
+    One that is shorter than `timesteps` stops early, with that step's x0.
+    """
+
+    denoiser: Denoiser
+    timesteps: Sequence[float]
+    solver: Literal["renoise", "euler"] = "renoise"
+    guidance: float = 1.0
+    causal: Causal | None = None
+    context_noise: float = 0.0
+    predictor: Predictor | None = None
+    make_cache: Callable[[Causal], KvCache] = Cache
+
+    @property
+    def default_schedule(self) -> str:
+        return "F" + ("P" if self.predictor else "F") * (len(self.timesteps) - 1)
+
+    def check_schedule(self, schedule: str) -> None:
+        if (
+            not schedule.startswith("F")
+            or schedule.strip("FP")
+            or len(schedule) > len(self.timesteps)
+        ):
+            raise UsageError(
+                f"the schedule '{schedule}' must be F, then F or P, "
+                f"for at most the model's {len(self.timesteps)} steps"
+            )
+        if "P" in schedule and self.predictor is None:
+            raise UsageError(
+                f"the schedule '{schedule}' needs a Predictor, and this model has none"
+            )
+
+    def generate(
+        self,
+        text: Condition | Tensor,
+        noise: Noise,
+        schedule: str,
+        *,
+        negative: Tensor | None = None,
+        rows: Sequence[int] | None = None,
+        history_gradient: bool = False,
+        observe: Observer | None = None,
+    ) -> Tensor:
+        """Latents [B, C, F, H, W]: the chunks of `stream`, joined."""
+        chunks = list(
+            self.stream(
+                text,
+                noise,
+                schedule,
+                negative=negative,
+                rows=rows,
+                history_gradient=history_gradient,
+                observe=observe,
+            )
+        )
+        return chunks[0] if len(chunks) == 1 else torch.cat(chunks, dim=2)
+
+    def stream(
+        self,
+        text: Condition | Tensor,
+        noise: Noise,
+        schedule: str,
+        state: Stream | None = None,
+        *,
+        negative: Tensor | None = None,
+        rows: Sequence[int] | None = None,
+        history_gradient: bool = False,
+        observe: Observer | None = None,
+    ) -> Iterator[Tensor]:
+        """Chunks of latents, for as many frames as `noise` has. A bidirectional video is one chunk.
+
+        With the `state` of an earlier call it goes on from there, under this call's text. Where
+        gradient is enabled, it covers the last F and the P steps after it. Only the first
+        `rows[i]` samples take step i: that batches unguided rollouts with different exits.
+        """
+        condition = Condition.of(text)
+        if self.guidance != 1:
+            assert negative is not None, "guidance needs the negative text"
+            condition = Condition.cat([condition, condition.unconditional(negative)])
+        draws = len(schedule) if self.solver == "renoise" else 1
+        noises = [noise(f"noise.{index}") for index in range(draws)]
+        if self.causal is None:
+            if state is not None:
+                raise UsageError("only a causal sampler can carry a stream on")
+            yield self._denoise(condition, noises, schedule, rows, Stream(), observe)[0]
+            return
+
+        size, frames = self.causal.chunk_frames, noises[0].shape[2]
+        if frames % size:
+            raise UsageError(f"chunks of {size} do not divide {frames} latent frames")
+        state = self._opened(state or Stream(), self.causal, schedule)
+        context_noise = noise("noise.context") if self.context_noise else None
+        last_full = self.denoiser.at(self.timesteps[schedule.rindex("F")])
+        for start in range(0, frames, size):
+            self._cache_finished(state, whole="P" in schedule)
+            if start == 0:
+                state.detach()  # since an earlier call, the text or the weights may have changed
+            own = condition.frames(state.frames, state.frames + size)
+            own_noises = [draw[:, :, start : start + size] for draw in noises]
+            x0, features = self._denoise(own, own_noises, schedule, rows, state, observe)
+
+            context = x0.detach()
+            if context_noise is not None:
+                own_noise = context_noise[:, :, start : start + size]
+                context = flow.add_noise(context, own_noise, self.context_noise)
+            linked = {last_full: features} if history_gradient and features else {}
+            state.finished = Finished(context, own, linked)
+            state.frames += size
+            yield x0
+
+    def _opened(self, state: Stream, causal: Causal, schedule: str) -> Stream:
+        """`state`, with a cache for each expert that the schedule calls."""
+        steps = zip(schedule, self.timesteps, strict=False)
+        experts = [self.denoiser.at(timestep) for letter, timestep in steps if letter == "F"]
+        if not state.frames:
+            state.caches = {expert: self.make_cache(causal) for expert in experts}
+        elif absent := [expert.role.name for expert in experts if expert not in state.caches]:
+            raise UsageError(f"'{absent[0]}' has not seen the earlier chunks of this stream")
+        return state
+
+    def _cache_finished(self, state: Stream, whole: bool) -> None:
+        """The context pass. Unless `whole`, it stops at the last layer's keys and values."""
+        if state.finished is None:
+            return
+        context, condition = self._per_branch(state.finished.context), state.finished.condition
+        timesteps = torch.full((len(context),), float(self.context_noise), device=context.device)
+        for expert, cache in state.caches.items():
+            with torch.no_grad():
+                expert.conditioned(context, timesteps, condition, cache=cache, keys_only=not whole)
+            seen = cache.take_features()
+            cache.append(_with_gradient_of(seen.layers, state.finished.with_gradient.get(expert)))
+            state.previous = seen.hidden
+        state.finished = None
+
+    def _denoise(
+        self,
+        condition: Condition,
+        noises: list[Tensor],
+        schedule: str,
+        rows: Sequence[int] | None,
+        state: Stream,
+        observe: Observer | None,
+    ) -> tuple[Tensor, Features | None]:
+        """One chunk's x0, and what its last F left in the cache."""
+        learning, last_full = torch.is_grad_enabled(), schedule.rindex("F")
+        noisy, previous, features = noises[0], state.previous, None
+        exited: list[Tensor] = []
+        for index, (letter, timestep) in enumerate(zip(schedule, self.timesteps, strict=False)):
+            expert = self.denoiser.at(timestep)
+            cache = state.caches.get(expert)
+            timesteps = torch.full((len(condition),), timestep, device=noisy.device)
+            step = Step(
+                index, noisy, timesteps, condition.text, cache, condition.extras, condition.given
+            )
+            if letter == "F":
+                learns = learning and index == last_full and expert.role.trainable
+                with torch.set_grad_enabled(learns):
+                    x0 = flow.to_x0(noisy, self._velocity(expert, step), timestep)
+                features = cache.take_features() if cache else None
+            else:
+                assert self.predictor is not None and features is not None
+                with torch.set_grad_enabled(learning and index > last_full):
+                    x0 = self.predictor(step, x0, features.hidden[: len(x0)], previous)
+            if condition.given is not None:
+                x0 = condition.rows(slice(len(x0))).with_given(x0)
+            if observe:
+                observe(step, x0)
+            if index + 1 == len(schedule):
+                break
+
+            if rows and (left := rows[index + 1]) < len(x0):
+                exited.insert(0, x0[left:])
+                x0, noisy, *noises = (each[:left] for each in (x0, noisy, *noises))
+                condition = condition.rows(slice(left))
+                previous = None if previous is None else previous[:left]
+            following = self.timesteps[index + 1]
+            if self.solver == "euler":
+                noisy = torch.lerp(x0.detach(), noisy, following / timestep)
+            else:
+                noisy = flow.add_noise(x0.detach(), noises[index + 1], following)
+        if exited:
+            x0 = torch.cat([x0, *exited])
+        return x0, features
+
+    def _velocity(self, expert: Expert, step: Step) -> Tensor:
+        noisy = self._per_branch(step.noisy)
+        velocity = expert(noisy, step.timesteps, step.condition, cache=step.cache)
+        if self.guidance == 1:
+            return velocity
+        conditional, unconditional = velocity.chunk(2)
+        return flow.guided(conditional, unconditional, self.guidance)
+
+    def _per_branch(self, latents: Tensor) -> Tensor:
+        return latents if self.guidance == 1 else torch.cat([latents, latents])
+
+
+def spaced_timesteps(steps: int | list[float], shift: float) -> list[float]:
+    if isinstance(steps, int):
+        steps = [flow.MAX_TIMESTEP * (steps - index) / steps for index in range(steps)]
+    return [flow.shifted(step, shift) for step in steps]
+
+
+def _with_gradient_of(layers: list[KeyValue], exit_call: Features | None) -> list[KeyValue]:
+    """The context pass's values, with the gradient of the exit call's keys and values."""
+    if exit_call is None:
+        return layers
+    return [
+        (key + (live_key - live_key.detach()), value + (live_value - live_value.detach()))
+        for (key, value), (live_key, live_value) in zip(layers, exit_call.layers, strict=True)
+    ]

@@ -1,0 +1,121 @@
+"""What the plugins of a recipe offer each other: `run.get(SAMPLER)`, `run.find(EMA)`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor
+
+from fvtrain import Batch, Checkpoint, Role, Run, Service
+from fvtrain_plugins.api.causal import Causal
+from fvtrain_plugins.api.denoiser import Denoiser
+from fvtrain_plugins.api.sampler import Sampler, Step
+
+
+class SamplingOptions(Protocol):
+    @property
+    def shift(self) -> float: ...
+
+
+class Sampling(Protocol):
+    """The student, and how it turns noise into a video. It is ready in any plugin's `configure`."""
+
+    student: Denoiser
+    sampler: Sampler
+    timesteps: list[float]
+    causal: Causal | None
+
+    @property
+    def options(self) -> SamplingOptions: ...
+
+    @property
+    def negative_prompt(self) -> str: ...
+
+    @property
+    def negative(self) -> Tensor:
+        """That prompt encoded, [1, L, D]. Ask in `setup`, while the text encoder is loaded."""
+
+
+class Rollouts(Protocol):
+    """Makes the student's sample by stopping its sampler at an exit step."""
+
+    # Each step, as often as it is drawn: in the critic's updates, and in the student's.
+    exits: list[int]
+    student_exits: list[int]
+
+    @property
+    def batches_critic(self) -> bool:
+        """Whether a step's critic rollouts are made in one batch."""
+
+    @property
+    def reuses(self) -> bool:
+        """Whether several critic updates share a rollout."""
+
+    def exit_step(self, batch: Batch) -> int: ...
+
+    def student_exit(self, run: Run) -> int:
+        """That of the current step."""
+
+
+class Predicting(Protocol):
+    trains_full: bool
+    first_exit: int
+
+    @property
+    def depth(self) -> int:
+        """How many of Full's blocks it copies."""
+
+    def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
+        """As `Predictor`."""
+
+
+class Averages(Protocol):
+    """Moving averages of the weights of roles that learn."""
+
+    @property
+    def decay(self) -> float: ...
+
+    def model_of(self, denoiser: Denoiser) -> Denoiser:
+        """A frozen denoiser whose weights are the average. Ask for it in `configure`."""
+
+    def started(self) -> list[Role]: ...
+
+    def applied(self, run: Run) -> AbstractContextManager[None]:
+        """The roles whose average has started use it themselves for a while, with no gradient."""
+
+    def held_for(self, role: Role) -> list[Tensor]:
+        """All that is kept in memory for `role`'s average."""
+
+
+class Judge(Protocol):
+    """It gets all the videos at once, mapped from a temporary file."""
+
+    @property
+    def prompts(self) -> Sequence[str]: ...
+
+    def score(self, videos: Tensor, prompts: Sequence[str]) -> dict[str, float]: ...
+
+
+@runtime_checkable
+class MeasuringJudge(Protocol):
+    """It gets a batch at a time."""
+
+    @property
+    def prompts(self) -> Sequence[str]: ...
+
+    def measure(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
+        """A row of numbers for each video."""
+
+    def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]: ...
+
+
+SAMPLER = Service[Sampling]("sampler")
+ROLLOUT = Service[Rollouts]("rollout")
+PREDICTOR = Service[Predicting]("predictor")
+EMA = Service[Averages]("ema")
+JUDGE = Service[Judge | MeasuringJudge]("judge")
+CHECKPOINT = Service[Checkpoint]("checkpoint")  # in a run that samples from one
+
+
+def sampler_of(run: Run) -> Sampling:
+    return run.get(SAMPLER)

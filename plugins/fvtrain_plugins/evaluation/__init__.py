@@ -1,0 +1,1 @@
+"""Looks at a model's videos: scores, validation and the watch for collapse."""

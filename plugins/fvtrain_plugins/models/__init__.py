@@ -1,1 +1,0 @@
-"""What methods need of any model family: denoisers, experts, codecs and caches."""

@@ -1,0 +1,1 @@
+"""`fvtrain plan`: the real step, run on fake tensors."""

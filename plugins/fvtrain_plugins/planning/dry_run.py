@@ -1,0 +1,140 @@
+"""Measures a recipe's step at a few depths and exits, and extends the result to all of them.
+
+FLOPs and the peak within any one region are both linear in a model's number of blocks.
+"""
+
+import math
+import multiprocessing
+import os
+import sys
+from collections import defaultdict
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
+
+from fvtrain import Recipe, Run
+from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, sampler_of
+from fvtrain_plugins.planning.fake_step import Figures, measure_step
+from fvtrain_plugins.planning.sketch import sketched, sketching_family
+
+
+@dataclass
+class Cost:
+    flops: float  # per step and sample
+    peak: float  # bytes on one rank
+    state: dict[str, dict[str, float]]  # bytes on one rank, by role and kind
+    host: float = 0.0  # bytes that one rank keeps in host memory
+
+
+def workers() -> Executor:
+    """Processes for dry runs, each of which forms a fake job of its own."""
+    # Forked workers inherit the slow imports, but macOS cannot fork safely.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    return ProcessPoolExecutor(min(4, os.cpu_count() or 1), context)
+
+
+def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = False) -> Cost:
+    outline = Run(sketched(recipe, {}), world=world)
+    weights = _exit_weights(outline)
+    exits = sorted(weights, reverse=True)  # the first takes the most memory
+    if memory_only:
+        exits = exits[:1]
+    cuts = _Cuts(outline, exits)
+
+    jobs: dict[tuple[int, int | None], Future[Figures]] = {}
+    for exit_step in exits:
+        deepened = [depth for depth in cuts.cut if cuts.measured_at(exit_step, depth) == exit_step]
+        for depth in (None, *deepened):
+            depths, for_memory = cuts.depths(exit_step, depth), exit_step == exits[0]
+            jobs[exit_step, depth] = pool.submit(
+                measure_step, recipe, world, depths, exit_step, for_memory
+            )
+    measured = {key: job.result() for key, job in jobs.items()}
+    full = {exit_step: cuts.extended(measured, exit_step) for exit_step in exits}
+
+    flops = 0.0
+    for exit_step in exits:
+        for phase, share in weights[exit_step].items():
+            flops += full[exit_step]["flops", phase] * share
+    largest = full[exits[0]]
+    state: dict[str, dict[str, float]] = {}
+    for (area, *rest), size in largest.items():
+        if area == "state":
+            role, kind = rest
+            state.setdefault(role, {})[kind] = size
+    peak = max(size for key, size in largest.items() if key[0] == "peak")
+    return Cost(flops, peak, state, sum(size for key, size in largest.items() if key[0] == "host"))
+
+
+class _Cuts:
+    """How short the models are cut. Models of one depth are cut, and deepened, together."""
+
+    def __init__(self, run: Run, exits: list[int]) -> None:
+        family, predictor = sketching_family(run), run.find(PREDICTOR)
+        depth_of = {role: family.describe(run, role).depth for role in Denoiser.roles_of(run)}
+        family.sketch(run, next(iter(depth_of)), 1)  # its imports, once and not in each worker
+        self.exits = exits
+        self.stride = math.lcm(*(role.options.recompute_every or 1 for role in depth_of))
+        self.for_predictor = predictor.depth if predictor else 0
+        self.all = set(depth_of.values())
+        self.students = {depth for role, depth in depth_of.items() if role.kind == "student"}
+        self.learners = {depth for role, depth in depth_of.items() if role.trainable}
+        too_shallow_to_cut = max(3, self.for_predictor) + 2 * self.stride - 1
+        self.cut = {depth for depth in self.all if depth > too_shallow_to_cut}
+
+    def depths(self, exit_step: int, deepened: int | None = None) -> dict[int, int]:
+        """For each true depth, the one that is run."""
+        # FSDP holds the most around a block that has neighbours on both sides.
+        fewest = max(3 if exit_step == self.exits[0] else 1, self.for_predictor)
+        fewest = math.ceil(fewest / self.stride) * self.stride
+        depths = {depth: fewest if depth in self.cut else depth for depth in self.all}
+        if deepened is not None:
+            depths[deepened] += self.stride
+        return depths
+
+    def measured_at(self, exit_step: int, depth: int) -> int:
+        """Only the cost of a student's block depends on the exit."""
+        if depth in self.students:
+            return exit_step
+        if depth in self.learners:
+            return self.exits[0]
+        return self.exits[-1]  # a frozen block adds only its weights, so the cheapest exit will do
+
+    def extended(self, measured: dict[tuple[int, int | None], Figures], exit_step: int) -> Figures:
+        """The figures at the true depths."""
+        figures = dict(measured[exit_step, None])
+        for depth in self.cut:
+            at = self.measured_at(exit_step, depth)
+            fewer, more = measured[at, None], measured[at, depth]
+            growth = {key: more[key] - fewer[key] for key in fewer}
+            held = sum(size for key, size in growth.items() if key[0] == "state")
+            strides = (depth - self.depths(exit_step)[depth]) / self.stride
+            for key in figures:
+                by_weights = key[0] == "peak" and at != exit_step
+                figures[key] += (held if by_weights else growth[key]) * strides
+        return figures
+
+
+def _exit_weights(run: Run) -> dict[int, dict[str, float]]:
+    """The exits to run, each with its weight in the mean cost of either kind of update.
+
+    Among exits that fall to the same network, cost is linear, so the first and last are enough.
+    """
+    rollout, sampler = run.find(ROLLOUT), sampler_of(run).sampler
+    if rollout is None:
+        return {0: {"critic_update": 1, "student_update": 1}}
+
+    def network(step: int) -> object:
+        return sampler.default_schedule[step], sampler.denoiser.at(sampler.timesteps[step])
+
+    weights: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    draws = {"critic_update": rollout.exits, "student_update": rollout.student_exits}
+    for phase, exits in draws.items():
+        for _, found in groupby(exits, network):
+            alike = list(found)
+            first, last = alike[0], alike[-1]
+            for step in alike:
+                towards_last = (step - first) / max(1, last - first)
+                weights[first][phase] += (1 - towards_last) / len(exits)
+                weights[last][phase] += towards_last / len(exits)
+    return weights

@@ -1,0 +1,124 @@
+"""Measures one step of a shallow model, as rank 0 of a fake job on fake tensors."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from fvtrain import Recipe, Role, Run, local, train_step
+from fvtrain_plugins.api import DRY_RUN, EMA, ROLLOUT
+from fvtrain_plugins.planning.fakes import Replay, fake_tensors
+from fvtrain_plugins.planning.meter import Meter
+from fvtrain_plugins.planning.sketch import Sketch, sketched
+
+# Figures by a key whose first part is "flops", "peak", "state" or "host".
+Figures = dict[tuple[Any, ...], float]
+
+
+def measure_step(
+    recipe: Recipe, world: int, depths: Mapping[int, int], exit_step: int, for_memory: bool
+) -> Figures:
+    recipe = sketched(recipe, depths)
+    whole = Run(recipe, world=world)
+    options, rollout = whole.settings.run, whole.find(ROLLOUT)
+    # Critic updates that share no rollout are all alike, and so is every micro-batch but the first.
+    updates = min(1, options.critic_updates)
+    if rollout and (rollout.reuses or (rollout.batches_critic and for_memory)):
+        updates = options.critic_updates
+    micro_batches = 2 if for_memory else 1
+    samples = min(micro_batches * whole.micro_batch, options.global_batch // whole.ranks.data_ranks)
+    recipe.values["run"] |= {
+        "critic_updates": updates,
+        "global_batch": samples * whole.ranks.data_ranks,
+        "micro_batch": whole.micro_batch,
+    }
+    run = Run(recipe, world=world)
+    if rollout := run.find(ROLLOUT):
+        rollout.exits = [exit_step]
+        rollout.student_exits = [min(rollout.student_exits, key=lambda e: abs(e - exit_step))]
+    with _fake_job(run) as meter:
+        run.call("setup")
+        figures = _make_state(run, meter)
+        peaks, spent = _step(run, meter)
+    per_sample = run.ranks.sequence / samples
+    repeats = {"critic_update": options.critic_updates / max(1, updates), "student_update": 1}
+    figures |= {("flops", phase): spent[phase] * n * per_sample for phase, n in repeats.items()}
+    return figures | {("peak", *place): peak for place, peak in peaks.items()}
+
+
+@contextmanager
+def _fake_job(run: Run) -> Iterator[Meter]:
+    dist.init_process_group("fake", rank=0, world_size=run.ranks.world, store=FakeStore())
+    try:
+        _ = run.ranks.mesh, run.ranks.sequence_group  # these read real tensors
+        run.ranks.read_sum = lambda values: [0.0] * len(values)  # type: ignore[method-assign]
+        run.is_main = False  # no notes
+        gc.disable()  # as in training
+        with fake_tensors() as mode, Meter(Replay(mode)).watching() as meter:
+            yield meter
+    finally:
+        gc.enable()
+        dist.destroy_process_group()
+
+
+def _make_state(run: Run, meter: Meter) -> Figures:
+    """Give every role that learns its optimizer state, and weigh what each role keeps."""
+    figures: Figures = {}
+    seen, ema = set(), run.find(EMA)
+    saves_from_a_copy = run.settings.checkpoint.enabled and run.settings.checkpoint.background
+    for role in run.roles.values():
+        weights: list[Tensor] = [] if role.module in seen else list(role.module.parameters())
+        seen.add(role.module)
+        kinds: dict[str, list[Tensor]] = {
+            "weights": weights,
+            "gradients": list(role.parameters.values()),
+            "optimizer": _optimizer_state(role),
+            "ema": ema.held_for(role) if ema else [],
+        }
+        if role.options.offload:
+            meter.leave_out(tensor for tensors in kinds.values() for tensor in tensors)
+        sizes = {kind: sum(local(t).nbytes for t in tensors) for kind, tensors in kinds.items()}
+        for kind, size in sizes.items():
+            figures["state", role.name, kind] = 0 if role.options.offload else size
+        # The weights that learn are as large as their gradients.
+        saved = sizes["gradients"] + sizes["optimizer"] + sizes["ema"]
+        offloaded = sum(sizes.values()) if role.options.offload else 0
+        figures["host", role.name] = offloaded + (saved if saves_from_a_copy else 0)
+    gc.collect()
+    return figures
+
+
+def _optimizer_state(role: Role) -> list[Tensor]:
+    if not role.trainable:
+        return []
+    for parameter in role.parameters.values():
+        parameter.grad = torch.zeros_like(parameter)
+    role.update([], 0.0)
+    return [tensor for state in role.optimizer.state.values() for tensor in state.values()]
+
+
+def _step(run: Run, meter: Meter) -> tuple[dict[tuple[Any, ...], int], Counter[str]]:
+    """The peak up to each region's end, and the FLOPs of each outermost region."""
+    peaks: dict[tuple[Any, ...], int] = {}
+    visits: Counter[tuple[str, ...]] = Counter()
+    spent: Counter[str] = Counter()
+
+    @contextmanager
+    def metered() -> Iterator[None]:
+        path, before = tuple(run.regions), meter.flops
+        yield
+        visits[path] += 1
+        peaks[path, visits[path]] = meter.take_peak()
+        if len(path) == 1:
+            spent[path[0]] += meter.flops - before
+
+    cast(Sketch, run.get(DRY_RUN)).around = metered
+    meter.take_peak()
+    train_step(run)
+    return peaks, spent

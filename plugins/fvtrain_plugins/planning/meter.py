@@ -1,0 +1,107 @@
+"""Counts FLOPs and live tensor memory by watching operators. It works on fake tensors."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from fvtrain import local
+
+_aten = torch.ops.aten
+# PyTorch counts its CPU attention as nothing, and a backward as 2.5 forwards where we take 2.
+_ATTENTION = {
+    _aten._scaled_dot_product_flash_attention_for_cpu: (0, 1),
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 2),
+}
+
+
+def operator_flops(operator: Any, arguments: Any, named: Any, result: Any) -> int:
+    if operator in _ATTENTION:
+        first, passes = _ATTENTION[operator]
+        query, key = arguments[first : first + 2]
+        return int(4 * passes * query.numel() * key.shape[2])
+    formula = flop_registry.get(operator)
+    return int(formula(*arguments, **named, out_val=result)) if formula else 0
+
+
+class Meter(TorchDispatchMode):
+    def __init__(self, execute: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._execute, self._paused = execute, False
+        self.flops = self.live = self.peak = 0
+        self._sizes: dict[int, int] = {}
+        self._on_host: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under a meter, and the guard is dear
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on this rank's part
+        result = self._execute(function, args, kwargs or {})
+        if self._paused or isinstance(result, torch.device):
+            return result
+        self.flops += operator_flops(function.overloadpacket, args, kwargs or {}, result)
+        results = result if isinstance(result, tuple | list) else [result]
+        for tensor in results:
+            if isinstance(tensor, Tensor) and not tensor.is_meta:
+                self.note(tensor.untyped_storage())
+        return result
+
+    def note(self, storage: torch.UntypedStorage) -> None:
+        key = id(storage)
+        if key not in self._sizes:
+            self._sizes[key] = 0
+            weakref.finalize(storage, self._forget, key)
+        size = 0 if key in self._on_host else storage.nbytes()
+        self.live += size - self._sizes[key]
+        self._sizes[key], self.peak = size, max(self.peak, self.live)
+
+    def leave_out(self, tensors: Iterable[Tensor]) -> None:
+        """These would lie in host memory."""
+        for tensor in tensors:
+            storage = local(tensor).untyped_storage()
+            self._on_host.add(id(storage))
+            self.note(storage)
+
+    def take_peak(self) -> int:
+        peak, self.peak = self.peak, self.live
+        return peak
+
+    @contextmanager
+    def watching(self) -> Iterator["Meter"]:
+        resize = torch.UntypedStorage.resize_
+        propagate = ShardingPropagator._propagate_tensor_meta_non_cached
+
+        def noting(storage: torch.UntypedStorage, size: int) -> Any:
+            """FSDP gathers and frees weights by resizing their storage, which is no operator."""
+            resized = resize(storage, size)
+            self.note(storage)
+            return resized
+
+        def unseen(*arguments: Any) -> Any:
+            """DTensor finds a result's shape by trying the operator on whole, unsharded fakes."""
+            with patch.object(self, "_paused", True):
+                return propagate(*arguments)
+
+        with (
+            patch.object(torch.UntypedStorage, "resize_", noting),
+            patch.object(ShardingPropagator, propagate.__name__, unseen),
+            self,
+        ):
+            yield self
+
+    def _forget(self, key: int) -> None:
+        self.live -= self._sizes.pop(key)
+        self._on_host.discard(key)

@@ -1,0 +1,147 @@
+"""Whether a recipe fits some GPUs, what it costs there, and what to change if it does not fit."""
+
+import math
+from bisect import bisect_left
+from concurrent.futures import Executor
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+from fvtrain import Recipe, Run, Settings, load_plugins
+from fvtrain_plugins.api import DATA, EncodesPrompts
+from fvtrain_plugins.performance.devices import Device
+from fvtrain_plugins.planning.dry_run import Cost, dry_run, workers
+from fvtrain_plugins.planning.remedies import ladder
+from fvtrain_plugins.planning.sketch import configured_alone, sketched, sketching_family
+
+GIB = 2**30
+# Allowances for what is no tensor: the allocator's slack, and CUDA's and NCCL's own memory.
+SLACK, RESERVE_GIB = 0.10, 3.0
+PROCESS_GIB = 16.0  # of host memory, for the libraries, the data and the loading of weights
+
+
+def changed(recipe: Recipe, overrides: list[str]) -> Recipe:
+    recipe = deepcopy(recipe)
+    for assignment in overrides:
+        recipe.override(assignment)
+    return recipe
+
+
+def fitted_layout(recipe: Recipe, gpus: int) -> list[str]:
+    """The overrides that bring the recipe's layout and batch nearest to `gpus` ranks."""
+    settings = recipe.validate(Settings, recipe.values)
+    layout, run = settings.parallel, settings.run
+    sequence = math.gcd(layout.sequence, gpus)
+    data_ranks = gpus // sequence
+    shard = data_ranks // math.gcd(layout.replicate, data_ranks)
+    if layout.shard and layout.replicate > 1:
+        shard = max(n for n in range(1, layout.shard + 1) if data_ranks % n == 0)
+    elif layout.replicate == 1:
+        shard = data_ranks
+    unit = data_ranks * (run.micro_batch or 1)
+    wanted = {
+        "parallel.replicate": (layout.replicate, data_ranks // shard),
+        "parallel.shard": (layout.shard or shard, shard),
+        "parallel.sequence": (layout.sequence, sequence),
+        "run.global_batch": (run.global_batch, math.ceil(run.global_batch / unit) * unit),
+    }
+    return [f"{key}={new}" for key, (old, new) in wanted.items() if new != old]
+
+
+class Planner:
+    def __init__(self, recipe: Recipe, gpus: int, device: Device) -> None:
+        self.layout = fitted_layout(recipe, gpus)
+        self.recipe, self.gpus, self.device = changed(recipe, self.layout), gpus, device
+        if "compute" not in recipe.values.get("precision", {}):
+            self.recipe.override("precision.compute=bfloat16")
+        self.outline = Run(sketched(self.recipe, {}), world=gpus)
+
+    def report(self, mfu: float) -> dict[str, Any]:
+        with workers() as pool:
+            cost, options = dry_run(self.recipe, self.gpus, pool), self.outline.settings.run
+            peak = _peak_gib(self.recipe, cost)
+            fits = _needed_gib(peak) <= self.device.gib
+            remedy = None if fits else self._remedy(pool)
+        step_seconds = (
+            cost.flops * options.global_batch / (self.device.tflops * 1e12 * mfu * self.gpus)
+        )
+        return {
+            "peak_gib": peak,
+            "needed_gib": _needed_gib(peak),
+            "device_gib": self.device.gib,
+            "fits": fits,
+            "roles_gib": {
+                role: {kind: size / GIB for kind, size in kinds.items()}
+                for role, kinds in cost.state.items()
+            },
+            "text_encoder_gib": _encoder_of(self.recipe).device_gib,
+            "host_gib": _host_gib(self.recipe, cost),
+            "tflop_per_step_per_sample": cost.flops / 1e12,
+            "mfu": mfu,
+            "seconds_per_step": step_seconds,
+            "gpu_hours": step_seconds * options.steps * self.gpus / 3600,
+            "layout_changes": self.layout,
+            "remedy": remedy,
+        }
+
+    def needed_gib(self, pool: Executor, recipe: Recipe | None = None) -> float:
+        """A GPU's memory, with overheads. It takes less time than a whole report."""
+        recipe = recipe or self.recipe
+        cost = dry_run(recipe, self.gpus, pool, memory_only=True)
+        return _needed_gib(_peak_gib(recipe, cost))
+
+    def _remedy(self, pool: Executor) -> list[str] | None:
+        """The cheapest change that is enough alone, or else the cheapest few together."""
+        rungs = ladder(self.outline, _with_data(self.recipe))
+
+        def fits(chosen: list[list[str]]) -> bool:
+            recipe = changed(self.recipe, [change for rung in chosen for change in rung])
+            return self.needed_gib(pool, recipe) <= self.device.gib
+
+        last = bisect_left(range(len(rungs)), True, key=lambda index: fits(rungs[: index + 1]))
+        if last == len(rungs):
+            return None
+        needed = rungs[: last + 1]
+        if last and fits([rungs[last]]):
+            needed = [rungs[last]]
+        final = dict(change.split("=", 1) for rung in needed for change in rung)
+        return [f"{key}={value}" for key, value in final.items()]
+
+
+class _Encoder(NamedTuple):
+    device_gib: float
+    host_gib: float
+    stays: bool  # during the steps
+
+
+def _with_data(recipe: Recipe) -> Run:
+    """The models and the real data plugin, which a dry run replaces. No data is read."""
+    recipe = deepcopy(recipe)
+    for name, plugin in load_plugins(recipe).items():
+        if plugin.kind != "model" and DATA not in getattr(plugin.instance, "provides", ()):
+            recipe.override(f"plugins.{name}.enabled=false")
+    return configured_alone(recipe, training=False)
+
+
+def _encoder_of(recipe: Recipe) -> _Encoder:
+    run = _with_data(recipe)
+    encoder, data = sketching_family(run).text_encoder(), run.find(DATA)
+    stays = isinstance(data, EncodesPrompts) and data.keeps_text_encoder
+    if encoder.on_host:
+        return _Encoder(0.0, encoder.size / GIB, stays)
+    return _Encoder(encoder.size / GIB, 0.0, stays)
+
+
+def _host_gib(recipe: Recipe, cost: Cost) -> float:
+    return (cost.host / GIB + _encoder_of(recipe).host_gib) * (1 + SLACK) + PROCESS_GIB
+
+
+def _peak_gib(recipe: Recipe, cost: Cost) -> float:
+    encoder = _encoder_of(recipe)
+    state = sum(sum(kinds.values()) - kinds["gradients"] for kinds in cost.state.values())
+    at_the_start = state / GIB + encoder.device_gib
+    in_a_step = cost.peak / GIB + (encoder.device_gib if encoder.stays else 0)
+    return max(at_the_start, in_a_step)
+
+
+def _needed_gib(peak_gib: float) -> float:
+    return peak_gib * (1 + SLACK) + RESERVE_GIB

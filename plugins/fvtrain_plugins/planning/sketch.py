@@ -1,0 +1,101 @@
+"""Stand-ins that let a recipe run with no weights, text encoder or data, and with few blocks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fvtrain import Batch, Recipe, Run, UsageError, hookimpl, load_plugins
+from fvtrain_plugins.api import (
+    DATA,
+    DRY_RUN,
+    FAMILY,
+    Codec,
+    Sketches,
+    dry_run_options,
+    family_fields,
+    family_of,
+    fields_in_use,
+    unsupported,
+)
+
+
+class Sketch:
+    """Replaces the data plugin, and has the loader build empty, shallow models."""
+
+    provides = (DRY_RUN, DATA)
+    depths: Mapping[int, int]  # a model's number of blocks, to the number that is run
+
+    def __init__(self) -> None:
+        self.fields = ("prompts", "text", "latents")
+        self.around: Callable[[], AbstractContextManager[None] | None] = lambda: None
+
+    @hookimpl(trylast=True)
+    def configure(self, run: Run) -> None:
+        family = family_of(run)
+        family.codec = _BlankText(family.codec)  # type: ignore[misc, assignment]
+
+    @hookimpl
+    def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:
+        family, prompts = family_of(run), [""] * len(batch)
+        data = {"prompts": prompts, "text": family.codec.encode_text(prompts)}
+        if "latents" in fields_in_use(run):
+            data["latents"] = torch.empty(len(batch), *family.latent_shape)
+        for field in family_fields(run):
+            data[field.name] = torch.empty(len(batch), *field.shape)
+        return data
+
+    @hookimpl
+    def around_region(self) -> AbstractContextManager[None] | None:
+        return self.around()
+
+
+class _BlankText:
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.codec, name)
+
+    def encode_text(self, prompts: Sequence[str]) -> Tensor:
+        return torch.empty(len(prompts), *self.codec.text_shape)
+
+
+def sketched(recipe: Recipe, depths: Mapping[int, int]) -> Recipe:
+    """`recipe` without its data and observers, and with what each plugin changes for a dry run."""
+    recipe = deepcopy(recipe)
+    for name, plugin in load_plugins(recipe).items():
+        if DATA in getattr(plugin.instance, "provides", ()) or plugin.kind == "observer":
+            recipe.override(f"plugins.{name}.enabled=false")
+    for options in recipe.values.get("roles", {}).values():
+        options.pop("compile", None)
+    tables = recipe.values.setdefault("plugins", {})
+    tables["sketch"], recipe.classes["sketch"] = {}, type("Sketch", (Sketch,), {"depths": depths})
+    recipe.override("run.device=cpu")
+
+    configured = configured_alone(recipe)
+    if configured.find(FAMILY) is None:
+        raise UsageError(f"{recipe.name} selects no model family, so there is nothing to plan")
+    sketching_family(configured)
+    for name, options in dry_run_options.by_plugin(configured).items():
+        tables[name] |= options
+    return recipe
+
+
+def configured_alone(recipe: Recipe, training: bool = True) -> Run:
+    """An unchecked run on one CPU, whose plugins can be asked about their options."""
+    recipe = deepcopy(recipe)
+    recipe.remove(("parallel",))
+    recipe.remove(("run", "micro_batch"))
+    recipe.override("run.device=cpu")
+    return Run(recipe, training=training, world=1, check=False)
+
+
+def sketching_family(run: Run) -> Sketches:
+    family = family_of(run)
+    if not isinstance(family, Sketches):
+        raise unsupported(run, Sketches, "plan")
+    return family

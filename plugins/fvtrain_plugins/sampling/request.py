@@ -1,0 +1,41 @@
+"""Makes videos outside training. Nothing here draws on training's randomness."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fvtrain import Random, Run
+from fvtrain_plugins.api import Sampler, condition_from, family_of, require_text_alone, sampler_of
+
+
+class Request:
+    """Text with its noise. A sample depends on its seed and its number, not on its batch."""
+
+    def __init__(self, run: Run, text: Tensor, addresses: Sequence[tuple[int, int]]) -> None:
+        require_text_alone(run, "sampling")
+        self.run, self.family, self.text = run, family_of(run), text.to(run.device)
+        self.draws = [Random("sample", seed, number) for seed, number in addresses]
+        self._noise: dict[str, Tensor] = {}
+
+    @classmethod
+    def of(cls, run: Run, prompts: Sequence[str], seed: int, first: int = 0) -> "Request":
+        text = family_of(run).codec.encode_text(prompts)
+        return cls(run, text, [(seed, first + index) for index in range(len(prompts))])
+
+    def noise(self, purpose: str) -> Tensor:
+        if purpose not in self._noise:
+            # Drawn on the CPU, so that a seed means the same on every device.
+            each = [draw.at(purpose).normal(self.family.latent_shape) for draw in self.draws]
+            self._noise[purpose] = torch.stack(each).to(self.run.device)
+        return self._noise[purpose]
+
+    @torch.no_grad()
+    def latents(self, sampler: Sampler, schedule: str) -> Tensor:
+        negative = sampler_of(self.run).negative if sampler.guidance != 1 else None
+        condition = condition_from(self.family, {"text": self.text})
+        return sampler.generate(condition, self.noise, schedule, negative=negative)
+
+    @torch.no_grad()
+    def videos(self, sampler: Sampler, schedule: str) -> Tensor:
+        return self.family.codec.decode(self.latents(sampler, schedule)).cpu()

@@ -1,0 +1,115 @@
+"""The Predictor network for Wan. Its design is this project's own; no other weights fit it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+from fvtrain import Blueprint
+from fvtrain_plugins.api import KvCache, PredictorParts, Work
+from fvtrain_plugins.wan import transformer as wan
+from fvtrain_plugins.wan.block import Call
+from fvtrain_plugins.wan.sequence import TokenSplit
+from fvtrain_plugins.wan.work import count_work
+
+EMBEDDINGS = ("patch_embedding.", "condition_embedder.")
+
+
+class PredictorNetwork(nn.Module):
+    """Cut from a spare copy of Full: its embeddings, frozen, and a few of its blocks."""
+
+    def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
+        super().__init__()
+        width, patch = full.proj_out.in_features, full.proj_out.out_features
+        self.source_blocks = tuple(source_blocks)
+        self.config, self.rotations = full.config, full.rotations
+        self.sequence_group = full.sequence_group
+        self.patch_embedding = full.patch_embedding.requires_grad_(False)
+        self.condition_embedder = full.condition_embedder.requires_grad_(False)
+        self.blocks = nn.ModuleList(full.blocks[index] for index in source_blocks)
+        self.fusion = nn.Sequential(
+            nn.Linear(4 * width, 2 * width), nn.SiLU(), _zeros(2 * width, width)
+        )
+        self.residual = nn.Sequential(nn.LayerNorm(width), _zeros(width, patch))
+
+    def forward(
+        self,
+        latents: Tensor,
+        timesteps: Tensor,
+        text: Tensor,
+        previous_x0: Tensor,
+        anchor: Tensor,
+        previous_chunk: Tensor | None,
+        cache: KvCache,
+    ) -> Tensor:
+        """What to add to the previous step's x0."""
+        grid = wan.token_grid(self, latents)
+        rotation = self.rotations(
+            cache.start, grid, self.config["attention_head_dim"], latents.device
+        )
+        split = TokenSplit(len(rotation), self.sequence_group)
+        _, modulation = wan.embed_time(self, timesteps[:, None], split)
+        tokens = wan.embed_patches(self, latents, split)
+        # A deep model's last hidden states are far larger than its embeddings.
+        hidden = [
+            torch.zeros_like(tokens) if states is None else layer_norm(states, states.shape[-1:])
+            for states in (anchor, previous_chunk)
+        ]
+        estimate = wan.embed_patches(self, previous_x0, split)
+        tokens = tokens + self.fusion(torch.cat([tokens, estimate, *hidden], dim=2))
+        call = Call(rotation, split)
+        tokens, _ = wan.run_blocks(self, self.source_blocks, tokens, modulation, text, call, cache)
+        return wan.unpatchify(self, split.gather(self.residual(tokens)), grid)
+
+    def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, *rest: Any) -> Work:
+        cache: KvCache = rest[-1]
+        work = count_work(
+            self.config,
+            latents.shape,
+            text.shape[1],
+            layers=len(self.blocks),
+            causal=cache.causal,
+            start=cache.start,
+            text_cached=bool(wan.known_text(self, cache, len(latents))),
+        )
+        width, patch = self.patch_embedding.out_channels, self.residual[1].out_features
+        # The fusion, and the embedding of the previous x0.
+        work.flops += 2 * work.tokens * width * (10 * width + patch)
+        return work
+
+
+def cut_predictor(
+    spare: Blueprint, weights: Mapping[str, Tensor], source_blocks: Sequence[int]
+) -> PredictorParts:
+    network = PredictorNetwork(cast(wan.Wan, spare.module), source_blocks)
+    own = network.state_dict()
+    for name, tensor in own.items():
+        if tensor.is_meta:  # it is a part of Full
+            own[name] = weights[_name_in_full(name, source_blocks)]
+    config = json.loads(spare.metadata["config"]) | {"num_layers": len(source_blocks)}
+    blueprint = Blueprint(
+        network.to("meta"),
+        own,
+        source=spare.source,
+        blocks=network.blocks,
+        exact=[network.condition_embedder.time_embedder],
+        metadata={"config": json.dumps(config), "full_key": spare.metadata["source_key"]},
+    )
+    return PredictorParts(blueprint, [name for name in own if name.startswith(EMBEDDINGS)])
+
+
+def _name_in_full(name: str, source_blocks: Sequence[int]) -> str:
+    if not name.startswith("blocks."):
+        return name
+    _, index, inner = name.split(".", 2)
+    return f"blocks.{source_blocks[int(index)]}.{inner}"
+
+
+def _zeros(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
