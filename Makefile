@@ -19,6 +19,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 gpu: install
 	FVTRAIN_TEST_GPU=1 $(BIN)/pytest -m gpu
@@ -40,9 +41,9 @@ docs: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml plugins/example/pyproject.toml
+.venv/installed: pyproject.toml plugins/example/pyproject.toml plugins/ltx/pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-deps --editable plugins/example
+	$(BIN)/pip install --quiet --no-deps --editable plugins/example --editable plugins/ltx
 	touch $@

@@ -6,10 +6,10 @@ import pytest
 import torch
 from diffusers import WanTransformer3DModel
 from diffusers.training_utils import compute_density_for_timestep_sampling
+from fvtrain_plugins.sampling.generate import Request
 
 from fvtrain import Location, UsageError
 from fvtrain.step import train_step
-from fvtrain_plugins.sampling.generate import Request
 from fvtrain_plugins.sampling.plugin import sampler_of
 from helpers import (
     build,

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from fvtrain_plugins.sampling.generate import Request
 from safetensors import safe_open
 
 from fvtrain import UsageError
 from fvtrain.step import train_step
-from fvtrain_plugins.sampling.generate import Request
 from fvtrain_plugins.sampling.plugin import sampler_of
 from helpers import MAIN, build, identical, read_log, snapshot, state_of, train
 

@@ -27,7 +27,7 @@ class Blueprint:
     source: str = "the given weights"
     # The units of sharding and of activation checkpointing.
     blocks: nn.ModuleList = field(default_factory=nn.ModuleList)
-    # Submodules that always compute in fp32.
+    # Submodules that always compute in fp32, or the module itself.
     exact: Sequence[nn.Module] = ()
     # Operators besides PyTorch's attention whose outputs `keep_attention` keeps.
     attention_ops: list[object] = field(default_factory=list)
@@ -165,8 +165,11 @@ def _shard(
     common: dict[str, Any] = {"mesh": ranks.mesh, "reshard_after_forward": True}
     if offload:
         common["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda")
+    if blueprint.module in blueprint.exact:
+        compute = torch.float32
     for part in blueprint.exact:
-        fsdp.fully_shard(part, mp_policy=policy(torch.float32), **common)
+        if part is not blueprint.module:
+            fsdp.fully_shard(part, mp_policy=policy(torch.float32), **common)
     for block in blueprint.blocks:
         fsdp.fully_shard(block, mp_policy=policy(compute), **common)
     fsdp.fully_shard(blueprint.module, mp_policy=policy(compute, output_dtype=output), **common)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import torch
-
 from fvtrain_plugins.sampling.generate import Request
+
 from fvtrain_plugins.sampling.plugin import sampler_of
 from fvtrain_plugins.sampling.source import open_source
 from helpers import MAIN, flags, quick

@@ -1,11 +1,11 @@
 """A lab's plugin, as it was written against the release. It must never need a change."""
 
 import torch
-
-from fvtrain import Blueprint, Options, hookimpl, save_weights
 from fvtrain_plugins.models import flow
 from fvtrain_plugins.models.denoiser import Denoiser
 from fvtrain_plugins.models.family import family_of
+
+from fvtrain import Blueprint, Options, hookimpl, save_weights
 from fvtrain_plugins.sampling.plugin import sampler_of
 
 

@@ -1,1 +1,1 @@
-"""Two plugins, as a lab would package them."""
+"""A few plugins, as a lab would package them."""

@@ -5,12 +5,13 @@ from torch import Tensor
 
 import fvtrain
 from fvtrain import Batch, hookimpl
+from fvtrain_plugins.api import SAMPLE
 
 
 class Motion:
     """Penalises samples whose frames change less than `target`, as distilled models tend to."""
 
-    needs = ("sample",)
+    needs = (SAMPLE,)
 
     class Options(fvtrain.Options):
         weight: NonNegativeFloat = 0.1
