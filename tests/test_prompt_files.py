@@ -18,7 +18,7 @@ LETTERS = st.characters(codec="utf-8", exclude_characters="\0\r\n\x1a\ufeff\xa0"
 )
 LINE = st.text(LETTERS, min_size=1, max_size=12).map(lambda text: f"a{text}z")
 PROMPTS = st.lists(LINE, min_size=1, max_size=4)
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"])
 ENDS = st.sampled_from(["\n", "\r\n", "\r"])
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -79,7 +79,9 @@ def test_parquet():
     [
         ("p.txt", " \n\n", "holds no prompts"),
         ("p.txt", "fine\ncafé".encode("cp1252"), "line 2: not UTF-8"),
-        ("p.txt", "a cat".encode("utf-16-le"), "no byte order mark"),
+        ("p.txt", b"\xef\xbb\xbfa\n\xe9", "line 2: not UTF-8"),
+        ("p.txt", "上\nb\nc".encode("utf-16")[:-1], "line 3: not UTF-8 or UTF-16"),
+        ("p.txt", "中 cat".encode("utf-16-le"), "no byte order mark"),
         ("p.txt", "a\n" + "x" * 100_001, "line 2: a prompt may have 100,000"),
         ("p.csv", "text\na cat", "no column named prompt or caption"),
         ("p.csv", "prompt,id\na cat, a dog,1", "line 2: more cells"),

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fvtrain import Recipe, load_plugins, load_recipe
+from fvtrain import Recipe, UsageError, load_plugins, load_recipe
 from helpers import MAIN, SMALL_RECIPES, flags, plugin
 
 TABLES = st.recursive(
@@ -151,7 +151,13 @@ def test_heads_must_divide_over_sequence_ranks(cli):
 
 
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_recipe_as_editors_save_it(line_end, encoding):
     Path("a.toml").write_text('[a]\n\xa0b\xa0=\xa0"é\xa0猫"\n', encoding, newline=line_end)
     assert load_recipe("a.toml").values == {"a": {"b": "é\xa0猫"}}
+
+
+def test_a_legacy_code_page_is_not_guessed():
+    Path("a.toml").write_text('[a]\nb = "café"\n', "cp1252")
+    with pytest.raises(UsageError, match=r"a\.toml, line 2: not UTF-8"):
+        load_recipe("a.toml")

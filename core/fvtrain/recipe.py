@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from fvtrain.errors import UsageError, suggest
 from fvtrain.locations import Location
+from fvtrain.text_files import read_text_file
 
 MAX_BYTES, MAX_NESTING, MAX_FILES = 1_000_000, 16, 64
 OVERRIDE = "--set"  # the source of keys from the command line
@@ -246,14 +247,9 @@ def _read_into(recipe: Recipe, path: Path, children: tuple[Path, ...], read: lis
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"{path}: a recipe may hold at most {MAX_BYTES:,} bytes")
-        raw = path.read_bytes()
-        encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = re.sub(r"\r\n?", "\n", raw.decode(encoding))
+        text = read_text_file(path)
         # Text pasted from a web page has no-break spaces; those before any string are layout.
         values = tomli.loads(re.sub("(?m)^[^\"'\n]+", lambda m: m[0].replace("\xa0", " "), text))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
     parents = values.pop("extends", [])

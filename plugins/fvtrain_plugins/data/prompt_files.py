@@ -1,6 +1,5 @@
 """Reads prompts and caption tables as editors, spreadsheets and scripts save them."""
 
-import codecs
 import csv
 import io
 import json
@@ -11,17 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain import UsageError
+from fvtrain.text_files import read_text_file
 
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_TEXT_BYTES = 10**9
 PROMPT_COLUMNS = ("prompt", "caption")
 HEADER_ROWS = 20  # how far down a header may lie
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[\]}])')
 
 # A row's place in its file, in words, and its values by lower-case column name.
@@ -76,22 +70,14 @@ def read_text(path: Path) -> str:
     """A file's text in UTF-8, -16 or -32, with every kind of line end as a line feed."""
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise UsageError(f"{path}: a text file may hold at most {MAX_TEXT_BYTES:,} bytes")
-    raw = path.read_bytes()
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark))
-    try:
-        text = raw.decode(next(marked, "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8"
-        ) from None
+    text = read_text_file(path)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UsageError(
             f"{path}, line {line} holds a NUL: is the file binary, or UTF-16 with no byte order "
             "mark? Save it as UTF-8"
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return text.removesuffix("\x1a")  # DOS's end-of-file mark
 
 
 def _lines(text: str) -> Iterator[tuple[str, str]]:
