@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fvtrain import UsageError
-from fvtrain_plugins.data.prompt_files import read_prompts
+from fvtrain_plugins.data.prompt_files import read_prompts, read_rows
 
 LETTERS = st.characters(codec="utf-8", exclude_characters="\0\r\n\x1a\ufeff\xa0") | st.sampled_from(
     ',;"\t]}\u2028\x0c\x85'
@@ -69,6 +69,21 @@ def test_json(prompts, encoding, ascii_only):
     assert read("p.jsonl", "\r\n\r\n".join(rows), encoding) == prompts
 
 
+@pytest.mark.parametrize("comma", ["", ","])
+@pytest.mark.parametrize(
+    "value",
+    ["NaN", "-Infinity", "9" * 30, "0.1", '"a\u2028,]"', r'"\ud83d\ude00"', '{"a": 1, "a": 2}'],
+)
+def test_a_trailing_comma_changes_no_value(value, comma):
+    Path("p.json").write_text(f'[{{"prompt": {value}{comma}}}{comma}]', encoding="utf-8")
+    [(_, row)] = read_rows(Path("p.json"), ("prompt",))
+    assert repr(row["prompt"]) == repr(json.loads(value))
+
+
+def test_a_caption_that_was_cut_within_an_emoji():
+    assert read("p.json", r'["a cat \ud83d"]') == ["a cat \ud83d"]
+
+
 def test_parquet():
     pq.write_table(pa.table({"Prompt": ["a", None, "b"], "n": [1, 2, 3]}), "p.parquet")
     assert read_prompts(Path("p.parquet")) == ["a", "b"]
@@ -88,7 +103,14 @@ def test_parquet():
         ("p.csv", 'prompt\nfine\n"a cat\na dog', "line 3.*double quotes"),
         ("p.csv", "prompt,caption\na,b", "prompt and caption differ"),
         ("p.json", '[\n"a"\n"b"]', "line 3: invalid JSON"),
+        ("p.json", '[{"prompt": "猫猫猫猫猫猫",},\n"a"\n"b",\n\n\n"c"]', "line 3: invalid JSON"),
+        ("p.jsonl", '"a"\n\n{"prompt": "b",,}', "line 3: invalid JSON"),
+        ("p.json", r'["C:\data",]', "line 1: invalid JSON: Invalid escape"),
+        ("p.json", '["a",\n"b', "line 2: invalid JSON"),
+        ("p.json", '["a",\n"cut \\ud83d",]', "line 2: invalid JSON: The surrogate pair"),
         ("p.json", "[" * 100_000, "invalid JSON"),
+        ("p.json", '{"a":' * 100_000, "invalid JSON"),
+        ("p.json", f"[{'9' * 5000},]", "invalid JSON"),
         ("p.json", '[{"prompt": 3}]', "item 1: the prompt must be text"),
         ("p.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2: no prompt or caption among text"),
         ("p.parquet", "not parquet", "not a readable Parquet"),

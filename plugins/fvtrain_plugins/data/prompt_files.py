@@ -5,9 +5,12 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import rapidjson
 
 from fvtrain import UsageError
 from fvtrain.text_files import read_text_file
@@ -16,7 +19,7 @@ MAX_PROMPT_CHARACTERS = 100_000
 MAX_TEXT_BYTES = 10**9
 PROMPT_COLUMNS = ("prompt", "caption")
 HEADER_ROWS = 20  # how far down a header may lie
-_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[\]}])')
+_LIST_NAMES = ("data", "prompts", "captions")  # preferred, where a JSON object has several lists
 
 # A row's place in its file, in words, and its values by lower-case column name.
 Row = tuple[str, dict[str, Any]]
@@ -59,9 +62,10 @@ def read_rows(path: Path, columns: tuple[str, ...]) -> Iterator[Row]:
         elif suffix in (".csv", ".tsv"):
             yield from _delimited_rows(read_text(path), columns, path)
         elif suffix in (".json", ".jsonl", ".ndjson"):
-            yield from _named(_json_rows(read_text(path), suffix != ".json", path), columns, path)
+            yield from _named(_json_rows(read_text(path), path), columns, path)
         else:
-            yield from ((place, {columns[0]: line}) for place, line in _lines(read_text(path)))
+            for number, line in _lines(read_text(path)):
+                yield f"line {number}", {columns[0]: line}
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
 
@@ -80,11 +84,11 @@ def read_text(path: Path) -> str:
     return text.removesuffix("\x1a")  # DOS's end-of-file mark
 
 
-def _lines(text: str) -> Iterator[tuple[str, str]]:
+def _lines(text: str) -> Iterator[tuple[int, str]]:
     # Not splitlines(), which would also end a prompt at a form feed or U+2028.
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.lstrip("\ufeff").strip():
-            yield f"line {number}", line
+            yield number, line
 
 
 def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Path) -> Iterator[Row]:
@@ -97,30 +101,48 @@ def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Pat
             raise UsageError(f"{path}, {place}: expected text or an object, not {item!r:.60}")
 
 
-def _json_rows(text: str, by_line: bool, path: Path) -> Iterator[tuple[str, Any]]:
-    def parse(source: str, place: str | None) -> Any:
-        try:
-            return json.loads(_STRING_OR_TRAILING_COMMA.sub(lambda found: found[1] or " ", source))
-        except (ValueError, RecursionError) as error:
-            place = place or f"line {getattr(error, 'lineno', 1)}"
-            raise UsageError(
-                f"{path}, {place}: invalid JSON: {getattr(error, 'msg', error)}"
-            ) from None
+def _json_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    if _is_json_lines(text, path):
+        for number, line in _lines(text):
+            yield f"line {number}", _parse_json(line, path, first_line=number)
+    else:
+        for number, item in enumerate(_list_in(_parse_json(text, path), path), 1):
+            yield f"item {number}", item
 
-    # Either suffix is found on either form.
-    if re.match(r"\s*\{.*\}\s*\n\s*\{", text) or (by_line and not re.match(r"\s*\[", text)):
-        yield from ((place, parse(line, place)) for place, line in _lines(text))
-        return
-    items = parse(text, None)
-    if isinstance(items, dict):
-        lists = [name for name, value in items.items() if isinstance(value, list)]
-        lists = [name for name in lists if name.lower() in ("data", "prompts", "captions")] or lists
-        if len(lists) != 1:
-            raise UsageError(f"{path}: expected a list of rows, or an object with one such list")
-        items = items[lists[0]]
-    if not isinstance(items, list):
+
+def _is_json_lines(text: str, path: Path) -> bool:
+    """Either suffix is found on either form, so the text has the first say."""
+    if re.match(r"\s*\{.*\}\s*\n\s*\{", text):
+        return True
+    if re.match(r"\s*\[", text):
+        return False
+    return path.suffix.lower() != ".json"
+
+
+def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    # Only `json` takes half a surrogate pair, as in a caption that was cut within an emoji.
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        return rapidjson.loads(text, parse_mode=rapidjson.PM_TRAILING_COMMAS)
+    except (ValueError, RecursionError) as error:
+        line, problem = first_line, str(error)
+        if located := re.fullmatch(r"Parse error at offset (\d+): (.*)", problem):
+            line += text.encode().count(b"\n", 0, int(located[1]))
+            problem = located[2]
+        raise UsageError(f"{path}, line {line}: invalid JSON: {problem}") from None
+
+
+def _list_in(document: Any, path: Path) -> list[Any]:
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict):
         raise UsageError(f"{path}: expected a list of rows")
-    yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
+    lists = {name: value for name, value in document.items() if isinstance(value, list)}
+    names = [name for name in lists if name.lower() in _LIST_NAMES] or list(lists)
+    if len(names) != 1:
+        raise UsageError(f"{path}: expected a list of rows, or an object with one such list")
+    return lists[names[0]]
 
 
 def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
