@@ -1,8 +1,12 @@
-"""Line charts as SVG."""
+"""Works out the coordinates of a line chart, which `templates/chart.html` draws."""
 
+import math
 from collections.abc import Mapping, Sequence
-from html import escape
 from statistics import fmean
+
+from markupsafe import Markup
+
+from fvtrain_plugins.report.templating import TEMPLATES
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 340, 170, 62, 14, 8, 22
 MOST_POINTS = 400
@@ -10,10 +14,12 @@ Points = Sequence[tuple[float, float]]
 
 
 def chart(title: str, lines: Mapping[str, Points]) -> str:
-    """`lines` holds each curve under its colour."""
+    """An HTML figure. `lines` holds each curve under its colour."""
     thinned = {colour: _thinned(points) for colour, points in lines.items()}
-    steps, values = zip(*(point for points in thinned.values() for point in points), strict=True)
-    first, last, low, high = min(steps), max(steps), min(values), max(values)
+    steps = [step for points in thinned.values() for step, _ in points]
+    values = [value for points in thinned.values() for _, value in points]
+    first, last = min(steps), max(steps)
+    low, high = min(values), max(values)
 
     def x(step: float) -> float:
         return round(LEFT + _share(step, first, last) * (WIDTH - LEFT - RIGHT), 1)
@@ -21,20 +27,20 @@ def chart(title: str, lines: Mapping[str, Points]) -> str:
     def y(value: float) -> float:
         return round(HEIGHT - BOTTOM - _share(value, low, high) * (HEIGHT - BOTTOM - TOP), 1)
 
-    parts = []
-    for value in {low, (low + high) / 2, high}:
-        parts.append(f'<path class="grid" d="M{LEFT} {y(value)}H{WIDTH - RIGHT}"/>')
-        parts.append(
-            f'<text x="{LEFT - 5}" y="{y(value) + 4}" text-anchor="end">{value:.4g}</text>'
-        )
-    for step in {first, round((first + last) / 2), last}:
-        parts.append(f'<text x="{x(step)}" y="{HEIGHT - 5}" text-anchor="middle">{step:.0f}</text>')
-    for colour, points in thinned.items():
-        # The closing h0 makes a lone point show as a dot.
-        path = "L".join(f"{x(step)} {y(value)}" for step, value in points)
-        parts.append(f'<path class="line" stroke="{colour}" d="M{path}h0"/>')
-    drawing = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(parts)}</svg>'
-    return f"<figure><figcaption>{escape(title)}</figcaption>{drawing}</figure>"
+    figure = TEMPLATES.get_template("chart.html").render(
+        title=title,
+        width=WIDTH,
+        height=HEIGHT,
+        left=LEFT,
+        right=WIDTH - RIGHT,
+        value_ticks=[(value, y(value)) for value in sorted({low, (low + high) / 2, high})],
+        step_ticks=[(step, x(step)) for step in sorted({first, round((first + last) / 2), last})],
+        lines={
+            colour: [(x(step), y(value)) for step, value in points]
+            for colour, points in thinned.items()
+        },
+    )
+    return Markup(figure)
 
 
 def _share(value: float, low: float, high: float) -> float:
@@ -42,6 +48,7 @@ def _share(value: float, low: float, high: float) -> float:
 
 
 def _thinned(points: Points) -> Points:
-    size = -(-len(points) // MOST_POINTS)
+    """At most `MOST_POINTS`, each the mean of a run of neighbours."""
+    size = math.ceil(len(points) / MOST_POINTS)
     runs = (points[start : start + size] for start in range(0, len(points), size))
     return [(run[-1][0], fmean(value for _, value in run)) for run in runs]

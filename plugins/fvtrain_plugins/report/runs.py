@@ -41,24 +41,54 @@ def _warn(message: str) -> None:
 
 
 def _read(folder: Path, name: str) -> RunRecord:
+    sheet = folder / "samples" / "contact_sheet.png"
+    return RunRecord(
+        name=name,
+        recipe=_recipe(folder),
+        curves=_curves(folder),
+        videos=_videos(folder),
+        regions=_regions(folder),
+        sheet=sheet if sheet.is_file() else None,
+    )
+
+
+def _recipe(folder: Path) -> dict[str, Any]:
     recipe = json.loads((folder / "train_config.json").read_bytes())["recipe"]
-    keys = {".".join(key): "selected" if v == {} else v for key, v in walk(recipe)}
-    curves: dict[str, list[tuple[int, float]]] = {}
+    leaves = {}
+    for key, value in walk(recipe):
+        if not isinstance(value, dict):
+            leaves[".".join(key)] = value
+        elif not value:
+            leaves[".".join(key)] = "selected"
+    return leaves
+
+
+def _curves(folder: Path) -> dict[str, list[tuple[int, float]]]:
     log = folder / "train_log.jsonl"
-    for _, entry in entries_of(log, _warn) if log.is_file() else ():
+    if not log.is_file():
+        return {}
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for _, entry in entries_of(log, _warn):
         for metric, value in entry.items():
             if isinstance(value, int | float) and metric != "student_step":
                 curves.setdefault(metric, []).append((entry["student_step"], value))
+    return curves
+
+
+def _videos(folder: Path) -> dict[tuple[str, str], dict[int, Path]]:
     videos: dict[tuple[str, str], dict[int, Path]] = {}
     for index in sorted(folder.glob("samples/step_*/videos.json")):
-        step, files = int(index.parent.name.removeprefix("step_")), {*index.parent.glob("*.mp4")}
+        step = int(index.parent.name.removeprefix("step_"))
+        files = set(index.parent.glob("*.mp4"))
         for entry in json.loads(index.read_bytes()):
-            if (path := index.parent / f"{entry['name']}.mp4") in files:
+            path = index.parent / f"{entry['name']}.mp4"
+            if path in files:
                 videos.setdefault((entry["name"], entry["caption"]), {})[step] = path
-    regions = {
+    return videos
+
+
+def _regions(folder: Path) -> dict[str, list[dict[str, Any]]]:
+    return {
         path.stem.removeprefix("regions_"): json.loads(path.read_bytes())
         for path in sorted(folder.glob("profile/regions_*.json"))
     }
-    sheet = folder / "samples" / "contact_sheet.png"
-    leaves = {key: value for key, value in keys.items() if not isinstance(value, dict)}
-    return RunRecord(name, leaves, curves, videos, regions, sheet if sheet.is_file() else None)

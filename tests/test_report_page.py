@@ -1,0 +1,107 @@
+from base64 import b64encode
+from dataclasses import dataclass
+from html.parser import HTMLParser
+from pathlib import Path
+
+from fvtrain_plugins.report import page
+from fvtrain_plugins.report.chart import chart
+from fvtrain_plugins.report.runs import RunRecord
+
+MARKUP = '<script>"a" & {{ b }}</script>'
+
+
+@dataclass
+class Element:
+    tag: str
+    attributes: dict
+    text: str = ""  # up to the next element
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.elements = [Element("document", {})]
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append(Element(tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.elements[-1].text += data
+
+    def texts(self, tag):
+        return [each.text.strip(" \n") for each in self.elements if each.tag == tag]
+
+    def values(self, attribute):
+        return [e.attributes[attribute] for e in self.elements if attribute in e.attributes]
+
+
+def record(name="a", **fields):
+    empty = {"recipe": {}, "curves": {}, "videos": {}, "regions": {}, "sheet": None}
+    return RunRecord(name, **empty | fields)
+
+
+def region(*path, seconds):
+    return {"path": path, "depth": len(path) - 1, "calls": 2, "seconds": seconds}
+
+
+def test_a_chart_spans_its_frame():
+    drawn = Parsed(chart("loss", {"red": [(0, 4.0), (10, 2.0)], "blue": [(5, 3.0)]}))
+    grid = ["M62 148.0H326", "M62 78.0H326", "M62 8.0H326"]
+    assert drawn.values("d") == [*grid, "M62.0 8.0L326.0 148.0h0", "M194.0 78.0h0"]
+    assert drawn.values("stroke") == ["red", "blue"]
+    assert drawn.texts("text") == ["2", "3", "4", "0", "5", "10"]
+
+
+def test_an_empty_run_says_what_is_missing_and_fetches_nothing():
+    shown = Parsed(page.render([record()]))
+    assert shown.texts("p")[1:] == [
+        "Nothing is logged yet.",
+        "None: select plugins.validation.",
+        "None: select plugins.profiler.",
+        "None.",
+    ]
+    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
+    assert policy in shown.values("content")
+    assert shown.texts("style") == [page.STYLE.strip()]
+
+
+def test_whatever_a_run_holds_stays_text():
+    Path("v.mp4").write_bytes(b"video")
+    run = record(
+        MARKUP,
+        recipe={MARKUP: "<i>"},
+        curves={MARKUP: [(1, 1.0)]},
+        videos={(MARKUP, MARKUP): {1: Path("v.mp4")}},
+        regions={MARKUP: [region(MARKUP, seconds=1)]},
+    )
+    shown = Parsed(page.render([run]))
+    assert shown.texts("script") == shown.texts("i") == []
+    assert shown.texts("title") == shown.texts("figcaption") == shown.texts("b") == [MARKUP]
+    assert shown.texts("h3") == [MARKUP, f"{MARKUP}, {MARKUP}"]
+    assert shown.texts("td")[-2:] == [MARKUP, '"<i>"']
+
+
+def test_regions_are_shares_of_the_outermost():
+    regions = [region("step", seconds=0.2), region("step", "loss", seconds=0.05)]
+    shown = Parsed(page.render([record(regions={"rank0": regions})]))
+    assert shown.texts("td") == ["step", "2", "200.0", "", "\u2003loss", "2", "50.0", ""]
+    assert shown.texts("meter") == ["100.0%", "25.0%"]
+    assert shown.values("value") == ["1.0000", "0.2500"]
+
+
+def test_videos_are_thinned_and_end_when_the_page_is_full(monkeypatch):
+    monkeypatch.setattr(page, "VIDEO_BYTES", 50)
+    Path("v.mp4").write_bytes(b"video")
+    files = dict.fromkeys(range(15), Path("v.mp4"))
+    shown = Parsed(page.render([record(videos={(name, ""): files for name in "abcde"})]))
+    assert shown.texts("th") == ["", *(f"step {step}" for step in range(0, 15, 2))]
+    assert shown.values("src") == [f"data:video/mp4;base64,{b64encode(b'video').decode()}"] * 16
+    assert "3 more are in the run's samples/ folder." in shown.texts("p")
+
+
+def test_several_runs_show_only_the_keys_that_differ():
+    runs = [record("a", recipe={"same": 1, "lr": 0.5}), record("b", recipe={"same": 1})]
+    shown = Parsed(page.render(runs))
+    assert shown.texts("h2")[-1] == "Recipe differences"
+    assert shown.texts("td") == ["lr", "0.5", "absent"]
