@@ -10,9 +10,17 @@ from fvtrain.run import Run
 
 # Keys that change how a run is carried out, but not what it computes.
 FREE_KEYS = (
-    *("checkpoint.*", "parallel.*", "roles.*.offload", "roles.*.recompute_every"),
-    *("roles.*.keep_attention", "roles.*.compile"),
-    *("run.device", "run.gc_every", "run.log_every", "run.micro_batch", "run.skip_nonfinite"),
+    "checkpoint.*",
+    "parallel.*",
+    "roles.*.offload",
+    "roles.*.recompute_every",
+    "roles.*.keep_attention",
+    "roles.*.compile",
+    "run.device",
+    "run.gc_every",
+    "run.log_every",
+    "run.micro_batch",
+    "run.skip_nonfinite",
 )
 ABSENT = object()
 _CHECKPOINT = re.compile(r"/checkpoint_(final|step_\d+)(?=/|$)")
@@ -35,8 +43,9 @@ def _shown(value: Any) -> Any:
 
 def observers_of(run: Run, saved: dict[str, Any]) -> set[str]:
     """The plugins, on either side, that may come, go or change."""
-    kinds = [*saved["plugin_kinds"].items(), *((n, p.kind) for n, p in run.plugins.items())]
-    return {name for name, kind in kinds if kind == "observer"}
+    before = {name for name, kind in saved["plugin_kinds"].items() if kind == "observer"}
+    now = {name for name, plugin in run.plugins.items() if plugin.kind == "observer"}
+    return before | now
 
 
 def changes(run: Run, saved: dict[str, Any]) -> list[str]:
@@ -79,8 +88,9 @@ def _is_same_lost_file(old: Any, new: Any) -> bool:
 
 
 def _free_keys(run: Run, saved: dict[str, Any]) -> list[str]:
-    observers = observers_of(run, saved)
-    free = [*FREE_KEYS, *(f"plugins.{name}{rest}" for name in observers for rest in ("", ".*"))]
+    free = list(FREE_KEYS)
+    for name in observers_of(run, saved):
+        free += [f"plugins.{name}", f"plugins.{name}.*"]
     for name, plugin in run.plugins.items():
         free += [f"plugins.{name}.{glob}" for glob in getattr(plugin.instance, "free_keys", ())]
     schedules = [role.options for role in run.roles.values() if role.trainable]

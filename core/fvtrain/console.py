@@ -30,15 +30,19 @@ def print_summary(run: Run) -> None:
 @contextmanager
 def progress(run: Run) -> Iterator[Callable[[bool], None]]:
     """Yield what to call after each step: a bar on a terminal, else a line per logged step."""
-    total, live = run.settings.run.steps, run.is_main and sys.stdout.isatty()
+    total = run.settings.run.steps
+    live = run.is_main and sys.stdout.isatty()
     columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
     bar = Progress(*columns, disable=not live)
     task = bar.add_task("", total=total, completed=run.step)
-    pace = 0.0
+    pace = 0.0  # seconds a step, as a moving average
 
     def show(logged: bool) -> None:
         nonlocal pace
-        pace += (run.metrics["step_time_s"] - pace) * (0.1 if pace else 1)
+        if pace:
+            pace += 0.1 * (run.metrics["step_time_s"] - pace)
+        else:
+            pace = run.metrics["step_time_s"]
         losses = "  ".join(
             f"{name} {run.metrics[name]:.4g}" for name in run.loss_names if name in run.metrics
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from fvtrain.errors import UsageError
 
@@ -15,7 +15,9 @@ ALLOWED = (
     *(f"torch.distributed.checkpoint.metadata:{name}" for name in _RECORDS),
     "torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING",
     "torch.distributed.checkpoint.filesystem:_StorageInfo",
-    *("torch:Size", "torch.serialization:_get_layout", "pathlib*:PosixPath"),
+    "torch:Size",
+    "torch.serialization:_get_layout",
+    "pathlib*:PosixPath",
 )
 
 

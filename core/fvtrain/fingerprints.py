@@ -5,6 +5,7 @@ rank adds up its own rows, on its own device, and no rank reads a whole model.
 """
 
 import hashlib
+import math
 from collections.abc import Mapping
 
 import torch
@@ -29,26 +30,34 @@ def fingerprint(tensors: Mapping[str, Tensor], ranks: Ranks) -> str:
     return digest.hexdigest()[:16]
 
 
-def _own_sum(tensor: Tensor, ranks: Ranks) -> Tensor:
+def _own_rows(tensor: Tensor, ranks: Ranks) -> tuple[Tensor, int]:
+    """The rows that this rank adds up, and where they begin in the whole tensor."""
     if hasattr(tensor, "device_mesh"):
-        rows, offset = local(tensor), first_row(tensor)
         is_replica = ranks.rank >= ranks.world // ranks.replicate
-        own = range(0 if is_replica else len(rows))
-    else:
-        rows, offset = tensor if tensor.ndim else tensor.reshape(1), 0
-        share = -(-len(rows) // ranks.world)
-        own = range(len(rows))[ranks.rank * share : (ranks.rank + 1) * share]
-    total = torch.zeros((), dtype=torch.int64, device=ranks.device)
-    if not own or not rows.numel():
-        return total
-    values = rows[own.start : own.stop].detach().to(ranks.device).reshape(len(own), -1)
+        if is_replica:
+            return torch.empty(0), 0
+        return local(tensor), first_row(tensor)
+    if tensor.ndim == 0:
+        tensor = tensor.reshape(1)
+    share = math.ceil(len(tensor) / ranks.world)
+    start = ranks.rank * share
+    if start >= len(tensor) or tensor.numel() == 0:
+        return torch.empty(0), 0
+    return tensor[start : start + share], start
+
+
+def _own_sum(tensor: Tensor, ranks: Ranks) -> Tensor:
+    rows, start = _own_rows(tensor, ranks)
+    if rows.numel() == 0:
+        return torch.zeros((), dtype=torch.int64, device=ranks.device)
+    values = rows.detach().to(ranks.device).reshape(len(rows), -1)
     # 16 bits times 16 bits: float64 adds up two million of them exactly.
     by_column = (_weights(0, values.shape[1], ranks.device) % 2**16 | 1).double()
     row_sums = [
         piece.bfloat16().contiguous().view(torch.int16).double() @ by_column
         for piece in values.split(max(1, PIECE // values.shape[1]))
     ]
-    by_row = _weights(offset + own.start, len(own), ranks.device)
+    by_row = _weights(start, len(rows), ranks.device)
     return (torch.cat(row_sums).long() % PRIME * by_row % PRIME).sum()
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fvtrain.checkpoint import FORMAT_VERSION, Checkpoint
 from fvtrain.errors import RunError, UsageError
+from fvtrain.roles import Role
 from fvtrain.run import Run
 
 CONFIG = "train_config.json"
@@ -62,25 +63,13 @@ def _can_start_over(run: Run) -> bool:
 
 
 def write_config(run: Run) -> None:
-    used = (e.dist for e in entry_points(group="fvtrain.plugins") if e.name in run.plugins)
-    packages = {"fvtrain", "torch", *(dist.name for dist in used if dist)}
     config: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "recipe": run.resolved_recipe(),
-        "versions": {"python": platform.python_version()}
-        | {p: version(p) for p in sorted(packages)},
+        "versions": _versions(run),
         "world_size": run.ranks.world,
         "parameter_groups": {
-            role.name: {
-                group["name"]: {
-                    "lr": group["peak_lr"],
-                    "weight_decay": group["weight_decay"],
-                    "parameters": sum(parameter.numel() for parameter in group["params"]),
-                }
-                for group in role.optimizer.param_groups
-            }
-            for role in run.roles.values()
-            if role.trainable
+            role.name: _parameter_groups(role) for role in run.roles.values() if role.trainable
         },
     }
     draft = run.directory / f".{CONFIG}"
@@ -89,3 +78,23 @@ def write_config(run: Run) -> None:
         draft.replace(run.directory / CONFIG)
     except OSError as error:
         raise RunError(f"could not write {run.directory / CONFIG}: {error.strerror}") from error
+
+
+def _versions(run: Run) -> dict[str, str]:
+    packages = {"fvtrain", "torch"}
+    for entry in entry_points(group="fvtrain.plugins"):
+        if entry.name in run.plugins and entry.dist:
+            packages.add(entry.dist.name)
+    installed = {package: version(package) for package in sorted(packages)}
+    return {"python": platform.python_version(), **installed}
+
+
+def _parameter_groups(role: Role) -> dict[str, Any]:
+    return {
+        group["name"]: {
+            "lr": group["peak_lr"],
+            "weight_decay": group["weight_decay"],
+            "parameters": sum(parameter.numel() for parameter in group["params"]),
+        }
+        for group in role.optimizer.param_groups
+    }

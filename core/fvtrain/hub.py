@@ -28,7 +28,9 @@ class Download:
     def cached(self) -> Path | None:
         """The repository's folder in the cache, if the files are there."""
         folder = self._in_cache(allow_patterns=list(self.patterns))
-        names = _matching(folder, self.patterns) if folder else []
+        if folder is None:
+            return None
+        names = _matching(folder, self.patterns)
         # A cache with no list of the repository's files cannot say that some are missing. There,
         # a part's config proves nothing, as all configs are fetched first.
         if not self.patterns[0].endswith("config.json"):
@@ -45,7 +47,7 @@ class Download:
 
     def sizes(self) -> dict[str, tuple[int, bool]]:
         """Ask the Hub for each file's size, and say whether the cache holds it."""
-        from huggingface_hub.utils import disable_progress_bars
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
         with disable_progress_bars():
             files = self._from_hub(dry_run=True)

@@ -31,14 +31,17 @@ class Location(str):
                 return folder / name
             raise UsageError(f"{self} is not downloaded; run `fvtrain fetch` with this recipe")
         package, colon, inside = self.partition(":")
-        spec = find_spec(package) if colon and package.isidentifier() else None
-        if spec and spec.submodule_search_locations:
-            return Path(spec.submodule_search_locations[0], inside)
+        if colon and package.isidentifier():
+            spec = find_spec(package)
+            if spec and spec.submodule_search_locations:
+                return Path(spec.submodule_search_locations[0], inside)
         return Path(self).expanduser()
 
     def exists(self) -> bool:
         """Whether it is on this machine now."""
-        return bool(self.download.cached()) if self.download else self.path.exists()
+        if download := self.download:
+            return download.cached() is not None
+        return self.path.exists()
 
     def anchored(self, folder: Path) -> "Location":
         """Made absolute, unless it is in a package, or reads `owner/name` with no such folder."""

@@ -59,7 +59,10 @@ def train(
         held.push(teardown)
         saver = _start(run)
         held.callback(saver.wait)  # even after an error, the folder stays locked until it is done
-        _train_until(run, saver, min(stop_after or sys.maxsize, run.settings.run.steps))
+        end = run.settings.run.steps
+        if stop_after:
+            end = min(stop_after, end)
+        _train_until(run, saver, end)
         _finish(run, saver)
     return run
 
@@ -91,39 +94,54 @@ def _start(run: Run) -> Saver:
 
 
 def _train_until(run: Run, saver: Saver, end: int) -> None:
-    options, saving, stopping = run.settings.run, run.settings.checkpoint, False
-
-    def due(every: int) -> bool:
-        return every > 0 and run.step % every == 0
-
+    options = run.settings.run
+    stopping = False
     with console.progress(run) as show, _manual_collection(options.gc_every > 0):
         while run.step < end and not stopping:
             started = time.perf_counter()
-            stopping = train_step(run) or run.step == end
+            voted_to_stop = train_step(run)
+            stopping = voted_to_stop or run.step == end
             run.metrics["step_time_s"] = time.perf_counter() - started
             run.metrics["peak_memory_gib"] = _peak_bytes(run.device) / 2**30
             run.call("after_step")
-            logged = due(options.log_every) or run.step in (1, options.steps) or run.log_requested
+            logged = _should_log(run)
             if logged:
                 run.call("log_metrics", metrics=run.metrics)
             show(logged)
             saver.wait(block=False)
-            if saving.enabled and due(saving.weights_every):
-                saver.save(resumable=False, last=stopping)
-            if saving.enabled and (due(saving.every) or stopping or run.save_requested):
-                # After a signal there may be little time, so only a planned end gets whole files.
-                saver.save(resumable=True, whole=run.step == end, last=stopping)
+            if run.settings.checkpoint.enabled:
+                _save_what_is_due(run, saver, stopping=stopping, as_planned=run.step == end)
             run.log_requested = run.save_requested = False
-            if due(options.gc_every):
+            if _is_due(run, options.gc_every):
                 gc.collect()
     saver.wait()
+
+
+def _is_due(run: Run, every: int) -> bool:
+    return every > 0 and run.step % every == 0
+
+
+def _should_log(run: Run) -> bool:
+    options = run.settings.run
+    return _is_due(run, options.log_every) or run.step in (1, options.steps) or run.log_requested
+
+
+def _save_what_is_due(run: Run, saver: Saver, *, stopping: bool, as_planned: bool) -> None:
+    options = run.settings.checkpoint
+    if _is_due(run, options.weights_every):
+        saver.save(resumable=False, last=stopping)
+    if _is_due(run, options.every) or stopping or run.save_requested:
+        # After a signal there may be little time, so only a planned end gets whole files.
+        saver.save(resumable=True, whole=as_planned, last=stopping)
 
 
 def _finish(run: Run, saver: Saver) -> None:
     saving = run.settings.checkpoint.enabled
     if run.step < run.settings.run.steps:
-        how = f"continue with --resume, or `fvtrain resume {run.directory}`"
-        how = how if saving else "saving is off, so nothing was saved"
+        if saving:
+            how = f"continue with --resume, or `fvtrain resume {run.directory}`"
+        else:
+            how = "saving is off, so nothing was saved"
         run.note(f"stopped after step {run.step}; {how}")
     else:
         # The name comes last, so that a job killed during on_finish does it again on resuming.
@@ -139,9 +157,8 @@ def _finish(run: Run, saver: Saver) -> None:
 def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @contextmanager

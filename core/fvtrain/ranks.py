@@ -1,6 +1,7 @@
 """The processes of a job: their devices, their layout and the few things they agree on."""
 
 import atexit
+import math
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -30,7 +31,8 @@ def first_row(tensor: Tensor) -> int:
     mesh = getattr(tensor, "device_mesh", None)
     if mesh is None:
         return 0
-    return int(-(-len(tensor) // mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1))
+    rows_per_rank = math.ceil(len(tensor) / mesh.size(-1))
+    return int(rows_per_rank * mesh.get_local_rank(mesh.ndim - 1))
 
 
 class Ranks:
@@ -61,7 +63,7 @@ class Ranks:
             # With its device, NCCL connects now, and a network fault shows before the loading.
             options = {"backend": "cpu:gloo,cuda:nccl", "device_id": self.device}
         if self.world == 1:
-            options["store"] = dist.HashStore()
+            options["store"] = dist.HashStore()  # type: ignore[attr-defined]
         try:
             dist.init_process_group(
                 rank=self.rank, world_size=self.world, timeout=self.timeout, **options
@@ -73,7 +75,8 @@ class Ranks:
             ) from error
         # Gloo's threads free a collective's tensors a moment after it ends. If Python is shutting
         # down by then, the process aborts, and a job that has saved and stopped counts as failed.
-        atexit.register(time.sleep, 0.3 if self.world > 1 else 0)
+        if self.world > 1:
+            atexit.register(time.sleep, 0.3)
 
     def disconnect(self) -> None:
         """Leave the job, on all ranks at once. Sharded models cannot be used after this."""
@@ -109,7 +112,10 @@ class Ranks:
     @cached_property
     def saving_group(self) -> dist.ProcessGroup | None:
         """A second channel, so that a save in the background cannot cross training's traffic."""
-        return dist.new_group(backend="gloo", timeout=self.timeout) if self.world > 1 else None
+        if self.world == 1:
+            return None
+        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=self.timeout)
+        return group
 
     def read_sum(self, values: Tensor) -> list[float]:
         """Sum over ranks and bring to the host: the one place where a step waits for the device."""
@@ -127,10 +133,11 @@ class Ranks:
     def on_main(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0. Every rank gets its result, or its `UsageError` or `RunError`."""
         outcome: Any = None
-        try:
-            outcome = work() if self.is_main else None
-        except (UsageError, RunError) as error:
-            outcome = error
+        if self.is_main:
+            try:
+                outcome = work()
+            except (UsageError, RunError) as error:
+                outcome = error
         result: T = self.gather(outcome)[0]
         if isinstance(result, UsageError | RunError):
             raise result

@@ -53,7 +53,7 @@ class Recipe:
             elif not isinstance(table.get(key[-1]), dict):
                 table[key[-1]] = {}
             self.origins[key] = (source, folder)
-            numbers = value if isinstance(value, list) else [value]
+            numbers = _as_list(value)
             if any(isinstance(n, float) and not math.isfinite(n) for n in numbers):
                 raise self.error(key, f"must be finite, not {value}")
             if any(isinstance(n, int) and n.bit_length() > 128 for n in numbers):
@@ -70,7 +70,8 @@ class Recipe:
 
     def remove(self, key: Key) -> bool:
         """False if it was not there."""
-        table = dict(walk(self.values)).get(key[:-1]) if key[:-1] else self.values
+        tables = {(): self.values, **dict(walk(self.values))}
+        table = tables.get(key[:-1])
         if not isinstance(table, dict) or key[-1] not in table:
             return False
         del table[key[-1]]
@@ -104,7 +105,10 @@ class Recipe:
 
     def is_filled_in(self, key: Key) -> bool:
         """Whether `key` comes from a stored recipe in which the user had not set it."""
-        is_stored = self.origins.get(key, ("",))[0] in self.stored_sources
+        if key not in self.origins:
+            return False
+        source, _ = self.origins[key]
+        is_stored = source in self.stored_sources
         return is_stored and ".".join(key) not in self.inherited.get("own_keys", ())
 
     def override(self, assignment: str) -> None:
@@ -193,18 +197,27 @@ def walk(table: dict[str, Any], at: Key = ()) -> Iterator[tuple[Key, Any]]:
 
 def nested(key: Key, value: Any) -> dict[str, Any]:
     """The tables that hold `value` at `key`."""
-    return {key[0]: nested(key[1:], value) if key[1:] else value}
+    if len(key) == 1:
+        return {key[0]: value}
+    return {key[0]: nested(key[1:], value)}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _shipped_folder() -> Path:
     package = Path(__file__).resolve().parent
-    return next(f for f in (package / "recipes", package.parents[1] / "recipes") if f.is_dir())
+    in_wheel, in_checkout = package / "recipes", package.parents[1] / "recipes"
+    return in_wheel if in_wheel.is_dir() else in_checkout
 
 
 def _shipped_name(path: Path) -> str | None:
     """In a checkout, people keep their own recipes among the shipped ones, so there is a list."""
     folder = _shipped_folder()
-    name = path.relative_to(folder).with_suffix("").as_posix() if folder in path.parents else None
+    if folder not in path.parents:
+        return None
+    name = path.relative_to(folder).with_suffix("").as_posix()
     return name if name in (folder / "shipped.txt").read_text().split() else None
 
 
@@ -244,23 +257,13 @@ def _read_into(recipe: Recipe, path: Path, children: tuple[Path, ...], read: lis
     read.append(path)
     if len(read) > MAX_FILES:
         raise UsageError(f"{path}: a recipe may extend at most {MAX_FILES} files")
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UsageError(f"{path}: a recipe may hold at most {MAX_BYTES:,} bytes")
-        text = read_text_file(path)
-        # Text pasted from a web page has no-break spaces; those before any string are layout.
-        values = tomli.loads(re.sub("(?m)^[^\"'\n]+", lambda m: m[0].replace("\xa0", " "), text))
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: {error}") from None
-    parents = values.pop("extends", [])
-    for parent in parents if isinstance(parents, list) else [parents]:
+    values = _parse(path)
+    for parent in _as_list(values.pop("extends", [])):
         if not isinstance(parent, str):
             raise UsageError(f"{path}: extends: must be a recipe or a list of recipes")
-        _read_into(
-            recipe, _find(parent, path.parent, f"{path}: extends: "), (*children, path), read
-        )
-    unset = values.pop("unset", [])
-    for key in unset if isinstance(unset, list) else [unset]:
+        parent_path = _find(parent, path.parent, f"{path}: extends: ")
+        _read_into(recipe, parent_path, (*children, path), read)
+    for key in _as_list(values.pop("unset", [])):
         if not isinstance(key, str):
             raise UsageError(f"{path}: unset: must be a key or a list of keys")
         recipe.unset(key, str(path))
@@ -269,3 +272,17 @@ def _read_into(recipe: Recipe, path: Path, children: tuple[Path, ...], read: lis
         recipe.shipped_sources.add(str(path))
         if not children or not _shipped_name(children[-1]):
             recipe.named.append(name)
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{path}: a recipe may hold at most {MAX_BYTES:,} bytes")
+        return tomli.loads(_with_plain_spaces(read_text_file(path)))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Text pasted from a web page has no-break spaces; those before a line's strings are layout."""
+    return re.sub("(?m)^[^\"'\n]+", lambda layout: layout[0].replace("\xa0", " "), text)

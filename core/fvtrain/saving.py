@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
 from fvtrain.checkpoint import (
     CHECKSUMS,
@@ -43,14 +45,15 @@ class Saver:
         self.staging = run.directory / ".saving"
         self._background = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
-        self._buffers: dict[bool, dict[str, Tensor]] = {True: {}, False: {}}  # by `resumable`
+        self._buffers: dict[str, dict[str, Tensor]] = {"checkpoint": {}, "weights": {}}
 
     def save(self, *, resumable: bool, whole: bool = False, last: bool = False) -> None:
         """`whole` adds whole weight files. The `last` save has no training to overlap with."""
         run = self.run
         _ = run.ranks.saving_group  # made here, by all ranks at once, and not in the background
         self.wait()
-        target = run.directory / f"{'checkpoint' if resumable else 'weights'}_step_{run.step:05d}"
+        kind = "checkpoint" if resumable else "weights"
+        target = run.directory / f"{kind}_step_{run.step:05d}"
         with run.region("save"):
             with self._reporting(target):
                 self.staging = run.ranks.on_main(lambda: self._begin(target))
@@ -58,7 +61,7 @@ class Saver:
             kept = {f"checkpoint_step_{step:05d}" for step in run.kept_steps}
             work = (snapshot, target, resumable, whole or not resumable, kept)
             if self.options.background and not last:
-                snapshot.move_to_host(self._buffers[resumable])
+                snapshot.move_to_host(self._buffers[kind])
                 self._pending = self._background.submit(self._write, *work)
             else:
                 self._write(*work)
@@ -122,23 +125,34 @@ class Saver:
     ) -> None:
         ranks = self.run.ranks
         with self._reporting(target):
-            if broken := sorted({key for keys in self._all(snapshot.non_finite) for key in keys}):
-                raise _NonFinite(f"the weights are not finite ({listed(broken, 3)})")
+            self._refuse_non_finite(snapshot)
             if resumable or ranks.world > 1:
                 self._write_shards(snapshot)
             if whole:
                 self._all(lambda: self._write_whole(snapshot))
             files = self._all(lambda: self._describe(snapshot, resumable))[0]
-            own = files[ranks.rank :: ranks.world]
-            parts = self._all(lambda: {n: checksum(flushed(self.staging / n)) for n in own})
-            checksums = {name: digest for part in parts for name, digest in part.items()}
+            checksums = self._checksums(files)
             self._all(lambda: self._commit(target, checksums, kept))
+
+    def _refuse_non_finite(self, snapshot: Snapshot) -> None:
+        by_rank = self._all(snapshot.non_finite)
+        if broken := sorted({key for keys in by_rank for key in keys}):
+            raise _NonFinite(f"the weights are not finite ({listed(broken, 3)})")
+
+    def _checksums(self, files: list[str]) -> dict[str, str]:
+        """Each rank flushes and reads its share of the files."""
+        ranks = self.run.ranks
+        own = files[ranks.rank :: ranks.world]
+        by_rank = self._all(lambda: {name: checksum(flushed(self.staging / name)) for name in own})
+        return {name: digest for part in by_rank for name, digest in part.items()}
 
     def _write_shards(self, snapshot: Snapshot) -> None:
         group = self.run.ranks.saving_group
         # Copying ahead would make every rank's thread open a CUDA context on GPU 0.
-        writer = dcp.FileSystemWriter(self.staging / RESUMABLE, per_thread_copy_ahead=0)
-        dcp.save(snapshot.tensors, storage_writer=writer, process_group=group, no_dist=not group)
+        writer = FileSystemWriter(self.staging / RESUMABLE, per_thread_copy_ahead=0)
+        dcp.save(  # type: ignore[attr-defined]
+            snapshot.tensors, storage_writer=writer, process_group=group, no_dist=group is None
+        )
 
     def _write_whole(self, snapshot: Snapshot) -> None:
         ranks = self.run.ranks
@@ -199,10 +213,10 @@ class Saver:
     def _reporting(self, target: Path) -> Iterator[None]:
         try:
             yield
-        except (OSError, SafetensorError, _NonFinite, dcp.CheckpointException) as error:
+        except (OSError, SafetensorError, _NonFinite, CheckpointException) as error:
             shutil.rmtree(self.staging, ignore_errors=True)
             cause: BaseException = error
-            if isinstance(error, dcp.CheckpointException):
+            if isinstance(error, CheckpointException):
                 cause = next(iter(error.failures.values()))[0]
                 cause = cause.__context__ or cause
             raise RunError(

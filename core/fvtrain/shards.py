@@ -38,7 +38,8 @@ class Shards:
         result = torch.empty(len(wanted), *entry.size[1:], dtype=entry.properties.dtype)
         for chunk in entry.chunks:
             start = chunk.offsets[0]
-            first, last = max(start, wanted.start), min(start + chunk.sizes[0], wanted.stop)
+            first = max(start, wanted.start)
+            last = min(start + chunk.sizes[0], wanted.stop)
             if first < last:
                 place = [slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True)]
                 place[0] = slice(first - wanted.start, last - wanted.start)

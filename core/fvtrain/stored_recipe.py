@@ -20,12 +20,9 @@ def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
     """The recipe of the newest checkpoint in the run folder `folder`."""
     folder = folder.expanduser().resolve()
     checkpoint = _newest_readable(folder)
-    state, values = checkpoint.state, deepcopy(checkpoint.state["recipe"])
-    defaults = RoleOptions().model_dump(mode="json")
-    values["roles"] = {
-        name: {key: value for key, value in table.items() if value != defaults[key]}
-        for name, table in values["roles"].items()
-    }
+    state = checkpoint.state
+    values = deepcopy(state["recipe"])
+    values["roles"] = {name: _without_defaults(table) for name, table in values["roles"].items()}
     _fold_roles(values["roles"], _roles_named_in(overrides))
     recipe = Recipe(state.get("recipe_name", folder.name))
     recipe.merge_stored(values, checkpoint.path, state.get("provenance", {}))
@@ -36,6 +33,11 @@ def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
         if value == HIDDEN:
             raise recipe.error(key, "is a secret, so it was not stored; repeat it with --set")
     return recipe
+
+
+def _without_defaults(role: dict[str, Any]) -> dict[str, Any]:
+    defaults = RoleOptions().model_dump(mode="json")
+    return {key: value for key, value in role.items() if value != defaults[key]}
 
 
 def _newest_readable(folder: Path) -> Checkpoint:
@@ -116,19 +118,25 @@ def _retuned(run: Run, saved: dict[str, Any]) -> list[Difference]:
         return []
     earlier = saved.get("provenance", {})
     own = {*run.recipe.provenance()["own_keys"], *earlier.get("own_keys", ())}
-    found, settled = [], {*run.recipe.unset_keys}
+    found = []
+    settled = set(run.recipe.unset_keys)  # a table among these settles all of its keys
     # Version 1 does not say which keys the user set, so a free key may be one that was dropped.
     for difference in differences(run, saved, with_free=bool(earlier)):
-        key, spellings = difference.key, _spellings(run, difference.key)
-        tables = {each[:length] for each in spellings for length in range(len(each))}
-        if key[0] == "data" or tables & settled:
+        spellings = _spellings(run, difference.key)
+        enclosing_tables = {key[:length] for key in spellings for length in range(len(key))}
+        if difference.key[0] == "data" or enclosing_tables & settled:
             continue
-        settled.add(key)
-        is_code = isinstance(difference.old, dict) and "plugin_file" in difference.old
-        is_own = any(".".join(each) in own for each in spellings)
-        if not (is_own or is_code or key[-1] == "plugin_file"):
+        settled.add(difference.key)
+        is_own = any(".".join(key) in own for key in spellings)
+        if not is_own and not _chooses_code(difference):
             found.append(difference)
     return found
+
+
+def _chooses_code(difference: Difference) -> bool:
+    if difference.key[-1] == "plugin_file":
+        return True
+    return isinstance(difference.old, dict) and "plugin_file" in difference.old
 
 
 def _reverted(recipe: Recipe, checkpoint: Checkpoint, changed: list[Difference]) -> Recipe:
@@ -149,7 +157,8 @@ def _is_same_recipe(run: Run, saved: dict[str, Any]) -> bool:
     if named := saved.get("provenance", {}).get("recipes"):
         return bool(named == run.recipe.provenance()["recipes"])
     # A run that began in version 1 does not say which recipe it was.
-    return bool(saved["plugin_kinds"].keys() ^ run.plugins.keys() <= observers_of(run, saved))
+    added_or_removed = set(saved["plugin_kinds"]) ^ set(run.plugins)
+    return added_or_removed <= observers_of(run, saved)
 
 
 def _spellings(run: Run, key: Key) -> list[Key]:

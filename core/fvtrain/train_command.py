@@ -26,15 +26,21 @@ def start(arguments: list[str], commands: list[str]) -> int:
     add("--auto-resume", action="store_true", help="resume if there is a checkpoint, else start")
     _add_training_flags(parser)
     add("--version", action="version", version=fvtrain.__version__)
-    first = arguments[0] if arguments else "-"
-    if first.isidentifier() and first not in shipped_recipes() and not Path(first).exists():
-        hint = suggest(first, [*commands, *shipped_recipes()])
-        raise UsageError(f"'{first}' is not a command, a recipe file or a shipped recipe. {hint}")
+    if arguments:
+        _refuse_unknown_word(arguments[0], commands)
     options = parser.parse_args(arguments)
     recipe = load_recipe(options.recipe, options.set, options.overlay)
     output = options.output or Path("runs", recipe.name)
-    resuming = options.resume or (None if options.auto_resume else False)
+    resuming: bool | None = options.resume
+    if options.auto_resume and not options.resume:
+        resuming = None  # only if there is a checkpoint
     return _train(recipe, output, resuming, options, arguments)
+
+
+def _refuse_unknown_word(word: str, commands: list[str]) -> None:
+    if word.isidentifier() and word not in shipped_recipes() and not Path(word).exists():
+        hint = suggest(word, [*commands, *shipped_recipes()])
+        raise UsageError(f"'{word}' is not a command, a recipe file or a shipped recipe. {hint}")
 
 
 def resume(arguments: list[str]) -> int:
