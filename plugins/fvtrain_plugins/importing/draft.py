@@ -39,7 +39,9 @@ class Draft:
 
     def carry(self, name: str, read: Callable[[Any], Any], *keys: str, default: Any = None) -> None:
         value = self.take(name, read, default)
-        for key in keys if value is not None else ():
+        if value is None:
+            return
+        for key in keys:
             self.put(key, value)
 
     def expect(
@@ -68,10 +70,7 @@ class Draft:
         for name in list(self.unused):
             self.drop(name, self.unused.pop(name), "import knows no counterpart")
         lines = [f"not carried over: {setting}: {why}" for setting, why in self.dropped.items()]
-        return [
-            json.dumps(line)[1:-1] if not line.isprintable() else line
-            for line in self.notes + lines
-        ]
+        return [_printable(line) for line in self.notes + lines]
 
     def text(self) -> str:
         order = ("run", "checkpoint", "parallel", "precision", "roles", "plugins")
@@ -80,10 +79,17 @@ class Draft:
         return f"{header}\n{tomli_w.dumps(tables)}"
 
 
+def _printable(line: str) -> str:
+    """Escaped, if a character in it could end a TOML comment."""
+    return line if line.isprintable() else json.dumps(line)[1:-1]
+
+
 def _shown(value: Any) -> str:
     # YAML's aliases can make a small file hold a vast list.
-    flat = not isinstance(value, list | dict) or all(not isinstance(v, list | dict) for v in value)
-    return f"{value!s:.70}" if flat and not isinstance(value, dict) else "…"
+    is_nested = isinstance(value, list) and any(isinstance(item, list | dict) for item in value)
+    if is_nested or isinstance(value, dict):
+        return "…"
+    return f"{value!s:.70}"
 
 
 def number(value: Any) -> float:
@@ -122,4 +128,5 @@ def switch(value: Any) -> bool:
 def numbers(value: Any) -> list[float]:
     """a list of numbers"""
     parts = value if isinstance(value, list) else text(value).replace(",", " ").split()
-    return [int(found) if (found := number(part)) % 1 == 0 else found for part in parts]
+    found = [number(part) for part in parts]
+    return [int(each) if each.is_integer() else each for each in found]

@@ -26,25 +26,17 @@ SCHEDULES = {
 }
 NO_EFFECT = """mixed_precision master_weight_type checkpoints_total_limit train_sp_batch_size
 multi_phased_distill_schedule not_apply_cfg_solver num_frames tp_size"""
+_PROGRAM = re.compile(r"pipeline(\.py)?$")
 
 
 def translate(source: str, name: str) -> Draft:
     script = Script(source, name)
-    launches = [
-        words
-        for words in script.commands
-        if any("--" + word[2:].replace("-", "_").partition("=")[0] in MARKERS for word in words)
-    ]
-    if len(launches) != 1:
-        raise UsageError(
-            f"{name}: expected one command with {MARKERS[0]}, as FastVideo's legacy trainer takes, "
-            f"and found {len(launches)}"
-        )
-    program = next((w for w in launches[0] if re.search(r"pipeline(\.py)?$", w)), "")
+    launch = _launch_in(script)
+    program = next((word for word in launch if _PROGRAM.search(word)), "")
     if re.search("i2v|ode_|preprocess", PurePath(program).name):
         known = "t2v fine-tuning, DMD and self-forcing"
         raise UsageError(f"{name} runs {program}; only {known} can be imported")
-    draft = Draft(name, _flags(launches[0]))
+    draft = Draft(name, _flags(launch))
     if config := draft.unused.get("config"):
         raise UsageError(
             f"{name} keeps its settings in {config}; import reads only flags, not FastVideo's YAML"
@@ -57,14 +49,39 @@ def translate(source: str, name: str) -> Draft:
     frames = _model(draft)
     _layout(draft)
     _optimizers(draft, learners, interval)
-    (_distillation if distils else _fine_tuning)(draft, interval)
+    if distils:
+        _distillation(draft, interval)
+    else:
+        _fine_tuning(draft)
     if causal:
         _self_forcing(draft, frames)
     _lora(draft)
     _data(draft)
     _sparsity(draft, script, interval, distils)
-    _observers(draft, interval, distils)
+    _observers(draft, interval)
+    _validation(draft, interval, distils)
     draft.put("plugins.wan.frames", frames)
+    _leftovers(draft)
+    return draft
+
+
+def _launch_in(script: Script) -> list[str]:
+    """The one command that starts the trainer."""
+    launches = [words for words in script.commands if any(map(_is_marker, words))]
+    if len(launches) != 1:
+        raise UsageError(
+            f"{script.name}: expected one command with {MARKERS[0]}, as FastVideo's legacy "
+            f"trainer takes, and found {len(launches)}"
+        )
+    return launches[0]
+
+
+def _is_marker(word: str) -> bool:
+    name = word[2:].partition("=")[0].replace("-", "_")
+    return f"--{name}" in MARKERS
+
+
+def _leftovers(draft: Draft) -> None:
     draft.discard(NO_EFFECT, "it has no effect in FastVideo")
     draft.discard("output_dir", "pass it to fvtrain as --output")
     draft.discard("dataloader_num_workers", "data is read ahead by one thread")
@@ -73,20 +90,24 @@ def translate(source: str, name: str) -> Draft:
     )
     draft.expect("dit_precision", text, "fp32", "master weights are always fp32", "fp32")
     draft.expect("inference_mode", switch, False, "this is a trainer", False)
-    return draft
 
 
 def _flags(words: list[str]) -> dict[str, Any]:
     flags: dict[str, Any] = {}
-    name = None
+    waiting = None  # the flag that the next word would be the value of
     for word in words:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             name = name.replace("-", "_")
-            flags[name] = type(word)(value) if equals else True
-            name = None if equals else name
-        elif name and not re.search(r"pipeline(\.py)?$", word):
-            flags[name], name = word, None
+            if equals:
+                flags[name] = Unresolved(value) if isinstance(word, Unresolved) else value
+                waiting = None
+            else:
+                flags[name] = True
+                waiting = name
+        elif waiting and not _PROGRAM.search(word):
+            flags[waiting] = word
+            waiting = None
         elif isinstance(word, Unresolved):
             flags[word] = word  # it may stand for any flags
     return flags
@@ -111,25 +132,52 @@ def _model(draft: Draft) -> int:
     draft.carry("init_weights_from_safetensors", text, "plugins.wan.roles.student.weights")
     if "A14B" in model:
         draft.put("plugins.moe_boundary.boundary", 0.875)
-    preset = 12 if "A14B" in model else 8 if "FastWan" in model else 3 if "1.3B" in model else 5
-    draft.carry("flow_shift", number, "plugins.sampler.shift", default=float(preset))
+    draft.carry("flow_shift", number, "plugins.sampler.shift", default=_preset_shift(model))
     draft.carry("num_height", count, "plugins.wan.height")
     draft.carry("num_width", count, "plugins.wan.width")
     draft.carry("seed", integer, "run.seed", default=42)
-    return 4 * (draft.take("num_latent_t", count, 21) - 1) + 1
+    latent_frames: int = draft.take("num_latent_t", count, 21)
+    return 4 * (latent_frames - 1) + 1
+
+
+def _preset_shift(model: str) -> float:
+    if "A14B" in model:
+        return 12.0
+    if "FastWan" in model:
+        return 8.0
+    if "1.3B" in model:
+        return 3.0
+    return 5.0
+
+
+def _launched_ranks(draft: Draft) -> int | None:
+    """Nodes × GPUs, if the script gives torchrun plain numbers for them."""
+
+    def take_plain(name: str) -> int | None:
+        if not str(draft.unused.get(name)).isdecimal():
+            return None
+        value: int | None = draft.take(name, integer, None)
+        return value
+
+    nodes = take_plain("nnodes")
+    per_node = take_plain("nproc_per_node")
+    if not per_node or "nnodes" in draft.unused:
+        return None
+    return (nodes or 1) * per_node
 
 
 def _layout(draft: Draft) -> None:
-    gpus = draft.take("num_gpus", count, 1)
-    nodes, per_node = (
-        draft.take(n, integer, None) if str(draft.unused.get(n)).isdecimal() else None
-        for n in ("nnodes", "nproc_per_node")
-    )
-    sequence, shard = (draft.take(name, integer, -1) for name in ("sp_size", "hsdp_shard_dim"))
-    sequence, shard = (size if size > 0 else gpus for size in (sequence, shard))
+    gpus: int = draft.take("num_gpus", count, 1)
+
+    def take_size(name: str) -> int:
+        size: int = draft.take(name, integer, -1)
+        return size if size > 0 else gpus
+
+    launched = _launched_ranks(draft)
+    sequence = take_size("sp_size")
+    shard = take_size("hsdp_shard_dim")
     replicate = draft.take("hsdp_replicate_dim", count, 1)
-    world = (nodes or 1) * per_node if per_node and (nodes or "nnodes" not in draft.unused) else 0
-    world = world or max(gpus, replicate * shard)
+    world = launched or max(gpus, replicate * shard)
     if world % sequence:
         raise UsageError(f"{draft.source}: sp_size {sequence} does not divide the {world} GPUs")
     # Our shard axis leaves out the sequence ranks, although weights are sharded over both.
@@ -164,7 +212,7 @@ def _optimizers(draft: Draft, learners: list[str], interval: int) -> None:
             draft.put(key, 1)
 
 
-def _fine_tuning(draft: Draft, interval: int) -> None:
+def _fine_tuning(draft: Draft) -> None:
     draft.put("plugins.flow_matching.shift", 1.0)
     draft.notes.append(
         "FastVideo fine-tunes at shift 1, whatever flow_shift is; so does this recipe"
@@ -232,14 +280,17 @@ def _data(draft: Draft) -> None:
     given = draft.take("data_path", text, None)
     if not given:
         draft.notes.append("set plugins.parquet.path: the script does not say where the data is")
-    parts = [
-        re.fullmatch(r"(.*?)(?::(\d{1,6}))?", part.strip(), re.DOTALL)
-        for part in (given or "data").split(",")
-    ]
-    folders, weights = zip(*((part[1], int(part[2] or 1)) for part in parts if part), strict=True)
-    draft.put("plugins.parquet.path", folders[0] if len(folders) == 1 else list(folders))
-    if {*weights} != {1}:
-        draft.put("plugins.parquet.weights", list(weights))
+    folders, weights = [], []
+    for part in (given or "data").split(","):
+        if weighted := re.fullmatch(r"(.*):(\d{1,6})", part.strip(), re.DOTALL):
+            folders.append(weighted[1])
+            weights.append(int(weighted[2]))
+        else:
+            folders.append(part.strip())
+            weights.append(1)
+    draft.put("plugins.parquet.path", folders[0] if len(folders) == 1 else folders)
+    if any(weight != 1 for weight in weights):
+        draft.put("plugins.parquet.weights", weights)
     draft.carry("training_cfg_rate", number, "plugins.parquet.caption_dropout")
 
 
@@ -257,7 +308,7 @@ def _sparsity(draft: Draft, script: Script, interval: int, distils: bool) -> Non
     draft.put("plugins.vsa.interval", max(1, math.ceil(every / interval)))
 
 
-def _observers(draft: Draft, interval: int, distils: bool) -> None:
+def _observers(draft: Draft, interval: int) -> None:
     _every(draft, "training_state_checkpointing_steps", "checkpoint.every", interval)
     _every(draft, "weight_only_checkpointing_steps", "checkpoint.weights_every", interval)
     for name in ("jsonl", "perf", "watchdog"):
@@ -266,8 +317,13 @@ def _observers(draft: Draft, interval: int, distils: bool) -> None:
         draft.put("plugins.wandb.project", project)
         draft.carry("wandb_run_name", text, "plugins.wandb.name")
         draft.notes.append("wandb stays offline until you set plugins.wandb.mode = 'online'")
-    validates = draft.take("log_validation", switch, False)
-    if not (validates and (path := draft.take("validation_dataset_file", text, None))):
+
+
+def _validation(draft: Draft, interval: int, distils: bool) -> None:
+    path = None
+    if draft.take("log_validation", switch, False):
+        path = draft.take("validation_dataset_file", text, None)
+    if not path:
         names = "validation_dataset_file validation_steps validation_sampling_steps"
         draft.discard(names, "validation is off")
         return
@@ -275,6 +331,5 @@ def _observers(draft: Draft, interval: int, distils: bool) -> None:
     _every(draft, "validation_steps", "plugins.validation.every", interval)
     draft.carry("validation_sampling_steps", numbers, "plugins.validation.steps")
     if distils:
-        draft.put(
-            "plugins.validation.weights", "ema" if draft.take("use_ema", switch, False) else "raw"
-        )
+        averaged = draft.take("use_ema", switch, False)
+        draft.put("plugins.validation.weights", "ema" if averaged else "raw")

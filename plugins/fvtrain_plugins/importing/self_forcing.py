@@ -33,8 +33,14 @@ def translate(source: str, name: str) -> Draft:
         raise UsageError(f"{name} is no Self-Forcing DMD config, with a denoising_step_list")
     ratio = draft.take("dfake_gen_update_ratio", count, 5)
     _run(draft, ratio)
+    _optimizers(draft)
     _models(draft)
     _method(draft, ratio)
+    _leftovers(draft)
+    return draft
+
+
+def _leftovers(draft: Draft) -> None:
     for key, (ours, why) in ONLY_VALUE.items():
         draft.expect(key, switch, ours, why, ours)
     draft.expect("ts_schedule", switch, False, ONLY_VALUE["ts_schedule_max"][1], default=True)
@@ -46,7 +52,6 @@ def translate(source: str, name: str) -> Draft:
         if draft.unused.pop(secret, None) is not None:
             draft.drop(secret, "(not shown)", "wandb takes it from the environment")
     draft.discard("wandb_entity wandb_project", "add [plugins.wandb] if you want it")
-    return draft
 
 
 def _settings(source: str, name: str) -> dict[str, Any]:
@@ -59,10 +64,11 @@ def _settings(source: str, name: str) -> dict[str, Any]:
         raise UsageError(f"{where}: invalid YAML: {getattr(error, 'problem', error)}") from None
     if not isinstance(config, dict):
         raise UsageError(f"{name} holds no YAML mapping")
-    nested = config.pop("model_kwargs") if isinstance(config.get("model_kwargs"), dict) else {}
-    return {str(k): v for k, v in config.items()} | {
-        f"model_kwargs.{k}": v for k, v in nested.items()
-    }
+    settings = {str(key): value for key, value in config.items()}
+    if isinstance(settings.get("model_kwargs"), dict):
+        for key, value in settings.pop("model_kwargs").items():
+            settings[f"model_kwargs.{key}"] = value
+    return settings
 
 
 def _run(draft: Draft, ratio: int) -> None:
@@ -89,24 +95,30 @@ def _run(draft: Draft, ratio: int) -> None:
     draft.expect(
         "sharding_strategy", text, "full", "set parallel.replicate to the number of nodes", "full"
     )
-    draft.discard(
-        " ".join(
-            f"{part}_fsdp_wrap_strategy"
-            for part in ("generator", "real_score", "fake_score", "text_encoder")
-        ),
-        "each block is a unit of sharding",
-    )
-    recompute = int(draft.take("gradient_checkpointing", switch, True))
-    rate, decay = draft.take("lr", number, 2e-6), draft.take("weight_decay", number, 0.01)
+    for part in ("generator", "real_score", "fake_score", "text_encoder"):
+        draft.discard(f"{part}_fsdp_wrap_strategy", "each block is a unit of sharding")
+
+
+def _optimizers(draft: Draft) -> None:
+    recomputes = draft.take("gradient_checkpointing", switch, True)
+    rate = draft.take("lr", number, 2e-6)
+    decay = draft.take("weight_decay", number, 0.01)
     for role, suffix, kind in (("student", "", "generator"), ("critic", "_critic", "critic")):
-        betas = [draft.take(f"beta{n}{suffix}", number, beta) for n, beta in ((1, 0.0), (2, 0.999))]
+        beta1 = draft.take(f"beta1{suffix}", number, 0.0)
+        beta2 = draft.take(f"beta2{suffix}", number, 0.999)
         options = {
             "lr": draft.take(f"lr{suffix}", number, rate),
-            "betas": betas,
+            "betas": [beta1, beta2],
             "weight_decay": decay,
+            "clip": draft.take(f"max_grad_norm_{kind}", number, 10.0),
+            "recompute_every": 1 if recomputes else 0,
         }
-        clip = draft.take(f"max_grad_norm_{kind}", number, 10.0)
-        draft.put(f"roles.{role}", options | {"clip": clip, "recompute_every": recompute})
+        draft.put(f"roles.{role}", options)
+
+
+def _as_path(name: str) -> str:
+    """A recipe would take a bare `folder/file` for a Hub id."""
+    return name if name.startswith(("/", ".", "~")) else f"./{name}"
 
 
 def _models(draft: Draft) -> None:
@@ -118,19 +130,18 @@ def _models(draft: Draft) -> None:
     for role, name in (("teacher", "real_name"), ("critic", "fake_name")):
         draft.put(f"plugins.wan.roles.{role}.model", hub_id(draft.take(name, text, small)))
     if weights := draft.take("generator_ckpt", text, None):
-        path = weights if weights.startswith(("/", ".", "~")) else f"./{weights}"
-        draft.put("plugins.wan.roles.student", {"weights": path, "key": "generator"})
+        draft.put("plugins.wan.roles.student", {"weights": _as_path(weights), "key": "generator"})
     shape = draft.take("image_or_video_shape", numbers, [1, 21, 16, 60, 104])
     if len(shape) != 5:
         raise UsageError(f"{draft.source}: image_or_video_shape must be [B, F, C, H, W]")
-    sizes = {"frames": 4 * (shape[1] - 1) + 1, "height": 8 * shape[3], "width": 8 * shape[4]}
+    _, frames, _, height, width = shape  # of the latents
+    sizes = {"frames": 4 * (frames - 1) + 1, "height": 8 * height, "width": 8 * width}
     draft.tables["plugins"]["wan"] |= sizes
     why = "rollouts are as long as the scored clip"
-    draft.expect("num_training_frames", number, shape[1], why, shape[1])
+    draft.expect("num_training_frames", number, frames, why, frames)
     if draft.take("text_encoder_cpu_offload", switch, False):
         draft.put("plugins.wan.text_encoder", "cpu")
-    path = draft.take("data_path", text, "prompts.txt")
-    draft.put("plugins.prompts.path", path if path.startswith(("/", ".", "~")) else f"./{path}")
+    draft.put("plugins.prompts.path", _as_path(draft.take("data_path", text, "prompts.txt")))
 
 
 def _method(draft: Draft, ratio: int) -> None:

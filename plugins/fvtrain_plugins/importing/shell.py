@@ -35,28 +35,46 @@ class Script:
             elif kind == "word":
                 words.append(token)
             elif token == "(" and words and (array := _ASSIGNMENT.fullmatch(words[-1])):
-                items = iter(lambda: next(tokens, ("mark", ")")), ("mark", ")"))
-                self._assign(array, [w for k, t in items if k == "word" for w in self._expand(t)])
+                self._assign(array, self._array_items(tokens))
                 words.pop()
             else:
                 self._command(words)
                 words = []
 
     def _tokens(self, source: str) -> Iterator[tuple[str, str]]:
-        source, place = source + "\n", 0
+        """Each token's kind and text, without spaces and comments."""
+        source += "\n"
+        place = 0
         while place < len(source):
-            found = _TOKEN.match(source, place)
-            if found is None and not source[place].isspace():
+            if found := _TOKEN.match(source, place):
+                place = found.end()
+                if found.lastgroup:
+                    yield found.lastgroup, found[0]
+            elif source[place].isspace():
+                place += 1
+            else:
                 line = source.count("\n", 0, place) + 1
                 raise UsageError(f"{self.name}, line {line}: a quote is never closed")
-            place = found.end() if found else place + 1
-            if found and found.lastgroup:
-                yield found.lastgroup, found[0]
+
+    def _array_items(self, tokens: Iterator[tuple[str, str]]) -> list[str]:
+        """Takes tokens up to the closing bracket."""
+        items = []
+        for kind, token in tokens:
+            if kind == "word":
+                items += self._expand(token)
+            elif token == ")":
+                break
+        return items
 
     def _command(self, words: list[str]) -> None:
         while words and words[0] in _PREFIXES:
             words = words[1:]
-        self._depth += bool(words) and (words[0] in _OPENERS) - (words[0] in _CLOSERS)
+        if not words:
+            return
+        if words[0] in _OPENERS:
+            self._depth += 1
+        elif words[0] in _CLOSERS:
+            self._depth -= 1
         while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
             self._assign(assignment, [_joined(self._expand(assignment[3], split=False), " ")])
             words = words[1:]
@@ -64,42 +82,47 @@ class Script:
             self.commands.append(self._bounded([w for word in words for w in self._expand(word)]))
 
     def _assign(self, assignment: re.Match[str], words: list[str]) -> None:
-        name, before = assignment[1], self.variables.get(assignment[1], [])
+        name, appends, scalar = assignment.groups()
         if self._depth > 0:  # it may or may not happen
             words = [word if word.startswith("--") else Unresolved(word) for word in words]
-        if assignment[2] and assignment[3] and len(before) == 1:
-            before, words = [], [_joined(before + words, "")]
-        self.variables[name] = self._bounded(before * bool(assignment[2]) + words)
+        if appends:
+            before = self.variables.get(name, [])
+            words = before + words
+            if scalar and len(before) == 1:  # `+=` joins text, but extends an array
+                words = [_joined(words, "")]
+        self.variables[name] = self._bounded(words)
 
-    def _bounded(self, words: list[str]) -> list[str]:
-        if len(words) > MOST_WORDS or sum(map(len, words)) > LONGEST_WORD:
+    def _bounded(self, words: list[str], others: int = 0) -> list[str]:
+        """`others` counts the words that these are added to."""
+        if len(words) + others > MOST_WORDS or sum(map(len, words)) > LONGEST_WORD:
             raise UsageError(f"{self.name}: a command or variable expands to too much text")
         return words
 
     def _expand(self, word: str, split: bool = True, quoted: bool = False) -> list[str]:
         """The words that `word` becomes."""
         fields: list[list[str]] = [[]]
-        for piece in (_IN_QUOTES if quoted else _PIECE).findall(word):
-            if len(piece) == 1:
-                values = [piece]
-            elif piece[0] == "\\":
-                values = [piece[1]] * (piece[1] != "\n")
-            elif piece[0] == "'":
-                values = [piece[1:-1]]
-            elif piece[0] == '"':
-                values = self._expand(piece[1:-1], quoted=True) if piece[1:-1] else [""]
-            else:
-                values = self._value(piece)
-                if split and not quoted:
-                    values = [
-                        part
-                        for value in values
-                        for part in ([value] if isinstance(value, Unresolved) else value.split())
-                    ]
+        pattern = _IN_QUOTES if quoted else _PIECE
+        for piece in pattern.findall(word):
+            values = self._expand_piece(piece, split=split and not quoted)
+            # The first value continues the word so far, and each other one begins a new word.
             fields[-1] += values[:1]
             fields += [[value] for value in values[1:]]
-            self._bounded([*values, *[""] * len(fields)])
+            self._bounded(values, others=len(fields))
         return self._bounded([_joined(field, "") for field in fields if field])
+
+    def _expand_piece(self, piece: str, split: bool) -> list[str]:
+        if len(piece) == 1:
+            return [piece]
+        if piece == "\\\n":
+            return []
+        if piece.startswith("\\"):
+            return [piece[1]]
+        if piece.startswith("'") or piece == '""':
+            return [piece[1:-1]]
+        if piece.startswith('"'):
+            return self._expand(piece[1:-1], quoted=True)
+        values = self._value(piece)
+        return _split_at_spaces(values) if split else values
 
     def _value(self, expansion: str) -> list[str]:
         if expansion in ("$@", "${@}", "$*"):
@@ -107,21 +130,40 @@ class Script:
         if expansion.startswith("$((") and (found := self._arithmetic(expansion[3:-2])):
             return [found]
         variable = _VARIABLE.fullmatch(expansion.removesuffix("}"))
-        if variable and variable[1] in self.variables:
-            return self.variables[variable[1]]
-        if variable and variable[2] is not None and variable[2].count("$") < 10:
-            return self._expand(variable[2], split=False)
-        return ["~" if variable and variable[1] == "HOME" else Unresolved(expansion)]
+        if variable is None:
+            return [Unresolved(expansion)]
+        name, default = variable.groups()
+        if name in self.variables:
+            return self.variables[name]
+        if default is not None and default.count("$") < 10:
+            return self._expand(default, split=False)
+        if name == "HOME":
+            return ["~"]
+        return [Unresolved(expansion)]
 
     def _arithmetic(self, formula: str) -> str | None:
         """Products and quotients, such as nodes × GPUs, which is all that launch scripts use."""
-        result, parts = 1, re.split(r"([*/])", "*" + re.sub(r"[\s${}]", "", formula))
-        for operator, term in zip(parts[1::2], parts[2::2], strict=True):
+        result = 1
+        bare = re.sub(r"[\s${}]", "", formula)
+        for operator, term in re.findall(r"([*/])([^*/]*)", f"*{bare}"):
             value = _joined(self.variables.get(term, [term]), " ")
             if isinstance(value, Unresolved) or not re.fullmatch("[1-9][0-9]{0,8}", value):
                 return None
-            result = (result * int(value) if operator == "*" else result // int(value)) % 2**63
+            if operator == "*":
+                result = result * int(value) % 2**63
+            else:
+                result //= int(value)
         return str(result)
+
+
+def _split_at_spaces(values: list[str]) -> list[str]:
+    words: list[str] = []
+    for value in values:
+        if isinstance(value, Unresolved):
+            words.append(value)
+        else:
+            words += value.split()
+    return words
 
 
 def _joined(parts: list[str], between: str) -> str:
