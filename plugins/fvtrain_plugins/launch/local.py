@@ -66,7 +66,8 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
         codes = [rank.poll() for rank in ranks]
         for number, code in enumerate(codes):
             if code and not status:
-                status, deadline = code if code > 0 else 128 - code, time.monotonic() + GRACE
+                status = code if code > 0 else 128 - code  # as a shell reports a signal
+                deadline = time.monotonic() + GRACE
                 print(f"fvtrain: rank {number} ended with status {status}", file=sys.stderr)
         if None not in codes:
             break

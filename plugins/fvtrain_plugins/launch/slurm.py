@@ -57,11 +57,18 @@ class Nodes:
         rows = re.findall(r"^(\d+)\+? (\d+)\+? (.*)$", answer.stdout, re.MULTILINE)
         if not rows:
             return None
-        able = [row for row in rows if sum(int(n) for _, n in _GPUS.findall(row[2])) >= gpus]
+        able = []
+        for cpus, mib, resources in rows:
+            offered = _GPUS.findall(resources)
+            if sum(int(count) for _, count in offered) >= gpus:
+                able.append(cls(int(cpus), int(mib), frozenset(kind for kind, _ in offered)))
         if not able:
             raise UsageError(f"no node of {partition or 'this cluster'} has {gpus} GPUs")
-        types = frozenset(kind for row in able for kind, _ in _GPUS.findall(row[2]))
-        return cls(min(int(row[0]) for row in able), min(int(row[1]) for row in able), types)
+        return cls(
+            cpus=min(node.cpus for node in able),
+            mib=min(node.mib for node in able),
+            gpu_types=frozenset(kind for node in able for kind in node.gpu_types),
+        )
 
 
 @dataclass
@@ -95,14 +102,20 @@ class Job:
             "HF_HUB_OFFLINE": 1,
         }
         return [
-            *("sbatch", "--parsable", *own, *self._resources(host_gib_per_gpu, nodes)),
-            *(*self.options, str(script())),
-            *(*(f"{name}={value}" for name, value in settings.items()), *self.arguments),
+            "sbatch",
+            "--parsable",
+            *own,
+            *self._resources(host_gib_per_gpu, nodes),
+            *self.options,
+            str(script()),
+            *(f"{name}={value}" for name, value in settings.items()),
+            *self.arguments,
         ]
 
     def _resources(self, host_gib_per_gpu: float, nodes: Nodes | None) -> list[str]:
         """Each is left to the user's own option, if there is one."""
-        cpus, mib = CPUS_PER_GPU, math.ceil(host_gib_per_gpu * self.gpus_per_node) * 1024
+        cpus = CPUS_PER_GPU
+        mib = math.ceil(host_gib_per_gpu * self.gpus_per_node) * 1024
         if nodes:
             cpus = max(1, min(cpus, nodes.cpus // self.gpus_per_node))
         if nodes and mib > nodes.mib and value_of(self.options, *MEMORY_OPTIONS) is None:
@@ -112,13 +125,15 @@ class Job:
                 file=sys.stderr,
             )
             mib = nodes.mib
-        gres = ("--gres",) if "gpu" in (value_of(self.options, "--gres") or "") else ()
-        wanted = {
-            f"--gpus-per-node={self.gpus_per_node}": (*GPU_OPTIONS, *gres),
-            f"--cpus-per-gpu={cpus}": CPU_OPTIONS,
-            f"--mem={mib}M": MEMORY_OPTIONS,
-        }
-        return [ours for ours, rivals in wanted.items() if value_of(self.options, *rivals) is None]
+        resources = []
+        gres = value_of(self.options, "--gres") or ""
+        if value_of(self.options, *GPU_OPTIONS) is None and "gpu" not in gres:
+            resources.append(f"--gpus-per-node={self.gpus_per_node}")
+        if value_of(self.options, *CPU_OPTIONS) is None:
+            resources.append(f"--cpus-per-gpu={cpus}")
+        if value_of(self.options, *MEMORY_OPTIONS) is None:
+            resources.append(f"--mem={mib}M")
+        return resources
 
 
 def submit(command: list[str]) -> str:

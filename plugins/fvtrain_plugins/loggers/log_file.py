@@ -16,9 +16,11 @@ def entries_of(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[int, d
             if (entry := _entry(line)) is not None:
                 yield start, entry
             # A last line with no end is still being written, or was torn by a kill.
-            elif line.endswith(b"\n") and (spoilt := spoilt + 1) <= MOST_WARNINGS:
-                fault = "damaged" if line.strip() else "blank"
-                warn(f"warning: {path}, line {number} is {fault}, and is passed over")
+            elif line.endswith(b"\n"):
+                spoilt += 1
+                if spoilt <= MOST_WARNINGS:
+                    fault = "damaged" if line.strip() else "blank"
+                    warn(f"warning: {path}, line {number} is {fault}, and is passed over")
             start += len(line)
     if spoilt > MOST_WARNINGS:
         warn(f"warning: so are {spoilt - MOST_WARNINGS} more lines of {path}")
@@ -29,5 +31,6 @@ def _entry(line: bytes) -> dict[str, Any] | None:
         entry = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    is_sound = isinstance(entry, dict) and isinstance(entry.get("student_step"), int)
-    return entry if is_sound else None
+    if isinstance(entry, dict) and isinstance(entry.get("student_step"), int):
+        return entry
+    return None

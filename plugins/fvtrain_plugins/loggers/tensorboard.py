@@ -20,17 +20,17 @@ class TensorBoardBackend:
         from tensorboard.plugins.text.summary_v2 import text_pb
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self.event, self.text, self.writer = Event, text_pb, EventFileWriter(str(folder))
+        self.event, self.text = Event, text_pb
+        self.writer = EventFileWriter(str(folder))
         # This hides what a killed run logged after its last checkpoint.
-        self._add(step and step + 1, session_log={"status": SessionLog.START})
-        self._add(
-            step, summary=text_pb("recipe", textwrap.indent(json.dumps(config, indent=2), "\t"))
-        )
+        first_hidden = step + 1 if step else 0
+        self._add(first_hidden, session_log={"status": SessionLog.START})
+        recipe = textwrap.indent(json.dumps(config, indent=2), "\t")
+        self._add(step, summary=text_pb("recipe", recipe))
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
-        self._add(
-            step, summary={"value": [{"tag": n, "simple_value": v} for n, v in values.items()]}
-        )
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._add(step, summary={"value": scalars})
 
     def video(self, step: int, name: str, path: str, caption: str) -> None:
         """TensorBoard plays no mp4, but it shows animated images."""
@@ -38,9 +38,10 @@ class TensorBoardBackend:
 
         with av.open(path) as container:
             rate = float(container.streams.video[0].average_rate or 16)
-            first, *rest = frames = [frame.to_image() for frame in container.decode(video=0)]
+            frames = [frame.to_image() for frame in container.decode(video=0)]
         for frame in frames:
             frame.thumbnail((GIF_SIDE, GIF_SIDE))
+        first, *rest = frames
         gif = io.BytesIO()
         first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 / rate, loop=0)
         image = {

@@ -53,13 +53,22 @@ class Tracker:
     def on_start(self, run: "Run") -> None:
         if not run.is_main:
             return
-        self.run, folder = run, run.directory / self.library
+        self.run = run
+        folder = run.directory / self.library
         folder.mkdir(exist_ok=True)
-        stored = folder / "run_id"
-        if not (run.step and stored.is_file() and stored.read_text()):
-            stored.write_text(uuid.uuid4().hex[:21])
+        run_id = _run_id(folder / "run_id", resuming=run.step > 0)
+        self.worker = self._start_worker()
+        options = self.options.model_dump(mode="json", exclude={"timeout"})
+        if "name" in options and not options["name"]:
+            options["name"] = run.directory.name
+        self._send("open", str(folder), run_id, run.step, run.resolved_recipe(), options)
+        threading.Thread(target=self._feed, args=(self.worker.stdin,), daemon=True).start()
+        self.relay = threading.Thread(target=self._relay, args=(self.worker.stdout,), daemon=True)
+        self.relay.start()
+
+    def _start_worker(self) -> subprocess.Popen[str]:
         backend = f"{self.backend.__module__}:{self.backend.__qualname__}"
-        self.worker = subprocess.Popen(
+        return subprocess.Popen(
             [sys.executable, "-P", "-m", "fvtrain_plugins.loggers.worker", backend],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -68,20 +77,15 @@ class Tracker:
             errors="replace",
             start_new_session=True,  # a Ctrl-C is for the run, which then ends this in order
         )
-        options = self.options.model_dump(mode="json", exclude={"timeout"})
-        if "name" in options:
-            options["name"] = options["name"] or run.directory.name
-        self._send(
-            "open", str(folder), stored.read_text(), run.step, run.resolved_recipe(), options
-        )
-        threading.Thread(target=self._feed, args=(self.worker.stdin,), daemon=True).start()
-        self.relay = threading.Thread(target=self._relay, args=(self.worker.stdout,), daemon=True)
-        self.relay.start()
 
     @hookimpl
     def log_metrics(self, run: "Run", metrics: dict[str, Any]) -> None:
-        numbers = {n: v for n, v in metrics.items() if isinstance(v, int | float)}
-        self._send("scalars", run.step, {n: v for n, v in numbers.items() if math.isfinite(v)})
+        finite = {
+            name: value
+            for name, value in metrics.items()
+            if isinstance(value, int | float) and math.isfinite(value)
+        }
+        self._send("scalars", run.step, finite)
 
     @hookimpl
     def log_video(self, run: "Run", name: str, path: Path, caption: str) -> None:
@@ -91,7 +95,7 @@ class Tracker:
     def teardown(self, error: BaseException | None) -> None:
         if self.worker is None:
             return
-        self._send("finish", error and _redacted(repr(error)))
+        self._send("finish", None if error is None else _redacted(repr(error)))
         self._put(None)
         try:
             self.worker.wait(self.options.timeout)
@@ -124,11 +128,22 @@ class Tracker:
 
     def _relay(self, pipe: Any) -> None:
         with pipe:
-            for line in filter(str.strip, pipe):
+            for line in pipe:
+                if not line.strip():
+                    continue
                 prefix = "" if line.startswith(self.library) else f"{self.library}: "
                 self.run.note(prefix + _redacted(line.rstrip()))
         if self.worker and (status := self.worker.wait()):
             self.run.note(f"{self.library}: its process ended with status {status}")
+
+
+def _run_id(stored: Path, resuming: bool) -> str:
+    """A resumed run goes on under its old id."""
+    if resuming and stored.is_file() and (run_id := stored.read_text()):
+        return run_id
+    run_id = uuid.uuid4().hex[:21]
+    stored.write_text(run_id)
+    return run_id
 
 
 def _redacted(text: str) -> str:

@@ -20,7 +20,8 @@ def main() -> None:
         backend = resolve_name(sys.argv[1])(Path(folder), *opening)
     except Exception as error:
         sys.exit(f"could not start, and training goes on without it: {error!r}")
-    failed, reason = set(), "the training process was killed"
+    failed = set()
+    reason = "the training process was killed"  # unless it says otherwise
     for line in messages:
         if not line.endswith("\n"):
             break
