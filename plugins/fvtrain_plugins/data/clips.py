@@ -34,17 +34,30 @@ def list_items(source: Path, text_only: bool) -> list[Item]:
     if not source.exists():
         raise UsageError(f"{source} does not exist")
     if source.is_dir():
-        listing = next((source / name for name in LISTINGS if (source / name).is_file()), None)
-        items = list_items(listing, False) if listing else _with_caption_files(source)
+        items = _in_folder(source)
     elif source.name == "merge.txt":
         items = _merged(source)
     elif source.suffix.lower() in VIDEO_SUFFIXES:
         items = [_with_caption_file(source, source.parent)]
-    elif any(row.get(c) for _, row in read_rows(source, CAPTION_COLUMNS) for c in PATH_COLUMNS):
+    elif _names_clips(source):
         items = _listed(source, source.parent / "videos", source.parent)
     else:
         items = [Item(prompt) for prompt in read_prompts(source)]
-    return [Item(item.caption) for item in items if item.caption] if text_only else items
+    if text_only:
+        return [Item(item.caption) for item in items if item.caption]
+    return items
+
+
+def _in_folder(folder: Path) -> list[Item]:
+    for name in LISTINGS:
+        if (folder / name).is_file():
+            return list_items(folder / name, text_only=False)
+    return _with_caption_files(folder)
+
+
+def _names_clips(table: Path) -> bool:
+    rows = read_rows(table, CAPTION_COLUMNS)
+    return any(row.get(column) for _, row in rows for column in PATH_COLUMNS)
 
 
 def _with_caption_files(folder: Path) -> list[Item]:
@@ -65,11 +78,13 @@ def _with_caption_file(video: Path, folder: Path) -> Item:
 def _merged(path: Path) -> list[Item]:
     """Each line is a video folder, a comma and a listing, as seen from here or from the caller."""
     items = []
-    for line in filter(str.strip, read_text(path).split("\n")):
+    for line in read_text(path).split("\n"):
+        if not line.strip():
+            continue
         parts = [Path(part.strip()).expanduser() for part in line.split(",")]
         if len(parts) != 2:
             raise UsageError(f"{path}: expected VIDEO_FOLDER,LISTING, not '{line}'")
-        folder, listing = (path.parent / p if (path.parent / p).exists() else p for p in parts)
+        folder, listing = (_first_existing([path.parent / part, part]) for part in parts)
         items += _listed(listing, folder)
     return items
 
@@ -77,19 +92,25 @@ def _merged(path: Path) -> list[Item]:
 def _listed(listing: Path, *folders: Path) -> list[Item]:
     items = []
     for place, row in read_rows(listing, CAPTION_COLUMNS):
-        name, caption = (
-            pick(row, c, f"{listing}, {place}") for c in (PATH_COLUMNS, CAPTION_COLUMNS)
-        )
+        where = f"{listing}, {place}"
+        name = pick(row, PATH_COLUMNS, where)
+        caption = pick(row, CAPTION_COLUMNS, where)
         if isinstance(caption, list):
             caption = caption[Random(str(name)).integer(len(caption))] if caption else ""
-        if not (isinstance(name, str) and name.strip() and isinstance(caption, str | None)):
-            raise UsageError(f"{listing}, {place}: the path and the caption must be text")
-        candidates = [
-            folder / Path(name.strip().replace("\\", "/")).expanduser() for folder in folders
-        ]
-        video = next((path for path in candidates if path.exists()), candidates[-1])
-        items.append(Item((caption or "").strip(), video, name.strip()))
+        if caption is None:
+            caption = ""
+        if not (isinstance(name, str) and name.strip() and isinstance(caption, str)):
+            raise UsageError(f"{where}: the path and the caption must be text")
+        name = name.strip()
+        relative = Path(name.replace("\\", "/")).expanduser()
+        video = _first_existing([folder / relative for folder in folders])
+        items.append(Item(caption.strip(), video, name))
     return items
+
+
+def _first_existing(candidates: list[Path]) -> Path:
+    """Or else the last, for an error to name."""
+    return next((path for path in candidates if path.exists()), candidates[-1])
 
 
 def read_clip(path: Path, shape: tuple[int, int, int], fps: float) -> Tensor:

@@ -44,14 +44,12 @@ def pack(name: str, tensor: Tensor) -> dict[str, Any]:
 
 def unpack(data: Any, shape: list[int], dtype: str | None) -> Tensor:
     """A read-only view of a stored tensor. The size decides, as FastVideo ignores `dtype`."""
+    count = math.prod(shape)
     kind = torch.float32
-    if len(data) != 4 * math.prod(shape):
+    if len(data) != kind.itemsize * count:
         kind = getattr(torch, str(dtype).removeprefix("torch."), kind)
-    if (
-        not isinstance(kind, torch.dtype)
-        or not len(data)
-        or len(data) != kind.itemsize * math.prod(shape)
-    ):
+    fits = isinstance(kind, torch.dtype) and len(data) == kind.itemsize * count
+    if not fits or len(data) == 0:
         raise ValueError(f"{len(data)} bytes do not make a {dtype} tensor of shape {shape}")
     return torch.frombuffer(data, dtype=kind).view(shape)
 

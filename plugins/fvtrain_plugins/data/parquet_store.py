@@ -25,11 +25,11 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def find_files(folder: Path) -> list[Path]:
+    if not folder.exists():
+        raise UsageError(f"{folder} does not exist")
     files = [folder] if folder.is_file() else sorted(folder.rglob("*.parquet"))
     if not files:
-        raise UsageError(
-            f"{folder} holds no .parquet files" if folder.exists() else f"{folder} does not exist"
-        )
+        raise UsageError(f"{folder} holds no .parquet files")
     if (folder / MANIFEST).is_file() and not (folder / "skipped.jsonl").is_file():
         raise UsageError(f"{folder} is not finished; run the same `fvtrain preprocess` again")
     return files
@@ -69,14 +69,11 @@ class RowStore:
         """The file, row group and row within it."""
         epoch, offset = divmod(position, self.size)
         if epoch != self._epoch:
-            count = len(self.groups)
-            order = [self.random.shuffled(epoch * count + slot, count) for slot in range(count)]
-            self._epoch, self._order = epoch, self.groups[order]
-            self._starts = np.concatenate([[0], self._order[:, 2].cumsum()])
+            self._shuffle_groups(epoch)
+        # The window's groups are those from `first` up to `end`, and its rows `low` up to `high`.
         first = self._slot(offset) // self.window * self.window
-        low, high = (
-            int(self._starts[min(s, len(self.groups))]) for s in (first, first + self.window)
-        )
+        end = min(first + self.window, len(self.groups))
+        low, high = int(self._starts[first]), int(self._starts[end])
         offset = low + self.random.at("rows", epoch, first).shuffled(offset - low, high - low)
         slot = self._slot(offset)
         file, group, _ = self._order[slot].tolist()
@@ -85,6 +82,23 @@ class RowStore:
     def read(self, position: int) -> tuple[str, dict[str, Any]]:
         """A row's place in words, and its values. Binary ones are views, not copies."""
         path, group, row = self.locate(position)
+        values = {}
+        for name, column in self._group(path, group).items():
+            if name.endswith("_bytes"):
+                values[name] = column[row].as_buffer() or b""
+            else:
+                values[name] = column[row]
+        return f"{path}, row {row} of group {group}", values
+
+    def _shuffle_groups(self, epoch: int) -> None:
+        count = len(self.groups)
+        order = [self.random.shuffled(epoch * count + slot, count) for slot in range(count)]
+        self._epoch = epoch
+        self._order = self.groups[order]
+        self._starts = np.concatenate([[0], self._order[:, 2].cumsum()])
+
+    def _group(self, path: Path, group: int) -> dict[str, Any]:
+        """A row group's columns. The `window` groups that were used last stay in memory."""
         if (path, group) not in self._loaded:
             while len(self._loaded) >= self.window:
                 self._loaded.popitem(last=False)
@@ -95,11 +109,7 @@ class RowStore:
                 for name, column in zip(table.column_names, table.columns, strict=True)
             }
         self._loaded.move_to_end((path, group))
-        values = {
-            name: column[row].as_buffer() or b"" if name.endswith("_bytes") else column[row]
-            for name, column in self._loaded[path, group].items()
-        }
-        return f"{path}, row {row} of group {group}", values
+        return self._loaded[path, group]
 
     def _slot(self, offset: int) -> int:
         return int(self._starts.searchsorted(offset, side="right")) - 1

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,10 @@ def read_prompts(path: Path) -> list[str]:
         prompt = pick(row, PROMPT_COLUMNS, f"{path}, {place}")
         if not isinstance(prompt, str | None):
             raise UsageError(f"{path}, {place}: the prompt must be text, not {prompt!r:.60}")
-        if len(prompt := (prompt or "").replace("\xa0", " ").strip()) > MAX_PROMPT_CHARACTERS:
+        if prompt is None:
+            continue
+        prompt = prompt.replace("\xa0", " ").strip()
+        if len(prompt) > MAX_PROMPT_CHARACTERS:
             raise UsageError(
                 f"{path}, {place}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters"
             )
@@ -161,13 +164,13 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
 def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_PROMPT_CHARACTERS))
     delimiter, header_line, header = _find_header(text, columns, path)
-    reader = csv.reader(
-        islice(io.StringIO(text), header_line, None), delimiter=delimiter, strict=True
-    )
-    last = header_line
+    body = islice(io.StringIO(text), header_line, None)
+    reader = csv.reader(body, delimiter=delimiter, strict=True)
+    last = header_line  # the line on which the previous row ended
     try:
         for cells in reader:
-            place, last = f"line {last + 1}", header_line + reader.line_num
+            place = f"line {last + 1}"
+            last = header_line + reader.line_num
             if not any(map(str.strip, cells)) or _names(cells) == header:
                 continue
             if any(map(str.strip, cells[len(header) :])):
@@ -175,7 +178,7 @@ def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator
                     f"{path}, {place}: more cells than the header has; "
                     f"put text that contains {delimiter!r} in double quotes"
                 )
-            yield place, dict(zip(header, cells + [""] * len(header), strict=False))
+            yield place, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
     except csv.Error as error:
         raise UsageError(f"{path}, line {last + 1}: {error}; check the double quotes") from None
 
@@ -192,14 +195,13 @@ def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, 
         if line.startswith("sep=") and len(line) == 5:
             delimiters = line[4]
         for delimiter in delimiters:
-            names = _names(
-                next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
-            )
+            cells = next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
+            names = _names(cells)
             if found := [name for name in names if name in columns]:
                 if len(set(found)) < len(found):
                     raise UsageError(f"{path}, line {number}: two columns are named '{found[0]}'")
                 headers.append((delimiter, number, names))
-        if headers:
+        if headers:  # the right delimiter is the one that gives the most columns
             return max(headers, key=lambda header: len(header[2]))
     raise UsageError(
         f"{path}: no column named {' or '.join(columns)} in the first {HEADER_ROWS} lines"

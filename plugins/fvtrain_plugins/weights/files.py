@@ -39,7 +39,7 @@ def is_pickle(path: Path) -> bool:
         return False
     # A file in the Hub's cache, reached through a link, has no suffix.
     with path.open("rb") as file:
-        return file.read(9)[8:] != b"{"
+        return file.read(9)[8:] != b"{"  # safetensors: 8 bytes of length, then JSON
 
 
 def read_metadata(path: Path) -> dict[str, str]:
@@ -79,11 +79,12 @@ def read_file(
     path: Path, key: str | None = None, preferred: Sequence[str] = ()
 ) -> tuple[dict[str, Tensor], str | None]:
     """The true values of any file's tensors, and the top-level key that they came from."""
-    stored: dict[str, Any] = _unpickle(path) if is_pickle(path) else read_tensors(path)
+    stored = _stored_in(path)
     keys = [name for name, value in stored.items() if isinstance(value, dict)]
     if key is not None and key not in keys:
         raise UsageError(f"{path} has no weights under the key '{key}'. {suggest(key, keys)}")
-    key = key or next((name for name in preferred if name in keys), None)
+    if not key:
+        key = next((name for name in preferred if name in keys), None)
     entries = stored[key] if key else stored
     tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
     if not tensors:
@@ -96,9 +97,9 @@ def read_file(
 def read_folder(folder: Path) -> dict[str, Tensor]:
     """The tensors of the files that stock diffusers would load from a model's folder."""
     tensors: dict[str, Tensor] = {}
-    index, files = folder / f"{STOCK_NAME}.safetensors.index.json", _files_in(folder)
-    for path in files:
-        part = _unpickle(path) if is_pickle(path) else read_tensors(path)
+    index = folder / f"{STOCK_NAME}.safetensors.index.json"
+    for path in _files_in(folder):
+        part = _stored_in(path)
         if not index.is_file() and (repeated := sorted(part.keys() & tensors.keys())):
             raise UsageError(f"{folder}: several files hold {listed(repeated)}; remove stale ones")
         tensors |= part
@@ -110,9 +111,16 @@ def renamed(
 ) -> dict[str, Tensor]:
     origins: dict[str, str] = {}
     for name in tensors:
-        if (first := origins.setdefault(rename(name), name)) != name:
+        new = rename(name)
+        if new in origins:
+            first = origins[new]
             raise UsageError(f"{source}: '{first}' and '{name}' are two values for one tensor")
+        origins[new] = name
     return {new: tensors[old] for new, old in origins.items()}
+
+
+def _stored_in(path: Path) -> dict[str, Any]:
+    return _unpickle(path) if is_pickle(path) else read_tensors(path)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -125,11 +133,13 @@ def _files_in(folder: Path) -> list[Path]:
     for name in (f"{STOCK_NAME}.safetensors", f"{STOCK_NAME}.bin"):
         if (folder / name).is_file():
             return [folder / name]
-    # diffusers would stop here. Variants, such as `NAME.fp16.safetensors`, repeat the others.
-    files = [path for path in sorted(folder.glob("*.safetensors")) if path.name[0] != "."]
-    if files := [path for path in files if "." not in path.stem] or files:
-        return files
-    raise UsageError(f"{folder} holds no .safetensors weights")
+    # diffusers would stop here.
+    files = [path for path in sorted(folder.glob("*.safetensors")) if not path.name.startswith(".")]
+    if not files:
+        raise UsageError(f"{folder} holds no .safetensors weights")
+    # Variants, such as `NAME.fp16.safetensors`, repeat the others.
+    without_variants = [path for path in files if "." not in path.stem]
+    return without_variants or files
 
 
 def _shard_names(index: Path) -> Iterable[str]:

@@ -39,10 +39,13 @@ class Names:
 
     def find(self, name: str) -> str | None:
         for prefix in PREFIXES:
-            name = name if name in self.known else name.removeprefix(prefix)
+            if name not in self.known:
+                name = name.removeprefix(prefix)
         if prefixed := KOHYA_PREFIX.match(name):
             return self._by_underscores.get(name[prefixed.end() :].replace(".", "_"))
-        own = name if name in self.known else self.to_own(name.replace(".base_layer.", "."))
+        if name in self.known:
+            return name
+        own = self.to_own(name.replace(".base_layer.", "."))
         return own if own in self.known else None
 
     @cached_property
@@ -86,18 +89,10 @@ def read_overlay(
     path = adapter_file(path)
     tensors = read_file(path, preferred=preferred)[0]
     overlay = Overlay(str(path))
-    parts: dict[str, dict[str, Tensor]] = {}
-    unknown = []
-    for name, tensor in tensors.items():
-        target, part = _meaning(name, names)
-        if target is None:
-            unknown.append(name)
-        elif parts.setdefault(target, {}).setdefault(part, tensor) is not tensor:
-            raise UsageError(f"{path}: '{name}' is a second value for a part of {target}")
-    if unknown:
-        raise UsageError(f"{path}: the model has no place for {listed(unknown)}")
+    parts = _parts_by_target(tensors, names, path)
     _refuse_peft_without_config(path, tensors)
-    scale = _scale_of(path, alpha) if any("down" in each for each in parts.values()) else None
+    has_factors = any("down" in own for own in parts.values())
+    scale = _scale_of(path, alpha) if has_factors else None
     for target, own in parts.items():
         if "whole" in own:
             overlay.replacements[target] = own["whole"]
@@ -106,6 +101,26 @@ def read_overlay(
         if own.keys() & {"down", "up", "alpha", "up_bias"}:
             _add_factors(overlay, target, own, scale, names)
     return overlay
+
+
+def _parts_by_target(
+    tensors: Mapping[str, Tensor], names: Names, path: Path
+) -> dict[str, dict[str, Tensor]]:
+    """For each of the model's tensors, what the file holds for it, such as `down` and `up`."""
+    parts: dict[str, dict[str, Tensor]] = {}
+    unknown = []
+    for name, tensor in tensors.items():
+        target, part = _meaning(name, names)
+        if target is None:
+            unknown.append(name)
+            continue
+        own = parts.setdefault(target, {})
+        if part in own and own[part] is not tensor:
+            raise UsageError(f"{path}: '{name}' is a second value for a part of {target}")
+        own[part] = tensor
+    if unknown:
+        raise UsageError(f"{path}: the model has no place for {listed(unknown)}")
+    return parts
 
 
 def _refuse_peft_without_config(path: Path, names: Collection[str]) -> None:
@@ -121,13 +136,18 @@ def _refuse_peft_without_config(path: Path, names: Collection[str]) -> None:
 
 def _meaning(name: str, names: Names) -> tuple[str | None, str]:
     """The model's tensor that `name` is about, and what it is to that."""
-    match = PART.fullmatch(name)
-    if (target := names.find(name)) or match is None:
+    if target := names.find(name):
         return target, "whole"
+    match = PART.fullmatch(name)
+    if match is None:
+        return None, "whole"
     layer, part = match["layer"], str(match.lastgroup)
     if part == "diff_b":
         return names.find(f"{layer}.bias"), "diff"
-    return names.find(f"{layer}.weight") or (names.find(layer) if part == "diff" else None), part
+    target = names.find(f"{layer}.weight")
+    if target is None and part == "diff":  # of a parameter that is no layer's weight
+        target = names.find(layer)
+    return target, part
 
 
 def _add_factors(
@@ -159,7 +179,8 @@ def _scale_of(path: Path, assumed_alpha: float | None) -> Scale:
         patterns = (config.get("alpha_pattern") or {}).items()
         matching = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
         alpha = float(next(matching, config["lora_alpha"]))
-        return alpha / (rank**0.5 if config.get("use_rslora") else rank)
+        divisor: float = rank**0.5 if config.get("use_rslora") else rank
+        return alpha / divisor
 
     return scale
 

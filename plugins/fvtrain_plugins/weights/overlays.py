@@ -36,7 +36,9 @@ class Overlay:
         scales = sorted({each.scale for each in self.factors.values()})
         if not scales:
             return self.source
-        span = f"{scales[0]:g}" + (f" to {scales[-1]:g}" if len(scales) > 1 else "")
+        span = f"{scales[0]:g}"
+        if len(scales) > 1:
+            span += f" to {scales[-1]:g}"
         return f"{self.source} (alpha / rank = {span})"
 
     def applied(self, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -55,8 +57,7 @@ class Overlay:
             f"{name} is {list(weights[name].shape)}, but its factors are {list(up.shape)} and "
             f"{list(down.shape)}"
             for name, (down, up, _) in self.factors.items()
-            if (len(up), up.shape[1], len(up) * down.shape[1])
-            != (len(weights[name]), len(down), weights[name].numel())
+            if not _factors_fit(down, up, weights[name])
         ]
         misfits += [
             f"{name} is {list(weights[name].shape)}, but its difference is {list(change.shape)}"
@@ -65,6 +66,11 @@ class Overlay:
         ]
         if misfits:
             raise UsageError(f"{self.source} is for another model: {listed(misfits, 3)}")
+
+
+def _factors_fit(down: Tensor, up: Tensor, weight: Tensor) -> bool:
+    outputs, rank, inputs = len(up), len(down), down.shape[1]
+    return outputs == len(weight) and up.shape[1] == rank and outputs * inputs == weight.numel()
 
 
 def _merged(base: Tensor, factors: Factors | None, difference: Tensor | None, rows: Any) -> Tensor:

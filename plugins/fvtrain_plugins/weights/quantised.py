@@ -14,29 +14,41 @@ FOR_FP8_PRODUCTS = ("scale_input", "input_scale", "comfy_quant", "scaled_fp8")
 
 
 def dequantised(tensors: dict[str, Tensor], source: str) -> dict[str, Tensor]:
+    # By layer. A layer's name keeps its last dot.
     weights = {n.removesuffix("weight"): t for n, t in tensors.items() if n.endswith(".weight")}
     if packed := [f"{n}weight is {t.dtype}" for n, t in weights.items() if _is_packed(t)]:
         raise UsageError(f"{source}: of quantised weights, only fp8 is read: {listed(packed)}")
-    low = {layer for layer, weight in weights.items() if weight.dtype in FP8}
+    fp8_layers = {layer for layer, weight in weights.items() if weight.dtype in FP8}
     scales = {
         layer: layer + name for layer in weights for name in SCALES if layer + name in tensors
     }
-    if not low and not scales:
+    if not fp8_layers and not scales:
         return tensors
-    if scales and (bare := sorted(f"{layer}weight" for layer in low - scales.keys())):
+    if scales and (bare := sorted(f"{layer}weight" for layer in fp8_layers - scales.keys())):
         raise UsageError(f"{source}: other fp8 weights have a scale, but not {listed(bare)}")
+    return _with_scales_applied(tensors, fp8_layers, scales, source)
 
-    used, result, unknown = {*scales.values()}, {}, []
+
+def _with_scales_applied(
+    tensors: dict[str, Tensor], fp8_layers: set[str], scales: dict[str, str], source: str
+) -> dict[str, Tensor]:
+    """`scales` holds the name of each layer's scale."""
+    scale_names = set(scales.values())
+    result = {}
+    unknown = []
     for name, tensor in tensors.items():
-        layer, dot, last = name.rpartition(".")
-        if name in used or last in FOR_FP8_PRODUCTS:
+        last = name.rpartition(".")[2]
+        layer = name.removesuffix(last)
+        if name in scale_names or last in FOR_FP8_PRODUCTS:
             continue
-        if last == "weight" and layer + dot in scales:
-            result[name] = _scaled(tensor, tensors[scales[layer + dot]], f"{source}: {name}")
-        elif last in ("weight", "bias") or layer + dot not in low:
-            result[name] = _scaled(tensor, torch.ones(()), name) if tensor.dtype in FP8 else tensor
-        else:
+        if last == "weight" and layer in scales:
+            result[name] = _scaled(tensor, tensors[scales[layer]], f"{source}: {name}")
+        elif layer in fp8_layers and last not in ("weight", "bias"):
             unknown.append(name)
+        elif tensor.dtype in FP8:
+            result[name] = _scaled(tensor, torch.ones(()), name)
+        else:
+            result[name] = tensor
     if unknown:
         raise UsageError(
             f"{source}: its fp8 weights are scaled in an unknown way: {listed(unknown)}"
@@ -61,7 +73,7 @@ def _scaled(weight: Tensor, scale: Tensor, subject: str) -> Tensor:
 
     def read(rows: Any) -> Tensor:
         values = weight[rows].float()
-        pieces = values.flatten(1).unflatten(1, (by_piece.shape[1], -1))
+        pieces: Tensor = values.flatten(1).unflatten(1, (by_piece.shape[1], -1))
         return (pieces * by_piece[rows]).view_as(values)
 
     return LazyTensor(weight.shape, torch.float32, read)
