@@ -26,20 +26,30 @@ def hooks_of(plugin: type) -> list[str]:
 
 
 def options_of(model: type[BaseModel] | None, prefix: str = "") -> Iterator[Option]:
-    for name, field in model.model_fields.items() if model else ():
-        default = "required"
-        if not field.is_required():
-            value = to_jsonable_python(field.get_default(call_default_factory=True))
-            default = "unset" if value is None else json.dumps(value, ensure_ascii=False)
-        text = " ".join((field.description or "").split())
-        if get_origin(field.annotation) is Literal:
-            text += f" One of: {', '.join(map(str, get_args(field.annotation)))}."
-        if (limit := _upper_limit(field)) is not None:
-            text += f" At most {limit:,}."
-        yield Option(prefix + name, default, text.strip())
-        for inner in filter(_is_model, get_args(field.annotation)):
-            table = "NAME." if get_origin(field.annotation) is dict else ""
-            yield from options_of(inner, f"{prefix}{name}.{table}")
+    if model is None:
+        return
+    for name, field in model.model_fields.items():
+        yield Option(prefix + name, _default_of(field), _text_of(field))
+        table = "NAME." if get_origin(field.annotation) is dict else ""
+        for inner in get_args(field.annotation):
+            if _is_model(inner):
+                yield from options_of(inner, f"{prefix}{name}.{table}")
+
+
+def _default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = to_jsonable_python(field.get_default(call_default_factory=True))
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _text_of(field: FieldInfo) -> str:
+    text = " ".join((field.description or "").split())
+    if get_origin(field.annotation) is Literal:
+        text += f" One of: {', '.join(map(str, get_args(field.annotation)))}."
+    if (limit := _upper_limit(field)) is not None:
+        text += f" At most {limit:,}."
+    return text.strip()
 
 
 def _upper_limit(field: FieldInfo) -> float | None:
@@ -47,7 +57,8 @@ def _upper_limit(field: FieldInfo) -> float | None:
     rules, annotations = list(field.metadata), [field.annotation]
     while annotations:
         annotation = annotations.pop()
-        rules += annotation.metadata if isinstance(annotation, FieldInfo) else []
+        if isinstance(annotation, FieldInfo):
+            rules += annotation.metadata
         annotations += get_args(annotation)
     return max((rule.le for rule in rules if hasattr(rule, "le")), default=None)
 

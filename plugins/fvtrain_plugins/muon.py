@@ -20,12 +20,11 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Push the singular values of [N, rows, columns] towards 1, by Newton–Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
 
 
@@ -46,8 +45,9 @@ class MuonWithAdam(torch.optim.AdamW):
         super().step()
 
     def _update(self, weights: list[Any], rate: float, decay: float) -> None:
-        for weight in (weight for weight in weights if not self.state[weight]):
-            self.state[weight]["momentum"] = torch.zeros_like(weight)
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
         gradients = [weight.grad for weight in weights]
         momenta = [self.state[weight]["momentum"] for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)

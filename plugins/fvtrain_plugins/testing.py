@@ -13,6 +13,7 @@ from fvtrain import Run, load_recipe, train
 TIMINGS = ("step_time_s", "peak_memory_gib", "perf/")
 SMALL = ("run.global_batch=4", "run.log_every=1", "run.device=cpu")
 OBSERVERS = ("before_after", "validation", "collapse_watch")
+_ADVICE = "differs after a resume; keep the plugin's state with state_dict and load_state_dict"
 
 
 def train_on_nano(
@@ -30,10 +31,12 @@ def train_on_nano(
     quiet = [f"plugins.{name}.enabled=false" for name in OBSERVERS if name != plugin]
     loaded = load_recipe(recipe, [f"run.steps={steps}", *SMALL, *quiet, *overrides])
     if plugin is not None:
-        name = plugin if isinstance(plugin, str) else plugin.__name__
-        loaded.merge({"plugins": {name: dict(options or {})}}, "options", Path.cwd())
-        if not isinstance(plugin, str):
+        if isinstance(plugin, str):
+            name = plugin
+        else:
+            name = plugin.__name__
             loaded.classes[name] = plugin
+        loaded.merge({"plugins": {name: dict(options or {})}}, "options", Path.cwd())
     return train(loaded, output, stop_after=stop_after, resume=resume)
 
 
@@ -52,17 +55,24 @@ def check_resume(
         train_on_nano(
             plugin, parts, options, steps=steps, stop_after=stop, resume=stop > 1, **settings
         )
-    advice = "differs after a resume; keep the plugin's state with state_dict and load_state_dict"
+    _compare_logs(whole, parts)
+    _compare_weights(whole, parts)
+    return run
+
+
+def _compare_logs(whole: Path, parts: Path) -> None:
     for one, other in zip(_log(whole), _log(parts), strict=True):
         for name in sorted(one.keys() | other.keys()):
             if one.get(name) != other.get(name) and not name.startswith(TIMINGS):
-                raise AssertionError(f"'{name}' at step {one['student_step']} {advice}")
+                raise AssertionError(f"'{name}' at step {one['student_step']} {_ADVICE}")
+
+
+def _compare_weights(whole: Path, parts: Path) -> None:
     for path in (whole / "latest").glob("*.safetensors"):
         resumed = load_file(parts / "latest" / path.name)
         for name, tensor in load_file(path).items():
             if not torch.equal(tensor, resumed[name]):
-                raise AssertionError(f"{name} of {path.stem} {advice}")
-    return run
+                raise AssertionError(f"{name} of {path.stem} {_ADVICE}")
 
 
 def _log(folder: Path) -> list[dict[str, Any]]:

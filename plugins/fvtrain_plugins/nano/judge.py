@@ -52,22 +52,11 @@ def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
     place = places[rows, :, shapes]
     centres, ideal = all_centres[place], templates[shapes[:, None], place]
 
-    energy = pixels.square()
-    total = energy.sum((1, 3))
-    axis = torch.arange(float(world.SIZE))
-    near = (torch.cartesian_prod(axis, axis) - centres[:, :, None]).norm(dim=3) <= BLOB_RADIUS
-    brightness = total / ideal.square().sum(2)
-    one_blob_of_the_colour = (
-        (energy[rows, colours].sum(2) >= COLOUR_SHARE * total)
-        & ((energy.sum(1) * near).sum(2) >= BLOB_SHARE * total)
-        & (brightness > DIMMEST)
-        & (brightness < BRIGHTEST)
-    ).all(1)
     heading = world.HEADINGS[directions, None]
     along, across = (centres * heading).sum(2), (centres * heading.flip(2)).sum(2)
     travel, drift = along[:, -1] - along[:, 0], (across[:, -1] - across[:, 0]).abs()
     passed = (
-        one_blob_of_the_colour
+        _is_one_blob_of_the_colour(pixels, colours, centres, ideal)
         & (misfit.sum(1).argmin(1) == shapes)
         & (travel >= SHORTEST_TRAVEL)
         & (drift <= WIDEST_DRIFT * travel)
@@ -76,6 +65,25 @@ def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
     wanted = torch.eye(3)[colours, :, None, None] * ideal[:, None]
     error = (pixels - wanted).square().sum((1, 2, 3)) / ideal.square().sum((1, 2))
     return torch.stack([passed.float(), error, across[:, 0]], dim=1)
+
+
+def _is_one_blob_of_the_colour(
+    pixels: Tensor, colours: Tensor, centres: Tensor, ideal: Tensor
+) -> Tensor:
+    """[B]: whether that holds in every frame."""
+    energy = pixels.square()
+    total = energy.sum((1, 3))
+    in_colour = energy[torch.arange(len(colours)), colours].sum(2)
+    axis = torch.arange(float(world.SIZE))
+    near = (torch.cartesian_prod(axis, axis) - centres[:, :, None]).norm(dim=3) <= BLOB_RADIUS
+    in_blob: Tensor = (energy.sum(1) * near).sum(2)
+    brightness = total / ideal.square().sum(2)
+    return (
+        (in_colour >= COLOUR_SHARE * total)
+        & (in_blob >= BLOB_SHARE * total)
+        & (brightness > DIMMEST)
+        & (brightness < BRIGHTEST)
+    ).all(1)
 
 
 def summarise(measures: Tensor, scenes: list[Scene]) -> dict[str, float]:

@@ -34,7 +34,8 @@ SCENES = [Scene(*choice) for choice in itertools.product(range(3), range(2), ran
 def _cosine_basis(size: int) -> Tensor:
     frequency, position = torch.arange(size)[:, None], torch.arange(size) + 0.5
     basis = torch.cos(math.pi * frequency * position / size)
-    return basis / basis.norm(dim=1, keepdim=True)
+    lengths: Tensor = basis.norm(dim=1, keepdim=True)
+    return basis / lengths
 
 
 # Keeps the lower half of the cosine spectrum. Its rows are orthonormal.

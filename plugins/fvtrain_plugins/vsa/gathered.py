@@ -81,7 +81,8 @@ class _Walk:
         """Each piece with its weights worked out, its key tiles' numbers, and its query tiles."""
         kept = self.wanted.shape[1]
         step = max(torch.get_num_threads(), PIECE_ELEMENTS // (kept * key[0].numel()))
-        key, value, bias = key.flatten(1), value.flatten(1), self.real.to(self.dtype).log()
+        key, value = key.flatten(1), value.flatten(1)
+        bias = self.real.to(self.dtype).log()  # 0 for a token, and −∞ for padding
         parts = (x.split(step) for x in (query, *more))
         for wanted, *own in zip(self.wanted.flatten().split(step * kept), *parts, strict=True):
             count = own[0].shape[0]
@@ -132,7 +133,8 @@ def backward(
     of_key: Tensor,
     of_value: Tensor,
 ) -> None:
-    scale, walk = query.shape[3] ** -0.5, _Walk(query, chosen, tokens, sizes)
+    scale = query.shape[3] ** -0.5
+    walk = _Walk(query, chosen, tokens, sizes)
     for q, k, v, g, dk, dv in walk.groups(6):
         for x, tiled in ((query, q), (key, k), (value, v), (gradient, g)):
             walk.load(x, tiled)
@@ -151,5 +153,6 @@ def backward(
             torch.bmm(of_logits, piece.keys, out=own_g)
             torch.bmm(of_logits.mT, own_q, out=piece.keys)
             key_sums.index_add_(0, wanted, piece.key_tiles)
-        for tiled, x in ((g.mul_(scale), of_query), (dk, of_key), (dv, of_value)):
-            walk.store(tiled, x)
+        walk.store(g.mul_(scale), of_query)
+        walk.store(dk, of_key)
+        walk.store(dv, of_value)

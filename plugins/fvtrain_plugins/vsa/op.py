@@ -86,7 +86,9 @@ def _flops(query: torch.Size, key: Any, value: Any, chosen: torch.Size, *_: Any,
     return 4 * batch * heads * head_size * tokens**2 * chosen[3] // chosen[2]
 
 
+def _backward_flops(*shapes: Any, **_: Any) -> int:
+    return 2 * _flops(*shapes)
+
+
 register_flop_formula(torch.ops.fvtrain.block_sparse_attention)(_flops)
-register_flop_formula(torch.ops.fvtrain.block_sparse_attention_backward)(
-    lambda *shapes, **_: 2 * _flops(*shapes)
-)
+register_flop_formula(torch.ops.fvtrain.block_sparse_attention_backward)(_backward_flops)

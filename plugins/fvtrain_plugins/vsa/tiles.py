@@ -30,7 +30,8 @@ class Tiling:
         """[B, tiles, heads, D], in fp32 at least."""
         tiled = _take(x, self.tokens.flatten()).index_fill_(1, self._padding, 0)
         exact = torch.promote_types(x.dtype, torch.float32)
-        return tiled.unflatten(1, (self.count, -1)).sum(2, dtype=exact)
+        by_tile: Tensor = tiled.unflatten(1, (self.count, -1))
+        return by_tile.sum(2, dtype=exact)
 
     def spread(self, x: Tensor) -> Tensor:
         """Give each token its tile's value. This and `sums` are each other's gradient."""
