@@ -63,7 +63,7 @@ class Ranks:
             # With its device, NCCL connects now, and a network fault shows before the loading.
             options = {"backend": "cpu:gloo,cuda:nccl", "device_id": self.device}
         if self.world == 1:
-            options["store"] = dist.HashStore()  # type: ignore[attr-defined]
+            options["store"] = dist.HashStore()
         try:
             dist.init_process_group(
                 rank=self.rank, world_size=self.world, timeout=self.timeout, **options

@@ -150,7 +150,7 @@ class Saver:
         group = self.run.ranks.saving_group
         # Copying ahead would make every rank's thread open a CUDA context on GPU 0.
         writer = FileSystemWriter(self.staging / RESUMABLE, per_thread_copy_ahead=0)
-        dcp.save(  # type: ignore[attr-defined]
+        dcp.save(
             snapshot.tensors, storage_writer=writer, process_group=group, no_dist=group is None
         )
 
