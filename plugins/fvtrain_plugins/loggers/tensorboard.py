@@ -38,7 +38,8 @@ class TensorBoardBackend:
 
         with av.open(path) as container:
             rate = float(container.streams.video[0].average_rate or 16)
-            frames = [frame.to_image() for frame in container.decode(video=0)]
+            decoded = container.decode(video=0)
+            frames = [frame.to_image() for frame in decoded]  # type: ignore[no-untyped-call]
         for frame in frames:
             frame.thumbnail((GIF_SIDE, GIF_SIDE))
         first, *rest = frames
