@@ -1,28 +1,25 @@
 """Reads prompts and caption tables as editors, spreadsheets and scripts save them."""
 
-import codecs
 import csv
 import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from contextlib import suppress
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
+import rapidjson
+
 from fvtrain import UsageError
+from fvtrain.text_files import read_text_file
 
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_TEXT_BYTES = 10**9
 PROMPT_COLUMNS = ("prompt", "caption")
 HEADER_ROWS = 20  # how far down a header may lie
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[\]}])')
+_LIST_NAMES = ("data", "prompts", "captions")  # preferred, where a JSON object has several lists
 
 # A row's place in its file, in words, and its values by lower-case column name.
 Row = tuple[str, dict[str, Any]]
@@ -35,7 +32,10 @@ def read_prompts(path: Path) -> list[str]:
         prompt = pick(row, PROMPT_COLUMNS, f"{path}, {place}")
         if not isinstance(prompt, str | None):
             raise UsageError(f"{path}, {place}: the prompt must be text, not {prompt!r:.60}")
-        if len(prompt := (prompt or "").replace("\xa0", " ").strip()) > MAX_PROMPT_CHARACTERS:
+        if prompt is None:
+            continue
+        prompt = prompt.replace("\xa0", " ").strip()
+        if len(prompt) > MAX_PROMPT_CHARACTERS:
             raise UsageError(
                 f"{path}, {place}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters"
             )
@@ -65,9 +65,10 @@ def read_rows(path: Path, columns: tuple[str, ...]) -> Iterator[Row]:
         elif suffix in (".csv", ".tsv"):
             yield from _delimited_rows(read_text(path), columns, path)
         elif suffix in (".json", ".jsonl", ".ndjson"):
-            yield from _named(_json_rows(read_text(path), suffix != ".json", path), columns, path)
+            yield from _named(_json_rows(read_text(path), path), columns, path)
         else:
-            yield from ((place, {columns[0]: line}) for place, line in _lines(read_text(path)))
+            for number, line in _lines(read_text(path)):
+                yield f"line {number}", {columns[0]: line}
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
 
@@ -76,29 +77,21 @@ def read_text(path: Path) -> str:
     """A file's text in UTF-8, -16 or -32, with every kind of line end as a line feed."""
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise UsageError(f"{path}: a text file may hold at most {MAX_TEXT_BYTES:,} bytes")
-    raw = path.read_bytes()
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark))
-    try:
-        text = raw.decode(next(marked, "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8"
-        ) from None
+    text = read_text_file(path)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UsageError(
             f"{path}, line {line} holds a NUL: is the file binary, or UTF-16 with no byte order "
             "mark? Save it as UTF-8"
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return text.removesuffix("\x1a")  # DOS's end-of-file mark
 
 
-def _lines(text: str) -> Iterator[tuple[str, str]]:
+def _lines(text: str) -> Iterator[tuple[int, str]]:
     # Not splitlines(), which would also end a prompt at a form feed or U+2028.
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.lstrip("\ufeff").strip():
-            yield f"line {number}", line
+            yield number, line
 
 
 def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Path) -> Iterator[Row]:
@@ -111,30 +104,48 @@ def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Pat
             raise UsageError(f"{path}, {place}: expected text or an object, not {item!r:.60}")
 
 
-def _json_rows(text: str, by_line: bool, path: Path) -> Iterator[tuple[str, Any]]:
-    def parse(source: str, place: str | None) -> Any:
-        try:
-            return json.loads(_STRING_OR_TRAILING_COMMA.sub(lambda found: found[1] or " ", source))
-        except (ValueError, RecursionError) as error:
-            place = place or f"line {getattr(error, 'lineno', 1)}"
-            raise UsageError(
-                f"{path}, {place}: invalid JSON: {getattr(error, 'msg', error)}"
-            ) from None
+def _json_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    if _is_json_lines(text, path):
+        for number, line in _lines(text):
+            yield f"line {number}", _parse_json(line, path, first_line=number)
+    else:
+        for number, item in enumerate(_list_in(_parse_json(text, path), path), 1):
+            yield f"item {number}", item
 
-    # Either suffix is found on either form.
-    if re.match(r"\s*\{.*\}\s*\n\s*\{", text) or (by_line and not re.match(r"\s*\[", text)):
-        yield from ((place, parse(line, place)) for place, line in _lines(text))
-        return
-    items = parse(text, None)
-    if isinstance(items, dict):
-        lists = [name for name, value in items.items() if isinstance(value, list)]
-        lists = [name for name in lists if name.lower() in ("data", "prompts", "captions")] or lists
-        if len(lists) != 1:
-            raise UsageError(f"{path}: expected a list of rows, or an object with one such list")
-        items = items[lists[0]]
-    if not isinstance(items, list):
+
+def _is_json_lines(text: str, path: Path) -> bool:
+    """Either suffix is found on either form, so the text has the first say."""
+    if re.match(r"\s*\{.*\}\s*\n\s*\{", text):
+        return True
+    if re.match(r"\s*\[", text):
+        return False
+    return path.suffix.lower() != ".json"
+
+
+def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    # Only `json` takes half a surrogate pair, as in a caption that was cut within an emoji.
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        return rapidjson.loads(text, parse_mode=rapidjson.PM_TRAILING_COMMAS)
+    except (ValueError, RecursionError) as error:
+        line, problem = first_line, str(error)
+        if located := re.fullmatch(r"Parse error at offset (\d+): (.*)", problem):
+            line += text.encode().count(b"\n", 0, int(located[1]))
+            problem = located[2]
+        raise UsageError(f"{path}, line {line}: invalid JSON: {problem}") from None
+
+
+def _list_in(document: Any, path: Path) -> list[Any]:
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict):
         raise UsageError(f"{path}: expected a list of rows")
-    yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
+    lists = {name: value for name, value in document.items() if isinstance(value, list)}
+    names = [name for name in lists if name.lower() in _LIST_NAMES] or list(lists)
+    if len(names) != 1:
+        raise UsageError(f"{path}: expected a list of rows, or an object with one such list")
+    return lists[names[0]]
 
 
 def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
@@ -153,13 +164,13 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
 def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_PROMPT_CHARACTERS))
     delimiter, header_line, header = _find_header(text, columns, path)
-    reader = csv.reader(
-        islice(io.StringIO(text), header_line, None), delimiter=delimiter, strict=True
-    )
-    last = header_line
+    body = islice(io.StringIO(text), header_line, None)
+    reader = csv.reader(body, delimiter=delimiter, strict=True)
+    last = header_line  # the line on which the previous row ended
     try:
         for cells in reader:
-            place, last = f"line {last + 1}", header_line + reader.line_num
+            place = f"line {last + 1}"
+            last = header_line + reader.line_num
             if not any(map(str.strip, cells)) or _names(cells) == header:
                 continue
             if any(map(str.strip, cells[len(header) :])):
@@ -167,7 +178,7 @@ def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator
                     f"{path}, {place}: more cells than the header has; "
                     f"put text that contains {delimiter!r} in double quotes"
                 )
-            yield place, dict(zip(header, cells + [""] * len(header), strict=False))
+            yield place, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
     except csv.Error as error:
         raise UsageError(f"{path}, line {last + 1}: {error}; check the double quotes") from None
 
@@ -184,14 +195,13 @@ def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, 
         if line.startswith("sep=") and len(line) == 5:
             delimiters = line[4]
         for delimiter in delimiters:
-            names = _names(
-                next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
-            )
+            cells = next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
+            names = _names(cells)
             if found := [name for name in names if name in columns]:
                 if len(set(found)) < len(found):
                     raise UsageError(f"{path}, line {number}: two columns are named '{found[0]}'")
                 headers.append((delimiter, number, names))
-        if headers:
+        if headers:  # the right delimiter is the one that gives the most columns
             return max(headers, key=lambda header: len(header[2]))
     raise UsageError(
         f"{path}: no column named {' or '.join(columns)} in the first {HEADER_ROWS} lines"
