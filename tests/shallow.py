@@ -7,11 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from fvtrain_plugins.models.stored import read_metadata
 from safetensors.torch import load_file, save_file
 
 import fvtrain_plugins
 from fvtrain import shipped_recipes
+from fvtrain_plugins.api import read_metadata
 
 NANO = Path(fvtrain_plugins.__file__).parent / "nano" / "weights"
 KEPT = {"2": "0", "6": "1"}  # the Predictor's source blocks, and their new numbers

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from fvtrain_plugins.models.stored import read_metadata
 from safetensors.torch import load_file, save_file
 
 import fvtrain.cli
 from fvtrain import UsageError, fingerprint
+from fvtrain_plugins.api import read_metadata
 from fvtrain_plugins.sampling.source import open_source
 from helpers import MAIN, build, flags, identical, plugin, quick, read_log, saved_weights, train
 from processes import on_ranks

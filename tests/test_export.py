@@ -10,8 +10,8 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransform
 from safetensors.torch import load_file
 
 from fvtrain import Random
+from fvtrain_plugins.api import spaced_timesteps
 from fvtrain_plugins.sampling import media
-from fvtrain_plugins.sampling.plugin import spaced_timesteps
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.scheduler import scheduler_config
 from helpers import MAIN, flags, identical, quick, relative_error, train

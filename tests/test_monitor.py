@@ -2,16 +2,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from fvtrain_plugins.models.causal import Causal
-from fvtrain_plugins.performance.fakes import fake_tensors
-from fvtrain_plugins.performance.sketch import sketched
-from fvtrain_plugins.sampling.generate import Request
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from fvtrain import Run, load_recipe, train_step
+from fvtrain_plugins.api import Causal, sampler_of
 from fvtrain_plugins.performance.devices import peak_tflops
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.planning.fakes import fake_tensors
+from fvtrain_plugins.planning.sketch import sketched
+from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.wan.transformer import Wan
 from fvtrain_plugins.wan.work import count_work

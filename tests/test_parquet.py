@@ -5,9 +5,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from fvtrain_plugins.models.flow import shifted
 
 from fvtrain import UsageError
+from fvtrain_plugins.api.flow import shifted
 from helpers import assert_close_logs, assert_same_run, build, flags, train
 from made_data import video_rows, write_rows
 from processes import on_ranks

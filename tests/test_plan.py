@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from fvtrain_plugins.performance.dry_run import dry_run
-from fvtrain_plugins.performance.fakes import Replay, fake_tensors
-from fvtrain_plugins.performance.meter import Meter
-from fvtrain_plugins.performance.plan import changed, fitted_layout
 from torch.profiler import ProfilerActivity, profile
 
 from fvtrain import Run, UsageError, load_recipe, train_step
-from fvtrain_plugins.performance import plan
+from fvtrain_plugins.planning import plan
+from fvtrain_plugins.planning.dry_run import dry_run
+from fvtrain_plugins.planning.fakes import Replay, fake_tensors
+from fvtrain_plugins.planning.meter import Meter
+from fvtrain_plugins.planning.plan import changed, fitted_layout
 from helpers import flags, quick
 from processes import CONTEXT
 from test_monitor import operator_counter

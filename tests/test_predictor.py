@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from fvtrain_plugins.sampling.generate import Request
 from safetensors import safe_open
 
 from fvtrain import UsageError
 from fvtrain.step import train_step
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.sampling.request import Request
 from helpers import MAIN, build, identical, read_log, snapshot, state_of, train
 
 LOG_NAMES = """student_step predictor_step critic_step training_mode exit_step dmd_loss

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from fvtrain import Batch, Options, Recipe, Run, hookimpl
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.wan.keys import to_diffusers
 from helpers import relative_error
 

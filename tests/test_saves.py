@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from fvtrain_plugins.models.stored import read_metadata
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 
 from fvtrain import Checkpoint, RunError, hookimpl
 from fvtrain.testing import train_on_nano
+from fvtrain_plugins.api import read_metadata
 from helpers import MAIN, build, flags, identical, plugin, quick, saved_weights, train
 from processes import command, finish, on_ranks, start
 from released.commands import TINY, UNTRAINED, sample_of

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fvtrain_plugins.launch.slurm import value_of
-from fvtrain_plugins.performance import plan
+from fvtrain_plugins.planning import plan
 from helpers import ROOT, flags, quick, train
 from processes import CONTEXT
 from released.commands import TINY

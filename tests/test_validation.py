@@ -5,9 +5,9 @@ from pathlib import Path
 import av
 import pytest
 import torch
-from fvtrain_plugins.sampling.watch import CollapseWatch, vital_signs
 
 from fvtrain import UsageError, load_plugins, load_recipe
+from fvtrain_plugins.evaluation.watch import CollapseWatch, vital_signs
 from fvtrain_plugins.nano import world
 from helpers import MAIN, build, identical, plugin, read_log, saved_weights, train
 from processes import on_ranks

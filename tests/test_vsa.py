@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from fvtrain_plugins.sampling.generate import Request
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from fvtrain import UsageError
 from fvtrain.step import train_step
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source
 from fvtrain_plugins.vsa import gathered
 from fvtrain_plugins.vsa.attention import SparseAttention, kept_tiles

@@ -8,10 +8,10 @@ import pytest
 import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
-from fvtrain_plugins.models.causal import Cache, Causal
 from safetensors.torch import save_file
 
 from fvtrain import UsageError
+from fvtrain_plugins.api import Cache, Causal
 from fvtrain_plugins.sampling.source import sampling_run
 from fvtrain_plugins.wan.keys import to_original
 from fvtrain_plugins.wan.transformer import Wan

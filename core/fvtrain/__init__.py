@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fvtrain.arguments import add_nproc, add_overrides, add_recipe, at_most, positive
     from fvtrain.batch import Batch
     from fvtrain.checkpoint import Checkpoint, save_weights
-    from fvtrain.cli import add_nproc, add_overrides, add_recipe, at_most, positive
     from fvtrain.devices import refuse_idle_gpus
     from fvtrain.errors import RunError, UsageError, listed, suggest
     from fvtrain.fingerprints import fingerprint
@@ -28,12 +28,15 @@ if TYPE_CHECKING:
     from fvtrain.run import Run
     from fvtrain.services import Service
     from fvtrain.settings import RoleOptions, Settings
+    from fvtrain.signals import STOP_SIGNALS, handling_stop_signals, hold_stop_signals
     from fvtrain.step import train_step
     from fvtrain.stored_recipe import recipe_of_run, refuse_stored_code, resumed
     from fvtrain.tensor_files import write_tensors
+    from fvtrain.text_files import read_text_file
 
 __version__ = "0.2.0"
 __all__ = [
+    "STOP_SIGNALS",
     "Batch",
     "Blueprint",
     "Checkpoint",
@@ -59,6 +62,8 @@ __all__ = [
     "at_most",
     "check_fit",
     "fingerprint",
+    "handling_stop_signals",
+    "hold_stop_signals",
     "hookimpl",
     "is_finished",
     "keeping_attention",
@@ -68,6 +73,7 @@ __all__ = [
     "local",
     "named_tensors",
     "positive",
+    "read_text_file",
     "recipe_of_run",
     "refuse_idle_gpus",
     "refuse_stored_code",
@@ -83,9 +89,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "arguments": ("add_nproc", "add_overrides", "add_recipe", "at_most", "positive"),
     "batch": ("Batch",),
     "checkpoint": ("Checkpoint", "save_weights"),
-    "cli": ("add_nproc", "add_overrides", "add_recipe", "at_most", "positive"),
     "devices": ("refuse_idle_gpus",),
     "errors": ("RunError", "UsageError", "listed", "suggest"),
     "fingerprints": ("fingerprint",),
@@ -107,9 +113,11 @@ _HOMES = {
     "run": ("Run",),
     "services": ("Service",),
     "settings": ("RoleOptions", "Settings"),
+    "signals": ("STOP_SIGNALS", "handling_stop_signals", "hold_stop_signals"),
     "step": ("train_step",),
     "stored_recipe": ("recipe_of_run", "refuse_stored_code", "resumed"),
     "tensor_files": ("write_tensors",),
+    "text_files": ("read_text_file",),
 }
 
 

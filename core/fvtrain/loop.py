@@ -180,4 +180,4 @@ def _stopping_on_signals(run: Run) -> AbstractContextManager[None]:
             raise KeyboardInterrupt
         run.stop_requested = True
 
-    return signals.handled_by(request_stop)
+    return signals.handling_stop_signals(request_stop)

@@ -9,8 +9,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _DEADLY = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)  # Ctrl-C ends a start-up cleanly
 
 
-def hold() -> None:
-    """Keep these signals waiting until `handled_by` takes them. Child processes inherit this."""
+def hold_stop_signals() -> None:
+    """Keep them waiting until `handling_stop_signals` takes them. Child processes inherit this."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _DEADLY)
 
 
@@ -25,7 +25,7 @@ def ignore() -> None:
 
 
 @contextmanager
-def handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
+def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import fvtrain
-from fvtrain.cli import add_nproc, add_overrides, add_recipe, positive
+from fvtrain.arguments import add_nproc, add_overrides, add_recipe, positive
 from fvtrain.errors import UsageError, suggest
 from fvtrain.recipe import Recipe, load_recipe, shipped_recipes
 from fvtrain.settings import Settings

@@ -9,10 +9,11 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from fvtrain import UsageError
-from fvtrain.recipe import MAX_BYTES
 from fvtrain_plugins.commands.arguments import write_new_file
 from fvtrain_plugins.data.prompt_files import read_text
 from fvtrain_plugins.importing import fastvideo, self_forcing
+
+MAX_BYTES = 1_000_000
 
 
 def main(arguments: list[str]) -> None:

@@ -13,19 +13,19 @@ METADATA_KEY = b"fvtrain"  # in a file's schema: the format version and the VAE'
 MANIFEST = "preprocess.json"
 
 
-def _tensor_fields(name: str) -> list[tuple[str, Any]]:
+def tensor_fields(name: str) -> list[tuple[str, Any]]:
     types = {"bytes": pa.binary(), "shape": pa.list_(pa.int64()), "dtype": pa.string()}
     return [(f"{name}_{part}", kind) for part, kind in types.items()]
 
 
 TEXT_SCHEMA = pa.schema(
-    [("id", pa.string()), *_tensor_fields("text_embedding"), ("caption", pa.string())]
+    [("id", pa.string()), *tensor_fields("text_embedding"), ("caption", pa.string())]
 )
 VIDEO_SCHEMA = pa.schema(
     [
         ("id", pa.string()),
-        *_tensor_fields("vae_latent"),
-        *_tensor_fields("text_embedding"),
+        *tensor_fields("vae_latent"),
+        *tensor_fields("text_embedding"),
         *((name, pa.string()) for name in ("file_name", "caption", "media_type")),
         *((name, pa.int64()) for name in ("width", "height", "num_frames")),
         *((name, pa.float64()) for name in ("duration_sec", "fps")),
@@ -34,7 +34,7 @@ VIDEO_SCHEMA = pa.schema(
 
 
 def tensor_columns(name: str) -> list[str]:
-    return [column for column, _ in _tensor_fields(name)]
+    return [column for column, _ in tensor_fields(name)]
 
 
 def pack(name: str, tensor: Tensor) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import subprocess
 import sys
 import time
 
-from fvtrain import signals
+from fvtrain import STOP_SIGNALS, handling_stop_signals, hold_stop_signals
 
-FORWARDED = signals.STOP_SIGNALS
+FORWARDED = STOP_SIGNALS
 GRACE = 3.0  # seconds for the other ranks to report, once one has failed
 # A rank waits on its standard input, a pipe that closes when the launcher dies.
 RANK = """
@@ -35,7 +35,7 @@ def launch(arguments: list[str], count: int) -> int:
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(count),
     }
-    signals.hold()  # a rank then keeps a signal waiting until it can save
+    hold_stop_signals()  # a rank then keeps a signal waiting until it can save
     # In sessions of their own, the ranks get a Ctrl-C once, from here, and not twice.
     ranks = [
         subprocess.Popen(
@@ -51,7 +51,7 @@ def launch(arguments: list[str], count: int) -> int:
         for rank in ranks:
             rank.send_signal(number)
 
-    with signals.handled_by(forward):
+    with handling_stop_signals(forward):
         try:
             return _wait(ranks)
         finally:

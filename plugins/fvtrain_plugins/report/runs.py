@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fvtrain import UsageError
-from fvtrain.recipe import walk
+from fvtrain import UsageError, walk
 from fvtrain_plugins.loggers.log_file import entries_of
 
 

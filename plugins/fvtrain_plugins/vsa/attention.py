@@ -1,7 +1,7 @@
 """The whole operation: a coarse branch over tiles chooses where a fine one over tokens looks."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class SparseAttention:
         tiling = self.tiling
         query, key, value, gate = (x.transpose(1, 2) for x in (query, key, value, gate))
         mean_query, mean_key, mean_value = (
-            _TileSums.apply(x, tiling).transpose(1, 2) / tiling.sizes[:, None]
+            _tile_sums(x, tiling).transpose(1, 2) / tiling.sizes[:, None]
             for x in (query, key, value)
         )
         scores = mean_query @ mean_key.mT / math.sqrt(query.shape[-1])
@@ -36,7 +36,7 @@ class SparseAttention:
         ranked = scores.detach().argsort(dim=-1, descending=True, stable=True)
         chosen = ranked[..., : self.kept].int()
         # First, so that the gate's gradient comes after the fine branch's buffers are freed.
-        gated: Tensor = _Gated.apply(gate, coarse, tiling)
+        gated = _gated(gate, coarse, tiling)
         fine, _ = block_sparse_attention(
             query, key, value, chosen, tiling.tokens, tiling.sizes, self.backend
         )
@@ -71,3 +71,11 @@ class _Gated(torch.autograd.Function):
         gate, coarse = ctx.saved_tensors
         of_coarse = ctx.tiling.sums(gradient * gate)
         return ctx.tiling.spread(coarse.type_as(gate)).mul_(gradient), of_coarse, None
+
+
+def _tile_sums(x: Tensor, tiling: Tiling) -> Tensor:
+    return cast(Tensor, _TileSums.apply(x, tiling))  # type: ignore[no-untyped-call]
+
+
+def _gated(gate: Tensor, coarse: Tensor, tiling: Tiling) -> Tensor:
+    return cast(Tensor, _Gated.apply(gate, coarse, tiling))  # type: ignore[no-untyped-call]

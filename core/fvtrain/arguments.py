@@ -1,0 +1,57 @@
+"""The flags that training and other commands share."""
+
+import json
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import Any
+
+MAX_LOCAL_RANKS = 256
+START_KEY = "plugins.stored_weights"  # the plugin that carries out --from
+
+
+def positive(text: str) -> int:
+    return at_most(10**12)(text)
+
+
+def at_most(limit: int) -> Callable[[str], int]:
+    """The type of an argument that counts something."""
+
+    def count(text: str) -> int:
+        if not text.isdecimal() or not text.strip("0"):
+            raise ArgumentTypeError(f"'{text}' is not a whole number above 0")
+        if len(text) > 20 or int(text) > limit:
+            raise ArgumentTypeError(f"may be at most {limit:,}")
+        return int(text)
+
+    return count
+
+
+def add_overrides(parser: ArgumentParser) -> None:
+    """Both flags fill `set`, the overrides that `load_recipe` takes."""
+    text = "override a recipe key, with a TOML value or a bare string"
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
+    text = "take back a recipe key, so that its default applies"
+    parser.add_argument(
+        "--unset", dest="set", action="append", type="!{}".format, metavar="KEY", help=text
+    )
+
+
+def add_nproc(parser: ArgumentParser) -> None:
+    text = "start N ranks on this machine"
+    parser.add_argument("--nproc", type=at_most(MAX_LOCAL_RANKS), default=1, metavar="N", help=text)
+
+
+def add_recipe(parser: ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a TOML file, or a shipped recipe's name")
+    text = "start each role from this run, checkpoint or export; of several, the last wins"
+    parser.add_argument("--from", dest="starts", action=_From, default=[], metavar="RUN", help=text)
+    text = "a TOML file to lay over the recipe, before any --set"
+    parser.add_argument("--overlay", action="append", default=[], metavar="FILE", help=text)
+    add_overrides(parser)
+
+
+class _From(Action):
+    def __call__(self, parser: Any, options: Namespace, value: Any, flag: Any = None) -> None:
+        options.starts = [*options.starts, value]
+        runs = json.dumps(options.starts, ensure_ascii=False)
+        options.set = [*options.set, f"{START_KEY}={{enabled = true, runs = {runs}}}"]
