@@ -9,6 +9,14 @@ import fvtrain
 ROOT = Path(__file__).parents[1]
 SMALL_RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.toml"))
 MAIN = "predictor_v4_joint"
+# For a DMD recipe: the example package's GAN term on the critic, and its loss with an EMA target.
+OUTSIDE_LOSSES = [
+    "plugins.prompts.enabled=false",
+    "plugins.nano_videos={}",
+    "plugins.hidden_gan={backbone='critic', layers=[0], weight=1.0}",
+    "plugins.consistency={}",
+    "plugins.ema={start=0, decay=0.5}",
+]
 UNREPEATABLE = ("step_time_s", "peak_memory_gib", "perf/")
 
 

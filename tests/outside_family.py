@@ -47,3 +47,11 @@ class NoText:
     @hookimpl
     def load_data(self, run, batch):
         return {"text": run.services["family"].codec.encode_text([""] * len(batch))}
+
+
+class PretrainedGaussians(Gaussians):
+    """It always returns weights of its own, whatever it is handed."""
+
+    def blueprint(self, run, role, weights):
+        model = super().blueprint(run, role, weights).module
+        return Blueprint(model, {"mean": model.mean.detach().clone()})

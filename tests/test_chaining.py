@@ -390,7 +390,7 @@ def test_the_real_stage_one_trains_from_a_safetensors_file(stage, tuned):
 
 
 def _sample_in_bf16(recipe, precision):
-    from fvtrain_plugins.sampling import validation
+    from fvtrain_plugins.evaluation import validation
 
     videos = []
     validation.write_video = lambda path, video, *_: videos.append(video)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from fvtrain import hooks, shipped_recipes
-from helpers import ROOT
+from fvtrain import Hook, hooks, shipped_recipes
+from fvtrain_plugins import api
+from helpers import ROOT, flags, quick, read_log
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,6 +26,7 @@ def test_the_options_page_is_current_and_complete():
 
 def test_every_hook_and_command_is_documented():
     names = [name for name, value in vars(hooks).items() if hasattr(value, "fvtrain_spec")]
+    names += [name for name, value in vars(api).items() if isinstance(value, Hook)]
     assert [n for n in names if f"`{n}(" not in (ROOT / "docs/plugins.md").read_text()] == []
     manual = "".join(page.read_text() for page in PAGES)
     commands = entry_points(group="fvtrain.commands").names
@@ -47,3 +49,36 @@ def test_the_recipe_examples_are_valid(cli):
     for example in examples:
         Path("example.toml").write_text(example)
         cli("check", "self_forcing_dmd", "--overlay", "example.toml")
+
+
+def test_the_method_guide_quotes_the_example_and_its_recipe_trains(cli):
+    example = ROOT / "plugins" / "example"
+    source = "".join(path.read_text() for path in example.rglob("*consistency.py"))
+    excerpts = blocks("new_method.md", "py")
+    assert len(excerpts) == 6
+    assert [each for each in excerpts if "".join(each.split()) not in "".join(source.split())] == []
+    Path("consistency.toml").write_text(*blocks("new_method.md", "toml"))
+    cli("consistency.toml", *flags(quick("run.steps=1")), "--output", "out")
+    assert read_log("out")[-1]["consistency_loss"] > 0
+
+
+def test_the_family_guides_model_trains_and_samples(cli):
+    Path("tiny.py").write_text(*blocks("new_family.md", "python"))
+    Path("tiny.toml").write_text(*blocks("new_family.md", "toml"))
+    for line in blocks("new_family.md", "sh")[0].splitlines():
+        cli(*line.split()[1:])
+    assert Path("videos/00000.mp4").stat().st_size
+
+
+def test_the_example_of_a_declared_hook(cli):
+    Path("brevity.py").write_text(*blocks("plugins.md", "python"))
+    chosen = quick("run.steps=1", "plugins.brevity.plugin_file=brevity.py:Brevity")
+    cli("finetune", *flags(chosen), "--output", "out")
+    assert read_log("out")[-1]["reward"] == 1 / 5
+
+
+def test_the_map_names_every_folder_and_only_what_is_there():
+    text, package = (ROOT / "docs" / "code_map.md").read_text(), ROOT / "plugins/fvtrain_plugins"
+    folders = [path.parent.name for path in package.glob("*/__init__.py")]
+    assert [name for name in folders if f"`{name}/`" not in text] == []
+    assert all((package / name).is_file() for name in re.findall(r"\w+/\w+\.py", text))

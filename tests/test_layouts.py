@@ -9,6 +9,7 @@ from fvtrain import local
 from fvtrain.step import train_step
 from helpers import (
     MAIN,
+    OUTSIDE_LOSSES,
     SMALL_RECIPES,
     assert_close_logs,
     assert_same_run,
@@ -61,6 +62,15 @@ def test_the_main_job_at_each_layout(one_process, layout):
     world, overrides = LAYOUTS[layout]
     on_ranks(world, train, JOINT, "out", EARLY_EMA, *overrides)
     assert_close_runs(one_process, "out")
+
+
+@pytest.mark.parametrize("layout", ["shards", "sequence"])
+def test_hidden_states_and_a_called_average_at_a_layout(layout):
+    overrides = [*OUTSIDE_LOSSES, "run.steps=2", "roles.critic.recompute_every=1"]
+    train(shallow("dmd"), "one", *overrides)
+    on_ranks(2, train, shallow("dmd"), "two", *overrides, *LAYOUTS[layout][1])
+    assert_close_runs("one", "two")
+    assert [entry["critic_step"] for entry in read_log("two")] == [2, 4]
 
 
 def test_checkpoints_move_between_one_rank_and_two(one_process):

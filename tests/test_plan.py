@@ -14,7 +14,7 @@ from fvtrain_plugins.planning.dry_run import dry_run
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.plan import changed, fitted_layout
-from helpers import flags, quick
+from helpers import OUTSIDE_LOSSES, flags, quick
 from processes import CONTEXT
 from test_monitor import operator_counter
 from tiny_pipeline import save_pipeline
@@ -51,6 +51,10 @@ SIZES = {
             "run.critic_updates=1",
             *("roles.student.recompute_every=1", "roles.critic.recompute_every=1"),
         ],
+    ),
+    "outside losses": lambda: (
+        "dmd",
+        [*OUTSIDE_LOSSES, "plugins.hidden_gan.layers=[1, 7]", "plugins.rollout.exit_step=1"],
     ),
     "weights": lambda: (
         "dmd",

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from fvtrain import devices, hookimpl
 from fvtrain.cli import main
 from fvtrain.testing import train_on_nano
-from fvtrain_plugins.sampling import generate
+from fvtrain_plugins.evaluation import scores as scoring
 from fvtrain_plugins.sampling.source import open_source
 from helpers import (
     ROOT,
@@ -211,17 +211,17 @@ class WholeJudge:
 def test_eval_takes_no_more_memory_for_more_samples_and_fewer_large_videos_at_once(monkeypatch):
     run = open_source("dmd", overrides=TINY)
     run.call("setup")
-    expected = generate.evaluate(run, ["F"], 96)["F"] | {"seconds": 0}
-    monkeypatch.setattr(generate, "EVAL_PIXELS", 24 * 6 * 16 * 16)
+    expected = scoring.evaluate(run, ["F"], 96)["F"] | {"seconds": 0}
+    monkeypatch.setattr(scoring, "EVAL_PIXELS", 24 * 6 * 16 * 16)
     sizes, decode = [], run.services["codec"].decode
     run.services["codec"].decode = lambda latents: sizes.append(len(latents)) or decode(latents)
     few, many = (
-        peak_bytes(lambda n=n: generate.evaluate(run, ["F"], n), run.device) for n in (48, 480)
+        peak_bytes(lambda n=n: scoring.evaluate(run, ["F"], n), run.device) for n in (48, 480)
     )
     assert many < 1.05 * few and set(sizes) == {24}
     for judge in (run.services["judge"], WholeJudge(run.services["judge"])):
         run.services["judge"] = judge
-        assert generate.evaluate(run, ["F"], 96)["F"] | {"seconds": 0} == pytest.approx(expected)
+        assert scoring.evaluate(run, ["F"], 96)["F"] | {"seconds": 0} == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,13 @@ def copy_of(blueprint: Blueprint, ranks: Ranks) -> Blueprint:
     shared: list[object] = [blueprint.weights, blueprint.attention_ops]
     if dist.is_initialized():
         shared.append(ranks.sequence_group)
-    return deepcopy(blueprint, {id(each): each for each in shared})
+    copies = {id(each): each for each in shared}
+    # By hand, as a deep copy of one of the planner's fake tensors would copy its mode too.
+    for parameter in blueprint.module.parameters():
+        copies[id(parameter)] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+    for buffer in blueprint.module.buffers():
+        copies[id(buffer)] = buffer.clone()
+    return deepcopy(blueprint, copies)
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -38,6 +38,18 @@ MOVED: dict[str, tuple[str, ...]] = {
 }
 
 
+class _Gathered(ModuleType):
+    """An old module whose names now lie in several. Setting one sets it where it is read."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name.startswith("_"):
+            return
+        for home in _homes_of(self.__name__):
+            if hasattr(home, name):
+                setattr(home, name, value)
+
+
 class _OldPaths(MetaPathFinder, Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -46,14 +58,21 @@ class _OldPaths(MetaPathFinder, Loader):
             return None
         return ModuleSpec(name, self, is_package=not MOVED[name.removeprefix(PACKAGE)])
 
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Gathered(spec.name)
+
     def exec_module(self, module: ModuleType) -> None:
-        homes = [import_module(PACKAGE + home) for home in MOVED[module.__name__[len(PACKAGE) :]]]
-        if len(homes) == 1:  # the same module, so that setting a name in it works as it did
+        homes = _homes_of(module.__name__)
+        if len(homes) == 1:
             sys.modules[module.__name__] = homes[0]
             return
         for home in reversed(homes):
             public = {name: value for name, value in vars(home).items() if name[0] != "_"}
             vars(module).update(public)
+
+
+def _homes_of(old: str) -> list[ModuleType]:
+    return [import_module(PACKAGE + home) for home in MOVED[old.removeprefix(PACKAGE)]]
 
 
 def keep_old_paths() -> None:

@@ -12,6 +12,8 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 
+import torch.distributed as dist
+
 from fvtrain import Recipe, Run
 from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, sampler_of
 from fvtrain_plugins.planning.fake_step import Figures, measure_step
@@ -28,8 +30,9 @@ class Cost:
 
 def workers() -> Executor:
     """Processes for dry runs, each of which forms a fake job of its own."""
-    # Forked workers inherit the slow imports, but macOS cannot fork safely.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    # Forked workers inherit the slow imports, but a real job's group too. macOS cannot fork safely.
+    can_fork = sys.platform == "linux" and not dist.is_initialized()
+    context = multiprocessing.get_context("fork" if can_fork else "spawn")
     return ProcessPoolExecutor(min(4, os.cpu_count() or 1), context)
 
 

@@ -1,0 +1,242 @@
+"""Every tool on a tiny random stock pipeline, which is also the oracle."""
+
+import json
+import string
+from pathlib import Path
+
+import av
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from diffusers import (
+    AutoencoderKLLTXVideo,
+    FlowMatchEulerDiscreteScheduler,
+    LTXPipeline,
+    LTXVideoTransformer3DModel,
+)
+from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+from transformers import T5Config, T5EncoderModel, T5Tokenizer
+
+import fvtrain
+from fvtrain.cli import main
+from fvtrain_plugins import api
+
+pytestmark = pytest.mark.slow
+FINETUNE, DMD = (str(Path(__file__).parents[1] / f"{name}.toml") for name in ("finetune", "dmd"))
+SIZE = {"num_frames": 5, "height": 32, "width": 64}
+LORA = "plugins.lora={rank=2, alpha=4, roles=['student', 'critic'], share_base=true}"
+
+
+def save_pipeline(folder):
+    torch.manual_seed(0)
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, ","]
+    text = T5Config(vocab_size=len(pieces), d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    halvings = (True, True, False, False)
+    vae = AutoencoderKLLTXVideo(
+        latent_channels=4,
+        block_out_channels=(8,) * 4,
+        decoder_block_out_channels=(8,) * 4,
+        layers_per_block=(1,) * 5,
+        decoder_layers_per_block=(1,) * 5,
+        spatio_temporal_scaling=halvings,
+        decoder_spatio_temporal_scaling=halvings,
+        patch_size=2,
+        scaling_factor=0.7,
+    )
+    vae.latents_mean.normal_()
+    vae.latents_std.uniform_(0.5, 2)
+    transformer = LTXVideoTransformer3DModel(
+        in_channels=4,
+        out_channels=4,
+        num_attention_heads=2,
+        attention_head_dim=8,
+        cross_attention_dim=16,
+        num_layers=6,
+        caption_channels=16,
+    )
+    tokenizer = T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    scheduler = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    LTXPipeline(scheduler, vae, T5EncoderModel(text), tokenizer, transformer).save_pretrained(
+        folder
+    )
+
+
+def clip(seed):
+    return np.random.default_rng(seed).integers(0, 256, (5, 32, 64, 3), dtype=np.uint8)
+
+
+def write_clip(path, frames):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264rgb", rate=25, options={"crf": "0"})
+        stream.height, stream.width, stream.pix_fmt = 32, 64, "rgb24"
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+
+
+class Lab:
+    """A folder with the model, clips and prompts, and the recipes' settings for them."""
+
+    def __init__(self, folder):
+        self.folder, self.model = folder, folder / "model"
+        save_pipeline(self.model)
+        (folder / "clips").mkdir()
+        for number, word in enumerate(["one", "a second", "third", "the last"]):
+            write_clip(folder / "clips" / f"{number}.mp4", clip(number))
+            (folder / "clips" / f"{number}.txt").write_text(word)
+        (folder / "prompts.txt").write_text("a cat\nthe dog runs\n")
+        self.run("preprocess", folder / "clips", "--recipe", FINETUNE, "--output", folder / "data")
+
+    def settings(self, recipe):
+        data = f"parquet.path={self.folder}/data"
+        if recipe == DMD:
+            data = f"prompts.path={self.folder}/prompts.txt"
+        return [
+            f"plugins.ltx={{model='{self.model}', frames=5, height=32, width=64}}",
+            "run={steps=2, global_batch=2, log_every=1, device='cpu'}",
+            f"run.critic_updates={int(recipe == DMD)}",
+            "roles.student.lr=0.01",
+            "plugins.sampler={steps=3, solver='euler'}",
+            f"plugins.{data}",
+        ]
+
+    def run(self, *arguments, settings=(), status=0):
+        recipes = [each for each in arguments if each in (FINETUNE, DMD)]
+        overrides = [*(self.settings(recipes[0]) if recipes else ()), *settings]
+        flags = [f"--set={override}" for override in overrides]
+        assert main([*map(str, arguments), *flags]) == status
+
+    def loaded(self, recipe, *settings):
+        run = fvtrain.Run(fvtrain.load_recipe(recipe, [*self.settings(recipe), *settings]))
+        run.call("setup")
+        return run
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("lab"))
+
+
+def close(actual, expected, tolerance=1e-4):
+    return (actual - expected).norm() <= tolerance * expected.norm()
+
+
+@torch.no_grad()
+def assert_samples_as_stock(run, pipeline):
+    """The same pixels from the same noise, each side with its own text encoder and VAE."""
+    sampling, codec = api.sampler_of(run), api.family_of(run).codec
+    noise = fvtrain.Random("noise").normal((1, *api.family_of(run).latent_shape))
+    latents = sampling.sampler.generate(
+        codec.encode_text(["a cat"]), lambda _: noise, "FFF", negative=sampling.negative
+    )
+    expected = pipeline(
+        "a cat",
+        codec.negative_prompt,
+        latents=noise.flatten(2).mT,
+        num_inference_steps=3,
+        guidance_scale=sampling.sampler.guidance,
+        output_type="pt",
+        **SIZE,
+    ).frames
+    assert close((codec.decode(latents).clamp(-1, 1).transpose(1, 2) + 1) / 2, expected)
+
+
+def test_preprocessed_latents_are_the_stock_ones(lab):
+    stock = LTXPipeline.from_pretrained(lab.model)
+    row = pq.read_table(next((lab.folder / "data").rglob("*.parquet"))).to_pylist()[1]
+    stored = torch.tensor(np.frombuffer(row["vae_latent_bytes"], "float32")).view(1, 4, 2, 4, 8)
+    pixels = torch.from_numpy(clip(1)).permute(3, 0, 1, 2)[None] / 127.5 - 1
+    expected = stock.vae.encode(pixels).latent_dist.mean
+    assert close(stored, expected) and row["text_embedding_shape"] == [len("▁a▁second") + 1, 16]
+    expected = stock._normalize_latents(
+        expected, stock.vae.latents_mean, stock.vae.latents_std, 0.7
+    )
+    assert close(api.family_of(lab.loaded(FINETUNE)).codec.normalise(stored), expected)
+
+
+def test_hidden_states_are_the_stock_blocks(lab):
+    stock, kept = LTXVideoTransformer3DModel.from_pretrained(lab.model / "transformer"), []
+    stock.transformer_blocks[2].register_forward_hook(lambda *call: kept.append(call[2]))
+    latents, text, timesteps = torch.randn(1, 4, 2, 2, 3), torch.randn(1, 3, 16), torch.ones(1)
+    stock(latents.flatten(2).mT, text, timesteps, torch.ones(1, 3), 2, 2, 3, (4 / 25, 8, 8))
+    expert = api.sampler_of(lab.loaded(FINETUNE)).student.at(1)
+    assert close(expert.features(latents, timesteps, text, [2])[0].flatten(1, 3), kept[0])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"), [(FINETUNE, []), (DMD, []), (DMD, [LORA])], ids=["flow", "dmd", "lora"]
+)
+def test_what_is_trained_samples_alike_in_the_stock_pipeline(lab, tmp_path, recipe, settings):
+    run, export = tmp_path / "run", tmp_path / "export"
+    lab.run(recipe, "--output", run, settings=settings)
+    lab.run("export", run, "--output", export)
+    lab.run("sample", run, "--prompt", "a cat", "--output", tmp_path / "videos")
+    with av.open(str(tmp_path / "videos" / "00000.mp4")) as video:
+        assert len(list(video.decode(video=0))) == 5
+
+    name = "transformer_blocks.0.attn1.to_q.weight"
+    file = "transformer/diffusion_pytorch_model.safetensors"
+    assert not close(load_file(export / file)[name], load_file(lab.model / file)[name])
+    pipeline = LTXPipeline.from_pretrained(export)
+    for start in (run, export):
+        started = f"plugins.stored_weights.runs=['{start}']"
+        own = settings if start == run else []
+        assert_samples_as_stock(lab.loaded(recipe, *own, started), pipeline)
+    if settings:
+        lab.run("export", run, "--adapter", "--output", tmp_path / "adapter")
+        pipeline = LTXPipeline.from_pretrained(tmp_path / "adapter")
+        pipeline.load_lora_weights(
+            tmp_path / "adapter", weight_name="pytorch_lora_weights.safetensors"
+        )
+        assert_samples_as_stock(lab.loaded(recipe, started), pipeline)
+
+
+def test_two_ranks_with_recomputation_give_one_ranks_plain_run(lab, tmp_path):
+    plain = [LORA, "roles.student.recompute_every=0", "roles.critic.recompute_every=0"]
+    lab.run(DMD, "--output", tmp_path / "one", settings=plain)
+    lab.run(DMD, "--output", tmp_path / "two", "--nproc", 2, settings=[LORA])
+    one, two = (
+        json.loads((tmp_path / name / "train_log.jsonl").read_text().splitlines()[-1])
+        for name in ("one", "two")
+    )
+    for name in ("dmd_loss", "critic_loss", "student_grad_norm", "critic_grad_norm"):
+        assert two[name] == pytest.approx(one[name], rel=1e-3) and one[name] > 0
+
+
+def test_the_plan_has_a_real_steps_flops(lab, capsys):
+    settings = ["roles.student.recompute_every=0"]
+    capsys.readouterr()
+    lab.run("plan", FINETUNE, "--gpus", 1, "--json", settings=settings)
+    plan, aten = json.loads(capsys.readouterr().out), torch.ops.aten
+    attention = {
+        aten._scaled_dot_product_flash_attention_for_cpu: (
+            lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)
+        ),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+            lambda gradient, q, k, v, *_, **__: 2 * sdpa_flop_count(q, k, v)
+        ),
+    }
+    run = lab.loaded(FINETUNE, *settings, "precision.compute=bfloat16")
+    with FlopCounterMode(display=False, custom_mapping=attention) as counter:
+        fvtrain.train_step(run)
+    assert plan["fits"] and plan["text_encoder_gib"] > 0
+    assert plan["tflop_per_step_per_sample"] == pytest.approx(
+        counter.get_total_flops() / 2e12, 1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("plugins.sampler.chunk_frames=1", "the model family 'ltx' has no causal rollout"),
+        ("plugins.vsa={}", "plugins.vsa does not work with the model family 'ltx'"),
+        ("parallel.sequence=2", "'ltx' cannot split a sample's tokens"),
+        ("plugins.lora.targets=['ffn.net.2']", "Did you mean 'ff.net.2'"),
+        ("plugins.ltx.height=20", "must be a multiple of 8"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_by_name(lab, capsys, setting, message):
+    lab.run("check", DMD, settings=[setting], status=2)
+    assert message in capsys.readouterr().err
