@@ -96,7 +96,8 @@ def tune(work: Callable[[], object], head_size: int, device: torch.device) -> No
 
     from fvtrain_plugins.vsa.launch import SETTINGS
 
-    for key in (key for key in SETTINGS if key[1] == head_size):
+    keys = [key for key in SETTINGS if key[1] == head_size]
+    for key in keys:
         choices = {"num_warps": (4, 8), "num_stages": (2, 3, 4, 5), "STEP": (32, 64)}
         names, timed = list(SETTINGS[key]), []
         for values in itertools.product(*(choices[name] for name in names)):

@@ -18,7 +18,7 @@ SHIPPED = Path(__file__).parents[1] / "recipes" / "shipped.txt"
 def table(title: str, model: type[BaseModel] | None, summary: str = "") -> Iterator[str]:
     yield f"\n### `[{title}]`\n"
     if summary:
-        yield summary + "\n" * bool(model)
+        yield f"{summary}\n" if model else summary
     if model:
         yield "| Key | Default | Meaning |\n|---|---|---|"
     for key, default, text in options_of(model):

@@ -39,12 +39,12 @@ def main(arguments: list[str]) -> None:
     sampler.check_schedule(schedule)
     run.call("setup")
     folder = make_folder(options.output)
-    taken = [int(path.stem) for path in folder.glob("*.mp4") if re.fullmatch("[0-9]+", path.stem)]
+    first_number = _first_free_number(folder)
     for first in range(0, len(prompts), options.batch):
         some = prompts[first : first + options.batch]
         videos = Request.of(run, some, options.seed, first).videos(sampler, schedule)
         for index, (video, prompt) in enumerate(zip(videos, some, strict=True), first):
-            path = folder / f"{max(taken, default=-1) + 1 + index:05d}.mp4"
+            path = folder / f"{first_number + index:05d}.mp4"
             write_video(path, video, family_of(run).codec.fps, prompt)
             entry = {
                 "file": path.name,
@@ -55,3 +55,8 @@ def main(arguments: list[str]) -> None:
             with (folder / "prompts.jsonl").open("a") as listing:
                 listing.write(json.dumps(entry) + "\n")
             print(path, flush=True)
+
+
+def _first_free_number(folder: Path) -> int:
+    taken = [int(path.stem) for path in folder.glob("*.mp4") if re.fullmatch("[0-9]+", path.stem)]
+    return max(taken, default=-1) + 1

@@ -110,8 +110,11 @@ class Profiler:
                 torch.cuda.profiler.start()
             # CUDA serves one profiler at a time.
             if options.trace and not self.under_nsys:
+                activities = [ProfilerActivity.CPU]
+                if gpu:
+                    activities.append(ProfilerActivity.CUDA)
                 self.recording = profile(
-                    activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * gpu],
+                    activities=activities,
                     record_shapes=options.shapes,
                     with_stack=options.stacks,
                     with_flops=options.flops,

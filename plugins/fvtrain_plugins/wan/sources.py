@@ -36,7 +36,8 @@ class ModelFolder(PipelineFolder):
         if low_noise and index.get("transformer_2") == [None, None]:
             return None  # whatever such a folder holds, it is no part of the pipeline
         for_high_noise, for_low_noise = SUBFOLDERS
-        for name in for_low_noise if low_noise else for_high_noise:
+        candidates = for_low_noise if low_noise else for_high_noise
+        for name in candidates:
             if self.read_json(f"{name}config.json"):
                 return name
         return None
