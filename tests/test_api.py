@@ -159,6 +159,21 @@ def test_each_stretch_of_a_stream_has_a_backward_of_its_own(causal):
     )
 
 
+def test_the_predictor_learns_only_frames_that_are_not_given(monkeypatch):
+    run = build(shallow("predictor_v4_stage1"))
+    (batch,) = run.batches(1)[-1]
+    condition = Condition(batch.data["text"], given=normal("given", 4, 12, 3, 4, 4))
+    module = "fvtrain_plugins.methods.predictor_v4.plugin"
+    monkeypatch.setattr(f"{module}.condition_of", lambda batch: condition)
+    seen = []
+    run.roles["predictor"].module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
+    assert torch.equal(batch.sample[:, :, :3], condition.given)
+    assert len(batch.scratch["predictor_errors"]) == 6  # three steps of two chunks, out of three
+    latents, timesteps = seen[3][:2]
+    assert torch.equal(latents[:, :, 0], condition.given[:, :, 2])
+    assert not timesteps[:, 0].any() and timesteps[:, 1].all()
+
+
 def test_the_data_may_give_a_batch_its_own_shape():
     run = build(shallow("dmd"))
     run.step = 1

@@ -209,7 +209,91 @@ def test_a_gradient_taken_on_swapped_weights_is_still_refused():
         loss.backward()
 
 
+def test_the_called_average_stays_the_average_while_it_is_swapped_in():
+    run = built(DMD, [CalledTarget], "plugins.ema={start=0, decay=0.5}")
+    train_step(run)
+    average = run.plugins["CalledTarget"].instance.average.at(500)
+    inputs = torch.ones(1, 12, 6, 4, 4, requires_grad=True), torch.ones(1), torch.ones(1, 2, 16)
+    outside = average(*inputs)
+    with torch.no_grad(), run.get(api.EMA).applied(run):
+        assert torch.equal(average(*inputs), api.sampler_of(run).student.at(500)(*inputs))
+    assert torch.autograd.grad(outside.sum(), inputs[0])[0].any()
+
+
+def test_a_role_that_never_learns_is_named(capsys):
+    class WrongPhase:
+        @hookimpl
+        def configure(self, run):
+            self.role = run.declare_role("head", trainable=True, learns_in="critic")
+
+        @hookimpl
+        def setup(self, run):
+            run.load_role(self.role, Blueprint(nn.Linear(4, 1)))
+
+        @hookimpl
+        def student_loss(self, batch):
+            return {"judged": self.role.module(batch.sample).mean()}
+
+    fvtrain.train(with_plugins(DMD, [WrongPhase], "run.steps=1"), "out")
+    said = capsys.readouterr().err
+    assert "'head' has had no update in 1 steps; only a critic_loss trains it" in said
+    assert said.count("no update") == 1
+
+
+def test_a_family_that_is_half_written_is_named(cli, gaussians):
+    Path("half.py").write_text(
+        """
+from outside_family import Gaussians
+from fvtrain_plugins.api import Condition
+
+class NoFields(Gaussians):
+    def condition(self, data):
+        return Condition(data["text"], given=data["latents"][:, :, :1])
+
+class Undeclared(NoFields):
+    data_fields = ()
+
+class BareModule(Gaussians):
+    def blueprint(self, run, role, weights):
+        return super().blueprint(run, role, weights).module
+"""
+    )
+    for name, message in [
+        ("NoFields", "lacks data_fields"),
+        ("Undeclared", "makes its condition from 'latents'"),
+        ("BareModule", "not a Blueprint"),
+    ]:
+        chosen = ["--set", f"plugins.gaussians.plugin_file=half.py:{name}", "--output", name]
+        assert message in cli(gaussians, *chosen, status=2).err
+
+
+def test_two_local_plugins_implement_a_hook_of_their_file():
+    Path("two.py").write_text(
+        """
+from fvtrain import Hook
+
+@Hook
+def votes(run): ...
+
+class Yes:
+    ask = staticmethod(votes)
+
+    @votes.impl
+    def vote(self):
+        return 1
+"""
+    )
+    chosen = [f"plugins.{name}.plugin_file=two.py:Yes" for name in "ab"]
+    run = Run(with_plugins(DMD, [], *chosen))
+    assert run.plugins["b"].instance.ask(run) == [1, 1]
+    with pytest.raises(TypeError, match="no default"):
+        Hook(lambda run, scale=1: None)
+
+
 def test_an_average_that_is_called_must_be_kept():
+    with pytest.raises(UsageError, match="in configure"):
+        run = built(DMD, [])
+        run.get(api.EMA).model_of(api.sampler_of(run).student)
     with pytest.raises(UsageError, match=r"ema\.roles: must hold student"):
         built(DMD, [CalledTarget], "plugins.ema.roles=['critic']")
 

@@ -41,8 +41,7 @@ def test_every_module_name_and_argument_is_still_there():
     for module, names in OFFERED["modules"].items():
         for name, arguments in names.items():
             value = reduce(getattr, name.split("."), import_module(module))
-            # A hook's implementation takes whichever arguments it needs.
-            if arguments is None or hasattr(value, "fvtrain_impl"):
+            if arguments is None:
                 continue
             if not still_takes(arguments, surface.arguments_of(value)):
                 changed.append(f"{module}.{name}({arguments})")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fvtrain.fingerprints import fingerprint
     from fvtrain.folder import refuse_used_folder
     from fvtrain.hooks import hookimpl
+    from fvtrain.host import Host
     from fvtrain.hub import Download
     from fvtrain.lazy import LazyTensor
     from fvtrain.locations import Location
@@ -42,6 +43,7 @@ __all__ = [
     "Checkpoint",
     "Download",
     "Hook",
+    "Host",
     "LazyTensor",
     "Location",
     "Options",
@@ -97,6 +99,7 @@ _HOMES = {
     "fingerprints": ("fingerprint",),
     "folder": ("refuse_used_folder",),
     "hooks": ("hookimpl",),
+    "host": ("Host",),
     "hub": ("Download",),
     "lazy": ("LazyTensor",),
     "locations": ("Location",),
@@ -132,3 +135,7 @@ def _find(name: str) -> object:
 
 if not TYPE_CHECKING:  # or a type checker would take any misspelt name
     __getattr__ = _find
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -23,6 +23,7 @@ from fvtrain.step import train_step
 from fvtrain.stored_recipe import resumed
 
 STOP_SIGNALS = signals.STOP_SIGNALS
+IDLE_STEPS = 100  # by then, even an expert with a small share has had an update
 
 
 def train(
@@ -108,6 +109,8 @@ def _train_until(run: Run, saver: Saver, end: int) -> None:
             if logged:
                 run.call("log_metrics", metrics=run.metrics)
             show(logged)
+            if run.step == min(IDLE_STEPS, options.steps):
+                _warn_of_idle_roles(run)
             saver.wait(block=False)
             if run.settings.checkpoint.enabled:
                 _save_what_is_due(run, saver, stopping=stopping, as_planned=run.step == end)
@@ -133,6 +136,13 @@ def _save_what_is_due(run: Run, saver: Saver, *, stopping: bool, as_planned: boo
     if _is_due(run, options.every) or stopping or run.save_requested:
         # After a signal there may be little time, so only a planned end gets whole files.
         saver.save(resumable=True, whole=as_planned, last=stopping)
+
+
+def _warn_of_idle_roles(run: Run) -> None:
+    for role in run.roles.values():
+        if role.trainable and not role.updates:
+            rule = f"; only a {role.learns_in}_loss trains it" if role.learns_in else ""
+            run.note(f"warning: role '{role.name}' has had no update in {run.step} steps{rule}")
 
 
 def _finish(run: Run, saver: Saver) -> None:

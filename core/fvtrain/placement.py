@@ -73,6 +73,8 @@ def place(
     module, weights = blueprint.module, blueprint.weights
     if weights is not None:
         check_fit(named_tensors(module), weights, blueprint.source)
+    elif any(parameter.is_meta for parameter in module.parameters()):
+        raise UsageError("a blueprint whose module is on the meta device needs `weights`")
     unsaved = _unsaved_buffers(blueprint)
     if ranks.device.type == "cuda":
         torch.set_float32_matmul_precision("high" if precision.tf32 else "highest")

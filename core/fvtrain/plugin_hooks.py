@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
 
 from fvtrain.hooks import hookimpl, hookspec
@@ -24,9 +25,16 @@ class Hook(Generic[Arguments, Answer]):
         self.name, self.__doc__ = spec.__name__, spec.__doc__
         self.spec: Callable[..., object] = hookspec(spec)
         self.is_region = True
-        first, *self._names = [*inspect.signature(spec).parameters] or [""]
-        if first != "run":
+        # Each selection of a `plugin_file` runs that file again, and declares the hook again.
+        self.origin = Path(inspect.getfile(spec)).resolve(), spec.__qualname__
+        parameters = list(inspect.signature(spec).parameters.values())
+        if not parameters or parameters[0].name != "run":
             raise TypeError(f"the first argument of the hook {self.name} must be `run`")
+        if any(p.default is not p.empty or p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters):
+            raise TypeError(
+                f"the hook {self.name} may have no default, * or ** among its arguments"
+            )
+        self._names = [parameter.name for parameter in parameters[1:]]
 
     def impl(self, method: Method) -> Method:
         """The declaration travels with the method, so a run needs no other list of hooks."""

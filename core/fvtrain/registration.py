@@ -50,9 +50,9 @@ def _declared_hooks(run: Host) -> Declared:
             hook = vars(method).get("fvtrain_hook")
             if hook is None:
                 continue
-            if hook.name in _kernel_hooks() or declared.get(hook.name, hook) is not hook:
+            first = declared.setdefault(hook.name, hook)
+            if hook.name in _kernel_hooks() or first.origin != hook.origin:
                 raise UsageError(f"plugin '{name}': two different hooks are named '{hook.name}'")
-            declared[hook.name] = hook
     return declared
 
 
@@ -69,10 +69,10 @@ def _refuse_unknown(hook: str, impl: pluggy.HookImpl, declared: Declared) -> Non
 def _traced(
     run: Host, function: Callable[..., object], plugin: str, hook: str
 ) -> Callable[..., object]:
-    def traced(*arguments: object) -> object:
+    def traced(*arguments: object, **with_defaults: object) -> object:
         try:
             with run.region(f"{plugin}.{hook}"):
-                return function(*arguments)
+                return function(*arguments, **with_defaults)
         except Exception as error:
             if run.step or not isinstance(error, UsageError):
                 error.add_note(f"in plugin '{plugin}', hook {hook}, at step {run.step}")

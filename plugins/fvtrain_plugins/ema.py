@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -53,10 +54,14 @@ class Ema:
     def _averaged(self, expert: Expert) -> Expert:
         if not expert.role.trainable:
             return expert
-        if self.averages and expert.role not in self._experts:
+        if expert.role.is_loaded and expert.role not in self._experts:
             raise UsageError("ask for the EMA's model_of(...) in configure, before models load")
         # It gets its own role in `setup`. The extras, such as an adapter's name, stay shared.
         return self._experts.setdefault(expert.role, copy(expert))
+
+    @hookimpl
+    def configure(self, run: Run) -> None:
+        self.run = run
 
     @hookimpl
     def check(self, run: Run) -> None:
@@ -77,11 +82,11 @@ class Ema:
             self._blueprints[blueprint.module] = run.copy_of(blueprint)
 
     @hookimpl(trylast=True)
-    def setup(self, run: Run) -> None:
+    def setup(self) -> None:
         # Allocated now, so that a job that does not fit fails at once and not at `start`.
         for role in self.roles:
             if role in self._experts:
-                self.averages[role] = self._make_twin(run, role)
+                self.averages[role] = self._make_twin(self.run, role)
             else:
                 self.averages[role] = {n: p.detach().clone() for n, p in role.parameters.items()}
         self._blueprints.clear()
@@ -129,11 +134,14 @@ class Ema:
         """Let the roles whose average has started use it for a while."""
         with ExitStack() as stack:
             for role in self.started():
-                stack.enter_context(run.use_weights(role, self.averages[role]))
+                averages = self.averages[role]
+                if role in self._twins:  # which must go on holding the average
+                    averages = {name: each.detach().clone() for name, each in averages.items()}
+                stack.enter_context(run.use_weights(role, averages))
             yield
 
     @hookimpl
-    def on_save(self, run: Run) -> None:
+    def on_save(self, run: Run, directory: Path) -> None:
         for role in self.started():
             run.save_as(f"{role.name}_ema.safetensors", role, self.averages[role] | role.buffers)
 

@@ -32,6 +32,8 @@ def take(run: Run, role: Role, earlier: Trained) -> Taken | None:
         return None
     start = earlier.starts[name]
     is_denoiser = Denoiser.find(run, role.kind) is not None
+    if is_denoiser and (plugin := name_of_family(run)) not in earlier.tables and not start.whole:
+        raise UsageError(f"{earlier} is of another model family: it has no plugins.{plugin}")
     if is_denoiser and start.source is None and start.whole is None:
         start = replace(start, source=_family_source(run, earlier, name, role.kind))
     if not (start.top or start.files or start.source):
@@ -41,8 +43,6 @@ def take(run: Run, role: Role, earlier: Trained) -> Taken | None:
 
 def _family_source(run: Run, earlier: Trained, name: str, kind: str) -> dict[str, object] | None:
     family, plugin = family_of(run), name_of_family(run)
-    if plugin not in earlier.tables:
-        raise UsageError(f"{earlier} is of another model family: it has no plugins.{plugin}")
     if not isinstance(family, CarriesSources):
         return None
     return dict(family.source_in(earlier.tables[plugin], name, kind))

@@ -229,7 +229,7 @@ class Lora:
         from peft import LoraConfig, inject_adapter_in_model
 
         module, adapter = blueprint.module, expert.role.name
-        assert blueprint.weights is not None
+        weights = blueprint.weights or module.state_dict()
         expert.extras["adapter"] = adapter
         vars(module).pop("peft_config", None)  # or peft warns of a second adapter
         inject_adapter_in_model(
@@ -237,7 +237,7 @@ class Lora:
         )
         names = [name for name, _ in module.named_parameters()]
         moved = {name.replace(".base_layer.", "."): name for name in names}
-        blueprint.weights = {moved.get(name, name): t for name, t in blueprint.weights.items()}
+        blueprint.weights = {moved.get(name, name): t for name, t in weights.items()}
         blueprint.weights |= self._starting_values(loaded, adapter)
         return [name for name in names if name.endswith(f".{adapter}.weight")]
 

@@ -49,7 +49,7 @@ def architecture_of(run: Run, role: Role, needed_by: str) -> Architecture:
 
 @dataclass(frozen=True)
 class DataField:
-    """A tensor that each sample has besides its text and its latents."""
+    """A float32 tensor that each sample has besides its text and its latents."""
 
     name: str  # in `batch.data`, and the stem of its Parquet columns
     shape: tuple[int, ...]
@@ -64,7 +64,7 @@ class Conditions(Protocol):
     def data_fields(self) -> Sequence[DataField]: ...
 
     def condition(self, data: Mapping[str, Any]) -> Condition:
-        """From `text` and the fields of a batch's data."""
+        """From a batch's `text` and those fields."""
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ class Condition:
 
     def frames(self, start: int, stop: int) -> "Condition":
         """The condition of a chunk, whose frames are counted from the video's first."""
+        if short := [n for n, x in self.extras.items() if x.ndim == 5 and x.shape[2] < stop]:
+            raise ValueError(f"the extra '{short[0]}' ends before frame {stop} of the video")
         extras = {
             name: extra[:, :, start:stop] if extra.ndim == 5 else extra
             for name, extra in self.extras.items()
@@ -64,6 +66,18 @@ class Condition:
     def unconditional(self, negative: Tensor) -> "Condition":
         """The other branch of guidance: all the same, but for the text `negative` [1, L, D]."""
         return Condition(negative.expand_as(self.text), self.extras, self.given)
+
+    def or_bare_text(self) -> "Condition | Tensor":
+        """For a sampler that may be a lab's own, and older than conditions."""
+        return self.text if not self.extras and self.given is None else self
+
+    def as_shown(self, latents: Tensor, timesteps: Tensor) -> tuple[Tensor, Tensor]:
+        """A model's inputs: the given frames are clean, and their timestep is 0."""
+        if self.given is None:
+            return latents, timesteps
+        timesteps = timesteps.reshape(len(latents), -1).expand(-1, latents.shape[2]).clone()
+        timesteps[:, : self.given_frames] = 0
+        return self.with_given(latents), timesteps
 
     def with_given(self, latents: Tensor) -> Tensor:
         """`latents` with the given frames in their places."""

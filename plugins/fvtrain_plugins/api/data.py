@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import torch
+
 from fvtrain import Batch, Run, Service, UsageError, suggest
 from fvtrain_plugins.api.abilities import Conditions, DataField
 from fvtrain_plugins.api.condition import Condition
@@ -28,9 +30,14 @@ def condition_of(batch: Batch) -> Condition:
 
 
 def condition_from(family: Family, data: Mapping[str, Any]) -> Condition:
-    if isinstance(family, Conditions):
+    if not isinstance(family, Conditions):
+        return Condition(data["text"])
+    try:
         return family.condition(data)
-    return Condition(data["text"])
+    except KeyError as error:
+        raise UsageError(
+            f"the family makes its condition from {error}, but here there is only {', '.join(data)}"
+        ) from error
 
 
 def shape_of(batch: Batch) -> Shape:
@@ -82,3 +89,6 @@ def require_text_alone(run: Run, needed_by: str) -> None:
             f"{needed_by} has only prompts, but the model family '{name_of_family(run)}' also "
             f"needs {', '.join(field.name for field in fields)}"
         )
+    family = run.get(FAMILY)
+    if isinstance(family, Conditions):  # it may read `latents` without declaring them
+        condition_from(family, {"text": torch.zeros(1, *family.codec.text_shape)})

@@ -113,16 +113,13 @@ class Expert:
         self, latents: Tensor, timesteps: Tensor, condition: Condition, **extras: object
     ) -> object:
         """Whatever the module returns, once it has been shown all of `condition`."""
-        if condition.given is not None:
-            latents = condition.with_given(latents)
-            timesteps = timesteps.reshape(len(latents), -1).expand(-1, latents.shape[2]).clone()
-            timesteps[:, : condition.given_frames] = 0
+        latents, timesteps = condition.as_shown(latents, timesteps)
         return self.forward(latents, timesteps, condition.text, **condition.extras, **extras)
 
     def forward(self, *inputs: Tensor, **extras: object) -> object:
         named = {name: value for name, value in extras.items() if value is not None}
-        if not named.keys() <= self._accepted:
-            self._check_arguments(named)
+        if not self._accepted.issuperset([*named, *self.extras]):
+            self._check_arguments(named | self.extras)
         return call_model(self.run, self.role, *inputs, **named, **self.extras)
 
     def _check_arguments(self, named: Mapping[str, object]) -> None:

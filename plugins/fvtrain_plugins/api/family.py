@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 from typing_extensions import get_protocol_members
 
-from fvtrain import Blueprint, Role, Run, Service, UsageError
+from fvtrain import Blueprint, Host, Role, Run, Service, UsageError
 
 Shape = tuple[int, int, int, int]  # of one sample's latents: C, F, H, W
 
@@ -64,7 +64,7 @@ FAMILY = Service[Family]("family")
 CODEC = Service[Codec]("codec")  # stands in for the family's own
 
 
-def family_of(run: Run) -> Family:
+def family_of(run: Host) -> Family:
     return run.get(FAMILY)
 
 

@@ -140,12 +140,18 @@ def _with_whole_weights(run: Run, role: Role, start: Start) -> Blueprint:
     if whole is None:
         if start.source and not isinstance(family, CarriesSources):
             raise unsupported(run, CarriesSources, f"starting from {start.source}")
-        return family.blueprint(run, role, None)
+        return _checked(family.blueprint(run, role, None))
     if isinstance(family, ReadsWeightFiles):
         return family.blueprint(run, role, whole)
     # A family may open the file itself, and could not read one that is still in shards.
     blueprint = family.blueprint(run, role, whole if whole.is_file() else None)
     blueprint.weights, blueprint.source = read_tensors(whole), str(whole)
+    return blueprint
+
+
+def _checked(blueprint: object) -> Blueprint:
+    if not isinstance(blueprint, Blueprint):
+        raise UsageError(f"the family returns a {type(blueprint).__name__}, and not a Blueprint")
     return blueprint
 
 

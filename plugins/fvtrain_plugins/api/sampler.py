@@ -143,13 +143,17 @@ class Sampler:
     ) -> Iterator[Tensor]:
         """Chunks of latents, for as many frames as `noise` has. A bidirectional video is one chunk.
 
-        With the `state` of an earlier call it goes on from there, under this call's text. Where
-        gradient is enabled, it covers the last F and the P steps after it. Only the first
+        With the `state` of an earlier call it goes on from there, under this call's text. `noise`
+        is then for the new frames alone, and the condition's frames count from the video's first.
+
+        Where gradient is enabled, it covers the last F and the P steps after it. Only the first
         `rows[i]` samples take step i: that batches unguided rollouts with different exits.
         """
+        self.check_schedule(schedule)
         condition = Condition.of(text)
         if self.guidance != 1:
-            assert negative is not None, "guidance needs the negative text"
+            if negative is None:
+                raise UsageError("a sampler with guidance needs the `negative` text")
             condition = Condition.cat([condition, condition.unconditional(negative)])
         draws = len(schedule) if self.solver == "renoise" else 1
         noises = [noise(f"noise.{index}") for index in range(draws)]

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from fvtrain import Batch, Checkpoint, Role, Run, Service
+from fvtrain import Batch, Checkpoint, Host, Role, Run, Service
 from fvtrain_plugins.api.causal import Causal
 from fvtrain_plugins.api.denoiser import Denoiser
 from fvtrain_plugins.api.sampler import Sampler, Step
@@ -117,5 +117,5 @@ JUDGE = Service[Judge | MeasuringJudge]("judge")
 CHECKPOINT = Service[Checkpoint]("checkpoint")  # in a run that samples from one
 
 
-def sampler_of(run: Run) -> Sampling:
+def sampler_of(run: Host) -> Sampling:
     return run.get(SAMPLER)

@@ -18,6 +18,7 @@ from fvtrain_plugins.api import (
     family_fields,
     family_of,
     fields_in_use,
+    require_of_codec,
     sampler_of,
 )
 from fvtrain_plugins.data.columns import tensor_columns, unpack
@@ -96,6 +97,9 @@ class ParquetData:
     @hookimpl(tryfirst=True)
     def check(self, run: Run) -> dict[str, Any]:
         wanted = fields_in_use(run)
+        require_of_codec(run, "plugins.parquet", "release_text_encoder")
+        if "latents" in wanted:
+            require_of_codec(run, "plugins.parquet", "normalise")
         if "trajectory" not in self.fields:  # a teacher makes them; nothing stands in for the rest
             wanted.discard("trajectory")
         self.wanted = [name for name in (*TENSORS, *self.declared) if name in wanted]

@@ -148,7 +148,11 @@ class Preprocessor:
             latents = self.codec.encode(pixels[None])[0]
             row |= columns.pack("vae_latent", latents)
             for field in self.data_fields:
-                row |= columns.pack(field.name, field.encode(pixels))
+                value = field.encode(pixels)
+                if value.shape != tuple(field.shape):
+                    shapes = f"{list(value.shape)}, but declares {list(field.shape)}"
+                    raise UsageError(f"the family makes '{field.name}' in the shape {shapes}")
+                row |= columns.pack(field.name, value)
             row |= {"file_name": item.name, "media_type": "video", "width": width, "height": height}
             row |= {
                 "num_frames": latents.shape[1],

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from fvtrain import Batch, Location, Options, Run, hookimpl
-from fvtrain_plugins.api import DATA, FAMILY, Price, Remedy, Sketches, family_of, memory_remedies
+from fvtrain_plugins.api import (
+    DATA,
+    FAMILY,
+    Price,
+    Remedy,
+    Sketches,
+    family_of,
+    memory_remedies,
+    require_of_codec,
+)
 from fvtrain_plugins.data.prompt_files import read_prompts
 
 
@@ -36,6 +45,11 @@ class Prompts:
         for prompt in self.prompts:
             digest.update(prompt.encode(errors="replace") + b"\0")
         return {"samples": len(self.prompts), "prompts_sha256": digest.hexdigest()}
+
+    @hookimpl(specname="check")
+    def check_codec(self, run: Run) -> None:
+        if self.options.cache:
+            require_of_codec(run, "plugins.prompts.cache", "release_text_encoder")
 
     @hookimpl
     def on_start(self, run: Run) -> None:

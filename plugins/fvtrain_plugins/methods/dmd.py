@@ -55,13 +55,14 @@ class Dmd:
 
     @hookimpl
     def configure(self, run: Run) -> None:
+        self.run = run
         self.critic, self.teacher = critic_of(run), teacher_of(run)
 
     @hookimpl
-    def check(self, run: Run) -> None:
+    def check(self) -> None:
         self.critic.expect(self.score_timestep)
         if self.options.guidance == 1:
-            run.note_unused(("plugins", "dmd", "batch_guidance"), "guidance is 1")
+            self.run.note_unused(("plugins", "dmd", "batch_guidance"), "guidance is 1")
 
     @hookimpl
     def setup(self, run: Run) -> None:

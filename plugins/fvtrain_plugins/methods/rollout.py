@@ -166,7 +166,7 @@ class Rollout:
         exits, size = [self.exit_step(batch) for batch in ranked], len(ranked[0])
         steps = range(max(exits) + 1)
         samples = sampler.generate(
-            Condition.cat([condition_of(batch) for batch in ranked]),
+            Condition.cat([condition_of(batch) for batch in ranked]).or_bare_text(),
             lambda purpose: torch.cat([batch.normal(purpose, shape_of(batch)) for batch in ranked]),
             sampler.default_schedule[: len(steps)],
             rows=[size * sum(exit_step >= step for exit_step in exits) for step in steps],

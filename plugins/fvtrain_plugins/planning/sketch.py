@@ -13,6 +13,7 @@ from fvtrain_plugins.api import (
     DATA,
     DRY_RUN,
     FAMILY,
+    STANDARD_FIELDS,
     Codec,
     Sketches,
     dry_run_options,
@@ -30,13 +31,24 @@ class Sketch:
     depths: Mapping[int, int]  # a model's number of blocks, to the number that is run
 
     def __init__(self) -> None:
-        self.fields = ("prompts", "text", "latents")
+        self.fields: tuple[str, ...] = ("prompts", "text", "latents")
         self.around: Callable[[], AbstractContextManager[None] | None] = lambda: None
 
     @hookimpl(trylast=True)
     def configure(self, run: Run) -> None:
         family = family_of(run)
-        family.codec = _BlankText(family.codec)  # type: ignore[misc, assignment]
+        try:
+            family.codec = _BlankText(family.codec)  # type: ignore[misc, assignment]
+        except AttributeError:
+            raise UsageError("plan needs a family whose `codec` is a plain attribute") from None
+
+    @hookimpl(tryfirst=True)
+    def check(self, run: Run) -> None:
+        self.fields += tuple(field.name for field in family_fields(run))
+        if unknown := sorted(fields_in_use(run) - {*self.fields, *STANDARD_FIELDS}):
+            raise UsageError(
+                f"plan cannot size the data's {', '.join(unknown)}, as the family lacks it"
+            )
 
     @hookimpl
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:

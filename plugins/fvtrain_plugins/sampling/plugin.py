@@ -13,8 +13,10 @@ from fvtrain_plugins.api import (
     PREDICTOR,
     SAMPLER,
     Causal,
+    Conditions,
     Denoiser,
     Describes,
+    Family,
     Sampler,
     check_fields,
     family_of,
@@ -23,6 +25,7 @@ from fvtrain_plugins.api import (
     name_of_family,
     sampler_of,
     spaced_timesteps,
+    unsupported,
 )
 
 __all__ = ["StudentSampler", "Timestep", "sampler_of", "spaced_timesteps"]
@@ -85,7 +88,7 @@ class StudentSampler:
     def configure(self, run: Run) -> None:
         self.run, options, predictor = run, self.options, run.find(PREDICTOR)
         learns = predictor is None or predictor.trains_full
-        self.student = Denoiser(run, "student", trainable=learns, learns_in="student")
+        self.student = Denoiser(run, "student", trainable=learns)
         self.sampler = Sampler(
             self.student,
             self.timesteps,
@@ -108,6 +111,10 @@ class StudentSampler:
 
     def _check_family(self, run: Run) -> None:
         family = family_of(run)
+        if not all(hasattr(family, member) for member in ("codec", "latent_shape", "blueprint")):
+            raise unsupported(run, Family, "training or sampling")
+        if hasattr(family, "condition") != hasattr(family, "data_fields"):
+            raise unsupported(run, Conditions, "a condition of its own")
         if not isinstance(family, Describes):
             return  # its modules will be asked, when they are called
         subject = f"the model family '{name_of_family(run)}'"

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random, Run
-from fvtrain_plugins.api import Sampler, condition_from, family_of, require_text_alone, sampler_of
+from fvtrain_plugins.api import Sampler, condition_from, family_of, sampler_of
 
 
 class Request:
     """Text with its noise. A sample depends on its seed and its number, not on its batch."""
 
     def __init__(self, run: Run, text: Tensor, addresses: Sequence[tuple[int, int]]) -> None:
-        require_text_alone(run, "sampling")
         self.run, self.family, self.text = run, family_of(run), text.to(run.device)
         self.draws = [Random("sample", seed, number) for seed, number in addresses]
         self._noise: dict[str, Tensor] = {}
@@ -34,7 +33,7 @@ class Request:
     def latents(self, sampler: Sampler, schedule: str) -> Tensor:
         negative = sampler_of(self.run).negative if sampler.guidance != 1 else None
         condition = condition_from(self.family, {"text": self.text})
-        return sampler.generate(condition, self.noise, schedule, negative=negative)
+        return sampler.generate(condition.or_bare_text(), self.noise, schedule, negative=negative)
 
     @torch.no_grad()
     def videos(self, sampler: Sampler, schedule: str) -> Tensor:

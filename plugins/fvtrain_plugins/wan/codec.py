@@ -38,6 +38,11 @@ class WanCodec:
                 f"{folder.location} has no vae/ and text_encoder/. plugins.wan.model must be a "
                 "whole diffusers pipeline; other weights go under plugins.wan.roles"
             )
+        if "z_dim" not in vae:
+            raise UsageError(
+                f"{folder.location} has an {vae.get('_class_name')}, not Wan's VAE; select "
+                "that model's own family, as with `preprocess --family`"
+            )
         spatial = vae.get("scale_factor_spatial") or 8
         self.channels: int = vae["z_dim"]
         self.stride = (vae.get("scale_factor_temporal") or 4, spatial, spatial)

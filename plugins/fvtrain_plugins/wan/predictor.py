@@ -51,7 +51,7 @@ class PredictorNetwork(nn.Module):
             cache.start, grid, self.config["attention_head_dim"], latents.device
         )
         split = TokenSplit(len(rotation), self.sequence_group)
-        _, modulation = wan.embed_time(self, timesteps[:, None], split)
+        _, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), split)
         tokens = wan.embed_patches(self, latents, split)
         # A deep model's last hidden states are far larger than its embeddings.
         hidden = [

@@ -38,6 +38,8 @@ class LtxCodec:
         self.stride: tuple[int, int, int] = (vae.temporal_compression_ratio, space, space)
         self._gain: float = vae.config.scaling_factor
         self._text_config = T5Config(**config_of(folder, "text_encoder"))
+        if folder.read_json("tokenizer/tokenizer_config.json") is None:
+            raise UsageError(f"{folder.location} has no tokenizer/")
         self.text_shape: tuple[int, int] = (TEXT_LENGTH, self._text_config.d_model)
 
     def text_encoder_bytes(self) -> int:

@@ -90,7 +90,7 @@ class PredictorV4:
         self.run, self.exit_counts = run, [0] * steps
         share = (steps - 1) / steps if self.trains_full else 1
         self.role = run.declare_role(
-            "predictor", trainable=True, updates=share * run.settings.run.steps, learns_in="student"
+            "predictor", trainable=True, updates=share * run.settings.run.steps
         )
         self.role.groups = {"blocks": ["blocks.*"], "fusion_residual": ["fusion.*", "residual.*"]}
 
@@ -174,7 +174,8 @@ class PredictorV4:
         return {"init": False, "source_blocks": list(range(self.depth))}
 
     def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
-        inputs = (step.noisy, step.timesteps, step.text, x0, anchor, previous, step.cache)
+        noisy, timesteps = step.condition.as_shown(step.noisy, step.timesteps)
+        inputs = (noisy, timesteps, step.text, x0, anchor, previous, step.cache)
         residual = cast(Tensor, call_model(self.run, self.role, *inputs, **step.extras))
         return x0 + residual.float()
 
@@ -189,12 +190,15 @@ class PredictorV4:
                 velocity = self.full(step.noisy, step.timesteps, step.condition, cache=step.cache)
             # Detached, so that no step is pulled towards a later step's target.
             x0 = self.predict(step, x0.detach(), anchor, previous)
-            errors.append(mse_loss(x0, flow.to_x0(step.noisy, velocity, step.timesteps)))
+            if step.condition.given_frames < x0.shape[2]:
+                made = step.condition.without_given
+                target = flow.to_x0(step.noisy, velocity, step.timesteps)
+                errors.append(mse_loss(made(x0), made(target)))
             return x0
 
         sampler = replace(sampler_of(run).sampler, predictor=regress)
         return sampler.generate(
-            condition_of(batch),
+            condition_of(batch).or_bare_text(),
             lambda purpose: batch.normal(purpose, shape_of(batch)),
             sampler.default_schedule,
         )
