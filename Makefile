@@ -23,6 +23,8 @@ lint: install
 
 gpu: install
 	FVTRAIN_TEST_GPU=1 $(BIN)/pytest -m gpu
+	$(BIN)/fvtrain doctor
+	$(BIN)/python benchmarks/block.py
 	$(BIN)/python benchmarks/vsa.py --device cuda --tune
 	$(BIN)/python benchmarks/step.py --device cuda --sizes small wide wan
 

@@ -2,7 +2,7 @@
 
 It keeps a zeroed, full-length KV cache with its end position on the device, applies RoPE in
 float64, runs a context pass after every chunk, recomputes whole blocks, scores with two teacher
-passes and averages on the CPU. It spares itself upstream's text encoder, its rebuilding of RoPE
+passes and averages on the CPU. It caches the text's keys and values for a rollout. It spares itself upstream's text encoder, its rebuilding of RoPE
 tables in each layer, and its gradient path through earlier chunks.
 """
 
@@ -63,6 +63,28 @@ class SelfAttention:
         return output
 
 
+class CrossAttention:
+    """As in fvtrain, a rollout's calls without gradient project the text once."""
+
+    def __init__(self, layer: int, rope: "Rope") -> None:
+        self.layer, self.rope = layer, rope
+
+    def __call__(self, attention: Any, x: Tensor, text: Tensor, *_: None) -> Tensor:
+        def heads(y: Tensor) -> Tensor:
+            return torch.unflatten(y, 2, (attention.heads, -1)).transpose(1, 2)
+
+        kept = {}
+        if self.rope.cache is not None and not torch.is_grad_enabled():
+            kept = self.rope.cache[self.layer]
+        if "text_key" not in kept:
+            kept["text_key"] = heads(attention.norm_k(attention.to_k(text)))
+            kept["text_value"] = heads(attention.to_v(text))
+        query = heads(attention.norm_q(attention.to_q(x)))
+        attended = scaled_dot_product_attention(query, kept["text_key"], kept["text_value"])
+        output: Tensor = attention.to_out[0](attended.transpose(1, 2).flatten(2))
+        return output
+
+
 class Rope(torch.nn.Module):
     def __init__(self, stock: Any, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -83,6 +105,7 @@ def stock_model(config: Any, weights: Mapping[str, Tensor], shape: tuple[int, ..
     model.rope = Rope(model.rope, shape)
     for layer, block in enumerate(model.blocks):
         block.attn1.set_processor(SelfAttention(layer))
+        block.attn2.set_processor(CrossAttention(layer, model.rope))
     model.enable_gradient_checkpointing()
     return model
 
@@ -119,6 +142,9 @@ class Baseline:
 
     def _velocity(self, model: Any, x: Tensor, timesteps: Tensor | float, text: Tensor) -> Tensor:
         timesteps = torch.as_tensor(timesteps, device=x.device).expand(len(x))
+        cache = model.rope.cache
+        if cache and "text_key" in cache[0] and not torch.is_grad_enabled():
+            text = text[:, :0]  # nothing would read its embedding
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.mixed):
             velocity: Tensor = model(x, timesteps, text, return_dict=False)[0]
         return velocity.float()

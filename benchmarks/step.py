@@ -1,8 +1,9 @@
 """One Self-Forcing cycle (5 critic updates, 1 student update): fvtrain against `baseline.py`.
 
-Both start from the same weights, and take the same data, noise and exits. They take turns, and
-their losses are compared before any time is reported. The baseline checkpoints every block, as
-upstream must. fvtrain does as its recipes do: not on nano, unless --recompute, and else always.
+Both start from the same weights, take the same data, noise and exits, checkpoint every block, and
+cache the text's keys and values. They take turns, and their losses are compared before any time is
+reported. The spread is that of the cycles' own ratios. Memory is the most that one more cycle adds
+to weights and optimizer state.
 
 small: nano, batch 16.
 wide:  width 512, 4 blocks, 21 frames of 7×7 tokens in 7 chunks, 32 text tokens, batch 1.
@@ -13,8 +14,10 @@ import json
 import sys
 import tempfile
 from argparse import ArgumentParser
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -22,17 +25,18 @@ from torch import Tensor
 
 from baseline import Baseline, Draws, stock_model
 from fvtrain import Random, Run, hookimpl, load_recipe, local, train_step
-from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.api import ROLLOUT, family_of, sampler_of
 from fvtrain_plugins.performance.devices import peak_tflops
 from fvtrain_plugins.wan.files import save_transformer
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.wan.transformer import Wan
-from measuring import default_device, hardware, seconds
+from measuring import default_device, hardware, peak_bytes, seconds
 
 WAN = DEFAULTS | PUBLISHED["Wan-AI/Wan2.1-T2V-1.3B-Diffusers"]["transformer/config.json"]
 WIDE = WAN | {"num_attention_heads": 4, "num_layers": 4, "ffn_dim": 2048, "text_dim": 512}
 # The model's config, the latent's height and width, and the text's length.
 SIZES = {"wide": (WIDE, 14, 14, 32), "wan": (WAN, 60, 104, 512)}
+SIDES = ("baseline", "fvtrain")
 RATE, BETAS = 2e-6, (0.0, 0.999)
 
 
@@ -51,9 +55,8 @@ class RandomText:
         return torch.stack([Random(p).normal(self.text_shape, self.device) for p in prompts])
 
 
-def fvtrain_run(size: str, device: torch.device, folder: Path, recompute: bool) -> Run:
-    every = int(recompute or size in SIZES)
-    learner = f"{{lr = {RATE}, betas = {list(BETAS)}, recompute_every = {every}}}"
+def fvtrain_run(size: str, device: torch.device, folder: Path) -> Run:
+    learner = f"{{lr = {RATE}, betas = {list(BETAS)}, recompute_every = 1}}"
     settings = [f"run.device={device.type}", "run.critic_updates=5", "plugins.ema.start=0"]
     settings += [f"roles.student={learner}", f"roles.critic={learner}"]
     recipe = load_recipe("self_forcing_dmd", settings)
@@ -77,7 +80,7 @@ def fvtrain_run(size: str, device: torch.device, folder: Path, recompute: bool) 
 
 
 def baseline_like(run: Run) -> Baseline:
-    shape, sampler = run.services["family"].latent_shape, sampler_of(run)
+    shape, sampler = family_of(run).latent_shape, sampler_of(run)
     models = []
     for name in ("student", "critic", "teacher"):
         module: Any = run.roles[name].module
@@ -98,9 +101,9 @@ def baseline_like(run: Run) -> Baseline:
 
 
 def draws_of_next_step(run: Run) -> list[Draws]:
-    shape, dmd, draws = run.services["family"].latent_shape, run.plugins["dmd"].instance, []
+    shape, dmd, draws = family_of(run).latent_shape, run.plugins["dmd"].instance, []
     for (batch,) in run.batches(run.step + 1):
-        steps = range(run.services["rollout"].exit_step(batch) + 1)
+        steps = range(run.get(ROLLOUT).exit_step(batch) + 1)
         timesteps = dmd.critic.draw_timesteps(batch, "score", dmd.score_timestep)
         draws.append(
             Draws(
@@ -113,40 +116,45 @@ def draws_of_next_step(run: Run) -> list[Draws]:
     return draws
 
 
-def compare(
-    size: str, device: torch.device, cycles: int, recompute: bool = False
-) -> dict[str, Any]:
+def take_turns(run: Run, baseline: Baseline, measure: Callable[..., float]) -> dict[str, float]:
+    """One cycle of each, under `measure`. It ends the program if their losses differ."""
+    draws, losses = draws_of_next_step(run), {}
+    found = {
+        "baseline": measure(lambda: losses.update(baseline.cycle(draws)), run.device),
+        "fvtrain": measure(partial(train_step, run), run.device),
+    }
+    gaps = {name: abs(run.metrics[name] / value - 1) for name, value in losses.items()}
+    for name, gap in gaps.items():
+        if not gap < (5e-2 if baseline.mixed else 1e-4):
+            sys.exit(f"{name} is {run.metrics[name]}, and the baseline's is {losses[name]}")
+    run.metrics["step_time_s"] = 1
+    run.call("after_step")
+    return found | {
+        "gap": max(gaps.values()),
+        "tflop": run.metrics["perf/estimated_tflops_per_gpu"],
+    }
+
+
+def compare(size: str, device: torch.device, cycles: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        run = fvtrain_run(size, device, Path(folder), recompute)
-    baseline, worst = baseline_like(run), 0.0
-    totals = {"baseline": 0.0, "fvtrain": 0.0}
-    tflop = 0.0
-    for cycle in range(cycles + 1):
-        losses: dict[str, float] = {}
-
-        def plain(draws: list[Draws], losses: dict[str, float] = losses) -> None:
-            losses |= baseline.cycle(draws)
-
-        theirs = seconds(partial(plain, draws_of_next_step(run)), device)
-        ours = seconds(partial(train_step, run), device)
-        for name, value in losses.items():
-            worst = max(worst, gap := abs(run.metrics[name] / value - 1))
-            if not gap < (5e-2 if baseline.mixed else 1e-4):
-                sys.exit(f"{size}: {name} is {run.metrics[name]}, and the baseline's is {value}")
-        if cycle:  # the first warms up
-            totals["baseline"] += theirs / cycles
-            totals["fvtrain"] += ours / cycles
-            run.metrics["step_time_s"] = 1
-            run.call("after_step")
-            tflop += run.metrics["perf/estimated_tflops_per_gpu"] / cycles
+        run = fvtrain_run(size, device, Path(folder))
+    baseline = baseline_like(run)
+    warm_up = take_turns(run, baseline, seconds)
+    turns = [take_turns(run, baseline, seconds) for _ in range(cycles)]
+    peaks = take_turns(run, baseline, peak_bytes)
+    means = {side: fmean(turn[side] for turn in turns) for side in SIDES}
+    ratios = [turn["baseline"] / turn["fvtrain"] for turn in turns]
     result = {
-        "speedup": totals["baseline"] / totals["fvtrain"],
-        "seconds": totals,
-        "largest_loss_difference": worst,
+        "speedup": means["baseline"] / means["fvtrain"],
+        "spread": [min(ratios), max(ratios)],
+        "cycles": cycles,
+        "seconds": means,
+        "peak_mib": {side: peaks[side] / 2**20 for side in SIDES},
+        "largest_loss_difference": max(turn["gap"] for turn in (warm_up, *turns, peaks)),
         "hardware": hardware(device),
     }
     if peak := peak_tflops(hardware(device)):
-        result["mfu"] = tflop / totals["fvtrain"] / peak
+        result["mfu"] = fmean(turn["tflop"] for turn in turns) / means["fvtrain"] / peak
     return result
 
 
@@ -155,26 +163,23 @@ def main() -> None:
     add = parser.add_argument
     add("--device", type=torch.device, default=default_device())
     add("--sizes", nargs="+", choices=["small", *SIZES], default=["small", "wide"])
-    add("--cycles", type=int, help="timed cycles (default: 10 for small, else 2)")
-    add("--recompute", action="store_true", help="make fvtrain checkpoint nano's blocks too")
+    add("--cycles", type=int, help="timed cycles (default: 20 for small, else 5)")
     add("--json", action="store_true")
     options = parser.parse_args()
     results = {
-        size: compare(
-            size,
-            options.device,
-            options.cycles or (10 if size == "small" else 2),
-            options.recompute,
-        )
+        size: compare(size, options.device, options.cycles or (20 if size == "small" else 5))
         for size in options.sizes
     }
     if options.json:
         print(json.dumps(results))
         return
     for size, found in results.items():
-        times = ", ".join(f"{name} {spent:.2f} s" for name, spent in found["seconds"].items())
-        mfu = f"; MFU {found['mfu']:.0%}" if "mfu" in found else ""
-        print(f"{size}: {found['speedup']:.2f}× ({times}; {found['hardware']}{mfu})")
+        (low, high), mfu = found["spread"], f"; MFU {found['mfu']:.0%}" if "mfu" in found else ""
+        print(
+            f"{size}: {found['speedup']:.2f}×, from {low:.2f} to {high:.2f} ({found['hardware']}{mfu})"
+        )
+        for side in SIDES:
+            print(f"  {side}: {found['seconds'][side]:.2f} s, {found['peak_mib'][side]:.1f} MiB")
 
 
 if __name__ == "__main__":

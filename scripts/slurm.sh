@@ -128,9 +128,9 @@ echo "job $job: $ranks ranks on ${#hosts[@]} nodes; their logs are in $FVTRAIN_L
 
 command=("${FVTRAIN:-fvtrain}")
 if [[ -z ${FVTRAIN:-} && -n ${FVTRAIN_PYTHON:-} ]]; then command=("$FVTRAIN_PYTHON" -P -m fvtrain); fi
-# Training goes on from its checkpoint if it has one. These two do that unasked.
-[[ $1 == preprocess || $1 == resume ]] || set -- "$@" --auto-resume
-export FVTRAIN_SAVES=$([[ $1 == preprocess ]] || echo 1)
+# Training goes on from its checkpoint if it has one. These commands need no such flag.
+[[ $1 == preprocess || $1 == resume || $1 == doctor ]] || set -- "$@" --auto-resume
+export FVTRAIN_SAVES=$([[ $1 == preprocess || $1 == doctor ]] || echo 1)
 
 # shellcheck disable=SC2016  # each task expands this for itself
 task='

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fvtrain.locations import Location
     from fvtrain.loop import is_finished, train
     from fvtrain.options import Options
-    from fvtrain.placement import Blueprint, check_fit, named_tensors
+    from fvtrain.placement import Blueprint, check_fit, compute_dtype, named_tensors
     from fvtrain.plugin_hooks import Hook
     from fvtrain.plugins import load_plugins
     from fvtrain.randomness import Random
@@ -63,6 +63,7 @@ __all__ = [
     "add_recipe",
     "at_most",
     "check_fit",
+    "compute_dtype",
     "fingerprint",
     "handling_stop_signals",
     "hold_stop_signals",
@@ -105,7 +106,7 @@ _HOMES = {
     "locations": ("Location",),
     "loop": ("is_finished", "train"),
     "options": ("Options",),
-    "placement": ("Blueprint", "check_fit", "named_tensors"),
+    "placement": ("Blueprint", "check_fit", "named_tensors", "compute_dtype"),
     "plugin_hooks": ("Hook",),
     "plugins": ("load_plugins",),
     "randomness": ("Random",),

@@ -16,6 +16,8 @@ FREE_KEYS = (
     "roles.*.recompute_every",
     "roles.*.keep_attention",
     "roles.*.compile",
+    "roles.*.keep_gathered",
+    "run.threads",
     "run.device",
     "run.gc_every",
     "run.log_every",

@@ -9,7 +9,7 @@ from fvtrain.roles import Role
 from fvtrain.settings import RoleOptions, Settings
 
 # These matter to a frozen model too, as a gradient may pass through it.
-OF_THE_MODEL = {"offload", "compile", "recompute_every", "keep_attention"}
+OF_THE_MODEL = {"offload", "compile", "recompute_every", "keep_attention", "keep_gathered"}
 # The keys that only some schedules read, and those schedules.
 FALLING = ("linear", "cosine", "cosine_restarts", "polynomial")
 OF_SCHEDULES = {

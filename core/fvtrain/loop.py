@@ -21,6 +21,7 @@ from fvtrain.run import Run
 from fvtrain.saving import Saver
 from fvtrain.step import train_step
 from fvtrain.stored_recipe import resumed
+from fvtrain.threads import threads_for, using_threads
 
 STOP_SIGNALS = signals.STOP_SIGNALS
 IDLE_STEPS = 100  # by then, even an expert with a small share has had an update
@@ -58,6 +59,8 @@ def train(
 
         held.enter_context(_stopping_on_signals(run))
         held.push(teardown)
+        _load(run)
+        held.enter_context(using_threads(threads_for(run)))
         saver = _start(run)
         held.callback(saver.wait)  # even after an error, the folder stays locked until it is done
         end = run.settings.run.steps
@@ -76,11 +79,14 @@ def is_finished(run: Run) -> bool:
     return bool(at_the_end and run.resuming.path.name == FINAL)
 
 
-def _start(run: Run) -> Saver:
+def _load(run: Run) -> None:
     run.seed_torch()
     run.call("setup")
-    if empty := [f"'{name}'" for name, role in run.roles.items() if not hasattr(role, "module")]:
+    if empty := [f"'{name}'" for name, role in run.roles.items() if not role.is_loaded]:
         raise UsageError(f"the role {listed(empty)} was declared, but no plugin loaded it in setup")
+
+
+def _start(run: Run) -> Saver:
     saver = Saver(run)
     if run.resuming:
         with run.region("restore"):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fvtrain.errors import UsageError, listed
 from fvtrain.ranks import Ranks, first_row, local
@@ -78,16 +79,19 @@ def place(
     unsaved = _unsaved_buffers(blueprint)
     if ranks.device.type == "cuda":
         torch.set_float32_matmul_precision("high" if precision.tf32 else "highest")
-    compute = _compute_dtype(precision, ranks.device)
+    compute = compute_dtype(precision, ranks.device)
     frozen = getattr(torch, precision.frozen) if precision.frozen else compute
     output = getattr(torch, precision.output)
 
     _cast(blueprint, compute, frozen, learned)
     _wrap_blocks(blueprint, options)
-    if ranks.world > 1 or options.offload or {compute, frozen, output} != {torch.float32}:
+    if ranks.world > 1 or options.offload or _needs_casts(blueprint, compute):
         _shard(blueprint, ranks, options.offload, compute, getattr(torch, precision.reduce), output)
-    elif weights is None:
-        module.to(ranks.device)
+    else:
+        if {compute, output} != {torch.float32}:
+            module.register_forward_hook(partial(_cast_output, output))
+        if weights is None:
+            module.to(ranks.device)
     if weights is None:
         return module
 
@@ -121,7 +125,7 @@ def _unsaved_buffers(blueprint: Blueprint) -> list[tuple[nn.Module, str, Tensor]
     return found
 
 
-def _compute_dtype(precision: PrecisionOptions, device: torch.device) -> torch.dtype:
+def compute_dtype(precision: PrecisionOptions, device: torch.device) -> torch.dtype:
     if precision.compute:
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[precision.compute]
     if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
@@ -141,6 +145,19 @@ def _cast(
         else:
             dtype = blueprint.frozen_dtype or frozen
         parameter.data = parameter.to(dtype)
+
+
+def _needs_casts(blueprint: Blueprint, compute: torch.dtype) -> bool:
+    """Whether any weight is held in another type than it computes in. FSDP makes those casts."""
+    exact = {parameter for part in blueprint.exact for parameter in part.parameters()}
+    return any(p.dtype != compute for p in blueprint.module.parameters() if p not in exact)
+
+
+def _cast_output(dtype: torch.dtype, module: nn.Module, inputs: object, output: object) -> object:
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    return tree_map_only(Tensor, cast, output)
 
 
 def _wrap_blocks(blueprint: Blueprint, options: RoleOptions) -> None:

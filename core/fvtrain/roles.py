@@ -55,6 +55,7 @@ class Role:
         self.groups: dict[str, list[str]] = {}
         self.parameters: dict[str, Tensor] = {}  # those that this role trains
         self.buffers: dict[str, Tensor] = {}
+        self.sharded_units: list[nn.Module] = []  # the submodules that FSDP gathers one by one
         self.metadata: dict[str, str] = {}
         # In a run that only samples, no role is trainable. This says whether it was in training.
         self.learned = trainable
@@ -65,6 +66,7 @@ class Role:
         """Take a placed model, of which this role trains the parameters named in `trained`."""
         self.module, self.metadata = blueprint.module, dict(blueprint.metadata)
         self.blocks = blueprint.blocks
+        self.sharded_units = [each for each in self.module.modules() if hasattr(each, "reshard")]
         if not self.trainable:
             return
         tensors = named_tensors(self.module)

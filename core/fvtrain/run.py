@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
-from fvtrain import checks
+from fvtrain import checks, sharding
 from fvtrain.batch import Batch
 from fvtrain.checkpoint import Checkpoint
 from fvtrain.errors import UsageError, listed
-from fvtrain.placement import Blueprint, copy_of, named_tensors, place
+from fvtrain.placement import Blueprint, compute_dtype, copy_of, named_tensors, place
 from fvtrain.plugins import connect_services, load_plugins
 from fvtrain.randomness import Random
 from fvtrain.ranks import Ranks, local
@@ -74,6 +74,10 @@ class Run:
         self.call("configure")
         if check:
             self.check()
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return compute_dtype(self.settings.precision, self.device)
 
     def check(self) -> None:
         for warning in checks.unknown_kinds(self.plugins):
@@ -227,6 +231,7 @@ class Run:
         """Swap in other values for a role's parameters, sharded as they are, for a while."""
 
         def swap() -> None:
+            sharding.drop_gathered(self.roles.values())
             if role.options.offload and self.device.type == "cuda":
                 torch.cuda.synchronize()  # copies to the GPU may still be reading the host's values
             for name, tensor in weights.items():

@@ -36,6 +36,8 @@ class RunOptions(Options):
     """Steps between log entries. The first and last steps are always logged."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one, and refuses if PyTorch cannot use it."""
+    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    """A rank's CPU threads. Unset: `OMP_NUM_THREADS`, or as many as the models' size can use."""
     skip_nonfinite: NonNegativeInt = 0
     """How many updates with a non-finite gradient may be skipped before the run stops."""
     gc_every: NonNegativeInt = 100
@@ -70,6 +72,8 @@ class ParallelOptions(Options):
     """Data-parallel ranks per copy. Unset: world size / (replicate × sequence)."""
     sequence: RankCount = 1
     """Ranks that split one sample's tokens. Weights are sharded over shard × sequence."""
+    reduce_once: bool = True
+    """Reduce gradients over the copies once for each update, not for each micro-batch."""
     timeout: Seconds = 3600
     """Seconds that a rank waits for the others in a collective."""
 
@@ -129,6 +133,8 @@ class RoleOptions(Options):
     """In a checkpointed block, keep self-attention's output and recompute only the rest."""
     compile: bool = False
     """Apply `torch.compile` to each block."""
+    keep_gathered: bool = False
+    """Gather or cast the weights once for each update, not for each call. It holds a whole copy."""
     offload: bool = False
     """Keep weights, gradients and optimizer state on the CPU between uses."""
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fvtrain import sharding
 from fvtrain.batch import Batch
 from fvtrain.errors import RunError, UsageError, listed
 from fvtrain.roles import Phase, Role
@@ -45,12 +46,8 @@ def _trainable(run: Run) -> list[Role]:
 
 def _update(run: Run, phase: Phase, batches: list[Batch], readings: dict[str, list[float]]) -> bool:
     run.phase = phase
-    means: dict[str, Tensor | float] = {}
-    for batch in batches:
-        with run.region("micro_batch"):
-            logged = _backward(run, batch, 1 / len(batches))
-        for name, value in logged.items():
-            means[name] = means.get(name, 0.0) + value / (len(batches) * run.ranks.world)
+    with sharding.staying_gathered(run.roles.values()):
+        means = _accumulate(run, batches)
 
     learning = {role: found for role in run.roles.values() if (found := role.local_gradients())}
     squares = [
@@ -73,6 +70,22 @@ def _update(run: Run, phase: Phase, batches: list[Batch], readings: dict[str, li
             role.update(gradients, norms[role])
         run.call("after_optimizer", role=role)
     return votes > 0
+
+
+def _accumulate(run: Run, batches: list[Batch]) -> dict[str, Tensor | float]:
+    """Leaves the gradients in place, and returns this rank's part of each logged mean."""
+    defers = run.settings.parallel.reduce_once and run.ranks.replicate > 1 and len(batches) > 1
+    means: dict[str, Tensor | float] = {}
+    for batch in batches:
+        if defers:
+            sharding.reduce_over_replicas(_trainable(run), batch is batches[-1])
+        with run.region("micro_batch"):
+            logged = _backward(run, batch, 1 / len(batches))
+        for name, value in logged.items():
+            means[name] = means.get(name, 0.0) + value / (len(batches) * run.ranks.world)
+    if defers:
+        sharding.refuse_unreduced(_trainable(run))
+    return means
 
 
 def _backward(run: Run, batch: Batch, weight: float) -> dict[str, Tensor | float]:

@@ -31,7 +31,7 @@ from fvtrain_plugins.api import (
 from fvtrain_plugins.weights.overlays import Factors, Overlay
 from fvtrain_plugins.weights.starts import start_of
 
-_OF_THE_MODEL = {"offload", "recompute_every", "keep_attention", "compile"}
+_OF_THE_MODEL = {"offload", "recompute_every", "keep_attention", "keep_gathered", "compile"}
 _ADAPTER = re.compile(r"(\.lora_[AB])(\.\w+)?(\.weight)$")
 
 

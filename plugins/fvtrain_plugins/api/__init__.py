@@ -19,7 +19,7 @@ from fvtrain_plugins.api.abilities import (
     architecture_of,
 )
 from fvtrain_plugins.api.adapters import LORA, Adapters, using_adapter, with_adapter
-from fvtrain_plugins.api.causal import Cache, Causal, Features, KeyValue, KvCache, first_rows
+from fvtrain_plugins.api.causal import Cache, Causal, Features, KeyValue, KvCache, Room, first_rows
 from fvtrain_plugins.api.condition import Condition
 from fvtrain_plugins.api.data import (
     DATA,
@@ -88,6 +88,7 @@ from fvtrain_plugins.api.planning import (
     is_dry,
     memory_remedies,
 )
+from fvtrain_plugins.api.rolling_cache import RollingCache
 from fvtrain_plugins.api.sampler import Predictor, Sampler, Step, Stream, spaced_timesteps
 from fvtrain_plugins.api.services import (
     CHECKPOINT,
@@ -162,7 +163,9 @@ __all__ = [
     "Quantile",
     "ReadsWeightFiles",
     "Remedy",
+    "RollingCache",
     "Rollouts",
+    "Room",
     "Sampler",
     "Sampling",
     "Shape",

@@ -40,6 +40,21 @@ class Features:
     layers: list[KeyValue]
 
 
+class Room:
+    """A layer's keys and values, with places kept free for the current chunk's. A plain class."""
+
+    def __init__(self, keys: Tensor, values: Tensor, places: list[tuple[slice, slice]]) -> None:
+        self.keys, self.values = keys, values
+        self.places = places  # some of the room's tokens, and those of the chunk that go there
+
+    def filled(self, own: KeyValue) -> KeyValue:
+        """All that the chunk attends to, in any order."""
+        for stored, new in zip((self.keys, self.values), own, strict=True):
+            for place, tokens in self.places:
+                stored[:, :, place] = new[:, :, tokens]
+        return self.keys, self.values
+
+
 class KvCache(Protocol):
     """One model's memory of one rollout, as the sampler and a causal model use it.
 
@@ -59,6 +74,9 @@ class KvCache(Protocol):
 
     def history(self, layer: int, rows: int) -> list[KeyValue]:
         """What the current chunk sees of the earlier ones, for the first `rows` samples."""
+
+    def room(self, layer: int, rows: int) -> Room | None:
+        """The same with no copy, if this cache can offer that now."""
 
     def detach(self) -> None:
         """Keep the chunks as constants, and forget the text, which may be another from now on."""
@@ -94,6 +112,9 @@ class Cache:
                 key, value = key[:, :, tokens], value[:, :, tokens]
             pieces.append((key, value))
         return pieces
+
+    def room(self, layer: int, rows: int) -> None:
+        return None
 
     def detach(self) -> None:
         self.text = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from fvtrain_plugins.api.causal import Cache, Causal, Features, KeyValue, KvCach
 from fvtrain_plugins.api.condition import Condition
 from fvtrain_plugins.api.denoiser import Denoiser
 from fvtrain_plugins.api.expert import Expert
+from fvtrain_plugins.api.rolling_cache import RollingCache
 
 Noise = Callable[[str], Tensor]  # for a purpose, [B, C, F, H, W]
 
@@ -83,7 +85,7 @@ class Sampler:
     causal: Causal | None = None
     context_noise: float = 0.0
     predictor: Predictor | None = None
-    make_cache: Callable[[Causal], KvCache] = Cache
+    make_cache: Callable[[Causal], KvCache] | None = None  # None: whichever is cheaper
 
     @property
     def default_schedule(self) -> str:
@@ -166,7 +168,8 @@ class Sampler:
         size, frames = self.causal.chunk_frames, noises[0].shape[2]
         if frames % size:
             raise UsageError(f"chunks of {size} do not divide {frames} latent frames")
-        state = self._opened(state or Stream(), self.causal, schedule)
+        state = state or Stream()
+        self._open(state, schedule, partial(self._cache, self.causal, frames, history_gradient))
         context_noise = noise("noise.context") if self.context_noise else None
         last_full = self.denoiser.at(self.timesteps[schedule.rindex("F")])
         for start in range(0, frames, size):
@@ -186,15 +189,22 @@ class Sampler:
             state.frames += size
             yield x0
 
-    def _opened(self, state: Stream, causal: Causal, schedule: str) -> Stream:
-        """`state`, with a cache for each expert that the schedule calls."""
+    def _cache(self, causal: Causal, frames: int, history_gradient: bool) -> KvCache:
+        if self.make_cache:
+            return self.make_cache(causal)
+        # A window overwrites frames, so each call with gradient would need a copy of its own.
+        if history_gradient or (causal.window is not None and torch.is_grad_enabled()):
+            return Cache(causal)
+        return RollingCache(causal, frames)
+
+    def _open(self, state: Stream, schedule: str, new_cache: Callable[[], KvCache]) -> None:
+        """Give `state` a cache for each expert that the schedule calls."""
         steps = zip(schedule, self.timesteps, strict=False)
         experts = [self.denoiser.at(timestep) for letter, timestep in steps if letter == "F"]
         if not state.frames:
-            state.caches = {expert: self.make_cache(causal) for expert in experts}
+            state.caches = {expert: new_cache() for expert in dict.fromkeys(experts)}
         elif absent := [expert.role.name for expert in experts if expert not in state.caches]:
             raise UsageError(f"'{absent[0]}' has not seen the earlier chunks of this stream")
-        return state
 
     def _cache_finished(self, state: Stream, whole: bool) -> None:
         """The context pass. Unless `whole`, it stops at the last layer's keys and values."""

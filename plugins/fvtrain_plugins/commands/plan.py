@@ -72,6 +72,8 @@ def verdict(plan: dict[str, Any]) -> list[str]:
         f"time: {plan['seconds_per_step']:.3g} s per step and {plan['gpu_hours']:,.1f} GPU-hours, "
         f"at {plan['mfu']:.0%} MFU",
     ]
+    if plan["room_for"]:
+        lines.append(f"there is room to save gathers with {_as_flags(plan['room_for'])}")
     if plan["remedy"]:
         lines.append(f"it fits with {_as_flags(plan['remedy'])}")
     elif not plan["fits"]:

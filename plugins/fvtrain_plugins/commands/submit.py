@@ -2,6 +2,8 @@
 
 The job saves and requeues itself before its time limit, until the run is finished. Options after
 a lone -- go to sbatch, as in: -- --time 4:00:00 --partition gpu
+
+With `doctor` in the place of RECIPE, it queues `fvtrain doctor` on those nodes.
 """
 
 from __future__ import annotations
@@ -22,38 +24,70 @@ from fvtrain_plugins.commands.plan import add_device, chosen_device, verdict
 from fvtrain_plugins.launch import slurm
 from fvtrain_plugins.performance.devices import device_named
 
-UNPLANNED_HOST_GIB = 48.0  # for each GPU
+UNPLANNED_HOST_GIB, DOCTOR_HOST_GIB = 48.0, 8.0  # for each GPU
 
 
 def main(arguments: list[str]) -> None:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options, for_sbatch = _parser().parse_args(arguments[:split]), arguments[split + 1 :]
-    recipe, folder, own = _recipe_and_command(options)
-    job = slurm.Job(recipe.name, options.nodes, options.gpus_per_node, for_sbatch, folder, own)
     if not options.dry_run and shutil.which("sbatch") is None:
         raise UsageError("sbatch is not on the PATH; --dry-run shows what would be submitted")
     nodes = slurm.Nodes.with_gpus(options.gpus_per_node, for_sbatch)
-    world = options.nodes * options.gpus_per_node
-
-    job.arguments += _fit_layout(recipe, world)
-    with redirect_stdout(sys.stderr):
-        run = _checked_run(recipe, world, folder, options.allow_changes)
-    print(f"{recipe.name} is valid for {world} ranks")
-    if fvtrain.is_finished(run):
-        print(f"{folder} is finished; nothing to submit")
+    if options.recipe == "doctor":
+        job, host_gib = _doctor_job(options, for_sbatch), DOCTOR_HOST_GIB
+    elif training := _training_job(options, for_sbatch, nodes):
+        job, host_gib = training
+    else:
         return
-    if run.resuming:
-        print(f"it goes on after step {run.resuming.state['student_step']}")
-    plan = None if options.no_plan else _plan(run.recipe, world, options, nodes)
-
-    command = job.command(plan["host_gib"] if plan else UNPLANNED_HOST_GIB, nodes)
+    command = job.command(host_gib, nodes)
     if options.dry_run:
         print(f"mkdir -p {shlex.quote(str(job.logs))}\n{shlex.join(command)}")
         return
     make_folder(job.logs)
     number = slurm.submit(command)
     print(f"submitted job {number}; its logs will be in {job.logs}")
-    print(f"to save and stop it: scancel --batch --signal=TERM {number}")
+    if options.recipe != "doctor":
+        print(f"to save and stop it: scancel --batch --signal=TERM {number}")
+
+
+def _doctor_job(options: Namespace, for_sbatch: list[str]) -> slurm.Job:
+    for_training = (
+        options.set,
+        options.overlay,
+        options.stop_after,
+        options.device,
+        options.memory,
+    )
+    if any(for_training) or options.allow_changes or options.nsys or options.no_plan:
+        raise UsageError("doctor takes only --nodes, --gpus-per-node, --output and --dry-run")
+    folder = (options.output or Path("runs", "doctor")).expanduser().resolve()
+    return slurm.Job("doctor", options.nodes, options.gpus_per_node, for_sbatch, folder, ["doctor"])
+
+
+def _training_job(
+    options: Namespace, for_sbatch: list[str], nodes: slurm.Nodes | None
+) -> tuple[slurm.Job, float] | None:
+    """With the host memory for each GPU, in GiB. None if the run is finished."""
+    recipe, folder, own = _recipe_and_command(options)
+    job = slurm.Job(recipe.name, options.nodes, options.gpus_per_node, for_sbatch, folder, own)
+    world = options.nodes * options.gpus_per_node
+    job.arguments += _fit_layout(recipe, world)
+    with redirect_stdout(sys.stderr):
+        run = _checked_run(recipe, world, folder, options.allow_changes)
+    print(f"{recipe.name} is valid for {world} ranks")
+    if fvtrain.is_finished(run):
+        print(f"{folder} is finished; nothing to submit")
+        return None
+    if run.resuming:
+        print(f"it goes on after step {run.resuming.state['student_step']}")
+    plan = None if options.no_plan else _plan(run.recipe, world, options, nodes)
+    if plan is None:
+        return job, UNPLANNED_HOST_GIB
+    own_keys = recipe.provenance()["own_keys"]
+    if spare := [each for each in plan["room_for"] if each.split("=")[0] not in own_keys]:
+        print(f"the job takes that room: {', '.join(spare)}")
+        job.arguments += [f"--set={each}" for each in spare]
+    return job, plan["host_gib"]
 
 
 def _parser() -> ArgumentParser:

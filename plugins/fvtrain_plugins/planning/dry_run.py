@@ -9,7 +9,7 @@ import os
 import sys
 from collections import defaultdict
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import torch.distributed as dist
@@ -26,6 +26,8 @@ class Cost:
     peak: float  # bytes on one rank
     state: dict[str, dict[str, float]]  # bytes on one rank, by role and kind
     host: float = 0.0  # bytes that one rank keeps in host memory
+    # The bytes that `keep_gathered` would add, for each kind of role that could have it.
+    gathered: dict[str, float] = field(default_factory=dict)
 
 
 def workers() -> Executor:
@@ -66,7 +68,9 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
             role, kind = rest
             state.setdefault(role, {})[kind] = size
     peak = max(size for key, size in largest.items() if key[0] == "peak")
-    return Cost(flops, peak, state, sum(size for key, size in largest.items() if key[0] == "host"))
+    host = sum(size for key, size in largest.items() if key[0] == "host")
+    gathered = {key[1]: size for key, size in largest.items() if key[0] == "gathered"}
+    return Cost(flops, peak, state, host, gathered)
 
 
 class _Cuts:

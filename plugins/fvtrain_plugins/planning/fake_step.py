@@ -17,7 +17,7 @@ from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.sketch import Sketch, sketched
 
-# Figures by a key whose first part is "flops", "peak", "state" or "host".
+# Figures by a key whose first part is "flops", "peak", "state", "gathered" or "host".
 Figures = dict[tuple[Any, ...], float]
 
 
@@ -42,7 +42,7 @@ def measure_step(
     if rollout := run.find(ROLLOUT):
         rollout.exits = [exit_step]
         rollout.student_exits = [min(rollout.student_exits, key=lambda e: abs(e - exit_step))]
-    with _fake_job(run) as meter:
+    with fake_job(run) as meter:
         run.call("setup")
         figures = _make_state(run, meter)
         peaks, spent = _step(run, meter)
@@ -53,7 +53,8 @@ def measure_step(
 
 
 @contextmanager
-def _fake_job(run: Run) -> Iterator[Meter]:
+def fake_job(run: Run) -> Iterator[Meter]:
+    """In here, `run` is rank 0 of its job, and its tensors have no values."""
     dist.init_process_group("fake", rank=0, world_size=run.ranks.world, store=FakeStore())
     try:
         _ = run.ranks.mesh, run.ranks.sequence_group  # these read real tensors
@@ -86,6 +87,10 @@ def _make_state(run: Run, meter: Meter) -> Figures:
         sizes = {kind: sum(local(t).nbytes for t in tensors) for kind, tensors in kinds.items()}
         for kind, size in sizes.items():
             figures["state", role.name, kind] = 0 if role.options.offload else size
+        if role.sharded_units and not (role.options.keep_gathered or role.options.offload):
+            figures["gathered", role.kind] = figures.get(("gathered", role.kind), 0) + sum(
+                weight.numel() * run.compute_dtype.itemsize for weight in weights
+            )
         # The weights that learn are as large as their gradients.
         saved = sizes["gradients"] + sizes["optimizer"] + sizes["ema"]
         offloaded = sum(sizes.values()) if role.options.offload else 0

@@ -7,7 +7,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from fvtrain import Recipe, Run, Settings, load_plugins
-from fvtrain_plugins.api import DATA, EncodesPrompts
+from fvtrain_plugins.api import DATA, ROLLOUT, EncodesPrompts
 from fvtrain_plugins.performance.devices import Device
 from fvtrain_plugins.planning.dry_run import Cost, dry_run, workers
 from fvtrain_plugins.planning.remedies import ladder
@@ -81,6 +81,7 @@ class Planner:
             "gpu_hours": step_seconds * options.steps * self.gpus / 3600,
             "layout_changes": self.layout,
             "remedy": remedy,
+            "room_for": self._room_for(cost, peak),
         }
 
     def needed_gib(self, pool: Executor, recipe: Recipe | None = None) -> float:
@@ -88,6 +89,16 @@ class Planner:
         recipe = recipe or self.recipe
         cost = dry_run(recipe, self.gpus, pool, memory_only=True)
         return _needed_gib(_peak_gib(recipe, cost))
+
+    def _room_for(self, cost: Cost, peak_gib: float) -> list[str]:
+        """A rollout calls its models dozens of times, so they should stay gathered if they fit."""
+        if self.outline.find(ROLLOUT) is None:
+            return []
+        kinds = [kind for kind in ("student", "predictor") if cost.gathered.get(kind)]
+        added = sum(cost.gathered[kind] for kind in kinds) / GIB
+        if _needed_gib(peak_gib + added) > self.device.gib:
+            return []
+        return [f"roles.{kind}.keep_gathered=true" for kind in kinds]
 
     def _remedy(self, pool: Executor) -> list[str] | None:
         """The cheapest change that is enough alone, or else the cheapest few together."""

@@ -36,6 +36,8 @@ def _kernel_remedies(run: Run) -> dict[Price, list[str]]:
         Price.RECOMPUTED_ATTENTION: _for_each(learning, "keep_attention=false"),
         Price.HOST_TRAFFIC: _for_each(run.roles.values(), "offload=true"),
     }
+    gathered = [role for role in run.roles.values() if role.options.keep_gathered]
+    remedies[Price.MORE_GATHERS] = _for_each(gathered, "keep_gathered=false")
     if run.micro_batch > 1:
         remedies[Price.SMALLER_BATCHES] = ["run.micro_batch=1"]
     if run.ranks.replicate > 1:

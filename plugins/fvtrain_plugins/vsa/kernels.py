@@ -8,20 +8,15 @@ Logits are scaled in fp32 after the product: scaling a bf16 input would spoil la
 import triton
 import triton.language as tl
 
+from fvtrain_plugins.operators.kernels import narrow
+
 TILE = tl.constexpr(64)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _narrow(x: tl.tensor, dtype: tl.constexpr, WIDEN: tl.constexpr) -> tl.tensor:
-    if WIDEN and x.dtype == tl.float32 and dtype == tl.bfloat16:  # the interpreter only truncates
-        x = (x.to(tl.uint32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
-    return x.to(dtype)
-
-
-@triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:
-    a = _narrow(a, b.dtype, WIDEN)
+    a = narrow(a, b.dtype, WIDEN)
     if WIDEN:  # Triton's interpreter has no bf16 arithmetic
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total)
@@ -70,7 +65,7 @@ def forward(
         total, largest = total * shrink + tl.sum(weights, 1), new_largest
         output = _dot(weights, tl.load(TiledValue + tiled + at), output * shrink[:, None], WIDEN)
     is_token = slots < tl.load(Sizes + tile)
-    tl.store(Output + own, _narrow(output / total[:, None], query.dtype, WIDEN), is_token[:, None])
+    tl.store(Output + own, narrow(output / total[:, None], query.dtype, WIDEN), is_token[:, None])
     # Infinity gives a padding row weights of zero in the backward.
     log_sums = tl.where(is_token, largest + tl.log2(total), float("inf"))
     tl.store(LogSums + row * TILE + slots, log_sums)

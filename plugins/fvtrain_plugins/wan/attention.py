@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from fvtrain_plugins.api import Causal
+from fvtrain_plugins.operators.attention import Attention
 
 ROPE_THETA = 10_000.0
 
@@ -42,7 +43,14 @@ class BlockCausal:
     forcing the sequence is [clean | noisy], and both halves take their history from the first.
     """
 
-    def __init__(self, causal: Causal, grid: tuple[int, int, int], teacher_forced: bool) -> None:
+    def __init__(
+        self,
+        causal: Causal,
+        grid: tuple[int, int, int],
+        teacher_forced: bool,
+        attend: Attention = scaled_dot_product_attention,
+    ) -> None:
+        self.attend = attend
         frames, per_frame = grid[0], grid[1] * grid[2]
         self.chunk_tokens = causal.chunk_frames * per_frame
         self.histories = [
@@ -55,7 +63,7 @@ class BlockCausal:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         chunks = (x.split(self.chunk_tokens, dim=2) for x in (query, key, value))
         outputs = [
-            scaled_dot_product_attention(
+            self.attend(
                 own_query,
                 torch.cat([*(key[:, :, seen] for seen in history), own_key], dim=2),
                 torch.cat([*(value[:, :, seen] for seen in history), own_value], dim=2),

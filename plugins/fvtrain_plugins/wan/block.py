@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
-from torch.nn.functional import gelu, layer_norm, scaled_dot_product_attention
 
 from fvtrain import keeping_attention
-from fvtrain_plugins.api import KeyValue, with_adapter
-from fvtrain_plugins.wan.attention import rotate
+from fvtrain_plugins.api import KeyValue, Room, with_adapter
+from fvtrain_plugins.operators.plain import PLAIN, Operators
 from fvtrain_plugins.wan.sequence import TokenSplit
 
 
@@ -20,14 +19,17 @@ class Call:
         self,
         rotation: Tensor,
         split: TokenSplit,
-        attend: Callable[..., Tensor] = scaled_dot_product_attention,
+        attend: Callable[..., Tensor] | None = None,
         adapter: str | None = None,
+        operators: Operators = PLAIN,
     ) -> None:
         self.rotation = rotation[split.own]
+        self.angles = torch.view_as_real(self.rotation).flatten(1)  # as `rms_rope` takes them
         self.split = split
-        self.attend = attend
+        self.attend = attend or operators.attend
         self.gated = False
         self.adapter = adapter
+        self.operators = operators
 
     def project(self, layer: nn.Module, x: Tensor) -> Tensor:
         """Apply a linear layer with this call's LoRA adapter."""
@@ -35,15 +37,7 @@ class Call:
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    """Adaptive layer norm in fp32. Tokens come in equal groups; `shift` is [B, groups, 1, D]."""
-    normed = layer_norm(x.float(), x.shape[-1:], eps=eps).unflatten(1, (shift.shape[1], -1))
-    return torch.addcmul(shift, normed, 1 + scale).flatten(1, 2).type_as(x)
-
-
-def _add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    groups = (gate.shape[1], -1)
-    total = torch.addcmul(x.unflatten(1, groups), update.unflatten(1, groups), gate)
-    return total.flatten(1, 2).type_as(x)
+    return PLAIN.modulate(x, shift, scale, eps)
 
 
 class Block(WanTransformerBlock):  # type: ignore[misc]
@@ -53,7 +47,7 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         modulation: Tensor,
         text: Tensor | KeyValue,
         call: Call,
-        history: Sequence[KeyValue] = (),
+        history: Sequence[KeyValue] | Room = (),
         keys_only: bool = False,
     ) -> tuple[Tensor, KeyValue, KeyValue]:
         """Return the tokens, their keys and values, and the text's keys and values.
@@ -62,39 +56,72 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         """
         table = (self.scale_shift_table + modulation).unsqueeze(2)
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.unbind(3)
-        project, split, attention = call.project, call.split, self.attn1
-        heads = (attention.heads, x.shape[-1] // attention.heads)
+        operators, eps = call.operators, self.norm1.eps
 
-        normed = modulate(x, shift, scale, self.norm1.eps)
-        key = attention.norm_k(project(attention.to_k, normed)).unflatten(2, heads)
-        key = split.to_heads(rotate(key, call.rotation))
-        value = split.to_heads(project(attention.to_v, normed).unflatten(2, heads))
-        own = (key, value)
+        normed = operators.modulate(x, shift, scale, eps)
+        own = self._own_keys(normed, call)
         if isinstance(text, Tensor):
-            text = self._text_keys(text, call, heads)
+            text = self._text_keys(text, call)
         if keys_only:
             return x, own, text
+        x = operators.add_gated(x, self._attend_to_video(normed, own, history, call), gate)
+        x = x + self._attend_to_text(x, text, call)
+        normed = operators.modulate(x, ffn_shift, ffn_scale, eps)
+        widen, _, narrow = self.ffn.net
+        inner = operators.gelu(call.project(widen.proj, normed))
+        return operators.add_gated(x, call.project(narrow, inner), ffn_gate), own, text
 
-        query = attention.norm_q(project(attention.to_q, normed)).unflatten(2, heads)
-        query = split.to_heads(rotate(query, call.rotation))
-        if history:
-            key, value = (torch.cat(parts, dim=2) for parts in zip(*history, own, strict=True))
-        inputs = [query, key, value]
+    def _own_keys(self, normed: Tensor, call: Call) -> KeyValue:
+        attention, to_heads = self.attn1, call.split.to_heads
+        key = _normed(call, attention.norm_k, call.project(attention.to_k, normed), call.angles)
+        value = call.project(attention.to_v, normed)
+        return to_heads(_by_head(key, attention)), to_heads(_by_head(value, attention))
+
+    def _text_keys(self, text: Tensor, call: Call) -> KeyValue:
+        attention = self.attn2
+        key = _normed(call, attention.norm_k, call.project(attention.to_k, text))
+        value = call.project(attention.to_v, text)
+        return _by_head(key, attention).transpose(1, 2), _by_head(value, attention).transpose(1, 2)
+
+    def _attend_to_video(
+        self, normed: Tensor, own: KeyValue, history: Sequence[KeyValue] | Room, call: Call
+    ) -> Tensor:
+        attention, split = self.attn1, call.split
+        query = _normed(call, attention.norm_q, call.project(attention.to_q, normed), call.angles)
+        inputs = [split.to_heads(_by_head(query, attention)), *_joined(history, own)]
         if call.gated:
-            inputs.append(split.to_heads(self.to_gate_compress(normed).unflatten(2, heads)))
+            inputs.append(split.to_heads(_by_head(self.to_gate_compress(normed), attention)))
         with keeping_attention():
             attended = call.attend(*inputs)
-        x = _add_gated(x, project(attention.to_out[0], split.to_tokens(attended).flatten(2)), gate)
+        return call.project(attention.to_out[0], split.to_tokens(attended).flatten(2))
 
-        query = self.attn2.norm_q(project(self.attn2.to_q, self.norm2(x)))
-        attended = scaled_dot_product_attention(query.unflatten(2, heads).transpose(1, 2), *text)
-        x = x + project(self.attn2.to_out[0], attended.transpose(1, 2).flatten(2))
+    def _attend_to_text(self, x: Tensor, text: KeyValue, call: Call) -> Tensor:
+        attention, norm = self.attn2, self.norm2
+        if not isinstance(norm, nn.Identity):
+            x = call.operators.layer_norm(x, norm.weight, norm.bias, norm.eps)
+        query = _normed(call, attention.norm_q, call.project(attention.to_q, x))
+        return call.project(attention.to_out[0], call.operators.attend_to_text(query, *text))
 
-        normed = modulate(x, ffn_shift, ffn_scale, self.norm3.eps)
-        inner = gelu(project(self.ffn.net[0].proj, normed), approximate="tanh")
-        return _add_gated(x, project(self.ffn.net[2], inner), ffn_gate), own, text
 
-    def _text_keys(self, text: Tensor, call: Call, heads: tuple[int, int]) -> KeyValue:
-        key = self.attn2.norm_k(call.project(self.attn2.to_k, text))
-        value = call.project(self.attn2.to_v, text)
-        return key.unflatten(2, heads).transpose(1, 2), value.unflatten(2, heads).transpose(1, 2)
+def _normed(call: Call, norm: nn.RMSNorm, x: Tensor, angles: Tensor | None = None) -> Tensor:
+    assert norm.eps is not None
+    return call.operators.rms_rope(x, norm.weight, angles, norm.eps)
+
+
+def _by_head(x: Tensor, attention: nn.Module) -> Tensor:
+    batch, tokens, width = x.shape
+    heads: int = attention.heads  # type: ignore[assignment]
+    return x.view(batch, tokens, heads, width // heads)
+
+
+def _joined(history: Sequence[KeyValue] | Room, own: KeyValue) -> KeyValue:
+    if isinstance(history, Room):
+        return history.filled(own)
+    if not history:
+        return own
+    # Token by token, as they are stored, so that a GPU copies whole rows.
+    key, value = (
+        torch.cat([part.transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
+        for parts in zip(*history, own, strict=True)
+    )
+    return key, value

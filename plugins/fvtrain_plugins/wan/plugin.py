@@ -38,6 +38,8 @@ from fvtrain_plugins.api import (
     memory_remedies,
     weight_options,
 )
+from fvtrain_plugins.operators.attention import Backend
+from fvtrain_plugins.operators.plain import PLAIN, Operators
 from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights
@@ -57,6 +59,7 @@ class WanFamily:
 
     kind = "model"
     provides = (FAMILY,)
+    free_keys = ("operators", "attention")
     lora_targets: tuple[str, ...] = get_args(Target)
     own_name, original_name = staticmethod(to_diffusers), staticmethod(to_original)
 
@@ -71,11 +74,16 @@ class WanFamily:
         """In pixels."""
         text_encoder: Literal["device", "cpu"] = "device"
         """Where the text encoder runs."""
+        operators: Literal["auto", "triton", "plain"] = "auto"
+        """Norms, RoPE and gates. `auto` is `triton` on a GPU, and PyTorch's fastest on a CPU."""
+        attention: Literal["auto", Backend] = "auto"
+        """The GPU's kernel of dense attention. `auto` takes the fastest that is there."""
         roles: dict[str, RoleSource] = {}
         """Other starting weights, for a role (`teacher`) or one expert (`student_low`)."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self._operators: dict[tuple[int, int], Operators] = {}  # by heads and head size
 
     @hookimpl(tryfirst=True)
     def configure(self, run: Run) -> None:
@@ -116,6 +124,21 @@ class WanFamily:
         for role in roles:
             self._check_config(run, role, self.config(run, role))
 
+    @hookimpl(tryfirst=True)
+    def setup(self, run: Run) -> None:
+        from fvtrain_plugins.operators.choice import Choice
+
+        choice = Choice(("plugins", "wan"), self.options.operators, self.options.attention)
+        for role in Denoiser.roles_of(run):
+            sizes = _head_sizes(self.config(run, role))
+            if sizes not in self._operators:
+                self._operators[sizes] = choice.make(run, *sizes)
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        for description in dict.fromkeys(map(str, self._operators.values())):
+            run.note(f"  {description}")
+
     def config(self, run: Run, role: Role) -> dict[str, Any]:
         return self.weights.config(role)
 
@@ -130,7 +153,7 @@ class WanFamily:
         )
 
     def blueprint(self, run: Run, role: Role, weights: Path | None) -> Blueprint:
-        blueprint = _empty_blueprint(run, self.config(run, role))
+        blueprint = self._empty_blueprint(run, self.config(run, role))
         source = self.weights.source(role)
         if weights:
             source = RoleSource(weights=Location(weights), strict=source.strict)
@@ -144,7 +167,7 @@ class WanFamily:
         return blueprint
 
     def sketch(self, run: Run, role: Role, depth: int) -> Blueprint:
-        return _empty_blueprint(run, self.config(run, role) | {"num_layers": depth})
+        return self._empty_blueprint(run, self.config(run, role) | {"num_layers": depth})
 
     def text_encoder(self) -> TextEncoder:
         is_xxl = self.codec.text_shape[1] == UMT5_XXL_WIDTH
@@ -175,7 +198,7 @@ class WanFamily:
         from fvtrain_plugins.wan.export import write_pipeline
 
         write_pipeline(run, export, {role: self.config(run, role) for role in export.students})
-        return {"model": ".", "roles": {}}
+        return {"model": ".", "roles": {}, "operators": "auto", "attention": "auto"}
 
     def check_base(self, role: Role) -> None:
         self.weights.check_base(role)
@@ -225,17 +248,21 @@ class WanFamily:
                     ("plugins", "wan", name), f"must be a multiple of {multiple}"
                 )
 
+    def _empty_blueprint(self, run: Run, config: dict[str, Any]) -> Blueprint:
+        from fvtrain_plugins.wan.transformer import Wan
 
-def _empty_blueprint(run: Run, config: dict[str, Any]) -> Blueprint:
-    from fvtrain_plugins.wan.transformer import Wan
+        with torch.device("meta"):
+            model = Wan.build(config)
+        # `check` builds the model too, and has no job to split tokens over.
+        model.sequence_group = run.ranks.sequence_group if dist.is_initialized() else None
+        model.operators = self._operators.get(_head_sizes(config), PLAIN)
+        return Blueprint(
+            model,
+            blocks=model.blocks,
+            exact=[model.condition_embedder.time_embedder],
+            metadata={"config": json.dumps(config), "source_key": ""},
+        )
 
-    with torch.device("meta"):
-        model = Wan.build(config)
-    # `check` builds the model too, and has no job to split tokens over.
-    model.sequence_group = run.ranks.sequence_group if dist.is_initialized() else None
-    return Blueprint(
-        model,
-        blocks=model.blocks,
-        exact=[model.condition_embedder.time_embedder],
-        metadata={"config": json.dumps(config), "source_key": ""},
-    )
+
+def _head_sizes(config: dict[str, Any]) -> tuple[int, int]:
+    return config["num_attention_heads"], config["attention_head_dim"]

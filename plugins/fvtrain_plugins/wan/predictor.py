@@ -10,6 +10,7 @@ from torch.nn.functional import layer_norm
 
 from fvtrain import Blueprint
 from fvtrain_plugins.api import KvCache, PredictorParts, Work
+from fvtrain_plugins.operators.plain import in_force
 from fvtrain_plugins.wan import transformer as wan
 from fvtrain_plugins.wan.block import Call
 from fvtrain_plugins.wan.sequence import TokenSplit
@@ -26,7 +27,7 @@ class PredictorNetwork(nn.Module):
         width, patch = full.proj_out.in_features, full.proj_out.out_features
         self.source_blocks = tuple(source_blocks)
         self.config, self.rotations = full.config, full.rotations
-        self.sequence_group = full.sequence_group
+        self.sequence_group, self.operators = full.sequence_group, full.operators
         self.patch_embedding = full.patch_embedding.requires_grad_(False)
         self.condition_embedder = full.condition_embedder.requires_grad_(False)
         self.blocks = nn.ModuleList(full.blocks[index] for index in source_blocks)
@@ -60,7 +61,7 @@ class PredictorNetwork(nn.Module):
         ]
         estimate = wan.embed_patches(self, previous_x0, split)
         tokens = tokens + self.fusion(torch.cat([tokens, estimate, *hidden], dim=2))
-        call = Call(rotation, split)
+        call = Call(rotation, split, operators=in_force(self.operators))
         tokens, _ = wan.run_blocks(self, self.source_blocks, tokens, modulation, text, call, cache)
         return wan.unpatchify(self, split.gather(self.residual(tokens)), grid)
 

@@ -12,9 +12,10 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from fvtrain_plugins.api import Causal, Features, KeyValue, KvCache, Work, first_rows
+from fvtrain_plugins.api import Causal, Features, KeyValue, KvCache, Room, Work, first_rows
+from fvtrain_plugins.operators.plain import PLAIN, Operators, in_force
 from fvtrain_plugins.wan.attention import BlockCausal, rotations
-from fvtrain_plugins.wan.block import Block, Call, modulate
+from fvtrain_plugins.wan.block import Block, Call
 from fvtrain_plugins.wan.sequence import TokenSplit
 from fvtrain_plugins.wan.work import count_work
 
@@ -25,6 +26,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
     """diffusers' modules under their own names, so weights move both ways unchanged."""
 
     sequence_group: dist.ProcessGroup | None = None
+    operators: Operators = PLAIN
     rotations: Callable[..., Tensor]
 
     @classmethod
@@ -67,9 +69,9 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
             timesteps = torch.cat([torch.zeros_like(timesteps), timesteps], dim=1)
             latents, rotation = torch.cat([clean, latents], dim=2), rotation.repeat(2, 1, 1)
         split = TokenSplit(len(rotation), self.sequence_group)
-        call = Call(rotation, split, adapter=adapter)
+        call = Call(rotation, split, adapter=adapter, operators=in_force(self.operators))
         if causal is not None:
-            call.attend = BlockCausal(causal, grid, teacher_forced=clean is not None)
+            call.attend = BlockCausal(causal, grid, clean is not None, call.attend)
         elif sparse is not None:
             call.attend, call.gated = sparse(grid, latents.device), True
 
@@ -92,7 +94,8 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         if layers and not with_velocity:
             return hidden
         shift, scale = (self.scale_shift_table + time[:, :, None, None]).unbind(3)
-        patches = split.gather(self.proj_out(modulate(tokens, shift, scale, self.norm_out.eps)))
+        tokens = call.operators.modulate(tokens, shift, scale, self.norm_out.eps)
+        patches = split.gather(self.proj_out(tokens))
         velocity = unpatchify(self, patches[:, noisy], grid)
         return [*hidden, velocity] if layers else velocity
 
@@ -199,11 +202,14 @@ def run_blocks(
 
     The output of a block whose entry is a key of `outputs` is put there.
     """
-    known = known_text(model, cache, len(tokens))
+    rows = len(tokens)
+    known = known_text(model, cache, rows)
     texts = known or [model.condition_embedder.text_embedder(text.type_as(tokens))] * len(layers)
     keys, text_keys = [], []
     for layer, block, block_text in zip(layers, model.blocks, texts, strict=False):
-        history = cache.history(layer, len(tokens)) if cache else ()
+        history: Sequence[KeyValue] | Room = ()
+        if cache:
+            history = cache.room(layer, rows) or cache.history(layer, rows)
         stop = keys_only and layer == layers[-1]
         tokens, own, own_text = block(tokens, modulation, block_text, call, history, stop)
         if outputs and layer in outputs:

@@ -1,0 +1,100 @@
+"""A KV cache that is written in place, so that no call without gradient copies its history."""
+
+import torch
+from torch import Tensor
+
+from fvtrain import UsageError
+from fvtrain_plugins.api.causal import Causal, Features, KeyValue, Room
+
+
+class RollingCache:
+    """A `KvCache` with a slot for each frame: the sink's first, then a ring for the window's.
+
+    A chunk's slots are those of the very frames that it can no longer see, so nothing is moved.
+    A call with gradient gets `history`, which no later write changes.
+    """
+
+    def __init__(self, causal: Causal, frames: int) -> None:
+        """`frames` is how many it expects. It grows if more come."""
+        self.causal, self.start = causal, 0
+        self.latest: Features | None = None
+        self.text: dict[object, list[KeyValue]] = {}
+        self._slots = min(frames, causal.window or frames)
+        self._layers: list[KeyValue] = []  # each [B, heads, tokens, D], and laid out token by token
+        self._per_frame = 0
+        self._rooms: dict[tuple[int, int], Room] = {}  # the current chunk's, by layer and rows
+
+    def take_features(self) -> Features:
+        features, self.latest = self.latest, None
+        assert features is not None, "no forward has used this cache"
+        return features
+
+    def append(self, layers: list[KeyValue]) -> None:
+        if any(key.requires_grad for key, _ in layers):
+            raise UsageError("a stream that began without history_gradient cannot go on with it")
+        if not self._layers:
+            self._per_frame = layers[0][0].shape[2] // self.causal.chunk_frames
+            self._layers = [(self._empty(key), self._empty(value)) for key, value in layers]
+        for layer, own in enumerate(layers):
+            self._room(layer, len(own[0])).filled(own)
+        self.start += self.causal.chunk_frames
+        self._rooms = {}
+
+    def history(self, layer: int, rows: int) -> list[KeyValue]:
+        pieces = []
+        for frames in self.causal.history(self.start):
+            for place, _ in self._places(frames):
+                key, value = (each[:rows, :, place] for each in self._layers[layer])
+                if self.causal.window is not None and torch.is_grad_enabled():
+                    key, value = key.clone(), value.clone()
+                pieces.append((key, value))
+        return pieces
+
+    def room(self, layer: int, rows: int) -> Room | None:
+        if not self._layers or torch.is_grad_enabled():
+            return None
+        return self._room(layer, rows)
+
+    def detach(self) -> None:
+        self.text = {}
+
+    def _room(self, layer: int, rows: int) -> Room:
+        if (layer, rows) not in self._rooms:
+            end = self.start + self.causal.chunk_frames
+            used = min(end, self.causal.window or end)
+            if used > self._slots:
+                self._grow(min(2 * used, self.causal.window or 2 * used))
+            keys, values = (
+                each[:rows, :, : used * self._per_frame] for each in self._layers[layer]
+            )
+            self._rooms[layer, rows] = Room(keys, values, self._places(range(self.start, end)))
+        return self._rooms[layer, rows]
+
+    def _places(self, frames: range) -> list[tuple[slice, slice]]:
+        """For each run of neighbouring slots: its tokens in the cache, and within `frames`."""
+        window, sink, size = self.causal.window, self.causal.sink, self._per_frame
+        places, frame = [], frames.start
+        while frame < frames.stop:
+            slot, count = frame, frames.stop - frame
+            if window is not None:
+                if frame >= window:
+                    slot = sink + (frame - sink) % (window - sink)
+                count = min(count, window - slot)
+            own = frame - frames.start
+            places.append(
+                (slice(slot * size, (slot + count) * size), slice(own * size, (own + count) * size))
+            )
+            frame += count
+        return places
+
+    def _empty(self, like: Tensor) -> Tensor:
+        batch, heads, _, head_size = like.shape
+        tokens = self._slots * self._per_frame
+        return like.new_empty((batch, tokens, heads, head_size)).transpose(1, 2)
+
+    def _grow(self, slots: int) -> None:
+        self._slots = slots
+        for layer, (keys, values) in enumerate(self._layers):
+            self._layers[layer] = self._empty(keys), self._empty(values)
+            for larger, old in zip(self._layers[layer], (keys, values), strict=True):
+                larger[:, :, : old.shape[2]] = old

@@ -1,0 +1,122 @@
+"""The examinations that know no model. Every rank makes them all."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fvtrain_plugins.doctor.machine import Finding, Machine, compared
+from fvtrain_plugins.operators import checking
+from fvtrain_plugins.operators.attention import Attention, Gpu, activated
+from fvtrain_plugins.operators.fused import Fused
+from fvtrain_plugins.operators.on_cpu import OnCpu
+from fvtrain_plugins.operators.plain import PLAIN, Operators
+
+HEADS, HEAD_SIZE = 12, 128  # of Wan 1.3B
+SLOW_PRODUCTS = 0.5  # of the peak rate
+WORTH_A_CHANGE = 1.1  # a ratio of times
+
+
+def products(machine: Machine) -> Iterator[Finding]:
+    def timed(dtype: torch.dtype, size: int) -> Finding:
+        matrix = torch.randn(size, size, device=machine.device, dtype=dtype)
+        figures = machine.rate(2 * size**3, machine.seconds(lambda: matrix @ matrix))
+        return Finding(f"products in {str(dtype).removeprefix('torch.')}", figures)
+
+    usual = timed(machine.dtype, 8192 if machine.has_gpu else 1024)
+    if usual.figures.get("share_of_peak", 1) < SLOW_PRODUCTS:
+        usual.advice = (
+            "this GPU is shared, throttled or a slower board: see plugins.perf.peak_tflops"
+        )
+    yield usual
+    if not machine.has_gpu:
+        narrow = timed(torch.bfloat16, 384)  # small, as most CPUs only emulate it
+        if narrow.figures["tflops"] > 1.5 * usual.figures["tflops"]:
+            narrow.advice = "--set precision.compute=bfloat16 may speed up a wide model here"
+        yield narrow
+
+
+def operators(machine: Machine) -> Iterator[Finding]:
+    forms: list[Operators] = [Fused()] if machine.has_gpu else [OnCpu()]
+    if not machine.has_gpu and os.environ.get("TRITON_INTERPRET") == "1":
+        forms.append(Fused())
+    tolerance, remedy = checking.TOLERANCE[machine.dtype], "--set plugins.wan.operators=plain"
+    for form in forms:
+        errors = checking.errors(form, HEADS, HEAD_SIZE, machine.dtype, machine.device)
+        for name, error in errors.items():
+            yield compared(f"{form.name} {name}", error, tolerance, remedy)
+
+
+def attention(machine: Machine) -> Iterator[Finding]:
+    if not machine.has_gpu:
+        yield _tried(machine, "PyTorch's", lambda: PLAIN.attend)
+        return
+    gpu = Gpu.at(machine.device)
+    findings = {
+        backend: _tried(machine, backend, partial(activated, backend, gpu))
+        for backend in gpu.usable(machine.dtype, HEAD_SIZE)
+    }
+    times = {backend: each.figures["ms"] for backend, each in findings.items() if not each.problem}
+    automatic = next(iter(findings))
+    if times:
+        fastest = min(times, key=times.__getitem__)
+        if times.get(automatic, float("inf")) > WORTH_A_CHANGE * times[fastest]:
+            findings[automatic].advice = f"--set plugins.wan.attention={fastest}"
+        activated(fastest, gpu)
+    yield from findings.values()
+
+
+def _tried(machine: Machine, name: str, make: Callable[[], Attention]) -> Finding:
+    """Checks it, and times forward and backward on a middle chunk of a 480p video."""
+    name, tolerance = f"{name} attention", checking.TOLERANCE[torch.bfloat16]
+    queries, keys = (4680, 18720) if machine.has_gpu else (256, 1024)
+    try:
+        attend = make()
+        error = max(
+            checking.attention_error(attend, HEAD_SIZE, machine.dtype, machine.device, count)
+            for count in checking.KEY_COUNTS
+        )
+        inputs = [_by_head(machine, tokens) for tokens in (queries, keys, keys)]
+        seconds = machine.seconds(lambda: torch.autograd.grad(attend(*inputs), inputs, inputs[0]))
+    except Exception as failure:  # one broken back end must not hide the others
+        return Finding(name, problem=f"it cannot run: {failure!r}")
+    finding = compared(name, error, tolerance, "choose another plugins.wan.attention")
+    finding.figures |= machine.rate(3 * 4 * queries * keys * HEADS * HEAD_SIZE, seconds)
+    return finding
+
+
+def _by_head(machine: Machine, tokens: int) -> Tensor:
+    values = torch.randn(1, tokens, HEADS, HEAD_SIZE, device=machine.device, dtype=machine.dtype)
+    return values.transpose(1, 2).requires_grad_()
+
+
+def collectives(machine: Machine) -> Iterator[Finding]:
+    """Each moves about as much as FSDP does for one block, and its values are checked."""
+    world, rank = machine.ranks.world, machine.ranks.rank
+    if world == 1:
+        return
+    size = (2**25 if machine.has_gpu else 2**21) // world
+    numbers = torch.arange(world, device=machine.device, dtype=torch.float32)
+    by_rank = numbers.repeat_interleave(size)  # each part holds the number of its rank
+    mine = torch.full_like(by_rank, rank)
+    whole, part = torch.empty_like(by_rank), torch.empty_like(by_rank[:size])
+    trials: dict[str, tuple[Callable[[], object], Tensor, Tensor]] = {
+        "all-gather": (lambda: dist.all_gather_into_tensor(whole, mine[:size]), whole, by_rank),
+        "reduce-scatter": (lambda: dist.reduce_scatter_tensor(part, mine), part, numbers.sum()),
+        "all-reduce": (lambda: dist.all_reduce(whole.copy_(mine)), whole, numbers.sum()),
+        "all-to-all": (lambda: dist.all_to_all_single(whole, mine), whole, by_rank),
+    }
+    for name, (work, result, expected) in trials.items():
+        seconds = machine.seconds(work)
+        finding = Finding(name, {"ms": 1000 * seconds, "gb_per_s": whole.nbytes / seconds / 1e9})
+        if not (result == expected).all():
+            finding.problem = "it gave wrong values"
+        if machine.has_gpu and name == "all-gather" and finding.figures["gb_per_s"] < 20:
+            finding.advice = (
+                "gathers are slow: shard within a node (parallel.replicate = the number of nodes), "
+                "set roles.student.keep_gathered, and see what NCCL_DEBUG=INFO says of the network"
+            )
+        yield finding

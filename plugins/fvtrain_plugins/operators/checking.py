@@ -1,0 +1,82 @@
+"""Compares a faster form of the operators with the plain one, in values and gradients."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fvtrain import Random
+from fvtrain_plugins.operators.plain import PLAIN, Operators
+
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of the relative error
+SAMPLES, GROUPS, GROUP_TOKENS, EPS = (
+    2,
+    2,
+    19,
+    1e-6,
+)  # more rows than a program takes, and an odd rest
+KEY_COUNTS = (200, 192)  # the second is of the kind at which cuDNN can fail
+Call = Callable[..., Tensor]
+
+
+def errors(
+    operators: Operators, heads: int, head_size: int, dtype: torch.dtype, device: torch.device
+) -> dict[str, float]:
+    """Each operator's largest relative error, against the plain form in fp32."""
+    width, tokens = heads * head_size, GROUPS * GROUP_TOKENS
+
+    def draw(name: str, *shape: int) -> Tensor:
+        return Random("check", name).normal(shape).to(device)
+
+    x, update = ((draw(name, SAMPLES, tokens, width) + 0.5).to(dtype) for name in ("x", "update"))
+    weight, bias = (draw(name, width).to(dtype) for name in ("weight", "bias"))
+    table, angles = (
+        draw("table", SAMPLES, GROUPS, 1, 6, width),
+        draw("angles", tokens, head_size // 2),
+    )
+    rotation = torch.stack([angles.cos(), angles.sin()], dim=2).flatten(1)
+    calls: dict[str, tuple[Call, list[Tensor]]] = {
+        "modulate": (lambda ops, x, t: ops.modulate(x, *t.unbind(3)[:2], EPS), [x, table]),
+        "layer_norm": (lambda ops, *inputs: ops.layer_norm(*inputs, EPS), [x, weight, bias]),
+        "rms_norm": (lambda ops, *inputs: ops.rms_rope(*inputs, None, EPS), [x, weight]),
+        "rms_rope": (lambda ops, *inputs: ops.rms_rope(*inputs, rotation, EPS), [x, weight]),
+        "add_gated": (lambda ops, x, u, t: ops.add_gated(x, u, t.unbind(3)[2]), [x, update, table]),
+    }
+    found = {}
+    for name, (call, inputs) in calls.items():
+        ours = outcomes(call, operators, inputs)
+        found[name] = largest_error(ours, outcomes(call, PLAIN, [x.float() for x in inputs]))
+    return found
+
+
+def outcomes(call: Call, subject: object, inputs: list[Tensor]) -> list[Tensor]:
+    """The result without gradient and with it, and then each input's gradient."""
+    with torch.no_grad():
+        without_gradient = call(subject, *inputs)
+    leaves = [each.detach().requires_grad_() for each in inputs]
+    with torch.enable_grad():
+        output = call(subject, *leaves)
+    direction = Random("check", "direction").normal(output.shape).bfloat16().to(output)
+    return [without_gradient, output.detach(), *torch.autograd.grad(output, leaves, direction)]
+
+
+def largest_error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """A NaN counts as infinite."""
+    pairs = zip(actual, expected, strict=True)
+    each = torch.stack([(ours.float() - theirs).norm() / theirs.norm() for ours, theirs in pairs])
+    return float(each.nan_to_num(nan=torch.inf).max())
+
+
+def attention_error(
+    attend: Call, head_size: int, dtype: torch.dtype, device: torch.device, keys: int
+) -> float:
+    def by_the_formula(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return (query @ key.mT * head_size**-0.5).softmax(3) @ value
+
+    inputs = [
+        Random("check", name).normal((2, tokens, 2, head_size)).to(device, dtype).transpose(1, 2)
+        for name, tokens in (("query", 75), ("key", keys), ("value", keys))
+    ]
+    ours = outcomes(lambda attention, *each: attention(*each), attend, inputs)
+    wide = [each.float() for each in inputs]
+    return largest_error(ours, outcomes(lambda plain, *each: plain(*each), by_the_formula, wide))

@@ -1,0 +1,128 @@
+"""The Triton kernels as PyTorch operators, which `plan`, checkpointing and compiling understand."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from fvtrain_plugins.operators import launch
+from fvtrain_plugins.operators.plain import Operators
+
+MAX_WIDTH = 8192  # a program holds a whole row
+
+
+class Fused(Operators):
+    name = "triton"
+
+    def modulate(self, x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+        return _call("norm", x, shift, scale, 1.0, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return _call("norm", x, bias, weight, 0.0, eps)
+
+    def rms_rope(self, x: Tensor, weight: Tensor, rotation: Tensor | None, eps: float) -> Tensor:
+        return _call("rms_rope", x, weight, rotation, eps)
+
+    def add_gated(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+        return _call("add_gated", x, update, gate)
+
+
+def _call(name: str, x: Tensor, *rest: Tensor | float | None) -> Tensor:
+    """A short chunk waits for the host, so the dispatcher is left out where it has no work."""
+    is_traced = torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta
+    if is_traced or torch.is_grad_enabled():
+        return cast(Tensor, getattr(torch.ops.fvtrain, name).default(x, *rest))
+    return cast(Tensor, getattr(launch, name)(x, *rest))
+
+
+@torch.library.custom_op("fvtrain::norm", mutates_args=())
+def norm(x: Tensor, shift: Tensor, scale: Tensor, offset: float, eps: float) -> Tensor:
+    """layer_norm(x)·(offset + scale) + shift"""
+    return launch.norm(x, shift, scale, offset, eps)
+
+
+@torch.library.custom_op("fvtrain::norm_backward", mutates_args=())
+def norm_backward(
+    x: Tensor, scale: Tensor, gradient: Tensor, offset: float, eps: float
+) -> tuple[Tensor, Tensor]:
+    return launch.norm_backward(x, scale, gradient, offset, eps)
+
+
+@torch.library.custom_op("fvtrain::rms_rope", mutates_args=())
+def rms_rope(x: Tensor, weight: Tensor, rotation: Tensor | None, eps: float) -> Tensor:
+    return launch.rms_rope(x, weight, rotation, eps)
+
+
+@torch.library.custom_op("fvtrain::rms_rope_backward", mutates_args=())
+def rms_rope_backward(
+    x: Tensor, weight: Tensor, rotation: Tensor | None, gradient: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    return launch.rms_rope_backward(x, weight, rotation, gradient, eps)
+
+
+@torch.library.custom_op("fvtrain::add_gated", mutates_args=())
+def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+    return launch.add_gated(x, update, gate)
+
+
+@torch.library.custom_op("fvtrain::add_gated_backward", mutates_args=())
+def add_gated_backward(update: Tensor, gate: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    return launch.add_gated_backward(update, gate, gradient)
+
+
+def _like_the_first(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _with_sums(x: Tensor, *shape: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty((*shape, x.shape[2]), dtype=torch.float32)
+
+
+def _groups(parameter: Tensor) -> int:
+    return parameter.numel() // parameter.shape[-1]
+
+
+norm.register_fake(_like_the_first)
+rms_rope.register_fake(_like_the_first)
+add_gated.register_fake(_like_the_first)
+norm_backward.register_fake(lambda x, scale, *_: _with_sums(x, _groups(scale), 2))
+rms_rope_backward.register_fake(lambda x, *_: _with_sums(x))
+add_gated_backward.register_fake(lambda update, gate, _: _with_sums(update, _groups(gate)))
+
+
+def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, scale, ctx.offset, ctx.eps = inputs
+    ctx.save_for_backward(x, scale)
+
+
+def _differentiate_norm(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x, scale = ctx.saved_tensors
+    of_x, sums = norm_backward(x, scale, gradient, ctx.offset, ctx.eps)
+    of_shift, of_scale = (each.reshape(scale.shape) for each in sums.to(scale.dtype).unbind(1))
+    return of_x, of_shift, of_scale, None, None
+
+
+def _keep_for_rms_rope(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.eps = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate_rms_rope(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, rotation = ctx.saved_tensors
+    of_x, of_weight = rms_rope_backward(x, weight, rotation, gradient, ctx.eps)
+    return of_x, of_weight.to(weight.dtype), None, None
+
+
+def _keep_for_add_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:])
+
+
+def _differentiate_add_gated(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+    update, gate = ctx.saved_tensors
+    of_update, of_gate = add_gated_backward(update, gate, gradient)
+    return gradient, of_update, of_gate.to(gate.dtype).view(gate.shape)
+
+
+norm.register_autograd(_differentiate_norm, setup_context=_keep_for_norm)
+rms_rope.register_autograd(_differentiate_rms_rope, setup_context=_keep_for_rms_rope)
+add_gated.register_autograd(_differentiate_add_gated, setup_context=_keep_for_add_gated)

@@ -1,0 +1,74 @@
+"""Each operator in ordinary PyTorch. The faster forms are checked against these."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fvtrain_plugins.operators.attention import Attention, GpuAttention
+
+
+class Operators:
+    """`x` is [B, tokens, width], and every result has its type. The arithmetic is in fp32.
+
+    A sample's tokens come in equal groups. `shift`, `scale` and `gate` are [B, groups, 1, width].
+    """
+
+    name = "plain"
+
+    def __init__(self, attend: Attention = functional.scaled_dot_product_attention) -> None:
+        self.attend = attend
+
+    def __str__(self) -> str:
+        backend = self.attend.backend if isinstance(self.attend, GpuAttention) else "PyTorch's"
+        return f"{self.name} operators, {backend} attention"
+
+    def modulate(self, x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+        """layer_norm(x)·(1 + scale) + shift"""
+        normed = functional.layer_norm(_wide(x), x.shape[-1:], eps=eps)
+        groups = normed.unflatten(1, (shift.shape[1], -1))
+        return torch.addcmul(shift, groups, 1 + scale).flatten(1, 2).type_as(x)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        wide = _wide(x)
+        normed = functional.layer_norm(wide, x.shape[-1:], _wide(weight), _wide(bias), eps)
+        return normed.type_as(x)
+
+    def rms_rope(self, x: Tensor, weight: Tensor, rotation: Tensor | None, eps: float) -> Tensor:
+        """RMS norm over the width. Then each head's pairs of channels turn by their token's angles.
+
+        `rotation` is [tokens, head size], and holds the cosine and the sine of each pair's angle.
+        """
+        normed = functional.rms_norm(_wide(x), x.shape[-1:], _wide(weight), eps)
+        if rotation is None:
+            return normed.type_as(x)
+        cosine, sine = rotation.unflatten(1, (1, -1, 2)).unbind(3)
+        even, odd = normed.unflatten(2, (-1, cosine.shape[2], 2)).unbind(4)
+        turned = torch.stack([even * cosine - odd * sine, even * sine + odd * cosine], dim=4)
+        return turned.flatten(2).type_as(x)
+
+    def add_gated(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+        """x + update·gate"""
+        groups = (gate.shape[1], -1)
+        total = torch.addcmul(x.unflatten(1, groups), update.unflatten(1, groups), gate)
+        return total.flatten(1, 2).type_as(x)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x, approximate="tanh")
+
+    def attend_to_text(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """`query` is laid out as `x` is. The others are [B, heads, text tokens, head size]."""
+        batch, tokens, width = query.shape
+        by_head = query.view(batch, tokens, key.shape[1], -1).transpose(1, 2)
+        return self.attend(by_head, key, value).transpose(1, 2).reshape(batch, tokens, width)
+
+
+PLAIN = Operators()
+
+
+def in_force(chosen: Operators) -> Operators:
+    """Higher and forward-mode derivatives need flash attention off, and the plain forms too."""
+    return chosen if torch.backends.cuda.flash_sdp_enabled() else PLAIN
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
