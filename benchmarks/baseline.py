@@ -2,8 +2,9 @@
 
 It keeps a zeroed, full-length KV cache with its end position on the device, applies RoPE in
 float64, runs a context pass after every chunk, recomputes whole blocks, scores with two teacher
-passes and averages on the CPU. It caches the text's keys and values for a rollout. It spares itself upstream's text encoder, its rebuilding of RoPE
-tables in each layer, and its gradient path through earlier chunks.
+passes and averages on the CPU. It caches the text's keys and values for a rollout. It spares itself
+upstream's text encoder, its rebuilding of RoPE tables in each layer, and its gradient path through
+earlier chunks.
 """
 
 from collections.abc import Callable, Mapping

@@ -23,7 +23,7 @@ from fvtrain_plugins.planning.fake_step import fake_job
 from fvtrain_plugins.planning.sketch import sketched
 from fvtrain_plugins.wan import examination
 
-RANKS, CHUNK = 64, 3
+RANKS, DEPTH, CHUNK = 64, 30, 3
 PRODUCTS = ("addmm", "mm", "bmm", "scaled_dot_product")
 ALLOCATIONS = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "device")
 
@@ -72,13 +72,13 @@ class CountedRollout:
         return {}
 
 
-def count(overrides: list[str]) -> dict[str, Any]:
+def count(overrides: list[str], depth: int = DEPTH) -> dict[str, Any]:
     alone = ["plugins.dmd.enabled=false", "run.critic_updates=0", "!roles.critic"]
     alone += ["!plugins.wan.roles.teacher", "plugins.rollout.exit_step=3"]
     recipe = load_recipe("wan/self_forcing_dmd", [*alone, "precision.compute=bfloat16", *overrides])
     recipe.override("plugins.counted={}")
     recipe.classes["counted"] = CountedRollout
-    run = Run(sketched(recipe, {}), world=RANKS)
+    run = Run(sketched(recipe, {DEPTH: depth}), world=RANKS)
     with fake_job(run):
         run.call("setup")
         train_step(run)

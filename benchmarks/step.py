@@ -25,6 +25,7 @@ from torch import Tensor
 
 from baseline import Baseline, Draws, stock_model
 from fvtrain import Random, Run, hookimpl, load_recipe, local, train_step
+from fvtrain.threads import threads_for, using_threads
 from fvtrain_plugins.api import ROLLOUT, family_of, sampler_of
 from fvtrain_plugins.performance.devices import peak_tflops
 from fvtrain_plugins.wan.files import save_transformer
@@ -138,7 +139,11 @@ def take_turns(run: Run, baseline: Baseline, measure: Callable[..., float]) -> d
 def compare(size: str, device: torch.device, cycles: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         run = fvtrain_run(size, device, Path(folder))
-    baseline = baseline_like(run)
+    with using_threads(threads_for(run)):  # for both, as many as training would take
+        return _compare(run, baseline_like(run), cycles)
+
+
+def _compare(run: Run, baseline: Baseline, cycles: int) -> dict[str, Any]:
     warm_up = take_turns(run, baseline, seconds)
     turns = [take_turns(run, baseline, seconds) for _ in range(cycles)]
     peaks = take_turns(run, baseline, peak_bytes)
@@ -151,9 +156,9 @@ def compare(size: str, device: torch.device, cycles: int) -> dict[str, Any]:
         "seconds": means,
         "peak_mib": {side: peaks[side] / 2**20 for side in SIDES},
         "largest_loss_difference": max(turn["gap"] for turn in (warm_up, *turns, peaks)),
-        "hardware": hardware(device),
+        "hardware": hardware(run.device),
     }
-    if peak := peak_tflops(hardware(device)):
+    if peak := peak_tflops(hardware(run.device)):
         result["mfu"] = fmean(turn["tflop"] for turn in turns) / means["fvtrain"] / peak
     return result
 
@@ -174,10 +179,10 @@ def main() -> None:
         print(json.dumps(results))
         return
     for size, found in results.items():
-        (low, high), mfu = found["spread"], f"; MFU {found['mfu']:.0%}" if "mfu" in found else ""
-        print(
-            f"{size}: {found['speedup']:.2f}×, from {low:.2f} to {high:.2f} ({found['hardware']}{mfu})"
-        )
+        (low, high), hardware_used = found["spread"], found["hardware"]
+        print(f"{size}: {found['speedup']:.2f}×, from {low:.2f} to {high:.2f} ({hardware_used})")
+        if "mfu" in found:
+            print(f"  MFU {found['mfu']:.0%}")
         for side in SIDES:
             print(f"  {side}: {found['seconds'][side]:.2f} s, {found['peak_mib'][side]:.1f} MiB")
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fvtrain_plugins.operators import kernels as operator_kernels
+from fvtrain_plugins.operators import launch as operator_launch
 from fvtrain_plugins.vsa import kernels, launch
 
 POINTERS = {"LogSums": "*fp32", "Deltas": "*fp32"} | dict.fromkeys(
@@ -23,15 +26,31 @@ def build(name, head_size, dtype, architecture, settings):
     options = {key: value for key, value in settings.items() if key.startswith("num_")}
     constants = {"D": head_size, "WIDEN": False}
     constants |= {key: value for key, value in settings.items() if key not in options}
-    types = POINTERS | {"scale": "fp32"} | dict.fromkeys(constants, "constexpr")
+    label = f"{name} {head_size} {dtype} sm_{architecture}"
+    return compiled_for(architecture, label, kernel, dtype, POINTERS, constants, options)
+
+
+def build_operator(name, width, dtype, architecture):
+    kernel, constants = getattr(operator_kernels, name), operator_launch.settings(width)
+    options = {"num_warps": constants.pop("num_warps")}
+    constants |= {"WIDEN": False, "HEAD": 128, "ROWS": operator_launch.ROWS}
+    constants = {key: value for key, value in constants.items() if key in kernel.arg_names}
+    wide = dict.fromkeys(("Shift", "Scale", "Gate", "Rotation", "Sums"), "*fp32")
+    label = f"{name} {width} {dtype} sm_{architecture}"
+    return compiled_for(architecture, label, kernel, dtype, wide, constants, options)
+
+
+def compiled_for(architecture, label, kernel, dtype, pointers, constants, options):
+    numbers = dict.fromkeys(("scale", "offset", "eps"), "fp32")
+    types = pointers | numbers | dict.fromkeys(constants, "constexpr")
     signature = {
         argument: types.get(argument, f"*{dtype}" if argument[0].isupper() else "i32")
         for argument in kernel.arg_names
     }
     aligned = {
         (index,): [["tt.divisibility", 16]]
-        for index, kind in enumerate(signature.values())
-        if kind.startswith("*")
+        for index, (argument, kind) in enumerate(signature.items())
+        if kind.startswith("*") or argument == "stride"
     }
     compiled = triton.compile(
         ASTSource(kernel, signature, constexprs=constants, attrs=aligned),
@@ -45,7 +64,8 @@ def build(name, head_size, dtype, architecture, settings):
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     usage = {key: int(size) for key, size in re.findall(r"(\w+):(\d+)", report.stdout)}
     return {
-        "kernel": f"{name} {head_size} {dtype} sm_{architecture}",
+        "kernel": label,
+        "wide_loads": "ld.global.v4" in ptx,
         "tensor_cores": ("wgmma.mma_async" if architecture == 90 else "mma.sync") in ptx,
         "pipelined": "cp.async" in ptx,
         "registers": usage["REG"],
@@ -54,6 +74,12 @@ def build(name, head_size, dtype, architecture, settings):
     }
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and sys.argv[1:] == ["operators"]:
+    names = [
+        f"{op}_{way}" for op in ("norm", "rms_rope", "add_gated") for way in ("forward", "backward")
+    ]
+    for trial in itertools.product(names, (1536, 5120), ["bf16"], (80, 90)):
+        print(json.dumps(build_operator(*trial)), flush=True)
+elif __name__ == "__main__":
     for (name, size), dtype, arch in itertools.product(launch.SETTINGS, ("bf16", "fp16"), (80, 90)):
         print(json.dumps(build(name, size, dtype, arch, launch.SETTINGS[name, size])), flush=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from fvtrain.run import Run
@@ -12,7 +13,10 @@ from fvtrain.run import Run
 
 def print_summary(run: Run) -> None:
     options, ranks = run.settings.run, run.ranks
-    print(f"{run.recipe.name}: {options.steps} steps on {run.device.type}, into {run.directory}")
+    place = run.device.type
+    if place == "cpu":
+        place = f"cpu (threads: {torch.get_num_threads()})"
+    print(f"{run.recipe.name}: {options.steps} steps on {place}, into {run.directory}")
     for role in run.roles.values():
         total = sum(parameter.numel() for parameter in role.module.parameters())
         trained = sum(parameter.numel() for parameter in role.parameters.values())

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from fvtrain.recomputed_call import RecomputedCall
 from fvtrain.settings import RoleOptions
 
 KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
@@ -58,18 +60,25 @@ def checkpoint_blocks(blocks: nn.ModuleList, options: RoleOptions, more_ops: lis
     kept = [getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default for name in KERNELS]
     kept += more_ops
 
-    def keeping() -> tuple[Any, ...]:
-        if options.compile:
-            return tuple(create_selective_checkpoint_contexts(kept))
-        results: deque[Any] = deque()
-        return tuple(_Keeper(kept, results, again).offered() for again in (False, True))
+    def when_compiled() -> tuple[Any, ...]:
+        return tuple(create_selective_checkpoint_contexts(kept))
 
-    contexts = keeping if options.keep_attention else noop_context_fn
+    contexts = when_compiled if options.keep_attention else noop_context_fn
 
     def call(block: nn.Module, *inputs: Any, **named: Any) -> Any:
         if not torch.is_grad_enabled():
             return block(*inputs, **named)
-        return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts, **named)
+        if options.compile or torch.compiler.is_compiling():
+            return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts, **named)
+        results: deque[Any] = deque()
+
+        def surrounding(again: bool) -> AbstractContextManager[object]:
+            if not options.keep_attention:
+                return nullcontext()
+            return _Keeper(kept, results, again).offered()
+
+        tensors = [each for each in (*inputs, *named.values()) if isinstance(each, Tensor)]
+        return RecomputedCall(partial(block, *inputs, **named), tensors, surrounding)()
 
     for index in range(0, len(blocks), options.recompute_every):
         blocks[index] = checkpoint_wrapper(blocks[index], checkpoint_fn=call)

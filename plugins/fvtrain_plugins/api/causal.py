@@ -34,7 +34,7 @@ class Causal:
 
 @dataclass(frozen=True)
 class Features:
-    """What a forward over one chunk leaves behind."""
+    """What a forward over one chunk leaves behind. The next may overwrite `layers`."""
 
     hidden: Tensor
     layers: list[KeyValue]
@@ -44,15 +44,22 @@ class Room:
     """A layer's keys and values, with places kept free for the current chunk's. A plain class."""
 
     def __init__(self, keys: Tensor, values: Tensor, places: list[tuple[slice, slice]]) -> None:
+        """Each of `places` pairs some of the room's tokens with the chunk's that go there."""
         self.keys, self.values = keys, values
-        self.places = places  # some of the room's tokens, and those of the chunk that go there
+        self._parts = [((keys[:, :, at], values[:, :, at]), tokens) for at, tokens in places]
 
-    def filled(self, own: KeyValue) -> KeyValue:
-        """All that the chunk attends to, in any order."""
-        for stored, new in zip((self.keys, self.values), own, strict=True):
-            for place, tokens in self.places:
-                stored[:, :, place] = new[:, :, tokens]
-        return self.keys, self.values
+    def fill(self, own: KeyValue) -> KeyValue:
+        """Write the chunk's. Returns them, as a view if it can, so that `own` may be freed."""
+        if len(self._parts) > 1:
+            for part, tokens in self._parts:
+                part[0].copy_(own[0][:, :, tokens])
+                part[1].copy_(own[1][:, :, tokens])
+            return own
+        ((whole, _),) = self._parts
+        if own is not whole:
+            whole[0].copy_(own[0])
+            whole[1].copy_(own[1])
+        return whole
 
 
 class KvCache(Protocol):

@@ -36,7 +36,7 @@ class RollingCache:
             self._per_frame = layers[0][0].shape[2] // self.causal.chunk_frames
             self._layers = [(self._empty(key), self._empty(value)) for key, value in layers]
         for layer, own in enumerate(layers):
-            self._room(layer, len(own[0])).filled(own)
+            self._room(layer, len(own[0])).fill(own)
         self.start += self.causal.chunk_frames
         self._rooms = {}
 

@@ -184,7 +184,9 @@ class Sampler:
             if context_noise is not None:
                 own_noise = context_noise[:, :, start : start + size]
                 context = flow.add_noise(context, own_noise, self.context_noise)
-            linked = {last_full: features} if history_gradient and features else {}
+            linked = (
+                {last_full: features} if history_gradient and features and features.layers else {}
+            )
             state.finished = Finished(context, own, linked)
             state.frames += size
             yield x0
@@ -245,6 +247,8 @@ class Sampler:
                 with torch.set_grad_enabled(learns):
                     x0 = flow.to_x0(noisy, self._velocity(expert, step), timestep)
                 features = cache.take_features() if cache else None
+                if features and not learns:  # no gradient can need its keys and values
+                    features = Features(features.hidden, [])
             else:
                 assert self.predictor is not None and features is not None
                 with torch.set_grad_enabled(learning and index > last_full):

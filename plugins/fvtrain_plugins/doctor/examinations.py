@@ -1,6 +1,7 @@
 """The examinations that know no model. Every rank makes them all."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -110,7 +111,9 @@ def collectives(machine: Machine) -> Iterator[Finding]:
         "all-to-all": (lambda: dist.all_to_all_single(whole, mine), whole, by_rank),
     }
     for name, (work, result, expected) in trials.items():
-        seconds = machine.seconds(work)
+        # torch 2.13 has new names for the first two, which 2.11 lacks.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            seconds = machine.seconds(work)
         finding = Finding(name, {"ms": 1000 * seconds, "gb_per_s": whole.nbytes / seconds / 1e9})
         if not (result == expected).all():
             finding.problem = "it gave wrong values"

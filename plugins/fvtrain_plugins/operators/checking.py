@@ -9,12 +9,8 @@ from fvtrain import Random
 from fvtrain_plugins.operators.plain import PLAIN, Operators
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of the relative error
-SAMPLES, GROUPS, GROUP_TOKENS, EPS = (
-    2,
-    2,
-    19,
-    1e-6,
-)  # more rows than a program takes, and an odd rest
+SAMPLES, GROUPS, EPS = 2, 2, 1e-6
+GROUP_TOKENS = 19  # the rows of one backward program, and part of another
 KEY_COUNTS = (200, 192)  # the second is of the kind at which cuDNN can fail
 Call = Callable[..., Tensor]
 
@@ -31,16 +27,20 @@ def errors(
     x, update = ((draw(name, SAMPLES, tokens, width) + 0.5).to(dtype) for name in ("x", "update"))
     weight, bias = (draw(name, width).to(dtype) for name in ("weight", "bias"))
     table, angles = (
-        draw("table", SAMPLES, GROUPS, 1, 6, width),
+        draw("table", SAMPLES, GROUPS, 6, width),
         draw("angles", tokens, head_size // 2),
     )
-    rotation = torch.stack([angles.cos(), angles.sin()], dim=2).flatten(1)
+    rotation = torch.polar(torch.ones_like(angles), angles)
     calls: dict[str, tuple[Call, list[Tensor]]] = {
-        "modulate": (lambda ops, x, t: ops.modulate(x, *t.unbind(3)[:2], EPS), [x, table]),
+        "modulate": (lambda ops, x, t: ops.modulate(x, *t.unbind(2)[:2], EPS), [x, table]),
         "layer_norm": (lambda ops, *inputs: ops.layer_norm(*inputs, EPS), [x, weight, bias]),
         "rms_norm": (lambda ops, *inputs: ops.rms_rope(*inputs, None, EPS), [x, weight]),
-        "rms_rope": (lambda ops, *inputs: ops.rms_rope(*inputs, rotation, EPS), [x, weight]),
-        "add_gated": (lambda ops, x, u, t: ops.add_gated(x, u, t.unbind(3)[2]), [x, update, table]),
+        "rms_rope": (
+            lambda ops, *inputs: ops.rms_rope(*inputs, ops.angles(rotation, heads), EPS),
+            [x, weight],
+        ),
+        "add_gated": (lambda ops, x, u, t: ops.add_gated(x, u, t.unbind(2)[2]), [x, update, table]),
+        "gelu": (lambda ops, x: ops.gelu(x), [x]),
     }
     found = {}
     for name, (call, inputs) in calls.items():
@@ -71,7 +71,7 @@ def attention_error(
     attend: Call, head_size: int, dtype: torch.dtype, device: torch.device, keys: int
 ) -> float:
     def by_the_formula(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return (query @ key.mT * head_size**-0.5).softmax(3) @ value
+        return torch.softmax(query @ key.mT * head_size**-0.5, 3) @ value
 
     inputs = [
         Random("check", name).normal((2, tokens, 2, head_size)).to(device, dtype).transpose(1, 2)

@@ -20,8 +20,8 @@ class Fused(Operators):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return _call("norm", x, bias, weight, 0.0, eps)
 
-    def rms_rope(self, x: Tensor, weight: Tensor, rotation: Tensor | None, eps: float) -> Tensor:
-        return _call("rms_rope", x, weight, rotation, eps)
+    def rms_rope(self, x: Tensor, weight: Tensor, angles: Tensor | None, eps: float) -> Tensor:
+        return _call("rms_rope", x, weight, angles, eps)
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
         return _call("add_gated", x, update, gate)
@@ -49,15 +49,15 @@ def norm_backward(
 
 
 @torch.library.custom_op("fvtrain::rms_rope", mutates_args=())
-def rms_rope(x: Tensor, weight: Tensor, rotation: Tensor | None, eps: float) -> Tensor:
-    return launch.rms_rope(x, weight, rotation, eps)
+def rms_rope(x: Tensor, weight: Tensor, angles: Tensor | None, eps: float) -> Tensor:
+    return launch.rms_rope(x, weight, angles, eps)
 
 
 @torch.library.custom_op("fvtrain::rms_rope_backward", mutates_args=())
 def rms_rope_backward(
-    x: Tensor, weight: Tensor, rotation: Tensor | None, gradient: Tensor, eps: float
+    x: Tensor, weight: Tensor, angles: Tensor | None, gradient: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    return launch.rms_rope_backward(x, weight, rotation, gradient, eps)
+    return launch.rms_rope_backward(x, weight, angles, gradient, eps)
 
 
 @torch.library.custom_op("fvtrain::add_gated", mutates_args=())
@@ -108,8 +108,8 @@ def _keep_for_rms_rope(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 
 def _differentiate_rms_rope(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, rotation = ctx.saved_tensors
-    of_x, of_weight = rms_rope_backward(x, weight, rotation, gradient, ctx.eps)
+    x, weight, angles = ctx.saved_tensors
+    of_x, of_weight = rms_rope_backward(x, weight, angles, gradient, ctx.eps)
     return of_x, of_weight.to(weight.dtype), None, None
 
 

@@ -1,6 +1,6 @@
 """Prepares the kernels' inputs and launches them. It never waits for them.
 
-`shift`, `scale` and `gate` are [B, groups, 1, width], or [width] for one group of all the rows.
+`shift`, `scale` and `gate` are [B, groups, width], or [width] for one group of all the rows.
 """
 
 import math
@@ -8,9 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-ROWS = (
-    16  # of a backward program: few enough to fill a GPU, and its sums are a tenth of its traffic
-)
+ROWS = 16  # of a backward program: enough programs to fill a GPU, and few sums to write
 
 
 def settings(width: int) -> dict[str, int]:

@@ -22,23 +22,28 @@ class OnCpu(Operators):
     name = "cpu"
 
     def modulate(self, x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-        batch, tokens, width = x.shape
+        if shift.shape[1] > 1:
+            return super().modulate(x, shift, scale, eps)
+        width = x.shape[2]
         # The kernel is faster with a weight and a bias than without.
         normed = torch.layer_norm(x, (width,), _filled(1.0, width), _filled(0.0, width), eps)
-        groups = normed.view(batch, shift.shape[1], -1, width)
-        return torch.addcmul(shift, groups, scale + _filled(1.0)).view(batch, tokens, width)
+        return torch.addcmul(shift, normed, scale + _filled(1.0))
+
+    def angles(self, rotation: Tensor, heads: int) -> Tensor:
+        """Complex, and for all heads, as a loop over one head's few pairs is not vectorised."""
+        return rotation.repeat(1, heads)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return torch.layer_norm(x, weight.shape, weight, bias, eps)
 
-    def rms_rope(self, x: Tensor, weight: Tensor, rotation: Tensor | None, eps: float) -> Tensor:
+    def rms_rope(self, x: Tensor, weight: Tensor, angles: Tensor | None, eps: float) -> Tensor:
         if torch.is_grad_enabled():
-            return _rms_rope(x, weight, rotation, eps)
-        return _turn_((x * _inverse_rms(x, eps)).mul_(weight), rotation)
+            return _rms_rope(x, weight, angles, eps)
+        return _turn_((x * _inverse_rms(x, eps)).mul_(weight), angles)
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
         if gate.shape[1] == 1:
-            return torch.addcmul(x, update, gate.squeeze(1))
+            return torch.addcmul(x, update, gate)
         return super().add_gated(x, update, gate)
 
     def gelu(self, x: Tensor) -> Tensor:
@@ -46,13 +51,21 @@ class OnCpu(Operators):
             return _gelu(x)
         return _gelu_gate(x).mul_(x)
 
-    def attend_to_text(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        batch, heads, keys, head_size = key.shape
+    def text_keys(self, key: Tensor, value: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+        """If they are few, [B, heads × keys, width], with zeros outside each row's own head."""
+        _, keys, width = key.shape
         if heads * keys > FEW_KEYS:
-            return super().attend_to_text(query, key, value)
-        scores = torch.bmm(_block_diagonal(key, head_size**-0.5), query.mT)
-        shares = scores.view(batch, heads, keys, -1).softmax(2).view_as(scores)
-        return torch.bmm(shares.mT, _block_diagonal(value, 1.0))
+            return super().text_keys(key, value, heads)
+        scaled = _own_channels(heads, width, (width // heads) ** -0.5)
+        key, value = key[:, None] * scaled, value[:, None] * _own_channels(heads, width, 1.0)
+        return key.flatten(1, 2), value.flatten(1, 2)
+
+    def attend_to_text(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+        if key.ndim == 4:
+            return super().attend_to_text(query, key, value, heads)
+        scores = torch.bmm(key, query.mT)
+        shares = scores.view(len(key), heads, key.shape[1] // heads, -1).softmax(2)
+        return torch.bmm(shares.view_as(scores).mT, value)
 
 
 @cache
@@ -63,16 +76,9 @@ def _filled(value: float, *shape: int) -> Tensor:
 
 
 @cache
-def _own_head(heads: int, value: float) -> Tensor:
+def _own_channels(heads: int, width: int, value: float) -> Tensor:
     with torch.inference_mode(False):
-        return torch.eye(heads).view(heads, 1, heads, 1) * value
-
-
-def _block_diagonal(by_head: Tensor, factor: float) -> Tensor:
-    """[B, heads × keys, width], in which each row is zero outside its own head's channels."""
-    batch, heads, keys, head_size = by_head.shape
-    spread = by_head.unsqueeze(3) * _own_head(heads, factor)
-    return spread.reshape(batch, heads * keys, heads * head_size)
+        return torch.eye(heads).repeat_interleave(width // heads, dim=1)[:, None] * value
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -80,29 +86,27 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     return torch.addcmul(_filled(eps), length, length, value=1 / x.shape[2]).rsqrt_()
 
 
-def _turn_(x: Tensor, rotation: Tensor | None, back: bool = False) -> Tensor:
-    if rotation is not None:
-        angles = rotation.view(torch.complex64)
-        pairs = x.view(torch.complex64).view(*x.shape[:2], -1, angles.shape[1])
-        pairs.mul_((angles.conj() if back else angles).unsqueeze(1))
+def _turn_(x: Tensor, angles: Tensor | None) -> Tensor:
+    if angles is not None:
+        x.view(torch.complex64).mul_(angles)
     return x
 
 
 class _RmsRope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, rotation: Tensor | None, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, angles: Tensor | None, eps: float) -> Tensor:
         factor = _inverse_rms(x, eps)
         normed = x * factor
-        ctx.rotation = rotation
+        ctx.angles = angles
         ctx.save_for_backward(normed, factor, weight)
-        return _turn_(normed * weight, rotation)
+        return _turn_(normed * weight, angles)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         normed, factor, weight = ctx.saved_tensors
-        if ctx.rotation is not None:
-            own = gradient.clone(memory_format=torch.contiguous_format)
-            gradient = _turn_(own, ctx.rotation, back=True)
+        if ctx.angles is not None:
+            pairs = gradient.contiguous().view(torch.complex64)
+            gradient = (pairs * ctx.angles.conj_physical()).view(torch.float32)
         products = gradient * normed
         along = (products @ weight).unsqueeze_(2)
         of_x = (gradient * weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(factor)

@@ -31,7 +31,7 @@ def sparse_attention(machine: Machine) -> Iterator[Finding]:
     def masked(_: object, *inputs: Tensor) -> Tensor:
         query, key, value = (each.transpose(1, 2) for each in inputs)
         scores = (query @ key.mT * HEAD_SIZE**-0.5).masked_fill(~mask, -torch.inf)
-        return (scores.softmax(3) @ value).transpose(1, 2)
+        return torch.matmul(scores.softmax(3), value).transpose(1, 2)
 
     shape = (1, len(tile_of), HEADS, HEAD_SIZE)
     inputs = [Random(name).normal(shape).to(device, machine.dtype) for name in "qkv"]

@@ -22,9 +22,10 @@ class Call:
         attend: Callable[..., Tensor] | None = None,
         adapter: str | None = None,
         operators: Operators = PLAIN,
+        heads: int = 1,
     ) -> None:
         self.rotation = rotation[split.own]
-        self.angles = torch.view_as_real(self.rotation).flatten(1)  # as `rms_rope` takes them
+        self.angles = operators.angles(self.rotation.flatten(1), heads)
         self.split = split
         self.attend = attend or operators.attend
         self.gated = False
@@ -37,7 +38,8 @@ class Call:
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    return PLAIN.modulate(x, shift, scale, eps)
+    """Adaptive layer norm, where `shift` and `scale` are [B, groups, 1, D]."""
+    return PLAIN.modulate(x, shift.squeeze(2), scale.squeeze(2), eps)
 
 
 class Block(WanTransformerBlock):  # type: ignore[misc]
@@ -54,12 +56,14 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
 
         `text` is the embedded prompt, or the keys and values that an earlier call returned.
         """
-        table = (self.scale_shift_table + modulation).unsqueeze(2)
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.unbind(3)
+        table = self.scale_shift_table + modulation
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.unbind(2)
         operators, eps = call.operators, self.norm1.eps
 
         normed = operators.modulate(x, shift, scale, eps)
         own = self._own_keys(normed, call)
+        if isinstance(history, Room):
+            own = history.fill(own)
         if isinstance(text, Tensor):
             text = self._text_keys(text, call)
         if keys_only:
@@ -81,7 +85,7 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         attention = self.attn2
         key = _normed(call, attention.norm_k, call.project(attention.to_k, text))
         value = call.project(attention.to_v, text)
-        return _by_head(key, attention).transpose(1, 2), _by_head(value, attention).transpose(1, 2)
+        return call.operators.text_keys(key, value, attention.heads)
 
     def _attend_to_video(
         self, normed: Tensor, own: KeyValue, history: Sequence[KeyValue] | Room, call: Call
@@ -100,7 +104,8 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         if not isinstance(norm, nn.Identity):
             x = call.operators.layer_norm(x, norm.weight, norm.bias, norm.eps)
         query = _normed(call, attention.norm_q, call.project(attention.to_q, x))
-        return call.project(attention.to_out[0], call.operators.attend_to_text(query, *text))
+        attended = call.operators.attend_to_text(query, *text, attention.heads)
+        return call.project(attention.to_out[0], attended)
 
 
 def _normed(call: Call, norm: nn.RMSNorm, x: Tensor, angles: Tensor | None = None) -> Tensor:
@@ -116,7 +121,7 @@ def _by_head(x: Tensor, attention: nn.Module) -> Tensor:
 
 def _joined(history: Sequence[KeyValue] | Room, own: KeyValue) -> KeyValue:
     if isinstance(history, Room):
-        return history.filled(own)
+        return history.keys, history.values
     if not history:
         return own
     # Token by token, as they are stored, so that a GPU copies whole rows.

@@ -48,7 +48,8 @@ class BlockTrial:
 
     @torch.no_grad()
     def __call__(self, operators: Operators) -> Tensor:
-        call = Call(self.rotation, TokenSplit(self.x.shape[1], None), operators=operators)
+        split, heads = TokenSplit(self.x.shape[1], None), WIDTH // HEAD_SIZE
+        call = Call(self.rotation, split, operators=operators, heads=heads)
         output: Tensor = self.block(
             self.x, self.modulation, self.text, call, self.cache.room(0, 1)
         )[0]

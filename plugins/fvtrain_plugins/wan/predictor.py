@@ -10,9 +10,7 @@ from torch.nn.functional import layer_norm
 
 from fvtrain import Blueprint
 from fvtrain_plugins.api import KvCache, PredictorParts, Work
-from fvtrain_plugins.operators.plain import in_force
 from fvtrain_plugins.wan import transformer as wan
-from fvtrain_plugins.wan.block import Call
 from fvtrain_plugins.wan.sequence import TokenSplit
 from fvtrain_plugins.wan.work import count_work
 
@@ -61,7 +59,7 @@ class PredictorNetwork(nn.Module):
         ]
         estimate = wan.embed_patches(self, previous_x0, split)
         tokens = tokens + self.fusion(torch.cat([tokens, estimate, *hidden], dim=2))
-        call = Call(rotation, split, operators=in_force(self.operators))
+        call = wan.new_call(self, rotation, split)
         tokens, _ = wan.run_blocks(self, self.source_blocks, tokens, modulation, text, call, cache)
         return wan.unpatchify(self, split.gather(self.residual(tokens)), grid)
 

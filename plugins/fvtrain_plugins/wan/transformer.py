@@ -69,7 +69,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
             timesteps = torch.cat([torch.zeros_like(timesteps), timesteps], dim=1)
             latents, rotation = torch.cat([clean, latents], dim=2), rotation.repeat(2, 1, 1)
         split = TokenSplit(len(rotation), self.sequence_group)
-        call = Call(rotation, split, adapter=adapter, operators=in_force(self.operators))
+        call = new_call(self, rotation, split, adapter)
         if causal is not None:
             call.attend = BlockCausal(causal, grid, clean is not None, call.attend)
         elif sparse is not None:
@@ -93,7 +93,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         ]
         if layers and not with_velocity:
             return hidden
-        shift, scale = (self.scale_shift_table + time[:, :, None, None]).unbind(3)
+        shift, scale = (self.scale_shift_table + time[:, :, None]).unbind(2)
         tokens = call.operators.modulate(tokens, shift, scale, self.norm_out.eps)
         patches = split.gather(self.proj_out(tokens))
         velocity = unpatchify(self, patches[:, noisy], grid)
@@ -140,6 +140,11 @@ def make_block(config: Mapping[str, Any]) -> Block:
         cross_attn_norm=config["cross_attn_norm"],
         eps=config["eps"],
     )
+
+
+def new_call(model: Any, rotation: Tensor, split: TokenSplit, adapter: str | None = None) -> Call:
+    heads = model.config["num_attention_heads"]
+    return Call(rotation, split, adapter=adapter, operators=in_force(model.operators), heads=heads)
 
 
 def token_grid(model: Any, latents: Tensor) -> Grid:
