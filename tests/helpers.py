@@ -17,6 +17,8 @@ OUTSIDE_LOSSES = [
     "plugins.consistency={}",
     "plugins.ema={start=0, decay=0.5}",
 ]
+# For counts of operators' FLOPs and memory: the CPU's form also multiplies some zeros.
+PLAIN_FORM = "plugins.wan.operators=plain"
 UNREPEATABLE = ("step_time_s", "peak_memory_gib", "perf/")
 
 

@@ -25,7 +25,8 @@ STEP = [
 def logged(operators):
     with TemporaryDirectory() as folder:
         train(shallow(MAIN), folder, *STEP, f"plugins.wan.operators={operators}")
-        return read_log(folder)[0]
+        line = read_log(folder)[0]
+    return {key: value for key, value in line.items() if not isinstance(value, str)}
 
 
 def refusal_of_a_wrong_kernel():

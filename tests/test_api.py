@@ -20,7 +20,7 @@ import fvtrain_plugins.moved
 from fvtrain import Random, UsageError, train_step
 from fvtrain_plugins import api
 from fvtrain_plugins.api import Condition, Stream, flow, sampler_of
-from helpers import ROOT, build, flags, relative_error
+from helpers import PLAIN_FORM, ROOT, build, flags, relative_error
 from made_data import noise_clip, write_clip
 from shallow import shallow
 from test_monitor import monitored
@@ -96,7 +96,7 @@ def test_hidden_states_and_their_gradient_are_the_stock_blocks(nano):
 
 
 def test_the_monitor_counts_a_pass_that_stops_early():
-    run = build("finetune")
+    run = build("finetune", PLAIN_FORM)
     inputs = normal("x", 2, *SHAPE), torch.ones(2), normal("text", 2, 2, 16)
     with torch.no_grad():
         metrics, counted = monitored(

@@ -143,7 +143,7 @@ def test_recomputation_changes_no_gradient(every):
         run = build(MAIN, "plugins.rollout={exit_step=2, history_gradient=true}", *roles)
         (terms,) = run.call("student_loss", batch=run.batches(1)[-1][0])
         for block in run.roles["student"].module.blocks:
-            block.norm2.register_forward_pre_hook(lambda *_: calls.append(1))
+            block.attn2.to_q.register_forward_pre_hook(lambda *_: calls.append(1))
         terms["dmd_loss"].backward()
         gradients.append(
             [

@@ -14,7 +14,7 @@ from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.wan.transformer import Wan
 from fvtrain_plugins.wan.work import count_work
-from helpers import MAIN, build, read_log, train
+from helpers import MAIN, PLAIN_FORM, build, read_log, train
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 WAN_SHAPE = (1, 16, 21, 60, 104)
@@ -76,7 +76,7 @@ def test_flops_of_a_call_equal_pytorchs_count(recipe, extras, density, learning)
     ("schedule", "window", "calls"), [("FFFF", 6, (14, 0)), ("FF", 3, (8, 0)), ("FPPP", 6, (5, 9))]
 )
 def test_flops_of_cached_and_predictor_calls_equal_pytorchs_count(schedule, window, calls):
-    run = build(MAIN, f"plugins.sampler.window={window}")
+    run = build(MAIN, PLAIN_FORM, f"plugins.sampler.window={window}")
     request = Request.of(run, ["a red disc moving up"] * 2, 0)
     metrics, counted = monitored(run, lambda: request.latents(sampler_of(run).sampler, schedule))
     assert metrics["perf/estimated_tflops_per_gpu"] == pytest.approx(counted, rel=1e-3)

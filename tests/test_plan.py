@@ -9,12 +9,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from fvtrain import Run, UsageError, load_recipe, train_step
+from fvtrain_plugins.performance.devices import Device
 from fvtrain_plugins.planning import plan
-from fvtrain_plugins.planning.dry_run import dry_run
+from fvtrain_plugins.planning.dry_run import Cost, dry_run
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.plan import changed, fitted_layout
-from helpers import OUTSIDE_LOSSES, flags, quick
+from helpers import OUTSIDE_LOSSES, PLAIN_FORM, flags, quick
 from processes import CONTEXT
 from test_monitor import operator_counter
 from tiny_pipeline import save_pipeline
@@ -82,12 +83,12 @@ def measure_real_run(recipe):
 @pytest.mark.parametrize("size", SIZES)
 def test_the_plan_matches_a_real_run(size):
     name, overrides = SIZES[size]()
-    recipe = load_recipe(name, quick(*overrides))
+    recipe = load_recipe(name, quick(*overrides, PLAIN_FORM))
     with plan.workers() as pool:
         planned = dry_run(recipe, 1, pool)
     peak, flops = measure_real_run(recipe)
     print(f"{size}: planned {planned.peak / 2**20:.1f} MiB, real {peak / 2**20:.1f} MiB")
-    assert planned.peak == pytest.approx(peak, rel=0.1)
+    assert planned.peak == pytest.approx(peak, rel=0.01)
     assert planned.flops == pytest.approx(flops, rel=1e-3)
 
 
@@ -122,7 +123,7 @@ def test_flops_are_the_mean_over_exits():
         mean = dry_run(recipe, 1, pool).flops
     each = []
     for exit_step in range(3):
-        run = Run(changed(recipe, [f"plugins.rollout.exit_step={exit_step}"]))
+        run = Run(changed(recipe, [f"plugins.rollout.exit_step={exit_step}", PLAIN_FORM]))
         run.call("setup")
         with operator_counter() as counter:
             train_step(run)
@@ -152,6 +153,15 @@ def test_the_layout_is_fitted_to_the_gpus(name, gpus):
     planner = plan.Planner(recipe, gpus, None)
     assert planner.outline.ranks.world == gpus
     assert name == "predictor_v4_joint" or (fitted_layout(recipe, gpus) == []) == (gpus == 64)
+
+
+def test_there_is_room_to_stay_gathered_only_if_the_copy_fits_too():
+    def room(device_gib):
+        planner = plan.Planner(load_recipe("wan/dmd"), 64, Device(1, device_gib))
+        return planner._room_for(Cost(0, 0, {}, 0, {"student": 10 * 2**30}), peak_gib=50)
+
+    assert room(70) == ["roles.student.keep_gathered=true"]  # (50 + 10) × 1.1 + 3 = 69
+    assert room(68) == []
 
 
 def test_mistakes_are_named(cli):

@@ -51,7 +51,7 @@ def test_step_zero_is_the_loading_and_regions_can_be_chosen():
     options = "plugins.profiler={steps = [0, 1], regions = ['*.setup', 'teacher_*'], trace = false}"
     train("dmd", "out", "run.steps=2", options)
     names = {row["path"][-1] for row in regions("out").values()}
-    loading = {"sampler.setup", "dmd.setup", "ema.before_load", "ema.setup"}
+    loading = {"wan.setup", "sampler.setup", "dmd.setup", "ema.before_load", "ema.setup"}
     assert names == {*loading, "teacher_score", "teacher.forward"}
     assert not list(Path("out/profile").glob("trace*"))
 

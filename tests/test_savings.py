@@ -5,7 +5,7 @@ import torch
 
 import step as step_benchmark
 from fvtrain import train_step
-from helpers import MAIN, assert_close_logs, build, train
+from helpers import MAIN, PLAIN_FORM, assert_close_logs, build, train
 from shallow import shallow
 from test_monitor import CPU_ATTENTION, operator_counter
 
@@ -54,7 +54,7 @@ def test_reused_rollouts_keep_their_prompts_and_get_new_noise():
 
 def test_kept_attention_is_not_recomputed():
     def measure(*overrides):
-        run = build("causal_init", *overrides)
+        run = build("causal_init", PLAIN_FORM, *overrides)
         with operator_counter() as counter:
             train_step(run)
         counts = counter.get_flop_counts()["Global"]

@@ -12,6 +12,7 @@ from fvtrain_plugins.planning import plan
 from helpers import ROOT, flags, quick, train
 from processes import CONTEXT
 from released.commands import TINY
+from shallow import shallow
 
 SETTINGS = (*TINY, "run.global_batch=4")
 JOB = ["finetune", *flags(quick(*SETTINGS)), "--nodes", 2, "--gpus-per-node", 2, "--output", "out"]
@@ -53,6 +54,17 @@ def test_a_job_that_would_not_fit_is_not_queued(cli, cluster, monkeypatch):
     refused = cli("submit", *JOB, "--memory", 2, status=2)
     assert "does not fit" in refused.out and "--no-plan" in refused.err
     assert not Path("asked").exists() and not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_a_rollouts_weights_stay_gathered_if_there_is_room_and_the_user_has_not_said(cli, cluster):
+    def queued(*arguments):
+        job = [recipe, *flags(quick("run.critic_updates=1", "plugins.rollout.exit_step=0"))]
+        return cli("submit", "--dry-run", *job, *JOB[-6:], *arguments).out
+
+    recipe, taken = shallow("dmd"), "--set=roles.student.keep_gathered=true"
+    assert taken in queued()
+    assert taken not in queued("--set", "roles.student.keep_gathered=false")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import weakref
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -79,8 +80,8 @@ def counted_run(output, *overrides):
     run = fvtrain.train(recipe, output)
     with profile() as recording:
         train_step(run)
-    calls = {event.key: event.count for event in recording.key_averages()}
-    counts = {name: calls.get(f"c10d::{name}", 0) for name in ("_allgather_base_", "allreduce_")}
+    calls = Counter(event.name() for event in recording.profiler.kineto_results.events())
+    counts = {name: calls[f"c10d::{name}"] for name in ("_allgather_base_", "allreduce_")}
     norms = [run.metrics[f"{role}_grad_norm"] for role in ("student", "critic", "predictor")]
     if run.is_main:
         Path(output, "counts.json").write_text(json.dumps(counts | {"norms": norms}))

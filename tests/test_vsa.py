@@ -98,15 +98,15 @@ def test_a_block_gates_with_its_modulated_input():
     model = run.roles["student"].module
     block = model.blocks[0]
     torch.nn.init.normal_(block.to_gate_compress.weight)
-    for name in ("norm_q", "norm_k", "to_q", "to_v", "to_out.0"):
+    for name in ("to_q", "to_k", "to_v", "to_out.0"):
         block.attn1.get_submodule(name).register_forward_hook(
             lambda _, given, result, name=name: seen.update({name: (given[0], result)})
         )
     velocity(run)
     rotation = model.rotations(0, (6, 2, 2), 16, CPU)
     q, k = (
-        torch.view_as_real(torch.view_as_complex(seen[n][1].view(2, 24, 4, 8, 2)) * rotation)
-        for n in ("norm_q", "norm_k")
+        torch.view_as_real(torch.view_as_complex(normed.view(2, 24, 4, 8, 2)) * rotation)
+        for normed in (block.attn1.norm_q(seen["to_q"][1]), block.attn1.norm_k(seen["to_k"][1]))
     )
     parts = (q, k, seen["to_v"][1], block.to_gate_compress(seen["to_q"][0]))
     heads = [x.reshape(2, 24, 4, 16).transpose(1, 2).double() for x in parts]
