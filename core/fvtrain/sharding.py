@@ -4,7 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fvtrain.errors import RunError
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fvtrain.ranks import Ranks, local
 from fvtrain.roles import Role
 
 
@@ -38,18 +42,36 @@ def drop_gathered(roles: Iterable[Role]) -> None:
         unit.reshard()
 
 
-def reduce_over_replicas(roles: Iterable[Role], wanted: bool) -> None:
-    """Until it is wanted, each replica adds up its own gradients."""
-    for unit in _units(roles):
-        unit.set_requires_all_reduce(wanted, recurse=False)
+@contextmanager
+def reducing_once(roles: Iterable[Role], ranks: Ranks) -> Iterator[None]:
+    """Each replica adds up its own gradients in here, and they are averaged at the end.
+
+    FSDP's `set_requires_all_reduce` adds up flat buffers, which mixes up parameters when two
+    backward passes reach different ones. So FSDP is told here that there are no replicas.
+    """
+    from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo
+
+    states = (unit._get_fsdp_state() for unit in _units(roles))
+    groups = [state._fsdp_param_group for state in states if state._fsdp_param_group]
+    usual = [(group.mesh_info, group.post_forward_mesh_info) for group in groups]
+    one_replica = FSDPMeshInfo(ranks.mesh, shard_mesh_dim=1)
+    for group in groups:
+        group.mesh_info = one_replica
+        group.post_forward_mesh_info = group.post_forward_mesh_info and one_replica
+    try:
+        yield
+    finally:
+        for group, meshes in zip(groups, usual, strict=True):
+            group.mesh_info, group.post_forward_mesh_info = meshes
+    for group in groups:
+        found = (each.sharded_param.grad for each in group.fsdp_params)
+        if gradients := [local(gradient) for gradient in found if gradient is not None]:
+            _average_over_replicas(gradients, ranks)
 
 
-def refuse_unreduced(roles: Iterable[Role]) -> None:
-    """FSDP reduces what a replica has added up only if the last micro-batch adds to it."""
-    for role in roles:
-        groups = (unit._get_fsdp_state()._fsdp_param_group for unit in _units([role]))
-        if any(group and group._partial_reduce_output is not None for group in groups):
-            raise RunError(
-                f"a part of role '{role.name}' had a gradient in an update, but not in its last "
-                "micro-batch; set parallel.reduce_once = false"
-            )
+def _average_over_replicas(gradients: list[Tensor], ranks: Ranks) -> None:
+    flat = torch.cat([gradient.flatten() for gradient in gradients]).to(ranks.device)
+    dist.all_reduce(flat, group=ranks.mesh.get_group("replicate"))
+    parts = flat.div_(ranks.replicate).split([gradient.numel() for gradient in gradients])
+    for gradient, part in zip(gradients, parts, strict=True):
+        gradient.copy_(part.view_as(gradient))

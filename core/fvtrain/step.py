@@ -1,6 +1,7 @@
 """One step: the critic's updates, then the student's."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -76,15 +77,12 @@ def _accumulate(run: Run, batches: list[Batch]) -> dict[str, Tensor | float]:
     """Leaves the gradients in place, and returns this rank's part of each logged mean."""
     defers = run.settings.parallel.reduce_once and run.ranks.replicate > 1 and len(batches) > 1
     means: dict[str, Tensor | float] = {}
-    for batch in batches:
-        if defers:
-            sharding.reduce_over_replicas(_trainable(run), batch is batches[-1])
-        with run.region("micro_batch"):
-            logged = _backward(run, batch, 1 / len(batches))
-        for name, value in logged.items():
-            means[name] = means.get(name, 0.0) + value / (len(batches) * run.ranks.world)
-    if defers:
-        sharding.refuse_unreduced(_trainable(run))
+    with sharding.reducing_once(_trainable(run), run.ranks) if defers else nullcontext():
+        for batch in batches:
+            with run.region("micro_batch"):
+                logged = _backward(run, batch, 1 / len(batches))
+            for name, value in logged.items():
+                means[name] = means.get(name, 0.0) + value / (len(batches) * run.ranks.world)
     return means
 
 
