@@ -4,14 +4,15 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fvtrain import UsageError
 from fvtrain_plugins.api import sampler_of
-from fvtrain_plugins.operators.attention import Gpu, GpuAttention
+from fvtrain_plugins.operators.attention import Gpu, GpuAttention, first_that_loads
 from fvtrain_plugins.operators.fused import Fused
 from fvtrain_plugins.operators.on_cpu import OnCpu
-from fvtrain_plugins.operators.plain import PLAIN
+from fvtrain_plugins.operators.plain import PLAIN, in_force
 from helpers import MAIN, assert_close_logs, build, relative_error, train
 from operator_oracle import SIZES, errors
 from shallow import shallow
@@ -110,6 +111,22 @@ def test_forward_mode_derivatives_take_the_plain_form():
     assert relative_error(slope, expected) < 1e-2
 
 
+def test_no_fast_form_is_taken_in_forward_mode_whatever_the_attention():
+    fused = Fused()
+    with forward_ad.dual_level():
+        assert in_force(fused) is PLAIN
+    assert in_force(fused) is fused
+
+
+@pytest.mark.parametrize(
+    "operator", [OnCpu().gelu, lambda x: OnCpu().rms_rope(x, torch.ones(4), None, 1e-6)]
+)
+def test_the_cpu_form_refuses_second_derivatives(operator):
+    x = torch.randn(1, 2, 4, requires_grad=True)
+    with pytest.raises(UsageError, match="create_graph needs the plain operators"):
+        torch.autograd.grad(operator(x).square().sum(), x, create_graph=True)
+
+
 @pytest.mark.parametrize("setting", ["operators=triton", "attention=cudnn"])
 def test_what_needs_a_gpu_is_refused_on_a_cpu_but_passes_the_check(cli, setting):
     cli("check", "finetune", "--set", f"plugins.wan.{setting}")
@@ -135,6 +152,14 @@ def test_the_fastest_attention_that_is_there(
     generation, cudnn, packages, dtype, head_size, expected
 ):
     assert Gpu(generation, cudnn, frozenset(packages)).usable(dtype, head_size)[0] == expected
+
+
+def test_a_package_that_does_not_load_is_passed_over_with_a_note(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn_interface.py").write_text("import a_module_that_is_absent")
+    monkeypatch.syspath_prepend(tmp_path)
+    gpu, notes = Gpu(9, 91900, frozenset({"flash3"})), []
+    assert first_that_loads(gpu.usable(torch.bfloat16, 128), gpu, notes.append).backend == "cudnn"
+    assert len(notes) == 1 and "flash3" in notes[0] and "a_module_that_is_absent" in notes[0]
 
 
 def test_cudnn_is_kept_from_the_lengths_at_which_its_backward_fails():

@@ -85,6 +85,15 @@ def test_compiled_blocks_give_the_same(recipe):
     assert 1 <= len(graphs) <= 2, "each block must be one graph, and blocks must share it"
 
 
+def test_a_rollout_can_be_compiled_and_recomputed():
+    recipe, options = shallow("self_forcing_dmd"), "{compile = true, recompute_every = 1}"
+    torch.compiler.reset()
+    train(recipe, "eager", "run.steps=1")
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        train(recipe, "compiled", "run.steps=1", f"roles.student={options}")
+    assert_close_logs("eager", "compiled")
+
+
 def test_the_benchmarks_baseline_gives_the_same_losses(monkeypatch):
     assert step_benchmark.compare("small", torch.device("cpu"), 1)["largest_loss_difference"] < 1e-4
     monkeypatch.setattr(

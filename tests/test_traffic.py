@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointError
 
 import block as block_benchmark
 import fvtrain
-from fvtrain import Blueprint, Random, RoleOptions, RunError, hookimpl, train_step
+from fvtrain import Blueprint, Random, RoleOptions, hookimpl, train_step
 from fvtrain.recompute import checkpoint_blocks
 from fvtrain.threads import threads_for, using_threads
 from fvtrain_plugins.api import Cache, Causal, RollingCache, Stream, sampler_of
@@ -51,26 +51,27 @@ def test_the_rolling_cache_holds_the_frames_that_a_chunk_may_see(chunk, window, 
         cache.append([kept])
 
 
+@pytest.mark.parametrize("linked", [False, True])
 @pytest.mark.parametrize("window", ["{}", "{window=5, sink=1}"])
-def test_samples_and_gradients_are_those_of_the_immutable_cache(window):
+def test_samples_and_gradients_are_those_of_the_immutable_cache(window, linked):
     sampler = sampler_of(build(JOINT, f"plugins.sampler={window}")).sampler
     weight = sampler.denoiser.at(1000).role.parameters["blocks.0.attn1.to_q.weight"]
 
     def sampled(sampler):
         text, state = Random("text").normal((2, 2, 16)), Stream()
 
-        def stretch(name):
+        def stretch(name, **options):
             noise = lambda purpose: Random(name, purpose).normal((2, 12, 6, 4, 4))  # noqa: E731
-            return torch.cat([*sampler.stream(text, noise, "FFP", state)], dim=2)
+            return torch.cat([*sampler.stream(text, noise, "FFP", state, **options)], dim=2)
 
         with torch.no_grad():
             first = stretch("first")
-        second = stretch("second")
+        second = stretch("second", history_gradient=linked)
         return state, first, second, torch.autograd.grad(second.square().sum(), weight)[0]
 
     state, *ours = sampled(sampler)
     _, *expected = sampled(replace(sampler, make_cache=Cache))
-    assert all(isinstance(cache, RollingCache) for cache in state.caches.values())
+    assert {*map(type, state.caches.values())} == {Cache if linked else RollingCache}
     assert max(map(relative_error, ours, expected)) < 1e-5
 
 
@@ -115,30 +116,50 @@ def test_replicas_reduce_once_an_update():
     assert 2 * (once["allreduce_"] - reads) == each_batch["allreduce_"] - reads > 0
 
 
-class OnlyAtFirst:
+class TwoPaths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.later, self.unused = (nn.Linear(3, 3, bias=False) for _ in range(3))
+
+    def forward(self, x, is_first):
+        return (self.first if is_first else self.later)(x)
+
+
+class EachBatchItsOwnWeights:
+    """Each replica has two micro-batches of one sample, and the samples' inputs are 1 to 4."""
+
     @hookimpl
     def configure(self, run):
         self.role = run.declare_role("head", trainable=True)
 
     @hookimpl
     def setup(self, run):
-        run.load_role(self.role, Blueprint(nn.Linear(4, 1)))
+        run.load_role(self.role, Blueprint(TwoPaths()))
+        self.role.optimizer.register_step_pre_hook(self.record)
 
     @hookimpl
     def student_loss(self, batch):
-        is_first = batch.indices.start % 2 == 0
-        return {"head": self.role.module(batch.sample).mean() if is_first else torch.zeros(())}
+        index = batch.indices.start % 4
+        return {"head": self.role.module(torch.full((3,), index + 1.0), index % 2 == 0).sum()}
+
+    def record(self, *_):
+        found = {name: each.grad for name, each in self.role.parameters.items()}
+        self.gradients = {n: g.full_tensor().unique() for n, g in found.items() if g is not None}
 
 
-def refuse_a_gradient_that_would_be_lost():
-    layout = ["run.micro_batch=1", "parallel.replicate=2"]
-    with pytest.raises(RunError, match=r"'head' had a gradient .* parallel.reduce_once = false"):
-        fvtrain.train(with_plugins(shallow("finetune"), [OnlyAtFirst], *layout), "out")
+def check_gradients_of_different_weights(*layout):
+    settings = "run={steps=1, batch=4, micro_batch=1}", "roles.head.clip=0", "parallel.replicate=2"
+    recipe = with_plugins(shallow("finetune"), [EachBatchItsOwnWeights], *settings, *layout)
+    plugins = (each.instance for each in fvtrain.train(recipe, "out").plugins.values())
+    (head,) = (each for each in plugins if isinstance(each, EachBatchItsOwnWeights))
+    expected = {"first.weight": (1 + 3) / 4, "later.weight": (2 + 4) / 4}
+    assert {name: each.item() for name, each in head.gradients.items()} == expected
 
 
 @pytest.mark.slow
-def test_a_gradient_that_the_last_micro_batch_would_not_reduce_is_refused():
-    on_ranks(2, refuse_a_gradient_that_would_be_lost)
+@pytest.mark.parametrize(("ranks", "layout"), [(2, []), (4, ["parallel.sequence=2"])])
+def test_micro_batches_may_reach_different_weights(ranks, layout):
+    on_ranks(ranks, check_gradients_of_different_weights, *layout)
 
 
 def test_a_frozen_model_on_one_device_needs_no_fsdp_for_bf16():
@@ -221,3 +242,14 @@ def test_threads_follow_the_size_of_the_work(monkeypatch):
             run.roles["student"].module = nn.Linear(width, width, device="meta")
             assert threads_for(run) == expected
         assert threads_for(build(shallow("finetune"), "run.threads=5")) == 5
+
+
+@pytest.mark.parametrize(
+    "command", [["eval", "--samples", "8"], ["sample", "--prompt", "red", "--output", "videos"]]
+)
+def test_commands_that_sample_take_the_threads_that_are_set(cli, command):
+    seen = set()
+    note = lambda *_: seen.add(torch.get_num_threads())  # noqa: E731
+    with nn.modules.module.register_module_forward_hook(note):
+        cli(*command, "dmd", "--set", "run.threads=3")
+    assert seen == {3}

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from fvtrain.stored_recipe import recipe_of_run, refuse_stored_code, resumed
     from fvtrain.tensor_files import write_tensors
     from fvtrain.text_files import read_text_file
+    from fvtrain.threads import using_threads
 
 __version__ = "0.2.0"
 __all__ = [
@@ -87,6 +88,7 @@ __all__ = [
     "suggest",
     "train",
     "train_step",
+    "using_threads",
     "walk",
     "write_tensors",
 ]
@@ -122,6 +124,7 @@ _HOMES = {
     "stored_recipe": ("recipe_of_run", "refuse_stored_code", "resumed"),
     "tensor_files": ("write_tensors",),
     "text_files": ("read_text_file",),
+    "threads": ("using_threads",),
 }
 
 

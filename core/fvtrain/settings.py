@@ -37,7 +37,7 @@ class RunOptions(Options):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one, and refuses if PyTorch cannot use it."""
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
-    """A rank's CPU threads. Unset: `OMP_NUM_THREADS`, or as many as the models' size can use."""
+    """A rank's CPU threads. Unset: `OMP_NUM_THREADS`, or in training what the models can use."""
     skip_nonfinite: NonNegativeInt = 0
     """How many updates with a non-finite gradient may be skipped before the run stops."""
     gc_every: NonNegativeInt = 100

@@ -25,9 +25,10 @@ def threads_for(run: Run) -> int:
 
 
 @contextmanager
-def using_threads(count: int) -> Iterator[None]:
+def using_threads(count: int | None) -> Iterator[None]:
+    """None leaves the count as it is."""
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    torch.set_num_threads(count or before)
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import UsageError
-from fvtrain_plugins.api.causal import Causal, Features, KeyValue, Room
+from fvtrain_plugins.api.causal import Cache, Causal, Features, KeyValue, Room
 
 
 class RollingCache:
@@ -31,7 +31,7 @@ class RollingCache:
 
     def append(self, layers: list[KeyValue]) -> None:
         if any(key.requires_grad for key, _ in layers):
-            raise UsageError("a stream that began without history_gradient cannot go on with it")
+            raise UsageError("a RollingCache cannot pass gradient on: history_gradient needs Cache")
         if not self._layers:
             self._per_frame = layers[0][0].shape[2] // self.causal.chunk_frames
             self._layers = [(self._empty(key), self._empty(value)) for key, value in layers]
@@ -44,7 +44,8 @@ class RollingCache:
         pieces = []
         for frames in self.causal.history(self.start):
             for place, _ in self._places(frames):
-                key, value = (each[:rows, :, place] for each in self._layers[layer])
+                # `data`, or autograd would take a write to any other slot for a change of these.
+                key, value = (each.data[:rows, :, place] for each in self._layers[layer])
                 if self.causal.window is not None and torch.is_grad_enabled():
                     key, value = key.clone(), value.clone()
                 pieces.append((key, value))
@@ -57,6 +58,17 @@ class RollingCache:
 
     def detach(self) -> None:
         self.text = {}
+
+    def immutable(self) -> Cache:
+        """A `Cache` that goes on from here."""
+        cache, size = Cache(self.causal), self.causal.chunk_frames
+        for first in range(0, self.start, size):
+            # Where a frame has been overwritten this copies another, which no later chunk sees.
+            places = [place for place, _ in self._places(range(first, first + size))]
+            cache.append(
+                [(_copy(key, places), _copy(value, places)) for key, value in self._layers]
+            )
+        return cache
 
     def _room(self, layer: int, rows: int) -> Room:
         if (layer, rows) not in self._rooms:
@@ -98,3 +110,7 @@ class RollingCache:
             self._layers[layer] = self._empty(keys), self._empty(values)
             for larger, old in zip(self._layers[layer], (keys, values), strict=True):
                 larger[:, :, : old.shape[2]] = old
+
+
+def _copy(slots: Tensor, places: list[slice]) -> Tensor:
+    return torch.cat([slots[:, :, place] for place in places], dim=2)

@@ -170,6 +170,9 @@ class Sampler:
             raise UsageError(f"chunks of {size} do not divide {frames} latent frames")
         state = state or Stream()
         self._open(state, schedule, partial(self._cache, self.causal, frames, history_gradient))
+        for expert, cache in state.caches.items():
+            if history_gradient and isinstance(cache, RollingCache):
+                state.caches[expert] = cache.immutable()
         context_noise = noise("noise.context") if self.context_noise else None
         last_full = self.denoiser.at(self.timesteps[schedule.rindex("F")])
         for start in range(0, frames, size):

@@ -31,5 +31,6 @@ def main(arguments: list[str]) -> None:
     for schedule in schedules:
         sampler.check_schedule(schedule)
     run.call("setup")
-    scores = evaluate(run, schedules, options.samples, options.seed)
+    with fvtrain.using_threads(run.settings.run.threads):
+        scores = evaluate(run, schedules, options.samples, options.seed)
     print(json.dumps(scores) if options.json else score_table(scores))

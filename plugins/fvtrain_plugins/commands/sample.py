@@ -42,7 +42,8 @@ def main(arguments: list[str]) -> None:
     first_number = _first_free_number(folder)
     for first in range(0, len(prompts), options.batch):
         some = prompts[first : first + options.batch]
-        videos = Request.of(run, some, options.seed, first).videos(sampler, schedule)
+        with fvtrain.using_threads(run.settings.run.threads):
+            videos = Request.of(run, some, options.seed, first).videos(sampler, schedule)
         for index, (video, prompt) in enumerate(zip(videos, some, strict=True), first):
             path = folder / f"{first_number + index:05d}.mp4"
             write_video(path, video, family_of(run).codec.fps, prompt)

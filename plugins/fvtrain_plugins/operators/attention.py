@@ -96,6 +96,18 @@ def activated(backend: Backend, gpu: Gpu) -> GpuAttention:
     return GpuAttention(backend, gpu.generation)
 
 
+def first_that_loads(
+    backends: list[Backend], gpu: Gpu, note: Callable[[str], None]
+) -> GpuAttention:
+    """FlashAttention-2's package holds `flash_attn.cute` too, without what that imports."""
+    for backend in backends[:-1]:
+        try:
+            return activated(backend, gpu)
+        except UsageError as error:
+            note(f"passing over {backend} attention: {error}")
+    return activated(backends[-1], gpu)
+
+
 def _is_installed(module: str) -> bool:
     try:
         return find_spec(module) is not None

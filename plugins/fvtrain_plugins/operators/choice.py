@@ -12,7 +12,7 @@ import torch
 from fvtrain import Run, RunError
 from fvtrain_plugins.api import is_dry
 from fvtrain_plugins.operators import checking
-from fvtrain_plugins.operators.attention import Attention, Backend, Gpu, activated
+from fvtrain_plugins.operators.attention import Attention, Backend, Gpu, activated, first_that_loads
 from fvtrain_plugins.operators.fused import MAX_WIDTH, Fused
 from fvtrain_plugins.operators.on_cpu import OnCpu
 from fvtrain_plugins.operators.plain import PLAIN, Operators
@@ -46,14 +46,14 @@ class Choice:
                 raise run.recipe.error(key, f"'{self.attention}' needs a GPU")
             return PLAIN.attend
         gpu = Gpu.at(run.device)
-        backend = self.attention
-        if backend == "auto":
-            backend = gpu.usable(run.compute_dtype, head_size)[0]
-        elif obstacle := gpu.obstacle(backend, run.compute_dtype, head_size):
-            raise run.recipe.error(key, f"'{backend}' cannot be used: {obstacle}")
-        attend = activated(backend, gpu)
+        if self.attention == "auto":
+            attend = first_that_loads(gpu.usable(run.compute_dtype, head_size), gpu, run.note)
+        elif obstacle := gpu.obstacle(self.attention, run.compute_dtype, head_size):
+            raise run.recipe.error(key, f"'{self.attention}' cannot be used: {obstacle}")
+        else:
+            attend = activated(self.attention, gpu)
         _verify(
-            f"{backend} attention",
+            f"{attend.backend} attention",
             lambda: _attention_errors(attend, head_size, run.compute_dtype, run.device),
             checking.TOLERANCE[torch.bfloat16],
             f"choose another {'.'.join(key)}; `fvtrain doctor` tries them all",

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fvtrain import UsageError
 from fvtrain_plugins.operators.plain import Operators
 
 # PyTorch's attention starts two matrix products for each head of each sample. Up to this many
@@ -92,6 +93,15 @@ def _turn_(x: Tensor, angles: Tensor | None) -> Tensor:
     return x
 
 
+def _refuse_second_derivatives() -> None:
+    """What a backward here reads has no graph, so they would be wrong."""
+    if torch.is_grad_enabled():
+        raise UsageError(
+            "create_graph needs the plain operators: call the model inside "
+            "sdpa_kernel(SDPBackend.MATH)"
+        )
+
+
 class _RmsRope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, angles: Tensor | None, eps: float) -> Tensor:
@@ -103,6 +113,7 @@ class _RmsRope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivatives()
         normed, factor, weight = ctx.saved_tensors
         if ctx.angles is not None:
             pairs = gradient.contiguous().view(torch.complex64)
@@ -129,6 +140,7 @@ class _Gelu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        _refuse_second_derivatives()
         slope: Tensor = ctx.saved_tensors[0]
         return gradient * slope
 

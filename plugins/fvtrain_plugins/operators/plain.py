@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from fvtrain_plugins.operators.attention import Attention, GpuAttention
@@ -78,7 +79,8 @@ PLAIN = Operators()
 
 def in_force(chosen: Operators) -> Operators:
     """Higher and forward-mode derivatives need flash attention off, and the plain forms too."""
-    return chosen if torch.backends.cuda.flash_sdp_enabled() else PLAIN
+    is_forward_mode = forward_ad._current_level >= 0
+    return PLAIN if is_forward_mode or not torch.backends.cuda.flash_sdp_enabled() else chosen
 
 
 def _wide(x: Tensor) -> Tensor:
