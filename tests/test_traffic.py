@@ -148,7 +148,8 @@ class EachBatchItsOwnWeights:
 
 
 def check_gradients_of_different_weights(*layout):
-    settings = "run={steps=1, batch=4, micro_batch=1}", "roles.head.clip=0", "parallel.replicate=2"
+    batches = "run={steps=1, global_batch=4, micro_batch=1}"
+    settings = batches, "roles.head.clip=0", "parallel.replicate=2"
     recipe = with_plugins(shallow("finetune"), [EachBatchItsOwnWeights], *settings, *layout)
     plugins = (each.instance for each in fvtrain.train(recipe, "out").plugins.values())
     (head,) = (each for each in plugins if isinstance(each, EachBatchItsOwnWeights))
