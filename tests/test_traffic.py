@@ -246,7 +246,7 @@ def test_threads_follow_the_size_of_the_work(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command", [["eval", "--samples", "8"], ["sample", "--prompt", "red", "--output", "videos"]]
+    "command", [["eval", "--samples", "48"], ["sample", "--prompt", "red", "--output", "videos"]]
 )
 def test_commands_that_sample_take_the_threads_that_are_set(cli, command):
     seen = set()

@@ -53,7 +53,7 @@ def open_source(source: str, *, raw: bool = False, overrides: Sequence[str] = ()
     whole = load_recipe(source, overrides)
     settings, plugins = whole.validate(Settings, whole.values), load_plugins(whole)
     values = {
-        "run": {"device": settings.run.device},
+        "run": settings.run.model_dump(include={"device", "threads"}, exclude_none=True),
         "precision": settings.precision.model_dump(),
         "plugins": {name: each.table for name, each in plugins.items() if each.kind == "model"},
     }
