@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Literal, Protocol
 
 import torch
@@ -169,10 +168,7 @@ class Sampler:
         if frames % size:
             raise UsageError(f"chunks of {size} do not divide {frames} latent frames")
         state = state or Stream()
-        self._open(state, schedule, partial(self._cache, self.causal, frames, history_gradient))
-        for expert, cache in state.caches.items():
-            if history_gradient and isinstance(cache, RollingCache):
-                state.caches[expert] = cache.immutable()
+        self._open(state, schedule, self.causal, frames, history_gradient)
         context_noise = noise("noise.context") if self.context_noise else None
         last_full = self.denoiser.at(self.timesteps[schedule.rindex("F")])
         for start in range(0, frames, size):
@@ -202,14 +198,23 @@ class Sampler:
             return Cache(causal)
         return RollingCache(causal, frames)
 
-    def _open(self, state: Stream, schedule: str, new_cache: Callable[[], KvCache]) -> None:
-        """Give `state` a cache for each expert that the schedule calls."""
+    def _open(
+        self, state: Stream, schedule: str, causal: Causal, frames: int, history_gradient: bool
+    ) -> None:
+        """Give `state` a cache that suits this call, for each expert that the schedule calls."""
         steps = zip(schedule, self.timesteps, strict=False)
         experts = [self.denoiser.at(timestep) for letter, timestep in steps if letter == "F"]
         if not state.frames:
-            state.caches = {expert: new_cache() for expert in dict.fromkeys(experts)}
+            state.caches = {
+                expert: self._cache(causal, frames, history_gradient)
+                for expert in dict.fromkeys(experts)
+            }
         elif absent := [expert.role.name for expert in experts if expert not in state.caches]:
             raise UsageError(f"'{absent[0]}' has not seen the earlier chunks of this stream")
+        if history_gradient:
+            for expert, cache in state.caches.items():
+                if isinstance(cache, RollingCache):
+                    state.caches[expert] = cache.immutable()
 
     def _cache_finished(self, state: Stream, whole: bool) -> None:
         """The context pass. Unless `whole`, it stops at the last layer's keys and values."""
