@@ -8,7 +8,7 @@ from torch import Tensor
 from fvtrain import Random
 from fvtrain_plugins.api import Causal, RollingCache
 from fvtrain_plugins.doctor.machine import Finding, Machine, compared
-from fvtrain_plugins.operators.attention import Gpu, activated
+from fvtrain_plugins.operators.attention import Gpu, first_that_loads
 from fvtrain_plugins.operators.checking import TOLERANCE, largest_error
 from fvtrain_plugins.operators.fused import Fused
 from fvtrain_plugins.operators.on_cpu import OnCpu
@@ -61,7 +61,8 @@ def block(machine: Machine) -> Iterator[Finding]:
     fast: Operators = OnCpu()
     if machine.has_gpu:
         gpu = Gpu.at(machine.device)
-        attend = activated(gpu.usable(machine.dtype, HEAD_SIZE)[0], gpu)
+        # The examination of attention reports a package that does not load.
+        attend = first_that_loads(gpu.usable(machine.dtype, HEAD_SIZE), gpu, note=lambda _: None)
         plain, fast = Operators(attend), Fused(attend)
     trial = BlockTrial(GRID_480P if machine.has_gpu else SMALL_GRID, machine.device, machine.dtype)
     remedy = "--set plugins.wan.operators=plain"
