@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick lint gpu slurm rehearse plans docs install
+.PHONY: demo test quick lint gpu hub slurm rehearse plans docs install
 
 demo: install
 	$(BIN)/fvtrain recipes/predictor_v4_joint.toml --output runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -27,6 +27,9 @@ gpu: install
 	$(BIN)/python benchmarks/block.py
 	$(BIN)/python benchmarks/vsa.py --device cuda --tune
 	$(BIN)/python benchmarks/step.py --device cuda --sizes small wide wan
+
+hub: install
+	FVTRAIN_TEST_HUB=1 $(BIN)/pytest -m hub -s
 
 slurm: install
 	scripts/local_slurm.sh $(BIN)/pytest -m slurm

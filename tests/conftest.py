@@ -1,6 +1,7 @@
 import os
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+if not os.environ.get("FVTRAIN_TEST_HUB"):
+    os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 if not os.environ.get("FVTRAIN_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tiny_features import save_features
 from tiny_pipeline import save_pipeline
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -20,7 +22,7 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    for target in ("gpu", "slurm", "plans"):
+    for target in ("gpu", "slurm", "plans", "hub"):
         if item.get_closest_marker(target) and not os.environ.get(f"FVTRAIN_TEST_{target.upper()}"):
             pytest.skip(f"make {target} runs this")
 
@@ -61,3 +63,8 @@ def pipeline(tmp_path_factory):
 @pytest.fixture(scope="session")
 def two_expert_pipeline(tmp_path_factory):
     return save_pipeline(tmp_path_factory.mktemp("two_experts"), boundary=0.875)
+
+
+@pytest.fixture(scope="session")
+def features(tmp_path_factory):
+    return save_features(tmp_path_factory.mktemp("features"))

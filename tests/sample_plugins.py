@@ -154,3 +154,16 @@ class Freeze:
     @hookimpl
     def student_loss(self, run, batch):
         return {"stillness": 100 * (run.step > 2) * batch.sample.diff(dim=2).square().mean()}
+
+
+class MeanColour:
+    """Features of a lab's own: each frame's mean colour."""
+
+    kind = "model"
+    provides = ("frame_features",)
+
+    def fingerprint(self):
+        return "mean-colour"
+
+    def of_frames(self, frames):
+        return frames.mean((2, 3)) + 1

@@ -31,7 +31,7 @@ def condition_of(batch: Batch) -> Condition:
 
 def condition_from(family: Family, data: Mapping[str, Any]) -> Condition:
     if not isinstance(family, Conditions):
-        return Condition(data["text"])
+        return Condition(data["text"], given=data.get("given"))
     try:
         return family.condition(data)
     except KeyError as error:

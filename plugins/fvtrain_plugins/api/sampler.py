@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from itertools import zip_longest
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,8 +15,24 @@ from fvtrain_plugins.api.condition import Condition
 from fvtrain_plugins.api.denoiser import Denoiser
 from fvtrain_plugins.api.expert import Expert
 from fvtrain_plugins.api.rolling_cache import RollingCache
+from fvtrain_plugins.api.schedule import SKIP, Schedule, taken
 
 Noise = Callable[[str], Tensor]  # for a purpose, [B, C, F, H, W]
+
+
+class Estimate(NamedTuple):
+    """What a Full step was given, and what it made of that."""
+
+    noisy: Tensor
+    timestep: float
+    x0: Tensor
+
+    def at(self, timestep: float) -> Tensor:
+        """Its x0 at a lower noise level, with the very noise that it was given: an Euler step."""
+        return torch.lerp(self.x0.detach(), self.noisy, timestep / self.timestep)
+
+    def first_rows(self, rows: int) -> "Estimate":
+        return Estimate(self.noisy[:rows], self.timestep, self.x0[:rows])
 
 
 @dataclass
@@ -29,6 +46,7 @@ class Step:
     cache: KvCache | None
     extras: Mapping[str, Tensor] = field(default_factory=dict)
     given: Tensor | None = None
+    last_full: Estimate | None = None  # of this chunk's latest F
 
     @property
     def condition(self) -> Condition:
@@ -51,6 +69,14 @@ class Finished:
     condition: Condition
     # The features whose gradient later chunks may reach, by the expert that made them.
     with_gradient: dict[Expert, Features]
+    # Where there is no context pass: what each expert's last F left, to be cached in its place.
+    kept: dict[Expert, Features] = field(default_factory=dict)
+
+
+class _Chunk(NamedTuple):
+    x0: Tensor
+    features: Features | None  # of its last F
+    kept: dict[Expert, Features]
 
 
 @dataclass
@@ -72,10 +98,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Sampler:
-    """A schedule has a letter per step: F runs the denoiser and P the predictor.
-
-    One that is shorter than `timesteps` stops early, with that step's x0.
-    """
+    """Its methods take a `Schedule` as text."""
 
     denoiser: Denoiser
     timesteps: Sequence[float]
@@ -85,25 +108,41 @@ class Sampler:
     context_noise: float = 0.0
     predictor: Predictor | None = None
     make_cache: Callable[[Causal], KvCache] | None = None  # None: whichever is cheaper
+    schedule: str | None = None  # the one that it is trained for, if not the default
+    context_pass: bool = True  # False caches the keys and values of each chunk's last F
+    predictor_sees_previous: bool = True  # False lets the context pass stop a little sooner
 
     @property
     def default_schedule(self) -> str:
-        return "F" + ("P" if self.predictor else "F") * (len(self.timesteps) - 1)
+        return self.schedule or "F" + ("P" if self.predictor else "F") * (len(self.timesteps) - 1)
+
+    @property
+    def full_schedule(self) -> str:
+        return "F" * len(self.timesteps)
+
+    @property
+    def usual_schedules(self) -> list[str]:
+        """Those to compare. A Predictor has to beat skipping steps, which needs no training."""
+        skipping = ["F" + SKIP * (len(self.timesteps) - 2) + "F"] if self.predictor else []
+        return list(dict.fromkeys([self.full_schedule, self.default_schedule, *skipping, "F"]))
 
     def check_schedule(self, schedule: str) -> None:
-        if (
-            not schedule.startswith("F")
-            or schedule.strip("FP")
-            or len(schedule) > len(self.timesteps)
-        ):
-            raise UsageError(
-                f"the schedule '{schedule}' must be F, then F or P, "
-                f"for at most the model's {len(self.timesteps)} steps"
-            )
-        if "P" in schedule and self.predictor is None:
-            raise UsageError(
-                f"the schedule '{schedule}' needs a Predictor, and this model has none"
-            )
+        self.parse(schedule)
+
+    def parse(self, schedule: str) -> Schedule:
+        """Refuses a schedule that this sampler cannot run."""
+        parsed, subject = (
+            Schedule.parse(schedule, len(self.timesteps)),
+            f"the schedule '{schedule}'",
+        )
+        if parsed.predicts and self.predictor is None:
+            raise UsageError(f"{subject} needs a Predictor, and this model has none")
+        if parsed.first != parsed.later:
+            if self.causal is None:
+                raise UsageError(f"{subject} needs chunks, and this model is bidirectional")
+            if not self.context_pass and self.denoiser.boundary is not None:
+                raise UsageError(f"with two experts, {subject} needs the context pass")
+        return parsed
 
     def generate(
         self,
@@ -150,43 +189,44 @@ class Sampler:
         Where gradient is enabled, it covers the last F and the P steps after it. Only the first
         `rows[i]` samples take step i: that batches unguided rollouts with different exits.
         """
-        self.check_schedule(schedule)
+        parsed = self.parse(schedule)
         condition = Condition.of(text)
         if self.guidance != 1:
             if negative is None:
                 raise UsageError("a sampler with guidance needs the `negative` text")
             condition = Condition.cat([condition, condition.unconditional(negative)])
-        draws = len(schedule) if self.solver == "renoise" else 1
-        noises = [noise(f"noise.{index}") for index in range(draws)]
+        drawn = parsed.steps if self.solver == "renoise" else [0]
+        noises = {index: noise(f"noise.{index}") for index in drawn}
         if self.causal is None:
             if state is not None:
                 raise UsageError("only a causal sampler can carry a stream on")
-            yield self._denoise(condition, noises, schedule, rows, Stream(), observe)[0]
+            yield self._denoise(condition, noises, parsed.first, rows, Stream(), observe).x0
             return
 
         size, frames = self.causal.chunk_frames, noises[0].shape[2]
         if frames % size:
             raise UsageError(f"chunks of {size} do not divide {frames} latent frames")
         state = state or Stream()
-        self._open(state, schedule, self.causal, frames, history_gradient)
+        self._open(state, parsed, self.causal, frames, history_gradient)
         context_noise = noise("noise.context") if self.context_noise else None
-        last_full = self.denoiser.at(self.timesteps[schedule.rindex("F")])
         for start in range(0, frames, size):
-            self._cache_finished(state, whole="P" in schedule)
+            self._cache_finished(state, whole="P" in parsed.later and self.predictor_sees_previous)
             if start == 0:
                 state.detach()  # since an earlier call, the text or the weights may have changed
             own = condition.frames(state.frames, state.frames + size)
-            own_noises = [draw[:, :, start : start + size] for draw in noises]
-            x0, features = self._denoise(own, own_noises, schedule, rows, state, observe)
+            own_noises = {index: draw[:, :, start : start + size] for index, draw in noises.items()}
+            letters = parsed.later if state.frames else parsed.first
+            x0, features, kept = self._denoise(own, own_noises, letters, rows, state, observe)
 
             context = x0.detach()
             if context_noise is not None:
                 own_noise = context_noise[:, :, start : start + size]
                 context = flow.add_noise(context, own_noise, self.context_noise)
+            last_full = self.denoiser.at(self.timesteps[letters.rindex("F")])
             linked = (
                 {last_full: features} if history_gradient and features and features.layers else {}
             )
-            state.finished = Finished(context, own, linked)
+            state.finished = Finished(context, own, linked, kept)
             state.frames += size
             yield x0
 
@@ -199,11 +239,15 @@ class Sampler:
         return RollingCache(causal, frames)
 
     def _open(
-        self, state: Stream, schedule: str, causal: Causal, frames: int, history_gradient: bool
+        self, state: Stream, schedule: Schedule, causal: Causal, frames: int, history_gradient: bool
     ) -> None:
         """Give `state` a cache that suits this call, for each expert that the schedule calls."""
-        steps = zip(schedule, self.timesteps, strict=False)
-        experts = [self.denoiser.at(timestep) for letter, timestep in steps if letter == "F"]
+        experts = [
+            self.denoiser.at(timestep)
+            for letters in (schedule[1:] if state.frames else schedule)
+            for letter, timestep in zip(letters, self.timesteps, strict=False)
+            if letter == "F"
+        ]
         if not state.frames:
             state.caches = {
                 expert: self._cache(causal, frames, history_gradient)
@@ -217,44 +261,60 @@ class Sampler:
                     state.caches[expert] = cache.immutable()
 
     def _cache_finished(self, state: Stream, whole: bool) -> None:
-        """The context pass. Unless `whole`, it stops at the last layer's keys and values."""
-        if state.finished is None:
+        finished = state.finished
+        if finished is None:
             return
-        context, condition = self._per_branch(state.finished.context), state.finished.condition
-        timesteps = torch.full((len(context),), float(self.context_noise), device=context.device)
         for expert, cache in state.caches.items():
-            with torch.no_grad():
-                expert.conditioned(context, timesteps, condition, cache=cache, keys_only=not whole)
-            seen = cache.take_features()
-            cache.append(_with_gradient_of(seen.layers, state.finished.with_gradient.get(expert)))
+            if self.context_pass:
+                seen = self._run_context_pass(expert, cache, finished, whole)
+            elif expert in finished.kept:
+                seen = finished.kept[expert]
+            else:
+                raise UsageError(f"'{expert.role.name}' took no step, so it needs a context pass")
+            cache.append(_with_gradient_of(seen.layers, finished.with_gradient.get(expert)))
             state.previous = seen.hidden
         state.finished = None
+
+    def _run_context_pass(
+        self, expert: Expert, cache: KvCache, finished: Finished, whole: bool
+    ) -> Features:
+        """Unless `whole`, it stops at the last layer's keys and values."""
+        context = self._per_branch(finished.context)
+        timesteps = torch.full((len(context),), float(self.context_noise), device=context.device)
+        with torch.no_grad():
+            expert.conditioned(
+                context, timesteps, finished.condition, cache=cache, keys_only=not whole
+            )
+        return cache.take_features()
 
     def _denoise(
         self,
         condition: Condition,
-        noises: list[Tensor],
-        schedule: str,
+        noises: dict[int, Tensor],
+        letters: str,
         rows: Sequence[int] | None,
         state: Stream,
         observe: Observer | None,
-    ) -> tuple[Tensor, Features | None]:
-        """One chunk's x0, and what its last F left in the cache."""
-        learning, last_full = torch.is_grad_enabled(), schedule.rindex("F")
-        noisy, previous, features = noises[0], state.previous, None
+    ) -> _Chunk:
+        learning, last_full, steps = torch.is_grad_enabled(), letters.rindex("F"), taken(letters)
+        noisy, previous, features, estimate = noises[0], state.previous, None, None
         exited: list[Tensor] = []
-        for index, (letter, timestep) in enumerate(zip(schedule, self.timesteps, strict=False)):
+        kept: dict[Expert, Features] = {}
+        for index, following in zip_longest(steps, steps[1:]):
+            timestep = self.timesteps[index]
             expert = self.denoiser.at(timestep)
             cache = state.caches.get(expert)
             timesteps = torch.full((len(condition),), timestep, device=noisy.device)
-            step = Step(
-                index, noisy, timesteps, condition.text, cache, condition.extras, condition.given
-            )
-            if letter == "F":
+            shown = condition.text, cache, condition.extras, condition.given
+            step = Step(index, noisy, timesteps, *shown, estimate)
+            if letters[index] == "F":
                 learns = learning and index == last_full and expert.role.trainable
                 with torch.set_grad_enabled(learns):
                     x0 = flow.to_x0(noisy, self._velocity(expert, step), timestep)
+                estimate = Estimate(noisy, timestep, x0)
                 features = cache.take_features() if cache else None
+                if features and not self.context_pass:
+                    kept[expert] = _copied(features, kept.get(expert))
                 if features and not learns:  # no gradient can need its keys and values
                     features = Features(features.hidden, [])
             else:
@@ -265,22 +325,23 @@ class Sampler:
                 x0 = condition.rows(slice(len(x0))).with_given(x0)
             if observe:
                 observe(step, x0)
-            if index + 1 == len(schedule):
+            if following is None:
                 break
 
-            if rows and (left := rows[index + 1]) < len(x0):
+            if rows and (left := rows[following]) < len(x0):
+                assert estimate is not None
                 exited.insert(0, x0[left:])
-                x0, noisy, *noises = (each[:left] for each in (x0, noisy, *noises))
+                x0, noisy, estimate = x0[:left], noisy[:left], estimate.first_rows(left)
+                noises = {index: draw[:left] for index, draw in noises.items()}
                 condition = condition.rows(slice(left))
                 previous = None if previous is None else previous[:left]
-            following = self.timesteps[index + 1]
             if self.solver == "euler":
-                noisy = torch.lerp(x0.detach(), noisy, following / timestep)
+                noisy = torch.lerp(x0.detach(), noisy, self.timesteps[following] / timestep)
             else:
-                noisy = flow.add_noise(x0.detach(), noises[index + 1], following)
+                noisy = flow.add_noise(x0.detach(), noises[following], self.timesteps[following])
         if exited:
             x0 = torch.cat([x0, *exited])
-        return x0, features
+        return _Chunk(x0, features, kept)
 
     def _velocity(self, expert: Expert, step: Step) -> Tensor:
         noisy = self._per_branch(step.noisy)
@@ -308,3 +369,21 @@ def _with_gradient_of(layers: list[KeyValue], exit_call: Features | None) -> lis
         (key + (live_key - live_key.detach()), value + (live_value - live_value.detach()))
         for (key, value), (live_key, live_value) in zip(layers, exit_call.layers, strict=True)
     ]
+
+
+def _copied(features: Features, earlier: Features | None) -> Features:
+    """Constants that no later call overwrites. Rows that have exited keep their `earlier` ones."""
+
+    def joined(new: Tensor, old: Tensor) -> Tensor:
+        return torch.cat([new.detach(), old[len(new) :].detach()])
+
+    earlier = earlier or features
+    return Features(
+        joined(features.hidden, earlier.hidden),
+        [
+            (joined(key, old_key), joined(value, old_value))
+            for (key, value), (old_key, old_value) in zip(
+                features.layers, earlier.layers, strict=True
+            )
+        ],
+    )

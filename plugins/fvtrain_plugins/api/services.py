@@ -10,6 +10,7 @@ from fvtrain import Batch, Checkpoint, Host, Role, Run, Service
 from fvtrain_plugins.api.causal import Causal
 from fvtrain_plugins.api.denoiser import Denoiser
 from fvtrain_plugins.api.sampler import Sampler, Step
+from fvtrain_plugins.api.schedule import Schedule
 
 
 class SamplingOptions(Protocol):
@@ -39,7 +40,8 @@ class Sampling(Protocol):
 class Rollouts(Protocol):
     """Makes the student's sample by stopping its sampler at an exit step."""
 
-    # Each step, as often as it is drawn: in the critic's updates, and in the student's.
+    # Each exit, as often as it is drawn: in the critic's updates, and in the student's. An exit is
+    # a step of the trained schedule or, beyond the last step, stands for another schedule.
     exits: list[int]
     student_exits: list[int]
 
@@ -50,6 +52,9 @@ class Rollouts(Protocol):
     @property
     def reuses(self) -> bool:
         """Whether several critic updates share a rollout."""
+
+    def schedule(self, batch: Batch) -> Schedule:
+        """Up to this update's exit."""
 
     def exit_step(self, batch: Batch) -> int: ...
 
@@ -109,11 +114,30 @@ class MeasuringJudge(Protocol):
     def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]: ...
 
 
+class FrameFeatures(Protocol):
+    """A network that describes frames. Its plugin is of the kind `model`, so `eval` keeps it."""
+
+    def fingerprint(self) -> str:
+        """Changes whenever its features would, as cached ones are found by it."""
+
+    def of_frames(self, frames: Tensor) -> Tensor:
+        """[N, width], for frames [N, 3, H, W] in [-1, 1] on the run's device."""
+
+
+class PromptFeatures(FrameFeatures, Protocol):
+    """One whose features of a frame and of its prompt point the same way."""
+
+    def of_prompts(self, prompts: Sequence[str]) -> Tensor:
+        """[N, width]."""
+
+
 SAMPLER = Service[Sampling]("sampler")
 ROLLOUT = Service[Rollouts]("rollout")
 PREDICTOR = Service[Predicting]("predictor")
 EMA = Service[Averages]("ema")
 JUDGE = Service[Judge | MeasuringJudge]("judge")
+FRAME_FEATURES = Service[FrameFeatures]("frame_features")  # in place of DINOv2
+PROMPT_FEATURES = Service[PromptFeatures]("prompt_features")  # in place of SigLIP
 CHECKPOINT = Service[Checkpoint]("checkpoint")  # in a run that samples from one
 
 

@@ -27,7 +27,8 @@ def main(arguments: list[str]) -> None:
     from fvtrain_plugins.planning.plan import Planner
 
     with redirect_stdout(sys.stderr):
-        plan = Planner(recipe, options.gpus, device).report(options.mfu)
+        planner = Planner(recipe, options.gpus, device)
+        plan = planner.report(options.mfu) | {"tflop_per_video": planner.sampling_tflop()}
     title = f"{recipe.name} on {options.gpus} × {name}"
     print(json.dumps(plan) if options.json else "\n".join([title, *_lines(plan)]))
 
@@ -60,7 +61,8 @@ def _lines(plan: dict[str, Any]) -> list[str]:
         lines.append(f"{role:<14}" + "".join(f"{size:>11.2f}" for size in sizes.values()))
     if plan["text_encoder_gib"]:
         lines.append(f"{'text encoder':<14}{plan['text_encoder_gib']:>11.2f}")
-    return lines + verdict(plan)
+    costs = (f"{tflop:,.4g} TFLOP as {name}" for name, tflop in plan["tflop_per_video"].items())
+    return [*lines, f"sampling a video: {', '.join(costs)}", *verdict(plan)]
 
 
 def verdict(plan: dict[str, Any]) -> list[str]:

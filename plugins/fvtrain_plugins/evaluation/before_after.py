@@ -17,8 +17,10 @@ from fvtrain_plugins.api import (
     require_text_alone,
     sampler_of,
 )
-from fvtrain_plugins.evaluation.scores import evaluate, score_table, usual_schedules
+from fvtrain_plugins.api.schedule import file_label
+from fvtrain_plugins.evaluation.scores import Rows, evaluate, score_table
 from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_sampler
+from fvtrain_plugins.report.cost_chart import cost_chart
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import starting_point
 
@@ -51,34 +53,41 @@ class BeforeAfter:
     @hookimpl
     def on_finish(self, run: Run) -> None:
         sampler, judge, ema = sampler_of(run).sampler, run.find(JUDGE), run.find(EMA)
-        schedule, full = sampler.default_schedule, "F" * len(sampler.timesteps)
-        prompts = self._prompts(run)
-        request, videos = Request.of(run, prompts, seed=0), {}
+        schedules, prompts = sampler.usual_schedules, self._prompts(run)
+        # With a Predictor, its rivals are the point. Otherwise one schedule is enough to show.
+        shown = schedules if sampler.predictor else [sampler.default_schedule]
+        teacher, videos, scores = None, {}, {}
         if Denoiser.find(run, "teacher"):
             solver = teacher_sampler(run, self.options)
-            videos["teacher"] = request.videos(solver, solver.default_schedule)
-        with ema.applied(run) if ema else nullcontext():
-            if full != schedule:
-                videos[full] = request.videos(sampler, full)
-            trained = request.videos(sampler, schedule)
-            after = evaluate(run, usual_schedules(sampler), self.options.samples) if judge else {}
+            teacher = Request.of(run, prompts, seed=0).videos(solver, solver.default_schedule)
 
-        name = schedule if len(schedule) <= 6 else f"{len(schedule)} steps"
-        scores = {}
-        if start := _loaded_start(run):
-            request = Request.of(start, prompts, seed=0)
-            videos[f"{name} before"] = request.videos(sampler_of(start).sampler, schedule)
+        def look_at(model: Run, when: str) -> None:
+            request = Request.of(model, prompts, seed=0)
+            for schedule in shown:
+                videos[schedule, when] = request.videos(sampler_of(model).sampler, schedule)
             if judge:
-                scores["before"] = evaluate(start, usual_schedules(sampler), self.options.samples)
-        videos[f"{name} after"], scores["after"] = trained, after
+                scores[when] = evaluate(model, schedules, self.options.samples)
+
+        with ema.applied(run) if ema else nullcontext():
+            look_at(run, "after")
+        times = ["after"]
+        if start := _loaded_start(run):
+            look_at(start, "before")
+            times.insert(0, "before")
         if not run.is_main:
             return
+        table = {}
         if judge:
-            print(score_table({f"{s} {when}": scores[when][s] for s in after for when in scores}))
+            table = {_label(s, when): scores[when][s] for s in schedules for when in times}
+            print(score_table(table))
+        rows = {} if teacher is None else {"teacher": teacher}
+        rows |= {_label(s, when): videos[s, when] for s in shown for when in times}
         try:
-            self._write(run, videos, prompts)
+            self._write(run, rows, prompts, table)
             if judge:
-                (run.directory / "samples" / "scores.json").write_text(json.dumps(scores, indent=1))
+                folder, ordered = run.directory / "samples", {when: scores[when] for when in times}
+                (folder / "scores.json").write_text(json.dumps(ordered, indent=1))
+                (folder / "scores.svg").write_text(cost_chart(scores["after"]), encoding="utf-8")
         except OSError as error:
             run.note(f"warning: the closing videos are lost: {error}")
             return
@@ -92,16 +101,30 @@ class BeforeAfter:
             return list(judge.prompts[::stride])
         return list(run.ranks.gather(run.batches(1)[-1][0].data["prompts"][:SHOWN])[0])
 
-    def _write(self, run: Run, videos: dict[str, Tensor], prompts: list[str]) -> None:
+    def _write(self, run: Run, videos: dict[str, Tensor], prompts: list[str], table: Rows) -> None:
         from fvtrain_plugins.sampling.media import write_sheet, write_video
 
         folder = run.directory / "samples"
         folder.mkdir(exist_ok=True)
         for label, row in videos.items():
             for number, (video, prompt) in enumerate(zip(row, prompts, strict=True)):
-                path = folder / f"{label.replace(' ', '_')}_{number}.mp4"
+                path = folder / f"{file_label(label).replace(' ', '_')}_{number}.mp4"
                 write_video(path, video, family_of(run).codec.fps, prompt)
-        write_sheet(folder / "contact_sheet.png", videos, prompts)
+        labelled = {_with_figures(label, table): row for label, row in videos.items()}
+        write_sheet(folder / "contact_sheet.png", labelled, prompts)
+
+
+def _label(schedule: str, when: str) -> str:
+    is_long_and_plain = len(schedule) > 6 and set(schedule) == {"F"}
+    return f"{len(schedule)} steps {when}" if is_long_and_plain else f"{schedule} {when}"
+
+
+def _with_figures(label: str, table: Rows) -> str:
+    """With its error, and its cost as a share of the first row's."""
+    if "error" not in table.get(label, {}):
+        return label
+    row, first = table[label], next(iter(table.values()))
+    return f"{label}\nerror {row['error']:.3f}, cost {row['tflop'] / first['tflop']:.2f}"
 
 
 def _loaded_start(run: Run) -> Run | None:

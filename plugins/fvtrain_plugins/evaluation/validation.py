@@ -22,11 +22,12 @@ from fvtrain_plugins.api import (
     sampler_of,
     spaced_timesteps,
 )
+from fvtrain_plugins.api.schedule import file_label
 from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, read_prompts
-from fvtrain_plugins.data.prompts import padded, without_padding
+from fvtrain_plugins.evaluation.measuring import Measured
+from fvtrain_plugins.evaluation.sample_set import Job, SampleSet, in_order, reports
+from fvtrain_plugins.evaluation.scoring import SCORES
 from fvtrain_plugins.sampling.media import write_video, write_whole
-from fvtrain_plugins.sampling.request import Request
-from fvtrain_plugins.sampling.spill import Spill
 
 INDEX = "videos.json"
 MAX_VIDEOS = 100_000
@@ -66,7 +67,7 @@ class Validation:
         at_start: bool = True
         """Validate before the first step."""
         schedules: list[str] = []
-        """F/P schedules over the training timesteps. With no `steps` either: as trained."""
+        """Schedules over the training timesteps. With no `steps` either: as trained."""
         steps: list[Annotated[int, Field(gt=0, le=1000)]] = []
         """Step counts. Training's own count takes its timesteps; others are spaced evenly."""
         weights: Literal["ema", "raw"] = "ema"
@@ -95,6 +96,13 @@ class Validation:
             problem = f"prompts × seeds may be at most {MAX_VIDEOS:,}; set `limit`"
             raise run.recipe.error(("plugins", "validation"), problem)
         self.jobs = list(product(range(len(self.prompts)), options.seeds))
+        jobs = [Job(prompt, seed, prompt) for prompt, seed in self.jobs]
+        self.samples = SampleSet(run, self.prompts, jobs, options.batch)
+        if scores := run.find(SCORES):
+            try:
+                scores.check_size(self.prompts, len(jobs))
+            except UsageError as error:
+                raise run.recipe.error(("plugins", "validation"), str(error)) from None
         self.variants: dict[str, tuple[Sampler, str]] = {}
         schedules = options.schedules
         if not schedules and not options.steps:
@@ -104,8 +112,7 @@ class Validation:
                 sampler.check_schedule(schedule)
             except UsageError as error:
                 raise run.recipe.error(("plugins", "validation", "schedules"), str(error)) from None
-            name = schedule if len(schedule) <= 8 or "P" in schedule else f"{len(schedule)}_steps"
-            self.variants[name] = sampler, schedule
+            self.variants[_name_of(schedule)] = sampler, schedule
         for count in options.steps:
             spaced = replace(
                 sampler, timesteps=spaced_timesteps(count, sampler_of(run).options.shift)
@@ -116,10 +123,7 @@ class Validation:
     @hookimpl(trylast=True)
     def setup(self, run: Run) -> None:
         """Encode now, because the data plugin may drop the text encoder."""
-        self.text, codec = Spill(), family_of(run).codec
-        for prompt in sorted({prompt for _, jobs in self._turns(run) for prompt, _ in jobs}):
-            with run.region("encode_prompt"):
-                self.text[prompt] = without_padding(codec.encode_text([self.prompts[prompt]])[0])
+        self.samples.encode()
         if sampler_of(run).sampler.guidance != 1:
             _ = sampler_of(run).negative
 
@@ -138,45 +142,53 @@ class Validation:
 
     def own_videos(self, run: Run, sampler: Sampler, schedule: str) -> Iterator[tuple[int, Tensor]]:
         """This rank's share, by job number."""
-        codec, leads = family_of(run).codec, run.ranks.rank % run.ranks.sequence == 0
-        for numbers, jobs in self._turns(run):
-            text = torch.stack(
-                [padded(self.text[prompt], codec.text_shape[0]) for prompt, _ in jobs]
-            )
-            request = Request(run, text, [(seed, prompt) for prompt, seed in jobs])
-            latents = request.latents(sampler, schedule)
-            if numbers and leads:
-                yield from zip(numbers, codec.decode(latents).cpu(), strict=True)
+        for numbers, videos in self._batches(run, sampler, schedule):
+            yield from zip(numbers, videos, strict=True)
 
-    def _turns(self, run: Run) -> Iterator[tuple[range, list[tuple[int, int]]]]:
-        """Sharding needs all ranks to take as many turns, so one with no job repeats the first."""
-        size = self.options.batch
-        for turn in range(0, len(self.jobs), size * run.ranks.data_ranks):
-            first = turn + run.ranks.data_rank * size
-            numbers = range(first, min(first + size, len(self.jobs)))
-            yield numbers, [self.jobs[number] for number in numbers] or self.jobs[:1]
+    def _batches(self, run: Run, sampler: Sampler, schedule: str) -> Iterator[tuple[range, Tensor]]:
+        """One for each turn. It is empty if this rank has nothing to report."""
+        for numbers in self.samples.turns():
+            latents = self.samples.request(numbers).latents(sampler, schedule)
+            if reports(run, numbers):
+                yield numbers, family_of(run).codec.decode(latents).cpu()
+            else:
+                yield range(0), torch.empty(0)
 
     def _validate(self, run: Run) -> None:
         folder = run.directory / "samples" / f"step_{run.step:05d}"
         ema = run.find(EMA) if self.options.weights == "ema" else None
-        watch, own = run.find(WATCH), []
+        watch, scores, own = run.find(WATCH), run.find(SCORES), []
+        measured = {variant: Measured() for variant in self.variants}
         with run.region("validation"), ema.applied(run) if ema else nullcontext():
             for variant, (sampler, schedule) in self.variants.items():
-                for number, video in self.own_videos(run, sampler, schedule):
-                    prompt, seed = self.jobs[number]
-                    name, caption = f"{variant}_prompt{prompt}_seed{seed}", self.prompts[prompt]
-                    entry = {"name": name, "variant": variant, "job": number, "caption": caption}
-                    loss = _write(folder / f"{name}.mp4", video, family_of(run).codec.fps, caption)
-                    own.append(_Made(entry, watch.summarise(video) if watch else None, loss))
+                for numbers, videos in self._batches(run, sampler, schedule):
+                    for number, video in zip(numbers, videos, strict=True):
+                        own.append(self._keep(run, folder, variant, number, video))
+                    if scores:
+                        found = (numbers, scores.measurer.measure(videos)) if numbers else None
+                        for done, measures in in_order(run, found):
+                            measured[variant].add(measures, self.samples.prompts_of(done))
         made = [each for part in run.ranks.gather(own) for each in part]
         order = list(self.variants)
         made.sort(key=lambda each: (order.index(each.entry["variant"]), each.entry["job"]))
         self._publish(run, folder, made)
+        if scores:
+            scores.prepare(self.samples)
+            against = _name_of(sampler_of(run).sampler.full_schedule)
+            for variant, row in scores.score(measured, against).items():
+                run.metrics |= {f"scores/{variant}/{name}": value for name, value in row.items()}
         if watch:
             summaries: dict[str, list[Any]] = {variant: [] for variant in order}
             for each in made:
                 summaries[each.entry["variant"]].append(each.summary)
             watch.review(run, summaries)
+
+    def _keep(self, run: Run, folder: Path, variant: str, number: int, video: Tensor) -> "_Made":
+        (prompt, seed), watch = self.jobs[number], run.find(WATCH)
+        name, caption = f"{variant}_prompt{prompt}_seed{seed}", self.prompts[prompt]
+        entry = {"name": name, "variant": variant, "job": number, "caption": caption}
+        loss = _write(folder / f"{name}.mp4", video, family_of(run).codec.fps, caption)
+        return _Made(entry, watch.summarise(video) if watch else None, loss)
 
     def _publish(self, run: Run, folder: Path, made: list["_Made"]) -> None:
         entries = [each.entry for each in made if each.loss is None]
@@ -197,6 +209,11 @@ class _Made(NamedTuple):
     entry: dict[str, Any]
     summary: Any  # for the collapse watch
     loss: str | None  # why its file could not be written
+
+
+def _name_of(schedule: str) -> str:
+    is_long_and_plain = len(schedule) > 8 and set(schedule) == {"F"}
+    return f"{len(schedule)}_steps" if is_long_and_plain else file_label(schedule)
 
 
 def _write(path: Path, video: Tensor, fps: float, caption: str) -> str | None:

@@ -21,6 +21,7 @@ from fvtrain_plugins.api import (
     Price,
     Remedy,
     Sampler,
+    Schedule,
     condition_of,
     flow,
     memory_remedies,
@@ -30,6 +31,7 @@ from fvtrain_plugins.api import (
 )
 
 TABLE = ("plugins", "rollout")
+Weight = Annotated[int, Field(ge=0, le=1000)]
 
 
 class _Made(NamedTuple):
@@ -48,8 +50,10 @@ class Rollout:
         """`data` noises a real video to the exit step, in place of the steps before it."""
         exit_step: NonNegativeInt | None = None
         """Always exit here, counting from 0. Unset: drawn for each update."""
-        exit_weights: list[Annotated[int, Field(gt=0, le=1000)]] | None = None
+        exit_weights: list[Weight] | None = None
         """How often each step is drawn as the exit, relative to the others. Unset: equally."""
+        other_exits: dict[str, Weight] = {}
+        """Other schedules that are drawn as exits too, with their weights, as in `{F--F = 1}`."""
         history_gradient: bool = False
         """Let gradient reach earlier chunks through their keys and values, as Self-Forcing does."""
         batch_critic: bool = False
@@ -69,11 +73,21 @@ class Rollout:
     def check(self, run: Run) -> None:
         sampler, predictor = sampler_of(run).sampler, run.find(PREDICTOR)
         self._check_options(run, sampler)
-        self.exits = self._exits(run, sampler, first=predictor.first_exit if predictor else 0)
+        self.trained = Schedule.parse(sampler.default_schedule, len(sampler.timesteps))
+        # An exit is a place in this list: first the steps, then `other_exits`.
+        self.schedules = [self.trained.until(step) for step in range(len(sampler.timesteps))]
+        only_predictor_learns = predictor is not None and not predictor.trains_full
+        self.exits = self._exits_at_steps(run, sampler, only_predictor_learns)
+        self.exits += self._other_exits(run, sampler, only_predictor_learns)
+        if not self.exits:
+            raise run.recipe.error((*TABLE, "exit_weights"), "leaves no exit that learns")
+        timesteps = {each: sampler.timesteps[self.schedules[each].steps[-1]] for each in self.exits}
+        if self.options.exit_step is None:
+            sampler.denoiser.expect(quantile_of([timesteps[each] for each in self.exits]))
         self.student_exits = [
-            step
-            for step in self.exits
-            if predictor or sampler.denoiser.at(sampler.timesteps[step]).role.trainable
+            each
+            for each in self.exits
+            if predictor or sampler.denoiser.at(timesteps[each]).role.trainable
         ]
         if not self.student_exits:
             raise run.recipe.error((*TABLE, "exit_step"), "falls to a frozen expert")
@@ -93,8 +107,10 @@ class Rollout:
         if options.reuse > max(1, run.settings.run.critic_updates):
             raise run.recipe.error((*TABLE, "reuse"), "exceeds run.critic_updates")
 
-    def _exits(self, run: Run, sampler: Sampler, first: int) -> list[int]:
-        steps, fixed = list(range(first, len(sampler.timesteps))), self.options.exit_step
+    def _exits_at_steps(self, run: Run, sampler: Sampler, only_predictor_learns: bool) -> list[int]:
+        steps, fixed = self.trained.steps, self.options.exit_step
+        if only_predictor_learns:
+            steps = [step for step in steps if self.schedules[step].ends_in_prediction]
         if fixed is not None:
             if fixed not in steps:
                 raise run.recipe.error((*TABLE, "exit_step"), f"must be in {steps}")
@@ -104,14 +120,34 @@ class Rollout:
         if len(weights) != len(sampler.timesteps):
             problem = f"needs an entry for each of the {len(sampler.timesteps)} steps"
             raise run.recipe.error((*TABLE, "exit_weights"), problem)
-        exits = [step for step in steps for _ in range(weights[step])]
-        sampler.denoiser.expect(quantile_of([sampler.timesteps[step] for step in exits]))
+        return [step for step in steps for _ in range(weights[step])]
+
+    def _other_exits(self, run: Run, sampler: Sampler, only_predictor_learns: bool) -> list[int]:
+        if self.options.exit_step is not None:
+            run.note_unused((*TABLE, "other_exits"), "exit_step is set")
+            return []
+        exits = []
+        for text, weight in self.options.other_exits.items():
+            if not weight:
+                continue
+            at = (*TABLE, "other_exits", text)
+            try:
+                schedule = sampler.parse(text)
+            except UsageError as error:
+                raise run.recipe.error(at, str(error)) from None
+            if only_predictor_learns and not schedule.ends_in_prediction:
+                raise run.recipe.error(at, "ends in a step of Full, which is frozen")
+            exits += [len(self.schedules)] * weight
+            self.schedules.append(schedule)
         return exits
 
-    def exit_step(self, batch: Batch) -> int:
-        """The same for every rank, sample and chunk of an update."""
+    def schedule(self, batch: Batch) -> Schedule:
+        """Up to the exit, which is the same for every rank, sample and chunk of an update."""
         exits = self.student_exits if batch.is_student else self.exits
-        return exits[batch.shared.at("exit").integer(len(exits))]
+        return self.schedules[exits[batch.shared.at("exit").integer(len(exits))]]
+
+    def exit_step(self, batch: Batch) -> int:
+        return self.schedule(batch).steps[-1]
 
     def student_exit(self, run: Run) -> int:
         return self.exit_step(run.batches(run.step)[-1][0])
@@ -157,22 +193,33 @@ class Rollout:
                 self._ahead[user.phase, user.indices] = _Made(source.data, sample)
 
     def _roll(self, run: Run, batches: list[Batch]) -> list[Tensor]:
-        """The sample of each micro-batch, made together."""
+        """The sample of each micro-batch. Those that stop on one schedule are made together."""
         sampler = sampler_of(run).sampler
         if self.options.start == "data":
             return [self._from_data(sampler, batch) for batch in batches]
+        groups: dict[Schedule, list[Batch]] = {}
         # The rows that exit first come last, so that they can drop off the batch's end.
-        ranked = sorted(batches, key=self.exit_step, reverse=True)
+        for batch in sorted(batches, key=self.exit_step, reverse=True):
+            own = self.schedule(batch)
+            longest = next((each for each in groups if each.until(own.steps[-1]) == own), own)
+            groups.setdefault(longest, []).append(batch)
+        samples = {}
+        for schedule, ranked in groups.items():
+            samples |= dict(zip(ranked, self._together(sampler, schedule, ranked), strict=True))
+        return [samples[batch] for batch in batches]
+
+    def _together(
+        self, sampler: Sampler, schedule: Schedule, ranked: list[Batch]
+    ) -> tuple[Tensor, ...]:
         exits, size = [self.exit_step(batch) for batch in ranked], len(ranked[0])
         steps = range(max(exits) + 1)
-        samples = sampler.generate(
+        return sampler.generate(
             Condition.cat([condition_of(batch) for batch in ranked]).or_bare_text(),
             lambda purpose: torch.cat([batch.normal(purpose, shape_of(batch)) for batch in ranked]),
-            sampler.default_schedule[: len(steps)],
+            str(schedule),
             rows=[size * sum(exit_step >= step for exit_step in exits) for step in steps],
             history_gradient=self.options.history_gradient and ranked[0].is_student,
         ).split(size)
-        return [samples[ranked.index(batch)] for batch in batches]
 
     def _from_data(self, sampler: Sampler, batch: Batch) -> Tensor:
         timestep = sampler.timesteps[self.exit_step(batch)]

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fvtrain import Random, Run, UsageError, hookimpl
+from fvtrain import Options, Random, Run, UsageError, hookimpl
 from fvtrain_plugins.api import CODEC, FAMILY, JUDGE
-from fvtrain_plugins.nano import judge, world
+from fvtrain_plugins.nano import judge, swerve_judge, world
 from fvtrain_plugins.nano.world import Scene
 
 TEXT_SHAPE = (2, 16)
@@ -44,7 +45,15 @@ class Nano:
     kind = "model"
     provides = (CODEC, JUDGE)
     channels, stride, text_shape, fps, negative_prompt = 12, (1, 4, 4), TEXT_SHAPE, 6.0, ""
+    teacher_options = {"teacher_steps": 16, "teacher_shift": 3.0, "teacher_guidance": 1.0}
     prompts = tuple(scene.caption for scene in world.SCENES)
+
+    class Options(Options):
+        world: Literal["glide", "swerve"] = "glide"
+        """Which videos `nano_videos` films, and which the judge expects."""
+
+    def __init__(self, options: Options | None = None) -> None:
+        self.swerves = options is not None and options.world == "swerve"
 
     @hookimpl
     def configure(self, run: Run) -> None:
@@ -92,11 +101,18 @@ class Nano:
         return self.summarise(self.measure(videos, prompts), prompts)
 
     def measure(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
-        if videos.shape[2] != world.FRAMES:
-            raise UsageError(
-                f"nano's judge takes videos of {world.FRAMES} frames, not {videos.shape[2]}"
-            )
-        return judge.measure(videos, [read_prompt(prompt)[0] for prompt in prompts])
+        scenes, frames = [read_prompt(prompt)[0] for prompt in prompts], videos.shape[2]
+        if self.swerves:
+            if frames < swerve_judge.FEWEST_FRAMES:
+                raise UsageError(
+                    f"a turn takes {swerve_judge.FEWEST_FRAMES} frames, so nano's judge cannot "
+                    f"score {frames}"
+                )
+            return swerve_judge.measure(videos, scenes)
+        if frames != world.FRAMES:
+            raise UsageError(f"nano's judge takes videos of {world.FRAMES} frames, not {frames}")
+        return judge.measure(videos, scenes)
 
     def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]:
-        return judge.summarise(measures, [read_prompt(prompt)[0] for prompt in prompts])
+        scenes = [read_prompt(prompt)[0] for prompt in prompts]
+        return (swerve_judge if self.swerves else judge).summarise(measures, scenes)

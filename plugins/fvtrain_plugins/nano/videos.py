@@ -4,10 +4,15 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import CODEC, DATA, FAMILY, family_of
-from fvtrain_plugins.nano import world
+from fvtrain_plugins.nano import swerve, world
+from fvtrain_plugins.nano.plugin import Nano
+from fvtrain_plugins.nano.world import Scene
+
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class NanoVideos:
@@ -18,35 +23,61 @@ class NanoVideos:
     fields = ("prompts", "text", "latents")
 
     class Options(Options):
-        caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
+        caption_dropout: Share = 0.0
         """The share of samples whose text is zeroed, for guidance."""
         brightness: Annotated[float, Field(gt=0, le=1)] = 1.0
         """Below 1, the videos are dimmer than any that nano knows, so there is more to learn."""
+        first_frame: Share = 0.0
+        """The share of updates whose first frame is given. Only it then tells colour and shape."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
 
     @hookimpl
     def check(self, run: Run) -> dict[str, Any]:
-        if family_of(run).latent_shape[1] > world.FRAMES:
-            raise UsageError(f"nano's videos have only {world.FRAMES} frames")
+        codec, self.frames = run.get(CODEC), family_of(run).latent_shape[1]
+        self.swerves = isinstance(codec, Nano) and codec.swerves
+        if not self.swerves and self.frames > world.FRAMES:
+            raise UsageError(
+                f"nano's videos have only {world.FRAMES} frames, unless plugins.nano.world is "
+                "'swerve'"
+            )
+        if self.options.first_frame and self.frames == 1:
+            at = ("plugins", "nano_videos", "first_frame")
+            raise run.recipe.error(at, "leaves nothing to learn in a video of one frame")
         return {"samples": len(world.SCENES)}
 
     @hookimpl
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:
-        order, family = run.random.at("data"), family_of(run)
+        order = run.random.at("data")
         scenes = [
             world.SCENES[order.shuffled(place, len(world.SCENES))] for place in batch.positions
         ]
-        chance = torch.tensor([batch.uniform(name) for name in ("speed", "along", "across")]).T
+        latents = world.encode(self._film(batch, scenes))[:, :, : self.frames]
+        latents = (latents * self.options.brightness).to(run.device)  # the codec is linear
+        data: dict[str, Any] = {"latents": latents}
+        if batch.shared.at("first_frame").uniform() < self.options.first_frame:
+            data["given"] = latents[:, :, :1]
+            scenes = _with_any_look(scenes, batch.uniform("look"))
         dropped = (draw < self.options.caption_dropout for draw in batch.uniform("caption_dropout"))
         prompts = [
             "" if drop else scene.caption for scene, drop in zip(scenes, dropped, strict=True)
         ]
-        latents = world.encode(world.film(scenes, chance))[:, :, : family.latent_shape[1]]
-        latents = latents * self.options.brightness  # the codec is linear
-        return {
-            "prompts": prompts,
-            "text": family.codec.encode_text(prompts),
-            "latents": latents.to(run.device),
-        }
+        return {"prompts": prompts, "text": family_of(run).codec.encode_text(prompts), **data}
+
+    def _film(self, batch: Batch, scenes: list[Scene]) -> Tensor:
+        def chance(*purposes: str) -> Tensor:
+            return torch.tensor([batch.uniform(purpose) for purpose in purposes]).T
+
+        if not self.swerves:
+            return world.film(scenes, chance("speed", "along", "across"))
+        coins = chance(*(f"coin.{chunk}" for chunk in range(swerve.chunks_in(self.frames))))
+        return swerve.film(scenes, chance("row", "column"), coins, self.frames)
+
+
+def _with_any_look(scenes: list[Scene], draws: list[float]) -> list[Scene]:
+    """The same directions, with colours and shapes that have nothing to do with the videos."""
+    return [
+        world.SCENES[int(draw * len(world.SCENES))]._replace(direction=scene.direction)
+        for scene, draw in zip(scenes, draws, strict=True)
+    ]

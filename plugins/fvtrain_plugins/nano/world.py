@@ -58,6 +58,11 @@ def decode(latents: Tensor) -> Tensor:
 def draw(shapes: Tensor, centres: Tensor) -> Tensor:
     """Brightness [..., 16, 16] of `shapes` [...] at `centres` [..., 2]."""
     offsets = (torch.arange(SIZE) - centres[..., None]).square()
+    return shade(shapes, offsets)
+
+
+def shade(shapes: Tensor, offsets: Tensor) -> Tensor:
+    """The same from each row's and column's squared distance to the centre, [..., 2, 16]."""
     radius = (offsets[..., 0, :, None] + offsets[..., 1, None, :]).sqrt()
     disc = torch.sigmoid((2.7 - radius) / 0.6)
     ring = torch.exp(-0.5 * ((radius - 2.8) / 1.1).square())
@@ -74,5 +79,9 @@ def film(scenes: list[Scene], chance: Tensor) -> Tensor:
     across = (chance[:, 2:] - 0.5) * room
     heading = HEADINGS[directions, None]
     centres = (SIZE - 1) / 2 + along[..., None] * heading + across[..., None] * heading.flip(-1)
-    brightness = draw(shapes[:, None], centres)
+    return paint(colours, draw(shapes[:, None], centres))
+
+
+def paint(colours: Tensor, brightness: Tensor) -> Tensor:
+    """Videos in [-1, 1] from `colours` [B] and `brightness` [B, F, 16, 16]."""
     return torch.eye(3)[colours, :, None, None, None] * brightness[:, None] * 2 - 1

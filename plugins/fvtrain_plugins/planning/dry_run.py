@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from fvtrain import Recipe, Run
 from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, sampler_of
-from fvtrain_plugins.planning.fake_step import Figures, measure_step
+from fvtrain_plugins.planning.fake_step import Figures, measure_sampling, measure_step
 from fvtrain_plugins.planning.sketch import sketched, sketching_family
 
 
@@ -41,7 +41,9 @@ def workers() -> Executor:
 def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = False) -> Cost:
     outline = Run(sketched(recipe, {}), world=world)
     weights = _exit_weights(outline)
-    exits = sorted(weights, reverse=True)  # the first takes the most memory
+    # The first takes the most memory: the trained schedule's last step.
+    steps = len(sampler_of(outline).timesteps)
+    exits = sorted(weights, key=lambda each: (each < steps, each), reverse=True)
     if memory_only:
         exits = exits[:1]
     cuts = _Cuts(outline, exits)
@@ -71,6 +73,21 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
     host = sum(size for key, size in largest.items() if key[0] == "host")
     gathered = {key[1]: size for key, size in largest.items() if key[0] == "gathered"}
     return Cost(flops, peak, state, host, gathered)
+
+
+def sampling_flops(recipe: Recipe, world: int, pool: Executor) -> dict[str, float]:
+    """What one video costs with each of the usual schedules."""
+    outline = Run(sketched(recipe, {}), world=world)
+    family, predictor = sketching_family(outline), outline.find(PREDICTOR)
+    depth_of = {role: family.describe(outline, role).depth for role in Denoiser.roles_of(outline)}
+    fewest = predictor.depth if predictor else 1
+    jobs = [
+        pool.submit(measure_sampling, recipe, world, dict.fromkeys(depth_of.values(), depth))
+        for depth in (fewest, fewest + 1)
+    ]
+    fewer, more = (job.result() for job in jobs)
+    added = depth_of[sampler_of(outline).student.experts[0].role] - fewest
+    return {name: fewer[name] + (more[name] - fewer[name]) * added for name in fewer}
 
 
 class _Cuts:
@@ -132,6 +149,8 @@ def _exit_weights(run: Run) -> dict[int, dict[str, float]]:
         return {0: {"critic_update": 1, "student_update": 1}}
 
     def network(step: int) -> object:
+        if sampler.schedule or step >= len(sampler.timesteps):
+            return step  # the steps of such a schedule need not cost alike
         return sampler.default_schedule[step], sampler.denoiser.at(sampler.timesteps[step])
 
     weights: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))

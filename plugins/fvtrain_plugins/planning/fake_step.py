@@ -4,6 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -11,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from fvtrain import Recipe, Role, Run, local, train_step
-from fvtrain_plugins.api import DRY_RUN, EMA, ROLLOUT
+from fvtrain import Batch, Recipe, Role, Run, local, train_step
+from fvtrain_plugins.api import DRY_RUN, EMA, ROLLOUT, condition_of, sampler_of, shape_of
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.sketch import Sketch, sketched
@@ -50,6 +51,26 @@ def measure_step(
     repeats = {"critic_update": options.critic_updates / max(1, updates), "student_update": 1}
     figures |= {("flops", phase): spent[phase] * n * per_sample for phase, n in repeats.items()}
     return figures | {("peak", *place): peak for place, peak in peaks.items()}
+
+
+def measure_sampling(recipe: Recipe, world: int, depths: Mapping[int, int]) -> dict[str, float]:
+    """The FLOPs of one video, by schedule."""
+    run = Run(sketched(recipe, depths), world=world)
+    sampler, batch = sampler_of(run).sampler, Batch(run, 1, 0, range(1))
+    ways = {schedule: (sampler, schedule) for schedule in sampler.usual_schedules}
+    if not sampler.context_pass:
+        full = sampler.full_schedule
+        ways[f"{full} with the context pass"] = replace(sampler, context_pass=True), full
+    flops = {}
+    with fake_job(run) as meter, torch.no_grad():
+        run.call("setup")
+        condition, noise = condition_of(batch).or_bare_text(), torch.empty(1, *shape_of(batch))
+        negative = sampler_of(run).negative if sampler.guidance != 1 else None
+        for name, (way, schedule) in ways.items():
+            before = meter.flops
+            way.generate(condition, lambda _: noise, schedule, negative=negative)
+            flops[name] = float(meter.flops - before) * run.ranks.sequence
+    return flops
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fvtrain import Recipe, Run, Settings, load_plugins
 from fvtrain_plugins.api import DATA, ROLLOUT, EncodesPrompts
 from fvtrain_plugins.performance.devices import Device
-from fvtrain_plugins.planning.dry_run import Cost, dry_run, workers
+from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
 from fvtrain_plugins.planning.remedies import ladder
 from fvtrain_plugins.planning.sketch import configured_alone, sketched, sketching_family
 
@@ -83,6 +83,12 @@ class Planner:
             "remedy": remedy,
             "room_for": self._room_for(cost, peak),
         }
+
+    def sampling_tflop(self) -> dict[str, float]:
+        """Of one video, by schedule."""
+        with workers() as pool:
+            flops = sampling_flops(self.recipe, self.gpus, pool)
+        return {schedule: count / 1e12 for schedule, count in flops.items()}
 
     def needed_gib(self, pool: Executor, recipe: Recipe | None = None) -> float:
         """A GPU's memory, with overheads. It takes less time than a whole report."""

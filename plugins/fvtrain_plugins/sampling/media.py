@@ -57,11 +57,14 @@ def write_sheet(path: Path, rows: Mapping[str, Tensor], prompts: Sequence[str]) 
     tall = min(max(CELL, height), 3 * CELL)
     wide = round(tall * width / height)
     panel = (len(shown) * (wide + 1) + GAP, TITLE_HEIGHT + len(rows) * (tall + 1) + GAP)
-    size = (LABEL_WIDTH + min(2, len(prompts)) * panel[0], (len(prompts) + 1) // 2 * panel[1])
+    font = ImageFont.load_default(14)
+    lines = [line for label in rows for line in label.split("\n")]
+    margin = max(LABEL_WIDTH, round(max(map(font.getlength, lines))) + 14)
+    size = (margin + min(2, len(prompts)) * panel[0], (len(prompts) + 1) // 2 * panel[1])
     sheet = Image.new("RGB", size, "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    pen = ImageDraw.Draw(sheet)
     for number, prompt in enumerate(prompts):
-        left, top = LABEL_WIDTH + number % 2 * panel[0], number // 2 * panel[1] + TITLE_HEIGHT
+        left, top = margin + number % 2 * panel[0], number // 2 * panel[1] + TITLE_HEIGHT
         pen.text((left, top - 5), " ".join(prompt.split())[: panel[0] // 8], "black", font, "ls")
         for row, (label, videos) in enumerate(rows.items()):
             y = top + row * (tall + 1)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
-from fvtrain import Options, Run, hookimpl
+from fvtrain import Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import (
     FAMILY,
     PREDICTOR,
@@ -59,6 +59,10 @@ class StudentSampler:
         """First frames that stay in the window."""
         context_noise: Annotated[float, Field(ge=0, le=1000)] = 0.0
         """The timestep to which a finished chunk is noised before it is cached."""
+        context_pass: bool = True
+        """False saves that pass, and caches the keys and values of each chunk's last F instead."""
+        schedule: str | None = None
+        """What is trained and sampled, such as `F--F` or `FFFF/FPPP`. Unset: all F, or FPPP."""
 
         @model_validator(mode="after")
         def _consistent(self) -> Self:
@@ -71,6 +75,8 @@ class StudentSampler:
                 raise ValueError("steps may have at most 1,000 entries")
             if self.chunk_frames is None and (self.window or self.sink or self.context_noise):
                 raise ValueError("window, sink and context_noise need chunk_frames")
+            if not self.context_pass and (self.chunk_frames is None or self.context_noise):
+                raise ValueError("context_pass = false needs chunk_frames, and no context_noise")
             if self.sink and self.window is None:
                 raise ValueError("sink needs a window")
             if self.window and self.window < self.sink + (self.chunk_frames or 0):
@@ -97,11 +103,19 @@ class StudentSampler:
             self.causal,
             options.context_noise,
             predictor.predict if predictor else None,
+            schedule=options.schedule,
+            context_pass=options.context_pass,
+            predictor_sees_previous=getattr(predictor, "sees_previous", True),
         )
 
     @hookimpl
     def check(self, run: Run) -> None:
         self._check_family(run)
+        if self.options.schedule is not None:
+            try:
+                self.sampler.check_schedule(self.options.schedule)
+            except UsageError as error:
+                raise run.recipe.error(("plugins", "sampler", "schedule"), str(error)) from None
         if run.training and not is_dry(run):
             check_fields(run)
         frames = family_of(run).latent_shape[1]

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random, Run
-from fvtrain_plugins.api import Sampler, condition_from, family_of, sampler_of
+from fvtrain_plugins.api import Sampler, Schedule, condition_from, family_of, sampler_of
 
 
 class Request:
     """Text with its noise. A sample depends on its seed and its number, not on its batch."""
 
-    def __init__(self, run: Run, text: Tensor, addresses: Sequence[tuple[int, int]]) -> None:
+    def __init__(self, run: Run, text: Tensor, addresses: Sequence[tuple[int | str, int]]) -> None:
         self.run, self.family, self.text = run, family_of(run), text.to(run.device)
         self.draws = [Random("sample", seed, number) for seed, number in addresses]
         self._noise: dict[str, Tensor] = {}
@@ -28,6 +28,12 @@ class Request:
             each = [draw.at(purpose).normal(self.family.latent_shape) for draw in self.draws]
             self._noise[purpose] = torch.stack(each).to(self.run.device)
         return self._noise[purpose]
+
+    def draw_for(self, sampler: Sampler, schedule: str) -> None:
+        """Draw its noise ahead of time."""
+        steps = Schedule.parse(schedule, len(sampler.timesteps)).steps
+        for index in steps if sampler.solver == "renoise" else [0]:
+            self.noise(f"noise.{index}")
 
     @torch.no_grad()
     def latents(self, sampler: Sampler, schedule: str) -> Tensor:

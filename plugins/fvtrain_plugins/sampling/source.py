@@ -1,9 +1,10 @@
 """Rebuilds a trained model from a run folder, a checkpoint, an export or a recipe."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fvtrain import (
     Checkpoint,
@@ -16,7 +17,7 @@ from fvtrain import (
     refuse_stored_code,
     shipped_recipes,
 )
-from fvtrain_plugins.api import CHECKPOINT
+from fvtrain_plugins.api import CHECKPOINT, Denoiser, name_of_family
 from fvtrain_plugins.weights.files import is_whole
 from fvtrain_plugins.weights.starts import (
     EXPORT_RECIPE,
@@ -25,12 +26,14 @@ from fvtrain_plugins.weights.starts import (
     Trained,
     start_of,
     stored_table,
+    weight_keys,
 )
 
 __all__ = [
     "EXPORT_RECIPE",
     "EXPORT_VERSION",
     "model_tables",
+    "open_for_scoring",
     "open_source",
     "sampling_run",
     "starting_point",
@@ -42,24 +45,59 @@ def open_source(source: str, *, raw: bool = False, overrides: Sequence[str] = ()
 
     A recipe gives the weights that it would start from.
     """
+    return _open(source, raw, overrides, _Purpose())
+
+
+def open_for_scoring(source: str, raw: bool, overrides: Sequence[str], by_features: bool) -> Run:
+    """The same on all ranks of the job, each with whole models unless `parallel` is set."""
+    world = int(os.environ.get("WORLD_SIZE", "1"))
+    if world > 1 and not any(each.startswith("parallel") for each in overrides):
+        overrides = [f"parallel.replicate={world}", *overrides]
+    if not by_features:
+        return _open(source, raw, overrides, _Purpose(world))
+    run = _open(source, raw, ["plugins.scores.enabled=true", *overrides], _Purpose(world, True))
+    teacher = Denoiser.find(run, "teacher")
+    is_export = Path(source, EXPORT_RECIPE).expanduser().is_file()
+    if is_export and teacher and not all(weight_keys(run, each.role) for each in teacher.experts):
+        raise UsageError(
+            f"{source} is an export, which holds no teacher to compare with. Give --clips, or "
+            f"name one with --set plugins.{name_of_family(run)}.roles.teacher.model=MODEL"
+        )
+    return run
+
+
+class _Purpose(NamedTuple):
+    world: int = 1
+    scores: bool = False
+
+    def scoring_tables(self, tables: Mapping[str, Any]) -> dict[str, Any]:
+        """The one observer that is kept, as it says how the videos are scored."""
+        return {"scores": tables["scores"]} if self.scores and "scores" in tables else {}
+
+
+def _open(source: str, raw: bool, overrides: Sequence[str], purpose: _Purpose) -> Run:
     path = Path(source).expanduser().resolve()
     if path.is_dir():
         trained = Trained.at(path, raw)
         if trained.checkpoint:
-            return _from_checkpoint(trained, trained.checkpoint, overrides)
-        return sampling_run(trained.tables, path, overrides, trained=trained)
+            return _from_checkpoint(trained, trained.checkpoint, overrides, purpose)
+        return sampling_run(trained.tables, path, overrides, trained=trained, world=purpose.world)
     if path.suffix != ".toml" and source not in shipped_recipes():
         raise UsageError(f"'{source}' is no run folder, checkpoint, export or recipe")
     whole = load_recipe(source, overrides)
     settings, plugins = whole.validate(Settings, whole.values), load_plugins(whole)
-    values = {
+    values: dict[str, Any] = {
         "run": settings.run.model_dump(include={"device", "threads"}, exclude_none=True),
         "precision": settings.precision.model_dump(),
         "plugins": {name: each.table for name, each in plugins.items() if each.kind == "model"},
     }
+    values["plugins"] |= purpose.scoring_tables({n: each.table for n, each in plugins.items()})
     recipe = Recipe(whole.name)
     recipe.merge_stored(values, Path.cwd(), _own_keys(whole.provenance()))
-    return Run(recipe, training=False, world=1)
+    if purpose.world > 1:
+        for assignment in (each for each in overrides if each.startswith("parallel")):
+            recipe.override(assignment)
+    return _run_of(recipe, purpose.world)
 
 
 def model_tables(run: Run) -> dict[str, Any]:
@@ -87,6 +125,7 @@ def sampling_run(
     overrides: Sequence[str],
     trusted: bool = False,
     trained: Trained | None = None,
+    world: int = 1,
 ) -> Run:
     """`trained` is where `tables` were stored, if they were."""
     recipe = Recipe(folder.name)
@@ -99,7 +138,12 @@ def sampling_run(
         recipe.override(assignment)
     if not trusted:
         refuse_stored_code(recipe, folder)
-    return Run(recipe, training=False, world=1)
+    return _run_of(recipe, world)
+
+
+def _run_of(recipe: Recipe, world: int) -> Run:
+    """With a `world` of 1 it stands alone, even within a job."""
+    return Run(recipe, training=False, world=1 if world == 1 else None)
 
 
 def _own_keys(provenance: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -107,14 +151,17 @@ def _own_keys(provenance: dict[str, list[str]]) -> dict[str, list[str]]:
     return {"own_keys": provenance.get("own_keys", [])}
 
 
-def _from_checkpoint(trained: Trained, checkpoint: Checkpoint, overrides: Sequence[str]) -> Run:
+def _from_checkpoint(
+    trained: Trained, checkpoint: Checkpoint, overrides: Sequence[str], purpose: _Purpose
+) -> Run:
     # A whole model is its own base too, so that an adapter named with --set lies over it.
     starts = dict(trained.starts)
     for name, start in trained.starts.items():
         if start.top and is_whole(start.top.path):
             starts[name] = replace(start, files=(start.top,))
     tables = trained.tables | {"stored_weights": stored_table(starts)}
-    run = sampling_run(tables, trained.path, overrides, trained=trained)
+    tables |= purpose.scoring_tables(checkpoint.state["recipe"]["plugins"])
+    run = sampling_run(tables, trained.path, overrides, trained=trained, world=purpose.world)
     used = {
         name: starts[name].top
         for name, role in run.roles.items()

@@ -1,0 +1,84 @@
+"""Scores with intervals. Videos of one prompt are not independent, so prompts are resampled."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fvtrain import Random
+
+RESAMPLES, COVERAGE = 400, 0.95
+FRAMES_IN_A_BLOCK = 256  # of the kernel's matrix, which is never held whole
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+class Points(NamedTuple):
+    features: Tensor  # [videos, frames, width]
+    prompts: Tensor  # [videos]: the number of each video's prompt
+
+
+class Bootstrap:
+    """Efron's percentile bootstrap. All scores get the same resamples."""
+
+    def __init__(self, prompts: int, device: torch.device | str = "cpu") -> None:
+        # How often each resample holds each prompt. The first row is the sample itself.
+        self.counts = torch.ones(1 + RESAMPLES, prompts, dtype=torch.uint8)
+        generator = torch.Generator().manual_seed(Random("bootstrap").bits())
+        for row in self.counts[1:]:
+            drawn = torch.randint(prompts, (prompts,), generator=generator)
+            row.copy_(drawn.bincount(minlength=prompts))
+        self.device = device
+
+    def mean(self, values: Tensor, prompts: Tensor) -> Estimate:
+        return _estimate(self._mean(values, prompts))
+
+    def ratio(self, above: tuple[Tensor, Tensor], below: tuple[Tensor, Tensor]) -> Estimate:
+        """Of two means, each given as its values and their prompts."""
+        return _estimate(self._mean(*above) / self._mean(*below))
+
+    def kernel_distance(self, first: Points, second: Points) -> Estimate:
+        """The unbiased MMD² of KID (Bińkowski et al., arXiv 1801.01401), over all frames.
+
+        Pairs of frames that have the same prompt are left out of all three means.
+        """
+        within = self._mean_kernel(first, first) + self._mean_kernel(second, second)
+        return _estimate(within - 2 * self._mean_kernel(first, second))
+
+    def _mean(self, values: Tensor, prompts: Tensor) -> Tensor:
+        size = self.counts.shape[1]
+        sums = torch.stack([prompts.bincount(values.double(), size), prompts.bincount(None, size)])
+        total, number = torch.stack([sums @ row.double() for row in self.counts]).T
+        return total / number
+
+    def _mean_kernel(self, first: Points, second: Points) -> Tensor:
+        total, pairs = torch.zeros(2, len(self.counts), dtype=torch.float64, device=self.device)
+        for rows in self._blocks(first):
+            x, row_weights = self._block(first, rows)
+            for columns in self._blocks(second):
+                y, column_weights = self._block(second, columns)
+                products = torch.einsum("afd,bgd->abfg", x, y)
+                kernel = (products / x.shape[2] + 1).pow(3).mean((2, 3))
+                apart = (first.prompts[rows, None] != second.prompts[columns]).to(kernel)
+                total += (row_weights @ (kernel * apart) * column_weights).sum(1)
+                pairs += (row_weights @ apart * column_weights).sum(1)
+        return total / pairs
+
+    def _blocks(self, points: Points) -> list[slice]:
+        size = max(1, FRAMES_IN_A_BLOCK // points.features.shape[1])
+        return [slice(first, first + size) for first in range(0, len(points.prompts), size)]
+
+    def _block(self, points: Points, videos: slice) -> tuple[Tensor, Tensor]:
+        """Their features, and how often each resample holds them."""
+        weights = self.counts[:, points.prompts[videos]]
+        return points.features[videos].to(self.device).double(), weights.to(self.device).double()
+
+
+def _estimate(values: Tensor) -> Estimate:
+    """A resample that leaves a score undefined, as one of a single prompt can, does not count."""
+    tails = values.new_tensor([1 - COVERAGE, 1 + COVERAGE]) / 2
+    return Estimate(values[0].item(), *values[1:].nanquantile(tails).tolist())

@@ -1,0 +1,99 @@
+"""The scores of a set of videos, from their measures. `docs/evaluation.md` defines each."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from fvtrain_plugins.evaluation.estimates import Bootstrap, Estimate, Points
+from fvtrain_plugins.evaluation.measuring import Measured
+
+VIDEOS_AT_ONCE = 64
+DISTANCES = {"kernel_distance": "appearance", "kernel_distance_of_changes": "changes"}
+
+
+def distances(bootstrap: Bootstrap, videos: Measured, reference: Measured) -> dict[str, Estimate]:
+    return {
+        name: bootstrap.kernel_distance(
+            Points(videos[column], videos.prompts), Points(reference[column], reference.prompts)
+        )
+        for name, column in DISTANCES.items()
+    }
+
+
+def distances_between_halves(bootstrap: Bootstrap, clips: Measured) -> dict[str, Estimate]:
+    """The floor for clips, which cannot be filmed again with other seeds."""
+    return {
+        name: bootstrap.kernel_distance(
+            *(Points(clips[column][first::2], clips.prompts[first::2]) for first in (0, 1))
+        )
+        for name, column in DISTANCES.items()
+    }
+
+
+def paired_distance(bootstrap: Bootstrap, videos: Measured, twins: Measured) -> Estimate:
+    """From videos of the same prompts and noise, over the distance between two of their seeds."""
+    own, other = videos["appearance"], twins["appearance"]
+    same_noise = _in_parts(_frame_distance, own, other)
+    first, second = _seed_pairs(twins.prompts)
+    other_noise = _in_parts(lambda a, b: _frame_distance(other[a], other[b]), first, second)
+    return bootstrap.ratio((same_noise, videos.prompts), (other_noise, twins.prompts[first]))
+
+
+def own_scores(
+    bootstrap: Bootstrap, videos: Measured, prompt_features: Tensor | None
+) -> dict[str, Estimate]:
+    """Those that need no reference."""
+    features, prompts, scores = videos["appearance"], videos.prompts, {}
+    first, second = _seed_pairs(prompts)
+    if len(first):
+        apart = _in_parts(
+            lambda a, b: 1 - cosine_similarity(features[a].mean(1), features[b].mean(1)),
+            first,
+            second,
+        )
+        scores["diversity"] = bootstrap.mean(apart, prompts[first])
+    scores["motion"] = bootstrap.mean(videos["motion"], prompts)
+    scores["consistency"] = bootstrap.mean(_in_parts(_consistency, features), prompts)
+    if prompt_features is not None:
+        seen = videos["language"]
+        match = _in_parts(lambda rows, own: (rows * prompt_features[own]).sum(1), seen, prompts)
+        best = _in_parts(lambda rows: (rows @ prompt_features.T).argmax(1), seen)
+        scores["prompt_match"] = bootstrap.mean(match, prompts)
+        scores["prompt_first"] = bootstrap.mean(best == prompts, prompts)
+    return scores
+
+
+def flat(scores: Mapping[str, Estimate]) -> dict[str, float]:
+    """Each as NAME, NAME_low and NAME_high."""
+    return {
+        name + ending: number
+        for name, estimate in scores.items()
+        for ending, number in zip(("", "_low", "_high"), estimate, strict=True)
+    }
+
+
+def _frame_distance(first: Tensor, second: Tensor) -> Tensor:
+    return (1 - cosine_similarity(first.double(), second.double(), dim=2)).clamp(min=0).mean(1)
+
+
+def _consistency(features: Tensor) -> Tensor:
+    later = features[:, 1:]
+    to_previous = cosine_similarity(later, features[:, :-1], dim=2).clamp(min=0)
+    to_first = cosine_similarity(later, features[:, :1], dim=2).clamp(min=0)
+    return (to_previous + to_first).mean(1) / 2
+
+
+def _seed_pairs(prompts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each video with the next four of its prompt: all the pairs of up to five seeds."""
+    order = prompts.argsort(stable=True)
+    first = torch.cat([order[:-gap] for gap in range(1, 5)])
+    second = torch.cat([order[gap:] for gap in range(1, 5)])
+    is_pair = prompts[first] == prompts[second]
+    return first[is_pair], second[is_pair]
+
+
+def _in_parts(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    parts = zip(*(tensor.split(VIDEOS_AT_ONCE) for tensor in tensors), strict=True)
+    return torch.cat([function(*part) for part in parts])

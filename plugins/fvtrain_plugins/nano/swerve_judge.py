@@ -1,0 +1,74 @@
+"""Scores videos of the swerve world, of any length, from their pixels alone."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fvtrain_plugins.nano import swerve
+from fvtrain_plugins.nano.fitting import Templates, along_and_across
+from fvtrain_plugins.nano.swerve import CHUNK_FRAMES, SPEED
+from fvtrain_plugins.nano.world import SIZE, Scene
+
+FEWEST_FRAMES = CHUNK_FRAMES + 1
+SLACK = 0.8  # pixels by which a right move may be off, on either axis
+SLOWEST = 0.6 * SPEED  # of a video that passes, on average, both forwards and sideways
+NEARNESS = 2.0  # pixels: the deviation of the bell that says how near two starts are
+
+
+@cache
+def _templates() -> Templates:
+    axis = torch.arange(0.0, SIZE, 0.2)
+    return Templates(torch.cartesian_prod(axis, axis), swerve.draw, swerve.shortest)
+
+
+def score(videos: Tensor, scenes: list[Scene]) -> dict[str, float]:
+    """`pass`, `error`, `diversity`, `moves` and `turns` of videos [B, 3, F, 16, 16] in [-1, 1]."""
+    return summarise(measure(videos, scenes), scenes)
+
+
+def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
+    """[B, 6]: whether each video passes, its error, its moves, its turns, and where it starts."""
+    fit, frames = _templates().fit(videos, scenes), videos.shape[2]
+    along, across = along_and_across(swerve.shortest(fit.centres.diff(dim=1)), scenes)
+    # No move leads into the first frame, and the last chunk may be cut short.
+    by_chunk = pad(across, (1, -frames % CHUNK_FRAMES)).unflatten(1, (-1, CHUNK_FRAMES))
+    sides = torch.where(by_chunk.sum(2) < 0, -1.0, 1.0)
+    sideways = across * sides.repeat_interleave(CHUNK_FRAMES, 1)[:, 1:frames]
+
+    is_right = torch.maximum((along - SPEED).abs(), (sideways - SPEED).abs()) <= SLACK + 1e-3
+    passed = fit.looks_right & (along.mean(1) >= SLOWEST) & (sideways.mean(1) >= SLOWEST)
+    turns = (sides.diff(dim=1) != 0).float().mean(1)
+    columns = [passed.float(), fit.error, is_right.float().mean(1), turns]
+    return torch.column_stack([*columns, fit.centres[:, 0]])
+
+
+def summarise(measures: Tensor, scenes: list[Scene]) -> dict[str, float]:
+    passed, error, moves, turns = measures[:, :4].mean(0).tolist()
+    diversity = _diversity(measures[:, 4:], scenes)
+    return {"pass": passed, "error": error, "diversity": diversity, "moves": moves, "turns": turns}
+
+
+def _diversity(starts: Tensor, scenes: list[Scene]) -> float:
+    """The side of the area that a caption's starts cover, over the torus's.
+
+    The area comes from how often two starts are near. A variance would be fooled by a few places
+    that lie far apart.
+    """
+    nearness, pairs = 0.0, 0
+    for scene in sorted(set(scenes)):
+        own = starts[[scene == other for other in scenes]]
+        places, counts = own.unique(dim=0, return_counts=True)  # at most one for each template
+        for place, count in zip(places.split(256), counts.split(256), strict=True):
+            nearness += float(count.double() @ _bell(place[:, None] - places) @ counts.double())
+        nearness -= len(own)  # each start with itself
+        pairs += len(own) * (len(own) - 1)
+    if not pairs:
+        return float("nan")
+    of_real_videos = _bell(_templates().centres).mean().item()
+    return float((of_real_videos * pairs / nearness) ** 0.5)
+
+
+def _bell(offsets: Tensor) -> Tensor:
+    return torch.exp(-swerve.shortest(offsets.double()).square().sum(-1) / (2 * NEARNESS**2))

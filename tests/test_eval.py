@@ -1,0 +1,268 @@
+"""`fvtrain eval` and validation, on a stock pipeline with small feature models."""
+
+import json
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import fvtrain
+from fvtrain import UsageError
+from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.downloads import downloads_of
+from fvtrain_plugins.evaluation.cost import count_flops
+from fvtrain_plugins.evaluation.features import Dino, Siglip
+from fvtrain_plugins.report.cost_chart import cost_chart
+from fvtrain_plugins.sampling.request import Request
+from helpers import MAIN, PLAIN_FORM, build, flags, plugin, quick, read_log, train
+from made_data import noise_clip, write_clip
+from processes import command, on_ranks
+from shallow import shallow
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = ["a cat runs", "a dog runs", "a bird", "a fish moving up", "a red cat"]
+QUICK_TEACHER = "plugins.scores.teacher_steps=2"
+WITH_INTERVALS = {
+    "kernel_distance",
+    "kernel_distance_of_changes",
+    "paired_distance",
+    "diversity",
+    "motion",
+    "consistency",
+    "prompt_match",
+    "prompt_first",
+}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, pipeline):
+    folder = tmp_path_factory.mktemp("trained")
+    (folder / "prompts.txt").write_text("\n".join(PROMPTS))
+    model = f"plugins.wan={{model='{pipeline}', frames=5}}"
+    own = ["plugins.nano.enabled=false", f"plugins.prompts.path={folder / 'prompts.txt'}"]
+    train("dmd", folder / "run", model, *own, "run.steps=1", "roles.student.lr=0.02")
+    return folder
+
+
+@pytest.fixture
+def arguments(trained, features):
+    prompts = ["--prompts", trained / "prompts.txt", "--samples", 10, "--output", "out"]
+    return ["eval", trained / "run", *prompts, *flags(features), "--json"]
+
+
+def repeatable(rows):
+    return {(row, n): v for row, each in rows.items() for n, v in each.items() if n != "seconds"}
+
+
+def stored(number):
+    return json.loads(Path(f"out/eval_{number:03d}.json").read_text())["scores"]
+
+
+def test_it_scores_a_stock_pipeline_alike_on_one_rank_and_two(cli, arguments):
+    arguments += ["--set", QUICK_TEACHER]
+    rows = json.loads(cli(*arguments).out)
+    assert list(rows) == ["FF", "F", "teacher"] and rows == stored(0)
+    named = {name + end for name in WITH_INTERVALS for end in ("", "_low", "_high")}
+    assert rows["F"].keys() == named | {"tflop", "seconds"}
+    assert all(np.isfinite(value) for value in repeatable(rows).values())
+    assert rows["FF"]["paired_distance"] == pytest.approx(0, abs=1e-9)
+    assert rows["F"]["paired_distance_low"] > 0
+    assert rows["FF"]["tflop"] == pytest.approx(2 * rows["F"]["tflop"])
+    assert "kernel_distance" in ElementTree.parse("out/eval_000.svg").find("{*}text").text
+
+    for number, layout in enumerate(([], ["parallel.shard=2"], ["parallel.sequence=2"]), 1):
+        own = flags([f"plugins.scores.cache=cache_{number}", *layout])
+        on_ranks(2, in_small_batches, *arguments, *own)
+        assert repeatable(stored(number)) == pytest.approx(repeatable(rows), rel=1e-3, abs=1e-6)
+
+
+def in_small_batches(*arguments):
+    """So that both ranks have work, but not in every turn."""
+    from fvtrain_plugins.evaluation import scores
+
+    scores.EVAL_BATCH = 4
+    command(*arguments)
+
+
+def test_the_teachers_features_are_cached_until_anything_changes(cli, arguments, monkeypatch):
+    sampled = []
+    latents = Request.latents
+
+    def counted(request, sampler, schedule):
+        sampled.append(sampler.denoiser.name)
+        return latents(request, sampler, schedule)
+
+    monkeypatch.setattr(Request, "latents", counted)
+
+    def teacher_batches(*more):
+        sampled.clear()
+        rows = json.loads(cli(*arguments, "--schedule", "F", "--set", QUICK_TEACHER, *more).out)
+        return sampled.count("teacher"), repeatable(rows)
+
+    count, first = teacher_batches()
+    assert count == 2 and teacher_batches() == (0, first)
+    next(Path("cache").iterdir()).write_bytes(b"cut short")
+    assert teacher_batches() == (1, first)
+    student = arguments[1] / "latest" / "student.safetensors"
+    for change in (
+        ["--seed", 1],
+        ["--set", "plugins.scores.teacher_guidance=2"],
+        ["--set", "plugins.scores.dino_size=14"],
+        ["--set", "plugins.sampler.negative_prompt=dull"],
+        ["--set", f"plugins.wan.roles.teacher.weights={student}"],
+    ):
+        count, changed = teacher_batches(*change)
+        assert count == 2 and changed != first, change
+
+
+def write_clips(count=5):
+    for number in range(count):
+        write_clip(f"clips/{number}.mp4", noise_clip(number) // (number + 1))
+        Path(f"clips/{number}.txt").write_text(PROMPTS[number])
+
+
+def test_clips_are_the_reference_and_bring_their_captions(cli, trained, features):
+    write_clips()
+    Path("clips/4.mp4").write_text("no video")
+    cli("export", trained / "run", "--output", "export")
+    said = cli("eval", "export", "--prompts", trained / "prompts.txt", *flags(features), status=2)
+    assert "holds no teacher" in said.err
+
+    said = cli("eval", "export", "--clips", "clips", "--samples", 10, *flags(features), "--json")
+    assert "1 clips are left out, such as 4.mp4" in said.err
+    frames = [noise_clip(number)[:5] // (number + 1) / 255 for number in range(4)]
+    motion = np.abs(np.diff(frames, axis=1)).mean()
+    assert json.loads(said.out)["clips"]["motion"] == pytest.approx(motion, rel=1e-4)
+    Path("clips/3.txt").unlink()
+    said = cli("eval", "export", "--clips", "clips", *flags(features), status=2)
+    assert "four or more usable clips" in said.err
+
+
+def test_a_plugin_can_supply_the_features(cli, trained):
+    own = [plugin("colour", "MeanColour"), "plugins.scores={siglip=false, cache='cache'}"]
+    given = ["eval", trained / "run", "--prompts", trained / "prompts.txt", "--limit", 2]
+    given += [*flags([*own, QUICK_TEACHER]), "--output", "out"]
+    table = cli(*given).out
+    assert "kernel_distance" in table and " to " in table and "prompt_match" not in table
+    assert "has no effect" in cli(*given, "--set", "plugins.scores.dino_size=14", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        (["--samples", 9], "at least 10"),
+        (["--samples", 30_000], "at most 20,000"),
+        (["--limit", 1], "two or more prompts"),
+        (["--against", "FFF"], "at most the model's 2 steps"),
+        (["--schedule", "F/FF"], "bidirectional"),
+        (["--set", "plugins.scores.dino=/absent"], "does not exist"),
+        (["--set", "plugins.wan.frames=1"], "more than one frame"),
+    ],
+)
+def test_what_cannot_be_scored_is_refused(cli, arguments, more, expected):
+    assert expected in cli(*arguments, *more, status=2).err
+
+
+def test_a_model_with_no_judge_needs_prompts_and_the_right_networks(cli, arguments, features):
+    assert "give --prompts" in cli(*arguments[:2], status=2).err
+    swapped = features[1].replace("scores.siglip", "scores.dino")
+    assert "where a dinov2 is needed" in cli(*arguments, "--set", swapped, status=2).err
+
+
+def test_results_are_kept_in_the_run_folder(cli):
+    train(shallow(MAIN), "run", "run.steps=1")
+    for seed in (0, 1):
+        rows = json.loads(cli("eval", "run", "--samples", 48, "--seed", seed, "--json").out)
+        record = json.loads(Path(f"run/eval/eval_00{seed}.json").read_text())
+        assert (record["scores"], record["step"], record["options"]["seed"]) == (rows, 1, seed)
+    shutil.rmtree("run/eval")
+    Path("run/eval").touch()
+    said = cli("eval", "run", "--samples", 48)
+    assert "not stored" in said.err and "F--F" in said.out
+
+
+def test_the_chart_puts_dearer_to_the_right_and_worse_higher_and_keeps_text_as_text():
+    rows = {"FF": {"<b>": 0.1, "tflop": 2.0}, "F": {"<b>": 0.3, "tflop": 1.0}}
+    chart = ElementTree.fromstring(cost_chart(rows))
+    dear, cheap = ({n: float(v) for n, v in c.items()} for c in chart.findall(".//{*}circle"))
+    assert dear["cx"] > cheap["cx"] and dear["cy"] > cheap["cy"]
+    assert chart.find("{*}text").text == "<b>"
+
+
+@pytest.mark.parametrize("schedule", ["FFFF", "F--F/FPPP"])
+def test_tflop_is_what_pytorch_counts(schedule):
+    run = build(MAIN, PLAIN_FORM)
+    request = Request.of(run, ["a red disc moving up"], 0)
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    mapping = {attention: lambda query, key, *_, **__: 4 * np.prod(query) * key[2]}
+    with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
+        request.latents(sampler_of(run).sampler, schedule)
+    counted = count_flops(run, lambda: request.latents(sampler_of(run).sampler, schedule))
+    assert counted == pytest.approx(counter.get_total_flops(), rel=2e-3)
+
+
+def test_frames_reach_the_networks_as_their_stock_processors_would_give_them(features):
+    from transformers import BitImageProcessorPil, SiglipImageProcessorPil
+
+    run = fvtrain.Run(fvtrain.load_recipe("dmd", quick()))
+    folders = [fvtrain.Location(each.partition("=")[2]) for each in features[:2]]
+    dino, siglip = Dino(run, folders[0], 14), Siglip(run, folders[1])
+    coarse = torch.from_numpy(noise_clip(0, 2, 4, 8)).permute(0, 3, 1, 2).float()
+    pixels = torch.nn.functional.interpolate(coarse, (40, 84), mode="bilinear").round()
+    images, frames = list(pixels.byte().permute(0, 2, 3, 1).numpy()), pixels / 127.5 - 1
+    whole = BitImageProcessorPil(
+        size={"height": 14, "width": 28},
+        do_center_crop=False,
+        image_mean=[0.485, 0.456, 0.406],
+        image_std=[0.229, 0.224, 0.225],
+    )
+    stock = dino.pretrained.model(**whole(images, return_tensors="pt")).pooler_output
+    assert torch.allclose(dino.of_frames(frames), stock, atol=0.03)
+
+    square = SiglipImageProcessorPil(size={"height": 16, "width": 16})(images, return_tensors="pt")
+    tokens = torch.tensor([[3, 4] + [1] * 62])  # "a red", padded with </s>
+    stock = siglip.pretrained.model(input_ids=tokens, **square)
+    unit = torch.nn.functional.normalize
+    assert torch.allclose(unit(siglip.of_frames(frames)), stock.image_embeds, atol=0.01)
+    assert torch.allclose(unit(siglip.of_prompts(["a red"])), stock.text_embeds, atol=1e-6)
+
+
+def test_fetch_knows_the_networks():
+    def repositories(*overrides):
+        run = fvtrain.Run(fvtrain.load_recipe("dmd", overrides), check=False)
+        return [download.repository for download in downloads_of(run)]
+
+    both = ["facebook/dinov2-small", "google/siglip-base-patch16-224"]
+    assert repositories() == [] and repositories("plugins.scores={}") == both
+    assert repositories("plugins.scores.siglip=false") == both[:1]
+
+
+SHOWN = ["a red disc moving left", "a green ring moving down", "a blue disc moving up"]
+VALIDATION = f"plugins.validation={{enabled=true, prompts={SHOWN}, schedules=['FFFF', 'F--F/F']}}"
+
+
+def train_with_scores(recipe, output, *overrides):
+    train(recipe, output, VALIDATION, QUICK_TEACHER, "run.steps=1", *overrides)
+
+
+def test_validation_logs_the_scores_alike_on_two_ranks_and_leaves_training_alone(features):
+    recipe = shallow("self_forcing_dmd")
+    train_with_scores(recipe, "one", *features)
+    on_ranks(2, train_with_scores, recipe, "two", *features, "plugins.scores.cache=other")
+    train(recipe, "plain", "run.steps=1")
+    one, two, plain = (read_log(name)[-1] for name in ("one", "two", "plain"))
+    scores = {name: value for name, value in one.items() if name.startswith("scores/")}
+    assert {name.split("/")[1] for name in scores} == {"FFFF", "F--F+F", "teacher"}
+    assert scores["scores/F--F+F/paired_distance"] > 0
+    assert scores == pytest.approx({name: two[name] for name in scores}, rel=1e-2, abs=1e-5)
+    assert one == plain | scores
+
+
+def test_validation_needs_something_to_compare_with(features):
+    with pytest.raises(UsageError, match="no teacher to compare with"):
+        build("finetune", *features)

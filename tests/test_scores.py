@@ -1,0 +1,109 @@
+"""The scores of `eval`, against their formulas."""
+
+from itertools import combinations, product
+
+import numpy as np
+import pytest
+import torch
+
+from fvtrain_plugins.evaluation import estimates, feature_scores
+from fvtrain_plugins.evaluation.estimates import Bootstrap, Points
+from fvtrain_plugins.evaluation.measuring import Measured, Measurer
+
+
+def normal(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def kid(first, second):
+    """From lists of (feature, prompt), a pair at a time."""
+
+    def mean(left, right):
+        pairs = product(left, right)
+        return np.mean([(a @ b / len(a) + 1) ** 3 for (a, p), (b, q) in pairs if p != q])
+
+    return mean(first, first) + mean(second, second) - 2 * mean(first, second)
+
+
+def frames_of(points, counts):
+    return [
+        (frame, prompt)
+        for video, prompt in zip(points.features.double().numpy(), points.prompts.tolist(), strict=True)
+        for frame in video
+        for _ in range(counts[prompt])
+    ]
+
+
+def test_the_kernel_distance_and_its_interval_match_the_formula(monkeypatch):
+    monkeypatch.setattr(estimates, "FRAMES_IN_A_BLOCK", 6)
+    monkeypatch.setattr(estimates, "RESAMPLES", 20)
+    first = Points(normal(0, 11, 2, 5), torch.arange(11) % 8)
+    second = Points(normal(1, 8, 3, 5) + 0.5, torch.arange(8).flip(0))
+    bootstrap = Bootstrap(8)
+    found = bootstrap.kernel_distance(first, second)
+    whole, *resampled = (
+        kid(frames_of(first, counts), frames_of(second, counts))
+        for counts in bootstrap.counts.tolist()
+    )
+    assert bootstrap.counts[0].tolist() == [1] * 8 and (bootstrap.counts.sum(1) == 8).all()
+    assert found.value == pytest.approx(whole, rel=1e-10)
+    assert [found.low, found.high] == pytest.approx(np.quantile(resampled, [0.025, 0.975]))
+
+
+def test_intervals_cover_the_truth_although_a_prompts_videos_are_alike():
+    prompts, covered = torch.arange(200) % 40, 0
+    bootstrap = Bootstrap(40)
+    for seed in range(100):
+        values = normal(seed, 40)[prompts] + 0.1 * normal(-seed, 200)
+        _, low, high = bootstrap.mean(values, prompts)
+        covered += low < 0 < high
+    assert 86 <= covered < 100
+
+
+def measured(appearance, prompts, **more):
+    videos = Measured()
+    rows = {"appearance": appearance, "motion": torch.ones(len(prompts)), **more}
+    for part in (slice(4), slice(4, None)):
+        videos.add({name: each[part] for name, each in rows.items()}, prompts[part])
+    return videos
+
+
+def cosine(a, b):
+    return float(a @ b / a.norm() / b.norm())
+
+
+def test_the_other_scores_match_their_formulas():
+    prompts, own, twins = [0, 1, 2] * 3, normal(0, 9, 3, 4) + 1, normal(1, 9, 3, 4)
+    seen, texts = normal(2, 9, 6), normal(3, 3, 6)
+    videos, bootstrap = measured(own, prompts, language=seen), Bootstrap(3)
+    found = feature_scores.own_scores(bootstrap, videos, texts)
+    found["paired"] = feature_scores.paired_distance(bootstrap, videos, measured(twins, prompts))
+
+    def apart(first, second):
+        return np.mean([1 - cosine(a, b) for a, b in zip(first, second, strict=True)])
+
+    seeds = [(i, j) for i, j in combinations(range(9), 2) if prompts[i] == prompts[j]]
+    expected = {
+        "diversity": np.mean([1 - cosine(own[i].mean(0), own[j].mean(0)) for i, j in seeds]),
+        "motion": 1,
+        "consistency": np.mean(
+            [max(0, cosine(v[i], v[j])) for v in own for i in (1, 2) for j in (0, i - 1)]
+        ),
+        "prompt_match": np.mean([seen[i] @ texts[prompts[i]] for i in range(9)]),
+        "prompt_first": np.mean([(texts @ seen[i]).argmax() == prompts[i] for i in range(9)]),
+        "paired": np.mean([apart(own[i], twins[i]) for i in range(9)])
+        / np.mean([apart(twins[i], twins[j]) for i, j in seeds]),
+    }
+    assert {name: each.value for name, each in found.items()} == pytest.approx(expected, rel=1e-5)
+
+
+class Pixels:
+    def of_frames(self, frames):
+        return frames.flatten(1)
+
+
+def test_frames_are_evenly_spaced_and_motion_is_on_pixels_from_0_to_1():
+    fading = torch.linspace(-1, 1, 9).view(1, 1, 9, 1, 1).expand(1, 3, 9, 64, 64)
+    measures = Measurer(Pixels(), None, 3, torch.device("cpu")).measure(fading)
+    assert measures["appearance"][0, :, 0].tolist() == [-1, 0, 1]
+    assert measures["motion"].item() == 0.5
