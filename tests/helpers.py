@@ -9,6 +9,14 @@ import fvtrain
 ROOT = Path(__file__).parents[1]
 SMALL_RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.toml"))
 MAIN = "predictor_v4_joint"
+# For a Predictor's recipe: the first design, with its own world and weights.
+GLIDE = "fvtrain_plugins:nano/weights"
+V4 = [
+    "plugins.nano.world=glide",
+    f"plugins.wan.model={GLIDE}",
+    f"plugins.wan.roles.student.weights={GLIDE}/self_forcing_dmd.pt",
+    f"plugins.predictor_v4.init={GLIDE}/predictor.safetensors",
+]
 # For a DMD recipe: the example package's GAN term on the critic, and its loss with an EMA target.
 OUTSIDE_LOSSES = [
     "plugins.prompts.enabled=false",

@@ -13,8 +13,8 @@ import fvtrain_plugins
 from fvtrain import shipped_recipes
 from fvtrain_plugins.api import read_metadata
 
-NANO = Path(fvtrain_plugins.__file__).parent / "nano" / "weights"
-KEPT = {"2": "0", "6": "1"}  # the Predictor's source blocks, and their new numbers
+NANO = Path(fvtrain_plugins.__file__).parent / "nano"
+KEPT = {"2": "0", "6": "1"}  # the blocks that stay, and their new numbers
 FOLDER = TemporaryDirectory()
 
 
@@ -30,17 +30,17 @@ def _cut(tensors):
 
 
 @cache
-def _weights():
-    folder = Path(FOLDER.name, "weights")
+def _weights(name):
+    source, folder = NANO / name, Path(FOLDER.name, name)
     (folder / "transformer").mkdir(parents=True)
     config, teacher = "transformer/config.json", "transformer/diffusion_pytorch_model.safetensors"
-    shape = json.loads((NANO / config).read_text()) | {"num_layers": len(KEPT)}
+    shape = json.loads((source / config).read_text()) | {"num_layers": len(KEPT)}
     (folder / config).write_text(json.dumps(shape))
-    save_file(_cut(load_file(NANO / teacher)), folder / teacher)
-    for path in NANO.glob("*.pt"):
+    save_file(_cut(load_file(source / teacher)), folder / teacher)
+    for path in source.glob("*.pt"):
         models = torch.load(path, weights_only=True)
         torch.save({key: _cut(model) for key, model in models.items()}, folder / path.name)
-    predictor = NANO / "predictor.safetensors"
+    predictor = source / "predictor.safetensors"
     header = read_metadata(predictor) | {"source_blocks": "[0, 1]"}
     save_file(load_file(predictor), folder / predictor.name, header)
     return folder
@@ -51,10 +51,12 @@ def _recipes():
     """A copy of the shipped recipes that points at the cut weights."""
     source, folder = shipped_recipes()["finetune"].parent, Path(FOLDER.name, "recipes")
     for path in [*source.glob("*.toml"), *source.glob("base/*.toml")]:
-        text = path.read_text().replace("fvtrain_plugins:nano/weights", str(_weights()))
+        text = path.read_text()
+        for name in ("weights", "swerve_weights"):
+            text = text.replace(f"fvtrain_plugins:nano/{name}", str(_weights(name)))
         copy = folder / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(text.replace("source_blocks = [2, 6]", "source_blocks = [0, 1]"))
+        copy.write_text(text.replace("source_blocks = [6, 7]", "source_blocks = [0, 1]"))
     return folder
 
 

@@ -9,9 +9,10 @@ import torch
 from PIL import Image
 
 from fvtrain_plugins.nano import judge, world
-from helpers import MAIN, ROOT, flags, quick, train
+from helpers import MAIN, ROOT, V4, flags, quick, train
 
 SCENES = world.SCENES * 20
+NANO = ROOT / "plugins" / "fvtrain_plugins" / "nano"
 
 
 @pytest.fixture(scope="module")
@@ -55,14 +56,22 @@ def test_error_is_relative_to_the_shapes_energy(real):
 
 
 def test_the_shipped_weights_are_small_and_good(cli):
-    weights = ROOT / "plugins" / "fvtrain_plugins" / "nano" / "weights"
-    assert sum(path.stat().st_size for path in weights.rglob("*")) < 15e6
-    scores = json.loads(cli("eval", MAIN, "--json", "--samples", 240).out)
-    assert list(scores) == ["FFFF", "FPPP", "F"]
-    assert list(scores["F"]) == ["pass", "error", "diversity", "seconds"]
+    assert sum(path.stat().st_size for path in NANO.glob("*weights/**/*")) < 20e6
+    scores = json.loads(cli("eval", MAIN, *flags(V4), "--json", "--samples", 240).out)
+    assert list(scores) == ["FFFF", "FPPP", "F--F", "F"]
+    assert list(scores["F"]) == ["pass", "error", "diversity", "tflop", "seconds"]
     assert scores["FFFF"]["pass"] > 0.95
     assert scores["FFFF"]["diversity"] > 0.8
     assert scores["FFFF"]["error"] < scores["F"]["error"]
+
+
+def test_the_shipped_predictor_is_as_good_as_full_for_less_than_skipping_steps(cli):
+    full, predicted, skipping, one = json.loads(
+        cli("eval", MAIN, "--json", "--samples", 240).out
+    ).values()
+    assert full["error"] < 0.022 and predicted["diversity"] > 0.85
+    assert predicted["error"] < min(1.5 * full["error"], 0.75 * one["error"])
+    assert predicted["tflop"] < skipping["tflop"]
 
 
 def decode(path):
@@ -79,6 +88,7 @@ def test_sample_writes_videos_that_show_their_prompts(cli):
     cli(
         "sample",
         MAIN,
+        *flags(V4),
         "--prompts",
         "prompts.txt",
         "--schedule",
@@ -142,16 +152,18 @@ def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
         evaluated = json.loads(cli("eval", source, "--json", "--samples", 48).out)
         assert scores[when]["FPPP"]["error"] == pytest.approx(evaluated["FPPP"]["error"], rel=1e-5)
     names = {path.stem.rpartition("_")[0] for path in Path("run/samples").glob("*.mp4")}
-    assert names == {"teacher", "FFFF", "FPPP_before", "FPPP_after"}
+    assert names == {"teacher"} | {f"{s}_{when}" for s in scores["after"] for when in scores}
     assert len(Image.open("run/samples/contact_sheet.png").getcolors(10**6)) > 500
 
 
 @pytest.mark.slow
-def test_remade_weights_have_the_shipped_form_and_train(cli):
-    cli("remake-nano", "--output", "nano", *flags(["run.steps=21", "run.global_batch=1"]))
-    shipped = ROOT / "plugins" / "fvtrain_plugins" / "nano" / "weights"
-    listings = [{p.relative_to(f) for p in f.rglob("*")} for f in (shipped, Path("nano/weights"))]
+@pytest.mark.parametrize(("world", "folder"), [("glide", "weights"), ("swerve", "swerve_weights")])
+def test_remade_weights_have_the_shipped_form_and_train(cli, world, folder):
+    short = flags(["run.steps=21", "run.global_batch=1"])
+    cli("remake-nano", "--world", world, "--output", "nano", *short)
+    remade = Path("nano", folder)
+    listings = [{p.relative_to(f) for p in f.rglob("*")} for f in (NANO / folder, remade)]
     assert listings[0] == listings[1]
-    remade = ["model=nano/weights", "roles.student.weights=nano/weights/self_forcing_dmd.pt"]
-    init = "plugins.predictor_v4.init=nano/weights/predictor.safetensors"
-    assert train(MAIN, "run", init, *(f"plugins.wan.{each}" for each in remade)).step == 3
+    own = [f"model={remade}", f"roles.student.weights={remade}/self_forcing_dmd.pt"]
+    init = f"plugins.predictor_v4.init={remade}/predictor.safetensors"
+    assert train(MAIN, "run", init, *(f"plugins.wan.{each}" for each in own)).step == 3

@@ -9,7 +9,7 @@ from fvtrain import UsageError
 from fvtrain.step import train_step
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.sampling.request import Request
-from helpers import MAIN, build, identical, read_log, snapshot, state_of, train
+from helpers import MAIN, V4, build, identical, read_log, snapshot, state_of, train
 
 LOG_NAMES = """student_step predictor_step critic_step training_mode exit_step dmd_loss
 dmd_gradient_norm dmd_score_timestep predictor_grad_norm full_grad_norm critic_loss critic_grad_norm
@@ -35,7 +35,7 @@ def embeddings(run, role):
 
 
 def test_an_untrained_predictor_gives_the_video_of_f():
-    run = build(MAIN, "plugins.predictor_v4.init=false")
+    run = build(MAIN, "plugins.predictor_v4={init=false, design='v4'}")
     assert torch.equal(latents(run, "FPPP"), latents(run, "F"))
     assert not torch.equal(latents(run, "FFFF"), latents(run, "F"))
     full, predictor = (run.roles[name].module for name in ("student", "predictor"))
@@ -44,7 +44,7 @@ def test_an_untrained_predictor_gives_the_video_of_f():
 
 
 def test_the_predictor_gets_the_inputs_that_it_should():
-    run, calls, hidden = build(MAIN), [], []
+    run, calls, hidden = build(MAIN, *V4), [], []
     run.roles["predictor"].module.register_forward_pre_hook(lambda _, inputs: calls.append(inputs))
     last_block = run.roles["student"].module.blocks[-1]
     last_block.register_forward_hook(lambda _, inputs, outputs: hidden.append(outputs[0]))
@@ -103,7 +103,7 @@ def test_predictor_only_leaves_full_alone_and_never_exits_at_f0():
 
 def test_joint_gradient_runs_through_every_p_step_and_into_f0():
     """Against finite differences, with the re-noised inputs held at their unperturbed values."""
-    run = build(MAIN, "plugins.rollout.exit_step=2", "plugins.wan.frames=2")
+    run = build(MAIN, *V4, "plugins.rollout.exit_step=2", "plugins.wan.frames=2")
     predictor, inputs = run.roles["predictor"].module, {}
 
     def hold(module, arguments):
@@ -130,7 +130,8 @@ def test_joint_gradient_runs_through_every_p_step_and_into_f0():
 
 def test_stage_one_regresses_onto_fulls_next_steps():
     """Untrained, and with one chunk and one P step, its loss is the gap between F and FF."""
-    run = build("predictor_v4_stage1", "plugins.wan.frames=2", "plugins.sampler.steps=[1000, 500]")
+    one_step = ["plugins.wan.frames=2", "plugins.sampler.steps=[1000, 500]"]
+    run = build("predictor_v4_stage1", "plugins.predictor_v4.design=v4", *one_step)
     batch = run.batches(1)[0][0]
     with torch.no_grad():
         one, two = (
@@ -151,7 +152,10 @@ def test_stage_one_regresses_onto_fulls_next_steps():
     ("override", "expected"),
     [
         ("plugins.predictor_v4.init_step=7", "but init_step is 7"),
-        ("plugins.predictor_v4.source_blocks=[0, 3]", r"has source blocks \[2, 6\]"),
+        ("plugins.predictor_v4.source_blocks=[0, 3]", r"has source blocks \[6, 7\]"),
+        ("plugins.predictor_v4.design=v4", "has design refiner, not v4"),
+        ("plugins.predictor_v4.noise_share=0.5", "has noise share 0.0, not 0.5"),
+        ("plugins.sampler.schedule=FPPF", "must end in P"),
         ("plugins.sampler.shift=3", "was trained for the timesteps"),
         ("plugins.moe_boundary.boundary=0.9", "one expert"),
     ],
@@ -162,7 +166,8 @@ def test_a_start_that_does_not_fit_is_refused(override, expected):
 
 
 def test_log_and_checkpoint():
-    train(MAIN, "out", "run.steps=5", "run.log_every=2", "plugins.ema.start=1")
+    only_fppp = "plugins.rollout.other_exits.FFFF=0"
+    train(MAIN, "out", "run.steps=5", "run.log_every=2", "plugins.ema.start=1", only_fppp)
     log = read_log("out")
     assert {*LOG_NAMES.split()} <= json.loads(
         Path("out/train_log.jsonl").read_text().split("\n")[0]
@@ -180,7 +185,8 @@ def test_log_and_checkpoint():
     assert state.items() >= (expected | {"final": True, "format_version": 2}).items()
     with safe_open("out/latest/predictor_ema.safetensors", "pt") as file:
         header = {
-            "source_blocks": "[2, 6]",
+            "design": "refiner",
+            "source_blocks": "[6, 7]",
             "rollout": "F0_P1_P2_P3",
             "full_key": "generator_ema",
             "ema_decay": "0.99",

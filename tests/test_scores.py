@@ -28,7 +28,9 @@ def kid(first, second):
 def frames_of(points, counts):
     return [
         (frame, prompt)
-        for video, prompt in zip(points.features.double().numpy(), points.prompts.tolist(), strict=True)
+        for video, prompt in zip(
+            points.features.double().numpy(), points.prompts.tolist(), strict=True
+        )
         for frame in video
         for _ in range(counts[prompt])
     ]

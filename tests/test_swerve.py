@@ -51,7 +51,9 @@ def straight(videos):
     steps = (2 * world.HEADINGS[[scene.direction for scene in SCENES]]).long()
     return torch.stack(
         [
-            torch.stack([video[:, 0].roll((frame * step).tolist(), (1, 2)) for frame in range(6)], 1)
+            torch.stack(
+                [video[:, 0].roll((frame * step).tolist(), (1, 2)) for frame in range(6)], 1
+            )
             for video, step in zip(videos, steps, strict=False)
         ]
     )
@@ -97,7 +99,9 @@ def test_diversity_sees_one_place_and_a_few_far_apart():
 
 
 def test_the_dataset_has_videos_of_any_length_only_in_this_world():
-    data = build("finetune", *SWERVE, "plugins.wan.frames=31", "plugins.nano_videos.caption_dropout=0")
+    data = build(
+        "finetune", *SWERVE, "plugins.wan.frames=31", "plugins.nano_videos.caption_dropout=0"
+    )
     data = data.batches(1)[0][0].data
     scenes = [read_prompt(prompt)[0] for prompt in data["prompts"]]
     assert data["latents"].shape[2] == 31

@@ -17,7 +17,15 @@ LONG = [f"a {colour} disc moving left" + " the" * 80 for colour in ("red", "blue
 def arguments():
     Path("short.txt").write_text("\n".join(SHORT))
     Path("long.txt").write_text("\n".join(LONG))
-    return ["sample", shallow("dmd"), "--vbench", "--prompts", "short.txt", "--extended", "long.txt"]
+    return [
+        "sample",
+        shallow("dmd"),
+        "--vbench",
+        "--prompts",
+        "short.txt",
+        "--extended",
+        "long.txt",
+    ]
 
 
 def contents(folder):
@@ -50,7 +58,17 @@ def test_the_tools_own_list_gives_flicker_prompts_more_videos(cli):
         {"prompt_en": "a cat", "dimension": ["color"], "auxiliary_info": {"color": "red"}},
     ]
     Path("info.json").write_text(json.dumps(entries))
-    cli("sample", shallow("dmd"), "--vbench", "--prompts", "info.json", "--output", "v", "--batch", 30)
+    cli(
+        "sample",
+        shallow("dmd"),
+        "--vbench",
+        "--prompts",
+        "info.json",
+        "--output",
+        "v",
+        "--batch",
+        30,
+    )
     counts = {"a wall": 25, "a cat": 5}
     assert contents("v").keys() == {f"{p}-{i}.mp4" for p, n in counts.items() for i in range(n)}
 

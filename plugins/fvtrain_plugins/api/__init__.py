@@ -11,6 +11,7 @@ from fvtrain_plugins.api.abilities import (
     Describes,
     Exports,
     MakesPredictor,
+    MakesRefiner,
     PredictorParts,
     ReadsWeightFiles,
     Sketches,
@@ -89,7 +90,7 @@ from fvtrain_plugins.api.planning import (
     memory_remedies,
 )
 from fvtrain_plugins.api.rolling_cache import RollingCache
-from fvtrain_plugins.api.sampler import Predictor, Sampler, Step, Stream, spaced_timesteps
+from fvtrain_plugins.api.sampler import Estimate, Predictor, Sampler, Step, Stream, spaced_timesteps
 from fvtrain_plugins.api.schedule import Schedule
 from fvtrain_plugins.api.services import (
     CHECKPOINT,
@@ -150,6 +151,7 @@ __all__ = [
     "Describes",
     "DryRun",
     "EncodesPrompts",
+    "Estimate",
     "Expert",
     "Experts",
     "Export",
@@ -162,6 +164,7 @@ __all__ = [
     "KvCache",
     "Loaded",
     "MakesPredictor",
+    "MakesRefiner",
     "MeasuringJudge",
     "PipelineFolder",
     "Predicting",

@@ -129,6 +129,18 @@ class MakesPredictor(Describes, Protocol):
 
 
 @runtime_checkable
+class MakesRefiner(Describes, Protocol):
+    def refiner(
+        self, spare: Blueprint, weights: Mapping[str, Tensor], source_blocks: Sequence[int]
+    ) -> PredictorParts:
+        """As `MakesPredictor.predictor`, for the `refiner` design.
+
+        What is new lies under `fusion`, and all else is Full's. It is called as
+        `(latents, timesteps, text, anchor, cache, **extras)`, and returns a velocity.
+        """
+
+
+@runtime_checkable
 class CarriesSources(Protocol):
     """For `--from` an export or a run that trained an adapter.
 

@@ -27,9 +27,10 @@ class Estimate(NamedTuple):
     timestep: float
     x0: Tensor
 
-    def at(self, timestep: float) -> Tensor:
-        """Its x0 at a lower noise level, with the very noise that it was given: an Euler step."""
-        return torch.lerp(self.x0.detach(), self.noisy, timestep / self.timestep)
+    @property
+    def noise(self) -> Tensor:
+        """What its input holds besides its x0. At the first step, the very noise drawn."""
+        return torch.lerp(self.x0.detach(), self.noisy, flow.MAX_TIMESTEP / self.timestep)
 
     def first_rows(self, rows: int) -> "Estimate":
         return Estimate(self.noisy[:rows], self.timestep, self.x0[:rows])

@@ -44,6 +44,7 @@ class Rollouts(Protocol):
     # a step of the trained schedule or, beyond the last step, stands for another schedule.
     exits: list[int]
     student_exits: list[int]
+    schedules: list[Schedule]  # by exit
 
     @property
     def batches_critic(self) -> bool:
@@ -59,7 +60,7 @@ class Rollouts(Protocol):
     def exit_step(self, batch: Batch) -> int: ...
 
     def student_exit(self, run: Run) -> int:
-        """That of the current step."""
+        """The current step's entry of `student_exits`."""
 
 
 class Predicting(Protocol):

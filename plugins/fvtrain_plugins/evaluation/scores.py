@@ -136,4 +136,6 @@ def _cell(row: Mapping[str, float], name: str) -> str:
         return ""
     if f"{name}_low" in row:
         return f"{row[name]:.3g} ({row[f'{name}_low']:.3g} to {row[f'{name}_high']:.3g})"
-    return f"{row[name]:.4g}" if name == "tflop" else f"{row[name]:.3f}"
+    if name == "tflop":
+        return f"{row[name]:.4g}"
+    return f"{row[name]:.{4 if abs(row[name]) < 0.1 else 3}f}"

@@ -143,14 +143,17 @@ class Rollout:
 
     def schedule(self, batch: Batch) -> Schedule:
         """Up to the exit, which is the same for every rank, sample and chunk of an update."""
+        return self.schedules[self._exit(batch)]
+
+    def _exit(self, batch: Batch) -> int:
         exits = self.student_exits if batch.is_student else self.exits
-        return self.schedules[exits[batch.shared.at("exit").integer(len(exits))]]
+        return exits[batch.shared.at("exit").integer(len(exits))]
 
     def exit_step(self, batch: Batch) -> int:
         return self.schedule(batch).steps[-1]
 
     def student_exit(self, run: Run) -> int:
-        return self.exit_step(run.batches(run.step)[-1][0])
+        return self._exit(run.batches(run.step)[-1][0])
 
     @hookimpl
     def before_step(self) -> None:

@@ -56,6 +56,8 @@ def _write_scheduler(run: Run, export: Export) -> str:
     sampling = sampler_of(run)
     renoises = sampling.sampler.solver == "renoise"
     config, is_exact = scheduler_config(sampling.timesteps, sampling.options.shift, renoises)
+    if sampling.sampler.schedule or not sampling.sampler.context_pass:
+        run.note(f"diffusers knows no `schedule` or `context_pass`; {EXPORT_RECIPE} has them")
     if not is_exact:
         run.note(f"diffusers' scheduler cannot take these timesteps; {EXPORT_RECIPE} lists them")
     write_json(export.folder / "scheduler" / "scheduler_config.json", config)

@@ -1,4 +1,4 @@
-"""Trains nano's weights from nothing, with the recipes under `recipes/nano/`."""
+"""Trains nano's weights with the recipes under `recipes/nano/` and `recipes/swerve/`."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from fvtrain import Random, load_recipe, train
+from fvtrain import Location, Random, load_recipe, train
 from fvtrain_plugins.wan.files import save_self_forcing, save_transformer
 from fvtrain_plugins.wan.published import DEFAULTS
 from fvtrain_plugins.wan.transformer import Wan
@@ -45,22 +45,26 @@ def initial_weights() -> dict[str, torch.Tensor]:
     return dict(model.state_dict())
 
 
-def remake(weights: Path, work: Path, overrides: list[str]) -> None:
+def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide") -> None:
     """Write the weights into `weights`. Stages that are finished in `work` are not run again."""
+    recipes = "nano" if world == "glide" else world
 
     def stage(name: str, **paths: Path) -> dict[str, dict[str, torch.Tensor]]:
         settings = {"plugins.wan.model": weights} | paths
         written = [
             f"{key}={json.dumps(str(path), ensure_ascii=False)}" for key, path in settings.items()
         ]
-        run = train(load_recipe(f"nano/{name}", written + overrides), work / name, resume=None)
+        run = train(load_recipe(f"{recipes}/{name}", written + overrides), work / name, resume=None)
         if not (run.directory / "checkpoint_final").is_dir():
             raise KeyboardInterrupt
         return {path.stem: load_file(path) for path in run.directory.glob("latest/*.safetensors")}
 
     student = "plugins.wan.roles.student.weights"
-    save_transformer(work / "untrained" / "transformer", CONFIG, initial_weights())
-    trained = stage("teacher", **{"plugins.wan.model": work / "untrained"})
+    start: Path = Location("fvtrain_plugins:nano/weights").path
+    if world == "glide":
+        start = work / "untrained"
+        save_transformer(start / "transformer", CONFIG, initial_weights())
+    trained = stage("teacher", **{"plugins.wan.model": start})
     save_transformer(weights / "transformer", CONFIG, trained["student"])
 
     trained = stage("causal_init")
@@ -70,9 +74,11 @@ def remake(weights: Path, work: Path, overrides: list[str]) -> None:
     distilled = {"generator_ema": trained["student_ema"], "critic": trained["critic"]}
     save_self_forcing(weights / "self_forcing_dmd.pt", distilled)
 
-    full = {student: weights / "self_forcing_dmd.pt"}
-    stage("predictor_first_chunk", **full)
-    first_chunk = work / "predictor_first_chunk" / "latest" / "predictor.safetensors"
-    stage("predictor_v4_stage1", **full, **{"plugins.predictor_v4.init": first_chunk})
+    starts = {student: weights / "self_forcing_dmd.pt"}
+    if world == "glide":
+        stage("predictor_first_chunk", **starts)
+        first_chunk = work / "predictor_first_chunk" / "latest" / "predictor.safetensors"
+        starts["plugins.predictor_v4.init"] = first_chunk
+    stage("predictor_v4_stage1", **starts)
     predictor = work / "predictor_v4_stage1" / "latest" / "predictor.safetensors"
     (weights / predictor.name).write_bytes(predictor.read_bytes())

@@ -194,6 +194,14 @@ class WanFamily:
 
         return cut_predictor(spare, weights, source_blocks)
 
+    def refiner(
+        self, spare: Blueprint, weights: Mapping[str, Tensor], source_blocks: Sequence[int]
+    ) -> PredictorParts:
+        from fvtrain_plugins.wan.predictor import cut_predictor
+        from fvtrain_plugins.wan.refiner import RefinerNetwork
+
+        return cut_predictor(spare, weights, source_blocks, RefinerNetwork)
+
     def export(self, run: Run, export: Export) -> dict[str, Any]:
         from fvtrain_plugins.wan.export import write_pipeline
 

@@ -11,28 +11,54 @@ from torch.nn.functional import layer_norm
 from fvtrain import Blueprint
 from fvtrain_plugins.api import KvCache, PredictorParts, Work
 from fvtrain_plugins.wan import transformer as wan
+from fvtrain_plugins.wan.block import Call
 from fvtrain_plugins.wan.sequence import TokenSplit
 from fvtrain_plugins.wan.work import count_work
 
 EMBEDDINGS = ("patch_embedding.", "condition_embedder.")
 
 
-class PredictorNetwork(nn.Module):
+class BlocksOfFull(nn.Module):
     """Cut from a spare copy of Full: its embeddings, frozen, and a few of its blocks."""
 
     def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
         super().__init__()
-        width, patch = full.proj_out.in_features, full.proj_out.out_features
         self.source_blocks = tuple(source_blocks)
         self.config, self.rotations = full.config, full.rotations
         self.sequence_group, self.operators = full.sequence_group, full.operators
         self.patch_embedding = full.patch_embedding.requires_grad_(False)
         self.condition_embedder = full.condition_embedder.requires_grad_(False)
         self.blocks = nn.ModuleList(full.blocks[index] for index in source_blocks)
-        self.fusion = nn.Sequential(
-            nn.Linear(4 * width, 2 * width), nn.SiLU(), _zeros(2 * width, width)
+
+    def begin(self, latents: Tensor, cache: KvCache) -> tuple[wan.Grid, Call]:
+        grid = wan.token_grid(self, latents)
+        rotation = self.rotations(
+            cache.start, grid, self.config["attention_head_dim"], latents.device
         )
-        self.residual = nn.Sequential(nn.LayerNorm(width), _zeros(width, patch))
+        return grid, wan.new_call(self, rotation, TokenSplit(len(rotation), self.sequence_group))
+
+    def work_without_fusion(self, latents: Tensor, text: Tensor, cache: KvCache) -> Work:
+        return count_work(
+            self.config,
+            latents.shape,
+            text.shape[1],
+            layers=len(self.blocks),
+            causal=cache.causal,
+            start=cache.start,
+            text_cached=bool(wan.known_text(self, cache, len(latents))),
+        )
+
+
+class PredictorNetwork(BlocksOfFull):
+    """The `v4` design."""
+
+    def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
+        super().__init__(full, source_blocks)
+        width, patch = full.proj_out.in_features, full.proj_out.out_features
+        self.fusion = nn.Sequential(
+            nn.Linear(4 * width, 2 * width), nn.SiLU(), zeros(2 * width, width)
+        )
+        self.residual = nn.Sequential(nn.LayerNorm(width), zeros(width, patch))
 
     def forward(
         self,
@@ -45,11 +71,8 @@ class PredictorNetwork(nn.Module):
         cache: KvCache,
     ) -> Tensor:
         """What to add to the previous step's x0."""
-        grid = wan.token_grid(self, latents)
-        rotation = self.rotations(
-            cache.start, grid, self.config["attention_head_dim"], latents.device
-        )
-        split = TokenSplit(len(rotation), self.sequence_group)
+        grid, call = self.begin(latents, cache)
+        split = call.split
         _, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), split)
         tokens = wan.embed_patches(self, latents, split)
         # A deep model's last hidden states are far larger than its embeddings.
@@ -59,21 +82,11 @@ class PredictorNetwork(nn.Module):
         ]
         estimate = wan.embed_patches(self, previous_x0, split)
         tokens = tokens + self.fusion(torch.cat([tokens, estimate, *hidden], dim=2))
-        call = wan.new_call(self, rotation, split)
         tokens, _ = wan.run_blocks(self, self.source_blocks, tokens, modulation, text, call, cache)
         return wan.unpatchify(self, split.gather(self.residual(tokens)), grid)
 
     def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, *rest: Any) -> Work:
-        cache: KvCache = rest[-1]
-        work = count_work(
-            self.config,
-            latents.shape,
-            text.shape[1],
-            layers=len(self.blocks),
-            causal=cache.causal,
-            start=cache.start,
-            text_cached=bool(wan.known_text(self, cache, len(latents))),
-        )
+        work = self.work_without_fusion(latents, text, rest[-1])
         width, patch = self.patch_embedding.out_channels, self.residual[1].out_features
         # The fusion, and the embedding of the previous x0.
         work.flops += 2 * work.tokens * width * (10 * width + patch)
@@ -81,9 +94,12 @@ class PredictorNetwork(nn.Module):
 
 
 def cut_predictor(
-    spare: Blueprint, weights: Mapping[str, Tensor], source_blocks: Sequence[int]
+    spare: Blueprint,
+    weights: Mapping[str, Tensor],
+    source_blocks: Sequence[int],
+    design: type[BlocksOfFull] = PredictorNetwork,
 ) -> PredictorParts:
-    network = PredictorNetwork(cast(wan.Wan, spare.module), source_blocks)
+    network = design(cast(wan.Wan, spare.module), source_blocks)
     own = network.state_dict()
     for name, tensor in own.items():
         if tensor.is_meta:  # it is a part of Full
@@ -107,7 +123,7 @@ def _name_in_full(name: str, source_blocks: Sequence[int]) -> str:
     return f"blocks.{source_blocks[int(index)]}.{inner}"
 
 
-def _zeros(inputs: int, outputs: int) -> nn.Linear:
+def zeros(inputs: int, outputs: int) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)

@@ -93,10 +93,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         ]
         if layers and not with_velocity:
             return hidden
-        shift, scale = (self.scale_shift_table + time[:, :, None]).unbind(2)
-        tokens = call.operators.modulate(tokens, shift, scale, self.norm_out.eps)
-        patches = split.gather(self.proj_out(tokens))
-        velocity = unpatchify(self, patches[:, noisy], grid)
+        velocity = unpatchify(self, run_head(self, tokens, time, call)[:, noisy], grid)
         return [*hidden, velocity] if layers else velocity
 
     def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, **extras: Any) -> Work:
@@ -183,6 +180,13 @@ def embed_time(model: Any, timesteps: Tensor, split: TokenSplit) -> tuple[Tensor
     own_tokens = torch.arange(split.own.start, split.own.stop, device=time.device)
     frame = own_tokens // (sum(split.sizes) // timesteps.shape[1])
     return time[:, frame], modulation[:, frame]
+
+
+def run_head(model: Any, tokens: Tensor, time: Tensor, call: Call) -> Tensor:
+    """The velocity's patches, for the tokens of all ranks."""
+    shift, scale = (model.scale_shift_table + time[:, :, None]).unbind(2)
+    tokens = call.operators.modulate(tokens, shift, scale, model.config["eps"])
+    return call.split.gather(model.proj_out(tokens))
 
 
 def known_text(model: Any, cache: KvCache | None, rows: int) -> list[KeyValue]:

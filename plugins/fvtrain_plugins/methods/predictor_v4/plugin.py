@@ -1,14 +1,15 @@
 """The `predictor_v4` plugin. Its trainer extends Self-Forcing (Huang et al., arXiv 2506.08009)."""
 
 import json
-from dataclasses import replace
+from collections.abc import Generator
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, cast
+from statistics import fmean
+from typing import Annotated, Any, Literal, cast
 
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from fvtrain import (
     Batch,
@@ -16,7 +17,6 @@ from fvtrain import (
     Options,
     Role,
     Run,
-    UsageError,
     fingerprint,
     hookimpl,
     local,
@@ -31,26 +31,25 @@ from fvtrain_plugins.api import (
     SAMPLER,
     Export,
     Loaded,
-    MakesPredictor,
+    Schedule,
     Step,
     call_model,
     condition_of,
     dry_run_options,
-    family_of,
-    flow,
     is_dry,
     load_start,
     on_export,
-    read_metadata,
     read_tensors,
     sampler_of,
     shape_of,
     stored_path,
-    unsupported,
     weight_options,
 )
-from fvtrain_plugins.methods.predictor_v4 import pairing
+from fvtrain_plugins.methods.predictor_v4 import header, pairing
+from fvtrain_plugins.methods.predictor_v4.designs import V4, Design, Refiner
+from fvtrain_plugins.methods.predictor_v4.regression import Regression
 
+TABLE = ("plugins", "predictor_v4")
 # The names that users of the original trainer know, for the kernel's metrics.
 LOG_NAMES = {
     "full_grad_norm": "student_grad_norm",
@@ -69,12 +68,18 @@ class PredictorV4:
     class Options(Options):
         mode: Literal["stage1", "predictor_only", "joint"] = "joint"
         """`stage1` regresses onto a frozen Full; the others use DMD. `joint` trains Full too."""
+        design: Literal["v4", "refiner"] = "v4"
+        """The network and its stage 1 loss. A starting file brings its own, and the next two."""
+        noise_share: Annotated[float, Field(ge=0, le=1)] = 1.0
+        """How much of F's own noise the refiner's input keeps. 1 is an Euler step."""
         source_blocks: list[NonNegativeInt] = Field(min_length=1)
         """The blocks of Full that the Predictor copies, and whose cached history it reads."""
         init: Location | Literal[False] = False
         """A `predictor.safetensors` to start from. False: that of `--from`, or an untrained one."""
         init_step: NonNegativeInt | None = None
         """Refuse an `init` that has not had exactly this many updates."""
+        regression: NonNegativeFloat = 0.0
+        """The weight of stage 1's loss beside DMD's."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -83,46 +88,69 @@ class PredictorV4:
         self.depth = len(options.source_blocks)
         self.is_stage1 = options.mode == "stage1"
         self.provides = (PREDICTOR, SAMPLE) if self.is_stage1 else (PREDICTOR,)
+        self._regression: Regression | None = None  # while a rollout that needs one is made
 
     @hookimpl
     def configure(self, run: Run) -> None:
         steps = len(sampler_of(run).timesteps)
-        self.run, self.exit_counts = run, [0] * steps
+        self.run, self.exit_counts, self.other_exits = run, [0] * steps, 0
         share = (steps - 1) / steps if self.trains_full else 1
         self.role = run.declare_role(
             "predictor", trainable=True, updates=share * run.settings.run.steps
         )
-        self.role.groups = {"blocks": ["blocks.*"], "fusion_residual": ["fusion.*", "residual.*"]}
+        self.role.groups = {"fusion_residual": ["fusion.*", "residual.*"], "blocks": ["*"]}
+
+    @cached_property
+    def form(self) -> dict[str, Any]:
+        asked = self.options.model_dump(include={"design", "source_blocks", "noise_share"})
+        path = self._start(self.run)
+        return header.form_of(self.run, path, asked) if path else asked
+
+    @cached_property
+    def design(self) -> Design:
+        if self.form["design"] == "v4":
+            return V4()
+        return Refiner(sampler_of(self.run).timesteps, self.form["noise_share"])
+
+    @property
+    def sees_previous(self) -> bool:
+        return self.design.sees_previous
 
     @hookimpl
     def check(self, run: Run) -> dict[str, Any]:
-        sampler, at = sampler_of(run).sampler, ("plugins", "predictor_v4")
+        sampler = sampler_of(run).sampler
         if not sampler.causal or len(sampler.timesteps) < 2 or sampler.guidance != 1:
             raise run.recipe.error(
-                at, "needs a causal sampler of two or more steps, with no guidance"
+                TABLE, "needs a causal sampler of two or more steps, with no guidance"
             )
         if sampler.denoiser.boundary is not None:
-            raise run.recipe.error(at, "needs a student with one expert")
+            raise run.recipe.error(TABLE, "needs a student with one expert")
         needed = DATA if self.is_stage1 else ROLLOUT
         if run.training and needed not in run.services:
-            raise run.recipe.error((*at, "mode"), f"needs a plugin that provides '{needed}'")
+            raise run.recipe.error((*TABLE, "mode"), f"needs a plugin that provides '{needed}'")
+        if run.training and not self._trained_schedule().ends_in_prediction:
+            raise run.recipe.error(
+                ("plugins", "sampler", "schedule"), "must end in P, for the Predictor to learn"
+            )
         self.full = sampler.denoiser.experts[0]
-        layers = _family(run).describe(run, self.full.role).depth
-        blocks = self.options.source_blocks
+        layers = self.design.family(run).describe(run, self.full.role).depth
+        blocks = self.form["source_blocks"]
         if blocks != sorted(set(blocks)) or blocks[-1] >= layers:
-            raise run.recipe.error((*at, "source_blocks"), f"must rise, and stay below {layers}")
-        if path := self._start(run):
-            self._check_start(run, path)
-        elif run.training and not self.is_stage1 and "init" not in self.options.model_fields_set:
-            run.note("warning: the Predictor starts untrained; pass --from with a run of stage 1")
+            raise run.recipe.error((*TABLE, "source_blocks"), f"must rise, and stay below {layers}")
+        if self.is_stage1:
+            run.note_unused((*TABLE, "regression"), "stage 1 has no other loss")
+        if self.form["design"] == "v4":
+            run.note_unused((*TABLE, "noise_share"), "the design is v4")
+        self._check_start(run)
         return {"training_mode": self.options.mode}
 
     @hookimpl
     def setup(self, run: Run) -> None:
+        self._expect_updates(run)
         sampler_of(run).student.load()
-        full, family = load_start(run, self.full.role), _family(run)
+        full = load_start(run, self.full.role)
         with run.random.at("predictor").seeded():
-            parts = family.predictor(full.blueprint, full.merged(), self.options.source_blocks)
+            parts = self.design.parts(run, full, self.form["source_blocks"])
         blueprint, self.frozen = parts.blueprint, parts.from_full
         if path := self._start(run):
             untrained = blueprint.weights or blueprint.module.state_dict()
@@ -160,9 +188,9 @@ class PredictorV4:
     def on_export(self, run: Run, export: Export) -> dict[str, Any]:
         """Write the Predictor that goes with the exported Full, unless it is untrained."""
         if start := self._start(run):
-            header = pairing.header_for_export(run, start, load_start(run, self.full.role))
+            metadata = pairing.header_for_export(run, start, load_start(run, self.full.role))
             export.files[self.role.name] = "predictor.safetensors"
-            write_tensors(export.folder / "predictor.safetensors", read_tensors(start), header)
+            write_tensors(export.folder / "predictor.safetensors", read_tensors(start), metadata)
         return self.exported_options(run)
 
     @weight_options.impl
@@ -174,29 +202,30 @@ class PredictorV4:
         return {"init": False, "source_blocks": list(range(self.depth))}
 
     def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
-        noisy, timesteps = step.condition.as_shown(step.noisy, step.timesteps)
-        inputs = (noisy, timesteps, step.text, x0, anchor, previous, step.cache)
-        residual = cast(Tensor, call_model(self.run, self.role, *inputs, **step.extras))
-        return x0 + residual.float()
+        def network(*inputs: object, **extras: object) -> Tensor:
+            return cast(Tensor, call_model(self.run, self.role, *inputs, **extras))
+
+        if self._regression and self.is_stage1 and not self.design.has_one_target:
+            x0 = x0.detach()  # so that no step is pulled towards a later step's target
+        x0 = self.design.predict(network, step, x0, anchor, previous)
+        if self._regression and torch.is_grad_enabled():
+            self._regression.compare(step, x0)
+        return x0
+
+    @hookimpl(wrapper=True, specname="make_sample")
+    def make_sample_with_errors(self, batch: Batch) -> Generator[None, Tensor, Tensor]:
+        if self._regresses and batch.is_student:
+            self._regression = batch.scratch["regression"] = Regression(self.design, self.full)
+        try:
+            return (yield)
+        finally:
+            self._regression = None
 
     @hookimpl
     def make_sample(self, run: Run, batch: Batch) -> Tensor | None:
         if not self.is_stage1:
             return None
-        errors = batch.scratch["predictor_errors"] = []
-
-        def regress(step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
-            with torch.no_grad():
-                velocity = self.full(step.noisy, step.timesteps, step.condition, cache=step.cache)
-            # Detached, so that no step is pulled towards a later step's target.
-            x0 = self.predict(step, x0.detach(), anchor, previous)
-            if step.condition.given_frames < x0.shape[2]:
-                made = step.condition.without_given
-                target = flow.to_x0(step.noisy, velocity, step.timesteps)
-                errors.append(mse_loss(made(x0), made(target)))
-            return x0
-
-        sampler = replace(sampler_of(run).sampler, predictor=regress)
+        sampler = sampler_of(run).sampler
         return sampler.generate(
             condition_of(batch).or_bare_text(),
             lambda purpose: batch.normal(purpose, shape_of(batch)),
@@ -205,10 +234,18 @@ class PredictorV4:
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor] | None:
-        if not self.is_stage1:
+        if not self._regresses:
             return None
         _ = batch.sample  # making it leaves the errors
-        return {"predictor_loss": torch.stack(batch.scratch["predictor_errors"]).mean()}
+        regression: Regression = batch.scratch["regression"]
+        if not regression.errors:  # the exit is a step of Full
+            return None
+        weight = 1 if self.is_stage1 else self.options.regression
+        return {"predictor_loss": weight * regression.loss()}
+
+    @property
+    def _regresses(self) -> bool:
+        return self.is_stage1 or self.options.regression > 0
 
     @hookimpl
     def after_optimizer(self, role: Role) -> None:
@@ -227,21 +264,28 @@ class PredictorV4:
     def after_step(self, run: Run) -> None:
         run.metrics["training_mode"] = self.options.mode
         run.metrics |= {name: run.metrics.get(source, 0.0) for name, source in LOG_NAMES.items()}
-        if not self.is_stage1:
-            self.exit_counts[run.get(ROLLOUT).student_exit(run)] += 1
-            for step, count in enumerate(self.exit_counts):
-                run.metrics[f"exit_count_{'p' if step else 'f'}{step}"] = count
+        if self.is_stage1:
+            return
+        rollout, steps = run.get(ROLLOUT), len(self.exit_counts)
+        if (drawn := rollout.student_exit(run)) < steps:
+            self.exit_counts[drawn] += 1
+        else:
+            self.other_exits += 1
+        for step, count in enumerate(self.exit_counts):
+            run.metrics[f"exit_count_{'p' if step else 'f'}{step}"] = count
+        if self.other_exits:
+            run.metrics["exit_count_other"] = self.other_exits
 
     @hookimpl
     def state_dict(self) -> dict[str, Any]:
-        return {"exit_counts": self.exit_counts}
+        return {"exit_counts": self.exit_counts, "other_exits": self.other_exits}
 
     @hookimpl
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.exit_counts = state["exit_counts"]
+        self.exit_counts, self.other_exits = state["exit_counts"], state.get("other_exits", 0)
 
     def exported_options(self, run: Run) -> dict[str, Any]:
-        return {"init": False, "init_step": None}
+        return {"init": False, "init_step": None} | self.form
 
     def _start(self, run: Run) -> Path | None:
         if is_dry(run):
@@ -250,34 +294,42 @@ class PredictorV4:
             return stored
         return self.options.init.path if self.options.init else None
 
-    def _check_start(self, run: Run, path: Path) -> None:
-        header, timesteps = read_metadata(path), sampler_of(run).timesteps
-        if "source_blocks" not in header:
-            raise UsageError(f"{path} is not a Predictor that fvtrain saved")
-        if (blocks := json.loads(header["source_blocks"])) != self.options.source_blocks:
-            raise UsageError(f"{path} has source blocks {blocks}, not {self.options.source_blocks}")
-        trained = json.loads(header["timesteps"])
-        if [round(t, 2) for t in trained] != [round(t, 2) for t in timesteps]:
-            raise UsageError(f"{path} was trained for the timesteps {trained}, not {timesteps}")
-        expected, step = self.options.init_step, int(header["predictor_step"])
+    def _check_start(self, run: Run) -> None:
+        path, expected = self._start(run), self.options.init_step
+        if path is None:
+            if run.training and not self.is_stage1 and "init" not in self.options.model_fields_set:
+                run.note(
+                    "warning: the Predictor starts untrained; pass --from with a run of stage 1"
+                )
+            return
+        header.check_timesteps(path, sampler_of(run).timesteps)
         is_later = stored_path(run, self.role) and (run.resuming or not run.training)
-        if expected not in (None, step) and not is_later:
-            raise UsageError(f"{path} is from step {step}, but init_step is {expected}")
+        if expected is not None and not is_later:
+            header.check_step(path, expected)
+
+    def _trained_schedule(self) -> Schedule:
+        sampler = sampler_of(self.run).sampler
+        return Schedule.parse(sampler.default_schedule, len(sampler.timesteps))
+
+    def _expect_updates(self, run: Run) -> None:
+        """With exits other than FPPP's, its rate falls over the updates that they will give it."""
+        rollout, sampler = run.find(ROLLOUT), sampler_of(run).sampler
+        if rollout is None or self.role.options.schedule_updates:
+            return
+        exits = rollout.student_exits
+        if sampler.schedule or max(exits) >= len(sampler.timesteps):
+            share = fmean(rollout.schedules[each].ends_in_prediction for each in exits)
+            self.role.schedule_updates = max(1, round(share * run.settings.run.steps))
 
     def _metadata(self, run: Run) -> dict[str, str]:
-        timesteps, ema = sampler_of(run).timesteps, run.find(EMA)
-        exits = range(self.first_exit, len(timesteps))
-        return {
-            "source_blocks": json.dumps(self.options.source_blocks),
-            "timesteps": json.dumps(timesteps),
+        trained, ema = self._trained_schedule(), run.find(EMA)
+        exits = [
+            f"{'P' if trained.until(step).ends_in_prediction else 'F'}{step}"
+            for step in trained.steps
+            if step >= self.first_exit
+        ]
+        return header.record(self.form, sampler_of(run).timesteps) | {
             "training_mode": self.options.mode,
-            "rollout": "_".join(f"{'P' if step else 'F'}{step}" for step in exits),
+            "rollout": "_".join(exits),
             "ema_decay": json.dumps(ema.decay if ema else None),
         }
-
-
-def _family(run: Run) -> MakesPredictor:
-    family = family_of(run)
-    if not isinstance(family, MakesPredictor):
-        raise unsupported(run, MakesPredictor, "plugins.predictor_v4")
-    return family

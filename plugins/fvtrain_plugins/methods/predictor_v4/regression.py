@@ -1,0 +1,36 @@
+"""Stage 1's loss: the Predictor's x0 against Full's."""
+
+import torch
+from torch import Tensor
+
+from fvtrain_plugins.api import Estimate, Expert, Step, flow
+from fvtrain_plugins.methods.predictor_v4.designs import Design
+
+
+class Regression:
+    """Gathers the errors of one rollout's P steps."""
+
+    def __init__(self, design: Design, full: Expert) -> None:
+        self.design, self.full = design, full
+        self.errors: list[Tensor] = []
+        self.weights: list[float] = []
+        self._known: tuple[Estimate | None, Tensor] | None = None
+
+    def compare(self, step: Step, x0: Tensor) -> None:
+        if step.condition.given_frames < x0.shape[2]:
+            made = step.condition.without_given
+            self.errors.append(self.design.error(made(x0), made(self._target(step))))
+            self.weights.append(self.design.weight(step))
+
+    def loss(self) -> Tensor:
+        weighted = [error * weight for error, weight in zip(self.errors, self.weights, strict=True)]
+        return torch.stack(weighted).sum() / sum(self.weights)
+
+    @torch.no_grad()
+    def _target(self, step: Step) -> Tensor:
+        if self.design.has_one_target and self._known and self._known[0] is step.last_full:
+            return self._known[1]
+        noisy, timesteps = self.design.question(step)
+        velocity = self.full(noisy, timesteps, step.condition, cache=step.cache)
+        self._known = step.last_full, flow.to_x0(noisy, velocity, timesteps)
+        return self._known[1]

@@ -1,0 +1,43 @@
+"""The Predictor's `refiner` network for Wan.
+
+As in TMD (arXiv 2601.09881), Full's last blocks and its head run again, on features that the rest
+of Full computed once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
+
+from fvtrain_plugins.api import KvCache, Work
+from fvtrain_plugins.wan import transformer as wan
+from fvtrain_plugins.wan.predictor import BlocksOfFull, zeros
+
+
+class RefinerNetwork(BlocksOfFull):
+    def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
+        super().__init__(full, source_blocks)
+        width = full.proj_out.in_features
+        self.fusion = zeros(2 * width, width)
+        self.proj_out: nn.Linear = full.proj_out
+        self.scale_shift_table: nn.Parameter = full.scale_shift_table
+
+    def forward(
+        self, latents: Tensor, timesteps: Tensor, text: Tensor, anchor: Tensor, cache: KvCache
+    ) -> Tensor:
+        """The velocity."""
+        grid, call = self.begin(latents, cache)
+        time, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), call.split)
+        tokens = wan.embed_patches(self, latents, call.split)
+        # A deep model's last hidden states are far larger than its embeddings.
+        anchor = layer_norm(anchor, anchor.shape[-1:])
+        tokens = tokens + self.fusion(torch.cat([tokens, anchor], dim=2))
+        tokens, _ = wan.run_blocks(self, self.source_blocks, tokens, modulation, text, call, cache)
+        return wan.unpatchify(self, wan.run_head(self, tokens, time, call), grid)
+
+    def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, *rest: Any) -> Work:
+        work = self.work_without_fusion(latents, text, rest[-1])
+        work.flops += 2 * work.tokens * self.fusion.weight.numel()
+        return work
