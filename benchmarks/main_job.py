@@ -1,7 +1,7 @@
 """A step of the main job against the release's, and beside programs that keep every core busy.
 
 Both run as the command, each with its own choice of threads, and take turns step by step. The
-release runs its own recipe, and both draw the same exits.
+release runs its own recipe, and today's is given the same models, losses and exits.
 """
 
 import json
@@ -18,6 +18,12 @@ from fvtrain import Run, hookimpl
 
 CHECKOUT, RELEASE = Path(__file__).resolve().parents[1], "3b9eb7a"
 MARK, WARM_UP = "seconds:", 2
+AS_RELEASED = (
+    "plugins.predictor_v4.init=fvtrain_plugins:nano/weights/predictor.safetensors",
+    "plugins.wan.roles.student.weights=fvtrain_plugins:nano/weights/self_forcing_dmd.pt",
+    "plugins.rollout={exit_weights=[1, 1, 1, 13], other_exits.FFFF=0}",
+    "plugins.dmd={guidance=1.2, batch_guidance=true}",
+)
 
 
 class Turns:
@@ -40,11 +46,11 @@ class Turns:
 
 
 class Job:
-    def __init__(self, output: Path, **environment: str) -> None:
+    def __init__(self, output: Path, *overrides: str, **environment: str) -> None:
         settings = [f"plugins.turns.plugin_file={__file__}:Turns", "checkpoint.enabled=false"]
         self.process = subprocess.Popen(
             [sys.executable, "-m", "fvtrain", "predictor_v4_joint", f"--output={output}"]
-            + [f"--set={setting}" for setting in settings],
+            + [f"--set={setting}" for setting in (*settings, *overrides)],
             env=os.environ | environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -86,7 +92,8 @@ def main() -> None:
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
         earlier = install(options.against, Path(scratch, "site"))
-        old, new = Job(Path(scratch, "old"), PYTHONPATH=str(earlier)), Job(Path(scratch, "new"))
+        old = Job(Path(scratch, "old"), PYTHONPATH=str(earlier))
+        new = Job(Path(scratch, "new"), *(AS_RELEASED if options.against == RELEASE else ()))
         with old.process, new.process:
             turns = [(old.step(), new.step()) for _ in range(WARM_UP + options.steps)][WARM_UP:]
             with busy_cores():

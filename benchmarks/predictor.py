@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from fnmatch import fnmatchcase
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -34,8 +35,9 @@ def scores(
 
 
 def training_tflop(folder: Path) -> float:
-    steps = map(json.loads, (folder / "train_log.jsonl").read_text().splitlines())
-    return sum(s["perf/estimated_tflops_per_gpu"] / s["perf/steps_per_sec"] for s in steps)
+    log = [json.loads(line) for line in (folder / "train_log.jsonl").read_text().splitlines()]
+    mean = fmean(each["perf/estimated_tflops_per_gpu"] / each["perf/steps_per_sec"] for each in log)
+    return mean * int(log[-1]["student_step"])
 
 
 def best_checkpoint(folder: Path, schedule: str) -> Path:
@@ -99,10 +101,13 @@ def main() -> None:
                 "trained TFLOP": result["training_tflop"],
             }
     print(score_table(rows))
-    if {"shipped/joint FPPP"} < rows.keys() and any(n.startswith("rival/") for n in rows):
+    if "main/seed_0 FPPP" in rows and any(n.startswith("rival/") for n in rows):
         error = {name: row["error"] for name, row in rows.items()}
-        rival = min((n for n in rows if n.startswith("rival/") and n.endswith(" F")), key=error.get)
-        ratio = error["shipped/joint FPPP"] / error[rival]
+        rival = min(
+            (n for n in rows if n.startswith("rival/") and n.endswith(" F")),
+            key=lambda name: error[name],
+        )
+        ratio = error["main/seed_0 FPPP"] / error[rival]
         print(f"The Predictor has {ratio:.2f} of the error of the best one-step student, {rival}")
 
 

@@ -59,6 +59,8 @@ class Idea(PredictorV4):
     class Options(PredictorV4.Options):
         idea: Literal["squared", "anchored", "no_anchor", "hidden"]
 
+    options: Options
+
     @cached_property
     def design(self) -> Design:
         ideas = {"squared": Squared, "anchored": Anchored, "no_anchor": NoAnchor, "hidden": Hidden}
@@ -97,6 +99,7 @@ class OneStep:
     @hookimpl
     def student_loss(self, run: Run, batch: Batch) -> dict[str, Tensor]:
         sampler, text = api.sampler_of(run).sampler, batch.data["text"]
+        assert sampler.causal
         full, cache = self.frozen.experts[0], api.Cache(sampler.causal)
         loss, last, errors = Refiner(sampler.timesteps, 0), sampler.timesteps[-1], []
         finished: list[Tensor] = []

@@ -17,7 +17,7 @@ def count_flops(run: Run, work: Callable[[], object]) -> float:
         on_a_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         with FlopCounterMode(display=False, custom_mapping={on_a_cpu: _attention}) as counter:
             work()
-        return counter.get_total_flops()
+        return float(counter.get_total_flops())
 
     counts = []
 

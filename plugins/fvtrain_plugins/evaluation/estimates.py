@@ -52,11 +52,12 @@ class Bootstrap:
     def _mean(self, values: Tensor, prompts: Tensor) -> Tensor:
         size = self.counts.shape[1]
         sums = torch.stack([prompts.bincount(values.double(), size), prompts.bincount(None, size)])
-        total, number = torch.stack([sums @ row.double() for row in self.counts]).T
-        return total / number
+        resampled = torch.stack([sums @ row.double() for row in self.counts])
+        return resampled[:, 0] / resampled[:, 1]
 
     def _mean_kernel(self, first: Points, second: Points) -> Tensor:
-        total, pairs = torch.zeros(2, len(self.counts), dtype=torch.float64, device=self.device)
+        total = torch.zeros(len(self.counts), dtype=torch.float64, device=self.device)
+        pairs = torch.zeros_like(total)
         for rows in self._blocks(first):
             x, row_weights = self._block(first, rows)
             for columns in self._blocks(second):

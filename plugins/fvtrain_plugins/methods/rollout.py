@@ -206,7 +206,7 @@ class Rollout:
             own = self.schedule(batch)
             longest = next((each for each in groups if each.until(own.steps[-1]) == own), own)
             groups.setdefault(longest, []).append(batch)
-        samples = {}
+        samples: dict[Batch, Tensor] = {}
         for schedule, ranked in groups.items():
             samples |= dict(zip(ranked, self._together(sampler, schedule, ranked), strict=True))
         return [samples[batch] for batch in batches]
@@ -216,13 +216,14 @@ class Rollout:
     ) -> tuple[Tensor, ...]:
         exits, size = [self.exit_step(batch) for batch in ranked], len(ranked[0])
         steps = range(max(exits) + 1)
-        return sampler.generate(
+        samples = sampler.generate(
             Condition.cat([condition_of(batch) for batch in ranked]).or_bare_text(),
             lambda purpose: torch.cat([batch.normal(purpose, shape_of(batch)) for batch in ranked]),
             str(schedule),
             rows=[size * sum(exit_step >= step for exit_step in exits) for step in steps],
             history_gradient=self.options.history_gradient and ranked[0].is_student,
-        ).split(size)
+        )
+        return torch.split(samples, size)
 
     def _from_data(self, sampler: Sampler, batch: Batch) -> Tensor:
         timestep = sampler.timesteps[self.exit_step(batch)]

@@ -115,4 +115,5 @@ class Nano:
 
     def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]:
         scenes = [read_prompt(prompt)[0] for prompt in prompts]
-        return (swerve_judge if self.swerves else judge).summarise(measures, scenes)
+        summarise = swerve_judge.summarise if self.swerves else judge.summarise
+        return summarise(measures, scenes)
