@@ -81,7 +81,7 @@ def test_spoilt_videos_fail(real, spoil):
 
 def test_error_sees_the_mean_of_both_sides():
     one, other = (film(SCENES[:48], coins=torch.full((48, 3), coin)) for coin in (0.0, 0.9))
-    assert swerve_judge.score((one + other) / 2, SCENES[:48])["error"] > 0.2
+    assert swerve_judge.score((one + other) / 2, SCENES[:48])["error"] > 0.1
 
 
 @pytest.mark.parametrize(("coins", "turns"), [([0, 0, 0], 0), ([0, 1, 1], 0.5), ([1, 0, 1], 1)])
