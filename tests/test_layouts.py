@@ -172,9 +172,8 @@ def test_each_ranks_share_of_the_state_falls_with_the_shard_count():
 
 
 def _check_bf16_inputs():
-    run = build(
-        MAIN, "precision.compute=bfloat16", "run.global_batch=1", "plugins.rollout.exit_step=2"
-    )
+    every_step = ["plugins.sampler.schedule=FFFP", "plugins.rollout.exit_step=3"]
+    run = build(MAIN, "precision.compute=bfloat16", "run.global_batch=1", *every_step)
     received, waves, computed = [], [], set()
     for role in ("student", "predictor"):
         embedder = run.roles[role].module.condition_embedder
@@ -187,7 +186,7 @@ def _check_bf16_inputs():
         layer = run.roles[role].module.blocks[0].attn1.to_q
         layer.register_forward_hook(lambda _, x, y: computed.add(y.dtype))
     train_step(run)
-    assert sorted(set(received)) == pytest.approx([0, 2500 / 3, 937.5, 1000], abs=1e-4)
+    assert sorted(set(received)) == pytest.approx([0, 625, 2500 / 3, 937.5, 1000], abs=1e-4)
     assert (set(waves), computed) == ({torch.float32}, {torch.bfloat16})
     assert run.roles["teacher"].module.proj_out.weight.dtype == torch.bfloat16
     assert run.roles["student"].module.proj_out.weight.dtype == torch.float32

@@ -12,6 +12,7 @@ from fvtrain.step import train_step
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.sampling.request import Request
 from helpers import (
+    GLIDE,
     build,
     flags,
     identical,
@@ -98,7 +99,11 @@ def test_teacher_forcing_hides_the_clean_chunk_itself_and_later_ones():
 
 
 def test_ode_trajectories_are_the_teachers_at_the_students_timesteps(teacher):
-    run = build("ode_init", "plugins.ode_regression={substeps=2, guidance=2.0}")
+    run = build(
+        "ode_init",
+        "plugins.ode_regression={substeps=2, guidance=2.0}",
+        f"plugins.wan.model={GLIDE}",
+    )
     batch = run.batches(1)[0][0]
     x, text, states = batch.normal("noise.0", SHAPE), batch.data["text"], []
     plain = torch.linspace(1, 0, 9)

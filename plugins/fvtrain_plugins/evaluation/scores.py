@@ -10,7 +10,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from fvtrain import Run, UsageError
-from fvtrain_plugins.api import JUDGE, MeasuringJudge, family_of, sampler_of
+from fvtrain_plugins.api import JUDGE, MeasuringJudge, Sampler, family_of, sampler_of
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.measuring import Measured
 from fvtrain_plugins.evaluation.sample_set import SampleSet, in_order, reports
@@ -23,6 +23,10 @@ EVAL_PIXELS = 2**20  # in a batch of more than one video
 
 T = TypeVar("T")
 Rows = dict[str, dict[str, float]]  # by schedule
+
+
+def usual_schedules(sampler: Sampler) -> list[str]:
+    return sampler.usual_schedules
 
 
 def evaluate(run: Run, schedules: Sequence[str], samples: int, seed: int = 0) -> Rows:

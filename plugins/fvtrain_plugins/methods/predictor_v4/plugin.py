@@ -33,6 +33,7 @@ from fvtrain_plugins.api import (
     Loaded,
     Schedule,
     Step,
+    architecture_of,
     call_model,
     condition_of,
     dry_run_options,
@@ -133,10 +134,7 @@ class PredictorV4:
                 ("plugins", "sampler", "schedule"), "must end in P, for the Predictor to learn"
             )
         self.full = sampler.denoiser.experts[0]
-        layers = self.design.family(run).describe(run, self.full.role).depth
-        blocks = self.form["source_blocks"]
-        if blocks != sorted(set(blocks)) or blocks[-1] >= layers:
-            raise run.recipe.error((*TABLE, "source_blocks"), f"must rise, and stay below {layers}")
+        self._check_blocks(run)
         if self.is_stage1:
             run.note_unused((*TABLE, "regression"), "stage 1 has no other loss")
         if self.form["design"] == "v4":
@@ -216,6 +214,7 @@ class PredictorV4:
     def make_sample_with_errors(self, batch: Batch) -> Generator[None, Tensor, Tensor]:
         if self._regresses and batch.is_student:
             self._regression = batch.scratch["regression"] = Regression(self.design, self.full)
+            batch.scratch["predictor_errors"] = self._regression.errors
         try:
             return (yield)
         finally:
@@ -293,6 +292,14 @@ class PredictorV4:
         if stored := stored_path(run, self.role):
             return stored
         return self.options.init.path if self.options.init else None
+
+    def _check_blocks(self, run: Run) -> None:
+        layers = architecture_of(run, self.full.role, "plugins.predictor_v4").depth
+        is_own = "plugins.predictor_v4.source_blocks" in run.recipe.provenance()["own_keys"]
+        blocks = self.options.source_blocks if is_own else self.form["source_blocks"]
+        if blocks != sorted(set(blocks)) or blocks[-1] >= layers:
+            raise run.recipe.error((*TABLE, "source_blocks"), f"must rise, and stay below {layers}")
+        self.design.family(run)  # refuses one that cannot make this design
 
     def _check_start(self, run: Run) -> None:
         path, expected = self._start(run), self.options.init_step
