@@ -5,11 +5,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from fvtrain import Run, load_recipe, train_step
+from fvtrain import train_step
 from fvtrain_plugins.api import Causal, sampler_of
 from fvtrain_plugins.performance.devices import peak_tflops
-from fvtrain_plugins.planning.fakes import fake_tensors
-from fvtrain_plugins.planning.sketch import sketched
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.wan.transformer import Wan
@@ -86,26 +84,6 @@ def test_flops_of_cached_and_predictor_calls_equal_pytorchs_count(schedule, wind
 def test_the_published_models_cost_what_is_known():
     found = [count_work(published(size), WAN_SHAPE, 512).flops / 1e12 for size in ("1.3B", "14B")]
     assert [round(tflop, 1) for tflop in found] == [283.0, 1678.4]
-
-
-@pytest.mark.slow
-def test_at_real_size_fppp_takes_under_half_of_ffffs_flops():
-    def flops(blocks):
-        one_rank = ["parallel.replicate=1", "parallel.shard=1", "plugins.wan.frames=81"]
-        recipe = sketched(load_recipe("wan/predictor_v4_joint", one_rank), {30: blocks, 40: 1})
-        run, found = Run(recipe), []
-        with fake_tensors():
-            run.call("setup")
-            for schedule in ("FFFF", "FPPP"):
-                with operator_counter() as counter:
-                    Request.of(run, [""], 0).latents(sampler_of(run).sampler, schedule)
-                found.append(counter.get_total_flops())
-        return torch.tensor(found, dtype=torch.float64)
-
-    two = flops(2)
-    full, predicted = two + 28 * (flops(3) - two)
-    print(f"FFFF {full / 1e12:.0f} TFLOP, FPPP {predicted / 1e12:.0f}")
-    assert full / predicted >= 2.1
 
 
 def test_a_step_logs_every_metric_for_every_role():

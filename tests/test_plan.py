@@ -9,13 +9,15 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from fvtrain import Run, UsageError, load_recipe, train_step
-from fvtrain_plugins.performance.devices import Device
+from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.performance.devices import DEVICES, Device
 from fvtrain_plugins.planning import plan
-from fvtrain_plugins.planning.dry_run import Cost, dry_run
+from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.plan import changed, fitted_layout
-from helpers import OUTSIDE_LOSSES, PLAIN_FORM, flags, quick
+from fvtrain_plugins.sampling.request import Request
+from helpers import MAIN, OUTSIDE_LOSSES, PLAIN_FORM, build, flags, quick
 from processes import CONTEXT
 from test_monitor import operator_counter
 from tiny_pipeline import save_pipeline
@@ -116,9 +118,8 @@ def test_replayed_operators_give_what_real_ones_do():
 
 
 def test_flops_are_the_mean_over_exits():
-    recipe = load_recipe(
-        "dmd", quick("plugins.sampler.steps=3", "plugins.rollout.exit_weights=[1, 2, 4]")
-    )
+    exits = "plugins.rollout={exit_weights=[1, 2, 4], other_exits={F-F=3}}"
+    recipe = load_recipe("dmd", quick("plugins.sampler.steps=3", exits))
     with plan.workers() as pool:
         mean = dry_run(recipe, 1, pool).flops
     each = []
@@ -128,7 +129,25 @@ def test_flops_are_the_mean_over_exits():
         with operator_counter() as counter:
             train_step(run)
         each.append(counter.get_total_flops() / 4)
-    assert mean == pytest.approx((each[0] + 2 * each[1] + 4 * each[2]) / 7, rel=1e-6)
+    assert mean == pytest.approx((each[0] + (2 + 3) * each[1] + 4 * each[2]) / 10, rel=1e-6)
+
+
+def test_sampling_costs_what_a_real_sample_does():
+    run = build(MAIN, PLAIN_FORM, "plugins.sampler.schedule=FFFF/FP-P", "plugins.wan.frames=4")
+    with plan.workers() as pool:
+        planned = sampling_flops(run.recipe, 1, pool)
+    assert list(planned) == ["FFFF", "FFFF/FP-P", "F--F", "F"]
+    for schedule, flops in planned.items():
+        with operator_counter() as counter:
+            Request.of(run, [""], 0).latents(sampler_of(run).sampler, schedule)
+        assert flops == pytest.approx(counter.get_total_flops(), rel=1e-6)
+
+
+def test_at_real_size_fppp_with_no_context_pass_costs_a_quarter_of_ffff():
+    recipe = load_recipe("wan/predictor_v4_joint_1gpu", ["plugins.sampler.context_pass=false"])
+    tflop = plan.Planner(recipe, 1, DEVICES["H100"]).sampling_tflop()
+    print(tflop)
+    assert tflop["FPPP"] <= 0.28 * tflop["FFFF with the context pass"]
 
 
 def test_a_14b_run_that_does_not_fit_is_told_what_would(cli):

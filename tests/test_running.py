@@ -52,7 +52,7 @@ def test_a_signal_in_start_up_and_a_closed_pipe_end_in_a_clean_stop():
         time.sleep(0.01)
     while job.poll() is None:  # again and again, until the process has gone
         job.send_signal(signal.SIGUSR1)
-        time.sleep(0.05)
+        time.sleep(0.005)
     assert job.returncode == 0
     assert Path("out/latest").readlink().name == "checkpoint_step_00001"
     train("finetune", "out", *TINY, resume=True)

@@ -91,8 +91,8 @@ def retune(monkeypatch, tmp_path):
 
 
 def retune_the_main_job(retune):
-    retune(MAIN, "lr = 3e-5", "lr = 1e-3")
-    retune("base/nano_predictor_dmd", "exit_weights = [1, 1, 1, 13]", "history_gradient = true")
+    retune(MAIN, "lr = 1e-4", "lr = 1e-3")
+    retune("base/nano_predictor_dmd", "batch_critic = true", "history_gradient = true")
     retune("base/nano_predictor_dmd", "decay = 0.99", "")
     retune("base/nano_prompts", "fvtrain_plugins:nano/captions.txt", "hf://lab/absent/prompts.txt")
 
@@ -105,7 +105,7 @@ def test_an_old_command_line_goes_on_after_a_retuning(cli, runs, retune):
     refused = cli(*command, "--set", "roles.critic.lr=0.5", status=2).err
     assert "has changed since" in refused and "roles.critic.lr: 0.001 -> 0.5" in refused
     said = cli(*command, "--stop-after", 3).err
-    assert "using the stored recipe" in said and "roles.student.lr: 3e-05 -> 0.001" in said
+    assert "using the stored recipe" in said and "roles.student.lr: 0.0001 -> 0.001" in said
     cli(*command)
     assert_same_run(runs / "whole", "out")
 

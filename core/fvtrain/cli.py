@@ -19,20 +19,20 @@ __all__ = ["add_overrides", "add_recipe", "main", "positive"]
 def main(argv: Sequence[str] | None = None) -> int:
     signals.hold_stop_signals()
     try:
-        return _reporting_errors(list(sys.argv[1:] if argv is None else argv))
+        return _reporting_errors(list(sys.argv[1:] if argv is None else argv), argv is None)
     finally:
         if argv is None:  # the process only has to exit now, and that takes torch a second
             signals.ignore()
         signals.release()
 
 
-def _reporting_errors(arguments: list[str]) -> int:
+def _reporting_errors(arguments: list[str], owns_process: bool) -> int:
     streams.forgive(streams.NOBODY_READS)
     if "OMP_WAIT_POLICY" not in os.environ:
         # By default a thread spins for milliseconds, keeping the one it awaits off a busy core.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     try:
-        return _dispatch(arguments)
+        return _dispatch(arguments, owns_process)
     except (UsageError, RunError) as error:
         _report(str(error), error)
         return 2 if isinstance(error, UsageError) else 1
@@ -51,7 +51,7 @@ def _report(message: str, error: Exception) -> None:
     print("\n".join(lines), file=sys.stderr)
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _dispatch(arguments: list[str], owns_process: bool) -> int:
     from importlib.metadata import entry_points
 
     from fvtrain import train_command
@@ -62,6 +62,8 @@ def _dispatch(arguments: list[str]) -> int:
         signals.release()
         return int(commands[first].load()(arguments[1:]) or 0)
     streams.forgive(streams.NOBODY_READS + streams.NO_ROOM)
+    if owns_process:
+        signals.disarm()
     if first == "resume":
         return train_command.resume(arguments)
     return train_command.start(arguments, sorted([*commands.names, "resume"]))

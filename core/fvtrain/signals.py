@@ -18,6 +18,13 @@ def release() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _DEADLY)
 
 
+def disarm() -> None:
+    """So that one does no harm after a run has put its handlers back. Held ones keep waiting."""
+    for number in _DEADLY:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda *_: None)
+
+
 def ignore() -> None:
     """For a process that has saved, and has only to exit."""
     for number in _DEADLY:

@@ -111,7 +111,8 @@ class Sampler:
     make_cache: Callable[[Causal], KvCache] | None = None  # None: whichever is cheaper
     schedule: str | None = None  # the one that it is trained for, if not the default
     context_pass: bool = True  # False caches the keys and values of each chunk's last F
-    predictor_sees_previous: bool = True  # False lets the context pass stop a little sooner
+    # If not, the context pass stops a little sooner. Asked late, as a starting file may decide it.
+    predictor_sees_previous: Callable[[], bool] = field(default=lambda: True, compare=False)
 
     @property
     def default_schedule(self) -> str:
@@ -210,8 +211,9 @@ class Sampler:
         state = state or Stream()
         self._open(state, parsed, self.causal, frames, history_gradient)
         context_noise = noise("noise.context") if self.context_noise else None
+        needs_hidden_states = "P" in parsed.later and self.predictor_sees_previous()
         for start in range(0, frames, size):
-            self._cache_finished(state, whole="P" in parsed.later and self.predictor_sees_previous)
+            self._cache_finished(state, needs_hidden_states)
             if start == 0:
                 state.detach()  # since an earlier call, the text or the weights may have changed
             own = condition.frames(state.frames, state.frames + size)

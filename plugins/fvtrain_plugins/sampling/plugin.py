@@ -1,6 +1,5 @@
 """The `sampler` plugin: the student, and the one schedule that it trains and samples with."""
 
-from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Literal, Self
@@ -106,6 +105,7 @@ class StudentSampler:
             predictor.predict if predictor else None,
             schedule=options.schedule,
             context_pass=options.context_pass,
+            predictor_sees_previous=lambda: getattr(predictor, "sees_previous", True),
         )
 
     @hookimpl
@@ -144,9 +144,6 @@ class StudentSampler:
     @hookimpl
     def setup(self) -> None:
         self.student.load()
-        # Known only now, as it may depend on the file that the Predictor starts from.
-        if not getattr(self.run.find(PREDICTOR), "sees_previous", True):
-            self.sampler = replace(self.sampler, predictor_sees_previous=False)
 
     @property
     def negative_prompt(self) -> str:
