@@ -127,3 +127,9 @@ def test_the_teacher_goes_on_from_a_first_frame_whatever_colour_the_caption_name
     scores = swerve_judge.score(world.decode(latents), scenes)
     first_move = swerve_judge.measure(world.decode(latents)[:, :, :3], scenes)[:, 2]
     assert scores["error"] < 0.015 and scores["pass"] > 0.7 and first_move.mean() > 0.7
+
+
+def test_a_start_from_the_other_world_is_pointed_out(cli, released):
+    stage = ["check", "dmd_lora", "--set", "plugins.wan.model=released:model", "--from", "lora"]
+    assert "glide world" not in cli(*stage).err
+    assert "learned the glide world" in cli(*stage, "--set", "plugins.nano.world=swerve").err

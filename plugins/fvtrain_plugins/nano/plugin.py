@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -12,6 +13,7 @@ from fvtrain import Options, Random, Run, UsageError, hookimpl
 from fvtrain_plugins.api import CODEC, FAMILY, JUDGE
 from fvtrain_plugins.nano import judge, swerve_judge, world
 from fvtrain_plugins.nano.world import Scene
+from fvtrain_plugins.weights.starts import Trained
 
 TEXT_SHAPE = (2, 16)
 ATTRIBUTES = {"colour": world.COLOURS, "shape": world.SHAPES, "direction": world.DIRECTIONS}
@@ -64,6 +66,20 @@ class Nano:
     def check(self, run: Run) -> None:
         if (family := run.find(FAMILY)) and family.latent_shape[2:] != (4, 4):
             raise UsageError(f"nano's videos have height and width {world.SIZE}")
+        if run.training and not run.resuming and (stored := run.plugins.get("stored_weights")):
+            for path in stored.table.get("runs", ()):
+                self._check_world_of(run, Trained.at(Path(path)))
+
+    def _check_world_of(self, run: Run, earlier: Trained) -> None:
+        own = "swerve" if self.swerves else "glide"
+        if (
+            "nano" in earlier.tables
+            and (its := earlier.tables["nano"].get("world", "glide")) != own
+        ):
+            run.note(
+                f"warning: {earlier.path} learned the {its} world, and this recipe films and "
+                f"judges {own}. To stay there, let your recipe also extend base/{its}"
+            )
 
     def encode_text(self, prompts: Sequence[str]) -> Tensor:
         return torch.stack([self._embed(prompt) for prompt in prompts]).to(self.run.device)
