@@ -61,10 +61,14 @@ def test_training_exits_only_at_steps_that_are_taken():
 @pytest.mark.parametrize(
     ("recipe", "override", "expected"),
     [
-        (FORCING, "plugins.sampler.schedule=FP", "needs a Predictor"),
-        (FORCING, "plugins.sampler={context_pass=false, context_noise=5}", "no context_noise"),
-        (FORCING, "plugins.rollout.exit_weights=[0, 0, 0, 0]", "leaves no exit"),
-        (FORCING, "plugins.rollout.other_exits={FFFFF=1}", "at most the model's 4"),
+        ("self_forcing_dmd", "plugins.sampler.schedule=FP", "needs a Predictor"),
+        (
+            "self_forcing_dmd",
+            "plugins.sampler={context_pass=false, context_noise=5}",
+            "no context_noise",
+        ),
+        ("self_forcing_dmd", "plugins.rollout.exit_weights=[0, 0, 0, 0]", "leaves no exit"),
+        ("self_forcing_dmd", "plugins.rollout.other_exits={FFFFF=1}", "at most the model's 4"),
         ("dmd", NO_CONTEXT, "needs chunk_frames"),
         ("predictor_v4_only", "plugins.rollout.other_exits={FFFF=1}", "which is frozen"),
     ],
