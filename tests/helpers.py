@@ -112,3 +112,13 @@ def assert_close_logs(first, second, tolerance=1e-4):
 
 def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def slope_along_gradient(objective, parameter, step):
+    """By central differences. It should be the gradient's norm."""
+    nudge, values = parameter.grad / parameter.grad.norm() * step, []
+    for move in (1, -2):
+        parameter.data += move * nudge
+        values.append(objective().item())
+    parameter.data += nudge
+    return (values[0] - values[1]) / (2 * step)

@@ -9,7 +9,17 @@ from fvtrain import UsageError
 from fvtrain.step import train_step
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.sampling.request import Request
-from helpers import MAIN, V4, build, identical, read_log, snapshot, state_of, train
+from helpers import (
+    MAIN,
+    V4,
+    build,
+    identical,
+    read_log,
+    slope_along_gradient,
+    snapshot,
+    state_of,
+    train,
+)
 
 LOG_NAMES = """student_step predictor_step critic_step training_mode exit_step dmd_loss
 dmd_gradient_norm dmd_score_timestep predictor_grad_norm full_grad_norm critic_loss critic_grad_norm
@@ -118,14 +128,8 @@ def test_joint_gradient_runs_through_every_p_step_and_into_f0():
     objective().backward()
     for role, name in (("student", "blocks.3.ffn.net.2.weight"), ("predictor", "fusion.2.weight")):
         parameter = run.roles[role].parameters[name]
-        nudge, values = parameter.grad / parameter.grad.norm() * 2e-3, []
-        for move in (1, -2):
-            parameter.data += move * nudge
-            values.append(objective().item())
-        parameter.data += nudge
-        assert (values[0] - values[1]) / 4e-3 == pytest.approx(
-            parameter.grad.norm().item(), rel=0.01
-        )
+        slope = slope_along_gradient(objective, parameter, 2e-3)
+        assert slope == pytest.approx(parameter.grad.norm().item(), rel=0.01)
 
 
 def test_stage_one_regresses_onto_fulls_next_steps():

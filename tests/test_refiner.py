@@ -9,7 +9,17 @@ import torch
 from fvtrain.step import train_step
 from fvtrain_plugins.api import Cache, read_metadata, sampler_of
 from fvtrain_plugins.sampling.request import Request
-from helpers import MAIN, V4, build, flags, quick, read_log, relative_error, train
+from helpers import (
+    MAIN,
+    V4,
+    build,
+    flags,
+    quick,
+    read_log,
+    relative_error,
+    slope_along_gradient,
+    train,
+)
 from released.commands import sample_of
 from shallow import shallow
 
@@ -75,12 +85,7 @@ def test_gradient_runs_through_every_p_step_and_into_f():
         ("predictor", "proj_out.weight"),
     ]:
         parameter = run.roles[role].parameters[name]
-        nudge, values = parameter.grad / parameter.grad.norm() * 3e-4, []
-        for move in (1, -2):
-            parameter.data += move * nudge
-            values.append(objective().item())
-        parameter.data += nudge
-        slope = (values[0] - values[1]) / 6e-4
+        slope = slope_along_gradient(objective, parameter, 3e-4)
         assert slope == pytest.approx(parameter.grad.norm().item(), rel=0.02), name
 
 

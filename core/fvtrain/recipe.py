@@ -103,6 +103,10 @@ class Recipe:
             kind: sorted({*self.inherited.get(kind, ()), *each}) for kind, each in found.items()
         }
 
+    def is_own(self, key: Key) -> bool:
+        """Whether the user set `key`, and not a shipped recipe."""
+        return ".".join(key) in self.provenance()["own_keys"]
+
     def is_filled_in(self, key: Key) -> bool:
         """Whether `key` comes from a stored recipe in which the user had not set it."""
         if key not in self.origins:

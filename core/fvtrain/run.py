@@ -156,8 +156,7 @@ class Run:
 
     def note_unused(self, key: Key, reason: str) -> None:
         """Warn if the user has set `key`, which has no effect for `reason`."""
-        is_own = ".".join(key) in self.recipe.provenance()["own_keys"]
-        if self.training and is_own and key in dict(walk(self.recipe.values)):
+        if self.training and self.recipe.is_own(key) and key in dict(walk(self.recipe.values)):
             self.note(f"warning: {'.'.join(key)} has no effect, as {reason}")
 
     def declare_role(

@@ -8,7 +8,7 @@ from typing import Any
 from fvtrain import Run, UsageError
 from fvtrain_plugins.api import read_metadata
 
-TABLE = "plugins.predictor_v4"
+TABLE = ("plugins", "predictor_v4")
 
 
 def record(form: dict[str, Any], timesteps: Sequence[float]) -> dict[str, str]:
@@ -37,7 +37,7 @@ def form_of(run: Run, path: Path, asked: dict[str, Any]) -> dict[str, Any]:
         form["noise_share"] = asked["noise_share"]  # which it does not use
     differing = {key: value for key, value in form.items() if value != asked[key]}
     for key, value in differing.items():
-        if f"{TABLE}.{key}" in run.recipe.provenance()["own_keys"]:
+        if run.recipe.is_own((*TABLE, key)):
             raise UsageError(f"{path} has {key.replace('_', ' ')} {value}, not {asked[key]}")
     if differing and run.training and not run.resuming:
         kept = ", ".join(f"{key} = {json.dumps(value)}" for key, value in differing.items())

@@ -48,9 +48,9 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.methods.predictor_v4 import header, pairing
 from fvtrain_plugins.methods.predictor_v4.designs import V4, Design, Refiner
+from fvtrain_plugins.methods.predictor_v4.header import TABLE
 from fvtrain_plugins.methods.predictor_v4.regression import Regression
 
-TABLE = ("plugins", "predictor_v4")
 # The names that users of the original trainer know, for the kernel's metrics.
 LOG_NAMES = {
     "full_grad_norm": "student_grad_norm",
@@ -295,7 +295,7 @@ class PredictorV4:
 
     def _check_blocks(self, run: Run) -> None:
         layers = architecture_of(run, self.full.role, "plugins.predictor_v4").depth
-        is_own = "plugins.predictor_v4.source_blocks" in run.recipe.provenance()["own_keys"]
+        is_own = run.recipe.is_own((*TABLE, "source_blocks"))
         blocks = self.options.source_blocks if is_own else self.form["source_blocks"]
         if blocks != sorted(set(blocks)) or blocks[-1] >= layers:
             raise run.recipe.error((*TABLE, "source_blocks"), f"must rise, and stay below {layers}")
