@@ -37,6 +37,8 @@ def _weights(name):
     shape = json.loads((source / config).read_text()) | {"num_layers": len(KEPT)}
     (folder / config).write_text(json.dumps(shape))
     save_file(_cut(load_file(source / teacher)), folder / teacher)
+    for path in source.glob("*.json"):
+        (folder / path.name).write_text(path.read_text())
     for path in source.glob("*.pt"):
         models = torch.load(path, weights_only=True)
         torch.save({key: _cut(model) for key, model in models.items()}, folder / path.name)

@@ -12,14 +12,26 @@ from fvtrain.host import Host
 
 
 class Batch:
-    def __init__(self, run: Host, step: int, phase: int, indices: range) -> None:
+    def __init__(
+        self,
+        run: Host,
+        step: int,
+        phase: int,
+        indices: range,
+        update_size: int | None = None,
+        is_filler: bool = False,
+    ) -> None:
         options = run.settings.run
         self.run = run
         self.step = step
         self.phase = phase  # critic updates count from 0, and the student's comes last
         self.is_student = phase == options.critic_updates
         self.indices = indices  # within the global batch
-        first = ((step - 1) * (options.critic_updates + 1) + phase) * options.global_batch
+        self.update = (step - 1) * (options.critic_updates + 1) + phase  # within the whole run
+        self.update_size = update_size or options.global_batch  # over all ranks
+        # It counts for nothing. It keeps a rank in step with others that still have samples.
+        self.is_filler = is_filler
+        first = self.update * options.global_batch
         self.positions = range(first + indices.start, first + indices.stop)  # within the whole run
         # Draws that every rank and micro-batch of this update shares.
         self.shared = run.random.at(step, "student" if self.is_student else phase)

@@ -53,6 +53,11 @@ def before_step(run: Run) -> None:
 
 
 @hookspec(firstresult=True)
+def update_size(run: Run, number: int) -> int | None:
+    """How many samples the run's update `number`, from 0, has, if fewer than the global batch."""
+
+
+@hookspec(firstresult=True)
 def load_data(run: Run, batch: Batch) -> dict[str, Any] | None:
     """Supply `batch.data`, for `batch.positions`."""
 

@@ -255,15 +255,28 @@ class Run:
         """This rank's micro-batches in each update of `step`, the student's last."""
         if self._batches and self._batches[0][0].step == step:
             return self._batches
-        share = self.settings.run.global_batch // self.ranks.data_ranks
-        first = self.ranks.data_rank * share
-        starts = range(first, first + share, self.micro_batch)
-        batches = [
-            [Batch(self, step, phase, range(start, start + self.micro_batch)) for start in starts]
-            for phase in range(self.settings.run.critic_updates + 1)
-        ]
+        phases = range(self.settings.run.critic_updates + 1)
+        batches = [self._micro_batches(step, phase) for phase in phases]
         if step == self.step:  # the very ones that the step uses, so a plugin can fill them early
             self._batches = batches
+        return batches
+
+    def _micro_batches(self, step: int, phase: int) -> list[Batch]:
+        options, micro, ranks = self.settings.run, self.micro_batch, self.ranks
+        number = (step - 1) * (options.critic_updates + 1) + phase
+        size = cast(int | None, self.call("update_size", number=number))
+        if size is None or size == options.global_batch:
+            share = options.global_batch // ranks.data_ranks
+            starts = range(ranks.data_rank * share, (ranks.data_rank + 1) * share, micro)
+            return [Batch(self, step, phase, range(start, start + micro)) for start in starts]
+        if not 0 < size < options.global_batch:
+            raise UsageError(f"update_size: {size} is not from 1 to {options.global_batch}")
+        # A short update is dealt in turns, so that it takes as few micro-steps as it can.
+        batches = []
+        for turn in range(0, size, micro * ranks.data_ranks):
+            start = turn + ranks.data_rank * micro
+            own = range(start, min(start + micro, size))
+            batches.append(Batch(self, step, phase, own or range(1), size, is_filler=not own))
         return batches
 
     def resolved_recipe(self) -> dict[str, Any]:

@@ -79,10 +79,13 @@ def _accumulate(run: Run, batches: list[Batch]) -> dict[str, Tensor | float]:
     means: dict[str, Tensor | float] = {}
     with sharding.reducing_once(_trainable(run), run.ranks) if defers else nullcontext():
         for batch in batches:
+            # A sample weighs the same in every update, so a short update has a smaller gradient.
+            samples = 0 if batch.is_filler else len(batch) * run.ranks.data_ranks
             with run.region("micro_batch"):
-                logged = _backward(run, batch, 1 / len(batches))
+                logged = _backward(run, batch, samples / run.settings.run.global_batch)
+            parts = batch.update_size * run.ranks.world / samples if samples else math.inf
             for name, value in logged.items():
-                means[name] = means.get(name, 0.0) + value / (len(batches) * run.ranks.world)
+                means[name] = means.get(name, 0.0) + value / parts
     return means
 
 

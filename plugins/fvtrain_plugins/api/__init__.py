@@ -15,12 +15,22 @@ from fvtrain_plugins.api.abilities import (
     PredictorParts,
     ReadsWeightFiles,
     Sketches,
+    TakesAnySize,
     TakesLora,
     TextEncoder,
     architecture_of,
 )
 from fvtrain_plugins.api.adapters import LORA, Adapters, using_adapter, with_adapter
-from fvtrain_plugins.api.causal import Cache, Causal, Features, KeyValue, KvCache, Room, first_rows
+from fvtrain_plugins.api.causal import (
+    Cache,
+    Causal,
+    Context,
+    Features,
+    KeyValue,
+    KvCache,
+    Room,
+    first_rows,
+)
 from fvtrain_plugins.api.condition import Condition
 from fvtrain_plugins.api.data import (
     DATA,
@@ -34,6 +44,7 @@ from fvtrain_plugins.api.data import (
     fields_in_use,
     require_field,
     require_text_alone,
+    require_text_and_images_alone,
     shape_of,
 )
 from fvtrain_plugins.api.denoiser import (
@@ -58,6 +69,7 @@ from fvtrain_plugins.api.family import (
     require_of_codec,
     unsupported,
 )
+from fvtrain_plugins.api.images import FIRST_FRAME, ImageInput, TakesImages, image_fields, images_of
 from fvtrain_plugins.api.loading import (
     GENERATOR_KEYS,
     Loaded,
@@ -83,6 +95,7 @@ from fvtrain_plugins.api.planning import (
     DRY_RUN,
     DryRun,
     EncodesPrompts,
+    HasBuckets,
     Price,
     Remedy,
     dry_run_options,
@@ -96,6 +109,7 @@ from fvtrain_plugins.api.services import (
     CHECKPOINT,
     EMA,
     FRAME_FEATURES,
+    IMAGE_JUDGE,
     JUDGE,
     PREDICTOR,
     PROMPT_FEATURES,
@@ -103,6 +117,7 @@ from fvtrain_plugins.api.services import (
     SAMPLER,
     Averages,
     FrameFeatures,
+    ImageJudge,
     Judge,
     MeasuringJudge,
     Predicting,
@@ -124,9 +139,11 @@ __all__ = [
     "EMA",
     "EXPERTS",
     "FAMILY",
+    "FIRST_FRAME",
     "FRAME_FEATURES",
     "GATE",
     "GENERATOR_KEYS",
+    "IMAGE_JUDGE",
     "JUDGE",
     "LORA",
     "PREDICTOR",
@@ -145,6 +162,7 @@ __all__ = [
     "Codec",
     "Condition",
     "Conditions",
+    "Context",
     "DataField",
     "DataSource",
     "Denoiser",
@@ -159,6 +177,9 @@ __all__ = [
     "Family",
     "Features",
     "FrameFeatures",
+    "HasBuckets",
+    "ImageInput",
+    "ImageJudge",
     "Judge",
     "KeyValue",
     "KvCache",
@@ -185,6 +206,8 @@ __all__ = [
     "Sketches",
     "Step",
     "Stream",
+    "TakesAnySize",
+    "TakesImages",
     "TakesLora",
     "TextEncoder",
     "Work",
@@ -205,6 +228,8 @@ __all__ = [
     "first_rows",
     "flow",
     "header_of",
+    "image_fields",
+    "images_of",
     "is_dry",
     "load_denoiser_role",
     "load_pretrained",
@@ -222,6 +247,7 @@ __all__ = [
     "require_field",
     "require_of_codec",
     "require_text_alone",
+    "require_text_and_images_alone",
     "sampler_of",
     "say_what_is_laid_over",
     "shape_of",

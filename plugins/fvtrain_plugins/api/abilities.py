@@ -67,6 +67,15 @@ class Conditions(Protocol):
         """From a batch's `text` and those fields."""
 
 
+@runtime_checkable
+class TakesAnySize(Protocol):
+    """For buckets, and for a video in the shape of its image."""
+
+    @property
+    def side_multiple(self) -> int | None:
+        """Of a video's height and width in pixels. None if this model has one size after all."""
+
+
 @dataclass(frozen=True)
 class TextEncoder:
     size: float  # bytes

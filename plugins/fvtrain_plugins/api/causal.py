@@ -7,6 +7,8 @@ from torch import Tensor
 
 # Keys and values of one layer, each [B, heads, tokens, head size].
 KeyValue = tuple[Tensor, Tensor]
+# What one layer's cross-attention reads: the text's keys and values, and then any image's.
+Context = tuple[Tensor, ...]
 
 
 def first_rows(pair: KeyValue, rows: int) -> KeyValue:
@@ -71,7 +73,7 @@ class KvCache(Protocol):
     causal: Causal
     start: int  # the current chunk's first frame
     latest: Features | None  # set by each forward
-    text: dict[object, list[KeyValue]]  # the text's keys and values, by model
+    text: dict[object, list[Context]]  # by model
 
     def take_features(self) -> Features:
         """Hand over `latest`."""
@@ -96,7 +98,7 @@ class Cache:
         self.causal = causal
         self.start = 0
         self.latest: Features | None = None
-        self.text: dict[object, list[KeyValue]] = {}
+        self.text: dict[object, list[Context]] = {}
         self._chunks: dict[int, list[KeyValue]] = {}
 
     def take_features(self) -> Features:

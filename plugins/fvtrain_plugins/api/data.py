@@ -9,6 +9,7 @@ from fvtrain import Batch, Run, Service, UsageError, suggest
 from fvtrain_plugins.api.abilities import Conditions, DataField
 from fvtrain_plugins.api.condition import Condition
 from fvtrain_plugins.api.family import FAMILY, Family, Shape, name_of_family
+from fvtrain_plugins.api.images import TakesImages, image_fields, images_of
 
 STANDARD_FIELDS = ("prompts", "text", "latents", "trajectory")
 
@@ -30,6 +31,13 @@ def condition_of(batch: Batch) -> Condition:
 
 
 def condition_from(family: Family, data: Mapping[str, Any]) -> Condition:
+    condition = _without_images(family, data)
+    if isinstance(family, TakesImages) and family.images:
+        return family.images.added_to(condition, data)
+    return condition
+
+
+def _without_images(family: Family, data: Mapping[str, Any]) -> Condition:
     if not isinstance(family, Conditions):
         return Condition(data["text"], given=data.get("given"))
     try:
@@ -70,7 +78,7 @@ def check_fields(run: Run) -> None:
     held = getattr(run.find(DATA), "fields", None)
     if held is None:  # a source need not list its fields, and then any may come
         return
-    declared = [field.name for field in family_fields(run)]
+    declared = [*(field.name for field in family_fields(run)), *image_fields(run)]
     for field in declared:
         require_field(run, field, f"the model family '{name_of_family(run)}'")
     known = {*STANDARD_FIELDS, *declared, *held}
@@ -84,6 +92,13 @@ def check_fields(run: Run) -> None:
 
 def require_text_alone(run: Run, needed_by: str) -> None:
     """For a tool that has nothing but prompts."""
+    require_text_and_images_alone(run, needed_by)
+    if (images := images_of(run)) and 0 not in images.counts:
+        raise UsageError(f"{needed_by} has only prompts, but this model starts from an image")
+
+
+def require_text_and_images_alone(run: Run, needed_by: str) -> None:
+    """For a tool that has prompts, and any images that go with them."""
     if fields := family_fields(run):
         raise UsageError(
             f"{needed_by} has only prompts, but the model family '{name_of_family(run)}' also "
@@ -91,4 +106,4 @@ def require_text_alone(run: Run, needed_by: str) -> None:
         )
     family = run.get(FAMILY)
     if isinstance(family, Conditions):  # it may read `latents` without declaring them
-        condition_from(family, {"text": torch.zeros(1, *family.codec.text_shape)})
+        _without_images(family, {"text": torch.zeros(1, *family.codec.text_shape)})

@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any, Protocol, runtime_checkable
 
 from fvtrain import Hook, Run, Service
+from fvtrain_plugins.api.family import Shape
 
 
 class DryRun(Protocol):
@@ -27,6 +28,14 @@ class EncodesPrompts(Protocol):
     @property
     def keeps_text_encoder(self) -> bool:
         """Whether it stays loaded during the steps."""
+
+
+@runtime_checkable
+class HasBuckets(Protocol):
+    """A data source whose videos need not have the recipe's size."""
+
+    def largest_bucket(self) -> Shape | None:
+        """The latents with the most cells. None if all have the recipe's size, or none is there."""
 
 
 class Price(IntEnum):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import UsageError
-from fvtrain_plugins.api.causal import Cache, Causal, Features, KeyValue, Room
+from fvtrain_plugins.api.causal import Cache, Causal, Context, Features, KeyValue, Room
 
 
 class RollingCache:
@@ -18,7 +18,7 @@ class RollingCache:
         """`frames` is how many it expects. It grows if more come."""
         self.causal, self.start = causal, 0
         self.latest: Features | None = None
-        self.text: dict[object, list[KeyValue]] = {}
+        self.text: dict[object, list[Context]] = {}
         self._slots = min(frames, causal.window or frames)
         self._layers: list[KeyValue] = []  # each [B, heads, tokens, D], and laid out token by token
         self._per_frame = 0

@@ -115,6 +115,20 @@ class MeasuringJudge(Protocol):
     def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]: ...
 
 
+class ImageJudge(Protocol):
+    """A `MeasuringJudge` for a recipe whose videos start from an image."""
+
+    @property
+    def prompts(self) -> Sequence[str]: ...
+
+    def image(self, number: int) -> Tensor:
+        """[3, H, W] in [-1, 1]: one of endlessly many."""
+
+    def measure(self, videos: Tensor, prompts: Sequence[str], images: Tensor) -> Tensor: ...
+
+    def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]: ...
+
+
 class FrameFeatures(Protocol):
     """A network that describes frames. Its plugin is of the kind `model`, so `eval` keeps it."""
 
@@ -137,6 +151,7 @@ ROLLOUT = Service[Rollouts]("rollout")
 PREDICTOR = Service[Predicting]("predictor")
 EMA = Service[Averages]("ema")
 JUDGE = Service[Judge | MeasuringJudge]("judge")
+IMAGE_JUDGE = Service[ImageJudge]("image_judge")
 FRAME_FEATURES = Service[FrameFeatures]("frame_features")  # in place of DINOv2
 PROMPT_FEATURES = Service[PromptFeatures]("prompt_features")  # in place of SigLIP
 CHECKPOINT = Service[Checkpoint]("checkpoint")  # in a run that samples from one

@@ -55,10 +55,13 @@ def _as_flags(overrides: list[str]) -> str:
 
 def _lines(plan: dict[str, Any]) -> list[str]:
     lines = [f"with {_as_flags(plan['layout_changes'])}"] if plan["layout_changes"] else []
+    if plan["largest_bucket"]:
+        sizes = (each.rpartition(".")[2] for each in plan["largest_bucket"])
+        lines.append(f"as if every step had the data's largest bucket: {', '.join(sizes)}")
     kinds = next(iter(plan["roles_gib"].values()))
     lines.append(f"{'GiB per GPU':<14}" + "".join(f"{kind:>11}" for kind in kinds))
-    for role, sizes in plan["roles_gib"].items():
-        lines.append(f"{role:<14}" + "".join(f"{size:>11.2f}" for size in sizes.values()))
+    for role, held in plan["roles_gib"].items():
+        lines.append(f"{role:<14}" + "".join(f"{size:>11.2f}" for size in held.values()))
     if plan["text_encoder_gib"]:
         lines.append(f"{'text encoder':<14}{plan['text_encoder_gib']:>11.2f}")
     costs = (f"{tflop:,.4g} TFLOP as {name}" for name, tflop in plan["tflop_per_video"].items())

@@ -1,4 +1,4 @@
-"""Encode captioned videos, or prompts alone, into FastVideo-compatible Parquet.
+"""Encode captioned videos and stills, or prompts alone, into FastVideo-compatible Parquet.
 
 Run it again to resume. Under --nproc, torchrun or the Slurm script, the ranks share the work.
 """
@@ -18,9 +18,10 @@ from fvtrain_plugins.launch.local import launch
 if TYPE_CHECKING:
     from fvtrain import Recipe, Run
     from fvtrain_plugins.data.clips import Item
+    from fvtrain_plugins.data.encoding import Cutting
     from fvtrain_plugins.data.preprocess import Preprocessor
 
-LISTED_SKIPS = 20
+LISTED_SKIPS, PROGRESS_LINES = 20, 20
 DEFAULT_FAMILY = "wan"
 SIZES = ("frames", "height", "width")
 
@@ -38,6 +39,13 @@ def main(arguments: list[str]) -> int:
     for name, default in (("frames", 81), ("height", 480), ("width", 832)):
         add(f"--{name}", type=positive, metavar="N", help=f"default: the recipe's, or {default}")
     add("--fps", type=float, help="the rate at which frames are taken (default: the model's)")
+    add("--buckets", action="store_true", help="keep each clip's shape, at about that area")
+    text = "for --buckets, in place of --frames: a sample has the most of these that are left"
+    add("--lengths", type=_lengths, default=[], metavar="N,N", help=text)
+    text = "take up to N from a long clip, one after another"
+    add("--samples-per-clip", type=positive, default=1, metavar="N", help=text)
+    text = "encode only each caption and image, or a clip's first frame, for distillation"
+    add("--first-frames", action="store_true", help=text)
     add("--text-only", action="store_true", help="encode the captions and not the clips")
     add_nproc(parser)
     add_overrides(parser)
@@ -46,6 +54,7 @@ def main(arguments: list[str]) -> int:
         raise UsageError(f"--fps must be above 0 and at most 1000, not {options.fps}")
     if options.family and options.recipe:
         raise UsageError("--family goes with --model; a recipe selects its own")
+    _check_cutting(options)
     if options.nproc > 1 and "RANK" not in os.environ:
         return launch(["preprocess", *arguments], options.nproc)
 
@@ -54,6 +63,8 @@ def main(arguments: list[str]) -> int:
     items = list_items(options.input.expanduser(), options.text_only)
     if not items:
         raise UsageError(f"{options.input} holds nothing to encode")
+    if not items[0].video and (flags := _cutting_flags(options)):
+        raise UsageError(f"{flags[0]} needs clips or images, and here there are only prompts")
     run = _open_model(options)
     fvtrain.refuse_idle_gpus(run.settings.run.device)
     job = _claimed_job(run, items, options)
@@ -61,6 +72,29 @@ def main(arguments: list[str]) -> int:
     if not job.unfinished():
         _report(job)
     return 0
+
+
+def _lengths(text: str) -> list[int]:
+    return sorted({positive(part) for part in text.split(",")})
+
+
+def _cutting_flags(options: Namespace) -> list[str]:
+    given = {
+        "--buckets": options.buckets,
+        "--lengths": options.lengths,
+        "--samples-per-clip": options.samples_per_clip > 1,
+        "--first-frames": options.first_frames,
+    }
+    return [flag for flag, value in given.items() if value]
+
+
+def _check_cutting(options: Namespace) -> None:
+    if options.lengths:
+        if options.frames or not options.buckets:
+            raise UsageError("--lengths goes with --buckets, and in place of --frames")
+        options.frames = max(options.lengths)
+    if options.first_frames and (options.lengths or options.samples_per_clip > 1):
+        raise UsageError("--first-frames takes one frame, so no --lengths or --samples-per-clip")
 
 
 def _open_model(options: Namespace) -> "Run":
@@ -101,7 +135,13 @@ def _providers(recipe: "Recipe", service: str) -> dict[str, dict[str, Any]]:
 
 
 def _claimed_job(run: "Run", items: list["Item"], options: Namespace) -> "Preprocessor":
-    from fvtrain_plugins.api import family_fields, family_of, name_of_family, require_of_codec
+    from fvtrain_plugins.api import (
+        family_fields,
+        family_of,
+        images_of,
+        name_of_family,
+        require_of_codec,
+    )
     from fvtrain_plugins.data.preprocess import Preprocessor
 
     require_of_codec(run, "preprocess", "encode_text", "stride", "fps")
@@ -115,10 +155,30 @@ def _claimed_job(run: "Run", items: list["Item"], options: Namespace) -> "Prepro
         table.get("height", height * rows),
         table.get("width", width * columns),
     )
+    images, cutting = images_of(run), _cutting(run, options)
+    if images and 0 not in images.counts and not items[0].video:
+        print("warning: this model needs images, and these rows hold text alone", file=sys.stderr)
     fps, output = options.fps or codec.fps, make_folder(options.output)
-    job = Preprocessor(items, codec, shape, fps, output, family_fields(run))
+    job = Preprocessor(items, codec, shape, fps, output, family_fields(run), images, cutting)
     job.claim(str(table.get("model", name)))
     return job
+
+
+def _cutting(run: "Run", options: Namespace) -> "Cutting":
+    from fvtrain_plugins import api
+    from fvtrain_plugins.data.buckets import buckets_of
+    from fvtrain_plugins.data.encoding import Cutting
+
+    family, images = api.family_of(run), api.images_of(run)
+    if options.buckets and not isinstance(family, api.TakesAnySize):
+        raise api.unsupported(run, api.TakesAnySize, "--buckets")
+    if odd := [each for each in options.lengths if (each - 1) % family.codec.stride[0]]:
+        problem = f"one more than a multiple of {family.codec.stride[0]}"
+        raise UsageError(f"--lengths: {odd[0]} is not {problem}")
+    if options.first_frames and (images is None or images.count > 1):
+        raise UsageError("--first-frames needs a model whose videos start from one image")
+    buckets = buckets_of(run) if options.buckets else []
+    return Cutting(buckets, options.lengths, options.samples_per_clip, options.first_frames)
 
 
 def _encode_own_shards(job: "Preprocessor") -> None:
@@ -126,21 +186,21 @@ def _encode_own_shards(job: "Preprocessor") -> None:
 
     rank, world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     shards = [shard for shard in job.unfinished() if shard % world == rank]
-    live = rank == 0 and sys.stdout.isatty()
+    live, items = rank == 0 and sys.stdout.isatty(), job.shards
+    every = max(1, len(shards) // PROGRESS_LINES)
     with Progress(disable=not live) as bar:
-        task = bar.add_task("encoding", total=sum(len(job.shards[shard]) for shard in shards))
+        task = bar.add_task("encoding", total=sum(len(items[shard]) for shard in shards))
         for done, shard in enumerate(shards, 1):
             job.write_shard(shard, lambda: bar.advance(task))
-            if not live:
+            if not live and done % every == 0:
                 print(f"rank {rank}: {done} of {len(shards)} shards", flush=True)
 
 
 def _report(job: "Preprocessor") -> None:
-    skipped = job.finish()
-    for entry in skipped[:LISTED_SKIPS]:
+    from fvtrain_plugins.data.summary import summary
+
+    for entry in job.finish()[:LISTED_SKIPS]:
         print(f"skipped {entry['file']}: {entry['reason']}", file=sys.stderr)
-    listing = job.output / "skipped.jsonl"
-    if len(skipped) == len(job.items):
-        raise UsageError(f"every clip was skipped; {listing} says why")
-    written = len(job.items) - len(skipped)
-    print(f"{written} samples in {job.output}; {len(skipped)} skipped ({listing})")
+    if not job.samples():
+        raise UsageError(f"every clip was skipped; {job.output / 'skipped.jsonl'} says why")
+    print(summary(job))

@@ -11,6 +11,7 @@ from torch import Tensor
 FORMAT_VERSION = 1
 METADATA_KEY = b"fvtrain"  # in a file's schema: the format version and the VAE's fingerprint
 MANIFEST = "preprocess.json"
+PIL_IMAGE = "pil_image"  # FastVideo's i2v schema has it. It is empty, as no training reads it
 
 
 def tensor_fields(name: str) -> list[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """The `parquet` plugin: FastVideo's t2v, i2v, text-only and ODE datasets, as they are."""
 
 import hashlib
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -14,23 +15,21 @@ from fvtrain import Batch, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import (
     DATA,
     FAMILY,
-    Family,
+    FIRST_FRAME,
+    Shape,
     family_fields,
     family_of,
     fields_in_use,
+    image_fields,
+    images_of,
     require_of_codec,
-    sampler_of,
 )
-from fvtrain_plugins.data.columns import tensor_columns, unpack
-from fvtrain_plugins.data.parquet_store import RowStore, find_files, opened, recorded_vae
-from fvtrain_plugins.data.prompts import padded
-from fvtrain_plugins.data.trajectories import states_at
+from fvtrain_plugins.data.bucket_order import BucketOrder, Update
+from fvtrain_plugins.data.columns import tensor_columns
+from fvtrain_plugins.data.parquet_rows import TENSORS, RowFormat
+from fvtrain_plugins.data.parquet_store import RowStore, find_files, opened, record_of
 
-TENSORS = {
-    "text": ("text_embedding",),
-    "latents": ("vae_latent",),
-    "trajectory": ("trajectory_latents", "trajectory_timesteps"),
-}
+__all__ = ["TENSORS", "ParquetData"]
 
 
 class ParquetData:
@@ -46,6 +45,8 @@ class ParquetData:
         """How often an epoch goes through each folder. Unset: once."""
         caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
         """The share of samples whose text is zeroed, drawn anew each time."""
+        buckets: bool | None = None
+        """Train each video at its own size. Unset: if `preprocess --buckets` made any of them."""
         shuffle_groups: PositiveInt = 8
         """Row groups that are held in memory and shuffled together."""
         prefetch: Annotated[int, Field(ge=0, le=100)] = 1
@@ -67,6 +68,7 @@ class ParquetData:
         self.reader = ThreadPoolExecutor(1)
         self.vaes: dict[str, Path] = {}
         self.run: Run | None = None
+        self.order: BucketOrder | None = None
 
     @hookimpl(tryfirst=True)
     def configure(self, run: Run) -> None:
@@ -85,37 +87,62 @@ class ParquetData:
         return [path for folder, weight in pairs for path in find_files(folder) * weight]
 
     @cached_property
+    def _contents(self) -> tuple[set[str], bool]:
+        """The tensors that any file has, and whether the videos keep their own sizes."""
+        stored, has_buckets = set(), False
+        for path in dict.fromkeys(self.files):
+            with opened(path) as file:
+                names = file.schema_arrow.names
+                stored |= {name.removesuffix("_bytes") for name in names if name.endswith("_bytes")}
+                has_buckets |= record_of(file, path).get("buckets", False)
+        return stored, has_buckets if self.options.buckets is None else self.options.buckets
+
+    @cached_property
+    def format(self) -> RowFormat:
+        assert self.run is not None
+        return RowFormat(self.run, *self._contents)
+
+    @cached_property
     def fields(self) -> tuple[str, ...]:
         """What any file offers. `check` then names a file that lacks something in use."""
-        columns = set()
-        for path in set(self.files):
-            with opened(path) as file:
-                columns |= {*file.schema_arrow.names}
-        standard = [name for name in TENSORS if f"{TENSORS[name][0]}_bytes" in columns]
-        return ("prompts", *standard, *(n for n in self.declared if f"{n}_bytes" in columns))
+        tensors = self.format.tensors if self.run else TENSORS
+        return ("prompts", *(name for name in tensors if tensors[name][0] in self._contents[0]))
+
+    def largest_bucket(self) -> Shape | None:
+        if not all(folder.exists() for folder in self.options.folders):
+            return None
+        sorting = self.format.sorting()
+        return max(sorting.groups(self.files), key=math.prod, default=None) if sorting else None
 
     @hookimpl(tryfirst=True)
     def check(self, run: Run) -> dict[str, Any]:
-        wanted = fields_in_use(run)
+        wanted = fields_in_use(run) | image_fields(run).keys()
         require_of_codec(run, "plugins.parquet", "release_text_encoder")
         if "latents" in wanted:
             require_of_codec(run, "plugins.parquet", "normalise")
         if "trajectory" not in self.fields:  # a teacher makes them; nothing stands in for the rest
             wanted.discard("trajectory")
-        self.wanted = [name for name in (*TENSORS, *self.declared) if name in wanted]
-        tensors = [tensor for name in self.wanted for tensor in _tensors_of(name)]
+        self.wanted = [name for name in self.format.tensors if name in wanted]
+        tensors = dict.fromkeys(each for name in self.wanted for each in self.format.tensors[name])
         columns = ["caption", *(column for tensor in tensors for column in tensor_columns(tensor))]
+        sorting, batch = self.format.sorting(), run.settings.run.global_batch
+        if sorting and sorting.column not in columns:
+            columns.append(sorting.column)
         for path in dict.fromkeys(self.files):
             self._check_file(run, path, columns)
-        self.store = RowStore(
-            self.files, columns, self.options.shuffle_groups, run.random.at("data")
-        )
-        if self.store.size < (batch := run.settings.run.global_batch):
-            folders = ", ".join(map(str, self.options.folders))
+        random, folders = run.random.at("data"), ", ".join(map(str, self.options.folders))
+        self.store = RowStore(self.files, columns, self.options.shuffle_groups, random)
+        if self.store.size < batch:
             raise UsageError(
                 f"{folders}: {self.store.size} samples are fewer than a batch of {batch}"
             )
-        self._read_sample(run, 0)
+        if sorting:
+            self.order = BucketOrder(self.store, sorting, batch, random)
+            for shape in self.order.shapes:
+                if problem := self.format.misfit_of_bucket(shape):
+                    raise UsageError(f"{folders}: {problem}")
+        self._note_unused(run)
+        self._read_sample(self._update(run, 0), 0)
         layout = (
             self.store.groups.tobytes()
             + repr([(p.name, p.stat().st_size) for p in self.files]).encode()
@@ -131,6 +158,13 @@ class ParquetData:
     @hookimpl(trylast=True)
     def on_start(self, run: Run) -> None:
         family_of(run).codec.release_text_encoder()  # a negative prompt may have loaded it
+        if self.order:
+            updates = self.order.updates_per_epoch
+            run.note(f"  {len(self.order.shapes)} buckets; an epoch is {updates:,} updates")
+
+    @hookimpl
+    def update_size(self, number: int) -> int | None:
+        return len(self.order.update(number).positions) if self.order else None
 
     @hookimpl
     def before_step(self, run: Run) -> None:
@@ -153,77 +187,61 @@ class ParquetData:
     def _request(self, run: Run, batch: Batch) -> Future[dict[str, Any]]:
         return self.pending.pop(batch.positions, None) or self.reader.submit(self._read, run, batch)
 
+    def _update(self, run: Run, number: int) -> Update:
+        if self.order:
+            return self.order.update(number)
+        batch = run.settings.run.global_batch
+        positions = range(number * batch, (number + 1) * batch)
+        return Update(family_of(run).latent_shape, self.store, positions)
+
     def _read(self, run: Run, batch: Batch) -> dict[str, Any]:
-        samples = [self._read_sample(run, position) for position in batch.positions]
+        update = self._update(run, batch.update)
+        samples = [self._read_sample(update, index) for index in batch.indices]
+        prompts = [caption for caption, _ in samples]
         data: dict[str, Any] = {
-            n: torch.stack([s[n] for s in samples]).float() for n in self.wanted
+            name: torch.stack([fields[name] for _, fields in samples]).float()
+            for name in samples[0][1]
         }
-        prompts = [sample["caption"] or "" for sample in samples]
         if self.options.caption_dropout:
             for index, draw in enumerate(batch.uniform("caption_dropout")):
                 if draw < self.options.caption_dropout:
                     data["text"][index], prompts[index] = 0, ""
-        if "latents" in data:
-            data["latents"] = family_of(run).codec.normalise(data["latents"])
+        if self.order:
+            data["shape"] = update.shape
         return data | {"prompts": prompts}
 
-    def _read_sample(self, run: Run, position: int) -> dict[str, Any]:
-        family, (place, row) = family_of(run), self.store.read(position)
-        frames = family.latent_shape[1]
-
-        def tensor(name: str) -> Tensor:
-            return unpack(*(row[column] for column in tensor_columns(name)))
-
+    def _read_sample(self, update: Update, index: int) -> tuple[str, dict[str, Tensor]]:
+        """Its caption and its fields."""
+        place, row = update.store.read(update.positions.start + index)
         try:
-            text = tensor("text_embedding").flatten(0, -2)
-            sample = {"caption": row["caption"], "text": padded(text, family.codec.text_shape[0])}
-            if "latents" in self.wanted:
-                sample["latents"] = tensor("vae_latent")[:, :frames]
-            if "trajectory" in self.wanted:
-                states = tensor("trajectory_latents").flatten(0, -5)[:, :, :frames]
-                labels = tensor("trajectory_timesteps").flatten().tolist()
-                sample["trajectory"] = states_at(states, labels, sampler_of(run).timesteps)
-            sample |= {name: tensor(name) for name in self.declared}
+            return row["caption"] or "", self.format.read(row, self.wanted, update.shape)
         except ValueError as error:
             raise UsageError(f"{place}: {error}") from None
-        return sample
 
     def _check_file(self, run: Run, path: Path, columns: list[str]) -> None:
+        images = images_of(run)
         with opened(path) as file:
+            record = record_of(file, path)
             if missing := [name for name in columns if name not in file.schema_arrow.names]:
-                raise UsageError(f"{path} has no column {', '.join(missing)}")
-            if (vae := recorded_vae(file, path)) and "latents" in self.wanted:
-                self.vaes.setdefault(vae, path)
-            names = [f"{_tensors_of(name)[0]}_shape" for name in self.wanted]
-            table = file.read(columns=names, use_threads=False)
-        for name, column in zip(self.wanted, table.columns, strict=True):
-            for shape in {tuple(shape or ()) for shape in column.to_pylist()}:
-                if problem := self._misfit(family_of(run), name, shape):
+                is_image = missing[0].removesuffix("_bytes") in self.format.images
+                advice = "; preprocess it with this recipe's model and images" if is_image else ""
+                raise UsageError(f"{path} has no column {', '.join(missing)}{advice}")
+            names = [f"{self.format.tensors[name][0]}_shape" for name in self.wanted]
+            table = file.read(columns=list(dict.fromkeys(names)), use_threads=False)
+        if "vae" in record and ("latents" in self.wanted or self.format.images):
+            self.vaes.setdefault(record["vae"], path)
+        if images and not images.replaces and record.get("images", 1) != images.count:
+            raise UsageError(
+                f"{path} was made with {record.get('images', 1)} images for each video, but the "
+                f"recipe's model has {images.count}; see its option `images`"
+            )
+        for field, name in zip(self.wanted, names, strict=True):
+            for shape in {tuple(shape or ()) for shape in table[name].to_pylist()}:
+                if problem := self.format.misfit(field, shape):
                     raise UsageError(f"{path}: {problem}")
 
-    def _misfit(self, family: Family, name: str, shape: tuple[int, ...]) -> str | None:
-        if name in self.declared:
-            if shape != (wanted := tuple(self.declared[name])):
-                return f"{name} has the shape {list(shape)}, but the model takes {list(wanted)}"
-            return None
-        if name == "text":
-            width = family.codec.text_shape[1]
-            if len(shape) < 2 or shape[-1] != width:
-                subject = f"text embeddings of shape {list(shape)}"
-                return f"{subject} do not have the model's width, {width}"
-            return None
-        channels, frames, height, width = family.latent_shape
-        if len(shape) < 4 or shape[-4] != channels:
-            subject = f"latents of shape {list(shape)}"
-            return f"{subject} are from another VAE: this one has {channels} channels"
-        if shape[-3] < frames:
-            return f"latents of {shape[-3]} frames are too short; the recipe needs {frames}"
-        if shape[-2:] != (height, width):
-            problem = f"the recipe's height and width need {height}×{width}"
-            return f"latents are {shape[-2]}×{shape[-1]}, but {problem}"
-        return None
-
-
-def _tensors_of(field: str) -> tuple[str, ...]:
-    """The stems of its columns."""
-    return TENSORS.get(field, (field,))
+    def _note_unused(self, run: Run) -> None:
+        if self.options.buckets and not self.order:
+            run.note_unused(("plugins", "parquet", "buckets"), "the data holds no videos or images")
+        if FIRST_FRAME in self.format.stored and images_of(run) and not self.format.images:
+            run.note("warning: the data's images are not used, as the model's `images` is not set")

@@ -2,8 +2,9 @@
 
 import json
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,10 @@ import pyarrow.parquet as pq
 
 from fvtrain import Random, UsageError
 from fvtrain_plugins.data.columns import FORMAT_VERSION, MANIFEST, METADATA_KEY
+from fvtrain_plugins.data.media_files import visible_files
+
+Group = tuple[int, int, int]  # the number of a file, one of its row groups, and a count of rows
+Choice = Callable[[dict[str, Any]], list[int]]  # from a row group's columns, some of its rows
 
 
 @contextmanager
@@ -27,7 +32,7 @@ def opened(path: Path) -> Iterator[Any]:
 def find_files(folder: Path) -> list[Path]:
     if not folder.exists():
         raise UsageError(f"{folder} does not exist")
-    files = [folder] if folder.is_file() else sorted(folder.rglob("*.parquet"))
+    files = [folder] if folder.is_file() else list(visible_files(folder, "*.parquet"))
     if not files:
         raise UsageError(f"{folder} holds no .parquet files")
     if (folder / MANIFEST).is_file() and not (folder / "skipped.jsonl").is_file():
@@ -35,13 +40,17 @@ def find_files(folder: Path) -> list[Path]:
     return files
 
 
-def recorded_vae(file: Any, path: Path) -> str | None:
-    """The fingerprint of the VAE that made the file's latents, if fvtrain wrote it."""
-    record = json.loads((file.schema_arrow.metadata or {}).get(METADATA_KEY, "{}"))
+def record_of(file: Any, path: Path) -> dict[str, Any]:
+    """How `preprocess` made the file. Empty if another program did."""
+    record: dict[str, Any] = json.loads((file.schema_arrow.metadata or {}).get(METADATA_KEY, "{}"))
     if record.get("format_version", 0) > FORMAT_VERSION:
         raise UsageError(f"{path} has format_version {record['format_version']}; upgrade fvtrain")
-    fingerprint: str | None = record.get("vae")
-    return fingerprint
+    return record
+
+
+def recorded_vae(file: Any, path: Path) -> str | None:
+    """The fingerprint of the VAE that made the file's latents, if fvtrain wrote it."""
+    return record_of(file, path).get("vae")
 
 
 class RowStore:
@@ -60,13 +69,24 @@ class RowStore:
             with opened(path) as file:
                 sizes = [file.metadata.row_group(g).num_rows for g in range(file.num_row_groups)]
             groups += [(number, group, size) for group, size in enumerate(sizes) if size]
+        self._walk(groups)
+        self._chosen: Choice | None = None
+        self._loaded: OrderedDict[tuple[Path, int], dict[str, Any]] = OrderedDict()
+
+    def part(self, groups: Sequence[Group], chosen: Choice, random: Random) -> "RowStore":
+        """A stream of only the `chosen` rows. Both keep their row groups in the same memory."""
+        part = copy(self)
+        part._walk(groups)
+        part._chosen, part.random = chosen, random
+        return part
+
+    def _walk(self, groups: Sequence[Group]) -> None:
         self.groups = np.array(groups, dtype=np.int64).reshape(-1, 3)
         self.size = int(self.groups[:, 2].sum())
         self._epoch = -1
-        self._loaded: OrderedDict[tuple[Path, int], dict[str, Any]] = OrderedDict()
 
     def locate(self, position: int) -> tuple[Path, int, int]:
-        """The file, row group and row within it."""
+        """The file, the row group, and which of its rows in this stream."""
         epoch, offset = divmod(position, self.size)
         if epoch != self._epoch:
             self._shuffle_groups(epoch)
@@ -82,8 +102,10 @@ class RowStore:
     def read(self, position: int) -> tuple[str, dict[str, Any]]:
         """A row's place in words, and its values. Binary ones are views, not copies."""
         path, group, row = self.locate(position)
-        values = {}
-        for name, column in self._group(path, group).items():
+        values, columns = {}, self._group(path, group)
+        if self._chosen:
+            row = self._chosen(columns)[row]
+        for name, column in columns.items():
             if name.endswith("_bytes"):
                 values[name] = column[row].as_buffer() or b""
             else:

@@ -3,22 +3,25 @@
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import Codec, DataField
+from fvtrain_plugins.api import Codec, DataField, ImageInput
 from fvtrain_plugins.data import columns
-from fvtrain_plugins.data.clips import Item, UnusableClip, read_clip
-from fvtrain_plugins.data.prompts import without_padding
+from fvtrain_plugins.data.clips import Item
+from fvtrain_plugins.data.encoding import Cutting, Encoder, Losses, Row
 
-SHARD_ITEMS = 256
+SHARD_ITEMS = 256  # at most
+FEWEST_SHARDS = 256  # where there are that many clips, so that every rank of a large job has work
+SKIPPED, CROPPED = "skipped.jsonl", "cropped.jsonl"
 GROUP_BYTES = 4 * 2**20  # small row groups make a random read cheap
 
 
@@ -43,26 +46,44 @@ class Preprocessor:
     fps: float
     output: Path
     data_fields: Sequence[DataField] = ()  # the family's own
+    images: ImageInput | None = None
+    cutting: Cutting = field(default_factory=Cutting)
 
     def __post_init__(self) -> None:
         self.has_videos = self.items[0].video is not None
-        self.shards = [
-            range(first, min(first + SHARD_ITEMS, len(self.items)))
-            for first in range(0, len(self.items), SHARD_ITEMS)
-        ]
+        self.encoder = Encoder(
+            self.codec, self.shape, self.fps, self.data_fields, self.images, self.cutting
+        )
         self.folder = self.output / "combined_parquet_dataset" / "worker_0"
+        self.shard_items = SHARD_ITEMS
         self.record: dict[str, Any] = {"format_version": columns.FORMAT_VERSION}
         if self.has_videos:
+            self.shard_items = min(SHARD_ITEMS, max(1, len(self.items) // FEWEST_SHARDS))
             self.record |= {
                 "vae": self.codec.fingerprint(),
                 "shape": [*self.shape],
                 "fps": self.fps,
             }
+            self.record |= self.cutting.record()
+            if self.encoder.image_count:
+                self.record["images"] = self.encoder.image_count
         if self.data_fields:
-            names = [field.name for field in self.data_fields]
+            names = [each.name for each in self.data_fields]
             if not self.has_videos:
                 raise UsageError(f"the model also needs {', '.join(names)}, which come from clips")
             self.record["fields"] = names
+
+    @property
+    def shards(self) -> list[range]:
+        """The items of each."""
+        return [self._items_of(shard) for shard in range(self._shard_count)]
+
+    @property
+    def _shard_count(self) -> int:
+        return -(-len(self.items) // self.shard_items)
+
+    def _items_of(self, shard: int) -> range:
+        return range(len(self.items))[shard * self.shard_items :][: self.shard_items]
 
     def claim(self, model: str) -> None:
         """Begin the output, or make sure that it is this very job's."""
@@ -79,85 +100,79 @@ class Preprocessor:
         has_data = any(self.output.rglob("*.parquet"))
         if has_data and not path.exists():
             raise UsageError(f"{self.output} already holds other Parquet files")
-        old = json.loads(path.read_text()) if path.exists() else manifest
-        if changed := [key for key in manifest if old.get(key) != manifest[key]]:
-            if has_data:
-                raise UsageError(
-                    f"{self.output} was begun with another {', '.join(changed)}; use a new --output"
-                )
-            for stale in (*self.folder.glob("*.skipped.json"), self.output / "skipped.jsonl"):
+        old = json.loads(path.read_text()) if path.exists() else {}
+        shard_items = old.pop("shard_items", SHARD_ITEMS)  # the first release did not record it
+        changed = [key for key in manifest | old if old.get(key) != manifest.get(key)]
+        if not changed:
+            self.shard_items = shard_items
+        elif has_data:
+            raise UsageError(
+                f"{self.output} was begun with another {', '.join(changed)}; use a new --output"
+            )
+        elif old:
+            for stale in (*self.folder.glob("data_chunk_*.json"), self.output / SKIPPED):
                 stale.unlink(missing_ok=True)
         self.folder.mkdir(parents=True, exist_ok=True)
-        _write_text(path, json.dumps(manifest, indent=1))
+        _write_text(path, json.dumps(manifest | {"shard_items": self.shard_items}, indent=1))
 
     def unfinished(self) -> list[int]:
-        return [shard for shard in range(len(self.shards)) if not self._receipt(shard).exists()]
+        shards = range(self._shard_count)
+        return [shard for shard in shards if not self._receipt(shard, "skipped").exists()]
 
     def write_shard(self, shard: int, advance: Callable[[], None]) -> None:
-        schema = columns.VIDEO_SCHEMA if self.has_videos else columns.TEXT_SCHEMA
-        for field in self.data_fields:
-            schema = pa.schema([*schema, *columns.tensor_fields(field.name)])
+        schema = self.encoder.schema() if self.has_videos else columns.TEXT_SCHEMA
         schema = schema.with_metadata({columns.METADATA_KEY: json.dumps(self.record)})
-        skipped: list[dict[str, str]] = []
+        losses, is_empty = Losses([], []), True
         with _whole_or_absent(self.folder / f"data_chunk_{shard}.parquet") as draft:
             with pq.ParquetWriter(
                 draft, schema, compression="zstd", use_dictionary=False
             ) as writer:
-                for rows in self._row_groups(shard, skipped, advance):
+                for rows in self._row_groups(shard, losses, advance):
                     writer.write_table(pa.Table.from_pylist(rows, schema))
-            if len(skipped) == len(self.shards[shard]):
+                    is_empty = False
+            if is_empty:
                 draft.unlink()
-        _write_text(self._receipt(shard), json.dumps(skipped))
+        if losses.cropped:
+            _write_text(self._receipt(shard, "cropped"), json.dumps(losses.cropped))
+        _write_text(self._receipt(shard, "skipped"), json.dumps(losses.skipped))
 
     def finish(self) -> list[dict[str, str]]:
         """Mark the dataset as complete, with the list of what was skipped."""
-        receipts = (self._receipt(shard).read_text() for shard in range(len(self.shards)))
-        skipped = [entry for receipt in receipts for entry in json.loads(receipt)]
-        _write_text(
-            self.output / "skipped.jsonl", "".join(json.dumps(entry) + "\n" for entry in skipped)
-        )
+        skipped = self.losses("skipped")
+        for name, entries in ((CROPPED, self.losses("cropped")), (SKIPPED, skipped)):
+            _write_text(self.output / name, "".join(json.dumps(each) + "\n" for each in entries))
         return skipped
 
-    def _receipt(self, shard: int) -> Path:
-        return self.folder / f"data_chunk_{shard}.skipped.json"
+    def losses(self, kind: Literal["skipped", "cropped"]) -> list[dict[str, Any]]:
+        receipts = (self._receipt(shard, kind) for shard in range(self._shard_count))
+        return [
+            entry for each in receipts if each.exists() for entry in json.loads(each.read_text())
+        ]
+
+    def samples(self) -> Counter[tuple[int, ...]]:
+        """Their count by latent frames, height and width. Prompts have none of these."""
+        names = ["num_frames", "height", "width"] if self.has_videos else []
+        counts: Counter[tuple[int, ...]] = Counter()
+        for path in self.folder.glob("data_chunk_*.parquet"):
+            with pq.ParquetFile(path) as file:
+                rows = file.read(["id", *names], use_threads=False).to_pylist()
+            counts.update(tuple(row[name] for name in names) for row in rows)
+        return counts
+
+    def _receipt(self, shard: int, kind: str) -> Path:
+        return self.folder / f"data_chunk_{shard}.{kind}.json"
 
     def _row_groups(
-        self, shard: int, skipped: list[dict[str, str]], advance: Callable[[], None]
-    ) -> Iterator[list[dict[str, Any]]]:
+        self, shard: int, losses: Losses, advance: Callable[[], None]
+    ) -> Iterator[list[Row]]:
         rows, size = [], 0
-        for number in self.shards[shard]:
-            try:
-                rows.append(self._row(number))
-                size += sum(len(value) for value in rows[-1].values() if isinstance(value, bytes))
-            except UnusableClip as reason:
-                skipped.append({"file": str(self.items[number].video), "reason": str(reason)})
+        for number in self._items_of(shard):
+            for row in self.encoder.rows(self.items[number], number, losses):
+                rows.append(row)
+                size += sum(len(value) for value in row.values() if isinstance(value, bytes))
+                if size >= GROUP_BYTES:
+                    yield rows
+                    rows, size = [], 0
             advance()
-            if size >= GROUP_BYTES:
-                yield rows
-                rows, size = [], 0
         if rows:
             yield rows
-
-    def _row(self, number: int) -> dict[str, Any]:
-        item, (frames, height, width) = self.items[number], self.shape
-        if not item.caption:
-            raise UnusableClip("it has no caption")
-        row: dict[str, Any] = {"id": str(number), "caption": item.caption}
-        if item.video:
-            pixels = read_clip(item.video, self.shape, self.fps)
-            latents = self.codec.encode(pixels[None])[0]
-            row |= columns.pack("vae_latent", latents)
-            for field in self.data_fields:
-                value = field.encode(pixels)
-                if value.shape != tuple(field.shape):
-                    shapes = f"{list(value.shape)}, but declares {list(field.shape)}"
-                    raise UsageError(f"the family makes '{field.name}' in the shape {shapes}")
-                row |= columns.pack(field.name, value)
-            row |= {"file_name": item.name, "media_type": "video", "width": width, "height": height}
-            row |= {
-                "num_frames": latents.shape[1],
-                "duration_sec": frames / self.fps,
-                "fps": self.fps,
-            }
-        text = self.codec.encode_text([item.caption])[0]
-        return row | columns.pack("text_embedding", without_padding(text))

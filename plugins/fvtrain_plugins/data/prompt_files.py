@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import rapidjson
 
@@ -17,32 +17,52 @@ from fvtrain import UsageError, read_text_file
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_TEXT_BYTES = 10**9
 PROMPT_COLUMNS = ("prompt", "caption")
+IMAGE_COLUMNS = ("image", "image_path", "image_file", "first_frame", "first_image", "input_image")
+LAST_IMAGE_COLUMNS = ("last_image", "last_image_path", "last_frame", "end_image")
+TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 HEADER_ROWS = 20  # how far down a header may lie
 _LIST_NAMES = ("data", "prompts", "captions")  # preferred, where a JSON object has several lists
 
-# A row's place in its file, in words, and its values by lower-case column name.
+# A row's place in its file, in words, and its values by column. `File Name` is `file_name`.
 Row = tuple[str, dict[str, Any]]
+
+
+class PromptRow(NamedTuple):
+    place: str
+    prompt: str
+    images: dict[str, Any]  # the cells that name one
+
+
+class PromptFile:
+    """The rows that have a prompt or an image."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.rows: list[PromptRow] = []
+        for place, row in read_rows(path, PROMPT_COLUMNS):
+            prompt = _prompt_in(row, f"{path}, {place}")
+            columns = (name for name in row if name in IMAGE_COLUMNS + LAST_IMAGE_COLUMNS)
+            images = {name: row[name] for name in columns if str(row[name] or "").strip()}
+            if prompt or images:
+                self.rows.append(PromptRow(place, prompt, images))
+        self.prompts = [row.prompt for row in self.rows if row.prompt]
+        if not self.prompts:
+            raise UsageError(f"{path} holds no prompts")
 
 
 def read_prompts(path: Path) -> list[str]:
     """The prompts in order, repeats included, without blank ones."""
-    prompts = []
-    for place, row in read_rows(path, PROMPT_COLUMNS):
-        prompt = pick(row, PROMPT_COLUMNS, f"{path}, {place}")
-        if not isinstance(prompt, str | None):
-            raise UsageError(f"{path}, {place}: the prompt must be text, not {prompt!r:.60}")
-        if prompt is None:
-            continue
-        prompt = prompt.replace("\xa0", " ").strip()
-        if len(prompt) > MAX_PROMPT_CHARACTERS:
-            raise UsageError(
-                f"{path}, {place}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters"
-            )
-        if prompt:
-            prompts.append(prompt)
-    if not prompts:
-        raise UsageError(f"{path} holds no prompts")
-    return prompts
+    return PromptFile(path).prompts
+
+
+def _prompt_in(row: dict[str, Any], where: str) -> str:
+    prompt = pick(row, PROMPT_COLUMNS, where)
+    if not isinstance(prompt, str | None):
+        raise UsageError(f"{where}: the prompt must be text, not {prompt!r:.60}")
+    prompt = (prompt or "").replace("\xa0", " ").strip()
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise UsageError(f"{where}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters")
+    return prompt
 
 
 def pick(row: dict[str, Any], columns: tuple[str, ...], where: str) -> Any:
@@ -72,6 +92,13 @@ def read_rows(path: Path, columns: tuple[str, ...]) -> Iterator[Row]:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
 
 
+def read_json_object(path: Path) -> dict[str, Any]:
+    """The one object that a JSON file holds. Empty if it holds anything else."""
+    text = read_text(path)
+    document = None if _is_json_lines(text, path) else _parse_json(text, path)
+    return document if isinstance(document, dict) else {}
+
+
 def read_text(path: Path) -> str:
     """A file's text in UTF-8, -16 or -32, with every kind of line end as a line feed."""
     if path.stat().st_size > MAX_TEXT_BYTES:
@@ -98,7 +125,7 @@ def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Pat
         if isinstance(item, str):
             yield place, {columns[0]: item}
         elif isinstance(item, dict):
-            yield place, {name.strip().lower(): value for name, value in item.items()}
+            yield place, {_column(name): value for name, value in item.items()}
         else:
             raise UsageError(f"{path}, {place}: expected text or an object, not {item!r:.60}")
 
@@ -183,7 +210,11 @@ def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip('\ufeff \t\xa0"').lower() for cell in cells]
+    return [_column(cell) for cell in cells]
+
+
+def _column(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip('\ufeff \t\xa0"').strip().lower())
 
 
 def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, int, list[str]]:

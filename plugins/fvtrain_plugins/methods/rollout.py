@@ -22,6 +22,7 @@ from fvtrain_plugins.api import (
     Remedy,
     Sampler,
     Schedule,
+    Shape,
     condition_of,
     flow,
     memory_remedies,
@@ -187,7 +188,13 @@ class Rollout:
     def _roll_ahead(self, run: Run, batch: Batch) -> None:
         """Make `batch`'s sample, and those of later critic updates that share its batch or it."""
         reuse, later_phases = self.options.reuse, run.batches(batch.step)[batch.phase + 1 : -1]
-        later = [each for phase in later_phases for each in phase if each.indices == batch.indices]
+        # Updates of one size are dealt alike, so all ranks pair the same micro-batches.
+        later = [
+            each
+            for phase in later_phases
+            for each in phase
+            if (each.indices, each.update_size) == (batch.indices, batch.update_size)
+        ]
         coming = [batch, *later]
         fresh = coming[::reuse] if self.batches_critic else [batch]
         for source, sample in zip(fresh, self._roll(run, fresh), strict=True):
@@ -196,10 +203,20 @@ class Rollout:
                 self._ahead[user.phase, user.indices] = _Made(source.data, sample)
 
     def _roll(self, run: Run, batches: list[Batch]) -> list[Tensor]:
-        """The sample of each micro-batch. Those that stop on one schedule are made together."""
+        """The sample of each micro-batch."""
         sampler = sampler_of(run).sampler
         if self.options.start == "data":
             return [self._from_data(sampler, batch) for batch in batches]
+        alike: dict[tuple[Shape, int], list[Batch]] = {}
+        for batch in batches:
+            alike.setdefault((shape_of(batch), condition_of(batch).given_frames), []).append(batch)
+        samples: dict[Batch, Tensor] = {}
+        for group in alike.values():
+            samples |= self._roll_alike(sampler, group)
+        return [samples[batch] for batch in batches]
+
+    def _roll_alike(self, sampler: Sampler, batches: list[Batch]) -> dict[Batch, Tensor]:
+        """Those that stop on one schedule are made together."""
         groups: dict[Schedule, list[Batch]] = {}
         # The rows that exit first come last, so that they can drop off the batch's end.
         for batch in sorted(batches, key=self.exit_step, reverse=True):
@@ -209,7 +226,7 @@ class Rollout:
         samples: dict[Batch, Tensor] = {}
         for schedule, ranked in groups.items():
             samples |= dict(zip(ranked, self._together(sampler, schedule, ranked), strict=True))
-        return [samples[batch] for batch in batches]
+        return samples
 
     def _together(
         self, sampler: Sampler, schedule: Schedule, ranked: list[Batch]

@@ -47,6 +47,7 @@ class Nano:
     kind = "model"
     provides = (CODEC, JUDGE)
     channels, stride, text_shape, fps, negative_prompt = 12, (1, 4, 4), TEXT_SHAPE, 6.0, ""
+    has_one_size = True
     teacher_options = {"teacher_steps": 16, "teacher_shift": 3.0, "teacher_guidance": 1.0}
     prompts = tuple(scene.caption for scene in world.SCENES)
 

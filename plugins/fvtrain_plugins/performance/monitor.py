@@ -70,7 +70,7 @@ class Perf:
         to_tflops = per_second / run.ranks.world / 1e12
         metrics = {
             "steps_per_sec": 1 / seconds,
-            "samples_per_sec": run.settings.run.global_batch / seconds,
+            "samples_per_sec": run.batches(run.step)[-1][0].update_size / seconds,
             "model_forward_calls": whole["forward_calls"],
             "causal_chunks": whole["chunks"],
             "query_latent_frames_per_sec": whole["frames"] * per_second,

@@ -7,7 +7,15 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from fvtrain import Recipe, Run, Settings, load_plugins
-from fvtrain_plugins.api import DATA, ROLLOUT, EncodesPrompts
+from fvtrain_plugins.api import (
+    DATA,
+    ROLLOUT,
+    EncodesPrompts,
+    HasBuckets,
+    family_of,
+    images_of,
+    name_of_family,
+)
 from fvtrain_plugins.performance.devices import Device
 from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
 from fvtrain_plugins.planning.remedies import ladder
@@ -53,6 +61,10 @@ class Planner:
         self.recipe, self.gpus, self.device = changed(recipe, self.layout), gpus, device
         if "compute" not in recipe.values.get("precision", {}):
             self.recipe.override("precision.compute=bfloat16")
+        self.as_written = self.recipe
+        sketched(self.recipe, {})  # refuses a recipe that cannot be planned
+        self.bucket = _largest_bucket(self.recipe)
+        self.recipe = changed(self.recipe, self.bucket)
         self.outline = Run(sketched(self.recipe, {}), world=gpus)
 
     def report(self, mfu: float) -> dict[str, Any]:
@@ -80,6 +92,7 @@ class Planner:
             "seconds_per_step": step_seconds,
             "gpu_hours": step_seconds * options.steps * self.gpus / 3600,
             "layout_changes": self.layout,
+            "largest_bucket": self.bucket,
             "remedy": remedy,
             "room_for": self._room_for(cost, peak),
         }
@@ -87,7 +100,7 @@ class Planner:
     def sampling_tflop(self) -> dict[str, float]:
         """Of one video, by schedule."""
         with workers() as pool:
-            flops = sampling_flops(self.recipe, self.gpus, pool)
+            flops = sampling_flops(self.as_written, self.gpus, pool)
         return {schedule: count / 1e12 for schedule, count in flops.items()}
 
     def needed_gib(self, pool: Executor, recipe: Recipe | None = None) -> float:
@@ -139,6 +152,27 @@ def _with_data(recipe: Recipe) -> Run:
     return configured_alone(recipe, training=False)
 
 
+def _largest_bucket(recipe: Recipe) -> list[str]:
+    """The overrides that give every video its size. There are none if the data has no buckets."""
+    run = _with_data(recipe)
+    data = run.find(DATA)
+    bucket = data.largest_bucket() if isinstance(data, HasBuckets) else None
+    if bucket is None:
+        return []
+    (_, frames, height, width), (time, rows, columns) = bucket, family_of(run).codec.stride
+    sizes = {"frames": (frames - 1) * time + 1, "height": height * rows, "width": width * columns}
+    return [f"plugins.{name_of_family(run)}.{key}={size}" for key, size in sizes.items()]
+
+
+def _image_encoder_gib(recipe: Recipe) -> float:
+    """It is loaded in every step, where the images come from a prompt file."""
+    run = _with_data(recipe)
+    images = images_of(run)
+    if images and images.count and isinstance(run.find(DATA), EncodesPrompts):
+        return images.encoder_size / GIB
+    return 0.0
+
+
 def _encoder_of(recipe: Recipe) -> _Encoder:
     run = _with_data(recipe)
     encoder, data = sketching_family(run).text_encoder(), run.find(DATA)
@@ -157,6 +191,7 @@ def _peak_gib(recipe: Recipe, cost: Cost) -> float:
     state = sum(sum(kinds.values()) - kinds["gradients"] for kinds in cost.state.values())
     at_the_start = state / GIB + encoder.device_gib
     in_a_step = cost.peak / GIB + (encoder.device_gib if encoder.stays else 0)
+    in_a_step += _image_encoder_gib(recipe)
     return max(at_the_start, in_a_step)
 
 

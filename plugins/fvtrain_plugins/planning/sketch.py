@@ -20,6 +20,7 @@ from fvtrain_plugins.api import (
     family_fields,
     family_of,
     fields_in_use,
+    image_fields,
     unsupported,
 )
 
@@ -44,7 +45,7 @@ class Sketch:
 
     @hookimpl(tryfirst=True)
     def check(self, run: Run) -> None:
-        self.fields += tuple(field.name for field in family_fields(run))
+        self.fields += (*(field.name for field in family_fields(run)), *image_fields(run))
         if unknown := sorted(fields_in_use(run) - {*self.fields, *STANDARD_FIELDS}):
             raise UsageError(
                 f"plan cannot size the data's {', '.join(unknown)}, as the family lacks it"
@@ -58,6 +59,8 @@ class Sketch:
             data["latents"] = torch.empty(len(batch), *family.latent_shape)
         for field in family_fields(run):
             data[field.name] = torch.empty(len(batch), *field.shape)
+        for name, shape in image_fields(run).items():
+            data[name] = torch.empty(len(batch), *shape)
         return data
 
     @hookimpl

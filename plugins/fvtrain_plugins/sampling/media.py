@@ -8,9 +8,11 @@ from pathlib import Path
 
 import av
 import torch
+from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+BT_709 = 1  # FFmpeg's number for its matrix, its primaries and its curve alike
 SMALLEST_VIDEO = 128  # pixels; players blur smaller ones, and chroma subsampling smears them
 CELL, SHEET_FRAMES, LABEL_WIDTH, TITLE_HEIGHT, GAP = 48, 6, 104, 22, 10
 
@@ -34,10 +36,23 @@ def write_video(path: Path, video: Tensor, fps: float, caption: str = "") -> Non
         stream = container.add_stream("libx264", rate=rate, options={"crf": "16"})
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
-        for frame in frames.contiguous().numpy():
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        # Untagged, a player would guess the colours by the size.
+        tags = stream.codec_context
+        tags.colorspace = tags.color_primaries = tags.color_trc = BT_709
+        tags.color_range = ColorRange.MPEG
+        for pixels in frames.contiguous().numpy():
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+            )
+            container.mux(stream.encode(frame))
         container.mux(stream.encode())
     write_whole(path, encoded.getvalue())
+
+
+def beside(images: Tensor, video: Tensor) -> Tensor:
+    """`video` with its first image, of [3, count, H, W], on its left, and any last on its right."""
+    first, *last = (image.expand_as(video) for image in images.to(video).split(1, dim=1))
+    return torch.cat([first, video, *last], dim=3)
 
 
 def write_whole(path: Path, content: bytes) -> None:

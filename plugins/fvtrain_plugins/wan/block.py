@@ -7,7 +7,7 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from fvtrain import keeping_attention
-from fvtrain_plugins.api import KeyValue, Room, with_adapter
+from fvtrain_plugins.api import Context, KeyValue, Room, with_adapter
 from fvtrain_plugins.operators.plain import PLAIN, Operators
 from fvtrain_plugins.wan.sequence import TokenSplit
 
@@ -47,14 +47,15 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         self,
         x: Tensor,
         modulation: Tensor,
-        text: Tensor | KeyValue,
+        text: Tensor | Context,
         call: Call,
         history: Sequence[KeyValue] | Room = (),
         keys_only: bool = False,
-    ) -> tuple[Tensor, KeyValue, KeyValue]:
-        """Return the tokens, their keys and values, and the text's keys and values.
+        image: Tensor | None = None,
+    ) -> tuple[Tensor, KeyValue, Context]:
+        """Return the tokens, their keys and values, and those of the text and the image.
 
-        `text` is the embedded prompt, or the keys and values that an earlier call returned.
+        `text` and `image` are embedded. Or `text` is what an earlier call returned for both.
         """
         table = self.scale_shift_table + modulation
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.unbind(2)
@@ -65,7 +66,7 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         if isinstance(history, Room):
             own = history.fill(own)
         if isinstance(text, Tensor):
-            text = self._text_keys(text, call)
+            text = self._context(text, image, call)
         if keys_only:
             return x, own, text
         x = operators.add_gated(x, self._attend_to_video(normed, own, history, call), gate)
@@ -81,11 +82,16 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         value = call.project(attention.to_v, normed)
         return to_heads(_by_head(key, attention)), to_heads(_by_head(value, attention))
 
-    def _text_keys(self, text: Tensor, call: Call) -> KeyValue:
+    def _context(self, text: Tensor, image: Tensor | None, call: Call) -> Context:
         attention = self.attn2
         key = _normed(call, attention.norm_k, call.project(attention.to_k, text))
         value = call.project(attention.to_v, text)
-        return call.operators.text_keys(key, value, attention.heads)
+        of_text = call.operators.text_keys(key, value, attention.heads)
+        if image is None:
+            return of_text
+        key = _normed(call, attention.norm_added_k, call.project(attention.add_k_proj, image))
+        value = call.project(attention.add_v_proj, image)
+        return of_text + call.operators.text_keys(key, value, attention.heads)
 
     def _attend_to_video(
         self, normed: Tensor, own: KeyValue, history: Sequence[KeyValue] | Room, call: Call
@@ -99,12 +105,16 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
             attended = call.attend(*inputs)
         return call.project(attention.to_out[0], split.to_tokens(attended).flatten(2))
 
-    def _attend_to_text(self, x: Tensor, text: KeyValue, call: Call) -> Tensor:
+    def _attend_to_text(self, x: Tensor, context: Context, call: Call) -> Tensor:
         attention, norm = self.attn2, self.norm2
         if not isinstance(norm, nn.Identity):
             x = call.operators.layer_norm(x, norm.weight, norm.bias, norm.eps)
         query = _normed(call, attention.norm_q, call.project(attention.to_q, x))
-        attended = call.operators.attend_to_text(query, *text, attention.heads)
+        key, value, *of_image = context
+        attended = call.operators.attend_to_text(query, key, value, attention.heads)
+        if of_image:  # it has a softmax of its own
+            key, value = of_image
+            attended = attended + call.operators.attend_to_text(query, key, value, attention.heads)
         return call.project(attention.to_out[0], attended)
 
 

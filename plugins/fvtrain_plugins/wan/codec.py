@@ -46,6 +46,8 @@ class WanCodec:
         spatial = vae.get("scale_factor_spatial") or 8
         self.channels: int = vae["z_dim"]
         self.stride = (vae.get("scale_factor_temporal") or 4, spatial, spatial)
+        if spatial == 16:  # Wan2.2's VAE, whose model films at another rate
+            self.fps = 24.0
         self.text_shape = (TEXT_LENGTH, text["d_model"])
 
     def downloads(self) -> list[Download | None]:

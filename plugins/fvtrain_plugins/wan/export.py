@@ -1,4 +1,4 @@
-"""Writes a stock WanPipeline's folder, and Self-Forcing's `model.pt`."""
+"""Writes a stock WanPipeline or WanImageToVideoPipeline, and Self-Forcing's `model.pt`."""
 
 from typing import Any
 
@@ -11,11 +11,13 @@ from fvtrain_plugins.api import (
     Export,
     copy_contents,
     family_of,
+    images_of,
     sampler_of,
     write_json,
 )
 from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.files import save_self_forcing, save_transformer
+from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
 from fvtrain_plugins.wan.scheduler import scheduler_config
 from fvtrain_plugins.weights.starts import EXPORT_RECIPE
 
@@ -42,11 +44,13 @@ def write_pipeline(run: Run, export: Export, configs: dict[Role, dict[str, Any]]
         "transformer_2": transformer if has_two_experts else ABSENT,
         "boundary_ratio": run.get(EXPERTS).ratio if has_two_experts else None,
     }
-    write_json(export.folder / "model_index.json", index | _copy_codec(run, export))
+    index |= _copy_codec(run, export) | _for_images(run, export)
+    write_json(export.folder / "model_index.json", index)
 
     is_causal = sampler_of(run).causal is not None
     if is_causal:
-        run.note("this model is causal, and WanPipeline is not: use fvtrain sample, or model.pt")
+        stock = index["_class_name"]
+        run.note(f"this model is causal, and {stock} is not: use fvtrain sample, or model.pt")
     if export.model_pt or (export.model_pt is None and is_causal and not has_two_experts):
         save_self_forcing(export.folder / "model.pt", _self_forcing_models(export))
 
@@ -73,6 +77,22 @@ def _copy_codec(run: Run, export: Export) -> dict[str, Any]:
     for part in CODEC_PARTS:
         copy_contents(codec.part(part), export.folder / part)
     return {part: source_index.get(part, default) for part, default in CODEC_PARTS.items()}
+
+
+def _for_images(run: Run, export: Export) -> dict[str, Any]:
+    """Copies any image encoder, and returns what an image-to-video model changes in the index."""
+    images = images_of(run)
+    if images is None:
+        return {}
+    entries: dict[str, Any] = {"expand_timesteps": images.replaces}
+    if images.count:  # else it stays a WanPipeline, whose folder the other class loads too
+        entries |= {"_class_name": "WanImageToVideoPipeline"} | dict.fromkeys(CLIP_PARTS, ABSENT)
+    if isinstance(images, Concatenation) and images.clip:
+        source_index = images.clip.folder.read_json("model_index.json") or {}
+        for part, default in CLIP_PARTS.items():
+            copy_contents(images.clip.folder.part(part), export.folder / part)
+            entries[part] = source_index.get(part, default)
+    return entries
 
 
 def _self_forcing_models(export: Export) -> dict[str, dict[str, Tensor]]:

@@ -9,6 +9,11 @@ _OUTSIDE_BLOCKS = {
     "time_embedding.0": "condition_embedder.time_embedder.linear_1",
     "time_embedding.2": "condition_embedder.time_embedder.linear_2",
     "time_projection.1": "condition_embedder.time_proj",
+    "img_emb.proj.0": "condition_embedder.image_embedder.norm1",
+    "img_emb.proj.1": "condition_embedder.image_embedder.ff.net.0.proj",
+    "img_emb.proj.3": "condition_embedder.image_embedder.ff.net.2",
+    "img_emb.proj.4": "condition_embedder.image_embedder.norm2",
+    "img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed",
     "head.head": "proj_out",
     "head.modulation": "scale_shift_table",
 }
@@ -18,6 +23,9 @@ _IN_BLOCKS = {
     "ffn.0": "ffn.net.0.proj",
     "ffn.2": "ffn.net.2",
     "modulation": "scale_shift_table",
+    "cross_attn.k_img": "attn2.add_k_proj",
+    "cross_attn.v_img": "attn2.add_v_proj",
+    "cross_attn.norm_k_img": "attn2.norm_added_k",
     **{
         f"{original}.{part}": f"{renamed}.{_IN_ATTENTION.get(part, part)}"
         for original, renamed in (("self_attn", "attn1"), ("cross_attn", "attn2"))

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from fvtrain import Location, Random, load_recipe, train
+from fvtrain_plugins.api import write_json
 from fvtrain_plugins.wan.files import save_self_forcing, save_transformer
 from fvtrain_plugins.wan.published import DEFAULTS
 from fvtrain_plugins.wan.transformer import Wan
@@ -66,6 +67,8 @@ def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide"
         save_transformer(start / "transformer", CONFIG, initial_weights())
     trained = stage("teacher", **{"plugins.wan.model": start})
     save_transformer(weights / "transformer", CONFIG, trained["student"])
+    if world == "swerve":  # that teacher has learned to start from a given frame
+        write_json(weights / "model_index.json", {"expand_timesteps": True})
 
     trained = stage("causal_init")
     save_self_forcing(weights / "causal_init.pt", {"generator": trained["student"]})

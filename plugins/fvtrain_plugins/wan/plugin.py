@@ -41,7 +41,10 @@ from fvtrain_plugins.api import (
 from fvtrain_plugins.operators.attention import Backend
 from fvtrain_plugins.operators.plain import PLAIN, Operators
 from fvtrain_plugins.wan.codec import WanCodec
+from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
+from fvtrain_plugins.wan.kinds import IMAGES_KEY, Images, concatenates, image_input, kind_of
+from fvtrain_plugins.wan.published import DEFAULTS
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.weights.files import header_of
@@ -55,7 +58,7 @@ Pixels = Annotated[int, Field(gt=0, le=8192)]
 
 
 class WanFamily:
-    """Wan2.1 and Wan2.2 text-to-video models."""
+    """Wan2.1 and Wan2.2, from text or from an image."""
 
     kind = "model"
     provides = (FAMILY,)
@@ -72,6 +75,8 @@ class WanFamily:
         """In pixels."""
         width: Pixels = 832
         """In pixels."""
+        images: Images | None = None
+        """The frames that are given. Unset: those that the model needs; the 5B needs none."""
         text_encoder: Literal["device", "cpu"] = "device"
         """Where the text encoder runs."""
         operators: Literal["auto", "triton", "plain"] = "auto"
@@ -87,11 +92,15 @@ class WanFamily:
 
     @hookimpl(tryfirst=True)
     def configure(self, run: Run) -> None:
-        options = self.options
+        options, folder = self.options, ModelFolder(self.options.model)
         self.weights = RoleWeights(run, options.model, options.roles)
         self.codec: Codec = run.find(CODEC) or WanCodec(
-            ModelFolder(options.model), run.device, options.text_encoder == "cpu"
+            folder, run.device, options.text_encoder == "cpu"
         )
+        self.images = image_input(run, folder, self.codec, options.images)
+        self.clip = self.images.clip if isinstance(self.images, Concatenation) else None
+        if self.clip:
+            self.lora_targets += ("add_k_proj", "add_v_proj")
         time, height, width = self.codec.stride
         if (options.frames - 1) % time:
             problem = f"must be one more than a multiple of {time}, not {options.frames}"
@@ -107,9 +116,18 @@ class WanFamily:
             problem = f"frames × height × width of the latents may be at most {MAX_LATENT_CELLS:,}"
             raise run.recipe.error(("plugins", "wan"), problem)
 
+    @property
+    def side_multiple(self) -> int | None:
+        if getattr(self.codec, "has_one_size", False):
+            return None
+        config = ModelFolder(self.options.model).own_transformer() or DEFAULTS
+        return math.lcm(*(self.codec.stride[axis] * config["patch_size"][axis] for axis in (1, 2)))
+
     @hookimpl
     def downloads(self, run: Run) -> list[Download]:
         found = self.codec.downloads() if isinstance(self.codec, WanCodec) else []
+        if self.clip:
+            found += [self.clip.folder.download(f"{part}/*") for part in CLIP_PARTS]
         for role in Denoiser.roles_of(run):
             found += self.weights.downloads(role)
         return [download for download in found if download]
@@ -123,6 +141,8 @@ class WanFamily:
             raise run.recipe.error(("plugins", "wan", "roles", unknown[0]), problem)
         for role in roles:
             self._check_config(run, role, self.config(run, role))
+        if self.images and self.images.replaces and self.images.count:
+            self._check_replacing(run)
 
     @hookimpl(tryfirst=True)
     def setup(self, run: Run) -> None:
@@ -205,7 +225,8 @@ class WanFamily:
     def export(self, run: Run, export: Export) -> dict[str, Any]:
         from fvtrain_plugins.wan.export import write_pipeline
 
-        write_pipeline(run, export, {role: self.config(run, role) for role in export.students})
+        configs = {role: self.config(run, role) for role in export.students}
+        write_pipeline(run, export, configs)
         return {"model": ".", "roles": {}, "operators": "auto", "attention": "auto"}
 
     def check_base(self, role: Role) -> None:
@@ -239,9 +260,11 @@ class WanFamily:
     def _check_config(self, run: Run, role: Role, config: dict[str, Any]) -> None:
         channels, text_width = self.codec.channels, self.codec.text_shape[1]
         subject = f"the model of role '{role.name}'"
-        if config.get("image_dim") or config["patch_size"][0] != 1:
-            raise UsageError(f"{subject} is not a Wan text-to-video transformer")
-        if (config["in_channels"], config["text_dim"]) != (channels, text_width):
+        if config["patch_size"][0] != 1:
+            raise UsageError(f"{subject} has patches of several frames, as no Wan has")
+        self._check_kind(run, config, subject)
+        takes_latents = config["in_channels"] == channels or concatenates(config, self.codec)
+        if not takes_latents or config["text_dim"] != text_width:
             raise UsageError(
                 f"{subject} takes {config['in_channels']} latent channels and text of width "
                 f"{config['text_dim']}, but VAE and text encoder give {channels} and {text_width}"
@@ -255,6 +278,31 @@ class WanFamily:
                 raise run.recipe.error(
                     ("plugins", "wan", name), f"must be a multiple of {multiple}"
                 )
+
+    def _check_kind(self, run: Run, config: dict[str, Any], subject: str) -> None:
+        """Every role is shown the same condition, so all must take what the pipeline gives."""
+        own = {"in_channels": self.codec.channels}
+        if isinstance(self.images, Concatenation):
+            own = ModelFolder(self.options.model).own_transformer() or own
+        found, wanted = kind_of(config, self.codec), kind_of(own, self.codec)
+        if found != wanted and self.options.images is False:
+            raise run.recipe.error(IMAGES_KEY, f"is false, but {subject} is {found}")
+        if found != wanted:
+            raise UsageError(
+                f"{subject} is {found}, but plugins.wan.model, {self.options.model}, is {wanted}. "
+                "All roles take the same condition, so name a pipeline of their kind there"
+            )
+        if config.get("image_dim") and not self.clip:
+            raise UsageError(f"{subject} takes CLIP features without an image's latents")
+
+    def _check_replacing(self, run: Run) -> None:
+        if run.training and self.latent_shape[1] == 1:
+            raise run.recipe.error(IMAGES_KEY, "leaves nothing to make in a video of one frame")
+        if run.training and not ModelFolder(self.options.model).replaces_first_frame():
+            run.note(
+                f"warning: {self.options.model} is a text-to-video model. Its first frame will be "
+                "replaced by the image, which it has to learn by fine-tuning before it can teach"
+            )
 
     def _empty_blueprint(self, run: Run, config: dict[str, Any]) -> Blueprint:
         from fvtrain_plugins.wan.transformer import Wan

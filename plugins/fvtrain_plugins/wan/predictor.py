@@ -37,7 +37,23 @@ class BlocksOfFull(nn.Module):
         )
         return grid, wan.new_call(self, rotation, TokenSplit(len(rotation), self.sequence_group))
 
-    def work_without_fusion(self, latents: Tensor, text: Tensor, cache: KvCache) -> Work:
+    def run_blocks(
+        self,
+        tokens: Tensor,
+        modulation: Tensor,
+        text: Tensor,
+        image_features: Tensor | None,
+        call: Call,
+        cache: KvCache,
+    ) -> Tensor:
+        layers = self.source_blocks
+        return wan.run_blocks(
+            self, layers, tokens, modulation, text, call, cache, image_features=image_features
+        )[0]
+
+    def work_without_fusion(
+        self, latents: Tensor, text: Tensor, cache: KvCache, extras: Mapping[str, Any]
+    ) -> Work:
         return count_work(
             self.config,
             latents.shape,
@@ -46,6 +62,7 @@ class BlocksOfFull(nn.Module):
             causal=cache.causal,
             start=cache.start,
             text_cached=bool(wan.known_text(self, cache, len(latents))),
+            image_tokens=wan.image_tokens(extras),
         )
 
 
@@ -69,25 +86,30 @@ class PredictorNetwork(BlocksOfFull):
         anchor: Tensor,
         previous_chunk: Tensor | None,
         cache: KvCache,
+        known_frames: Tensor | None = None,
+        image_features: Tensor | None = None,
     ) -> Tensor:
         """What to add to the previous step's x0."""
         grid, call = self.begin(latents, cache)
         split = call.split
         _, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), split)
-        tokens = wan.embed_patches(self, latents, split)
+        tokens = wan.embed_patches(self, wan.beside(latents, known_frames), split)
         # A deep model's last hidden states are far larger than its embeddings.
         hidden = [
             torch.zeros_like(tokens) if states is None else layer_norm(states, states.shape[-1:])
             for states in (anchor, previous_chunk)
         ]
-        estimate = wan.embed_patches(self, previous_x0, split)
+        estimate = wan.embed_patches(self, wan.beside(previous_x0, known_frames), split)
         tokens = tokens + self.fusion(torch.cat([tokens, estimate, *hidden], dim=2))
-        tokens, _ = wan.run_blocks(self, self.source_blocks, tokens, modulation, text, call, cache)
+        tokens = self.run_blocks(tokens, modulation, text, image_features, call, cache)
         return wan.unpatchify(self, split.gather(self.residual(tokens)), grid)
 
-    def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, *rest: Any) -> Work:
-        work = self.work_without_fusion(latents, text, rest[-1])
-        width, patch = self.patch_embedding.out_channels, self.residual[1].out_features
+    def work(
+        self, latents: Tensor, timesteps: Tensor, text: Tensor, *rest: Any, **extras: Any
+    ) -> Work:
+        work = self.work_without_fusion(latents, text, rest[-1], extras)
+        width = self.patch_embedding.out_channels
+        patch = self.patch_embedding.weight.numel() // width
         # The fusion, and the embedding of the previous x0.
         work.flops += 2 * work.tokens * width * (10 * width + patch)
         return work

@@ -15,6 +15,13 @@ def _transformer(heads: int, layers: int, ffn: int, channels: int = 16) -> dict[
 
 _SHARED = {"vae/config.json": {"z_dim": 16}, "text_encoder/config.json": {"d_model": 4096}}
 _SMALL, _LARGE = _transformer(12, 30, 8960), _transformer(40, 40, 13824)
+_CONCATENATING = _LARGE | {"in_channels": 36}
+_WITH_CLIP = _CONCATENATING | {"image_dim": 1280, "added_kv_proj_dim": 5120}
+_WAN_2_1_I2V = {
+    **_SHARED,
+    "transformer/config.json": _WITH_CLIP,
+    "image_encoder/config.json": {"hidden_size": 1280, "image_size": 224, "patch_size": 14},
+}
 
 PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {
     "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": _SHARED | {"transformer/config.json": _SMALL},
@@ -25,10 +32,19 @@ PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {
         "transformer_2/config.json": _LARGE,
         "model_index.json": {"boundary_ratio": 0.875},
     },
+    "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": _WAN_2_1_I2V,
+    "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers": _WAN_2_1_I2V,
+    "Wan-AI/Wan2.2-I2V-A14B-Diffusers": {
+        **_SHARED,
+        "transformer/config.json": _CONCATENATING,
+        "transformer_2/config.json": _CONCATENATING,
+        "model_index.json": {"boundary_ratio": 0.9},
+    },
     "Wan-AI/Wan2.2-TI2V-5B-Diffusers": {
         **_SHARED,
         "transformer/config.json": _transformer(24, 30, 14336, channels=48),
         "vae/config.json": {"z_dim": 48, "scale_factor_spatial": 16},
+        "model_index.json": {"expand_timesteps": True},
     },
 }
 

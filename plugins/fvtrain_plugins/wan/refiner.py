@@ -25,19 +25,28 @@ class RefinerNetwork(BlocksOfFull):
         self.scale_shift_table: nn.Parameter = full.scale_shift_table
 
     def forward(
-        self, latents: Tensor, timesteps: Tensor, text: Tensor, anchor: Tensor, cache: KvCache
+        self,
+        latents: Tensor,
+        timesteps: Tensor,
+        text: Tensor,
+        anchor: Tensor,
+        cache: KvCache,
+        known_frames: Tensor | None = None,
+        image_features: Tensor | None = None,
     ) -> Tensor:
         """The velocity."""
         grid, call = self.begin(latents, cache)
         time, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), call.split)
-        tokens = wan.embed_patches(self, latents, call.split)
+        tokens = wan.embed_patches(self, wan.beside(latents, known_frames), call.split)
         # A deep model's last hidden states are far larger than its embeddings.
         anchor = layer_norm(anchor, anchor.shape[-1:])
         tokens = tokens + self.fusion(torch.cat([tokens, anchor], dim=2))
-        tokens, _ = wan.run_blocks(self, self.source_blocks, tokens, modulation, text, call, cache)
+        tokens = self.run_blocks(tokens, modulation, text, image_features, call, cache)
         return wan.unpatchify(self, wan.run_head(self, tokens, time, call), grid)
 
-    def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, *rest: Any) -> Work:
-        work = self.work_without_fusion(latents, text, rest[-1])
+    def work(
+        self, latents: Tensor, timesteps: Tensor, text: Tensor, *rest: Any, **extras: Any
+    ) -> Work:
+        work = self.work_without_fusion(latents, text, rest[-1], extras)
         work.flops += 2 * work.tokens * self.fusion.weight.numel()
         return work

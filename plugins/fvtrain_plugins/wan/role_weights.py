@@ -15,6 +15,8 @@ from fvtrain_plugins.weights.files import header_of, is_here, is_pickle, is_ther
 from fvtrain_plugins.weights.lora_files import Names, download_of, holds_adapter, read_overlay
 from fvtrain_plugins.weights.starts import start_of
 
+CLIP_KEYS = ("image_dim", "added_kv_proj_dim", "pos_embed_seq_len")
+
 
 class RoleSource(Options):
     model: Location | None = None
@@ -88,7 +90,12 @@ class RoleWeights:
         folder = self._folder(source)
         if folder.subfolder(low_noise=True):
             self._check_boundary(role, folder)
-        return folder.transformer(role.name.endswith("_low"))[1]
+        subfolder, config = folder.transformer(role.name.endswith("_low"))
+        own = ModelFolder(self.model).own_transformer() if folder.is_original(subfolder) else None
+        if own and own["in_channels"] == config["in_channels"]:
+            # Wan's own configs for Wan2.1 and Wan2.2 read alike, though only the first has CLIP.
+            config |= {key: own[key] for key in CLIP_KEYS if own.get(key)}
+        return config
 
     def read(
         self, role: Role, source: RoleSource, wanted: Collection[str]

@@ -54,6 +54,20 @@ class ModelFolder(PipelineFolder):
             raise UsageError(f"{self.location} has a quantization_config; use its plain weights")
         return subfolder, _diffusers_config(config)
 
+    def own_transformer(self) -> dict[str, Any] | None:
+        """Its first transformer's config. A pipeline that only lends its encoders may have none."""
+        subfolder = self.subfolder(low_noise=False)
+        if subfolder is None:
+            return None
+        return _diffusers_config(self.read_json(f"{subfolder}config.json") or {})
+
+    def replaces_first_frame(self) -> bool:
+        return bool((self.read_json("model_index.json") or {}).get("expand_timesteps"))
+
+    def is_original(self, subfolder: str) -> bool:
+        """Whether the transformer there has Wan's own kind of config, and not diffusers'."""
+        return "dim" in (self.read_json(f"{subfolder}config.json") or {})
+
     def weights(self, subfolder: str) -> dict[str, Tensor]:
         folder = self.fetch(*weight_patterns(subfolder)) / subfolder
         return own_names(read_folder(folder), folder)

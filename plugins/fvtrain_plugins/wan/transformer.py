@@ -12,7 +12,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from fvtrain_plugins.api import Causal, Features, KeyValue, KvCache, Room, Work, first_rows
+from fvtrain_plugins.api import Causal, Context, Features, KeyValue, KvCache, Room, Work
 from fvtrain_plugins.operators.plain import PLAIN, Operators, in_force
 from fvtrain_plugins.wan.attention import BlockCausal, rotations
 from fvtrain_plugins.wan.block import Block, Call
@@ -51,6 +51,8 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         keys_only: bool = False,
         layers: Sequence[int] = (),
         with_velocity: bool = False,
+        known_frames: Tensor | None = None,
+        image_features: Tensor | None = None,
     ) -> Tensor | list[Tensor] | None:
         """The velocity for `latents` [B, C, F, H, W], at `timesteps` [B] or [B, F].
 
@@ -59,12 +61,16 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         features. `keys_only` stops at the last layer's keys and values, and returns nothing.
         `sparse` makes an attention pattern that also takes each block's gate. With `layers` it
         returns those blocks' outputs, and runs no further unless `with_velocity` is to follow them.
+        An image-to-video model takes `known_frames`, its mask and latents, and may take CLIP's
+        `image_features`.
         """
         grid = token_grid(self, latents)
         head_size = self.config["attention_head_dim"]
         rotation = self.rotations(cache.start if cache else 0, grid, head_size, latents.device)
         timesteps = timesteps.reshape(len(latents), -1)
+        latents = beside(latents, known_frames)
         if clean is not None:
+            clean = beside(clean, known_frames)
             timesteps = timesteps.expand(-1, grid[0])
             timesteps = torch.cat([torch.zeros_like(timesteps), timesteps], dim=1)
             latents, rotation = torch.cat([clean, latents], dim=2), rotation.repeat(2, 1, 1)
@@ -80,7 +86,16 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         depth = _depth_to_run(self, layers, with_velocity)
         outputs = dict.fromkeys(layers, tokens)
         tokens, keys = run_blocks(
-            self, range(depth), tokens, modulation, text, call, cache, keys_only, outputs
+            self,
+            range(depth),
+            tokens,
+            modulation,
+            text,
+            call,
+            cache,
+            keys_only,
+            outputs,
+            image_features,
         )
         if cache is not None:
             cache.latest = Features(tokens, keys)
@@ -116,6 +131,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
             keys_only=extras.get("keys_only", False),
             tiles=tiles,
             with_output=with_velocity or not layers,
+            image_tokens=image_tokens(extras),
         )
 
 
@@ -136,6 +152,7 @@ def make_block(config: Mapping[str, Any]) -> Block:
         heads,
         cross_attn_norm=config["cross_attn_norm"],
         eps=config["eps"],
+        added_kv_proj_dim=config.get("added_kv_proj_dim"),
     )
 
 
@@ -148,6 +165,24 @@ def token_grid(model: Any, latents: Tensor) -> Grid:
     _, patch_height, patch_width = model.patch_embedding.kernel_size
     frames, height, width = latents.shape[2:]
     return frames, height // patch_height, width // patch_width
+
+
+def beside(latents: Tensor, known_frames: Tensor | None) -> Tensor:
+    """The model's input channels."""
+    return latents if known_frames is None else torch.cat([latents, known_frames], dim=1)
+
+
+def image_tokens(extras: Mapping[str, Any]) -> int:
+    features = extras.get("image_features")
+    return 0 if features is None else int(features.shape[1])
+
+
+def embed_image(model: Any, features: Tensor) -> Tensor:
+    embedder = model.condition_embedder.image_embedder
+    if embedder.pos_embed is not None:  # it wants the first and the last image as two rows
+        features = features.unflatten(1, (2, -1)).flatten(0, 1)
+    embedded: Tensor = embedder(features)
+    return embedded
 
 
 def embed_patches(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
@@ -189,11 +224,16 @@ def run_head(model: Any, tokens: Tensor, time: Tensor, call: Call) -> Tensor:
     return call.split.gather(model.proj_out(tokens))
 
 
-def known_text(model: Any, cache: KvCache | None, rows: int) -> list[KeyValue]:
+def known_text(model: Any, cache: KvCache | None, rows: int) -> list[Context]:
     """The text's cached keys and values. A call with gradient projects anew, so that it learns."""
     if cache is None or torch.is_grad_enabled():
         return []
-    return [first_rows(pair, rows) for pair in cache.text.get(model, []) if len(pair[0]) >= rows]
+    known = cache.text.get(model, [])
+    if not known or len(known[0][0]) < rows:
+        return []
+    if len(known[0][0]) == rows:
+        return known
+    return [tuple(part[:rows] for part in context) for context in known]
 
 
 def run_blocks(
@@ -206,6 +246,7 @@ def run_blocks(
     cache: KvCache | None,
     keys_only: bool = False,
     outputs: dict[int, Tensor] | None = None,
+    image_features: Tensor | None = None,
 ) -> tuple[Tensor, list[KeyValue]]:
     """Run as many blocks as `layers` has entries, each reading the cached history of its entry.
 
@@ -214,13 +255,16 @@ def run_blocks(
     rows = len(tokens)
     known = known_text(model, cache, rows)
     texts = known or [model.condition_embedder.text_embedder(text.type_as(tokens))] * len(layers)
+    image = {}  # passed only to a model that has one, as a lab's own block may not take it
+    if image_features is not None and not known:
+        image["image"] = embed_image(model, image_features.type_as(tokens))
     keys, text_keys = [], []
     for layer, block, block_text in zip(layers, model.blocks, texts, strict=False):
         history: Sequence[KeyValue] | Room = ()
         if cache:
             history = cache.room(layer, rows) or cache.history(layer, rows)
         stop = keys_only and layer == layers[-1]
-        tokens, own, own_text = block(tokens, modulation, block_text, call, history, stop)
+        tokens, own, own_text = block(tokens, modulation, block_text, call, history, stop, **image)
         if outputs and layer in outputs:
             outputs[layer] = tokens
         if cache:

@@ -21,6 +21,7 @@ def count_work(
     keys_only: bool = False,
     tiles: tuple[int, int] | None = None,
     with_output: bool = True,
+    image_tokens: int = 0,
 ) -> Work:
     """For latents of `shape`. `start` is a cached chunk's first frame; `tiles` is (kept, all)."""
     batch, channels, frames, height, width = shape
@@ -41,10 +42,15 @@ def count_work(
         pairs, sparse = pairs * tiles[0] / tiles[1], 2 * tokens * d**2 + 4 * tiles[1] ** 2 * d
 
     keys = 4 * tokens * d**2
-    rest = 4 * tokens * d * (2 * d + config["ffn_dim"] + text_tokens) + 4 * pairs * d + sparse
+    context = text_tokens + image_tokens
+    rest = 4 * tokens * d * (2 * d + config["ffn_dim"] + context) + 4 * pairs * d + sparse
     text = 2 * text_tokens * d * (2 * layers * d + config["text_dim"] + d)
+    if image_tokens:
+        image_width = config["image_dim"]
+        text += 2 * image_tokens * (2 * layers * d**2 + image_width * (image_width + d))
     time = 2 * (copies * frames if teacher_forced else timesteps) * d * (config["freq_dim"] + 7 * d)
-    ends = 2 * tokens * d * channels * patch * (2 if with_output and not keys_only else 1)
+    outputs = channels if with_output and not keys_only else 0
+    ends = 2 * tokens * d * patch * (config["in_channels"] + outputs)
     attending = layers - 1 if keys_only else layers
     flops = layers * keys + attending * rest + (0 if text_cached else text) + time + ends
     return Work(

@@ -69,6 +69,7 @@ class LtxFamily:
         for key, stride in (("height", rows), ("width", columns)):
             if getattr(options, key) % stride:
                 raise run.recipe.error(("plugins", "ltx", key), f"must be a multiple of {stride}")
+        self.side_multiple = rows
         frames, channels = (options.frames - 1) // time + 1, self.codec.channels
         self.latent_shape = (channels, frames, options.height // rows, options.width // columns)
 

@@ -1,0 +1,152 @@
+"""Turns one clip, still or prompt into the rows of a dataset."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from fvtrain import UsageError
+from fvtrain_plugins.api import Codec, DataField, ImageInput, Shape
+from fvtrain_plugins.data import columns
+from fvtrain_plugins.data.buckets import Sides, nearest
+from fvtrain_plugins.data.clips import Item, UnusableClip, samples_of
+from fvtrain_plugins.data.footage import Footage, open_footage
+from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size
+from fvtrain_plugins.data.prompts import without_padding
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """What is taken from a clip, where that is not just one sample of the recipe's shape."""
+
+    buckets: Sequence[Sides] = ()
+    lengths: Sequence[int] = ()  # in frames
+    samples_per_clip: int = 1
+    first_frames: bool = False  # nothing but the image that a video starts from
+
+    def record(self) -> dict[str, Any]:
+        usual = {"buckets": False, "lengths": [], "samples_per_clip": 1, "first_frames": False}
+        own = vars(self) | {"buckets": bool(self.buckets), "lengths": list(self.lengths)}
+        return {name: value for name, value in own.items() if value != usual[name]}
+
+
+@dataclass
+class Losses:
+    """What the dataset lacks of its input, by file."""
+
+    skipped: list[dict[str, str]]
+    cropped: list[dict[str, Any]]
+
+
+@dataclass
+class Encoder:
+    codec: Codec
+    shape: tuple[int, int, int]  # frames, height and width in pixels
+    fps: float
+    data_fields: Sequence[DataField]
+    images: ImageInput | None
+    cutting: Cutting
+
+    def __post_init__(self) -> None:
+        images = self.images
+        # A frame that replaces the first is already there, in the video's own latents.
+        is_stored = images and (self.cutting.first_frames or not images.replaces)
+        self.image_count = max(images.count, 1) if images and is_stored else 0
+
+    def schema(self) -> Any:
+        names = [field.name for field in self.data_fields]
+        if self.images and self.image_count:
+            names += self.images.shapes(self._latent_shape(), self.image_count)
+            names.append(columns.PIL_IMAGE)
+        fields = [
+            *columns.VIDEO_SCHEMA,
+            *(f for name in names for f in columns.tensor_fields(name)),
+        ]
+        absent = columns.tensor_columns("vae_latent") if self.cutting.first_frames else []
+        return pa.schema(field for field in pa.schema(fields) if field.name not in absent)
+
+    def rows(self, item: Item, number: int, losses: Losses) -> Iterator[Row]:
+        """A clip that breaks off keeps the samples that came before."""
+        made = 0
+        try:
+            if not item.caption:
+                raise UnusableClip(item.problem or "it has no caption")
+            text: Row = {}
+            for sample in self._samples(item, losses) if item.video else [{}]:
+                text = text or self._text(item.caption)
+                yield {"id": f"{number}_{made}" if made else str(number)} | sample | text
+                made += 1
+        except UnusableClip as reason:
+            said = f"it breaks off: after {made} samples, {reason}" if made else str(reason)
+            losses.skipped.append({"file": str(item.video or item.name), "reason": said})
+
+    def _text(self, caption: str) -> Row:
+        text = without_padding(self.codec.encode_text([caption])[0])
+        return {"caption": caption} | columns.pack("text_embedding", text)
+
+    def _samples(self, item: Item, losses: Losses) -> Iterator[Row]:
+        assert item.video is not None
+        with open_footage(item.video) as footage:
+            sides = nearest(list(self.cutting.buckets or [self.shape[1:]]), footage.size)
+            samples = samples_of(footage, self._lengths(footage), *sides, self.fps)
+            kind = "image" if footage.is_still or self.cutting.first_frames else "video"
+            frames = 0
+            for pixels in islice(samples, self.cutting.samples_per_clip):
+                frames += pixels.shape[1]
+                yield self._tensors(pixels) | {"file_name": item.name, "media_type": kind}
+                del pixels  # before the next are decoded
+        entry: dict[str, Any] = {}
+        if (lost := footage.size.lost_to(Size(*sides))) > NOTABLE_CROP:
+            entry["picture_lost"] = round(lost, 3)
+        unused = (footage.seconds or 0) - frames / self.fps
+        if kind == "video" and unused >= self.shape[0] / self.fps:
+            entry["seconds_unused"] = round(unused, 1)
+        if entry:
+            losses.cropped.append({"file": str(item.video)} | entry)
+
+    def _lengths(self, footage: Footage) -> Sequence[int]:
+        if self.cutting.first_frames:
+            return [1]
+        if not footage.is_still:
+            return self.cutting.lengths or [self.shape[0]]
+        if self.image_count == 2:
+            raise UnusableClip("it is a still, and this model needs a first and a last frame")
+        if not self.cutting.buckets and self.shape[0] > 1:
+            ways = (
+                "--buckets, --frames 1 or --first-frames"
+                if self.images
+                else "--buckets or --frames 1"
+            )
+            raise UnusableClip(f"it is a still, which needs {ways}")
+        return [1]
+
+    def _tensors(self, pixels: Tensor) -> Row:
+        _, frames, height, width = pixels.shape
+        row = {"width": width, "height": height, "duration_sec": frames / self.fps, "fps": self.fps}
+        tensors = {}
+        if self.cutting.first_frames:
+            latent_frames = self._latent_shape()[1]
+        else:
+            tensors["vae_latent"] = self.codec.encode(pixels[None])[0]
+            latent_frames = tensors["vae_latent"].shape[1]
+        for field in self.data_fields:
+            tensors[field.name] = value = field.encode(pixels)
+            if value.shape != tuple(field.shape):
+                shapes = f"{list(value.shape)}, but declares {list(field.shape)}"
+                raise UsageError(f"the family makes '{field.name}' in the shape {shapes}")
+        if self.images and self.image_count:
+            tensors |= self.images.encode(pixels[:, [0, -1][: self.image_count]], latent_frames)
+            tensors[columns.PIL_IMAGE] = torch.empty(0)
+        for name, tensor in tensors.items():
+            row |= columns.pack(name, tensor)
+        return row | {"num_frames": latent_frames}
+
+    def _latent_shape(self) -> Shape:
+        (frames, height, width), (time, rows, across) = self.shape, self.codec.stride
+        return self.codec.channels, (frames - 1) // time + 1, height // rows, width // across

@@ -1,0 +1,137 @@
+"""Which columns make each field of a sample, whether they fit the model, and how they are read."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fvtrain import Run
+from fvtrain_plugins.api import (
+    FIRST_FRAME,
+    SAMPLER,
+    Shape,
+    TakesAnySize,
+    family_fields,
+    family_of,
+    image_fields,
+    images_of,
+    sampler_of,
+)
+from fvtrain_plugins.data.bucket_order import Sorting
+from fvtrain_plugins.data.columns import tensor_columns, unpack
+from fvtrain_plugins.data.prompts import padded
+from fvtrain_plugins.data.trajectories import states_at
+
+TENSORS = {
+    "text": ("text_embedding",),
+    "latents": ("vae_latent",),
+    "trajectory": ("trajectory_latents", "trajectory_timesteps"),
+}
+VIDEO_TENSORS = ("vae_latent", "trajectory_latents", FIRST_FRAME)
+
+
+class RowFormat:
+    """Of a dataset that has the tensors `stored`."""
+
+    def __init__(self, run: Run, stored: Collection[str], has_buckets: bool) -> None:
+        self.run, self.family, self.has_buckets = run, family_of(run), has_buckets
+        self.stored = stored
+        self.declared = {field.name: tuple(field.shape) for field in family_fields(run)}
+        self.images = image_fields(run)
+        images = images_of(run)
+        self.replaces = bool(self.images and images and images.replaces)
+        self.has_last_frame = bool(images and images.count == 2)
+        self.tensors = TENSORS | {name: (name,) for name in self.declared | self.images}
+        if self.replaces and "vae_latent" in stored:
+            self.tensors[FIRST_FRAME] = TENSORS["latents"]
+
+    def sorting(self) -> Sorting | None:
+        """None if every sample has the recipe's shape."""
+        sized = [name for name in VIDEO_TENSORS if name in self.stored]
+        if not self.has_buckets or not sized:
+            return None
+        channels, frames, _, _ = self.family.latent_shape
+        # An image that only replaces the first frame, or is not used, says nothing of the length.
+        has_length = sized[0] != FIRST_FRAME or bool(self.images and not self.replaces)
+
+        def bucket_of(shape: Sequence[int]) -> Shape:
+            return channels, min(shape[-3], frames) if has_length else frames, shape[-2], shape[-1]
+
+        return Sorting(f"{sized[0]}_shape", bucket_of)
+
+    def read(self, row: dict[str, Any], fields: Collection[str], shape: Shape) -> dict[str, Tensor]:
+        """A still has no first frame to be given, as nothing would be left to make."""
+        is_still = self.replaces and shape[1] == 1
+        return {
+            field: self._field(row, field, shape)
+            for field in fields
+            if not (is_still and field == FIRST_FRAME)
+        }
+
+    def _field(self, row: dict[str, Any], field: str, shape: Shape) -> Tensor:
+        codec, names = self.family.codec, self.tensors[field]
+        tensor, *labels = (unpack(*(row[each] for each in tensor_columns(n))) for n in names)
+        if field == "text":
+            return padded(tensor.flatten(0, -2), codec.text_shape[0])
+        if field == "trajectory":
+            states, timesteps = tensor.flatten(0, -5)[:, :, : shape[1]], labels[0].flatten()
+            return states_at(states, timesteps.tolist(), sampler_of(self.run).timesteps)
+        if field in self.declared or names[0] not in VIDEO_TENSORS:
+            return tensor.view(self.images.get(field, tensor.shape))
+        # The VAE is causal, so the first frames of latents are those of a shorter video.
+        frames = 1 if self.replaces and field == FIRST_FRAME else shape[1]
+        tensor = tensor.flatten(0, -4)[:, :frames]
+        if tensor.shape[1:] != (frames, *shape[2:]):
+            raise ValueError(f"{names[0]} is {list(tensor.shape)} in a video of {list(shape)}")
+        return codec.normalise(tensor[None].float())[0] if names == TENSORS["latents"] else tensor
+
+    def misfit(self, field: str, shape: tuple[int, ...]) -> str | None:
+        """Why a stored tensor of that shape cannot make the field."""
+        if field == "text":
+            width = self.family.codec.text_shape[1]
+            if len(shape) < 2 or shape[-1] != width:
+                subject = f"text embeddings of shape {list(shape)}"
+                return f"{subject} do not have the model's width, {width}"
+            return None
+        if field in self.declared or self.tensors[field][0] not in VIDEO_TENSORS:
+            wanted = (self.declared | self.images)[field]
+            if shape != wanted and not (field in self.images and shape == (1, *wanted)):
+                return f"{field} has the shape {list(shape)}, but the model takes {list(wanted)}"
+            return None
+        return self._misfit_of_latents(field, shape)
+
+    def _misfit_of_latents(self, field: str, shape: tuple[int, ...]) -> str | None:
+        channels, frames, height, width = self.family.latent_shape
+        if len(shape) < 4 or shape[-4] != channels:
+            subject = f"latents of shape {list(shape)}"
+            return f"{subject} are from another VAE: this one has {channels} channels"
+        if self.has_last_frame and shape[-3] > frames:
+            return f"latents of {shape[-3]} frames would lose their last; the recipe has {frames}"
+        if self.has_buckets:
+            return None
+        advice = ". To train each at its own size, set plugins.parquet.buckets"
+        if shape[-3] < frames and not (self.replaces and field == FIRST_FRAME):
+            return f"latents of {shape[-3]} frames are too short; the recipe needs {frames}{advice}"
+        if shape[-2:] != (height, width):
+            problem = f"the recipe's height and width need {height}×{width}"
+            return f"latents are {shape[-2]}×{shape[-1]}, but {problem}{advice}"
+        return None
+
+    def misfit_of_bucket(self, bucket: Shape) -> str | None:
+        _, frames, height, width = bucket
+        _, rows, columns = self.family.codec.stride
+        sampler = self.run.find(SAMPLER)
+        if sampler and sampler.causal and frames % sampler.causal.chunk_frames:
+            return (
+                f"chunks of {sampler.causal.chunk_frames} do not divide videos of {frames} latent "
+                "frames. A causal student needs other --lengths, and no stills"
+            )
+        if (height, width) == self.family.latent_shape[2:]:
+            return None
+        subject = f"there are videos of {height * rows}×{width * columns}"
+        multiple = self.family.side_multiple if isinstance(self.family, TakesAnySize) else None
+        if multiple is None:
+            return f"{subject}, and this model takes only the recipe's size"
+        if height * rows % multiple or width * columns % multiple:
+            return f"{subject}, but this model's sides are multiples of {multiple}"
+        return None

@@ -1,0 +1,64 @@
+"""Pictures as a viewer shows them, and their crop to a model's size."""
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageOps
+from torch import Tensor
+
+NOTABLE_CROP = 0.1  # the share of a picture whose loss is worth telling
+
+
+class Size(NamedTuple):
+    height: float
+    width: float
+
+    @property
+    def aspect(self) -> float:
+        return self.width / self.height
+
+    def lost_to(self, other: "Size") -> float:
+        """The share that a crop to the shape of `other` cuts off."""
+        return 1 - min(self.aspect / other.aspect, other.aspect / self.aspect)
+
+
+def as_shown(image: Image.Image) -> Tensor:
+    """[3, H, W] in uint8: upright, in sRGB, and with white behind what is transparent."""
+    profile = image.info.get("icc_profile")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip
+        levels = np.asarray(image)
+        opaque = levels != image.info.get("transparency")
+        image = Image.fromarray(np.where(opaque, levels / 257, 255).round().astype(np.uint8))
+    elif image.mode == "F":
+        image = Image.fromarray((np.asarray(image).clip(0, 1) * 255).round().astype(np.uint8))
+    opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    shown = Image.new("RGB", image.size, "white")
+    shown.paste(_in_srgb(image, profile), mask=opacity)
+    return torch.from_numpy(np.array(shown)).permute(2, 0, 1)
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    colours = image if image.mode == "CMYK" else image.convert("RGBA").convert("RGB")
+    if not profile:
+        return colours.convert("RGB")
+    own, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+    if own.profile.xcolor_space.strip() == "GRAY":
+        colours = colours.convert("L")
+    converted = ImageCms.profileToProfile(colours, own, srgb, outputMode="RGB")
+    assert converted is not None
+    return converted
+
+
+def fitted(pixels: Tensor, shown: Size, height: int, width: int) -> Tensor:
+    """[3, H, W] in [-1, 1]: the centre of `pixels`, which a viewer stretches to `shown`."""
+    scale = min(shown.height / height, shown.width / width)
+    for axis, share in ((1, height * scale / shown.height), (2, width * scale / shown.width)):
+        kept = max(1, round(pixels.shape[axis] * share))
+        pixels = pixels.narrow(axis, (pixels.shape[axis] - kept) // 2, kept)
+    resized = torch.nn.functional.interpolate(
+        pixels[None].float(), (height, width), mode="bilinear", antialias=True
+    )
+    return resized[0] / 127.5 - 1
