@@ -115,6 +115,7 @@ class MeasuringJudge(Protocol):
     def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]: ...
 
 
+@runtime_checkable
 class ImageJudge(Protocol):
     """A `MeasuringJudge` for a recipe whose videos start from an image."""
 

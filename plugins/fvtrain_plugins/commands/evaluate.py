@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import fvtrain
 from fvtrain import UsageError, add_nproc, at_most, positive
 from fvtrain_plugins.commands.arguments import make_folder, source_parser
-from fvtrain_plugins.data.prompt_files import read_prompts
+from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.launch.local import launch
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     if options.nproc > 1 and "RANK" not in os.environ:
         return launch(["eval", *arguments], options.nproc)
-    prompts = read_prompts(options.prompts.expanduser()) if options.prompts else []
+    prompts = PromptFile(options.prompts.expanduser()) if options.prompts else None
 
     from fvtrain_plugins.api import sampler_of
     from fvtrain_plugins.evaluation.scores import score_table
@@ -65,7 +65,7 @@ def main(arguments: list[str]) -> int:
 def _parse(arguments: list[str]) -> Namespace:
     parser = source_parser("eval", __doc__)
     add = parser.add_argument
-    add("--prompts", type=Path, metavar="FILE", help="a file of prompts to make videos from")
+    add("--prompts", type=Path, metavar="FILE", help="prompts, and any images, to make videos from")
     text = "compare with these clips, not the teacher's. Without --prompts, take their captions"
     add("--clips", type=Path, metavar="PATH", help=text)
     add("--limit", type=positive, metavar="N", help="take only the first N prompts")
@@ -87,35 +87,39 @@ def _parse(arguments: list[str]) -> Namespace:
 
 
 def _by_judge(run: Run, options: Namespace, schedules: list[str]) -> Rows:
-    from fvtrain_plugins.api import JUDGE
-    from fvtrain_plugins.evaluation.scores import evaluate
+    from fvtrain_plugins.evaluation.scores import evaluate, judge_of
 
-    if run.find(JUDGE) is None:
+    if judge_of(run) is None:
         raise UsageError(f"{options.source} has no judge; give --prompts FILE, or --clips PATH")
     run.call("setup")
     return evaluate(run, schedules, options.samples or JUDGED_SAMPLES, options.seed)
 
 
-def _by_features(run: Run, options: Namespace, listed: list[str], schedules: list[str]) -> Rows:
+def _by_features(
+    run: Run, options: Namespace, file: PromptFile | None, schedules: list[str]
+) -> Rows:
     from fvtrain_plugins.api import sampler_of
-    from fvtrain_plugins.evaluation.sample_set import SampleSet
+    from fvtrain_plugins.data import cues
+    from fvtrain_plugins.evaluation.sample_set import SampleSet, images_in
     from fvtrain_plugins.evaluation.scores import batch_size, evaluate_by_features
     from fvtrain_plugins.evaluation.scoring import SCORES
 
     scores, sampler = run.get(SCORES), sampler_of(run).sampler
-    listed = listed or [clip.caption for clip in scores.clips if clip.caption]
-    prompts = list(dict.fromkeys(listed))
-    if options.prompts and len(prompts) < len(listed):
-        run.note(f"{len(listed) - len(prompts)} repeated prompts count once")
-    prompts = prompts[: options.limit]
-    samples = options.samples or SEEDS * len(prompts)
-    scores.check_size(prompts, samples)
+    listed = cues.cues_in(run, file) if file else cues.cues_of_clips(run, scores.clips)
+    asked = list(dict.fromkeys(listed))
+    if file and len(asked) < len(listed):
+        run.note(f"{len(listed) - len(asked)} repeated prompts count once")
+    asked = asked[: options.limit]
+    samples = options.samples or SEEDS * len(asked)
+    scores.check_size(asked, samples)
+    cues.check(run, asked, str(options.prompts or options.clips), "--prompts with their columns")
     against = options.against or sampler.full_schedule
     if options.against:
         sampler.check_schedule(against)
         schedules = list(dict.fromkeys([*schedules, against]))
     run.call("setup")
-    wanted = SampleSet.cycling(run, prompts, samples, options.seed, batch_size(run))
+    prompts, images = [cue.prompt for cue in asked], images_in(run, asked)
+    wanted = SampleSet.cycling(run, prompts, samples, options.seed, batch_size(run), images)
     return evaluate_by_features(wanted, schedules, against)
 
 

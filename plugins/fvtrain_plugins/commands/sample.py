@@ -1,4 +1,4 @@
-"""Make videos from prompts."""
+"""Make videos from prompts, and from images where the model takes them."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import json
 import os
 import re
 from argparse import Namespace
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fvtrain
 from fvtrain import UsageError, add_nproc, at_most
 from fvtrain_plugins.commands.arguments import make_folder, source_parser
-from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, read_prompts
+from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, PromptFile, read_prompts
 from fvtrain_plugins.launch.local import launch
 
 if TYPE_CHECKING:
     from fvtrain import Run
+    from fvtrain_plugins.data.buckets import Sides
+    from fvtrain_plugins.data.cues import Cue
 
 
 def main(arguments: list[str]) -> int:
@@ -36,6 +40,10 @@ def _parse(arguments: list[str]) -> Namespace:
     wanted.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
     wanted.add_argument("--prompts", type=Path, metavar="FILE", help="a file of prompts")
     add = parser.add_argument
+    text = "the first frame: one for all prompts, or one for each. The video keeps its shape"
+    add("--image", type=Path, action="append", default=[], metavar="FILE", help=text)
+    text = "the last frame, likewise"
+    add("--last-image", type=Path, action="append", default=[], metavar="FILE", help=text)
     add("--schedule", help="F, P or - for each step, such as FPPP (default: as trained)")
     add("--seed", type=int, default=0, metavar="N")
     add("--batch", type=at_most(4096), default=1, metavar="N", help="videos made at once")
@@ -48,6 +56,10 @@ def _parse(arguments: list[str]) -> Namespace:
     options = parser.parse_args(arguments)
     if not options.vbench and (options.extended or options.nproc > 1):
         raise UsageError("--extended and --nproc go with --vbench")
+    if options.last_image and not options.image:
+        raise UsageError("--last-image goes with --image")
+    if options.image and options.vbench:
+        raise UsageError("--vbench makes videos from text alone, so it takes no --image")
     if not all(0 < len(each.strip()) <= MAX_PROMPT_CHARACTERS for each in options.prompt or ()):
         raise UsageError(f"a prompt must have 1 to {MAX_PROMPT_CHARACTERS:,} characters")
     return options
@@ -55,13 +67,13 @@ def _parse(arguments: list[str]) -> Namespace:
 
 def _open(options: Namespace) -> tuple[Run, str]:
     """The model, not yet loaded, and the schedule."""
-    from fvtrain_plugins.api import require_of_codec, require_text_alone, sampler_of
+    from fvtrain_plugins.api import require_of_codec, require_text_and_images_alone, sampler_of
     from fvtrain_plugins.sampling.source import open_source
 
     run = open_source(options.source, raw=options.raw, overrides=options.set)
     fvtrain.refuse_idle_gpus(run.settings.run.device)
     require_of_codec(run, "sample", "encode_text", "decode", "fps")
-    require_text_alone(run, "sample")
+    require_text_and_images_alone(run, "sample")
     sampler = sampler_of(run).sampler
     schedule = sampler.default_schedule if options.schedule is None else options.schedule
     sampler.check_schedule(schedule)
@@ -69,6 +81,7 @@ def _open(options: Namespace) -> tuple[Run, str]:
 
 
 def _for_vbench(options: Namespace) -> None:
+    from fvtrain_plugins.api import require_text_alone
     from fvtrain_plugins.sampling import vbench
 
     entries = vbench.read_entries(options.prompts.expanduser()) if options.prompts else []
@@ -76,6 +89,7 @@ def _for_vbench(options: Namespace) -> None:
     extended = read_prompts(options.extended.expanduser()) if options.extended else None
     videos = vbench.videos_for(entries, extended)
     run, schedule = _open(options)
+    require_text_alone(run, "sample --vbench")
     run.call("setup")
     with fvtrain.using_threads(run.settings.run.threads):
         folder = make_folder(options.output).resolve()
@@ -83,22 +97,27 @@ def _for_vbench(options: Namespace) -> None:
 
 
 def _numbered(options: Namespace) -> None:
-    prompts = options.prompt or read_prompts(options.prompts.expanduser())
+    file = PromptFile(options.prompts.expanduser()) if options.prompts else None
 
     from fvtrain_plugins.api import family_of, sampler_of
+    from fvtrain_plugins.data.cues import read_images
     from fvtrain_plugins.sampling.media import write_video
     from fvtrain_plugins.sampling.request import Request
 
     run, schedule = _open(options)
+    asked = _cues(run, options, file)
+    batches = list(_batches(_sizes(run, asked), options.batch))
     run.call("setup")
     sampler, folder = sampler_of(run).sampler, make_folder(options.output)
     first_number = _first_free_number(folder)
-    for first in range(0, len(prompts), options.batch):
-        some = prompts[first : first + options.batch]
+    for numbers, sides in batches:
+        prompts = [asked[number].prompt for number in numbers]
         with fvtrain.using_threads(run.settings.run.threads):
-            videos = Request.of(run, some, options.seed, first).videos(sampler, schedule)
-        for index, (video, prompt) in enumerate(zip(videos, some, strict=True), first):
-            path = folder / f"{first_number + index:05d}.mp4"
+            images = [read_images(asked[n].images, sides) for n in numbers] if sides else []
+            request = Request.of(run, prompts, options.seed, numbers[0], images)
+            videos = request.videos(sampler, schedule)
+        for number, video, prompt in zip(numbers, videos, prompts, strict=True):
+            path = folder / f"{first_number + number:05d}.mp4"
             write_video(path, video, family_of(run).codec.fps, prompt)
             entry = {
                 "file": path.name,
@@ -106,9 +125,50 @@ def _numbered(options: Namespace) -> None:
                 "schedule": schedule,
                 "seed": options.seed,
             }
+            entry |= zip(("image", "last_image"), map(str, asked[number].images), strict=False)
             with (folder / "prompts.jsonl").open("a") as listing:
                 listing.write(json.dumps(entry) + "\n")
             print(path, flush=True)
+
+
+def _cues(run: Run, options: Namespace, file: PromptFile | None) -> list[Cue]:
+    from fvtrain_plugins.data import cues
+
+    if file and not options.image:
+        asked = cues.cues_in(run, file)
+    elif file and any(row.images for row in file.rows):
+        raise UsageError(f"{file.path} names its own images, so it takes no --image")
+    else:
+        given = options.image, options.last_image
+        columns = ([path.expanduser().absolute() for path in each] for each in given)
+        asked = cues.cues_given(file.prompts if file else options.prompt, *columns)
+    how = "--image and any --last-image, or --prompts with their columns"
+    cues.check_count(run, asked, str(file.path) if file else "this command", how)
+    return asked
+
+
+def _sizes(run: Run, asked: list[Cue]) -> list[Sides | None]:
+    """The bucket of each one's image, unless --set gives a size. None where there is no image."""
+    from fvtrain_plugins.api import name_of_family
+    from fvtrain_plugins.data import buckets, cues
+
+    if not asked[0].images:
+        return [None] * len(asked)
+    keys = {("plugins", name_of_family(run), side) for side in ("height", "width")}
+    sizes = buckets.buckets_of(run)
+    if len(sizes) == 1 or keys & set(run.recipe.overridden()):
+        cues.check_files(run, asked)
+        return [buckets.video_shape(run)[1:]] * len(asked)
+    shown = {path: cues.size_of(path) for cue in asked for path in cue.images}
+    return [buckets.nearest(sizes, shown[cue.images[0]]) for cue in asked]
+
+
+def _batches(sizes: list[Sides | None], most: int) -> Iterator[tuple[list[int], Sides | None]]:
+    """The numbers of neighbours that have one size."""
+    for sides, group in groupby(range(len(sizes)), sizes.__getitem__):
+        numbers = list(group)
+        for first in range(0, len(numbers), most):
+            yield numbers[first : first + most], sides
 
 
 def _first_free_number(folder: Path) -> int:

@@ -1,7 +1,7 @@
 """Prompts with the images that their videos start from, and may end in."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from fvtrain import Run, UsageError
 from fvtrain_plugins.api import family_of, images_of
 from fvtrain_plugins.data.buckets import Sides, video_shape
 from fvtrain_plugins.data.footage import Footage, UnusableClip, open_footage
+from fvtrain_plugins.data.listings import Item
 from fvtrain_plugins.data.media_files import locate
 from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size
 from fvtrain_plugins.data.prompt_files import IMAGE_COLUMNS, LAST_IMAGE_COLUMNS, PromptFile, pick
@@ -40,6 +41,33 @@ def cues_in(run: Run, file: PromptFile) -> list[Cue]:
     return cues
 
 
+def cues_of_clips(run: Run, clips: Sequence[Item]) -> list[Cue]:
+    """Each caption once. If the recipe's videos start from an image, with its first clip."""
+    images, found = images_of(run), {}
+    for clip in clips:
+        if not clip.caption or clip.caption in found:
+            continue
+        if not (images and images.count and clip.video):
+            found[clip.caption] = Cue(clip.caption)
+            continue
+        with suppress(UnusableClip), open_footage(clip.video):  # the reference names those left out
+            found[clip.caption] = Cue(clip.caption, (clip.video,))
+    return list(found.values())
+
+
+def cues_given(prompts: Sequence[str], *columns: Sequence[Path]) -> list[Cue]:
+    """Each column, of first or of last images, has none, one for all, or one for each prompt."""
+    filled = [column for column in columns if column]
+    if odd := [column for column in filled if len(column) not in (1, len(prompts))]:
+        raise UsageError(
+            f"there are {len(odd[0])} images for {len(prompts)} prompts; give one, or one for each"
+        )
+    return [
+        Cue(prompt, tuple(column[number % len(column)] for column in filled))
+        for number, prompt in enumerate(prompts)
+    ]
+
+
 def without_images(run: Run, file: PromptFile, reason: str) -> list[Cue]:
     if any(row.images for row in file.rows):
         run.note(f"warning: the images in {file.path} are not used, as {reason}")
@@ -59,6 +87,12 @@ def _images_in(cells: dict[str, Any], folder: Path, where: str) -> tuple[Path, .
     return tuple(locate(name, folder) for name in names)
 
 
+def check(run: Run, cues: Sequence[Cue], source: str, how: str) -> None:
+    """For videos of the recipe's size."""
+    check_count(run, cues, source, how)
+    check_files(run, cues)
+
+
 def check_count(run: Run, cues: Sequence[Cue], source: str, how: str) -> None:
     """Refuse cues that the model cannot take. `how` says where a user gives images."""
     images = images_of(run)
@@ -73,8 +107,10 @@ def check_count(run: Run, cues: Sequence[Cue], source: str, how: str) -> None:
 
 def check_files(run: Run, cues: Sequence[Cue]) -> None:
     """Refuse a missing image now, and tell of those that the recipe's size would crop much."""
-    _, height, width = video_shape(run)
     paths = dict.fromkeys(path for cue in cues for path in cue.images)
+    if not paths:
+        return
+    _, height, width = video_shape(run)
     cropped = [path for path in paths if size_of(path).lost_to(Size(height, width)) > NOTABLE_CROP]
     if cropped:
         run.note(

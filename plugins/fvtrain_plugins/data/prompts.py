@@ -72,8 +72,7 @@ class Prompts:
                 f"{file.path} has {cues.IN_WORDS[count]} for each prompt, but the recipe takes "
                 f"{cues.IN_WORDS[images.count]}. Their columns are image and last_image"
             )
-        if images:
-            cues.check_files(run, found)
+        cues.check_files(run, found)
         return found
 
     @hookimpl(specname="check")

@@ -2,29 +2,45 @@
 
 import json
 from contextlib import nullcontext
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 from torch import Tensor
 
-from fvtrain import Run, UsageError, hookimpl
+from fvtrain import Location, Run, UsageError, hookimpl
 from fvtrain_plugins.api import (
     EMA,
-    JUDGE,
+    FIRST_FRAME,
     SAMPLER,
     Denoiser,
+    Shape,
     family_of,
-    require_text_alone,
+    image_fields,
+    require_text_and_images_alone,
     sampler_of,
+    shape_of,
 )
 from fvtrain_plugins.api.schedule import file_label
-from fvtrain_plugins.evaluation.scores import Rows, evaluate, score_table
+from fvtrain_plugins.data import cues
+from fvtrain_plugins.evaluation.sample_set import images_in
+from fvtrain_plugins.evaluation.scores import Rows, evaluate, judge_of, judges_images, score_table
 from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_sampler
 from fvtrain_plugins.report.cost_chart import cost_chart
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import starting_point
 
 SHOWN = 4
+
+
+class Examples(NamedTuple):
+    prompts: list[str]
+    image_fields: dict[str, Tensor]
+    shape: Shape | None = None
+
+    def request(self, model: Run) -> Request:
+        text = family_of(model).codec.encode_text(self.prompts)
+        addresses = [(0, number) for number in range(len(text))]
+        return Request(model, text, addresses, self.image_fields, self.shape)
 
 
 class BeforeAfter:
@@ -36,6 +52,8 @@ class BeforeAfter:
     class Options(TeacherOptions):
         prompts: list[str] = []
         """The prompts to show. Unset: four of the judge's, or else of the data's."""
+        images: list[Location] = []
+        """The images that `prompts` start from: one for all, or one for each."""
         samples: Annotated[int, Field(gt=0, le=10**6)] = 960
         """Samples for each row of the table."""
 
@@ -44,25 +62,29 @@ class BeforeAfter:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        require_text_alone(run, "plugins.before_after")
-        judge = run.find(JUDGE)
+        require_text_and_images_alone(run, "plugins.before_after")
+        if self.options.images and not self.options.prompts:
+            raise run.recipe.error(("plugins", "before_after", "images"), "go with `prompts`")
+        self.asked = cues.cues_given(self.options.prompts, [x.path for x in self.options.images])
+        cues.check(run, self.asked, "plugins.before_after", "`images`, or no `prompts`")
+        judge = judge_of(run)
         if judge and self.options.samples < 2 * len(judge.prompts):
             problem = f"diversity needs two for each caption: at least {2 * len(judge.prompts)}"
             raise run.recipe.error(("plugins", "before_after", "samples"), problem)
 
     @hookimpl
     def on_finish(self, run: Run) -> None:
-        sampler, judge, ema = sampler_of(run).sampler, run.find(JUDGE), run.find(EMA)
-        schedules, prompts = sampler.usual_schedules, self._prompts(run)
+        sampler, judge, ema = sampler_of(run).sampler, judge_of(run), run.find(EMA)
+        schedules, examples = sampler.usual_schedules, self._examples(run)
         # With a Predictor, its rivals are the point. Otherwise one schedule is enough to show.
         shown = schedules if sampler.predictor else [sampler.default_schedule]
         teacher, videos, scores = None, {}, {}
         if Denoiser.find(run, "teacher"):
             solver = teacher_sampler(run, self.options)
-            teacher = Request.of(run, prompts, seed=0).videos(solver, solver.default_schedule)
+            teacher = examples.request(run).videos(solver, solver.default_schedule)
 
         def look_at(model: Run, when: str) -> None:
-            request = Request.of(model, prompts, seed=0)
+            request = examples.request(model)
             for schedule in shown:
                 videos[schedule, when] = request.videos(sampler_of(model).sampler, schedule)
             if judge:
@@ -83,7 +105,7 @@ class BeforeAfter:
         rows = {} if teacher is None else {"teacher": teacher}
         rows |= {_label(s, when): videos[s, when] for s in shown for when in times}
         try:
-            self._write(run, rows, prompts, table)
+            self._write(run, rows, examples, table)
             if judge:
                 folder, ordered = run.directory / "samples", {when: scores[when] for when in times}
                 (folder / "scores.json").write_text(json.dumps(ordered, indent=1))
@@ -93,25 +115,42 @@ class BeforeAfter:
             return
         print(f"videos and contact_sheet.png are in {run.directory / 'samples'}", flush=True)
 
-    def _prompts(self, run: Run) -> list[str]:
+    def _examples(self, run: Run) -> Examples:
         if self.options.prompts:
-            return self.options.prompts
-        if judge := run.find(JUDGE):
-            stride = len(judge.prompts) // SHOWN + 1
-            return list(judge.prompts[::stride])
-        return list(run.ranks.gather(run.batches(1)[-1][0].data["prompts"][:SHOWN])[0])
+            prompts, images = self.options.prompts, images_in(run, self.asked)
+        elif judge := judge_of(run):
+            images = judges_images(run)
+            stride = 1 if images else len(judge.prompts) // SHOWN + 1
+            prompts = list(judge.prompts[::stride][:SHOWN])
+        else:
+            return _first_of_the_data(run)
+        if images is None:
+            return Examples(prompts, {})
+        return Examples(prompts, cues.encode_images(run, [*map(images, range(len(prompts)))]))
 
-    def _write(self, run: Run, videos: dict[str, Tensor], prompts: list[str], table: Rows) -> None:
+    def _write(self, run: Run, videos: dict[str, Tensor], examples: Examples, table: Rows) -> None:
         from fvtrain_plugins.sampling.media import write_sheet, write_video
 
-        folder = run.directory / "samples"
+        folder, prompts = run.directory / "samples", examples.prompts
         folder.mkdir(exist_ok=True)
         for label, row in videos.items():
             for number, (video, prompt) in enumerate(zip(row, prompts, strict=True)):
                 path = folder / f"{file_label(label).replace(' ', '_')}_{number}.mp4"
                 write_video(path, video, family_of(run).codec.fps, prompt)
         labelled = {_with_figures(label, table): row for label, row in videos.items()}
+        if FIRST_FRAME in examples.image_fields:
+            first = examples.image_fields[FIRST_FRAME][:, :, :1].to(run.device)
+            image = family_of(run).codec.decode(first).cpu()
+            labelled = {"image": image.expand_as(next(iter(videos.values())))} | labelled
         write_sheet(folder / "contact_sheet.png", labelled, prompts)
+
+
+def _first_of_the_data(run: Run) -> Examples:
+    batch = run.batches(1)[-1][0]
+    names = image_fields(run).keys() & batch.data.keys()
+    fields = {name: batch.data[name][:SHOWN].cpu() for name in names}
+    own = Examples(batch.data["prompts"][:SHOWN], fields, shape_of(batch) if fields else None)
+    return run.ranks.gather(own)[0]
 
 
 def _label(schedule: str, when: str) -> str:

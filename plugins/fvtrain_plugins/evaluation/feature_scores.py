@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from fvtrain_plugins.evaluation.estimates import Bootstrap, Estimate, Points
-from fvtrain_plugins.evaluation.measuring import Measured
+from fvtrain_plugins.evaluation.measuring import IMAGE_SCORES, Measured
 
 VIDEOS_AT_ONCE = 64
 DISTANCES = {"kernel_distance": "appearance", "kernel_distance_of_changes": "changes"}
@@ -60,8 +60,12 @@ def own_scores(
         seen = videos["language"]
         match = _in_parts(lambda rows, own: (rows * prompt_features[own]).sum(1), seen, prompts)
         best = _in_parts(lambda rows: (rows @ prompt_features.T).argmax(1), seen)
+        _, text_of = prompt_features.unique(dim=0, return_inverse=True)  # images may share a prompt
         scores["prompt_match"] = bootstrap.mean(match, prompts)
-        scores["prompt_first"] = bootstrap.mean(best == prompts, prompts)
+        scores["prompt_first"] = bootstrap.mean(text_of[best] == text_of[prompts], prompts)
+    for name in IMAGE_SCORES:
+        if name in videos:
+            scores[name] = bootstrap.mean(videos[name], prompts)
     return scores
 
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, normalize
+from torch.nn.functional import adaptive_avg_pool2d, cosine_similarity, normalize
 
 from fvtrain_plugins.api import FrameFeatures, PromptFeatures
 from fvtrain_plugins.sampling.spill import Spill
 
 MOTION_SIDE = 32  # pixels. Frames are averaged down to that, so that grain is not taken for motion
 PROMPTS_AT_ONCE = 64
+IMAGE_SCORES = ("image_match", "first_frame_error", "last_frame_error")
 
 # A row for each video, by name.
 Measures = dict[str, Tensor]
@@ -31,15 +32,21 @@ class Measurer:
         return f"{self.appearance.fingerprint()} {language} {self.frames}"
 
     @torch.no_grad()
-    def measure(self, videos: Tensor) -> Measures:
-        """`videos` are [B, 3, F, H, W] in [-1, 1]."""
-        length = videos.shape[2]
+    def measure(self, videos: Tensor, images: Tensor | None = None) -> Measures:
+        """`videos` are [B, 3, F, H, W] in [-1, 1], and `images` [B, 3, count, H, W] were given."""
+        length, rows = videos.shape[2], []
         taken = torch.linspace(0, length - 1, min(length, self.frames)).round().long()
-        rows = [self._of_one(video[:, taken].transpose(0, 1)) for video in videos]
+        for number, video in enumerate(videos):
+            frames = self._as_frames(video[:, taken])
+            rows.append(self._of_one(frames))
+            if images is not None:
+                rows[-1] |= self._kept(self._as_frames(images[number]), frames, rows[-1])
         return {name: torch.stack([row[name] for row in rows]).float().cpu() for name in rows[0]}
 
+    def _as_frames(self, video: Tensor) -> Tensor:
+        return video.transpose(0, 1).to(self.device).float().clamp(-1, 1)
+
     def _of_one(self, frames: Tensor) -> dict[str, Tensor]:
-        frames = frames.to(self.device).float().clamp(-1, 1)
         height, width = (min(side, MOTION_SIDE) for side in frames.shape[2:])
         small = adaptive_avg_pool2d((frames + 1) / 2, (height, width))
         row = {
@@ -51,16 +58,25 @@ class Measurer:
             row["language"] = normalize(self.language.of_frames(frames), dim=1).mean(0)
         return row
 
+    def _kept(self, images: Tensor, frames: Tensor, row: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The match leaves out the first frame, which some models simply copy."""
+        match = cosine_similarity(row["appearance"][1:], self.appearance.of_frames(images[:1]))
+        errors = ((frames[[0, -1][: len(images)]] - images) / 2).square().mean((1, 2, 3)).sqrt()
+        return dict(zip(IMAGE_SCORES, [match.mean(), *errors], strict=False))
+
     @torch.no_grad()
     def of_prompts(self, prompts: Sequence[str]) -> Tensor | None:
         """[prompts, width], of unit length."""
         if self.language is None:
             return None
+        # A prompt may come with several images, and must then have the very same feature.
+        row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
+        distinct = list(row_of)
         parts = [
-            self.language.of_prompts(prompts[first : first + PROMPTS_AT_ONCE]).float().cpu()
-            for first in range(0, len(prompts), PROMPTS_AT_ONCE)
+            self.language.of_prompts(distinct[first : first + PROMPTS_AT_ONCE]).float().cpu()
+            for first in range(0, len(distinct), PROMPTS_AT_ONCE)
         ]
-        return normalize(torch.cat(parts), dim=1)
+        return normalize(torch.cat(parts), dim=1)[[row_of[prompt] for prompt in prompts]]
 
 
 class Measured:
@@ -80,6 +96,9 @@ class Measured:
     def prompts(self) -> Tensor:
         """The number of each video's prompt."""
         return torch.tensor(self._prompts)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
 
     def __getitem__(self, name: str) -> Tensor:
         return self._columns[name].joined()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fvtrain import Run, UsageError, fingerprint
 from fvtrain_plugins.api import Sampler, family_of, load_start, sampler_of
+from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clips import Item, UnusableClip, read_clip
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures
 from fvtrain_plugins.evaluation.sample_set import SampleSet, in_order, reports, turns
@@ -20,6 +21,7 @@ from fvtrain_plugins.sampling.media import write_whole
 from fvtrain_plugins.sampling.progress import progress
 
 CACHE_VERSION = 1
+CLIP_READER = 2  # raise it when `read_clip` gives other pixels for the same file
 
 
 class Cache:
@@ -67,7 +69,8 @@ class References:
     def of_clips(self, clips: Sequence[Item], prompts: Sequence[str]) -> Measured:
         """Their captions are among `prompts`. Clips that cannot be used are left out."""
         number_of = {prompt: number for number, prompt in enumerate(prompts)}
-        setting = [self.measurer.fingerprint(), self._shape(), family_of(self.run).codec.fps]
+        fps = family_of(self.run).codec.fps
+        setting = [self.measurer.fingerprint(), video_shape(self.run), fps, CLIP_READER]
         measured, skipped = Measured(), []
         with progress(self.run, "clips", len(clips)) as advance:
             for numbers in turns(self.run, len(clips), 1):
@@ -99,14 +102,19 @@ class References:
         for numbers in samples.turns():
             request = samples.request(numbers)
             addresses = [job[1:] for job in samples.jobs_of(numbers)]
-            key = [setting, addresses, _digest(request.text)]
+            key = [
+                setting,
+                addresses,
+                *map(_digest, [request.text, *request.image_fields.values()]),
+            ]
             own = self.cache.read(key) if reports(run, numbers) else None
             # A sharded teacher needs every rank, even those that have their share already.
             if any(run.ranks.gather(reports(run, numbers) and own is None)):
                 with run.region("evaluate"):
                     latents = request.latents(solver, solver.default_schedule)
                 if reports(run, numbers) and own is None:
-                    own = self.measurer.measure(family_of(run).codec.decode(latents))
+                    videos = family_of(run).codec.decode(latents)
+                    own = self.measurer.measure(videos, samples.images_for(numbers))
                     self.cache.write(key, own)
             for done, measures in in_order(run, (numbers, own) if own else None):
                 measured.add(measures, samples.prompts_of(done))
@@ -128,14 +136,14 @@ class References:
         """Or why it cannot be used."""
         assert clip.video is not None
         if not clip.caption:
-            return "it has no caption"
+            return clip.problem or "it has no caption"
         try:
             with clip.video.open("rb") as file:
                 key = [setting, hashlib.file_digest(file, "sha256").hexdigest()]
             if measures := self.cache.read(key):
                 return measures
             with self.run.region("evaluate"):
-                pixels = read_clip(clip.video, self._shape(), family_of(self.run).codec.fps)
+                pixels = read_clip(clip.video, video_shape(self.run), family_of(self.run).codec.fps)
         except OSError as error:
             return f"it cannot be read: {error.strerror}"
         except UnusableClip as reason:
@@ -143,11 +151,6 @@ class References:
         measures = self.measurer.measure(pixels[None])
         self.cache.write(key, measures)
         return measures
-
-    def _shape(self) -> tuple[int, int, int]:
-        family = family_of(self.run)
-        (_, frames, height, width), (time, rows, columns) = family.latent_shape, family.codec.stride
-        return (frames - 1) * time + 1, height * rows, width * columns
 
 
 def _digest(text: Tensor) -> str:

@@ -5,15 +5,26 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle, islice
 from typing import TypeVar
 
 from torch import Tensor
 
 from fvtrain import Run, UsageError
-from fvtrain_plugins.api import JUDGE, MeasuringJudge, Sampler, family_of, sampler_of
+from fvtrain_plugins.api import (
+    IMAGE_JUDGE,
+    JUDGE,
+    ImageJudge,
+    Judge,
+    MeasuringJudge,
+    Sampler,
+    family_of,
+    images_of,
+    sampler_of,
+)
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.measuring import Measured
-from fvtrain_plugins.evaluation.sample_set import SampleSet, in_order, reports
+from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, in_order, reports
 from fvtrain_plugins.evaluation.scoring import SCORES
 from fvtrain_plugins.sampling.progress import progress
 from fvtrain_plugins.sampling.spill import Spill
@@ -29,31 +40,46 @@ def usual_schedules(sampler: Sampler) -> list[str]:
     return sampler.usual_schedules
 
 
+def judge_of(run: Run) -> Judge | MeasuringJudge | ImageJudge | None:
+    """The one that suits the recipe's videos."""
+    images = images_of(run)
+    return run.find(IMAGE_JUDGE) if images and images.count else run.find(JUDGE)
+
+
+def judges_images(run: Run) -> Images | None:
+    """One for each number, if the judge scores videos that start from an image."""
+    judge = run.find(IMAGE_JUDGE)
+    if judge is None or judge is not judge_of(run):
+        return None
+    return lambda number: judge.image(number)[:, None]
+
+
 def evaluate(run: Run, schedules: Sequence[str], samples: int, seed: int = 0) -> Rows:
     """The judge's scores of each schedule on the same noise. Call it on all ranks."""
-    judge = run.get(JUDGE)
+    judge, images = judge_of(run) or run.get(JUDGE), judges_images(run)
     if samples < 2 * len(judge.prompts):
         raise UsageError(
             f"diversity needs two samples per caption: at least {2 * len(judge.prompts)}"
         )
-    wanted = SampleSet.cycling(run, judge.prompts, samples, seed, batch_size(run))
+    prompts = list(islice(cycle(judge.prompts), samples))
+    listed = prompts if images else judge.prompts  # every sample has an image of its own
+    wanted = SampleSet.cycling(run, listed, samples, seed, batch_size(run), images)
     wanted.encode()
     kept = {schedule: Spill() for schedule in schedules}
 
-    def prompts_of(numbers: range) -> list[str]:
-        return [judge.prompts[prompt] for prompt in wanted.prompts_of(numbers)]
-
     def measure(videos: Tensor, numbers: range) -> Tensor:
+        own = prompts[numbers.start : numbers.stop]
+        if (given := wanted.images_for(numbers)) is not None:
+            return run.get(IMAGE_JUDGE).measure(videos.cpu(), own, given[:, :, 0])
         if isinstance(judge, MeasuringJudge):
-            return judge.measure(videos.cpu(), prompts_of(numbers))
+            return judge.measure(videos.cpu(), own)
         return videos.cpu()
 
     def keep(schedule: str, numbers: range, measures: Tensor) -> None:
         kept[schedule][numbers] = measures
 
     costs = _sample(wanted, schedules, measure, keep)
-    score = judge.summarise if isinstance(judge, MeasuringJudge) else judge.score
-    prompts = prompts_of(range(samples))
+    score = judge.summarise if isinstance(judge, MeasuringJudge | ImageJudge) else judge.score
     return {each: dict(score(kept[each].joined(), prompts)) | costs[each] for each in schedules}
 
 
@@ -68,7 +94,7 @@ def evaluate_by_features(wanted: SampleSet, schedules: Sequence[str], against: s
     costs = _sample(
         wanted,
         schedules,
-        lambda videos, _: scores.measurer.measure(videos),
+        lambda videos, numbers: scores.measurer.measure(videos, wanted.images_for(numbers)),
         lambda schedule, numbers, rows: made[schedule].add(rows, wanted.prompts_of(numbers)),
     )
     return {name: row | costs.get(name, {}) for name, row in scores.score(made, against).items()}

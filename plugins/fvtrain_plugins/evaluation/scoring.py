@@ -1,6 +1,6 @@
 """The `scores` plugin: any model's videos, scored by the features of pretrained networks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,7 +15,7 @@ from fvtrain_plugins.api import (
     family_of,
     flow,
     require_of_codec,
-    require_text_alone,
+    require_text_and_images_alone,
     sampler_of,
     teacher_of,
 )
@@ -85,7 +85,7 @@ class Scores:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        require_text_alone(run, "plugins.scores")
+        require_text_and_images_alone(run, "plugins.scores")
         require_of_codec(run, "plugins.scores", "encode_text", "decode", "fingerprint")
         self.downloads()  # refuses a folder that is not there
         if family_of(run).latent_shape[1] < 2:
@@ -128,7 +128,8 @@ class Scores:
         if self.solver.guidance != 1:
             _ = sampler_of(run).negative  # while the text encoder is loaded
 
-    def check_size(self, prompts: Sequence[str], videos: int) -> None:
+    def check_size(self, prompts: Sequence[Hashable], videos: int) -> None:
+        """With another image, a prompt counts as another."""
         if len(set(prompts)) < max(len(prompts), 2):
             raise UsageError("scores need two or more prompts, and no prompt twice")
         if videos < 2 * len(prompts):
@@ -140,8 +141,8 @@ class Scores:
         """Measure the reference for `samples`, unless that is done. Call it on all ranks."""
         if self._references:
             return
-        captions = (clip.caption for clip in self.clips if clip.caption)
-        self._prompts = list(dict.fromkeys([*samples.prompts, *captions]))
+        asked, captions = {"", *samples.prompts}, dict.fromkeys(clip.caption for clip in self.clips)
+        self._prompts = [*samples.prompts, *(each for each in captions if each not in asked)]
         cache = Cache(self.run, self.options.cache or _usual_cache())
         references = References(self.run, self.measurer, cache)
         if self.options.clips:

@@ -18,16 +18,17 @@ from fvtrain_plugins.api import (
     SAMPLER,
     Sampler,
     family_of,
-    require_text_alone,
+    require_text_and_images_alone,
     sampler_of,
     spaced_timesteps,
 )
 from fvtrain_plugins.api.schedule import file_label
-from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, read_prompts
+from fvtrain_plugins.data import cues
+from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, PromptFile
 from fvtrain_plugins.evaluation.measuring import Measured
-from fvtrain_plugins.evaluation.sample_set import Job, SampleSet, in_order, reports
+from fvtrain_plugins.evaluation.sample_set import Job, SampleSet, images_in, in_order, reports
 from fvtrain_plugins.evaluation.scoring import SCORES
-from fvtrain_plugins.sampling.media import write_video, write_whole
+from fvtrain_plugins.sampling.media import beside, write_video, write_whole
 
 INDEX = "videos.json"
 MAX_VIDEOS = 100_000
@@ -56,6 +57,8 @@ class Validation:
     class Options(Options):
         prompts: list[Prompt] = []
         """The prompts. Or give `path`."""
+        images: list[Location] = []
+        """The images that `prompts` start from: one for all, or one for each."""
         path: Location | None = None
         """A file of prompts, in any form that `plugins.prompts` reads."""
         limit: PositiveInt | None = None
@@ -79,6 +82,8 @@ class Validation:
         def _consistent(self) -> Self:
             if not self.prompts and self.path is None:
                 raise ValueError("give prompts or path")
+            if self.images and not self.prompts:
+                raise ValueError("images go with prompts; a file names its own")
             if len(set(self.seeds)) < len(self.seeds):
                 raise ValueError("seeds must differ")
             return self
@@ -88,19 +93,22 @@ class Validation:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        require_text_alone(run, "plugins.validation")
+        require_text_and_images_alone(run, "plugins.validation")
         options, sampler = self.options, sampler_of(run).sampler
-        listed = read_prompts(options.path.path) if options.path else []
-        self.prompts = [*options.prompts, *listed][: options.limit]
+        given = cues.cues_given(options.prompts, [image.path for image in options.images])
+        listed = cues.cues_in(run, PromptFile(options.path.path)) if options.path else []
+        asked = [*given, *listed][: options.limit]
+        cues.check(run, asked, "plugins.validation", "`images`, or a `path` with their columns")
+        self.prompts = [cue.prompt for cue in asked]
         if len(self.prompts) * len(options.seeds) > MAX_VIDEOS:
             problem = f"prompts × seeds may be at most {MAX_VIDEOS:,}; set `limit`"
             raise run.recipe.error(("plugins", "validation"), problem)
         self.jobs = list(product(range(len(self.prompts)), options.seeds))
         jobs = [Job(prompt, seed, prompt) for prompt, seed in self.jobs]
-        self.samples = SampleSet(run, self.prompts, jobs, options.batch)
+        self.samples = SampleSet(run, self.prompts, jobs, options.batch, images_in(run, asked))
         if scores := run.find(SCORES):
             try:
-                scores.check_size(self.prompts, len(jobs))
+                scores.check_size(asked, len(jobs))
             except UsageError as error:
                 raise run.recipe.error(("plugins", "validation"), str(error)) from None
         self.variants: dict[str, tuple[Sampler, str]] = {}
@@ -165,7 +173,10 @@ class Validation:
                     for number, video in zip(numbers, videos, strict=True):
                         own.append(self._keep(run, folder, variant, number, video))
                     if scores:
-                        found = (numbers, scores.measurer.measure(videos)) if numbers else None
+                        found = None
+                        if numbers:
+                            images = self.samples.images_for(numbers)
+                            found = numbers, scores.measurer.measure(videos, images)
                         for done, measures in in_order(run, found):
                             measured[variant].add(measures, self.samples.prompts_of(done))
         made = [each for part in run.ranks.gather(own) for each in part]
@@ -187,7 +198,8 @@ class Validation:
         (prompt, seed), watch = self.jobs[number], run.find(WATCH)
         name, caption = f"{variant}_prompt{prompt}_seed{seed}", self.prompts[prompt]
         entry = {"name": name, "variant": variant, "job": number, "caption": caption}
-        loss = _write(folder / f"{name}.mp4", video, family_of(run).codec.fps, caption)
+        shown = beside(self.samples.images(prompt), video) if self.samples.images else video
+        loss = _write(folder / f"{name}.mp4", shown, family_of(run).codec.fps, caption)
         return _Made(entry, watch.summarise(video) if watch else None, loss)
 
     def _publish(self, run: Run, folder: Path, made: list["_Made"]) -> None:

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from fvtrain import Options, Random, Run, UsageError, hookimpl
-from fvtrain_plugins.api import CODEC, FAMILY, JUDGE
+from fvtrain_plugins.api import CODEC, FAMILY, IMAGE_JUDGE, JUDGE
 from fvtrain_plugins.nano import judge, swerve_judge, world
+from fvtrain_plugins.nano.image_judge import SwerveImages
 from fvtrain_plugins.nano.world import Scene
 from fvtrain_plugins.weights.starts import Trained
 
 TEXT_SHAPE = (2, 16)
 ATTRIBUTES = {"colour": world.COLOURS, "shape": world.SHAPES, "direction": world.DIRECTIONS}
 FILLERS = {"a", "an", "the", "is", "to", "moves", "moving"}
+ANY_LOOK = "shape"  # leaves colour and shape open on purpose, as for an image to decide
 MOST_NOTES = 3
 
 
@@ -27,11 +29,12 @@ def read_prompt(prompt: str) -> tuple[Scene, list[str]]:
     What the prompt leaves open is chosen by its hash, so it always gives the same scene.
     """
     words = re.findall(r"\w+", prompt.lower())
-    choices, shortfalls, used = [], [], set(FILLERS)
+    choices, shortfalls, used = [], [], {*FILLERS, ANY_LOOK}
     for attribute, values in ATTRIBUTES.items():
         named = next((word for word in words if word in values), None)
         if named is None:
-            shortfalls.append(f"finds no {attribute} ({', '.join(values)})")
+            if ANY_LOOK not in words or attribute == "direction":
+                shortfalls.append(f"finds no {attribute} ({', '.join(values)})")
             choices.append(Random(prompt, attribute).integer(len(values)))
         else:
             choices.append(values.index(named))
@@ -62,6 +65,8 @@ class Nano:
     def configure(self, run: Run) -> None:
         self.run, self.notes = run, 0
         self._embed = lru_cache(maxsize=4096)(self._embedding)
+        if self.swerves:
+            run.provide(IMAGE_JUDGE, SwerveImages())
 
     @hookimpl
     def check(self, run: Run) -> None:

@@ -18,7 +18,7 @@ NEARNESS = 2.0  # pixels: the deviation of the bell that says how near two start
 
 
 @cache
-def _templates() -> Templates:
+def templates() -> Templates:
     axis = torch.arange(0.0, SIZE, 0.2)
     return Templates(torch.cartesian_prod(axis, axis), swerve.draw, swerve.shortest)
 
@@ -30,7 +30,7 @@ def score(videos: Tensor, scenes: list[Scene]) -> dict[str, float]:
 
 def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
     """[B, 6]: whether each video passes, its error, its moves, its turns, and where it starts."""
-    fit, frames = _templates().fit(videos, scenes), videos.shape[2]
+    fit, frames = templates().fit(videos, scenes), videos.shape[2]
     along, across = along_and_across(swerve.shortest(fit.centres.diff(dim=1)), scenes)
     # No move leads into the first frame, and the last chunk may be cut short.
     by_chunk = pad(across, (1, -frames % CHUNK_FRAMES)).unflatten(1, (-1, CHUNK_FRAMES))
@@ -66,7 +66,7 @@ def _diversity(starts: Tensor, scenes: list[Scene]) -> float:
         pairs += len(own) * (len(own) - 1)
     if not pairs:
         return float("nan")
-    of_real_videos = _bell(_templates().centres).mean().item()
+    of_real_videos = _bell(templates().centres).mean().item()
     return float((of_real_videos * pairs / nearness) ** 0.5)
 
 

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.api import CODEC, DATA, FAMILY, family_of
+from fvtrain_plugins.api import CODEC, DATA, FAMILY, FIRST_FRAME, family_of, images_of
 from fvtrain_plugins.nano import swerve, world
 from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.nano.world import Scene
@@ -20,7 +20,7 @@ class NanoVideos:
 
     provides = (DATA,)
     needs = (CODEC, FAMILY)
-    fields = ("prompts", "text", "latents")
+    fields: tuple[str, ...] = ("prompts", "text", "latents")
 
     class Options(Options):
         caption_dropout: Share = 0.0
@@ -33,6 +33,12 @@ class NanoVideos:
     def __init__(self, options: Options) -> None:
         self.options = options
 
+    @hookimpl(specname="configure", trylast=True)
+    def configure_fields(self, run: Run) -> None:
+        images = images_of(run)
+        if images and images.count and images.replaces:
+            self.fields = (*self.fields, FIRST_FRAME)
+
     @hookimpl
     def check(self, run: Run) -> dict[str, Any]:
         codec, self.frames = run.get(CODEC), family_of(run).latent_shape[1]
@@ -42,9 +48,11 @@ class NanoVideos:
                 f"nano's videos have only {world.FRAMES} frames, unless plugins.nano.world is "
                 "'swerve'"
             )
+        at = ("plugins", "nano_videos", "first_frame")
         if self.options.first_frame and self.frames == 1:
-            at = ("plugins", "nano_videos", "first_frame")
             raise run.recipe.error(at, "leaves nothing to learn in a video of one frame")
+        if self.options.first_frame and FIRST_FRAME in self.fields:
+            raise run.recipe.error(at, "has no effect, as the model's `images` gives every first")
         return {"samples": len(world.SCENES)}
 
     @hookimpl
@@ -56,7 +64,10 @@ class NanoVideos:
         latents = world.encode(self._film(batch, scenes))[:, :, : self.frames]
         latents = (latents * self.options.brightness).to(run.device)  # the codec is linear
         data: dict[str, Any] = {"latents": latents}
-        if batch.shared.at("first_frame").uniform() < self.options.first_frame:
+        if FIRST_FRAME in self.fields:
+            data[FIRST_FRAME] = latents[:, :, :1]
+            scenes = _with_any_look(scenes, batch.uniform("look"))
+        elif batch.shared.at("first_frame").uniform() < self.options.first_frame:
             data["given"] = latents[:, :, :1]
             scenes = _with_any_look(scenes, batch.uniform("look"))
         dropped = (draw < self.options.caption_dropout for draw in batch.uniform("caption_dropout"))

@@ -1,31 +1,55 @@
 """Makes videos outside training. Nothing here draws on training's randomness."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fvtrain import Random, Run
-from fvtrain_plugins.api import Sampler, Schedule, condition_from, family_of, sampler_of
+from fvtrain_plugins.api import Sampler, Schedule, Shape, condition_from, family_of, sampler_of
+from fvtrain_plugins.data.cues import encode_images
 
 
 class Request:
-    """Text with its noise. A sample depends on its seed and its number, not on its batch."""
+    """Conditions with their noise. A sample depends on its seed and its number, not its batch."""
 
-    def __init__(self, run: Run, text: Tensor, addresses: Sequence[tuple[int | str, int]]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        text: Tensor,
+        addresses: Sequence[tuple[int | str, int]],
+        image_fields: Mapping[str, Tensor] | None = None,
+        shape: Shape | None = None,
+    ) -> None:
         self.run, self.family, self.text = run, family_of(run), text.to(run.device)
+        self.image_fields = {name: x.to(run.device) for name, x in (image_fields or {}).items()}
+        self.shape = shape or self.family.latent_shape
         self.draws = [Random("sample", seed, number) for seed, number in addresses]
         self._noise: dict[str, Tensor] = {}
 
     @classmethod
-    def of(cls, run: Run, prompts: Sequence[str], seed: int, first: int = 0) -> "Request":
-        text = family_of(run).codec.encode_text(prompts)
-        return cls(run, text, [(seed, first + index) for index in range(len(prompts))])
+    def of(
+        cls,
+        run: Run,
+        prompts: Sequence[str],
+        seed: int,
+        first: int = 0,
+        images: Sequence[Tensor] = (),
+    ) -> "Request":
+        """`images` are [3, count, H, W] for each prompt, and give the videos their size."""
+        family = family_of(run)
+        text = family.codec.encode_text(prompts)
+        addresses = [(seed, first + index) for index in range(len(prompts))]
+        if not images:
+            return cls(run, text, addresses)
+        (channels, frames, _, _), (_, rows, columns) = family.latent_shape, family.codec.stride
+        shape = channels, frames, images[0].shape[2] // rows, images[0].shape[3] // columns
+        return cls(run, text, addresses, encode_images(run, images), shape)
 
     def noise(self, purpose: str) -> Tensor:
         if purpose not in self._noise:
             # Drawn on the CPU, so that a seed means the same on every device.
-            each = [draw.at(purpose).normal(self.family.latent_shape) for draw in self.draws]
+            each = [draw.at(purpose).normal(self.shape) for draw in self.draws]
             self._noise[purpose] = torch.stack(each).to(self.run.device)
         return self._noise[purpose]
 
@@ -38,7 +62,7 @@ class Request:
     @torch.no_grad()
     def latents(self, sampler: Sampler, schedule: str) -> Tensor:
         negative = sampler_of(self.run).negative if sampler.guidance != 1 else None
-        condition = condition_from(self.family, {"text": self.text})
+        condition = condition_from(self.family, {"text": self.text} | self.image_fields)
         return sampler.generate(condition.or_bare_text(), self.noise, schedule, negative=negative)
 
     @torch.no_grad()
