@@ -9,13 +9,14 @@ if not os.environ.get("FVTRAIN_TEST_GPU"):
         os.environ.pop(grant, None)
 
 import tarfile
+from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tiny_features import save_features
-from tiny_pipeline import save_pipeline
+from tiny_pipeline import save_image_pipeline, save_pipeline
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -63,6 +64,12 @@ def pipeline(tmp_path_factory):
 @pytest.fixture(scope="session")
 def two_expert_pipeline(tmp_path_factory):
     return save_pipeline(tmp_path_factory.mktemp("two_experts"), boundary=0.875)
+
+
+@pytest.fixture(scope="session")
+def image_pipeline(tmp_path_factory):
+    """Call it with one of `IMAGE_KINDS`."""
+    return cache(lambda kind: save_image_pipeline(tmp_path_factory.mktemp("images"), kind))
 
 
 @pytest.fixture(scope="session")

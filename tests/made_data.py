@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
 
 def write_clip(path, frames, fps=16):
@@ -21,6 +22,22 @@ def write_clip(path, frames, fps=16):
 
 def noise_clip(seed, frames=9, height=16, width=16):
     return np.random.default_rng(seed).integers(0, 256, (frames, height, width, 3), dtype=np.uint8)
+
+
+def noise_image(path, seed=0, height=32, width=32):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    image = Image.fromarray(noise_clip(seed, 1, height, width)[0])
+    image.save(path)
+    return image
+
+
+def read_rows(folder):
+    paths = sorted(Path(folder).rglob("*.parquet"))
+    return [row for path in paths for row in pq.read_table(path).to_pylist()]
+
+
+def tensor_in(row, name):
+    return np.frombuffer(row[f"{name}_bytes"], row[f"{name}_dtype"]).reshape(row[f"{name}_shape"])
 
 
 def write_rows(path, rows, group=4):

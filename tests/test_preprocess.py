@@ -1,16 +1,18 @@
 import json
+import shutil
 from pathlib import Path
 
-import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import torch
 from diffusers import AutoencoderKLWan
 
-from fvtrain_plugins.data import preprocess
-from fvtrain_plugins.data.clips import list_items, read_clip
+from fvtrain import UsageError
+from fvtrain_plugins.data import encoding, preprocess
+from fvtrain_plugins.data.clips import Item, list_items, read_clip
+from fvtrain_plugins.data.footage import open_footage
+from fvtrain_plugins.nano.plugin import Nano
 from helpers import flags, quick
-from made_data import noise_clip, write_clip
+from made_data import noise_clip, noise_image, read_rows, tensor_in, write_clip
 from processes import command, on_ranks
 from tiny_pipeline import VAE, save_pipeline
 
@@ -26,14 +28,6 @@ def make_clips(count):
         Path(f"clips/{number}.txt").write_text(f"clip {'abcdefgh'[number]}\n")
 
 
-def rows(folder):
-    return [
-        row
-        for path in sorted(Path(folder).rglob("*.parquet"))
-        for row in pq.read_table(path).to_pylist()
-    ]
-
-
 def test_latents_are_the_vaes_and_skipped_clips_are_listed(cli, pipeline):
     make_clips(5)
     Path("clips/1.mp4").write_bytes(Path("clips/1.mp4").read_bytes()[:300])
@@ -47,15 +41,12 @@ def test_latents_are_the_vaes_and_skipped_clips_are_listed(cli, pipeline):
     ):
         assert reason in said
     assert len(Path("data/skipped.jsonl").read_text().splitlines()) == 3
-    first, last = rows("data")
+    first, last = read_rows("data")
     assert list(first) == T2V_COLUMNS.split()
     assert (last["file_name"], last["caption"], last["num_frames"]) == ("4.mp4", "clip e", 2)
     pixels = torch.from_numpy(noise_clip(4)[:5]).permute(3, 0, 1, 2)[None] / 127.5 - 1
     expected = AutoencoderKLWan.from_pretrained(pipeline / "vae").encode(pixels).latent_dist.mean[0]
-    stored = np.frombuffer(last["vae_latent_bytes"], last["vae_latent_dtype"]).reshape(
-        last["vae_latent_shape"]
-    )
-    torch.testing.assert_close(torch.tensor(stored), expected)
+    torch.testing.assert_close(torch.tensor(tensor_in(last, "vae_latent")), expected)
     assert last["text_embedding_shape"] == [len("▁clip▁e") + 1, 16]
 
 
@@ -76,6 +67,11 @@ def test_frames_are_taken_at_the_rate_and_from_the_centre():
         },
         {"metadata.csv": 'File_Name,Caption\r\nvideos/a b.mp4,"one, two"\r\n'},
         {"metadata.jsonl": '{"video": "a b.mp4", "prompt": "one, two"}\n'},
+        {"metadata.csv": 'File Name,Caption\nvideos\\a b.mp4,"one, two"\n'},
+        {"videos.txt": "videos/a b.mp4\n", "prompt.txt": "one, two\n"},
+        {"captions.json": '{"a b.mp4": "one, two"}'},
+        {"captions.json": '{"a b": {"caption": "one, two", "tags": "x"}}'},
+        {"videos/a b.mp4.txt": "one, two"},
         {"videos/a b.txt": "\ufeffone, two\r\n"},
     ],
     ids=lambda files: next(iter(files)),
@@ -90,24 +86,24 @@ def test_every_kind_of_listing(files):
 
 def test_it_resumes_and_refuses_another_job(cli, pipeline, monkeypatch):
     make_clips(5)
-    monkeypatch.setattr(preprocess, "SHARD_ITEMS", 2)
+    monkeypatch.setattr(preprocess, "FEWEST_SHARDS", 2)
     arguments = ("preprocess", "clips", "--model", pipeline, *SHAPE, "--output")
     cli(*arguments, "whole")
     read = []
 
-    def interrupted(path, *rest):
+    def interrupted(path):
         read.append(path.stem)
         if read == ["0", "1", "2", "3"]:
             raise KeyboardInterrupt
-        return read_clip(path, *rest)
+        return open_footage(path)
 
-    monkeypatch.setattr(preprocess, "read_clip", interrupted)
+    monkeypatch.setattr(encoding, "open_footage", interrupted)
     cli(*arguments, "data", status=130)
     parquet = ["plugins.nano_videos.enabled=false", "plugins.parquet.path=data"]
     assert "is not finished" in cli("check", "finetune", *flags(parquet), status=2).err
     cli(*arguments, "data")
     assert read[4:] == ["2", "3", "4"]
-    assert rows("data") == rows("whole")
+    assert read_rows("data") == read_rows("whole")
     assert "begun with another shape" in cli(*arguments, "data", "--frames", 9, status=2).err
 
 
@@ -116,7 +112,7 @@ def test_ranks_share_prompts(cli):
     Path("prompts.txt").write_text("a red ring moving up\na blue disc moving left\n" * 300)
     on_ranks(2, command, "preprocess", "prompts.txt", "--recipe", "dmd", "--output", "two")
     cli("preprocess", "prompts.txt", "--recipe", "dmd", "--output", "one")
-    assert rows("two") == rows("one")
+    assert read_rows("two") == read_rows("one")
     data = ["plugins.prompts.enabled=false", "plugins.parquet.path=two"]
     assert json.loads(cli("check", "dmd", *flags(data), "--json").out)["samples"] == 600
 
@@ -143,4 +139,74 @@ def test_with_every_clip_skipped_it_fails_and_can_be_run_again(cli, pipeline):
     arguments = ("preprocess", "clips", "--model", pipeline, *SHAPE, "--output", "data")
     assert "every clip was skipped" in cli(*arguments, "--frames", 81, status=2).err
     cli(*arguments)
-    assert len(rows("data")) == 1
+    assert len(read_rows("data")) == 1
+
+
+def write_files(files):
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"list.csv": "Clip,Caption\na.mp4,one\n"}, "but 'clip' names clips"),
+        ({"list.jsonl": '{"source": "a.png", "prompt": "one"}'}, "but 'source' names clips"),
+        ({"list.csv": "path,description\na.mp4,one\n"}, "no column named caption"),
+        ({"list.csv": "path,caption\na.mp4,one\n,two\n"}, "line 3 names no file"),
+        ({"list.txt": "a.mp4|one\nb.mp4|two\n"}, "is not just the name of one"),
+        ({"list.txt": "a.mp4\nb.mp4\n", "prompt.txt": "one\n"}, "names 2 clips, but prompt.txt"),
+        ({"list.toml": '[[datasets]]\nvideo_directory = "videos"\n'}, "is a configuration"),
+    ],
+)
+def test_a_listing_is_never_taken_for_prompts(files, expected):
+    write_files(files)
+    with pytest.raises(UsageError, match=expected):
+        list_items(Path(next(iter(files))), text_only=False)
+
+
+def test_every_captioned_file_is_encoded_or_named_and_hidden_ones_are_neither(cli):
+    for name in ("good.mp4", "latin.mp4", "odd.nut"):
+        write_clip(f"clips/{name}", noise_clip(0), fps=6)
+    for name in ("still.png", "other.webp"):
+        noise_image(f"clips/{name}")
+    captioned = ("good", "odd", "still", "other", "notes")
+    write_files({f"clips/{stem}.txt": "a red disc moving up" for stem in captioned})
+    write_files({"clips/latin.txt": "café".encode("latin-1"), "clips/notes.docx": "PK"})
+    left = ("._good.mp4", "._good.txt", ".DS_Store", "Thumbs.db", "__MACOSX/a.mp4", "good.json")
+    write_files({f"clips/{name}": b"\0\5\26\7" for name in left})
+    said = cli("preprocess", "clips", "--recipe", "finetune", "--output", "data")
+    assert [row["file_name"] for row in read_rows("data")] == ["good.mp4", "odd.nut"]
+    skipped = map(json.loads, Path("data/skipped.jsonl").read_text().splitlines())
+    assert {Path(each["file"]).name: each["reason"].partition(":")[0] for each in skipped} == {
+        "latin.mp4": "its caption cannot be read",
+        "notes.docx": "it cannot be read",
+        "other.webp": "it is a still, which needs --buckets or --frames 1",
+        "still.png": "it is a still, which needs --buckets or --frames 1",
+    }
+    assert "       2  skipped: it is a still\n" in said.out
+    write_files({"data/._data_chunk_0.parquet": b"\0\5\26\7"})
+    data = ["plugins.nano_videos.enabled=false", "plugins.parquet.path=data", "run.global_batch=2"]
+    assert json.loads(cli("check", "finetune", *flags(data), "--json").out)["samples"] == 2
+
+
+def test_a_thousand_clips_give_every_rank_work():
+    items = [Item("a", Path(f"{number}.mp4")) for number in range(1000)]
+    job = preprocess.Preprocessor(items, Nano(), (6, 16, 16), 6.0, Path("data"))
+    assert [number for shard in job.shards for number in shard] == list(range(1000))
+    for ranks in (8, 64):
+        shares = [sum(map(len, job.shards[rank::ranks])) for rank in range(ranks)]
+        assert max(shares) <= 1.25 * min(shares)
+
+
+def test_a_job_that_the_release_began_goes_on_in_its_own_shards(cli):
+    make_clips(3)
+    arguments = ("preprocess", "clips", "--recipe", "finetune", "--fps", 16, "--output", "data")
+    cli(*arguments)
+    whole, manifest = read_rows("data"), json.loads(Path("data/preprocess.json").read_text())
+    del manifest["shard_items"]
+    shutil.rmtree("data")
+    write_files({"data/preprocess.json": json.dumps(manifest)})
+    cli(*arguments)
+    assert read_rows("data") == whole and len(list(Path("data").rglob("*.parquet"))) == 1

@@ -1,4 +1,4 @@
-"""A complete stock WanPipeline with small random weights."""
+"""Complete stock Wan pipelines with small random weights."""
 
 import string
 
@@ -61,3 +61,44 @@ def save_pipeline(folder, boundary=None, transformer=None, vae=VAE):
         boundary_ratio=boundary,
     ).save_pretrained(folder)
     return folder
+
+
+CONCATENATING = {"in_channels": 12}  # the latents, a mask of four, and the image's latents
+WITH_CLIP = CONCATENATING | {"image_dim": 8, "added_kv_proj_dim": 24}
+CLIP_TOKENS = 5
+WAN_2_2_VAE = VAE | {
+    "decoder_base_dim": 4,
+    "is_residual": True,
+    "in_channels": 12,
+    "out_channels": 12,
+    "patch_size": 2,
+    "scale_factor_spatial": 16,
+}
+IMAGE_KINDS = {
+    "clip": WITH_CLIP,
+    "first_and_last": WITH_CLIP | {"pos_embed_seq_len": 2 * CLIP_TOKENS},
+    "experts": CONCATENATING,
+    "replacing": {},
+}
+
+
+def save_image_pipeline(folder, kind):
+    """Like Wan2.1 I2V, Wan2.1 FLF2V, Wan2.2 I2V-A14B or Wan2.2 TI2V-5B."""
+    import torch
+    from diffusers import WanImageToVideoPipeline, WanPipeline
+    from transformers import CLIPImageProcessor, CLIPVisionConfig, CLIPVisionModel
+
+    boundary, vae = 0.9 if kind == "experts" else None, WAN_2_2_VAE if kind == "replacing" else VAE
+    text_only = save_pipeline(folder / "parts", boundary, IMAGE_KINDS[kind], vae)
+    parts = WanPipeline.from_pretrained(text_only).components
+    if "image_dim" in IMAGE_KINDS[kind]:
+        sizes = {"hidden_size": 8, "intermediate_size": 16, "image_size": 16, "patch_size": 8}
+        config = CLIPVisionConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
+        parts["image_encoder"] = CLIPVisionModel(config)
+        parts["image_processor"] = CLIPImageProcessor(size=16, crop_size=16)
+    if kind == "first_and_last":
+        torch.nn.init.normal_(parts["transformer"].condition_embedder.image_embedder.pos_embed)
+    WanImageToVideoPipeline(
+        **parts, boundary_ratio=boundary, expand_timesteps=kind == "replacing"
+    ).save_pretrained(folder / kind)
+    return folder / kind
