@@ -34,14 +34,19 @@ def tiny_job(folder: Path) -> list[str]:
     return [str(folder / "run"), f"--prompts={prompts}", *(f"--set={each}" for each in settings)]
 
 
-def peak_memory(arguments: list[str], samples: int, cache: Path) -> int:
-    """In the unit of `ru_maxrss`. The cache is new, so that the reference is made too."""
-    own = [f"--samples={samples}", f"--set=plugins.scores.cache={cache}"]
-    command = [sys.executable, "-m", "fvtrain", "eval", *arguments, *own]
+def peak_of(arguments: list[str]) -> int:
+    """Of an fvtrain command, in the unit of `ru_maxrss`."""
+    command = [sys.executable, "-m", "fvtrain", *arguments]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status:
-        raise SystemExit("eval has failed")
+        raise SystemExit(f"{arguments[0]} has failed")
     return usage.ru_maxrss
+
+
+def peak_memory(arguments: list[str], samples: int, cache: Path) -> int:
+    """The cache is new, so that the reference is made too."""
+    own = [f"--samples={samples}", f"--set=plugins.scores.cache={cache}"]
+    return peak_of(["eval", *arguments, *own])
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from fvtrain import load_plugins, load_recipe
+from fvtrain import Run, load_plugins, load_recipe
 from fvtrain.recipe import walk
 from processes import CONTEXT
 from write_plans import REAL_SIZE, digest_of, planner_of, rows_on_page
@@ -14,15 +14,24 @@ from write_plans import REAL_SIZE, digest_of, planner_of, rows_on_page
 @pytest.mark.parametrize("name", REAL_SIZE)
 def test_it_uses_the_same_methods_as_its_small_twin(name):
     data = {"nano", "nano_videos", "parquet", "before_after", "validation", "collapse_watch"}
-    twin = re.sub(r"^wan/|_14b$|_\dgpu$|(?<=finetune)_lora$", "", name)
+    data |= {"prompts"} if "_5b" in name or "i2v" in name else set()
+    twin = re.sub(r"^wan/(i2v_)?|_14b$|_5b$|_\dgpu$|(?<=finetune)_lora", "", name)
     real, small = (load_plugins(load_recipe(each)).keys() - data for each in (name, twin))
-    assert real == small | ({"lora"} if name.endswith("_lora") else set())
+    assert real == small | ({"lora"} if "_lora" in name else set())
 
 
 @pytest.mark.parametrize("name", REAL_SIZE)
 def test_it_names_no_file_but_the_users_own_videos(name):
     values = [value for _, value in walk(load_recipe(name).values) if isinstance(value, str)]
-    assert {value for value in values if "../" in value} <= {"../../data/latents"}
+    own = {"../../data/latents", "../../data/first_frames"}
+    assert {value for value in values if "../" in value} <= own
+
+
+def test_a_causal_stage_that_lacks_the_one_before_says_so(capsys):
+    for name, warns in (("wan/self_forcing_dmd_5b", True), ("wan/causal_init_5b", False)):
+        run = Run(load_recipe(name, ["run.device=cpu"]), world=64, check=False)
+        run.services["family"].check(run)
+        assert ("Pass --from" in "".join(capsys.readouterr())) == warns
 
 
 def figures_of(name):
@@ -35,7 +44,11 @@ def test_its_plan_is_current_and_fits_the_gpus_that_it_names(name):
     assert digest_of(name) in rows_on_page().get(name, ""), "run make plans"
     planner = planner_of(name)
     assert planner.layout == []
-    assert planner.outline.services["family"].latent_shape == (16, 21, 60, 104)
+    family, shape = planner.outline.services["family"], (16, 21, 60, 104)
+    if name.endswith("_5b"):
+        shape = (48, 31 if "i2v" in name else 32, 44, 80)
+    assert family.latent_shape == shape
+    assert bool(family.images and family.images.count) == ("i2v" in name or "_5b" in name)
     assert figures_of(name)[1] <= planner.device.gib
 
 

@@ -106,7 +106,7 @@ def _numbered(options: Namespace) -> None:
 
     run, schedule = _open(options)
     asked = _cues(run, options, file)
-    batches = list(_batches(_sizes(run, asked), options.batch))
+    batches = list(_batches(_sizes(run, asked, options.set), options.batch))
     run.call("setup")
     sampler, folder = sampler_of(run).sampler, make_folder(options.output)
     first_number = _first_free_number(folder)
@@ -147,7 +147,7 @@ def _cues(run: Run, options: Namespace, file: PromptFile | None) -> list[Cue]:
     return asked
 
 
-def _sizes(run: Run, asked: list[Cue]) -> list[Sides | None]:
+def _sizes(run: Run, asked: list[Cue], overrides: list[str]) -> list[Sides | None]:
     """The bucket of each one's image, unless --set gives a size. None where there is no image."""
     from fvtrain_plugins.api import name_of_family
     from fvtrain_plugins.data import buckets, cues
@@ -155,8 +155,10 @@ def _sizes(run: Run, asked: list[Cue]) -> list[Sides | None]:
     if not asked[0].images:
         return [None] * len(asked)
     keys = {("plugins", name_of_family(run), side) for side in ("height", "width")}
-    sizes = buckets.buckets_of(run)
-    if len(sizes) == 1 or keys & set(run.recipe.overridden()):
+    sizes, given = buckets.buckets_of(run), fvtrain.Recipe("--set")
+    for assignment in overrides:
+        given.override(assignment)
+    if len(sizes) == 1 or keys & set(given.overridden()):
         cues.check_files(run, asked)
         return [buckets.video_shape(run)[1:]] * len(asked)
     shown = {path: cues.size_of(path) for cue in asked for path in cue.images}

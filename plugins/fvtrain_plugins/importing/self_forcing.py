@@ -15,7 +15,7 @@ ONLY_VALUE = {
     "same_step_across_blocks": (True, "all chunks share one exit"),
     "causal": (True, "the student is causal"),
     "independent_first_frame": (False, "all chunks have the same length"),
-    "i2v": (False, "fvtrain trains text-to-video models"),
+    "i2v": (False, "here the scorers take the image too; see plugins.wan.images"),
     "load_raw_video": (False, "prompts are the only data"),
     "ts_schedule_max": (False, "score timesteps do not depend on the exit"),
 }

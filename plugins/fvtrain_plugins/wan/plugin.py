@@ -27,6 +27,9 @@ from fvtrain_plugins.api import (
     FAMILY,
     GATE,
     GENERATOR_KEYS,
+    PREDICTOR,
+    ROLLOUT,
+    SAMPLER,
     Architecture,
     Codec,
     Denoiser,
@@ -35,7 +38,9 @@ from fvtrain_plugins.api import (
     Price,
     Remedy,
     TextEncoder,
+    is_dry,
     memory_remedies,
+    start_of,
     weight_options,
 )
 from fvtrain_plugins.operators.attention import Backend
@@ -44,7 +49,7 @@ from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.kinds import IMAGES_KEY, Images, concatenates, image_input, kind_of
-from fvtrain_plugins.wan.published import DEFAULTS
+from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.weights.files import header_of
@@ -143,6 +148,8 @@ class WanFamily:
             self._check_config(run, role, self.config(run, role))
         if self.images and self.images.replaces and self.images.count:
             self._check_replacing(run)
+        if run.training and not is_dry(run):
+            self._check_causal_start(run)
 
     @hookimpl(tryfirst=True)
     def setup(self, run: Run) -> None:
@@ -302,6 +309,18 @@ class WanFamily:
             run.note(
                 f"warning: {self.options.model} is a text-to-video model. Its first frame will be "
                 "replaced by the image, which it has to learn by fine-tuning before it can teach"
+            )
+
+    def _check_causal_start(self, run: Run) -> None:
+        sampler = run.find(SAMPLER)
+        if not (sampler and sampler.causal and (run.find(ROLLOUT) or run.find(PREDICTOR))):
+            return
+        role = sampler.student.experts[0].role
+        origin = self.origin(role)
+        if origin.model in PUBLISHED and not (origin.weights or start_of(run, role).named):
+            run.note(
+                f"warning: the causal student starts from {origin.model}, which is bidirectional. "
+                "Pass --from with a run of the stage before"
             )
 
     def _empty_blueprint(self, run: Run, config: dict[str, Any]) -> Blueprint:
