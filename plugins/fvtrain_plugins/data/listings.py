@@ -23,6 +23,7 @@ from fvtrain_plugins.data.prompt_files import (
     read_prompts,
     read_rows,
     read_text,
+    tidy,
 )
 
 LISTINGS = ("merge.txt", "videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
@@ -98,7 +99,7 @@ def _with_caption_file(video: Path, name: str) -> Item:
     names = [stem + suffix for stem in (video.stem, video.name) for suffix in CAPTION_SUFFIXES]
     beside = _first_file(video.parent, tuple(names))
     try:
-        return Item(read_text(beside).strip() if beside else "", video, name)
+        return Item(tidy(read_text(beside)) if beside else "", video, name)
     except (UsageError, OSError) as error:
         return Item("", video, name, f"its caption cannot be read: {error}")
 
@@ -155,7 +156,7 @@ def _rows_of_a_map(path: Path) -> list[Row]:
     if not names.keys() & entries.keys():
         return []
     rows = []
-    for key, entry in entries.items():
+    for key, entry in sorted(entries.items()):
         cells = entry if isinstance(entry, dict) else {"caption": entry}
         captions = {name.lower(): cells[name] for name in cells if name.lower() in CAPTION_COLUMNS}
         rows.append((f"'{key}'", captions | {"path": names.get(key, key)}))
@@ -215,4 +216,4 @@ def _item(row: dict[str, Any], where: str, folders: tuple[Path, ...]) -> Item:
         caption = ""
     if not (isinstance(name, str) and name.strip() and isinstance(caption, str)):
         raise UsageError(f"{where}: the path and the caption must be text")
-    return Item(caption.strip(), locate(name, *folders), name.strip())
+    return Item(tidy(caption), locate(name, *folders), name.strip())

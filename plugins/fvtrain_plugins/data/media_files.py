@@ -33,7 +33,8 @@ def visible_files(folder: Path, pattern: str = "*") -> Iterator[Path]:
 
 def locate(name: str, *folders: Path) -> Path:
     """The file that a listing names, in the first of `folders` that has it."""
-    relative = Path(name.strip().replace("\\", "/")).expanduser()
+    on_disk = os.fsdecode(name.encode(errors="replace"))  # UTF-8, whatever the locale is
+    relative = Path(on_disk.strip().replace("\\", "/")).expanduser()
     return first_existing([folder / relative for folder in folders])
 
 

@@ -59,10 +59,14 @@ def _prompt_in(row: dict[str, Any], where: str) -> str:
     prompt = pick(row, PROMPT_COLUMNS, where)
     if not isinstance(prompt, str | None):
         raise UsageError(f"{where}: the prompt must be text, not {prompt!r:.60}")
-    prompt = (prompt or "").replace("\xa0", " ").strip()
+    prompt = tidy(prompt or "")
     if len(prompt) > MAX_PROMPT_CHARACTERS:
         raise UsageError(f"{where}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters")
     return prompt
+
+
+def tidy(prompt: str) -> str:
+    return prompt.replace("\xa0", " ").strip()
 
 
 def pick(row: dict[str, Any], columns: tuple[str, ...], where: str) -> Any:
@@ -197,7 +201,7 @@ def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator
         for cells in reader:
             place = f"line {last + 1}"
             last = header_line + reader.line_num
-            if not any(map(str.strip, cells)) or _names(cells) == header:
+            if not any(map(str.strip, cells)) or _names(cells) == header or cells == ["```"]:
                 continue
             if any(map(str.strip, cells[len(header) :])):
                 raise UsageError(
