@@ -8,6 +8,7 @@ if not os.environ.get("FVTRAIN_TEST_GPU"):
     for grant in ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):
         os.environ.pop(grant, None)
 
+import gc
 import tarfile
 from functools import cache
 from pathlib import Path
@@ -15,11 +16,18 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from processes import one_worker
 from tiny_features import save_features
 from tiny_pipeline import save_image_pipeline, save_pipeline
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Or every full collection would walk all that has been imported, for a third of a second.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +39,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def plan_in_a_forked_worker(monkeypatch):
+    """Its own workers would import everything anew, once this process has been in a job."""
+    monkeypatch.setattr("fvtrain_plugins.planning.plan.workers", one_worker)
 
 
 @pytest.fixture

@@ -1,14 +1,26 @@
 """Runs functions in other processes, forked from a server that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import socket
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import entry_points
 from pathlib import Path
 
+# Only installed modules: the server does not see this folder, and passes over what it cannot find.
+SLOW_IMPORTS = [
+    *("fvtrain.loop", "fvtrain_plugins.wan.transformer", "torch.distributed.fsdp", "pytest"),
+    *("diffusers.pipelines.wan.pipeline_wan_i2v", "diffusers.pipelines.wan.pipeline_wan"),
+    *(entry.module for entry in entry_points(group="fvtrain.plugins")),
+    *(entry.module for entry in entry_points(group="fvtrain.commands")),
+]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["helpers", "fvtrain.loop", "fvtrain_plugins.wan.transformer", "torch.distributed.fsdp"]
-)
+CONTEXT.set_forkserver_preload(SLOW_IMPORTS)
+
+
+def one_worker():
+    return ProcessPoolExecutor(1, CONTEXT, initializer=gc.freeze)
 
 
 def free_port():
@@ -18,6 +30,7 @@ def free_port():
 
 
 def _enter(environment, function, arguments):
+    gc.freeze()
     os.environ.update(environment)
     with Path(f"rank_{environment['RANK']}.err").open("w") as log:
         os.dup2(log.fileno(), 2)

@@ -39,12 +39,14 @@ def _weights(name):
     save_file(_cut(load_file(source / teacher)), folder / teacher)
     for path in source.glob("*.json"):
         (folder / path.name).write_text(path.read_text())
+    if (source / "i2v").is_dir():
+        _weights(f"{name}/i2v")
     for path in source.glob("*.pt"):
         models = torch.load(path, weights_only=True)
         torch.save({key: _cut(model) for key, model in models.items()}, folder / path.name)
-    predictor = source / "predictor.safetensors"
-    header = read_metadata(predictor) | {"source_blocks": "[0, 1]"}
-    save_file(load_file(predictor), folder / predictor.name, header)
+    for path in source.glob("predictor.safetensors"):
+        header = read_metadata(path) | {"source_blocks": "[0, 1]"}
+        save_file(load_file(path), folder / path.name, header)
     return folder
 
 

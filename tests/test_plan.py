@@ -1,6 +1,5 @@
 import gc
 import json
-from concurrent.futures import ProcessPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 
@@ -18,16 +17,10 @@ from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.plan import changed, fitted_layout
 from fvtrain_plugins.sampling.request import Request
 from helpers import MAIN, OUTSIDE_LOSSES, PLAIN_FORM, build, flags, quick
-from processes import CONTEXT
 from test_monitor import operator_counter
 from tiny_pipeline import save_pipeline
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def forked_workers(monkeypatch):
-    monkeypatch.setattr(plan, "workers", lambda: ProcessPoolExecutor(1, CONTEXT))
 
 
 def wider(blocks, head_size, frames, side):

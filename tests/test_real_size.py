@@ -1,14 +1,13 @@
 """The recipes under `wan/`, as far as they can be checked with no weights and no GPU."""
 
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from fvtrain import Run, load_plugins, load_recipe
 from fvtrain.recipe import walk
-from processes import CONTEXT
-from write_plans import REAL_SIZE, digest_of, planner_of, rows_on_page
+from processes import one_worker
+from write_plans import REAL_SIZE, digest_of, named_gpus, planner_of, rows_on_page
 
 
 @pytest.mark.parametrize("name", REAL_SIZE)
@@ -29,7 +28,7 @@ def test_it_names_no_file_but_the_users_own_videos(name):
 
 def test_a_causal_stage_that_lacks_the_one_before_says_so(capsys):
     for name, warns in (("wan/self_forcing_dmd_5b", True), ("wan/causal_init_5b", False)):
-        run = Run(load_recipe(name, ["run.device=cpu"]), world=64, check=False)
+        run = Run(load_recipe(name, ["run.device=cpu"]), world=named_gpus(name)[0], check=False)
         run.services["family"].check(run)
         assert ("Pass --from" in "".join(capsys.readouterr())) == warns
 
@@ -63,7 +62,7 @@ TIGHTEST = ("wan/finetune_lora", "wan/dmd_14b", "wan/predictor_v4_joint_1gpu")
 )
 def test_planned_again_its_peak_is_the_same_and_fits(name):
     planner = planner_of(name)
-    with ProcessPoolExecutor(1, CONTEXT) as pool:
+    with one_worker() as pool:
         needed = planner.needed_gib(pool)
     assert needed <= planner.device.gib
     assert needed == pytest.approx(figures_of(name)[1], rel=0.02), "run write_plans.py"

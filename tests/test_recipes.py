@@ -140,7 +140,8 @@ def test_help_and_kernel_mistakes_need_no_torch():
 
 @pytest.mark.parametrize("name", SMALL_RECIPES)
 def test_check_counts_the_samples(cli, name):
-    assert json.loads(cli("check", name, "--json").out)["samples"] == 24
+    expected = 96 * 4 if name == "i2v_dmd" else 24  # images in each direction, or else captions
+    assert json.loads(cli("check", name, "--json").out)["samples"] == expected
 
 
 def test_heads_must_divide_over_sequence_ranks(cli):

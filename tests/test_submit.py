@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,6 @@ import pytest
 from fvtrain_plugins.launch.slurm import value_of
 from fvtrain_plugins.planning import plan
 from helpers import ROOT, flags, quick, train
-from processes import CONTEXT
 from released.commands import TINY
 from shallow import shallow
 
@@ -30,7 +28,6 @@ def cluster(monkeypatch, tmp_path):
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / "bin" / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    monkeypatch.setattr(plan, "workers", lambda: ProcessPoolExecutor(1, CONTEXT))
 
 
 def dry_run(cli, *arguments):

@@ -32,7 +32,7 @@ def cues_in(run: Run, file: PromptFile) -> list[Cue]:
     cues: list[Cue] = []
     for place, prompt, cells in file.rows:
         where = f"{file.path}, {place}"
-        cues.append(Cue(prompt, _images_in(cells, file.path.parent, where)))
+        cues.append(Cue(prompt, _images_in(dict(cells), file.path.parent, where)))
         if not prompt:
             raise UsageError(f"{where} has an image but no prompt")
         if len(cues[-1].images) != len(cues[0].images):

@@ -30,7 +30,7 @@ Row = tuple[str, dict[str, Any]]
 class PromptRow(NamedTuple):
     place: str
     prompt: str
-    images: dict[str, Any]  # the cells that name one
+    images: tuple[tuple[str, Any], ...]  # the cells that name one, with their columns
 
 
 class PromptFile:
@@ -42,7 +42,7 @@ class PromptFile:
         for place, row in read_rows(path, PROMPT_COLUMNS):
             prompt = _prompt_in(row, f"{path}, {place}")
             columns = (name for name in row if name in IMAGE_COLUMNS + LAST_IMAGE_COLUMNS)
-            images = {name: row[name] for name in columns if str(row[name] or "").strip()}
+            images = tuple((name, row[name]) for name in columns if str(row[name] or "").strip())
             if prompt or images:
                 self.rows.append(PromptRow(place, prompt, images))
         self.prompts = [row.prompt for row in self.rows if row.prompt]

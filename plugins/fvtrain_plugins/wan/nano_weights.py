@@ -66,9 +66,7 @@ def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide"
         start = work / "untrained"
         save_transformer(start / "transformer", CONFIG, initial_weights())
     trained = stage("teacher", **{"plugins.wan.model": start})
-    save_transformer(weights / "transformer", CONFIG, trained["student"])
-    if world == "swerve":  # that teacher has learned to start from a given frame
-        write_json(weights / "model_index.json", {"expand_timesteps": True})
+    _save_teacher(weights, trained["student"], takes_an_image=world == "swerve")
 
     trained = stage("causal_init")
     save_self_forcing(weights / "causal_init.pt", {"generator": trained["student"]})
@@ -85,3 +83,12 @@ def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide"
     stage("predictor_v4_stage1", **starts)
     predictor = work / "predictor_v4_stage1" / "latest" / "predictor.safetensors"
     (weights / predictor.name).write_bytes(predictor.read_bytes())
+
+    if world == "swerve":
+        _save_teacher(weights / "i2v", stage("i2v_teacher")["student"], takes_an_image=True)
+
+
+def _save_teacher(folder: Path, tensors: dict[str, torch.Tensor], takes_an_image: bool) -> None:
+    save_transformer(folder / "transformer", CONFIG, tensors)
+    if takes_an_image:
+        write_json(folder / "model_index.json", {"expand_timesteps": True})

@@ -145,7 +145,7 @@ def assert_samples_as_stock(run, pipeline):
 
 def test_preprocessed_latents_are_the_stock_ones(lab):
     stock = LTXPipeline.from_pretrained(lab.model)
-    row = pq.read_table(next((lab.folder / "data").rglob("*.parquet"))).to_pylist()[1]
+    row = pq.read_table(sorted((lab.folder / "data").rglob("*.parquet"))).to_pylist()[1]
     stored = torch.tensor(np.frombuffer(row["vae_latent_bytes"], "float32")).view(1, 4, 2, 4, 8)
     pixels = torch.from_numpy(clip(1)).permute(3, 0, 1, 2)[None] / 127.5 - 1
     expected = stock.vae.encode(pixels).latent_dist.mean
