@@ -50,6 +50,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         work()
         return torch.cuda.max_memory_allocated() - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        recording.toggle_collection_dynamic(False, [ProfilerActivity.CPU])  # memory alone
         work()
     events = recording.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")

@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 def pytest_runtest_setup(item):
     for target in ("gpu", "slurm", "plans", "hub"):
         if item.get_closest_marker(target) and not os.environ.get(f"FVTRAIN_TEST_{target.upper()}"):

@@ -159,6 +159,7 @@ def test_installed_outside_the_checkout_the_main_job_runs_by_name(source, tmp_pa
         for project in (ROOT, ROOT / "plugins" / "example"):
             python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", project)
         packages = list(Path("dist").glob("*.whl"))
+        assert max(wheel.stat().st_size for wheel in packages) < 25e6
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile"]
     python("-m", "pip", "install", *offline, "--target", "site", *packages)
     run = """

@@ -17,6 +17,7 @@ from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.plan import changed, fitted_layout
 from fvtrain_plugins.sampling.request import Request
 from helpers import MAIN, OUTSIDE_LOSSES, PLAIN_FORM, build, flags, quick
+from shallow import shallow
 from test_monitor import operator_counter
 from tiny_pipeline import save_pipeline
 
@@ -63,6 +64,7 @@ def measure_real_run(recipe):
     """The allocator's peak in a second step, and PyTorch's count of a third step's FLOPs."""
     gc.collect()  # or what earlier tests left would be freed within the recording
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        recording.toggle_collection_dynamic(False, [ProfilerActivity.CPU])  # memory alone
         run = Run(recipe)
         run.call("setup")
         train_step(run)
@@ -85,6 +87,14 @@ def test_the_plan_matches_a_real_run(size):
     print(f"{size}: planned {planned.peak / 2**20:.1f} MiB, real {peak / 2**20:.1f} MiB")
     assert planned.peak == pytest.approx(peak, rel=0.01)
     assert planned.flops == pytest.approx(flops, rel=1e-3)
+
+
+def test_a_process_that_has_trained_can_plan_a_job_that_splits_its_tokens():
+    build(shallow("finetune"), "precision.compute=bfloat16")
+    assert torch.distributed.get_world_size() == 1
+    recipe = load_recipe(shallow("finetune"), quick("parallel.sequence=2"))
+    with plan.workers() as pool:
+        assert dry_run(recipe, 2, pool, memory_only=True).peak > 0
 
 
 def test_replayed_operators_give_what_real_ones_do():

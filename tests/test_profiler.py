@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT, flags, quick, train
+from shallow import shallow
 
 pytestmark = pytest.mark.slow
 
@@ -58,9 +59,11 @@ def test_step_zero_is_the_loading_and_regions_can_be_chosen():
 
 def test_nsys_wraps_the_chosen_rank_alone():
     settings = flags(quick("plugins.profiler.ranks=[1]", "checkpoint.enabled=false"))
-    command = [sys.executable, "-m", "fvtrain", "finetune", "--nproc", "2", "--nsys", *settings]
+    command = [sys.executable, "-m", "fvtrain", shallow("finetune"), "--nproc", "2", "--nsys"]
     path = f"{ROOT / 'tests' / 'stand_ins'}:{os.environ['PATH']}"
-    subprocess.run([*command, "--output", "out"], env=os.environ | {"PATH": path}, check=True)
+    subprocess.run(
+        [*command, *settings, "--output", "out"], env=os.environ | {"PATH": path}, check=True
+    )
     written = sorted(path.name for path in Path("out/profile").iterdir())
     assert written == ["nsys_rank1.nsys-rep", "regions_rank1.json", "regions_rank1.txt"]
     assert "--capture-range=cudaProfilerApi" in Path("out/profile", written[0]).read_text()

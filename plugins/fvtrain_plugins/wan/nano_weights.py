@@ -85,7 +85,9 @@ def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide"
     (weights / predictor.name).write_bytes(predictor.read_bytes())
 
     if world == "swerve":
-        _save_teacher(weights / "i2v", stage("i2v_teacher")["student"], takes_an_image=True)
+        tensors = stage("i2v_teacher")["student"]
+        halved = {name: tensor.half() for name, tensor in tensors.items()}  # for the wheel's size
+        _save_teacher(weights / "i2v", halved, takes_an_image=True)
 
 
 def _save_teacher(folder: Path, tensors: dict[str, torch.Tensor], takes_an_image: bool) -> None:

@@ -328,8 +328,9 @@ class WanFamily:
 
         with torch.device("meta"):
             model = Wan.build(config)
-        # `check` builds the model too, and has no job to split tokens over.
-        model.sequence_group = run.ranks.sequence_group if dist.is_initialized() else None
+        # `check` and `plan` build the model too, outside the job that would split its tokens.
+        is_in_its_job = dist.is_initialized() and dist.get_world_size() == run.ranks.world
+        model.sequence_group = run.ranks.sequence_group if is_in_its_job else None
         model.operators = self._operators.get(_head_sizes(config), PLAIN)
         return Blueprint(
             model,

@@ -2,6 +2,8 @@
 
 import json
 import string
+import subprocess
+import sys
 from pathlib import Path
 
 import av
@@ -205,11 +207,11 @@ def test_two_ranks_with_recomputation_give_one_ranks_plain_run(lab, tmp_path):
         assert two[name] == pytest.approx(one[name], rel=1e-3) and one[name] > 0
 
 
-def test_the_plan_has_a_real_steps_flops(lab, capsys):
+def test_the_plan_has_a_real_steps_flops(lab):
     settings = ["roles.student.recompute_every=0"]
-    capsys.readouterr()
-    lab.run("plan", FINETUNE, "--gpus", 1, "--json", settings=settings)
-    plan, aten = json.loads(capsys.readouterr().out), torch.ops.aten
+    flags = [f"--set={each}" for each in (*lab.settings(FINETUNE), *settings)]
+    command = [sys.executable, "-m", "fvtrain", "plan", FINETUNE, "--gpus=1", "--json", *flags]
+    plan, aten = json.loads(subprocess.check_output(command)), torch.ops.aten
     attention = {
         aten._scaled_dot_product_flash_attention_for_cpu: (
             lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)
