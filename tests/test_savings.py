@@ -70,7 +70,7 @@ def test_kept_attention_is_not_recomputed():
 
 @pytest.mark.parametrize("recipe", ["finetune_vsa", "causal_init"])
 def test_compiled_blocks_give_the_same(recipe):
-    graphs = []
+    recipe, graphs = shallow(recipe), []
 
     def backend(graph, inputs, **_):
         graphs.append(graph)
