@@ -1,22 +1,20 @@
-import gc
 import json
-from itertools import accumulate
 from pathlib import Path
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from fvtrain import Run, UsageError, load_recipe, train_step
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.performance.devices import DEVICES, Device
 from fvtrain_plugins.planning import plan
-from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops
+from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.plan import changed, fitted_layout
 from fvtrain_plugins.sampling.request import Request
 from helpers import MAIN, OUTSIDE_LOSSES, PLAIN_FORM, build, flags, quick
+from measuring import peak_bytes
 from shallow import shallow
 from test_monitor import operator_counter
 from tiny_pipeline import save_pipeline
@@ -62,18 +60,16 @@ SIZES = {
 
 def measure_real_run(recipe):
     """The allocator's peak in a second step, and PyTorch's count of a third step's FLOPs."""
-    gc.collect()  # or what earlier tests left would be freed within the recording
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        recording.toggle_collection_dynamic(False, [ProfilerActivity.CPU])  # memory alone
-        run = Run(recipe)
+    run = Run(recipe)
+
+    def two_steps():
         run.call("setup")
         train_step(run)
         train_step(run)
-    events = recording.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+
+    peak = peak_bytes(two_steps, torch.device("cpu"))
     with operator_counter() as counter:
         train_step(run)
-    peak = max(accumulate(change for _, change in changes))
     return peak, counter.get_total_flops() / run.settings.run.global_batch
 
 
@@ -93,7 +89,7 @@ def test_a_process_that_has_trained_can_plan_a_job_that_splits_its_tokens():
     build(shallow("finetune"), "precision.compute=bfloat16")
     assert torch.distributed.get_world_size() == 1
     recipe = load_recipe(shallow("finetune"), quick("parallel.sequence=2"))
-    with plan.workers() as pool:
+    with workers() as pool:  # the real ones, which cannot be forked from here
         assert dry_run(recipe, 2, pool, memory_only=True).peak > 0
 
 

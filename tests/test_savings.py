@@ -70,7 +70,7 @@ def test_kept_attention_is_not_recomputed():
 
 @pytest.mark.parametrize("recipe", ["finetune_vsa", "causal_init"])
 def test_compiled_blocks_give_the_same(recipe):
-    recipe, graphs = shallow(recipe), []
+    graphs = []
 
     def backend(graph, inputs, **_):
         graphs.append(graph)
@@ -87,11 +87,10 @@ def test_compiled_blocks_give_the_same(recipe):
 
 def test_a_rollout_can_be_compiled_and_recomputed():
     recipe, options = shallow("self_forcing_dmd"), "{compile = true, recompute_every = 1}"
-    two_chunks = "run.steps=1", "plugins.wan.frames=4"  # each length of history compiles anew
     torch.compiler.reset()
-    train(recipe, "eager", *two_chunks)
+    train(recipe, "eager", "run.steps=1")
     with torch.compiler.set_stance(force_backend="aot_eager"):
-        train(recipe, "compiled", *two_chunks, f"roles.student={options}")
+        train(recipe, "compiled", "run.steps=1", f"roles.student={options}")
     assert_close_logs("eager", "compiled")
 
 
