@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -211,3 +212,22 @@ def test_a_job_that_the_release_began_goes_on_in_its_own_shards(cli):
     write_files({"data/preprocess.json": json.dumps(manifest)})
     cli(*arguments)
     assert read_rows("data") == whole and len(list(Path("data").rglob("*.parquet"))) == 1
+
+
+@pytest.mark.parametrize("source", ["clips", "listing.csv"])
+@pytest.mark.parametrize("text_only", [False, True])
+def test_the_releases_job_goes_on_though_its_captions_are_now_tidied(cli, source, text_only):
+    make_clips(1)
+    caption = "a\xa0clip"
+    write_files(
+        {"clips/0.txt": f"{caption}\n", "listing.csv": f"path,caption\nclips/0.mp4,{caption}"}
+    )
+    arguments = ("preprocess", source, "--recipe", "finetune", "--fps", 16, "--output", "data")
+    arguments += ("--text-only",) * text_only
+    cli(*arguments)
+    name = "" if text_only else "0.mp4" if source == "clips" else "clips/0.mp4"
+    released = {"items_sha256": hashlib.sha256(json.dumps([name, caption]).encode()).hexdigest()}
+    manifest = Path("data/preprocess.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | released))
+    cli(*arguments)
+    assert [row["caption"] for row in read_rows("data")] == ["a clip"]

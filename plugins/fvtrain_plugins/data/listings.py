@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ class Item:
     video: Path | None = None  # or a still
     name: str = ""
     problem: str = ""  # why its caption could not be read
+    written: str = field(default="", compare=False)  # the caption before it was tidied
 
 
 def list_items(source: Path, text_only: bool) -> list[Item]:
@@ -59,7 +60,11 @@ def list_items(source: Path, text_only: bool) -> list[Item]:
     if not text_only:
         return items
     unread = [Item("", name=item.name, problem=item.problem) for item in items if item.problem]
-    return [Item(item.caption) for item in items if item.caption] + unread
+    return [Item(item.caption, written=item.written) for item in items if item.caption] + unread
+
+
+def _captioned(caption: str, video: Path, name: str) -> Item:
+    return Item(tidy(caption), video, name, written=caption.strip())
 
 
 def _in_folder(folder: Path) -> list[Item]:
@@ -99,7 +104,7 @@ def _with_caption_file(video: Path, name: str) -> Item:
     names = [stem + suffix for stem in (video.stem, video.name) for suffix in CAPTION_SUFFIXES]
     beside = _first_file(video.parent, tuple(names))
     try:
-        return Item(tidy(read_text(beside)) if beside else "", video, name)
+        return _captioned(read_text(beside) if beside else "", video, name)
     except (UsageError, OSError) as error:
         return Item("", video, name, f"its caption cannot be read: {error}")
 
@@ -216,4 +221,4 @@ def _item(row: dict[str, Any], where: str, folders: tuple[Path, ...]) -> Item:
         caption = ""
     if not (isinstance(name, str) and name.strip() and isinstance(caption, str)):
         raise UsageError(f"{where}: the path and the caption must be text")
-    return Item(tidy(caption), locate(name, *folders), name.strip())
+    return _captioned(caption, locate(name, *folders), name.strip())

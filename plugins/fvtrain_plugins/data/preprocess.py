@@ -89,7 +89,8 @@ class Preprocessor:
         """Begin the output, or make sure that it is this very job's."""
         digest = hashlib.sha256()
         for item in self.items:
-            digest.update(json.dumps([item.name, item.caption]).encode())
+            # As written, which is what the first release recorded.
+            digest.update(json.dumps([item.name, item.written or item.caption]).encode())
         manifest = self.record | {
             "model": model,
             "items": len(self.items),
