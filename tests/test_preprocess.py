@@ -86,6 +86,14 @@ def test_every_kind_of_listing(files):
     assert (item.video, item.caption) == (Path("set/videos/a b.mp4"), "one, two")
 
 
+@pytest.mark.parametrize("listed", ["caf\xe9.mp4", "cafe\u0301.mp4"])
+@pytest.mark.parametrize("stored", ["caf\xe9.mp4", "cafe\u0301.mp4"])
+def test_a_file_is_found_however_its_accents_are_encoded(listed, stored):
+    write_files({stored: "it", "listing.csv": f"path,caption\n{listed},a\nno {listed},b"})
+    found, missing = list_items(Path("listing.csv"), text_only=False)
+    assert found.video.read_text() == "it" and missing.video == Path(f"no {listed}")
+
+
 def test_it_resumes_and_refuses_another_job(cli, pipeline, monkeypatch):
     make_clips(5)
     monkeypatch.setattr(preprocess, "FEWEST_SHARDS", 2)

@@ -1,6 +1,7 @@
 """Tells a folder's clips and pictures from its other files."""
 
 import os
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,9 +34,16 @@ def visible_files(folder: Path, pattern: str = "*") -> Iterator[Path]:
 
 def locate(name: str, *folders: Path) -> Path:
     """The file that a listing names, in the first of `folders` that has it."""
+    written = [folder / _as_path(name) for folder in folders]
+    # macOS finds a file however its accents are encoded, so a listing made there may have either.
+    forms = {unicodedata.normalize(form, name) for form in ("NFC", "NFD")} - {name}
+    respelt = [folder / _as_path(form) for form in sorted(forms) for folder in folders]
+    return first_existing([*written, *respelt, written[-1]])
+
+
+def _as_path(name: str) -> Path:
     on_disk = os.fsdecode(name.encode(errors="replace"))  # UTF-8, whatever the locale is
-    relative = Path(on_disk.strip().replace("\\", "/")).expanduser()
-    return first_existing([folder / relative for folder in folders])
+    return Path(on_disk.strip().replace("\\", "/")).expanduser()
 
 
 def first_existing(candidates: list[Path]) -> Path:
