@@ -43,6 +43,7 @@ plans: install
 
 docs: install
 	$(BIN)/python scripts/write_options.py
+	$(BIN)/python scripts/write_combinations.py --train
 
 install: .venv/installed
 

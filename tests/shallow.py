@@ -60,7 +60,7 @@ def _recipes():
             text = text.replace(f"fvtrain_plugins:nano/{name}", str(_weights(name)))
         copy = folder / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(text.replace("source_blocks = [6, 7]", "source_blocks = [0, 1]"))
+        copy.write_text(re.sub(r"(source_blocks|layers) = \[.*\]", r"\1 = [0, 1]", text))
     return folder
 
 

@@ -24,6 +24,11 @@ def test_the_options_page_is_current_and_complete():
     assert "|  |" not in text, "an option has no description"
 
 
+def test_the_table_of_combinations_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "write_combinations.py"))
+    assert script["PAGE"].read_text() == script["page"](), "run make docs"
+
+
 def test_every_hook_and_command_is_documented():
     names = [name for name, value in vars(hooks).items() if hasattr(value, "fvtrain_spec")]
     names += [name for name, value in vars(api).items() if isinstance(value, Hook)]

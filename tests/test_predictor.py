@@ -161,7 +161,6 @@ def test_stage_one_regresses_onto_fulls_next_steps():
         ("plugins.predictor_v4.noise_share=0.5", "has noise share 0.0, not 0.5"),
         ("plugins.sampler.schedule=FPPF", "must end in P"),
         ("plugins.sampler.shift=3", "was trained for the timesteps"),
-        ("plugins.moe_boundary.boundary=0.9", "one expert"),
     ],
 )
 def test_a_start_that_does_not_fit_is_refused(override, expected):

@@ -16,7 +16,7 @@ def test_it_uses_the_same_methods_as_its_small_twin(name):
     data |= {"prompts"} if "_5b" in name or "i2v" in name else set()
     twin = re.sub(r"^wan/(i2v_)?|_14b$|_5b$|_\dgpu$|(?<=finetune)_lora", "", name)
     real, small = (load_plugins(load_recipe(each)).keys() - data for each in (name, twin))
-    assert real == small | ({"lora"} if "_lora" in name else set())
+    assert real == small | ({"lora"} if "_lora" in name or "long_tuning" in name else set())
 
 
 @pytest.mark.parametrize("name", REAL_SIZE)

@@ -16,6 +16,7 @@ from fvtrain_plugins.vsa.attention import SparseAttention, kept_tiles
 from fvtrain_plugins.vsa.op import block_sparse_attention
 from fvtrain_plugins.vsa.plugin import Vsa
 from fvtrain_plugins.vsa.tiles import Tiling
+from fvtrain_plugins.wan.attention import BlockCausal
 from helpers import assert_close_logs, build, read_log, relative_error, train
 from measuring import peak_bytes
 from shallow import shallow
@@ -45,6 +46,31 @@ def test_wans_grid_has_the_published_tiles():
     assert tiling.tokens.shape == (624, 64) and tiling.sizes.sum() == 32_760
     assert tiling.tokens[1, :6].tolist() == [4, 5, 6, 7, 56, 57]
     assert [kept_tiles(0.8, 624), kept_tiles(0.9, 624), kept_tiles(0.95, 1440)] == [125, 63, 73]
+
+
+def test_a_causal_student_attends_sparsely_within_what_each_chunk_sees():
+    """Cached, block-causal or teacher-forced, a chunk gets the oracle's attention to its window."""
+    sparse = ["plugins.vsa={sparsity=0.5, tile=[2, 1, 2]}", "plugins.wan.frames=10"]
+    run = build(shallow("self_forcing_dmd"), *sparse, "plugins.sampler={window=6, sink=2}")
+    sampler, module = sampler_of(run).sampler, run.roles["student"].module
+    torch.manual_seed(0)
+    for block in module.blocks:
+        block.to_gate_compress.weight.data.normal_(std=0.1)
+    request, expert = Request.of(run, ["a red disc moving left"], seed=0), sampler.denoiser.at(0)
+    video, noise = request.latents(sampler, "F"), request.noise("noise.0")
+    noisy, timesteps = torch.cat([video[:, :, :8], noise[:, :, 8:]], 2), torch.zeros(1, 10)
+    timesteps[:, 8:] = 1000
+    masked = noisy - expert(noisy, timesteps, request.text, causal=sampler.causal)
+    assert relative_error(masked[:, :, 8:], video[:, :, 8:]) < 1e-5
+    forced = expert(noise, timesteps[:, -1], request.text, causal=sampler.causal, clean=video)
+    assert relative_error(noise - forced, video) < 1e-5
+
+    q, k, v, gate = torch.randn(4, 1, 2, 40, 8).double()
+    attend = BlockCausal(sampler.causal, (10, 2, 2), False, expert.extras["sparse"]((2, 2, 2), CPU))
+    seen = [*range(8), *range(24, 40)]
+    last = q[:, :, 32:], k[:, :, seen], v[:, :, seen], gate[:, :, 32:]
+    expected, _ = oracle(*last, (2, 2, 2), (2, 1, 2), 0.5)
+    assert relative_error(attend(q, k, v, gate)[:, :, 32:], expected) < 1e-12
 
 
 def test_ties_go_to_the_lower_tile():
@@ -185,7 +211,7 @@ def test_checkpoints_and_exports_sample_as_they_trained(cli, flags):
 @pytest.mark.parametrize(
     ("recipe", "override", "message"),
     [
-        ("self_forcing_dmd", "plugins.vsa.sparsity=0.5", "needs a bidirectional student"),
+        ("self_forcing_dmd", "plugins={vsa={}, sampler={window=5}}", "must be whole chunks"),
         ("finetune_vsa", "plugins.vsa.backend=triton", "tiles of 64 tokens"),
         ("finetune_vsa", "plugins.vsa.linear_steps=5", "two ramps"),
         ("finetune_vsa", "plugins.vsa.sparsity=1", "less than 1"),

@@ -45,7 +45,7 @@ class MoeBoundary:
                     ("plugins", "moe_boundary", "boundary"),
                     f"{self.options.boundary} starves '{expert.role.name}', which gets "
                     f"{share:.1%} of the timesteps; move the boundary, change the shift or steps, "
-                    "or lower min_share",
+                    "freeze it with `train`, or lower min_share",
                 )
 
     @hookimpl

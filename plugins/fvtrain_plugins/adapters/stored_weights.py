@@ -21,7 +21,14 @@ from fvtrain_plugins.adapters.chaining import Taken, take
 from fvtrain_plugins.api import Denoiser, dry_run_options, is_dry
 from fvtrain_plugins.weights.files import is_here, is_whole, read_tensors
 from fvtrain_plugins.weights.lora_files import download_of
-from fvtrain_plugins.weights.starts import STORED_WEIGHTS, Start, Trained, keys_on_command_line
+from fvtrain_plugins.weights.starts import (
+    STORED_WEIGHTS,
+    Start,
+    Trained,
+    default_start,
+    keys_on_command_line,
+    weight_keys,
+)
 
 T = TypeVar("T")
 
@@ -149,6 +156,13 @@ class StoredWeights:
         if is_dry(run) or not run.training:
             return
         for name, each in taken.items():
+            role = run.roles[name]
+            if (
+                each is None
+                and default_start(role.kind) in run.services
+                and not weight_keys(run, role)
+            ):
+                continue  # it follows another role, whose start is named
             if each is None:
                 run.note(f"{name}: not from an earlier run, but as the recipe says")
                 continue

@@ -28,6 +28,8 @@ class Architecture:
     causal: bool = False
     # Its modules split a sample's tokens over `run.ranks.sequence_group`.
     sequence_parallel: bool = False
+    # Its modules move the sink's positions as `Causal.sink_moves` says.
+    relative_positions: bool = False
 
     @property
     def width(self) -> int:

@@ -18,20 +18,30 @@ def first_rows(pair: KeyValue, rows: int) -> KeyValue:
 
 @dataclass(frozen=True)
 class Causal:
-    """Frames come in chunks. `window` counts the current chunk and the `sink` first frames."""
+    """Frames come in chunks. `window` counts the current chunk and the `sink` first frames.
+
+    With `relative`, the sink is seen as if it lay just before the window's other frames.
+    """
 
     chunk_frames: int
     window: int | None = None
     sink: int = 0
+    relative: bool = False
+
+    def evicted(self, start: int) -> int:
+        """How many frames after the sink the chunk beginning at frame `start` no longer sees."""
+        return 0 if self.window is None else max(0, start + self.chunk_frames - self.window)
 
     def history(self, start: int) -> list[range]:
         """The earlier frames that the chunk beginning at frame `start` sees."""
-        recent = 0  # the first frame after the sink that is still seen
-        if self.window is not None:
-            recent = start + self.chunk_frames - self.window + self.sink
-        if recent <= self.sink:
+        if not (evicted := self.evicted(start)):
             return [range(start)] if start else []
-        return [frames for frames in (range(self.sink), range(recent, start)) if frames]
+        recent = range(self.sink + evicted, start)
+        return [frames for frames in (range(self.sink), recent) if frames]
+
+    def sink_moves(self, start: int) -> int:
+        """By how many frames the sink's positions move on, for that chunk."""
+        return self.evicted(start) if self.relative and self.sink else 0
 
 
 @dataclass(frozen=True)
@@ -92,7 +102,10 @@ class KvCache(Protocol):
 
 
 class Cache:
-    """A `KvCache` that never writes to a tensor, so recomputation finds what its forward saw."""
+    """A `KvCache` that never writes to a tensor, so recomputation finds what its forward saw.
+
+    `start` may be moved on. The frames that are passed over are then simply not seen.
+    """
 
     def __init__(self, causal: Causal) -> None:
         self.causal = causal
@@ -137,4 +150,5 @@ class Cache:
             (first, range(max(frames.start - first, 0), min(frames.stop - first, size)))
             for frames in self.causal.history(self.start)
             for first in range(frames.start // size * size, frames.stop, size)
+            if first in self._chunks
         ]

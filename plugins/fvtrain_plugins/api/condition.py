@@ -65,7 +65,11 @@ class Condition:
 
     def unconditional(self, negative: Tensor) -> "Condition":
         """The other branch of guidance: all the same, but for the text `negative` [1, L, D]."""
-        return Condition(negative.expand_as(self.text), self.extras, self.given)
+        return self.with_text(negative)
+
+    def with_text(self, text: Tensor) -> "Condition":
+        """`text` is [1, L, D], or has a row for each sample."""
+        return Condition(text.expand_as(self.text), self.extras, self.given)
 
     def or_bare_text(self) -> "Condition | Tensor":
         """For a sampler that may be a lab's own, and older than conditions."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from fvtrain import Batch, Run, Service, UsageError, suggest
 from fvtrain_plugins.api.abilities import Conditions, DataField
@@ -12,6 +13,7 @@ from fvtrain_plugins.api.family import FAMILY, Family, Shape, name_of_family
 from fvtrain_plugins.api.images import TakesImages, image_fields, images_of
 
 STANDARD_FIELDS = ("prompts", "text", "latents", "trajectory")
+OLD_FRAMES = "old_frames"  # in `batch.scratch`: how many of the sample's an earlier update made
 
 
 class DataSource(Protocol):
@@ -46,6 +48,12 @@ def _without_images(family: Family, data: Mapping[str, Any]) -> Condition:
         raise UsageError(
             f"the family makes its condition from {error}, but here there is only {', '.join(data)}"
         ) from error
+
+
+def new_frames(batch: Batch, latents: Tensor) -> Tensor:
+    """Those that a loss on `batch.sample` should cover: not given, and not made earlier."""
+    _ = batch.sample  # whoever makes it says what is old
+    return latents[:, :, max(condition_of(batch).given_frames, batch.scratch.get(OLD_FRAMES, 0)) :]
 
 
 def shape_of(batch: Batch) -> Shape:

@@ -1,6 +1,6 @@
 """What a model family and its codec provide. Methods know models only through these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -38,6 +38,20 @@ class Codec(Protocol):
 
     def fingerprint(self) -> str:
         """Tells this VAE's latents from another's."""
+
+
+class StreamingCodec(Protocol):
+    """What a codec adds for videos of any length."""
+
+    def decoder(self) -> Callable[[Tensor], Tensor]:
+        """As `decode`, for one batch of videos whose latents come a few frames at a time."""
+
+
+class InvertibleCodec(Protocol):
+    """What a codec adds for `teacher-videos`."""
+
+    def denormalise(self, latents: Tensor) -> Tensor:
+        """The inverse of `normalise`."""
 
 
 class Family(Protocol):

@@ -14,6 +14,7 @@ from fvtrain_plugins.api.causal import Cache, Causal, Features, KeyValue, KvCach
 from fvtrain_plugins.api.condition import Condition
 from fvtrain_plugins.api.denoiser import Denoiser
 from fvtrain_plugins.api.expert import Expert
+from fvtrain_plugins.api.past import Past
 from fvtrain_plugins.api.rolling_cache import RollingCache
 from fvtrain_plugins.api.schedule import SKIP, Schedule, taken
 
@@ -48,6 +49,7 @@ class Step:
     extras: Mapping[str, Tensor] = field(default_factory=dict)
     given: Tensor | None = None
     last_full: Estimate | None = None  # of this chunk's latest F
+    caches: Mapping[Expert, KvCache] = field(default_factory=dict)  # `cache` is one of these
 
     @property
     def condition(self) -> Condition:
@@ -113,6 +115,8 @@ class Sampler:
     context_pass: bool = True  # False caches the keys and values of each chunk's last F
     # If not, the context pass stops a little sooner. Asked late, as a starting file may decide it.
     predictor_sees_previous: Callable[[], bool] = field(default=lambda: True, compare=False)
+    # The experts that are asked for the Predictor's targets, and so need the history as well.
+    predictor_asks: Callable[[], Sequence[Expert]] = field(default=tuple, compare=False)
 
     @property
     def default_schedule(self) -> str:
@@ -191,12 +195,7 @@ class Sampler:
         Where gradient is enabled, it covers the last F and the P steps after it. Only the first
         `rows[i]` samples take step i: that batches unguided rollouts with different exits.
         """
-        parsed = self.parse(schedule)
-        condition = Condition.of(text)
-        if self.guidance != 1:
-            if negative is None:
-                raise UsageError("a sampler with guidance needs the `negative` text")
-            condition = Condition.cat([condition, condition.unconditional(negative)])
+        parsed, condition = self.parse(schedule), self._with_branches(text, negative)
         drawn = parsed.steps if self.solver == "renoise" else [0]
         noises = {index: noise(f"noise.{index}") for index in drawn}
         if self.causal is None:
@@ -233,6 +232,53 @@ class Sampler:
             state.frames += size
             yield x0
 
+    def recached(
+        self,
+        past: Past,
+        text: Condition | Tensor,
+        noise: Noise,
+        schedule: str,
+        *,
+        negative: Tensor | None = None,
+    ) -> Stream:
+        """A stream that goes on from `past`, with caches that are built afresh under `text`.
+
+        The chunks that the next one sees take the context pass again, the oldest first and each at
+        its own position. Each sees only those of them that its own window holds.
+        """
+        if not self.context_pass:
+            raise UsageError("a cache cannot be built again for a model that has no context pass")
+        condition, size = self._with_branches(text, negative), past.causal.chunk_frames
+        experts = self._experts_of(self.parse(schedule), past.frames)
+        state = Stream(past.frames, {expert: Cache(past.causal) for expert in experts})
+        for first, context in past.to_cache().items():
+            self._cache_finished(state, whole=False)
+            for cache in state.caches.values():
+                cache.start = first
+            if self.context_noise:
+                drawn = noise(f"noise.context.{first}")[:, :, :size]
+                context = flow.add_noise(context, drawn, self.context_noise)
+            state.finished = Finished(context, condition.frames(first, first + size), {})
+        return state
+
+    def _with_branches(self, text: Condition | Tensor, negative: Tensor | None) -> Condition:
+        condition = Condition.of(text)
+        if self.guidance == 1:
+            return condition
+        if negative is None:
+            raise UsageError("a sampler with guidance needs the `negative` text")
+        return Condition.cat([condition, condition.unconditional(negative)])
+
+    def _experts_of(self, schedule: Schedule, frames: int) -> list[Expert]:
+        """Those that need a cache from frame `frames` on, the first step's first."""
+        called = [
+            self.denoiser.at(timestep)
+            for letters in (schedule[1:] if frames else schedule)
+            for letter, timestep in zip(letters, self.timesteps, strict=False)
+            if letter == "F"
+        ]
+        return list(dict.fromkeys([*called, *(self.predictor_asks() if schedule.predicts else ())]))
+
     def _cache(self, causal: Causal, frames: int, history_gradient: bool) -> KvCache:
         if self.make_cache:
             return self.make_cache(causal)
@@ -245,17 +291,9 @@ class Sampler:
         self, state: Stream, schedule: Schedule, causal: Causal, frames: int, history_gradient: bool
     ) -> None:
         """Give `state` a cache that suits this call, for each expert that the schedule calls."""
-        experts = [
-            self.denoiser.at(timestep)
-            for letters in (schedule[1:] if state.frames else schedule)
-            for letter, timestep in zip(letters, self.timesteps, strict=False)
-            if letter == "F"
-        ]
-        if not state.frames:
-            state.caches = {
-                expert: self._cache(causal, frames, history_gradient)
-                for expert in dict.fromkeys(experts)
-            }
+        experts = self._experts_of(schedule, state.frames)
+        if not state.frames and not state.caches:
+            state.caches = {each: self._cache(causal, frames, history_gradient) for each in experts}
         elif absent := [expert.role.name for expert in experts if expert not in state.caches]:
             raise UsageError(f"'{absent[0]}' has not seen the earlier chunks of this stream")
         if history_gradient:
@@ -268,14 +306,16 @@ class Sampler:
         if finished is None:
             return
         for expert, cache in state.caches.items():
+            has_predictor = expert is self.denoiser.experts[0]
             if self.context_pass:
-                seen = self._run_context_pass(expert, cache, finished, whole)
+                seen = self._run_context_pass(expert, cache, finished, whole and has_predictor)
             elif expert in finished.kept:
                 seen = finished.kept[expert]
             else:
                 raise UsageError(f"'{expert.role.name}' took no step, so it needs a context pass")
             cache.append(_with_gradient_of(seen.layers, finished.with_gradient.get(expert)))
-            state.previous = seen.hidden
+            if has_predictor:
+                state.previous = seen.hidden
         state.finished = None
 
     def _run_context_pass(
@@ -305,11 +345,12 @@ class Sampler:
         kept: dict[Expert, Features] = {}
         for index, following in zip_longest(steps, steps[1:]):
             timestep = self.timesteps[index]
-            expert = self.denoiser.at(timestep)
+            # The Predictor is cut from the first step's expert, and reads that one's cache.
+            expert = self.denoiser.at(timestep if letters[index] == "F" else self.timesteps[0])
             cache = state.caches.get(expert)
             timesteps = torch.full((len(condition),), timestep, device=noisy.device)
             shown = condition.text, cache, condition.extras, condition.given
-            step = Step(index, noisy, timesteps, *shown, estimate)
+            step = Step(index, noisy, timesteps, *shown, estimate, state.caches)
             if letters[index] == "F":
                 learns = learning and index == last_full and expert.role.trainable
                 with torch.set_grad_enabled(learns):

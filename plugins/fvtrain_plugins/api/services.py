@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from fvtrain import Batch, Checkpoint, Host, Role, Run, Service
+from fvtrain_plugins.api import flow
 from fvtrain_plugins.api.causal import Causal
 from fvtrain_plugins.api.denoiser import Denoiser
 from fvtrain_plugins.api.sampler import Sampler, Step
@@ -54,6 +55,10 @@ class Rollouts(Protocol):
     def reuses(self) -> bool:
         """Whether several critic updates share a rollout."""
 
+    @property
+    def history_gradient(self) -> bool:
+        """Whether the student's gradient reaches earlier chunks."""
+
     def schedule(self, batch: Batch) -> Schedule:
         """Up to this update's exit."""
 
@@ -61,6 +66,32 @@ class Rollouts(Protocol):
 
     def student_exit(self, run: Run) -> int:
         """The current step's entry of `student_exits`."""
+
+
+class Noising(NamedTuple):
+    """How one micro-batch is noised before it is scored."""
+
+    noise: Tensor
+    timesteps: Tensor
+    side: float  # one of the timesteps, to choose experts by
+
+    def applied(self, clean: Tensor) -> Tensor:
+        return flow.add_noise(clean, self.noise, self.timesteps)
+
+
+class Matching(Protocol):
+    """DMD, for a loss that shares its noise and its passes."""
+
+    def score_timestep(self, share: float) -> float:
+        """The timestep below which that share of its draws falls."""
+
+    def noising(self, batch: Batch) -> Noising: ...
+
+    def keep_hidden_states(self, denoiser: Denoiser, layers: Sequence[int]) -> None:
+        """In `configure`: ask for those blocks' outputs from the critic's or teacher's passes."""
+
+    def hidden_states(self, batch: Batch) -> list[Tensor] | None:
+        """Those for the noised sample, with gradient. None if this update has no such pass."""
 
 
 class Predicting(Protocol):
@@ -149,6 +180,8 @@ class PromptFeatures(FrameFeatures, Protocol):
 
 SAMPLER = Service[Sampling]("sampler")
 ROLLOUT = Service[Rollouts]("rollout")
+DMD = Service[Matching]("dmd")
+STREAMS = Service[object]("streams")  # the plugin whose rollouts go on from update to update
 PREDICTOR = Service[Predicting]("predictor")
 EMA = Service[Averages]("ema")
 JUDGE = Service[Judge | MeasuringJudge]("judge")

@@ -8,6 +8,8 @@ from pathlib import Path
 import fvtrain
 from fvtrain import Recipe, Settings, UsageError, add_overrides
 
+MAX_FRAMES = 10**7  # of a streamed video: a week, at 16 a second
+
 
 def source_parser(command: str, description: str | None) -> ArgumentParser:
     parser = ArgumentParser(f"fvtrain {command}", description=description)

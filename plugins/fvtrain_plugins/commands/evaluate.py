@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import fvtrain
 from fvtrain import UsageError, add_nproc, at_most, positive
-from fvtrain_plugins.commands.arguments import make_folder, source_parser
+from fvtrain_plugins.commands.arguments import MAX_FRAMES, make_folder, source_parser
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.launch.local import launch
 
@@ -46,6 +46,8 @@ def main(arguments: list[str]) -> int:
     schedules = list(dict.fromkeys(options.schedule or sampler.usual_schedules))
     for schedule in schedules:
         sampler.check_schedule(schedule)
+    if options.frames:
+        _check_length(run, options.frames)
     if options.output:
         make_folder(options.output)
     if run.ranks.world > 1:
@@ -75,6 +77,8 @@ def _parse(arguments: list[str]) -> Namespace:
     add("--against", metavar="SCHEDULE", help=text)
     text = f"for each schedule (default: {SEEDS} for each prompt, or {JUDGED_SAMPLES} for a judge)"
     add("--samples", type=at_most(10**6), metavar="N", help=text)
+    text = "make videos this long, and score their start, their end and the drift between them"
+    add("--frames", type=at_most(MAX_FRAMES), metavar="N", help=text)
     add("--seed", type=int, default=0, metavar="N")
     add("--json", action="store_true", help="print JSON in place of a table")
     text = "gets the scores and their chart (default: a run folder's eval/)"
@@ -86,13 +90,23 @@ def _parse(arguments: list[str]) -> Namespace:
     return options
 
 
+def _check_length(run: Run, frames: int) -> None:
+    from fvtrain_plugins.api import image_fields, sampler_of
+    from fvtrain_plugins.sampling.long_video import clip_frames
+
+    if sampler_of(run).causal is None or image_fields(run):
+        raise UsageError("--frames needs a causal model that starts from text alone")
+    if frames <= clip_frames(run):
+        raise UsageError(f"--frames must be more than the {clip_frames(run)} that are scored")
+
+
 def _by_judge(run: Run, options: Namespace, schedules: list[str]) -> Rows:
     from fvtrain_plugins.evaluation.scores import evaluate, judge_of
 
     if judge_of(run) is None:
         raise UsageError(f"{options.source} has no judge; give --prompts FILE, or --clips PATH")
     run.call("setup")
-    return evaluate(run, schedules, options.samples or JUDGED_SAMPLES, options.seed)
+    return evaluate(run, schedules, options.samples or JUDGED_SAMPLES, options.seed, options.frames)
 
 
 def _by_features(
@@ -120,12 +134,13 @@ def _by_features(
     run.call("setup")
     prompts, images = [cue.prompt for cue in asked], images_in(run, asked)
     wanted = SampleSet.cycling(run, prompts, samples, options.seed, batch_size(run), images)
-    return evaluate_by_features(wanted, schedules, against)
+    return evaluate_by_features(wanted, schedules, against, options.frames)
 
 
 def _store(run: Run, options: Namespace, rows: Rows) -> None:
     """Under the next free number, so that no earlier result is lost."""
     from fvtrain_plugins.api import CHECKPOINT
+    from fvtrain_plugins.evaluation.drift import at_the_end
     from fvtrain_plugins.report.cost_chart import cost_chart
 
     source, checkpoint = Path(options.source).expanduser(), run.find(CHECKPOINT)
@@ -133,7 +148,19 @@ def _store(run: Run, options: Namespace, rows: Rows) -> None:
     if not options.output and not is_run_folder:
         return
     folder = options.output.expanduser() if options.output else source / "eval"
-    asked = ("source", "raw", "prompts", "clips", "limit", "against", "samples", "seed", "set")
+    asked: tuple[str, ...] = (
+        "source",
+        "raw",
+        "prompts",
+        "clips",
+        "limit",
+        "against",
+        "samples",
+        "seed",
+        "set",
+    )
+    if options.frames:
+        asked += ("frames",)
     record = {
         "format_version": FORMAT_VERSION,
         "step": checkpoint.state["student_step"] if checkpoint else None,
@@ -146,7 +173,7 @@ def _store(run: Run, options: Namespace, rows: Rows) -> None:
         path = next(path for path in paths if not path.exists())
         with path.open("x") as file:
             json.dump(record, file, indent=1, default=str)
-        path.with_suffix(".svg").write_text(cost_chart(rows), encoding="utf-8")
+        path.with_suffix(".svg").write_text(cost_chart(at_the_end(rows)), encoding="utf-8")
     except OSError as error:
         run.note(f"warning: the scores are not stored: {error}")
         return

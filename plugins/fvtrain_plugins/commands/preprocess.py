@@ -67,11 +67,15 @@ def main(arguments: list[str]) -> int:
         raise UsageError(f"{flags[0]} needs clips or images, and here there are only prompts")
     run = _open_model(options)
     fvtrain.refuse_idle_gpus(run.settings.run.device)
-    job = _claimed_job(run, items, options)
+    do_own_share(_claimed_job(run, items, options))
+    return 0
+
+
+def do_own_share(job: "Preprocessor") -> None:
+    """The rank that finishes last reports."""
     _encode_own_shards(job)
     if not job.unfinished():
         _report(job)
-    return 0
 
 
 def _lengths(text: str) -> list[int]:

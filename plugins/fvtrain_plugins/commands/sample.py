@@ -7,13 +7,15 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import redirect_stderr, suppress
+from io import StringIO
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fvtrain
 from fvtrain import UsageError, add_nproc, at_most
-from fvtrain_plugins.commands.arguments import make_folder, source_parser
+from fvtrain_plugins.commands.arguments import MAX_FRAMES, make_folder, source_parser
 from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, PromptFile, read_prompts
 from fvtrain_plugins.launch.local import launch
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from fvtrain import Run
     from fvtrain_plugins.data.buckets import Sides
     from fvtrain_plugins.data.cues import Cue
+    from fvtrain_plugins.sampling.long_video import LongVideo
 
 
 def main(arguments: list[str]) -> int:
@@ -45,6 +48,10 @@ def _parse(arguments: list[str]) -> Namespace:
     text = "the last frame, likewise"
     add("--last-image", type=Path, action="append", default=[], metavar="FILE", help=text)
     add("--schedule", help="F, P or - for each step, such as FPPP (default: as trained)")
+    text = "the video's length. A causal model streams it into the file, in constant memory"
+    add("--frames", type=at_most(MAX_FRAMES), metavar="N", help=text)
+    text = "from the first chunk at or after that time, go on with this prompt; may be repeated"
+    add("--switch", nargs=2, action="append", default=[], metavar=("SECONDS", "TEXT"), help=text)
     add("--seed", type=int, default=0, metavar="N")
     add("--batch", type=at_most(4096), default=1, metavar="N", help="videos made at once")
     add("--output", type=Path, required=True, metavar="DIR", help="videos there are kept")
@@ -60,17 +67,33 @@ def _parse(arguments: list[str]) -> Namespace:
         raise UsageError("--last-image goes with --image")
     if options.image and options.vbench:
         raise UsageError("--vbench makes videos from text alone, so it takes no --image")
-    if not all(0 < len(each.strip()) <= MAX_PROMPT_CHARACTERS for each in options.prompt or ()):
+    if options.vbench and (options.frames or options.switch):
+        raise UsageError("--vbench makes videos of the model's length, so no --frames or --switch")
+    options.switch = sorted((_seconds(time), text) for time, text in options.switch)
+    typed = [*(options.prompt or ()), *(text for _, text in options.switch)]
+    if not all(0 < len(each.strip()) <= MAX_PROMPT_CHARACTERS for each in typed):
         raise UsageError(f"a prompt must have 1 to {MAX_PROMPT_CHARACTERS:,} characters")
     return options
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= MAX_FRAMES:
+            return float(text)
+    raise UsageError(f"--switch takes a time in seconds above 0, then a prompt, not '{text}'")
 
 
 def _open(options: Namespace) -> tuple[Run, str]:
     """The model, not yet loaded, and the schedule."""
     from fvtrain_plugins.api import require_of_codec, require_text_and_images_alone, sampler_of
+    from fvtrain_plugins.sampling.long_video import can_stream
     from fvtrain_plugins.sampling.source import open_source
 
     run = open_source(options.source, raw=options.raw, overrides=options.set)
+    if options.frames and not can_stream(run):
+        overrides = [*options.set, *_length_overrides(run, options.frames)]
+        with redirect_stderr(StringIO()):  # it has just said where its weights come from
+            run = open_source(options.source, raw=options.raw, overrides=overrides)
     fvtrain.refuse_idle_gpus(run.settings.run.device)
     require_of_codec(run, "sample", "encode_text", "decode", "fps")
     require_text_and_images_alone(run, "sample")
@@ -78,6 +101,35 @@ def _open(options: Namespace) -> tuple[Run, str]:
     schedule = sampler.default_schedule if options.schedule is None else options.schedule
     sampler.check_schedule(schedule)
     return run, schedule
+
+
+def _length_overrides(run: Run, frames: int) -> list[str]:
+    """For a model that makes its video in one piece."""
+    from fvtrain_plugins.api import family_of, name_of_family, sampler_of
+
+    overrides, causal = [f"plugins.{name_of_family(run)}.frames={frames}"], sampler_of(run).causal
+    if causal and causal.window is None:
+        overrides.append(f"plugins.sampler.window={family_of(run).latent_shape[1]}")
+    return overrides
+
+
+def _long_video(run: Run, options: Namespace) -> tuple[LongVideo | None, dict[int, str]]:
+    """The video, if it is streamed, and the prompts that take over at some of its latent frames."""
+    from fvtrain_plugins.sampling.long_video import LongVideo, can_stream, clip_frames
+
+    if options.switch and not can_stream(run):
+        raise UsageError(
+            "--switch needs a causal model, and none that sees an image in every frame"
+        )
+    if not can_stream(run) or not (options.frames or options.switch):
+        return None, {}
+    video = LongVideo(run, options.frames or clip_frames(run))
+    switches: dict[int, str] = {}
+    for seconds, prompt in options.switch:
+        if (frame := video.switch_at(seconds)) in switches:
+            raise UsageError(f"--switch {seconds:g} falls to the same chunk as the one before it")
+        switches[frame] = prompt
+    return video, switches
 
 
 def _for_vbench(options: Namespace) -> None:
@@ -103,32 +155,45 @@ def _numbered(options: Namespace) -> None:
     from fvtrain_plugins.data.cues import read_images
     from fvtrain_plugins.sampling.media import write_video
     from fvtrain_plugins.sampling.request import Request
+    from fvtrain_plugins.sampling.streamed_files import write_streamed
 
     run, schedule = _open(options)
-    asked = _cues(run, options, file)
+    asked, (long, switches) = _cues(run, options, file), _long_video(run, options)
     batches = list(_batches(_sizes(run, asked, options.set), options.batch))
     run.call("setup")
-    sampler, folder = sampler_of(run).sampler, make_folder(options.output)
+    codec, folder = family_of(run).codec, make_folder(options.output)
+    texts = {frame: codec.encode_text([prompt]) for frame, prompt in switches.items()}
     first_number = _first_free_number(folder)
     for numbers, sides in batches:
         prompts = [asked[number].prompt for number in numbers]
+        paths = [folder / f"{first_number + number:05d}.mp4" for number in numbers]
+        files, record = list(zip(paths, prompts, strict=True)), _record(options, schedule)
         with fvtrain.using_threads(run.settings.run.threads):
             images = [read_images(asked[n].images, sides) for n in numbers] if sides else []
             request = Request.of(run, prompts, options.seed, numbers[0], images)
-            videos = request.videos(sampler, schedule)
-        for number, video, prompt in zip(numbers, videos, prompts, strict=True):
-            path = folder / f"{first_number + number:05d}.mp4"
-            write_video(path, video, family_of(run).codec.fps, prompt)
-            entry = {
-                "file": path.name,
-                "prompt": prompt,
-                "schedule": schedule,
-                "seed": options.seed,
-            }
-            entry |= zip(("image", "last_image"), map(str, asked[number].images), strict=False)
-            with (folder / "prompts.jsonl").open("a") as listing:
-                listing.write(json.dumps(entry) + "\n")
-            print(path, flush=True)
+            if long:
+                speed = write_streamed(long, request, schedule, texts, files)
+                record |= speed._asdict()
+                run.note(f"{long.frames} frames: {speed}")
+            else:
+                videos = request.videos(sampler_of(run).sampler, schedule)
+        for row, (number, path) in enumerate(zip(numbers, paths, strict=True)):
+            if not long:
+                write_video(path, videos[row], codec.fps, prompts[row])
+            _list(path, asked[number], record)
+
+
+def _record(options: Namespace, schedule: str) -> dict[str, object]:
+    record: dict[str, object] = {"schedule": schedule, "seed": options.seed}
+    return record | {key: given for key in ("frames", "switch") if (given := getattr(options, key))}
+
+
+def _list(path: Path, cue: Cue, record: dict[str, object]) -> None:
+    entry = {"file": path.name, "prompt": cue.prompt} | record
+    entry |= zip(("image", "last_image"), map(str, cue.images), strict=False)
+    with path.with_name("prompts.jsonl").open("a") as listing:
+        listing.write(json.dumps(entry) + "\n")
+    print(path, flush=True)
 
 
 def _cues(run: Run, options: Namespace, file: PromptFile | None) -> list[Cue]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -38,6 +38,14 @@ def _write_text(path: Path, text: str) -> None:
         draft.write_text(text)
 
 
+class VideoMaker(Protocol):
+    """Gives a prompt its videos, where there are no clips."""
+
+    def record(self) -> dict[str, Any]: ...
+
+    def rows(self, item: Item, number: int, losses: Losses) -> Iterator[Row]: ...
+
+
 @dataclass
 class Preprocessor:
     items: list[Item]
@@ -48,9 +56,10 @@ class Preprocessor:
     data_fields: Sequence[DataField] = ()  # the family's own
     images: ImageInput | None = None
     cutting: Cutting = field(default_factory=Cutting)
+    maker: VideoMaker | None = None
 
     def __post_init__(self) -> None:
-        self.has_videos = self.items[0].video is not None
+        self.has_videos = self.items[0].video is not None or self.maker is not None
         self.encoder = Encoder(
             self.codec, self.shape, self.fps, self.data_fields, self.images, self.cutting
         )
@@ -64,7 +73,7 @@ class Preprocessor:
                 "shape": [*self.shape],
                 "fps": self.fps,
             }
-            self.record |= self.cutting.record()
+            self.record |= (self.maker or self.cutting).record()
             if self.encoder.image_count:
                 self.record["images"] = self.encoder.image_count
         if self.data_fields:
@@ -168,7 +177,7 @@ class Preprocessor:
     ) -> Iterator[list[Row]]:
         rows, size = [], 0
         for number in self._items_of(shard):
-            for row in self.encoder.rows(self.items[number], number, losses):
+            for row in (self.maker or self.encoder).rows(self.items[number], number, losses):
                 rows.append(row)
                 size += sum(len(value) for value in row.values() if isinstance(value, bytes))
                 if size >= GROUP_BYTES:

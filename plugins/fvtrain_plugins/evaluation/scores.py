@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle, islice
@@ -23,10 +24,13 @@ from fvtrain_plugins.api import (
     sampler_of,
 )
 from fvtrain_plugins.evaluation.cost import count_flops
+from fvtrain_plugins.evaluation.drift import END, start_and_end, with_drift
 from fvtrain_plugins.evaluation.measuring import Measured
 from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, in_order, reports
 from fvtrain_plugins.evaluation.scoring import SCORES
+from fvtrain_plugins.sampling.long_video import LongVideo
 from fvtrain_plugins.sampling.progress import progress
+from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.spill import Spill
 
 EVAL_BATCH = 120
@@ -54,8 +58,13 @@ def judges_images(run: Run) -> Images | None:
     return lambda number: judge.image(number)[:, None]
 
 
-def evaluate(run: Run, schedules: Sequence[str], samples: int, seed: int = 0) -> Rows:
-    """The judge's scores of each schedule on the same noise. Call it on all ranks."""
+def evaluate(
+    run: Run, schedules: Sequence[str], samples: int, seed: int = 0, frames: int | None = None
+) -> Rows:
+    """The judge's scores of each schedule on the same noise. Call it on all ranks.
+
+    With `frames`, a schedule's row is of the videos' start, and two more give their end and drift.
+    """
     judge, images = judge_of(run) or run.get(JUDGE), judges_images(run)
     if samples < 2 * len(judge.prompts):
         raise UsageError(
@@ -65,7 +74,7 @@ def evaluate(run: Run, schedules: Sequence[str], samples: int, seed: int = 0) ->
     listed = prompts if images else judge.prompts  # every sample has an image of its own
     wanted = SampleSet.cycling(run, listed, samples, seed, batch_size(run), images)
     wanted.encode()
-    kept = {schedule: Spill() for schedule in schedules}
+    kept = {label: Spill() for each in schedules for label in _labels(each, frames)}
 
     def measure(videos: Tensor, numbers: range) -> Tensor:
         own = prompts[numbers.start : numbers.stop]
@@ -75,18 +84,21 @@ def evaluate(run: Run, schedules: Sequence[str], samples: int, seed: int = 0) ->
             return judge.measure(videos.cpu(), own)
         return videos.cpu()
 
-    def keep(schedule: str, numbers: range, measures: Tensor) -> None:
-        kept[schedule][numbers] = measures
+    def keep(label: str, numbers: range, measures: Tensor) -> None:
+        kept[label][numbers] = measures
 
-    costs = _sample(wanted, schedules, measure, keep)
+    costs = _sample(wanted, schedules, frames, measure, keep)
     score = judge.summarise if isinstance(judge, MeasuringJudge | ImageJudge) else judge.score
-    return {each: dict(score(kept[each].joined(), prompts)) | costs[each] for each in schedules}
+    rows = {label: dict(score(measures.joined(), prompts)) for label, measures in kept.items()}
+    return {label: row | costs.get(label, {}) for label, row in with_drift(rows).items()}
 
 
-def evaluate_by_features(wanted: SampleSet, schedules: Sequence[str], against: str) -> Rows:
+def evaluate_by_features(
+    wanted: SampleSet, schedules: Sequence[str], against: str, frames: int | None = None
+) -> Rows:
     """The scores of `plugins.scores`, and then its reference's own. Call it on all ranks."""
-    run, made = wanted.run, {schedule: Measured() for schedule in schedules}
-    scores = run.get(SCORES)
+    run, scores = wanted.run, wanted.run.get(SCORES)
+    made = {label: Measured() for each in schedules for label in _labels(each, frames)}
     wanted.encode()
     if release := getattr(family_of(run).codec, "release_text_encoder", None):
         release()
@@ -94,10 +106,16 @@ def evaluate_by_features(wanted: SampleSet, schedules: Sequence[str], against: s
     costs = _sample(
         wanted,
         schedules,
+        frames,
         lambda videos, numbers: scores.measurer.measure(videos, wanted.images_for(numbers)),
-        lambda schedule, numbers, rows: made[schedule].add(rows, wanted.prompts_of(numbers)),
+        lambda label, numbers, rows: made[label].add(rows, wanted.prompts_of(numbers)),
     )
-    return {name: row | costs.get(name, {}) for name, row in scores.score(made, against).items()}
+    rows = with_drift(scores.score(made, against))
+    return {label: row | costs.get(label, {}) for label, row in rows.items()}
+
+
+def _labels(schedule: str, frames: int | None) -> list[str]:
+    return [schedule] if frames is None else [schedule, schedule + END]
 
 
 def batch_size(run: Run) -> int:
@@ -109,6 +127,7 @@ def batch_size(run: Run) -> int:
 def _sample(
     wanted: SampleSet,
     schedules: Sequence[str],
+    frames: int | None,
     measure: Callable[[Tensor, range], T],
     keep: Callable[[str, range, T], None],
 ) -> Rows:
@@ -116,8 +135,8 @@ def _sample(
 
     Returns the TFLOP of one sample, and the seconds that denoising them all takes on one rank.
     """
-    run = wanted.run
-    sampler, codec = sampler_of(run).sampler, family_of(run).codec
+    run, sampler = wanted.run, sampler_of(wanted.run).sampler
+    long = LongVideo(run, frames) if frames else None
     paces: dict[str, list[float]] = {schedule: [] for schedule in schedules}
     with progress(run, "sampling", len(wanted.jobs) * len(schedules)) as advance:
         # Schedules take turns, and the median batch counts, so a busy machine slows them alike.
@@ -126,23 +145,44 @@ def _sample(
             for schedule in schedules:
                 request.draw_for(sampler, schedule)  # now, so that no time includes the draws
                 with run.region("evaluate"):
-                    started = time.perf_counter()
-                    latents = request.latents(sampler, schedule).cpu()
-                pace, own = (time.perf_counter() - started) / len(latents), None
+                    seconds, clips = _clips(request, schedule, long)
+                own = None
                 if reports(run, numbers):
-                    own = numbers, pace, measure(codec.decode(latents.to(run.device)), numbers)
-                for done, pace, measures in in_order(run, own):
+                    own = (
+                        numbers,
+                        seconds / len(numbers),
+                        [measure(clip, numbers) for clip in clips],
+                    )
+                for done, pace, measured in in_order(run, own):
                     paces[schedule].append(pace)
-                    keep(schedule, done, measures)
+                    for label, measures in zip(_labels(schedule, frames), measured, strict=True):
+                        keep(label, done, measures)
                     advance(len(done))
     one = wanted.request(next(wanted.turns())[:1])
+
+    def denoise_one(schedule: str) -> None:
+        if long:
+            deque(long.latents(one, schedule), maxlen=0)
+        else:
+            one.latents(sampler, schedule)
+
     return {
         schedule: {
-            "tflop": count_flops(run, partial(one.latents, sampler, schedule)) / 1e12,
+            "tflop": count_flops(run, partial(denoise_one, schedule)) / 1e12,
             "seconds": statistics.median(paces[schedule]) * len(wanted.jobs),
         }
         for schedule in schedules
     }
+
+
+def _clips(request: Request, schedule: str, long: LongVideo | None) -> tuple[float, list[Tensor]]:
+    """The seconds spent denoising, and the pixels that are scored."""
+    if long:
+        return start_and_end(long, request, schedule)
+    run, started = request.run, time.perf_counter()
+    latents = request.latents(sampler_of(run).sampler, schedule).cpu()
+    seconds = time.perf_counter() - started
+    return seconds, [family_of(run).codec.decode(latents.to(run.device))]
 
 
 def score_table(rows: Mapping[str, Mapping[str, float]]) -> str:

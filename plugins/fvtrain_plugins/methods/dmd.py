@@ -1,5 +1,6 @@
 """Distribution matching distillation (Yin et al., arXiv 2311.18828 and 2405.14867)."""
 
+from collections.abc import Sequence
 from typing import Annotated, Self
 
 import torch
@@ -7,19 +8,21 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from fvtrain import Batch, Options, Run, hookimpl
+from fvtrain import Batch, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import (
     DATA,
+    DMD,
     SAMPLE,
     SAMPLER,
-    Condition,
-    Expert,
+    Denoiser,
+    Noising,
     Price,
     Remedy,
     condition_of,
     critic_of,
     flow,
     memory_remedies,
+    new_frames,
     sampler_of,
     teacher_of,
 )
@@ -30,6 +33,7 @@ Timestep = Annotated[float, Field(ge=0, le=1000)]
 class Dmd:
     """Moves the student's samples from the critic's density towards the teacher's."""
 
+    provides = (DMD,)
     needs = (SAMPLE, SAMPLER, DATA)
 
     class Options(Options):
@@ -52,6 +56,7 @@ class Dmd:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self._watched: Denoiser | None = None  # the one whose hidden states another loss reads
 
     @hookimpl
     def configure(self, run: Run) -> None:
@@ -63,6 +68,9 @@ class Dmd:
         self.critic.expect(self.score_timestep)
         if self.options.guidance == 1:
             self.run.note_unused(("plugins", "dmd", "batch_guidance"), "guidance is 1")
+        elif self._watched is self.teacher and self.options.batch_guidance:
+            reason = "only one of the teacher's passes has gradient"
+            self.run.note_unused(("plugins", "dmd", "batch_guidance"), reason)
 
     @hookimpl
     def setup(self, run: Run) -> None:
@@ -74,29 +82,37 @@ class Dmd:
         timestep = flow.shifted(min(int(share * 1000), 999), self.options.shift)
         return min(max(timestep, self.options.min_timestep), self.options.max_timestep)
 
+    def noising(self, batch: Batch) -> Noising:
+        if "dmd_noising" not in batch.scratch:
+            routed = self.critic if self.critic.boundary is not None else self.teacher
+            drawn = [row[0] for row in routed.draw_timesteps(batch, "score", self.score_timestep)]
+            noise = batch.normal("score_noise", batch.sample.shape[1:])
+            batch.scratch["dmd_noising"] = Noising(noise, flow.as_timesteps(drawn, noise), drawn[0])
+        noising: Noising = batch.scratch["dmd_noising"]
+        return noising
+
     @hookimpl
     def critic_loss(self, batch: Batch) -> dict[str, Tensor]:
-        noisy, noise, timesteps, side = self._noised(batch)
-        condition = condition_of(batch)
-        velocity = condition.without_given(self.critic.at(side)(noisy, timesteps, condition))
-        return {"critic_loss": mse_loss(velocity, condition.without_given(noise - batch.sample))}
+        velocity, target = (
+            self._velocity(batch, self.critic),
+            self.noising(batch).noise - batch.sample,
+        )
+        return {"critic_loss": mse_loss(new_frames(batch, velocity), new_frames(batch, target))}
 
     @hookimpl
     def student_loss(self, run: Run, batch: Batch) -> dict[str, Tensor]:
-        sample, condition = batch.sample, condition_of(batch)
+        sample, noising = batch.sample, self.noising(batch)
         with torch.no_grad():
-            noisy, _, timesteps, side = self._noised(batch)
+            noisy = noising.applied(sample)
             with run.region("critic_score"):
-                velocity = self.critic.at(side)(noisy, timesteps, condition)
-            fake = flow.to_x0(noisy, velocity, timesteps)
+                fake = flow.to_x0(noisy, self._velocity(batch, self.critic), noising.timesteps)
             with run.region("teacher_score"):
-                velocity = self._guided(self.teacher.at(side), noisy, timesteps, condition)
-            real = flow.to_x0(noisy, velocity, timesteps)
-        sample, fake, real = (condition.without_given(each) for each in (sample, fake, real))
+                real = flow.to_x0(noisy, self._guided(batch, noisy), noising.timesteps)
+        sample, fake, real = (new_frames(batch, each) for each in (sample, fake, real))
         with torch.no_grad():
             direction = (fake - real) / (sample - real).abs().mean((1, 2, 3, 4), keepdim=True)
         batch.metrics["dmd_gradient_norm"] = direction.abs().mean()
-        batch.metrics["dmd_score_timestep"] = timesteps.mean()
+        batch.metrics["dmd_score_timestep"] = noising.timesteps.mean()
         # The paper's ½(x − stopgrad(x − g))², in an order that does not round g against x.
         return {"dmd_loss": (sample - sample.detach() + direction).square().mean() / 2}
 
@@ -106,19 +122,47 @@ class Dmd:
             return None
         return [Remedy(Price.MORE_CALLS, {"batch_guidance": False})]
 
-    def _noised(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, float]:
-        """The noised sample, its noise and timesteps, and one of them to choose experts by."""
-        routed = self.critic if self.critic.boundary is not None else self.teacher
-        drawn = [row[0] for row in routed.draw_timesteps(batch, "score", self.score_timestep)]
-        sample = batch.sample.detach()
-        noise = batch.normal("score_noise", sample.shape[1:])
-        timesteps = flow.as_timesteps(drawn, sample)
-        return flow.add_noise(sample, noise, timesteps), noise, timesteps, drawn[0]
+    def keep_hidden_states(self, denoiser: Denoiser, layers: Sequence[int]) -> None:
+        if self._watched:
+            raise UsageError("two plugins ask for the hidden states of DMD's passes")
+        self._watched, self._layers = denoiser, layers
 
-    def _guided(
-        self, teacher: Expert, noisy: Tensor, timesteps: Tensor, condition: Condition
-    ) -> Tensor:
+    def hidden_states(self, batch: Batch) -> list[Tensor] | None:
+        if batch.is_student or self._watched is self.critic:
+            return self._watched_pass(batch)[1]
+        return None
+
+    def _watched_pass(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
+        """It is made once, for whichever loss asks first."""
+        assert self._watched is not None
+        if "dmd_pass" not in batch.scratch:
+            noising = self.noising(batch)
+            with torch.enable_grad():
+                velocity, hidden = self._watched.at(noising.side).with_features(
+                    noising.applied(batch.sample),
+                    noising.timesteps,
+                    condition_of(batch),
+                    self._layers,
+                )
+            batch.scratch["dmd_pass"] = velocity.detach() if batch.is_student else velocity, hidden
+        made: tuple[Tensor, list[Tensor]] = batch.scratch["dmd_pass"]
+        return made
+
+    def _velocity(self, batch: Batch, denoiser: Denoiser) -> Tensor:
+        """For the noised sample, with no guidance."""
+        if denoiser is self._watched:
+            return self._watched_pass(batch)[0]
+        noising = self.noising(batch)
+        noisy = noising.applied(batch.sample.detach())
+        return denoiser.at(noising.side)(noisy, noising.timesteps, condition_of(batch))
+
+    def _guided(self, batch: Batch, noisy: Tensor) -> Tensor:
         if self.negative is None:
-            return teacher(noisy, timesteps, condition)
-        scale, together = self.options.guidance, self.options.batch_guidance
-        return teacher.guided(noisy, timesteps, condition, self.negative, scale, together=together)
+            return self._velocity(batch, self.teacher)
+        (_, timesteps, side), condition = self.noising(batch), condition_of(batch)
+        teacher, scale = self.teacher.at(side), self.options.guidance
+        if self.options.batch_guidance and self._watched is not self.teacher:
+            return teacher.guided(noisy, timesteps, condition, self.negative, scale, together=True)
+        conditional = self._velocity(batch, self.teacher)
+        unconditional = teacher(noisy, timesteps, condition.unconditional(self.negative))
+        return flow.guided(conditional, unconditional, scale)

@@ -1,4 +1,7 @@
-"""Regression onto a teacher's ODE trajectories, from CausVid (Yin et al., arXiv 2412.07772)."""
+"""Regression onto a teacher's ODE trajectories, from CausVid (Yin et al., arXiv 2412.07772).
+
+From a causal teacher on clean history it is Causal Forcing's (Zhu et al., arXiv 2602.02214).
+"""
 
 from itertools import pairwise
 from typing import Annotated
@@ -13,13 +16,17 @@ from fvtrain_plugins.api import (
     DATA,
     SAMPLE,
     SAMPLER,
+    Condition,
     Sampler,
     Step,
+    causal_teacher_of,
     condition_of,
     flow,
     quantile_of,
+    require_field,
     sampler_of,
     shape_of,
+    teacher_forced,
     teacher_of,
 )
 
@@ -32,21 +39,28 @@ class OdeRegression:
 
     provides = (SAMPLE,)
     needs = (SAMPLER, DATA)
-    reads = ("trajectory",)
 
     class Options(Options):
         substeps: Annotated[int, Field(gt=0, le=1000)] = 12
         """The teacher's Euler steps from one of the student's timesteps to the next."""
         guidance: float = 6.0
         """The teacher's w in uncond + w·(cond − uncond)."""
+        causal_teacher: bool = False
+        """Follow a causal teacher, with both models on the clean history of the data's videos."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.reads = ("latents",) if options.causal_teacher else ("trajectory",)
 
     @hookimpl
     def configure(self, run: Run) -> None:
         self.teacher = None
-        if "trajectory" not in run.get(DATA).fields:
+        if self.options.causal_teacher:
+            if not sampler_of(run).causal:
+                key = ("plugins", "ode_regression", "causal_teacher")
+                raise run.recipe.error(key, "needs plugins.sampler.chunk_frames")
+            self.teacher = causal_teacher_of(run)
+        elif "trajectory" not in run.get(DATA).fields:
             self.teacher = teacher_of(run)
         elif self.options.model_fields_set:
             run.note(
@@ -55,6 +69,8 @@ class OdeRegression:
 
     @hookimpl
     def check(self, run: Run) -> None:
+        if self.options.causal_teacher:
+            require_field(run, "latents", "plugins.ode_regression.causal_teacher")
         sampler_of(run).student.expect(quantile_of(sampler_of(run).timesteps))
 
     @hookimpl
@@ -85,7 +101,7 @@ class OdeRegression:
                 states.append(step.noisy)
 
         end = self.solver.generate(
-            condition_of(batch),
+            self._condition(batch),
             lambda purpose: batch.normal(purpose, shape_of(batch)),
             self.solver.default_schedule,
             negative=self.negative,
@@ -97,7 +113,9 @@ class OdeRegression:
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
         sampler, trajectory = sampler_of(run), self.trajectory(run, batch)
         frames = trajectory.shape[3]
-        size = sampler.causal.chunk_frames if sampler.causal else frames
+        # On clean history no chunk sees another's noise, so they share one timestep.
+        causal = None if self.options.causal_teacher else sampler.causal
+        size = causal.chunk_frames if causal else frames
         steps = quantile_of(sampler.timesteps)
         drawn = sampler.student.draw_timesteps(batch, "timestep", steps, frames // size)
         noisy = torch.empty_like(trajectory[:, 0])
@@ -105,11 +123,16 @@ class OdeRegression:
             for chunk, timestep in enumerate(chunk_timesteps):
                 own = slice(chunk * size, (chunk + 1) * size)
                 noisy[row, :, own] = trajectory[row, sampler.timesteps.index(timestep), :, own]
-        timesteps = flow.by_chunk(drawn, sampler.causal, like=noisy)
+        timesteps = flow.by_chunk(drawn, causal, like=noisy)
         expert = sampler.student.at(drawn[0][0])
-        velocity = expert(noisy, timesteps, condition_of(batch), causal=sampler.causal)
+        velocity = expert(noisy, timesteps, self._condition(batch), causal=sampler.causal)
         batch.scratch["trajectory_end"] = trajectory[:, -1]
         return flow.to_x0(noisy, velocity, timesteps)
+
+    def _condition(self, batch: Batch) -> Condition:
+        if self.options.causal_teacher:
+            return teacher_forced(condition_of(batch), batch.data["latents"])
+        return condition_of(batch)
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor]:

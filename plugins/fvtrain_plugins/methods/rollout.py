@@ -66,7 +66,7 @@ class Rollout:
         self.options = options
         self.reads = ("latents",) if options.start == "data" else ()
         self.batches_critic = options.batch_critic and options.start == "noise"
-        self.reuses = options.reuse > 1
+        self.reuses, self.history_gradient = options.reuse > 1, options.history_gradient
         # What has been made for the step's later critic updates, by their phase and samples.
         self._ahead: dict[tuple[int, range], _Made] = {}
 
@@ -82,13 +82,16 @@ class Rollout:
         self.exits += self._other_exits(run, sampler, only_predictor_learns)
         if not self.exits:
             raise run.recipe.error((*TABLE, "exit_weights"), "leaves no exit that learns")
-        timesteps = {each: sampler.timesteps[self.schedules[each].steps[-1]] for each in self.exits}
+        # Gradient reaches the student at its last F, even if P steps follow.
+        last_full = [max(part.rindex("F") for part in each) for each in self.schedules]
+        timesteps = [sampler.timesteps[step] for step in last_full]
         if self.options.exit_step is None:
             sampler.denoiser.expect(quantile_of([timesteps[each] for each in self.exits]))
         self.student_exits = [
             each
             for each in self.exits
-            if predictor or sampler.denoiser.at(timesteps[each]).role.trainable
+            if self.schedules[each].ends_in_prediction
+            or sampler.denoiser.at(timesteps[each]).role.trainable
         ]
         if not self.student_exits:
             raise run.recipe.error((*TABLE, "exit_step"), "falls to a frozen expert")

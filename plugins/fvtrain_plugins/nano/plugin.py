@@ -1,7 +1,7 @@
 """The `nano` plugin: text and pixel codecs for the nano Wan, and its judge."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -113,8 +113,14 @@ class Nano:
     def normalise(self, latents: Tensor) -> Tensor:
         return latents
 
+    def denormalise(self, latents: Tensor) -> Tensor:
+        return latents
+
     def decode(self, latents: Tensor) -> Tensor:
         return world.decode(latents)
+
+    def decoder(self) -> Callable[[Tensor], Tensor]:
+        return self.decode  # frames are decoded apart
 
     def fingerprint(self) -> str:
         return "nano-1"

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fvtrain import Batch, Recipe, Role, Run, local, train_step
-from fvtrain_plugins.api import DRY_RUN, EMA, ROLLOUT, condition_of, sampler_of, shape_of
+from fvtrain_plugins.api import DRY_RUN, EMA, ROLLOUT, STREAMS, condition_of, sampler_of, shape_of
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.sketch import Sketch, sketched
@@ -33,6 +33,9 @@ def measure_step(
     if rollout and (rollout.reuses or (rollout.batches_critic and for_memory)):
         updates = options.critic_updates
     micro_batches = 2 if for_memory else 1
+    if whole.find(STREAMS):  # each micro-batch holds a cache from one update to the next
+        updates = options.critic_updates
+        micro_batches = options.global_batch if for_memory else 1
     samples = min(micro_batches * whole.micro_batch, options.global_batch // whole.ranks.data_ranks)
     recipe.values["run"] |= {
         "critic_updates": updates,

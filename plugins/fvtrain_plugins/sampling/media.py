@@ -1,10 +1,11 @@
 """Writes videos [3, F, H, W] in [-1, 1] as mp4 files and contact sheets."""
 
 import io
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
+from typing import BinaryIO
 
 import av
 import torch
@@ -23,30 +24,64 @@ def to_bytes(video: Tensor) -> Tensor:
 
 
 def write_video(path: Path, video: Tensor, fps: float, caption: str = "") -> None:
-    frames = to_bytes(video)
-    zoom = max(1, SMALLEST_VIDEO // min(frames.shape[1:3]))
-    frames = frames.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
-    # H.264 takes even sizes only.
-    frames = torch.nn.functional.pad(frames, (0, 0, 0, frames.shape[2] % 2, 0, frames.shape[1] % 2))
-    # FFmpeg would take a path with a colon for a URL, so Python opens the file.
     encoded = io.BytesIO()
-    with av.open(encoded, "w", format="mp4") as container:
+    with _encoding(encoded, fps, caption) as append:
+        append(video)
+    write_whole(path, encoded.getvalue())
+
+
+@contextmanager
+def growing_video(path: Path, fps: float, caption: str = "") -> Iterator[Callable[[Tensor], None]]:
+    """Yield what appends frames. If it is interrupted, they stay playable in NAME.part.mp4."""
+    draft = path.with_suffix(".part.mp4")
+    try:
+        with draft.open("wb") as file, _encoding(file, fps, caption) as append:
+            yield append
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    draft.replace(path)
+
+
+@contextmanager
+def _encoding(file: BinaryIO, fps: float, caption: str) -> Iterator[Callable[[Tensor], None]]:
+    """FFmpeg would take a path with a colon for a URL, so Python opens the file."""
+    with av.open(file, "w", format="mp4") as container:
         container.metadata["title"] = caption.encode(errors="replace").decode()
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate=rate, options={"crf": "16"})
-        stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
         # Untagged, a player would guess the colours by the size.
         tags = stream.codec_context
         tags.colorspace = tags.color_primaries = tags.color_trc = BT_709
         tags.color_range = ColorRange.MPEG
-        for pixels in frames.contiguous().numpy():
-            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
-                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-            )
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    write_whole(path, encoded.getvalue())
+
+        def append(video: Tensor) -> None:
+            frames = _for_h264(video)
+            if not tags.is_open:
+                stream.height, stream.width = frames.shape[1:3]
+            for pixels in frames.numpy():
+                frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+                    format="yuv420p",
+                    dst_colorspace=Colorspace.ITU709,
+                    dst_color_range=ColorRange.MPEG,
+                )
+                container.mux(stream.encode(frame))
+
+        try:
+            yield append
+        finally:
+            if tags.is_open:
+                container.mux(stream.encode())
+
+
+def _for_h264(video: Tensor) -> Tensor:
+    """It takes even sizes only."""
+    frames = to_bytes(video)
+    zoom = max(1, SMALLEST_VIDEO // min(frames.shape[1:3]))
+    frames = frames.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
+    padding = (0, 0, 0, frames.shape[2] % 2, 0, frames.shape[1] % 2)
+    return torch.nn.functional.pad(frames, padding).contiguous()
 
 
 def beside(images: Tensor, video: Tensor) -> Tensor:

@@ -57,6 +57,8 @@ class StudentSampler:
         """Latent frames that a chunk sees, itself and the sink included. Unset: all."""
         sink: NonNegativeInt = 0
         """First frames that stay in the window."""
+        positions: Literal["absolute", "relative"] = "absolute"
+        """`relative` keeps the sink just before the window, so no distance grows with the video."""
         context_noise: Annotated[float, Field(ge=0, le=1000)] = 0.0
         """The timestep to which a finished chunk is noised before it is cached."""
         context_pass: bool = True
@@ -79,6 +81,8 @@ class StudentSampler:
                 raise ValueError("context_pass = false needs chunk_frames, and no context_noise")
             if self.sink and self.window is None:
                 raise ValueError("sink needs a window")
+            if self.positions == "relative" and not self.sink:
+                raise ValueError("positions = 'relative' needs a sink; without one both are alike")
             if self.window and self.window < self.sink + (self.chunk_frames or 0):
                 raise ValueError("window must be at least sink + chunk_frames")
             return self
@@ -88,7 +92,9 @@ class StudentSampler:
         self.timesteps = spaced_timesteps(options.steps, options.shift)
         self.causal: Causal | None = None
         if options.chunk_frames:
-            self.causal = Causal(options.chunk_frames, options.window, options.sink)
+            self.causal = Causal(
+                options.chunk_frames, options.window, options.sink, options.positions == "relative"
+            )
 
     @hookimpl(tryfirst=True)
     def configure(self, run: Run) -> None:
@@ -106,6 +112,7 @@ class StudentSampler:
             schedule=options.schedule,
             context_pass=options.context_pass,
             predictor_sees_previous=lambda: getattr(predictor, "sees_previous", True),
+            predictor_asks=lambda: getattr(predictor, "asked_experts", ()),
         )
 
     @hookimpl
@@ -137,6 +144,9 @@ class StudentSampler:
             if self.causal and role.kind == "student" and not architecture.causal:
                 key = ("plugins", "sampler", "chunk_frames")
                 raise run.recipe.error(key, f"{subject} has no causal rollout")
+            if self.options.positions == "relative" and not architecture.relative_positions:
+                key = ("plugins", "sampler", "positions")
+                raise run.recipe.error(key, f"{subject} has only absolute ones")
             if run.ranks.sequence > 1 and not architecture.sequence_parallel:
                 problem = f"{subject} cannot split a sample's tokens over ranks"
                 raise run.recipe.error(("parallel", "sequence"), problem)

@@ -14,8 +14,10 @@ SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress(run: Run, what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield what to call with each count of finished videos: a bar on a terminal, else lines."""
+def progress(
+    run: Run, what: str, total: int, unit: str = "videos"
+) -> Iterator[Callable[[int], None]]:
+    """Yield what to call with each count that is finished: a bar on a terminal, else lines."""
     # Training has a bar of its own.
     live = run.is_main and not run.training and sys.stderr.isatty()
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -27,7 +29,7 @@ def progress(run: Run, what: str, total: int) -> Iterator[Callable[[int], None]]
         done += count
         bar.update(task, completed=done)
         if not live and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            run.note(f"{what}: {done} of {total} videos")
+            run.note(f"{what}: {done} of {total} {unit}")
             last_line = time.monotonic()
 
     if live:

@@ -1,12 +1,21 @@
 """Makes videos outside training. Nothing here draws on training's randomness."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 
 import torch
 from torch import Tensor
 
 from fvtrain import Random, Run
-from fvtrain_plugins.api import Sampler, Schedule, Shape, condition_from, family_of, sampler_of
+from fvtrain_plugins.api import (
+    Condition,
+    Sampler,
+    Schedule,
+    Shape,
+    condition_from,
+    family_of,
+    sampler_of,
+)
 from fvtrain_plugins.data.cues import encode_images
 
 
@@ -46,6 +55,16 @@ class Request:
         shape = channels, frames, images[0].shape[2] // rows, images[0].shape[3] // columns
         return cls(run, text, addresses, encode_images(run, images), shape)
 
+    def continued(self, clips: int) -> "Request":
+        """With the noise of the same videos, that many clips further on."""
+        later = copy(self)
+        if clips:
+            later.draws, later._noise = [draw.at("clip", clips) for draw in self.draws], {}
+        return later
+
+    def condition(self) -> Condition:
+        return condition_from(self.family, {"text": self.text} | self.image_fields)
+
     def noise(self, purpose: str) -> Tensor:
         if purpose not in self._noise:
             # Drawn on the CPU, so that a seed means the same on every device.
@@ -62,8 +81,8 @@ class Request:
     @torch.no_grad()
     def latents(self, sampler: Sampler, schedule: str) -> Tensor:
         negative = sampler_of(self.run).negative if sampler.guidance != 1 else None
-        condition = condition_from(self.family, {"text": self.text} | self.image_fields)
-        return sampler.generate(condition.or_bare_text(), self.noise, schedule, negative=negative)
+        condition = self.condition().or_bare_text()
+        return sampler.generate(condition, self.noise, schedule, negative=negative)
 
     @torch.no_grad()
     def videos(self, sampler: Sampler, schedule: str) -> Tensor:

@@ -17,7 +17,7 @@ from fvtrain import (
     refuse_stored_code,
     shipped_recipes,
 )
-from fvtrain_plugins.api import CHECKPOINT, Denoiser, name_of_family
+from fvtrain_plugins.api import CHECKPOINT, Denoiser, name_of_family, teacher_of
 from fvtrain_plugins.weights.files import is_whole
 from fvtrain_plugins.weights.starts import (
     EXPORT_RECIPE,
@@ -34,6 +34,7 @@ __all__ = [
     "EXPORT_VERSION",
     "model_tables",
     "open_for_scoring",
+    "open_for_teacher",
     "open_source",
     "sampling_run",
     "starting_point",
@@ -56,14 +57,27 @@ def open_for_scoring(source: str, raw: bool, overrides: Sequence[str], by_featur
     if not by_features:
         return _open(source, raw, overrides, _Purpose(world))
     run = _open(source, raw, ["plugins.scores.enabled=true", *overrides], _Purpose(world, True))
+    _check_teacher(run, source, " to compare with. Give --clips, or")
+    return run
+
+
+def open_for_teacher(source: str, overrides: Sequence[str]) -> Run:
+    """As `open_source`, with the teacher too."""
+    run = open_source(source, overrides=overrides)
+    teacher_of(run)
+    run.check()
+    _check_teacher(run, source, ";")
+    return run
+
+
+def _check_teacher(run: Run, source: str, advice: str) -> None:
     teacher = Denoiser.find(run, "teacher")
     is_export = Path(source, EXPORT_RECIPE).expanduser().is_file()
     if is_export and teacher and not all(weight_keys(run, each.role) for each in teacher.experts):
         raise UsageError(
-            f"{source} is an export, which holds no teacher to compare with. Give --clips, or "
+            f"{source} is an export, which holds no teacher{advice} "
             f"name one with --set plugins.{name_of_family(run)}.roles.teacher.model=MODEL"
         )
-    return run
 
 
 class _Purpose(NamedTuple):

@@ -1,6 +1,7 @@
 """The whole operation: a coarse branch over tiles chooses where a fine one over tokens looks."""
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -18,27 +19,44 @@ def kept_tiles(sparsity: float, tiles: int) -> int:
 class SparseAttention:
     """One forward's pattern. It is fixed, so recomputation never sees a later sparsity."""
 
-    def __init__(self, tiling: Tiling, sparsity: float, backend: str) -> None:
-        self.tiling, self.backend = tiling, backend
-        self.kept = kept_tiles(sparsity, tiling.count)
+    def __init__(
+        self,
+        tiling: Tiling,
+        sparsity: float,
+        backend: str,
+        repeated: Callable[[int], Tiling] | None = None,
+    ) -> None:
+        """For a causal model `tiling` is a chunk's, and `repeated` gives that of several chunks."""
+        self.tiling, self.sparsity, self.backend, self.repeated = (
+            tiling,
+            sparsity,
+            backend,
+            repeated,
+        )
+        self.kept = self.kept_of(1)
+
+    def kept_of(self, chunks: int) -> int:
+        """How many key tiles a query tile keeps, if it sees that many chunks."""
+        return kept_tiles(self.sparsity, chunks * self.tiling.count)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, gate: Tensor) -> Tensor:
-        """All are [B, heads, tokens, D]."""
-        tiling = self.tiling
+        """All are [B, heads, tokens, D]. The keys and values may be those of several chunks."""
+        tiling, chunks = self.tiling, key.shape[2] // query.shape[2]
+        of_keys = self.repeated(chunks) if self.repeated and chunks > 1 else tiling
         query, key, value, gate = (x.transpose(1, 2) for x in (query, key, value, gate))
         mean_query, mean_key, mean_value = (
-            _tile_sums(x, tiling).transpose(1, 2) / tiling.sizes[:, None]
-            for x in (query, key, value)
+            _tile_sums(x, own).transpose(1, 2) / own.sizes[:, None]
+            for x, own in ((query, tiling), (key, of_keys), (value, of_keys))
         )
         scores = mean_query @ mean_key.mT / math.sqrt(query.shape[-1])
         coarse = (scores.softmax(-1) @ mean_value).transpose(1, 2)
         # Unlike topk, a stable sort gives ties to the lower tile on every device.
         ranked = scores.detach().argsort(dim=-1, descending=True, stable=True)
-        chosen = ranked[..., : self.kept].int()
+        chosen = ranked[..., : self.kept_of(chunks)].int()
         # First, so that the gate's gradient comes after the fine branch's buffers are freed.
         gated = _gated(gate, coarse, tiling)
         fine, _ = block_sparse_attention(
-            query, key, value, chosen, tiling.tokens, tiling.sizes, self.backend
+            query, key, value, chosen, of_keys.tokens, of_keys.sizes, self.backend
         )
         return gated.add_(fine).transpose(1, 2)
 

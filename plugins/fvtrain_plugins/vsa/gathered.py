@@ -25,40 +25,25 @@ class _Piece:
         self.weights = like.new_empty((count, slots, kept * slots))
 
 
-class _Walk:
-    """Goes through groups of (sample, head) pairs, and through each group's pieces.
+class _Tiled:
+    """Moves the queries' or the keys' rows between raster order and a group's tiles."""
 
-    A group's tiles are stacked as [pairs × tiles, slots, D], in buffers that all groups share.
-    """
-
-    def __init__(self, query: Tensor, chosen: Tensor, tokens: Tensor, sizes: Tensor) -> None:
-        self.shape, self.chosen, self.slots = query.shape, chosen, tokens.flatten().long()
-        self.dtype = torch.promote_types(query.dtype, torch.float32)
+    def __init__(self, shape: torch.Size, tokens: Tensor, sizes: Tensor) -> None:
+        _, self.length, self.heads, _ = shape
+        self.slots = tokens.flatten().long()
         self.real = torch.arange(tokens.shape[1], device=tokens.device) < sizes[:, None]
-        length = query.shape[1]
-        self.padded = tokens.numel() > length
+        self.padded = tokens.numel() > self.length
         # Each token's slot. Padding sorts behind every token.
-        self.places = self.slots.masked_fill(~self.real.flatten(), length).argsort()[:length]
-        self._pieces: dict[int, _Piece] = {}
+        behind = self.slots.masked_fill(~self.real.flatten(), self.length)
+        self.places = behind.argsort()[: self.length]
 
-    def groups(self, count: int) -> Iterator[list[Tensor]]:
-        """Move to each group in turn, and yield `count` buffers for its tiled tensors."""
-        batch, length, heads, head_size = self.shape
-        device, tiles = self.slots.device, len(self.real)
-        pairs = max(1, GROUP_ELEMENTS // (len(self.slots) * head_size))
-        samples, own_heads = min(batch, max(1, pairs // heads)), min(pairs, heads)
-        shape = (samples * own_heads * tiles, self.real.shape[1], head_size)
-        buffers = [torch.empty(shape, dtype=self.dtype, device=device) for _ in range(count)]
-        for sample in torch.arange(batch, device=device).split(samples):
-            for head in torch.arange(heads, device=device).split(own_heads):
-                first_rows = (sample[:, None] * length * heads + head).view(-1, 1)
-                numbers = torch.arange(len(first_rows), device=device)[:, None]
-                self.sources = (first_rows + self.slots * heads).flatten()
-                self.targets = (first_rows + torch.arange(length, device=device) * heads).flatten()
-                self.own_places = (numbers * len(self.slots) + self.places).flatten()
-                chosen = self.chosen[sample[:, None], head].flatten(0, 1)
-                self.wanted = (chosen + numbers[:, None] * tiles).flatten(0, 1)
-                yield [buffer[: len(self.wanted)] for buffer in buffers]
+    def move_to(self, sample: Tensor, head: Tensor) -> None:
+        device, length, heads = self.slots.device, self.length, self.heads
+        first_rows = (sample[:, None] * length * heads + head).view(-1, 1)
+        numbers = torch.arange(len(first_rows), device=device)[:, None]
+        self.sources = (first_rows + self.slots * heads).flatten()
+        self.targets = (first_rows + torch.arange(length, device=device) * heads).flatten()
+        self.own_places = (numbers * len(self.slots) + self.places).flatten()
 
     # These two move whole rows of a matrix, the one case in which indexing is a plain copy.
 
@@ -75,6 +60,44 @@ class _Walk:
             rows, targets = rows.index_select(0, self.own_places), self.targets
         x.flatten(0, 2).index_copy_(0, targets, rows.to(x.dtype))
 
+
+class _Walk:
+    """Goes through groups of (sample, head) pairs, and through each group's pieces.
+
+    A group's tiles are stacked as [pairs × tiles, slots, D], in buffers that all groups share.
+    """
+
+    def __init__(
+        self, query: Tensor, key: Tensor, chosen: Tensor, tokens: Tensor, sizes: Tensor
+    ) -> None:
+        self.shape, self.chosen = query.shape, chosen
+        self.dtype = torch.promote_types(query.dtype, torch.float32)
+        self.queries = self.keys = _Tiled(key.shape, tokens, sizes)
+        if (tiles := chosen.shape[2]) < len(tokens):
+            self.queries = _Tiled(query.shape, tokens[:tiles], sizes[:tiles])
+        self._pieces: dict[int, _Piece] = {}
+
+    def groups(self, of_queries: int, of_keys: int) -> Iterator[list[Tensor]]:
+        """Move to each group in turn, and yield that many buffers for its tiled tensors."""
+        batch, _, heads, head_size = self.shape
+        device, (key_tiles, slots) = self.chosen.device, self.keys.real.shape
+        pairs = max(1, GROUP_ELEMENTS // (key_tiles * slots * head_size))
+        samples, own_heads = min(batch, max(1, pairs // heads)), min(pairs, heads)
+        buffers = [
+            torch.empty(
+                samples * own_heads, tiles, slots, head_size, dtype=self.dtype, device=device
+            )
+            for tiles in [self.chosen.shape[2]] * of_queries + [key_tiles] * of_keys
+        ]
+        for sample in torch.arange(batch, device=device).split(samples):
+            for head in torch.arange(heads, device=device).split(own_heads):
+                for side in {self.queries, self.keys}:
+                    side.move_to(sample, head)
+                chosen = self.chosen[sample[:, None], head].flatten(0, 1)
+                numbers = torch.arange(len(chosen), device=device)[:, None, None]
+                self.wanted = (chosen + numbers * key_tiles).flatten(0, 1)
+                yield [buffer[: len(chosen)].flatten(0, 1) for buffer in buffers]
+
     def pieces(
         self, key: Tensor, value: Tensor, query: Tensor, *more: Tensor
     ) -> Iterator[tuple[_Piece, Tensor, list[Tensor]]]:
@@ -82,7 +105,7 @@ class _Walk:
         kept = self.wanted.shape[1]
         step = max(torch.get_num_threads(), PIECE_ELEMENTS // (kept * key[0].numel()))
         key, value = key.flatten(1), value.flatten(1)
-        bias = self.real.to(self.dtype).log()  # 0 for a token, and −∞ for padding
+        bias = self.keys.real.to(self.dtype).log()  # 0 for a token, and −∞ for padding
         parts = (x.split(step) for x in (query, *more))
         for wanted, *own in zip(self.wanted.flatten().split(step * kept), *parts, strict=True):
             count = own[0].shape[0]
@@ -91,7 +114,7 @@ class _Walk:
             piece = self._pieces[count]
             torch.index_select(key, 0, wanted, out=piece.key_tiles)
             logits = torch.bmm(own[0], piece.keys.mT, out=piece.weights)
-            if self.padded:
+            if self.keys.padded:
                 logits += bias[wanted % len(bias)].view(count, 1, -1)
             torch.softmax(logits, 2, out=piece.weights)
             torch.index_select(value, 0, wanted, out=piece.value_tiles)
@@ -109,14 +132,15 @@ def forward(
     log_sums: Tensor,
 ) -> None:
     log_sums.zero_()  # a row's logits are all at hand, so the backward takes their softmax anew
-    walk = _Walk(query, chosen, tokens, sizes)
-    for q, k, v in walk.groups(3):
-        for x, tiled in ((query, q), (key, k), (value, v)):
-            walk.load(x, tiled)
+    walk = _Walk(query, key, chosen, tokens, sizes)
+    for q, k, v in walk.groups(1, 2):
+        walk.queries.load(query, q)
+        walk.keys.load(key, k)
+        walk.keys.load(value, v)
         q *= query.shape[3] ** -0.5
         for piece, _, (own_q,) in walk.pieces(k, v, q):
             torch.bmm(piece.weights, piece.values, out=own_q)
-        walk.store(q, output)
+        walk.queries.store(q, output)
 
 
 def backward(
@@ -134,13 +158,16 @@ def backward(
     of_value: Tensor,
 ) -> None:
     scale = query.shape[3] ** -0.5
-    walk = _Walk(query, chosen, tokens, sizes)
-    for q, k, v, g, dk, dv in walk.groups(6):
-        for x, tiled in ((query, q), (key, k), (value, v), (gradient, g)):
-            walk.load(x, tiled)
+    walk = _Walk(query, key, chosen, tokens, sizes)
+    queries, keys = walk.queries, walk.keys
+    for q, g, k, v, dk, dv in walk.groups(2, 4):
+        queries.load(query, q)
+        queries.load(gradient, g)
+        keys.load(key, k)
+        keys.load(value, v)
         q *= scale
-        if walk.padded:
-            g.unflatten(0, (-1, len(walk.real))).mul_(walk.real[:, :, None])
+        if queries.padded:
+            g.unflatten(0, (-1, len(queries.real))).mul_(queries.real[:, :, None])
         key_sums, value_sums = dk.zero_().flatten(1), dv.zero_().flatten(1)
         for piece, wanted, (own_q, own_g) in walk.pieces(k, v, q, g):
             of_weights = torch.bmm(own_g, piece.values.mT)
@@ -153,6 +180,6 @@ def backward(
             torch.bmm(of_logits, piece.keys, out=own_g)
             torch.bmm(of_logits.mT, own_q, out=piece.keys)
             key_sums.index_add_(0, wanted, piece.key_tiles)
-        walk.store(g.mul_(scale), of_query)
-        walk.store(dk, of_key)
-        walk.store(dv, of_value)
+        queries.store(g.mul_(scale), of_query)
+        keys.store(dk, of_key)
+        keys.store(dv, of_value)

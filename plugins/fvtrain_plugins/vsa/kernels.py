@@ -1,7 +1,7 @@
 """Triton kernels of block-sparse attention, after FlashAttention-2 (Dao, arXiv 2307.08691).
 
 A program owns one tile of one head. It reads and writes that tile's rows in raster order, through
-`Tokens`, and loops over other tiles in tiled copies. There are no atomics, so results repeat.
+`Tokens`, and loops over some of the `others` in tiled copies. With no atomics, results repeat.
 Logits are scaled in fp32 after the product: scaling a bf16 input would spoil large ones.
 """
 
@@ -42,6 +42,7 @@ def forward(
     LogSums: tl.tensor,
     scale: float,
     length: int,
+    others: int,
     heads: int,
     kept: int,
     D: tl.constexpr,
@@ -50,7 +51,7 @@ def forward(
     tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
     row = tl.program_id(1).to(tl.int64) * tiles + tile
     own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
-    tiled = _offsets(slots, tiles * TILE, heads, D)
+    tiled = _offsets(slots, others * TILE, heads, D)
     query = tl.load(Query + own)
     largest = tl.full([TILE], float("-inf"), tl.float32)
     total, output = tl.zeros([TILE], tl.float32), tl.zeros([TILE, D], tl.float32)
@@ -86,6 +87,7 @@ def query_gradient(
     OfQuery: tl.tensor,
     scale: float,
     length: int,
+    others: int,
     heads: int,
     kept: int,
     D: tl.constexpr,
@@ -95,7 +97,7 @@ def query_gradient(
     tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
     row = tl.program_id(1).to(tl.int64) * tiles + tile
     own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
-    tiled = _offsets(slots, tiles * TILE, heads, D)
+    tiled = _offsets(slots, others * TILE, heads, D)
     query, gradient = tl.load(Query + own), tl.load(Gradient + own)
     deltas = tl.sum(tl.load(Output + own).to(tl.float32) * gradient.to(tl.float32), 1)
     tl.store(Deltas + row * TILE + slots, deltas)
@@ -130,6 +132,7 @@ def key_value_gradients(
     OfValue: tl.tensor,
     scale: float,
     length: int,
+    others: int,
     heads: int,
     kept: int,
     D: tl.constexpr,
@@ -141,12 +144,12 @@ def key_value_gradients(
     They are taken `STEP` rows at a time, because the two results fill half of the registers.
     """
     tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
-    first_row, part = tl.program_id(1).to(tl.int64) * tiles, tl.arange(0, STEP)
+    first_row, part = tl.program_id(1).to(tl.int64) * others, tl.arange(0, STEP)
     own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
-    tiled = _offsets(part, tiles * TILE, heads, D)
+    tiled = _offsets(part, others * TILE, heads, D)
     key, value = tl.load(Key + own), tl.load(Value + own)
     of_key, of_value = tl.zeros([TILE, D], tl.float32), tl.zeros([TILE, D], tl.float32)
-    bounds = Starts + first_row + tl.program_id(1) + tile
+    bounds = Starts + tl.program_id(1).to(tl.int64) * (tiles + 1) + tile
     PARTS: tl.constexpr = TILE // STEP
     for index in range(tl.load(bounds) * PARTS, tl.load(bounds + 1) * PARTS):
         chooser = tl.load(Choosers + first_row * kept + index // PARTS)

@@ -46,7 +46,8 @@ def forward(
 ) -> None:
     refuse_unsupported(tokens.shape[1], query.shape[3], query.dtype)
     key, value = _tiled(key, tokens), _tiled(value, tokens)
-    _launch("forward", query, chosen, query, key, value, chosen, tokens, sizes, output, log_sums)
+    tensors = query, key, value, chosen, tokens, sizes, output, log_sums
+    _launch("forward", query, chosen.shape[2], len(tokens), chosen.shape[3], *tensors)
 
 
 def backward(
@@ -63,20 +64,19 @@ def backward(
     of_key: Tensor,
     of_value: Tensor,
 ) -> None:
-    deltas = torch.empty_like(log_sums)
+    deltas, (query_tiles, kept) = torch.empty_like(log_sums), chosen.shape[2:]
+    of_queries = tokens[:query_tiles]
     _launch(
         "query_gradient",
-        query,
-        chosen,
+        *(query, query_tiles, len(tokens), kept),
         *(query, _tiled(key, tokens), _tiled(value, tokens), chosen, tokens, sizes),
         *(output, log_sums, gradient, deltas, of_query),
     )
     _launch(
         "key_value_gradients",
-        query,
-        chosen,
-        *(_tiled(query, tokens), key, value, *_choosers(chosen), tokens, sizes),
-        *(log_sums, _tiled(gradient, tokens), deltas, of_key, of_value),
+        *(key, len(tokens), query_tiles, kept),
+        *(_tiled(query, of_queries), key, value, *_choosers(chosen, len(tokens)), tokens, sizes),
+        *(log_sums, _tiled(gradient, of_queries), deltas, of_key, of_value),
     )
 
 
@@ -84,20 +84,21 @@ def _tiled(x: Tensor, tokens: Tensor) -> Tensor:
     return x.index_select(1, tokens.flatten())
 
 
-def _choosers(chosen: Tensor) -> tuple[Tensor, Tensor]:
+def _choosers(chosen: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
     """Query tiles in order of the key tiles that they chose, and where each key tile's begin."""
-    batch, heads, tiles, kept = chosen.shape
+    batch, heads, _, kept = chosen.shape
     keys, places = chosen.flatten(2).sort(stable=True)
     each = torch.arange(tiles + 1, dtype=keys.dtype, device=keys.device).repeat(batch, heads, 1)
     return (places // kept).int(), torch.searchsorted(keys, each, out_int32=True)
 
 
-def _launch(name: str, query: Tensor, chosen: Tensor, *tensors: Tensor) -> None:
-    batch, length, heads, head_size = query.shape
-    tiles, kept = chosen.shape[2:]
-    if tiles * TILE_TOKENS * heads * head_size >= 2**31:
+def _launch(name: str, own: Tensor, tiles: int, others: int, kept: int, *tensors: Tensor) -> None:
+    """A program takes one of the `tiles` of `own`, and loops over some of the `others`."""
+    batch, length, heads, head_size = own.shape
+    if max(tiles, others) * TILE_TOKENS * heads * head_size >= 2**31:
         raise UsageError("one sample is too large for VSA's kernels; raise parallel.sequence")
     constants: dict[str, Any] = {"D": head_size, "WIDEN": triton.knobs.runtime.interpret}
+    numbers = head_size**-0.5, length, others, heads, kept
     getattr(kernels, name)[tiles, batch * heads](
-        *tensors, head_size**-0.5, length, heads, kept, **constants, **SETTINGS[name, head_size]
+        *tensors, *numbers, **constants, **SETTINGS[name, head_size]
     )

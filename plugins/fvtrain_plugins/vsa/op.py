@@ -22,8 +22,9 @@ def block_sparse_attention(
 ) -> tuple[Tensor, Tensor]:
     """Attention over [B, tokens, heads, D], where each query tile sees its `chosen` key tiles.
 
-    `chosen` is [B, heads, tiles, k]; `tokens` and `sizes` are a `Tiling`'s. The second result,
-    [B, heads, tiles, slots], is each row's log-sum-exp, for the back end's own backward.
+    `chosen` is [B, heads, tiles, k]; `tokens` and `sizes` are the keys' `Tiling`'s. Where queries
+    are fewer, they have its first tiles. The second result, [B, heads, tiles, slots], is each row's
+    log-sum-exp, for the back end's own backward.
     """
     output, log_sums = _allocate(query, key, value, chosen, tokens, sizes, backend)
     inputs = (x.contiguous() for x in (query, key, value, chosen))
@@ -44,7 +45,7 @@ def block_sparse_attention_backward(
     gradient: Tensor,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results = _allocate_gradients(query)
+    results = _allocate_gradients(query, key)
     inputs = (query, key, value, chosen, tokens, sizes, output, log_sums, gradient)
     dense = (None if x is None else x.contiguous() for x in inputs)
     import_module(BACKENDS[backend]).backward(*dense, *results)
@@ -59,8 +60,8 @@ def _allocate(
     return query.new_empty(query.shape), log_sums
 
 
-def _allocate_gradients(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return query.new_empty(query.shape), query.new_empty(query.shape), query.new_empty(query.shape)
+def _allocate_gradients(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return query.new_empty(query.shape), key.new_empty(key.shape), key.new_empty(key.shape)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

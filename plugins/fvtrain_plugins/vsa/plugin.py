@@ -1,7 +1,7 @@
 """The `vsa` plugin: which roles attend sparsely, and how sparsely at each step."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -31,7 +31,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Vsa:
-    """Video Sparse Attention for bidirectional models."""
+    """Video Sparse Attention. In a causal model each chunk is tiled on its own."""
 
     kind = "model"
     provides = ("adapter.vsa",)
@@ -64,7 +64,7 @@ class Vsa:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.sparsity = options.sparsity
-        self._tiling = lru_cache(maxsize=8)(Tiling)
+        self._tiling = lru_cache(maxsize=32)(Tiling)
 
     def sparsity_at(self, step: int) -> float:
         options = self.options
@@ -76,15 +76,19 @@ class Vsa:
         return options.sparsity
 
     def pattern(self, grid: Grid, device: torch.device) -> SparseAttention:
-        tiling = self._tiling(grid, self.options.tile, device)
-        return SparseAttention(tiling, self.sparsity, self.backend)
+        repeated = partial(self._tiling, grid, self.options.tile, device)
+        return SparseAttention(repeated(1), self.sparsity, self.backend, repeated)
 
     @hookimpl
     def check(self, run: Run) -> None:
         at, denoisers = ("plugins", "vsa"), {d.name: d for d in Denoiser.all_of(run)}
         _family(run)
-        if sampler_of(run).causal and "student" in self.options.roles:
-            raise run.recipe.error(at, "needs a bidirectional student, with no chunk_frames")
+        causal = sampler_of(run).causal
+        if causal and "student" in self.options.roles:
+            for key in ("window", "sink"):
+                if (getattr(causal, key) or 0) % causal.chunk_frames:
+                    problem = "must be whole chunks, as vsa's tiles are cut from those"
+                    raise run.recipe.error(("plugins", "sampler", key), problem)
         unknown = sorted(set(self.options.roles) - denoisers.keys())
         if unknown and run.training:
             problem = f"no denoiser is named '{unknown[0]}'. {suggest(unknown[0], denoisers)}"

@@ -10,15 +10,21 @@ Grid = tuple[int, int, int]
 
 
 class Tiling:
-    """Tiles, and the tokens within each, run in frame, row, column order."""
+    """Tiles, and the tokens within each, run in frame, row, column order.
 
-    def __init__(self, grid: Grid, tile: Grid, device: torch.device) -> None:
+    With `repeats`, that many such grids follow each other, and no tile reaches into the next.
+    """
+
+    def __init__(self, grid: Grid, tile: Grid, device: torch.device, repeats: int = 1) -> None:
         counts = [math.ceil(size / side) for size, side in zip(grid, tile, strict=True)]
         tokens = math.prod(grid)
         padded = torch.full([n * side for n, side in zip(counts, tile, strict=True)], tokens)
         padded[: grid[0], : grid[1], : grid[2]] = torch.arange(tokens).view(grid)
         sides = dict(zip("abc", tile, strict=True))
         slots = rearrange(padded, "(t a) (h b) (w c) -> (t h w) (a b c)", **sides).sort().values
+        shifted = slots + tokens * torch.arange(repeats)[:, None, None]
+        slots = torch.where(slots < tokens, shifted, tokens * repeats).flatten(0, 1)
+        tokens *= repeats
         self.count = len(slots)
         # [tiles, slots]: each slot's token. Real ones come first; padding points at token 0.
         self.tokens = (slots % tokens).to(device, torch.int32)

@@ -1,11 +1,12 @@
 """Self-attention patterns over [B, heads, tokens, D], and rotary positions."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from fvtrain_plugins.api import Causal
-from fvtrain_plugins.operators.attention import Attention
+from fvtrain_plugins.api import Causal, KeyValue
 
 ROPE_THETA = 10_000.0
 
@@ -36,6 +37,15 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.view_as_real(pairs * rotation).flatten(-2).type_as(x)
 
 
+def with_sink_moved(history: Sequence[KeyValue], sink_tokens: int, move: Tensor) -> list[KeyValue]:
+    """The sink's pieces come first in `history`. `move` rotates by a number of frames."""
+    moved, tokens = [], 0
+    for keys, values in history:
+        moved.append((rotate(keys, move) if tokens < sink_tokens else keys, values))
+        tokens += keys.shape[2]
+    return moved
+
+
 class BlockCausal:
     """Each chunk attends to itself and its history, as one unmasked call per chunk.
 
@@ -48,26 +58,35 @@ class BlockCausal:
         causal: Causal,
         grid: tuple[int, int, int],
         teacher_forced: bool,
-        attend: Attention = scaled_dot_product_attention,
+        attend: Callable[..., Tensor] = scaled_dot_product_attention,
+        move_of: Callable[[int], Tensor] | None = None,
     ) -> None:
+        """`move_of` gives the rotation by a number of frames, for relative positions."""
         self.attend = attend
         frames, per_frame = grid[0], grid[1] * grid[2]
-        self.chunk_tokens = causal.chunk_frames * per_frame
+        self.chunk_tokens, self.sink_tokens = (
+            causal.chunk_frames * per_frame,
+            causal.sink * per_frame,
+        )
+        starts = list(range(0, frames, causal.chunk_frames)) * (2 if teacher_forced else 1)
         self.histories = [
             [slice(seen.start * per_frame, seen.stop * per_frame) for seen in causal.history(start)]
-            for start in range(0, frames, causal.chunk_frames)
+            for start in starts
         ]
-        if teacher_forced:
-            self.histories += self.histories
+        moves = [causal.sink_moves(start) for start in starts]
+        self.moves = [move_of(frames) if move_of and frames else None for frames in moves]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        chunks = (x.split(self.chunk_tokens, dim=2) for x in (query, key, value))
-        outputs = [
-            self.attend(
-                own_query,
-                torch.cat([*(key[:, :, seen] for seen in history), own_key], dim=2),
-                torch.cat([*(value[:, :, seen] for seen in history), own_value], dim=2),
-            )
-            for history, own_query, own_key, own_value in zip(self.histories, *chunks, strict=True)
-        ]
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *gate: Tensor) -> Tensor:
+        """Sparse attention also takes a `gate`, laid out as the query is."""
+        chunks = (x.split(self.chunk_tokens, dim=2) for x in (query, key, value, *gate))
+        outputs = []
+        for seen, move, own_query, own_key, own_value, *own_gate in zip(
+            self.histories, self.moves, *chunks, strict=True
+        ):
+            history = [(key[:, :, tokens], value[:, :, tokens]) for tokens in seen]
+            if move is not None:
+                history = with_sink_moved(history, self.sink_tokens, move)
+            pieces = zip(*history, (own_key, own_value), strict=True)
+            keys, values = (torch.cat(each, dim=2) for each in pieces)
+            outputs.append(self.attend(own_query, keys, values, *own_gate))
         return torch.cat(outputs, dim=2)

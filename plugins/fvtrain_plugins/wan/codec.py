@@ -2,7 +2,8 @@
 
 import hashlib
 import html
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from fvtrain import Download, UsageError
 from fvtrain_plugins.api import CONFIGS, load_pretrained
 from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
 from fvtrain_plugins.wan.sources import ModelFolder
+from fvtrain_plugins.wan.streaming import StreamingDecoder
 
 TEXT_LENGTH = 512
 PARTS = ("vae", "text_encoder", "tokenizer")
@@ -101,11 +103,23 @@ class WanCodec:
         normalised: Tensor = (latents - mean) / deviation
         return normalised
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def denormalise(self, latents: Tensor) -> Tensor:
         mean, deviation = self._statistics.to(latents.device)
-        return torch.cat(
-            [self.vae.decode(one * deviation + mean).sample for one in latents.split(1)]
-        )
+        raw: Tensor = latents * deviation + mean
+        return raw
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return torch.cat([self.vae.decode(one[None]).sample for one in self.denormalise(latents)])
+
+    def decoder(self) -> Callable[[Tensor], Tensor]:
+        vae = self.vae
+        by_row: defaultdict[int, StreamingDecoder] = defaultdict(lambda: StreamingDecoder(vae))
+
+        def decode(latents: Tensor) -> Tensor:
+            rows = enumerate(self.denormalise(latents))
+            return torch.cat([by_row[row](one[None]) for row, one in rows])
+
+        return decode
 
     def fingerprint(self) -> str:
         """The latent statistics and the last encoder layer, coarsely enough to survive a cast."""

@@ -23,6 +23,7 @@ from fvtrain import (
     suggest,
 )
 from fvtrain_plugins.api import (
+    CAUSAL_TEACHER,
     CODEC,
     FAMILY,
     GATE,
@@ -177,6 +178,7 @@ class WanFamily:
             head_size=config["attention_head_dim"],
             causal=True,
             sequence_parallel=True,
+            relative_positions=True,
         )
 
     def blueprint(self, run: Run, role: Role, weights: Path | None) -> Blueprint:
@@ -313,7 +315,10 @@ class WanFamily:
 
     def _check_causal_start(self, run: Run) -> None:
         sampler = run.find(SAMPLER)
-        if not (sampler and sampler.causal and (run.find(ROLLOUT) or run.find(PREDICTOR))):
+        is_later_stage = (
+            run.find(ROLLOUT) or run.find(PREDICTOR) or Denoiser.find(run, CAUSAL_TEACHER)
+        )
+        if not (sampler and sampler.causal and is_later_stage):
             return
         role = sampler.student.experts[0].role
         origin = self.origin(role)

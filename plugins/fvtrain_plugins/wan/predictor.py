@@ -30,12 +30,17 @@ class BlocksOfFull(nn.Module):
         self.condition_embedder = full.condition_embedder.requires_grad_(False)
         self.blocks = nn.ModuleList(full.blocks[index] for index in source_blocks)
 
-    def begin(self, latents: Tensor, cache: KvCache) -> tuple[wan.Grid, Call]:
+    def begin(
+        self, latents: Tensor, cache: KvCache, sparse: wan.Sparse | None = None
+    ) -> tuple[wan.Grid, Call]:
         grid = wan.token_grid(self, latents)
         rotation = self.rotations(
             cache.start, grid, self.config["attention_head_dim"], latents.device
         )
-        return grid, wan.new_call(self, rotation, TokenSplit(len(rotation), self.sequence_group))
+        call = wan.new_call(self, rotation, TokenSplit(len(rotation), self.sequence_group))
+        if sparse is not None:
+            call.attend, call.gated = sparse(grid, latents.device), True
+        return grid, call
 
     def run_blocks(
         self,
@@ -63,6 +68,7 @@ class BlocksOfFull(nn.Module):
             start=cache.start,
             text_cached=bool(wan.known_text(self, cache, len(latents))),
             image_tokens=wan.image_tokens(extras),
+            pattern=wan.pattern_of(self, latents, extras),
         )
 
 
@@ -88,9 +94,10 @@ class PredictorNetwork(BlocksOfFull):
         cache: KvCache,
         known_frames: Tensor | None = None,
         image_features: Tensor | None = None,
+        sparse: wan.Sparse | None = None,
     ) -> Tensor:
         """What to add to the previous step's x0."""
-        grid, call = self.begin(latents, cache)
+        grid, call = self.begin(latents, cache, sparse)
         split = call.split
         _, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), split)
         tokens = wan.embed_patches(self, wan.beside(latents, known_frames), split)
@@ -132,6 +139,7 @@ def cut_predictor(
         own,
         source=spare.source,
         blocks=network.blocks,
+        attention_ops=spare.attention_ops,
         exact=[network.condition_embedder.time_embedder],
         metadata={"config": json.dumps(config), "full_key": spare.metadata["source_key"]},
     )

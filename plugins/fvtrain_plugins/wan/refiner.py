@@ -33,9 +33,10 @@ class RefinerNetwork(BlocksOfFull):
         cache: KvCache,
         known_frames: Tensor | None = None,
         image_features: Tensor | None = None,
+        sparse: wan.Sparse | None = None,
     ) -> Tensor:
         """The velocity."""
-        grid, call = self.begin(latents, cache)
+        grid, call = self.begin(latents, cache, sparse)
         time, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), call.split)
         tokens = wan.embed_patches(self, wan.beside(latents, known_frames), call.split)
         # A deep model's last hidden states are far larger than its embeddings.

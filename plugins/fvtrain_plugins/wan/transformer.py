@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,12 +14,14 @@ from torch.nn.functional import linear, silu
 
 from fvtrain_plugins.api import Causal, Context, Features, KeyValue, KvCache, Room, Work
 from fvtrain_plugins.operators.plain import PLAIN, Operators, in_force
-from fvtrain_plugins.wan.attention import BlockCausal, rotations
+from fvtrain_plugins.wan.attention import BlockCausal, rotations, with_sink_moved
 from fvtrain_plugins.wan.block import Block, Call
 from fvtrain_plugins.wan.sequence import TokenSplit
-from fvtrain_plugins.wan.work import count_work
+from fvtrain_plugins.wan.work import Pattern, count_work
 
 Grid = tuple[int, int, int]
+Sparse = Callable[[Grid, torch.device], Callable[..., Tensor]]  # makes a self-attention
+KEPT_ROTATIONS = 32  # enough for a clip's chunks. A long video never needs one again
 
 
 class Wan(WanTransformer3DModel):  # type: ignore[misc]
@@ -34,7 +36,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         model: Wan = cls.from_config(dict(config))
         model.blocks = nn.ModuleList(make_block(model.config) for _ in model.blocks)
         del model.rope
-        model.rotations = lru_cache(maxsize=256)(rotations)
+        model.rotations = lru_cache(maxsize=KEPT_ROTATIONS)(rotations)
         return model
 
     def forward(
@@ -44,7 +46,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         text: Tensor,
         *,
         adapter: str | None = None,
-        sparse: Callable[[Grid, torch.device], Callable[..., Tensor]] | None = None,
+        sparse: Sparse | None = None,
         causal: Causal | None = None,
         clean: Tensor | None = None,
         cache: KvCache | None = None,
@@ -76,10 +78,11 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
             latents, rotation = torch.cat([clean, latents], dim=2), rotation.repeat(2, 1, 1)
         split = TokenSplit(len(rotation), self.sequence_group)
         call = new_call(self, rotation, split, adapter)
+        if sparse is not None:
+            call.attend, call.gated = sparse(chunk_grid(grid, causal), latents.device), True
         if causal is not None:
-            call.attend = BlockCausal(causal, grid, clean is not None, call.attend)
-        elif sparse is not None:
-            call.attend, call.gated = sparse(grid, latents.device), True
+            move_of = partial(move_by, self, latents.device)
+            call.attend = BlockCausal(causal, grid, clean is not None, call.attend, move_of)
 
         time, modulation = embed_time(self, timesteps, split)
         tokens = embed_patches(self, latents, split)
@@ -114,10 +117,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
     def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, **extras: Any) -> Work:
         """What `forward` would cost with these arguments."""
         cache, layers = extras.get("cache"), extras.get("layers", ())
-        with_velocity, tiles = extras.get("with_velocity", False), None
-        if sparse := extras.get("sparse"):
-            pattern = sparse(token_grid(self, latents), latents.device)
-            tiles = pattern.kept, pattern.tiling.count
+        with_velocity = extras.get("with_velocity", False)
         return count_work(
             self.config,
             latents.shape,
@@ -129,7 +129,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
             teacher_forced="clean" in extras,
             text_cached=bool(known_text(self, cache, len(latents))),
             keys_only=extras.get("keys_only", False),
-            tiles=tiles,
+            pattern=pattern_of(self, latents, extras),
             with_output=with_velocity or not layers,
             image_tokens=image_tokens(extras),
         )
@@ -165,6 +165,25 @@ def token_grid(model: Any, latents: Tensor) -> Grid:
     _, patch_height, patch_width = model.patch_embedding.kernel_size
     frames, height, width = latents.shape[2:]
     return frames, height // patch_height, width // patch_width
+
+
+def chunk_grid(grid: Grid, causal: Causal | None) -> Grid:
+    return grid if causal is None else (causal.chunk_frames, *grid[1:])
+
+
+def pattern_of(model: Any, latents: Tensor, extras: Mapping[str, Any]) -> Pattern | None:
+    """The sparse attention that a call with these extras has."""
+    sparse, grid = (
+        extras.get("sparse"),
+        chunk_grid(token_grid(model, latents), extras.get("causal")),
+    )
+    return sparse(grid, latents.device) if sparse else None
+
+
+def move_by(model: Any, device: torch.device, frames: int) -> Tensor:
+    """The rotation that moves keys on by that many frames."""
+    move: Tensor = model.rotations(frames, (1, 1, 1), model.config["attention_head_dim"], device)
+    return move
 
 
 def beside(latents: Tensor, known_frames: Tensor | None) -> Tensor:
@@ -236,6 +255,17 @@ def known_text(model: Any, cache: KvCache | None, rows: int) -> list[Context]:
     return [tuple(part[:rows] for part in context) for context in known]
 
 
+def _history(
+    model: Any, cache: KvCache, layer: int, tokens: Tensor, call: Call
+) -> Sequence[KeyValue] | Room:
+    causal, rows = cache.causal, len(tokens)
+    if not (frames := causal.sink_moves(cache.start)):
+        return cache.room(layer, rows) or cache.history(layer, rows)
+    sink_tokens = causal.sink * sum(call.split.sizes) // causal.chunk_frames
+    move = move_by(model, tokens.device, frames)
+    return with_sink_moved(cache.history(layer, rows), sink_tokens, move)
+
+
 def run_blocks(
     model: Any,
     layers: Sequence[int],
@@ -260,9 +290,7 @@ def run_blocks(
         image["image"] = embed_image(model, image_features.type_as(tokens))
     keys, text_keys = [], []
     for layer, block, block_text in zip(layers, model.blocks, texts, strict=False):
-        history: Sequence[KeyValue] | Room = ()
-        if cache:
-            history = cache.room(layer, rows) or cache.history(layer, rows)
+        history = _history(model, cache, layer, tokens, call) if cache else ()
         stop = keys_only and layer == layers[-1]
         tokens, own, own_text = block(tokens, modulation, block_text, call, history, stop, **image)
         if outputs and layer in outputs:

@@ -2,9 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from fvtrain_plugins.api import Causal, Work
+
+
+class _Tiling(Protocol):
+    count: int
+
+
+class Pattern(Protocol):
+    """Sparse attention over a clip, or over one chunk."""
+
+    tiling: _Tiling
+
+    def kept_of(self, chunks: int) -> int: ...
 
 
 def count_work(
@@ -22,8 +34,12 @@ def count_work(
     tiles: tuple[int, int] | None = None,
     with_output: bool = True,
     image_tokens: int = 0,
+    pattern: Pattern | None = None,
 ) -> Work:
-    """For latents of `shape`. `start` is a cached chunk's first frame; `tiles` is (kept, all)."""
+    """For latents of `shape`. `start` is a cached chunk's first frame.
+
+    Sparse attention is given by its `pattern`, or for a whole clip by `tiles`: (kept, all).
+    """
     batch, channels, frames, height, width = shape
     patch = math.prod(config["patch_size"])
     copies = 2 if teacher_forced else 1
@@ -33,12 +49,18 @@ def count_work(
     tokens = copies * frames * per_frame
     dense_pairs: float = tokens * ((start or 0) * per_frame + tokens)
     pairs, chunks, sparse = dense_pairs, 0, 0
+    chunks_seen = [1]  # by each chunk
     if causal:
         size = causal.chunk_frames
         starts = range(start or 0, (start or 0) + frames, size)
-        seen = sum(size + sum(map(len, causal.history(first))) for first in starts)
-        pairs, chunks = copies * size * seen * per_frame**2, len(starts)
-    if tiles:
+        seen = [size + sum(map(len, causal.history(first))) for first in starts]
+        pairs, chunks = copies * size * sum(seen) * per_frame**2, len(starts)
+        chunks_seen = [each // size for each in seen] * copies
+    if pattern:
+        count = pattern.tiling.count
+        pairs *= sum(map(pattern.kept_of, chunks_seen)) / (count * sum(chunks_seen))
+        sparse = 2 * tokens * d**2 + 4 * count**2 * sum(chunks_seen) * d
+    elif tiles:
         pairs, sparse = pairs * tiles[0] / tiles[1], 2 * tokens * d**2 + 4 * tiles[1] ** 2 * d
 
     keys = 4 * tokens * d**2

@@ -59,6 +59,15 @@ class Starts(Protocol):
 STORED_WEIGHTS = Service[Starts]("stored_weights")
 
 
+class DefaultStart(Protocol):
+    def __call__(self, role: Role, /) -> Start: ...
+
+
+def default_start(kind: str) -> Service[DefaultStart]:
+    """Where roles of that kind start, if neither the recipe nor `--from` has weights for them."""
+    return Service(f"default_start.{kind}")
+
+
 @Hook
 def weight_options(run: Run, role: Role) -> list[tuple[str, ...]] | None:
     """The keys of this plugin's own table that name weights for `role`. `--from` gives way."""
@@ -148,7 +157,7 @@ def _base_v1(state: dict[str, Any], role: str, top: Location | None) -> dict[str
 
 
 def start_of(run: Run, role: Role) -> Start:
-    return _resumed_start(run, role, run.resuming) if run.resuming else _asked_start(run, role)
+    return _resumed_start(run, role, run.resuming) if run.resuming else asked_start(run, role)
 
 
 def stored_path(run: Run, role: Role) -> Path | None:
@@ -157,9 +166,13 @@ def stored_path(run: Run, role: Role) -> Path | None:
     return layers[-1].path if layers else None
 
 
-def _asked_start(run: Run, role: Role) -> Start:
-    plugin = run.find(STORED_WEIGHTS)
-    return plugin.start_of(run, role) if plugin else Start()
+def asked_start(run: Run, role: Role) -> Start:
+    """The start of a run that does not resume."""
+    plugin, default = run.find(STORED_WEIGHTS), run.find(default_start(role.kind))
+    start = plugin.start_of(run, role) if plugin else Start()
+    if default and not (start.named or start.source or weight_keys(run, role)):
+        return default(role)
+    return start
 
 
 def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
@@ -185,7 +198,7 @@ def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
     keys = ((*table, "runs"), (*table, "roles"))
     if not run.allow_changes or all((old.get(k) or None) == (new.get(k) or None) for k in keys):
         return start
-    asked = _asked_start(run, role)
+    asked = asked_start(run, role)
     files = asked.layers
     if start.top:  # which took the place of any adapter that the role went on with
         fewest = 1 if asked.whole else 0

@@ -73,10 +73,13 @@ class LtxCodec:
         mean, deviation = self._statistics(latents.device)
         return (latents - mean) * self._gain / deviation
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def denormalise(self, latents: Tensor) -> Tensor:
         mean, deviation = self._statistics(latents.device)
+        return latents * deviation / self._gain + mean
+
+    def decode(self, latents: Tensor) -> Tensor:
         timestep = latents.new_zeros(1) if self._vae.config.timestep_conditioning else None
-        raw = latents * deviation / self._gain + mean
+        raw = self.denormalise(latents)
         return torch.cat([self._vae.decode(one, timestep).sample for one in raw.split(1)])
 
     def fingerprint(self) -> str:

@@ -51,6 +51,10 @@ class V4:
         inputs = (noisy, timesteps, step.text, x0, anchor, previous, step.cache)
         return x0 + network(*inputs, **step.extras).float()
 
+    def asked_at(self, timestep: float) -> float:
+        """The timestep of the question, for a step at `timestep`."""
+        return timestep
+
     def question(self, step: Step) -> Question:
         """Full's x0 for this is the target."""
         return step.noisy, step.timesteps
@@ -86,6 +90,9 @@ class Refiner:
         noisy, timesteps = step.condition.as_shown(*self._at_last_step(step, x0))
         velocity = network(noisy, timesteps, step.text, anchor, step.cache, **step.extras)
         return flow.to_x0(noisy, velocity.float(), timesteps)
+
+    def asked_at(self, timestep: float) -> float:
+        return self.timesteps[-1]
 
     def question(self, step: Step) -> Question:
         assert step.last_full is not None

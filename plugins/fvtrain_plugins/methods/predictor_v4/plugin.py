@@ -29,6 +29,7 @@ from fvtrain_plugins.api import (
     ROLLOUT,
     SAMPLE,
     SAMPLER,
+    Expert,
     Export,
     Loaded,
     Schedule,
@@ -117,6 +118,13 @@ class PredictorV4:
     def sees_previous(self) -> bool:
         return self.design.sees_previous
 
+    @property
+    def asked_experts(self) -> list[Expert]:
+        """Those that give the targets of the rollout that is being made."""
+        timesteps = sampler_of(self.run).timesteps if self._regression else []
+        asked = (self.design.asked_at(timestep) for timestep in timesteps[1:])
+        return [self.student.at(timestep) for timestep in asked]
+
     @hookimpl
     def check(self, run: Run) -> dict[str, Any]:
         sampler = sampler_of(run).sampler
@@ -124,8 +132,6 @@ class PredictorV4:
             raise run.recipe.error(
                 TABLE, "needs a causal sampler of two or more steps, with no guidance"
             )
-        if sampler.denoiser.boundary is not None:
-            raise run.recipe.error(TABLE, "needs a student with one expert")
         needed = DATA if self.is_stage1 else ROLLOUT
         if run.training and needed not in run.services:
             raise run.recipe.error((*TABLE, "mode"), f"needs a plugin that provides '{needed}'")
@@ -133,7 +139,11 @@ class PredictorV4:
             raise run.recipe.error(
                 ("plugins", "sampler", "schedule"), "must end in P, for the Predictor to learn"
             )
-        self.full = sampler.denoiser.experts[0]
+        self.student = sampler.denoiser
+        self.full = self.student.experts[0]  # of two, the one that takes the first step
+        if self._regresses and self.student.boundary is not None and not sampler.context_pass:
+            problem = "must be true with two experts, for the second to give the Predictor targets"
+            raise run.recipe.error(("plugins", "sampler", "context_pass"), problem)
         self._check_blocks(run)
         if self.is_stage1:
             run.note_unused((*TABLE, "regression"), "stage 1 has no other loss")
@@ -201,6 +211,8 @@ class PredictorV4:
 
     def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
         def network(*inputs: object, **extras: object) -> Tensor:
+            if sparse := self.full.extras.get("sparse"):  # its blocks attend as they do in Full
+                extras["sparse"] = sparse
             return cast(Tensor, call_model(self.run, self.role, *inputs, **extras))
 
         if self._regression and self.is_stage1 and not self.design.has_one_target:
@@ -213,7 +225,7 @@ class PredictorV4:
     @hookimpl(wrapper=True, specname="make_sample")
     def make_sample_with_errors(self, batch: Batch) -> Generator[None, Tensor, Tensor]:
         if self._regresses and batch.is_student:
-            self._regression = batch.scratch["regression"] = Regression(self.design, self.full)
+            self._regression = batch.scratch["regression"] = Regression(self.design, self.student)
             batch.scratch["predictor_errors"] = self._regression.errors
         try:
             return (yield)

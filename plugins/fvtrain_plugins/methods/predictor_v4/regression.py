@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from fvtrain_plugins.api import Estimate, Expert, Step, flow
+from fvtrain_plugins.api import Denoiser, Estimate, Step, flow, sampler_of
 from fvtrain_plugins.methods.predictor_v4.designs import Design
 
 
 class Regression:
     """Gathers the errors of one rollout's P steps."""
 
-    def __init__(self, design: Design, full: Expert) -> None:
+    def __init__(self, design: Design, full: Denoiser) -> None:
         self.design, self.full = design, full
         self.errors: list[Tensor] = []
         self.weights: list[float] = []
@@ -31,6 +31,7 @@ class Regression:
         if self.design.has_one_target and self._known and self._known[0] is step.last_full:
             return self._known[1]
         noisy, timesteps = self.design.question(step)
-        velocity = self.full(noisy, timesteps, step.condition, cache=step.cache)
+        expert = self.full.at(self.design.asked_at(sampler_of(self.full.run).timesteps[step.index]))
+        velocity = expert(noisy, timesteps, step.condition, cache=step.caches[expert])
         self._known = step.last_full, flow.to_x0(noisy, velocity, timesteps)
         return self._known[1]

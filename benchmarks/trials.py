@@ -1,0 +1,105 @@
+"""Trains and scores the trials of a TOML file on nano, each on one core.
+
+A trial has a `recipe`, and may have `set`, `from` (another trial), `schedules`, `best_of_every`
+(steps) and `frames` (of the videos that are scored). HERE stands for this folder. One that is
+finished in the output folder is not run again, so several processes can share the work.
+"""
+
+import json
+import tomllib
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from fnmatch import fnmatchcase
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from fvtrain import Checkpoint, load_recipe, train
+from fvtrain_plugins.evaluation.scores import Rows, evaluate
+from fvtrain_plugins.sampling.source import open_source
+
+HERE = Path(__file__).resolve().parent
+QUIET = ["before_after", "validation", "collapse_watch"]
+SAMPLES, CHOOSING_SAMPLES = 960, 480
+
+Trial = dict[str, Any]
+
+
+def scores(
+    source: Path | str, trial: Trial, samples: int, seed: int, overrides: Sequence[str] = ()
+) -> Rows:
+    run = open_source(str(source), overrides=overrides)
+    run.call("setup")
+    return evaluate(run, trial.get("schedules", ["FPPP"]), samples, seed, trial.get("frames"))
+
+
+def training_tflop(folder: Path) -> float:
+    log = [json.loads(line) for line in (folder / "train_log.jsonl").read_text().splitlines()]
+    mean = fmean(each["perf/estimated_tflops_per_gpu"] / each["perf/steps_per_sec"] for each in log)
+    return mean * int(log[-1]["student_step"])
+
+
+def best_checkpoint(folder: Path, trial: Trial) -> Path:
+    """By the first schedule, and on other noise than it is then scored on."""
+    first = trial | {"schedules": trial.get("schedules", ["FPPP"])[:1]}
+    row = first["schedules"][0] + (" end" if "frames" in trial else "")
+
+    def error(path: Path) -> float:
+        found = scores(path, first, CHOOSING_SAMPLES, seed=1)[row]
+        print(path.name, found)
+        return found["error"]
+
+    return min(Checkpoint.all_in(folder), key=error)
+
+
+def result_of(trials: dict[str, Trial], name: str, output: Path, more: list[str]) -> dict[str, Any]:
+    trial, folder = trials[name], output / name
+    stored = folder.with_name(f"{folder.name}.json")
+    if stored.exists():
+        return dict(json.loads(stored.read_text()))
+    settings = ["run.threads=1", "run.log_every=1", *(f"plugins.{n}.enabled=false" for n in QUIET)]
+    spent = 0.0
+    if "from" in trial:
+        earlier = result_of(trials, trial["from"], output, more)
+        spent = earlier["training_tflop"]
+        settings.append(f"plugins.stored_weights.runs={json.dumps([earlier['checkpoint']])}")
+    settings += [each.replace("HERE", str(HERE)) for each in trial.get("set", [])]
+    if "best_of_every" in trial:
+        settings.append(f"checkpoint={{every={trial['best_of_every']}, keep=1000}}")
+    recipe = trial["recipe"].replace("HERE", str(HERE))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    printed = stored.with_suffix(".log")
+    with printed.open("a") as log, redirect_stdout(log), redirect_stderr(log):
+        train(load_recipe(recipe, settings + more), folder, resume=None)
+        chosen = best_checkpoint(folder, trial) if "best_of_every" in trial else folder / "latest"
+        code = [each for each in settings if ".plugin_file=" in each]
+        result = {
+            "checkpoint": str(chosen.resolve()),
+            "training_tflop": spent + training_tflop(folder),
+            "scores": scores(chosen, trial, SAMPLES, 0, code),
+        }
+    stored.write_text(json.dumps(result, indent=1))
+    return result
+
+
+def read_trials(name: str) -> dict[str, Trial]:
+    return tomllib.loads((HERE / name).read_text())
+
+
+def parse(description: str | None, trials: dict[str, Trial], output: str) -> Namespace:
+    """The command line, with the `names` of the trials that it asks for."""
+    parser = ArgumentParser(description=description)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="of the trials' names")
+    parser.add_argument("--output", type=Path, default=Path(output), metavar="DIR")
+    parser.add_argument("--set", action="append", default=[], help="for every trial")
+    options = parser.parse_args()
+    options.names = [
+        name for each in options.patterns for name in trials if fnmatchcase(name, each)
+    ]
+    if not options.names:
+        parser.error(f"no trial matches; there are {', '.join(trials)}")
+    torch.set_num_threads(1)
+    return options

@@ -1,0 +1,93 @@
+"""Make a Parquet dataset of the teacher's own videos, for a method that needs clips.
+
+Run it again to resume. Under --nproc, torchrun or the Slurm script, the ranks share the work.
+"""
+
+import os
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import fvtrain
+from fvtrain import UsageError, add_nproc, add_overrides, at_most
+from fvtrain_plugins.commands.arguments import make_folder
+from fvtrain_plugins.commands.preprocess import do_own_share
+from fvtrain_plugins.data.prompt_files import read_prompts
+from fvtrain_plugins.launch.local import launch
+
+if TYPE_CHECKING:
+    from fvtrain import Run
+    from fvtrain_plugins.evaluation.teacher import TeacherOptions
+
+SOLVER_FLAGS = {"steps": (int, 48, 16), "shift": (float, 5, 3), "guidance": (float, 5, 1)}
+
+
+def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    if options.nproc > 1 and "RANK" not in os.environ:
+        return launch(["teacher-videos", *arguments], options.nproc)
+    prompts = read_prompts(options.prompts.expanduser())[: options.limit]
+
+    from fvtrain_plugins.api import name_of_family, require_of_codec, require_text_alone
+    from fvtrain_plugins.data.clips import Item
+    from fvtrain_plugins.data.preprocess import Preprocessor
+    from fvtrain_plugins.evaluation.teacher_rows import TeacherRows
+    from fvtrain_plugins.sampling.source import open_for_teacher
+
+    run = open_for_teacher(options.source, options.set)
+    fvtrain.refuse_idle_gpus(run.settings.run.device)
+    require_text_alone(run, "teacher-videos")
+    require_of_codec(run, "teacher-videos", "encode_text", "denormalise", "fingerprint", "fps")
+    maker = TeacherRows(
+        run, _solver_options(run, options), options.samples_per_prompt, options.seed
+    )
+    items, output = [Item(prompt) for prompt in prompts], make_folder(options.output)
+    job = Preprocessor(items, maker.codec, maker.shape, maker.codec.fps, output, maker=maker)
+    job.claim(name_of_family(run))
+    if job.unfinished():
+        _load_teacher_alone(run)
+    with fvtrain.using_threads(run.settings.run.threads):
+        do_own_share(job)
+    return 0
+
+
+def _parse(arguments: list[str]) -> Namespace:
+    parser = ArgumentParser("fvtrain teacher-videos", description=__doc__)
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a recipe or a run, for its teacher and the videos' size")
+    add("--prompts", type=Path, required=True, metavar="FILE")
+    add("--output", type=Path, required=True, metavar="DIR")
+    add("--limit", type=fvtrain.positive, metavar="N", help="take only the first N prompts")
+    add("--samples-per-prompt", type=at_most(10**6), default=1, metavar="N")
+    add("--seed", type=int, default=0, metavar="N")
+    for name, (kind, usual, on_nano) in SOLVER_FLAGS.items():
+        text = f"of the Euler solver (default: {usual}, or {on_nano} on nano)"
+        add(f"--{name}", type=kind, help=text)
+    add_nproc(parser)
+    add_overrides(parser)
+    return parser.parse_args(arguments)
+
+
+def _solver_options(run: "Run", options: Namespace) -> "TeacherOptions":
+    from pydantic import ValidationError
+
+    from fvtrain_plugins.api import family_of
+    from fvtrain_plugins.evaluation.teacher import TeacherOptions
+
+    given = {name: value for name in SOLVER_FLAGS if (value := getattr(options, name)) is not None}
+    usual = getattr(family_of(run).codec, "teacher_options", {})
+    try:
+        return TeacherOptions(**usual | {f"teacher_{name}": given[name] for name in given})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = str(problem["loc"][0]).removeprefix("teacher_")
+        raise UsageError(f"--{flag}: {problem['msg']}") from None
+
+
+def _load_teacher_alone(run: "Run") -> None:
+    """A student would only take up memory."""
+    from fvtrain_plugins.api import name_of_family, teacher_of
+
+    if setup := run.implementers("setup").get(name_of_family(run)):
+        setup()
+    teacher_of(run).load()

@@ -1,0 +1,46 @@
+"""How a long video's scores change from its start to its end."""
+
+import time
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fvtrain_plugins.sampling.long_video import LongVideo, clip_frames
+from fvtrain_plugins.sampling.request import Request
+
+END, DRIFT = " end", " drift"  # after a schedule, they name its further rows
+
+
+@torch.no_grad()
+def start_and_end(video: LongVideo, request: Request, schedule: str) -> tuple[float, list[Tensor]]:
+    """The seconds spent denoising, and the first and the last clip's pixels."""
+    length, decode = clip_frames(video.run), video.codec.decoder()
+    start: list[Tensor] = []
+    end: list[Tensor] = []
+    seconds, began = 0.0, time.perf_counter()
+    for chunk in video.latents(request, schedule):
+        chunk.cpu()  # waits for the device
+        seconds += time.perf_counter() - began
+        pixels = decode(chunk).unbind(2)
+        start, end = [*start, *pixels][:length], [*end, *pixels][-length:]
+        began = time.perf_counter()
+    return seconds, [torch.stack(frames, dim=2) for frames in (start, end)]
+
+
+def with_drift(rows: Mapping[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+    """After each end's row, one with its scores less the start's. Intervals are left out."""
+    result = {}
+    for label, row in rows.items():
+        result[label] = row
+        if label.endswith(END):
+            schedule = label.removesuffix(END)
+            scores = [name for name in row if not name.endswith(("_low", "_high"))]
+            result[schedule + DRIFT] = {name: row[name] - rows[schedule][name] for name in scores}
+    return result
+
+
+def at_the_end(rows: Mapping[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+    """One row for each schedule, with its cost. A long video has the scores of its end."""
+    own = [label for label in rows if not label.endswith((END, DRIFT))]
+    return {label: rows[label] | rows.get(label + END, {}) for label in own}

@@ -1,0 +1,119 @@
+"""Consistency distillation (Song et al., arXiv 2303.01469), for a causal or bidirectional student.
+
+On clean history and from a causal teacher it is Causal Forcing++'s (arXiv 2605.15141).
+"""
+
+from itertools import pairwise
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from fvtrain import Batch, Options, Run, hookimpl
+from fvtrain_plugins.api import (
+    DATA,
+    EMA,
+    SAMPLE,
+    SAMPLER,
+    Condition,
+    Denoiser,
+    Expert,
+    causal_teacher_of,
+    condition_of,
+    flow,
+    quantile_of,
+    require_field,
+    sampler_of,
+    spaced_timesteps,
+    teacher_forced,
+    teacher_of,
+)
+
+
+class CausalCd:
+    """The student's x0 at a timestep must be its average's x0, one step of the teacher later."""
+
+    provides = (SAMPLE,)
+    needs = (SAMPLER, DATA, EMA)
+    reads = ("latents",)
+
+    class Options(Options):
+        steps: Annotated[int, Field(ge=2, le=1000)] = 48
+        """The teacher's Euler steps from noise to a video."""
+        shift: flow.Shift = 5.0
+        """Moves them towards noise."""
+        guidance: float = 3.0
+        """The teacher's w in uncond + w·(cond − uncond)."""
+        last_step: bool = True
+        """Train the step to t = 0 too, which alone ties the chain down. The paper does not."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        grid = spaced_timesteps(options.steps, options.shift)
+        self.following = dict(pairwise([*grid, 0.0] if options.last_step else grid))
+        self.quantile = quantile_of(list(self.following))
+
+    @hookimpl
+    def configure(self, run: Run) -> None:
+        self.student, self.causal = sampler_of(run).student, sampler_of(run).causal
+        self.teacher = causal_teacher_of(run) if self.causal else teacher_of(run)
+        self.average = run.get(EMA).model_of(self.student)
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        require_field(run, "latents", "plugin 'causal_cd'")
+        self.student.expect(self.quantile)
+        if self.teacher.boundary is not None and self.student.boundary is None:
+            problem = "must split the student too, for causal_cd to have a teacher with two experts"
+            raise run.recipe.error(("plugins", "moe_boundary", "roles"), problem)
+
+    @hookimpl
+    def setup(self, run: Run) -> None:
+        self.teacher.load()
+        self.negative = sampler_of(run).negative if self.options.guidance != 1 else None
+
+    @hookimpl
+    def make_sample(self, run: Run, batch: Batch) -> Tensor:
+        clean, condition = batch.data["latents"], condition_of(batch)
+        if self.causal:
+            condition = teacher_forced(condition, clean)
+        drawn = [row[0] for row in self.student.draw_timesteps(batch, "timestep", self.quantile)]
+        timesteps = flow.as_timesteps(drawn, clean)
+        noisy = flow.add_noise(clean, batch.normal("noise", clean.shape[1:]), timesteps)
+        with torch.no_grad(), run.region("consistency_target"):
+            batch.scratch["consistency_target"] = self._target(noisy, drawn, condition)
+        return self._x0(self.student.at(drawn[0]), noisy, timesteps, condition)
+
+    @hookimpl
+    def student_loss(self, batch: Batch) -> dict[str, Tensor]:
+        made = condition_of(batch).without_given
+        sample = made(batch.sample)
+        return {"consistency_loss": mse_loss(sample, made(batch.scratch["consistency_target"]))}
+
+    def _target(self, noisy: Tensor, drawn: list[float], condition: Condition) -> Tensor:
+        now = flow.as_timesteps(drawn, noisy)
+        later = flow.as_timesteps([self.following[timestep] for timestep in drawn], noisy)
+        teacher = self.teacher.at(drawn[0])
+        if self.negative is None:
+            velocity = teacher(noisy, now, condition)
+        else:
+            velocity = teacher.guided(noisy, now, condition, self.negative, self.options.guidance)
+        stepped = noisy - flow.sigma(now - later) * velocity
+        return self._routed_x0(self.average, drawn[0], stepped, later, condition)
+
+    def _routed_x0(
+        self, model: Denoiser, side: float, noisy: Tensor, timesteps: Tensor, condition: Condition
+    ) -> Tensor:
+        """A step may cross from the high-noise expert to the other, which must then answer."""
+        x0 = self._x0(model.at(side), noisy, timesteps, condition)
+        if model.boundary is None or side < model.boundary:
+            return x0
+        # Whether or not one of its own samples crosses, as every rank must make the same calls.
+        beyond = self._x0(model.at(0.0), noisy, timesteps, condition)
+        return torch.where((timesteps < model.boundary).view(-1, 1, 1, 1, 1), beyond, x0)
+
+    def _x0(self, expert: Expert, noisy: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
+        velocity = expert(noisy, timesteps, condition, causal=self.causal)
+        return flow.to_x0(noisy, velocity, timesteps)

@@ -1,0 +1,1 @@
+"""The GAN term: a head on a denoiser's hidden states, beside DMD."""

@@ -1,0 +1,199 @@
+"""Streaming long tuning, from LongLive (Yang et al., arXiv 2509.22622).
+
+Each sample of the batch is a stream that every update carries on by one segment. Between steps
+only latents are kept: the cache is built anew from them, by the weights that the student then has.
+"""
+
+import math
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from fvtrain import Batch, Options, Run, UsageError, hookimpl
+from fvtrain_plugins.api import (
+    DATA,
+    OLD_FRAMES,
+    ROLLOUT,
+    SAMPLER,
+    STREAMS,
+    HasBuckets,
+    Past,
+    Stream,
+    condition_of,
+    family_of,
+    image_fields,
+    is_dry,
+    require_of_codec,
+    require_text_alone,
+    sampler_of,
+    shape_of,
+)
+
+TABLE = ("plugins", "long_tuning")
+
+
+class _Place(NamedTuple):
+    """Where all streams are in one update."""
+
+    segment: int
+    prompt_update: int  # the update whose data is the current prompt's
+
+
+class LongTuning:
+    """Lets rollouts go on from update to update, and has them scored a clip at a time."""
+
+    provides = (STREAMS,)
+    needs = (ROLLOUT, SAMPLER, DATA)
+
+    class Options(Options):
+        frames: Annotated[int, Field(gt=0, le=10**6)] = 240
+        """The most latent frames of one stream."""
+        overlap: PositiveInt | None = None
+        """Old latent frames at the start of each scored clip but the first. Unset: one chunk."""
+        switch_share: Annotated[float, Field(ge=0, le=1)] = 1.0
+        """The share of streams whose prompt changes, once, at a random segment."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        # Both by the samples of a micro-batch.
+        self._pasts: dict[range, Past] = {}
+        self._streams: dict[range, Stream] = {}
+
+    @hookimpl
+    def check(self, run: Run) -> None:
+        causal = sampler_of(run).causal
+        if causal is None or causal.window is None:
+            raise run.recipe.error(TABLE, "needs plugins.sampler.chunk_frames and window")
+        self.run, self.causal = run, causal
+        self._check_other_plugins(run)
+        self.clip = family_of(run).latent_shape[1]
+        self.overlap = self.options.overlap or causal.chunk_frames
+        if self.overlap % causal.chunk_frames or self.overlap >= self.clip:
+            problem = f"must be whole chunks, and less than the clip's {self.clip} latent frames"
+            raise run.recipe.error((*TABLE, "overlap"), problem)
+        self.segments = self._count_segments(run)
+
+    def _check_other_plugins(self, run: Run) -> None:
+        if not sampler_of(run).sampler.context_pass:
+            problem = "must be true for long_tuning, which builds caches again with it"
+            raise run.recipe.error(("plugins", "sampler", "context_pass"), problem)
+        if run.get(ROLLOUT).reuses:
+            problem = "must be 1 for long_tuning, where every update has a segment of its own"
+            raise run.recipe.error(("plugins", "rollout", "reuse"), problem)
+        if run.get(ROLLOUT).batches_critic:
+            run.note_unused(("plugins", "rollout", "batch_critic"), "segments follow each other")
+        if image_fields(run):
+            raise run.recipe.error(TABLE, "cannot go on from images, as later clips have none")
+        require_text_alone(run, "plugins.long_tuning")
+        data = run.get(DATA)
+        if isinstance(data, HasBuckets) and data.largest_bucket():
+            raise run.recipe.error(TABLE, "needs one size for a whole stream, so no buckets")
+        if family_of(run).codec.stride[0] > 1:
+            require_of_codec(run, "plugins.long_tuning", "decode", "encode", "normalise")
+
+    def _count_segments(self, run: Run) -> int:
+        """If it shared a factor with a step's updates, the student would miss some segments."""
+        updates, new = run.settings.run.critic_updates + 1, self.clip - self.overlap
+        counts = range(1 + (self.options.frames - self.clip) // new, 1, -1)
+        if count := next((each for each in counts if math.gcd(each, updates) == 1), None):
+            return count
+        fewest = next(each for each in range(2, updates + 2) if math.gcd(each, updates) == 1)
+        raise run.recipe.error((*TABLE, "frames"), f"must be at least {self._start_of(fewest)}")
+
+    def _start_of(self, segment: int) -> int:
+        """Its first new frame."""
+        return self.overlap + segment * (self.clip - self.overlap) if segment else 0
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        frames = self._start_of(self.segments)
+        run.note(f"  streams of {frames} latent frames, in {self.segments} segments")
+
+    def _place(self, update: int) -> _Place:
+        number, segment = divmod(update, self.segments)
+        draw = self.run.random.at("prompt_switch", number)
+        switch = 1 + draw.at("segment").integer(self.segments - 1)
+        has_switched = segment >= switch and draw.uniform() < self.options.switch_share
+        return _Place(segment, update - segment + (switch if has_switched else 0))
+
+    @hookimpl(tryfirst=True)
+    def load_data(self, run: Run, batch: Batch) -> dict[str, Any] | None:
+        """A stream keeps the data that it began or switched with."""
+        source = self._place(batch.update).prompt_update
+        if source == batch.update:
+            return None
+        steps_before, phase = divmod(source, run.settings.run.critic_updates + 1)
+        return Batch(run, steps_before + 1, phase, batch.indices).data
+
+    @hookimpl(tryfirst=True)
+    def make_sample(self, run: Run, batch: Batch) -> Tensor:
+        place, sampler = self._place(batch.update), sampler_of(run).sampler
+        if place.segment == 0:
+            self._pasts[batch.indices] = Past(self.causal, keep=self.clip)
+        past, condition = self._pasts[batch.indices], condition_of(batch).or_bare_text()
+        old = [self._old_frames(run, past)] if place.segment else []
+        batch.scratch[OLD_FRAMES] = self.overlap if old else 0
+        channels, _, *sides = shape_of(batch)
+
+        def noise(purpose: str) -> Tensor:
+            return batch.normal(purpose, (channels, self.clip - batch.scratch[OLD_FRAMES], *sides))
+
+        # The student's update is the step's last, so its stream is not kept.
+        stream = self._streams.pop(batch.indices, None)
+        if stream is None or place.prompt_update == batch.update:
+            with run.region("recache"):
+                stream = sampler.recached(past, condition, noise, sampler.full_schedule)
+        if not batch.is_student:
+            self._streams[batch.indices] = stream
+
+        rollout = run.get(ROLLOUT)
+        schedule, linked = rollout.schedule(batch), rollout.history_gradient and batch.is_student
+        new = list(sampler.stream(condition, noise, str(schedule), stream, history_gradient=linked))
+        for chunk in new:
+            past.add(chunk)
+        return torch.cat([*old, *new], dim=2)
+
+    @torch.no_grad()
+    def _old_frames(self, run: Run, past: Past) -> Tensor:
+        """A causal VAE's first latent holds one picture and the others several, so it is remade."""
+        latest, codec = past.latest(), family_of(run).codec
+        old = latest[:, :, -self.overlap :]
+        if codec.stride[0] == 1 or is_dry(run):
+            return old
+        with run.region("encode_first_frame"):
+            picture = codec.decode(latest[:, :, : self.clip - self.overlap + 1])[:, :, -1:]
+            return torch.cat([codec.normalise(codec.encode(picture)), old[:, :, 1:]], dim=2)
+
+    @hookimpl
+    def after_step(self, run: Run) -> None:
+        update = run.batches(run.step)[-1][0].update
+        run.metrics["stream_frame"] = self._start_of(self._place(update).segment)
+
+    @hookimpl
+    def state_dict(self) -> dict[str, Any]:
+        """Each rank gives its own samples, so nothing is gathered, and any layout can take them."""
+        state: dict[str, Any] = {}
+        for indices, past in self._pasts.items():
+            state["frames"] = past.frames
+            rows = zip(indices, past.joined(), strict=True)
+            state |= {f"latents.{index}": latents.clone() for index, latents in rows}
+        return state
+
+    @hookimpl
+    def load_state_dict(self, run: Run, state: dict[str, Any]) -> None:
+        for batch in run.batches(run.step + 1)[0]:
+            frames = self._start_of(self._place(batch.update).segment)
+            if not frames:
+                return
+            past = self._pasts[batch.indices] = Past(self.causal, keep=self.clip)
+            try:
+                if state["frames"] != frames:
+                    raise ValueError("another length")
+                past.restore(frames, torch.stack([state[f"latents.{n}"] for n in batch.indices]))
+            except (KeyError, ValueError):
+                raise UsageError(
+                    "long_tuning's saved streams do not fit this batch, length or window. "
+                    "To change those, start a new run --from this one"
+                ) from None

@@ -1,0 +1,100 @@
+"""Makes a causal model's video of any length, a chunk at a time and in constant memory."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from fvtrain import Run, UsageError
+from fvtrain_plugins.api import (
+    Past,
+    Stream,
+    StreamingCodec,
+    family_of,
+    image_fields,
+    images_of,
+    require_of_codec,
+    sampler_of,
+)
+from fvtrain_plugins.sampling.request import Request
+
+
+def can_stream(run: Run) -> bool:
+    """An image that is set beside every frame is encoded for the whole video, so that cannot."""
+    images = images_of(run)
+    is_beside = images is not None and not images.replaces and bool(image_fields(run))
+    return sampler_of(run).causal is not None and not is_beside
+
+
+def clip_frames(run: Run) -> int:
+    """The pixel frames of the videos that the model was trained on."""
+    family = family_of(run)
+    return (family.latent_shape[1] - 1) * family.codec.stride[0] + 1
+
+
+class LongVideo:
+    """Of `frames` pixel frames, and up to the end of their last chunk."""
+
+    def __init__(self, run: Run, frames: int) -> None:
+        require_of_codec(run, "--frames", "decoder", "stride")
+        self.run, self.frames = run, frames
+        self.sampler, family = sampler_of(run).sampler, family_of(run)
+        assert self.sampler.causal is not None
+        self.causal, self.stride = self.sampler.causal, family.codec.stride[0]
+        self.codec = cast(StreamingCodec, family.codec)
+        self.clip = family.latent_shape[1]
+        self.latent_frames = self.chunk_from(frames)
+        if self.causal.window is None and self.latent_frames > self.clip:
+            self.causal = replace(self.causal, window=self.clip)
+            self.sampler = replace(self.sampler, causal=self.causal)
+            run.note(
+                f"the model has no window, so a chunk sees {self.clip} latent frames, as in its "
+                "training; plugins.sampler.window sets another"
+            )
+
+    def chunk_from(self, frame: int) -> int:
+        """The first latent frame of the first chunk that begins at or after that pixel frame."""
+        latent = math.ceil((frame - 1) / self.stride) + 1 if frame else 0
+        return math.ceil(latent / self.causal.chunk_frames) * self.causal.chunk_frames
+
+    def switch_at(self, seconds: float) -> int:
+        """The latent frame from which a prompt that is asked for at that time holds."""
+        if not self.sampler.context_pass:
+            raise UsageError("--switch builds the cache again, so it needs the context pass")
+        fps = family_of(self.run).codec.fps
+        frame = self.chunk_from(math.ceil(round(seconds * fps, 6)))
+        if frame >= self.latent_frames:
+            raise UsageError(
+                f"--switch {seconds:g}: no chunk begins that late in {self.frames} frames at "
+                f"{fps:g} a second"
+            )
+        return frame
+
+    @torch.no_grad()
+    def latents(
+        self, request: Request, schedule: str, switches: Mapping[int, Tensor] | None = None
+    ) -> Iterator[Tensor]:
+        """Its chunks. `switches` has the text [1, L, D] that holds from each of its frames on."""
+        sampler, switches = self.sampler, switches or {}
+        negative = sampler_of(self.run).negative if sampler.guidance != 1 else None
+        condition, state, past = request.condition(), Stream(), Past(self.causal)
+        while (start := state.frames) < self.latent_frames:
+            # Noise comes a clip at a time, so a video begins as every shorter one of its seed.
+            number, first = divmod(start, self.clip)
+            ends = (start - first + self.clip, self.latent_frames, *switches)
+            length = min(end for end in ends if end > start) - start
+            noise = partial(_noise, request.continued(number), slice(first, first + length))
+            if start in switches:
+                condition = condition.with_text(switches[start].to(self.run.device))
+                state = sampler.recached(past, condition, noise, schedule, negative=negative)
+            for chunk in sampler.stream(condition, noise, schedule, state, negative=negative):
+                past.add(chunk)
+                yield chunk
+
+
+def _noise(request: Request, frames: slice, purpose: str) -> Tensor:
+    return request.noise(purpose)[:, :, frames]
