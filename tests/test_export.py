@@ -95,7 +95,11 @@ def test_from_clips_to_the_stock_pipeline(cli, sample, pipeline, two_expert_pipe
     assert all(role.updates for role in run.roles.values())
     ours = sample("run")
     cli("export", "run", "--output", "export")
-    exported = WanPipeline.from_pretrained("export")
+    # A fine-tune keeps its model's scheduler, so Euler's takes the place of that.
+    euler = FlowMatchEulerDiscreteScheduler.from_config(
+        scheduler_config(spaced_timesteps(4, 3.0), 3.0, renoise=False)[0]
+    )
+    exported = WanPipeline.from_pretrained("export", scheduler=euler)
     assert relative_error(stock_sample(exported, 4), ours) < 1e-4
     assert torch.equal(sample("export"), ours) or "lora" in kind
     untrained = WanPipeline.from_pretrained(model, scheduler=exported.scheduler)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from fvtrain.signals import STOP_SIGNALS, handling_stop_signals, hold_stop_signals
     from fvtrain.step import train_step
     from fvtrain.stored_recipe import recipe_of_run, refuse_stored_code, resumed
-    from fvtrain.tensor_files import write_tensors
+    from fvtrain.tensor_files import write_tensors, write_values
     from fvtrain.text_files import read_text_file
     from fvtrain.threads import using_threads
 
@@ -91,6 +91,7 @@ __all__ = [
     "using_threads",
     "walk",
     "write_tensors",
+    "write_values",
 ]
 
 _HOMES = {
@@ -122,7 +123,7 @@ _HOMES = {
     "signals": ("STOP_SIGNALS", "handling_stop_signals", "hold_stop_signals"),
     "step": ("train_step",),
     "stored_recipe": ("recipe_of_run", "refuse_stored_code", "resumed"),
-    "tensor_files": ("write_tensors",),
+    "tensor_files": ("write_tensors", "write_values"),
     "text_files": ("read_text_file",),
     "threads": ("using_threads",),
 }

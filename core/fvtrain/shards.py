@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ class Shards:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.index = DataOnlyReader(folder).read_metadata()
+        self._chunk = lru_cache(maxsize=1)(self._load_chunk)  # rows are read a few at a time
 
     def tensors(self, keys: Mapping[str, str]) -> dict[str, Tensor]:
         """For each name, the tensor that is stored under its key."""
@@ -33,7 +34,7 @@ class Shards:
     def _read(self, key: str, rows: Any) -> Tensor:
         entry = self.index.state_dict_metadata[key]
         if not entry.size:
-            return self._chunk(key, entry.chunks[0].offsets)
+            return self._load_chunk(key, entry.chunks[0].offsets)
         wanted = range(entry.size[0]) if rows is ... else range(rows.start, rows.stop)
         result = torch.empty(len(wanted), *entry.size[1:], dtype=entry.properties.dtype)
         for chunk in entry.chunks:
@@ -46,7 +47,7 @@ class Shards:
                 result[tuple(place)] = self._chunk(key, chunk.offsets)[first - start : last - start]
         return result
 
-    def _chunk(self, key: str, offsets: torch.Size) -> Tensor:
+    def _load_chunk(self, key: str, offsets: torch.Size) -> Tensor:
         place = self.index.storage_data[MetadataIndex(key, offsets)]
         path = self.folder / Path(place.relative_path).name
         try:

@@ -4,13 +4,14 @@ The library's own writer needs every tensor in memory at once, and ignores the u
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
+PIECE_BYTES = 2**20
 DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -50,5 +51,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            values = tensors[name].detach().cpu().contiguous()
-            file.write(values.view(-1).view(torch.uint8).numpy().data)
+            write_values(file, tensors[name])
+
+
+def write_values(file: BinaryIO, tensor: Tensor) -> None:
+    """Its bytes, a few rows at a time, since a lazy tensor takes more memory to work out."""
+    pieces: Iterable[Tensor] = [tensor]
+    if tensor.nbytes > PIECE_BYTES:
+        rows = max(1, len(tensor) * PIECE_BYTES // tensor.nbytes)
+        pieces = (tensor[first : first + rows] for first in range(0, len(tensor), rows))
+    for piece in pieces:
+        file.write(piece.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -18,6 +18,7 @@ from fvtrain_plugins.api.abilities import (
     TakesAnySize,
     TakesLora,
     TextEncoder,
+    WritesSingleFiles,
     architecture_of,
 )
 from fvtrain_plugins.api.adapters import LORA, Adapters, using_adapter, with_adapter
@@ -60,7 +61,7 @@ from fvtrain_plugins.api.denoiser import (
     teacher_of,
 )
 from fvtrain_plugins.api.expert import Expert, call_model, on_model_call
-from fvtrain_plugins.api.exports import Export, on_export
+from fvtrain_plugins.api.exports import Export, as_type, on_export
 from fvtrain_plugins.api.family import (
     CODEC,
     FAMILY,
@@ -230,9 +231,11 @@ __all__ = [
     "TakesLora",
     "TextEncoder",
     "Work",
+    "WritesSingleFiles",
     "adapt_blueprint",
     "added_layers",
     "architecture_of",
+    "as_type",
     "call_model",
     "causal_teacher_of",
     "check_fields",

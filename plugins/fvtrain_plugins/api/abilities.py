@@ -7,6 +7,7 @@ if not isinstance(family, Exports):
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -98,6 +99,20 @@ class Sketches(Describes, Protocol):
 class Exports(Protocol):
     def export(self, run: Run, export: Export) -> dict[str, Any]:
         """Write a stock pipeline. Return the keys of the family's table that point it at "."."""
+
+
+@runtime_checkable
+class WritesSingleFiles(Protocol):
+    """For `export --format comfy`."""
+
+    def original_name(self, name: str) -> str:
+        """A tensor's name as ComfyUI has it."""
+
+    def write_config(self, run: Run, role: Role, folder: Path) -> None:
+        """The `config.json` with which diffusers reads such a file."""
+
+    def comfy_limits(self, run: Run, role: Role) -> Sequence[str]:
+        """What ComfyUI would get wrong about this model."""
 
 
 @runtime_checkable

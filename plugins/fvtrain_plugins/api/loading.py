@@ -52,6 +52,11 @@ class Loaded:
         weights = self.blueprint.weights or self.own
         return self.adapter.applied(weights) if self.adapter else weights
 
+    def base_of_adapter(self) -> str:
+        """In words: the model, and the files that are merged into it."""
+        merged = [each for each in self.overlays if each[1] is not self.adapter]
+        return self._describe(merged).replace(f" (role '{self.role.name}')", "")
+
     def check_base(self) -> None:
         """Notice if a file is not on the base that it was trained on. Call it on all ranks."""
         start, name, family = self.start, self.role.name, family_of(self.run)

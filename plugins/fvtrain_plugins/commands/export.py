@@ -1,41 +1,93 @@
-"""Write a trained model as a diffusers folder and, if it is causal, Self-Forcing's model.pt."""
+"""Write a trained model for diffusers or ComfyUI, whole or as a LoRA, with its model card."""
 
 import os
 import shutil
-from argparse import BooleanOptionalAction
+from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fvtrain import RunError, UsageError
+from fvtrain import RunError, UsageError, at_most
 from fvtrain_plugins.commands.arguments import make_folder, source_parser
+
+if TYPE_CHECKING:
+    from fvtrain import Run
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def main(arguments: list[str]) -> None:
-    parser = source_parser("export", __doc__)
-    add = parser.add_argument
-    add("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    add("--adapter", action="store_true", help="keep LoRA as an adapter beside its base, unmerged")
-    add(
-        "--model-pt",
-        action=BooleanOptionalAction,
-        help="default: for a causal model with one expert",
-    )
-    options = parser.parse_args(arguments)
+    options = _parse(arguments)
     output = options.output.expanduser().resolve()
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UsageError(f"{output} is not empty; choose another --output")
 
     from safetensors import SafetensorError
 
-    from fvtrain_plugins.exporting import export
     from fvtrain_plugins.sampling.source import open_source
+    from fvtrain_plugins.weights.mapping import one_tensor_at_a_time
 
     run = open_source(options.source, raw=options.raw, overrides=options.set)
     draft = make_folder(output.with_name(f".{output.name}.{os.getpid()}.part"))
     try:
-        export(run, draft, options.adapter, options.model_pt)
+        with one_tensor_at_a_time():
+            _write(run, options, draft, output.name)
         draft.replace(output)
     except (OSError, SafetensorError) as error:
         raise RunError(f"could not write {output}: {error}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     print(f"exported to {output}")
+
+
+def _parse(arguments: list[str]) -> Namespace:
+    parser = source_parser("export", __doc__)
+    add = parser.add_argument
+    add("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    text = "a whole pipeline (the default), or one file for each expert"
+    add("--format", choices=("diffusers", "comfy"), help=text)
+    lora = parser.add_mutually_exclusive_group().add_argument
+    lora("--adapter", action="store_true", help="keep a student's LoRA as an adapter, unmerged")
+    text = "make a LoRA of that rank from a fully trained student, in the comfy format"
+    lora("--extract-lora", type=at_most(2**16), metavar="RANK", help=text)
+    text = "write the adapter alone, with no pipeline beside it, as the comfy format always does"
+    add("--no-base", action="store_true", help=text)
+    text = "float32, bfloat16 or float16 (default: as the weights are stored)"
+    add("--dtype", type=_dtype, choices=DTYPES.values(), metavar="TYPE", help=text)
+    text = "Self-Forcing's file in a pipeline (default: for a causal model with one expert)"
+    add("--model-pt", action=BooleanOptionalAction, help=text)
+    options = parser.parse_args(arguments)
+    if options.extract_lora and options.format == "diffusers":
+        raise UsageError(
+            "diffusers' LoRA cannot hold the changes of norms and biases, so --extract-lora needs "
+            "--format comfy"
+        )
+    options.format = options.format or ("comfy" if options.extract_lora else "diffusers")
+    if options.no_base and not (options.adapter or options.extract_lora):
+        raise UsageError("--no-base goes with --adapter")
+    if options.model_pt and (options.format == "comfy" or options.no_base):
+        raise UsageError("--model-pt goes with a whole diffusers pipeline")
+    return options
+
+
+def _dtype(text: str) -> str:
+    return DTYPES.get(text, text)
+
+
+def _write(run: "Run", options: Namespace, folder: Path, name: str) -> None:
+    import torch
+
+    from fvtrain_plugins.exporting import export
+    from fvtrain_plugins.exporting.single_files import SingleFiles
+
+    dtype = getattr(torch, options.dtype) if options.dtype else None
+    files = SingleFiles(run, folder, name.removesuffix(".safetensors"), dtype)
+    if options.extract_lora:
+        files.extracted_for_comfy(options.extract_lora)
+    elif options.format == "comfy" and options.adapter:
+        files.adapter_for_comfy()
+    elif options.format == "comfy":
+        files.whole_for_comfy()
+    elif options.no_base:
+        files.adapter_for_diffusers()
+    else:
+        export(run, folder, options.adapter, options.model_pt, dtype)

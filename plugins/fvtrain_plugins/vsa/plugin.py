@@ -15,6 +15,7 @@ from fvtrain_plugins.api import (
     SAMPLER,
     AttendsSparsely,
     Denoiser,
+    Export,
     adapt_blueprint,
     added_layers,
     dry_run_options,
@@ -139,9 +140,12 @@ class Vsa:
         return {"backend": "torch", "rate": 0.0, "linear_steps": 0}
 
     @on_export.impl
+    def on_export(self, run: Run, export: Export) -> dict[str, Any]:
+        export.say("this model is sparse: diffusers ignores its gates and attends densely")
+        return self.exported_options(run)
+
     def exported_options(self, run: Run) -> dict[str, Any]:
         self._follow_checkpoint(run)
-        run.note("this model is sparse: diffusers ignores its gates and attends densely")
         return {"sparsity": self.sparsity, "rate": 0.0, "linear_steps": 0}
 
     def _follow_checkpoint(self, run: Run) -> None:

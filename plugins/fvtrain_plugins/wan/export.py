@@ -7,12 +7,14 @@ from torch import Tensor
 
 from fvtrain import Role, Run, UsageError
 from fvtrain_plugins.api import (
+    CHECKPOINT,
     EXPERTS,
     Export,
     copy_contents,
     family_of,
     images_of,
     sampler_of,
+    spaced_timesteps,
     write_json,
 )
 from fvtrain_plugins.wan.codec import WanCodec
@@ -26,6 +28,7 @@ CODEC_PARTS = {
     "text_encoder": ["transformers", "UMT5EncoderModel"],
     "tokenizer": ["transformers", "T5TokenizerFast"],
 }
+SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 ABSENT = [None, None]  # how a pipeline's index names a part that it lacks
 
 
@@ -50,7 +53,7 @@ def write_pipeline(run: Run, export: Export, configs: dict[Role, dict[str, Any]]
     is_causal = sampler_of(run).causal is not None
     if is_causal:
         stock = index["_class_name"]
-        run.note(f"this model is causal, and {stock} is not: use fvtrain sample, or model.pt")
+        export.say(f"this model is causal, and {stock} is not: use fvtrain sample, or model.pt")
     if export.model_pt or (export.model_pt is None and is_causal and not has_two_experts):
         save_self_forcing(export.folder / "model.pt", _self_forcing_models(export))
 
@@ -59,13 +62,35 @@ def _write_scheduler(run: Run, export: Export) -> str:
     """Returns its class's name."""
     sampling = sampler_of(run)
     renoises = sampling.sampler.solver == "renoise"
-    config, is_exact = scheduler_config(sampling.timesteps, sampling.options.shift, renoises)
+    if _takes_any_steps(run):
+        config, is_exact = _own_scheduler(run), True
+    else:
+        config, is_exact = scheduler_config(sampling.timesteps, sampling.options.shift, renoises)
     if sampling.sampler.schedule or not sampling.sampler.context_pass:
-        run.note(f"diffusers knows no `schedule` or `context_pass`; {EXPORT_RECIPE} has them")
+        export.say(f"diffusers knows no `schedule` or `context_pass`; {EXPORT_RECIPE} has them")
     if not is_exact:
-        run.note(f"diffusers' scheduler cannot take these timesteps; {EXPORT_RECIPE} lists them")
-    write_json(export.folder / "scheduler" / "scheduler_config.json", config)
+        export.say(f"diffusers' scheduler cannot take these timesteps; {EXPORT_RECIPE} lists them")
+    write_json(export.folder / SCHEDULER_CONFIG, config)
     return str(config["_class_name"])
+
+
+def _takes_any_steps(run: Run) -> bool:
+    """A fine-tune's steps were only those of its validation. It had no teacher, and no critic."""
+    sampling, checkpoint = sampler_of(run), run.find(CHECKPOINT)
+    evenly = spaced_timesteps(len(sampling.timesteps), sampling.options.shift)
+    roles = checkpoint.state["recipe"]["roles"] if checkpoint else ()
+    is_distilled = any(not name.startswith("student") for name in roles)
+    return sampling.sampler.solver == "euler" and sampling.timesteps == evenly and not is_distilled
+
+
+def _own_scheduler(run: Run) -> dict[str, Any]:
+    codec = family_of(run).codec
+    if isinstance(codec, WanCodec) and (own := codec.folder.read_json(SCHEDULER_CONFIG)):
+        return own
+    return {
+        "_class_name": "FlowMatchEulerDiscreteScheduler",
+        "shift": sampler_of(run).options.shift,
+    }
 
 
 def _copy_codec(run: Run, export: Export) -> dict[str, Any]:

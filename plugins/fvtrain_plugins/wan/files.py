@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map
 
+from fvtrain import write_values
 from fvtrain_plugins.api import write_model
 from fvtrain_plugins.wan.keys import to_original
 
@@ -16,13 +19,21 @@ def save_transformer(folder: Path, config: dict[str, Any], weights: Mapping[str,
 
 
 def save_self_forcing(path: Path, models: Mapping[str, Mapping[str, Tensor]]) -> None:
-    # Tensors that view one mapped file would each drag the whole file along.
+    """`torch.save` would need every tensor in memory, so it only leaves room for their values."""
     renamed = {
-        key: {f"model.{to_original(name)}": tensor.clone() for name, tensor in weights.items()}
+        key: {f"model.{to_original(name)}": tensor for name, tensor in weights.items()}
         for key, weights in models.items()
     }
-    with path.open("wb") as file:
+    with FakeTensorMode():
+        blanks = tree_map(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype), renamed)
+    with path.open("wb") as file, torch.serialization.skip_data(materialize_fake_tensors=True):
         try:
-            torch.save(renamed, file)
+            torch.save(blanks, file)
         except RuntimeError as error:  # PyTorch fails again on closing, and hides a full disk
             raise error.__context__ or error from None
+    with FakeTensorMode():
+        places = torch.load(path, weights_only=True)
+    with path.open("r+b") as file:
+        for place, tensor in zip(tree_leaves(places), tree_leaves(renamed), strict=True):
+            file.seek(place.untyped_storage()._checkpoint_offset)
+            write_values(file, tensor)

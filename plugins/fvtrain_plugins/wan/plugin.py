@@ -43,6 +43,7 @@ from fvtrain_plugins.api import (
     memory_remedies,
     start_of,
     weight_options,
+    write_json,
 )
 from fvtrain_plugins.operators.attention import Backend
 from fvtrain_plugins.operators.plain import PLAIN, Operators
@@ -59,6 +60,7 @@ __all__ = ["GENERATOR_KEYS", "RoleSource", "WanFamily"]
 
 MAX_LATENT_CELLS = 2**24  # frames × height × width of the latents; 81 frames of 720p have 302,400
 UMT5_XXL_WIDTH, UMT5_XXL_PARAMETERS = 4096, 5.68e9
+FIXED_IN_COMFY = {"attention_head_dim": 128, "patch_size": [1, 2, 2], "freq_dim": 256}
 Target = Literal["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]  # of LoRA
 Pixels = Annotated[int, Field(gt=0, le=8192)]
 
@@ -237,6 +239,18 @@ class WanFamily:
         configs = {role: self.config(run, role) for role in export.students}
         write_pipeline(run, export, configs)
         return {"model": ".", "roles": {}, "operators": "auto", "attention": "auto"}
+
+    def write_config(self, run: Run, role: Role, folder: Path) -> None:
+        config = {"_class_name": "WanTransformer3DModel"} | self.config(run, role)
+        write_json(folder / "config.json", config)
+
+    def comfy_limits(self, run: Run, role: Role) -> list[str]:
+        config = self.config(run, role)
+        return [
+            f"ComfyUI misreads this model: it takes {key} to be {fixed}, and that is {config[key]}"
+            for key, fixed in FIXED_IN_COMFY.items()
+            if json.dumps(config[key]) != json.dumps(fixed)
+        ]
 
     def check_base(self, role: Role) -> None:
         self.weights.check_base(role)

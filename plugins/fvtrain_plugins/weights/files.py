@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fvtrain import Checkpoint, Location, UsageError, listed, suggest
+from fvtrain_plugins.weights.mapping import mapped
 from fvtrain_plugins.weights.quantised import dequantised
 
 FORMAT_VERSION = 1
@@ -71,6 +73,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if checkpoint := in_shards(path):
         return checkpoint.read_shards(path.name)
     read_metadata(path)
+    return mapped(partial(_map_safetensors, path))
+
+
+def _map_safetensors(path: Path) -> dict[str, Tensor]:
     with safe_open(path, "pt") as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
@@ -120,7 +126,7 @@ def renamed(
 
 
 def _stored_in(path: Path) -> dict[str, Any]:
-    return _unpickle(path) if is_pickle(path) else read_tensors(path)
+    return mapped(partial(_unpickle, path)) if is_pickle(path) else read_tensors(path)
 
 
 def _files_in(folder: Path) -> list[Path]:

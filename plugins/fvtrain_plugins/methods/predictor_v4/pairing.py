@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import torch
+
 from fvtrain import Run, fingerprint
-from fvtrain_plugins.api import Loaded, header_of, read_metadata, read_tensors
+from fvtrain_plugins.api import Loaded, as_type, header_of, read_metadata, read_tensors
 
 # The Predictor that ships with nano is older than these headers, and old runs need it unchanged.
 _SHIPPED = {
@@ -46,11 +48,15 @@ def check_pair(run: Run, predictor: Path, own: list[str], source: str) -> bool:
     return False
 
 
-def header_for_export(run: Run, predictor: Path, full: Loaded) -> dict[str, str]:
+def header_for_export(
+    run: Run, predictor: Path, full: Loaded, dtype: torch.dtype | None = None
+) -> dict[str, str]:
     """Its own header. If it was trained on `full`, that also names the form in which Full goes."""
     header, own = read_metadata(predictor), fingerprints_of(run, full)
     if not check_pair(run, predictor, own, full.blueprint.source):
         return header
     known = json.loads(header.get("full_fingerprints", "[]"))
     source = header.get("full_source", full.blueprint.source)
+    if dtype == torch.float16:  # bf16 rounds those values differently
+        own = [fingerprint(as_type(full.merged(), dtype), run.ranks)]
     return header | record(list(dict.fromkeys([*known, own[0]])), source)

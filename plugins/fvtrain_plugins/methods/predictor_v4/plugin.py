@@ -35,6 +35,7 @@ from fvtrain_plugins.api import (
     Schedule,
     Step,
     architecture_of,
+    as_type,
     call_model,
     condition_of,
     dry_run_options,
@@ -196,9 +197,12 @@ class PredictorV4:
     def on_export(self, run: Run, export: Export) -> dict[str, Any]:
         """Write the Predictor that goes with the exported Full, unless it is untrained."""
         if start := self._start(run):
-            metadata = pairing.header_for_export(run, start, load_start(run, self.full.role))
+            full = load_start(run, self.full.role)
+            metadata = pairing.header_for_export(run, start, full, export.dtype)
             export.files[self.role.name] = "predictor.safetensors"
-            write_tensors(export.folder / "predictor.safetensors", read_tensors(start), metadata)
+            weights = as_type(read_tensors(start), export.dtype)
+            write_tensors(export.folder / "predictor.safetensors", weights, metadata)
+            export.say("only fvtrain runs the Predictor; elsewhere Full has to take every step")
         return self.exported_options(run)
 
     @weight_options.impl

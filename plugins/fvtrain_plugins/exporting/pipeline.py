@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fvtrain import Location, Role, Run, UsageError
+from fvtrain import Location, Run
 from fvtrain_plugins.api import (
     CHECKPOINT,
     LORA,
@@ -16,9 +17,9 @@ from fvtrain_plugins.api import (
     Export,
     Exports,
     Loaded,
+    as_type,
     earlier,
     family_of,
-    load_start,
     name_of_family,
     on_export,
     sampler_of,
@@ -26,43 +27,47 @@ from fvtrain_plugins.api import (
     write_adapter,
     write_json,
 )
+from fvtrain_plugins.exporting.card import Card
+from fvtrain_plugins.exporting.students import ADAPTER_FILES, checked, students_of
 from fvtrain_plugins.sampling.source import model_tables
-from fvtrain_plugins.weights.starts import EXPORT_RECIPE, EXPORT_VERSION, Start, start_of
+from fvtrain_plugins.weights.starts import EXPORT_RECIPE, EXPORT_VERSION, start_of
 
 
-def export(run: Run, folder: Path, as_adapter: bool, model_pt: bool | None) -> None:
+def export(
+    run: Run,
+    folder: Path,
+    as_adapter: bool,
+    model_pt: bool | None,
+    dtype: torch.dtype | None = None,
+) -> None:
     family = family_of(run)
     if not isinstance(family, Exports):
         raise unsupported(run, Exports, "export")
-    students = [_checked(run, expert.role) for expert in sampler_of(run).student.experts]
-    if as_adapter and not any(student.adapter for student in students):
-        raise UsageError("--adapter needs a student that was trained with LoRA")
-
-    job = Export(folder, {}, as_adapter, model_pt, _WholeModels(students[0]))
-    for student, suffix in zip(students, ("", "_2"), strict=False):
+    students, card = students_of(run, as_adapter), Card(run, "diffusers model", dtype)
+    whole_models = _WholeModels(students[0], dtype)
+    job = Export(folder, {}, as_adapter, model_pt, whole_models, dtype=dtype, say=card.say)
+    for student, file in zip(students, ADAPTER_FILES, strict=False):
         if as_adapter and student.adapter:
-            _add_with_adapter(job, student, f"pytorch_lora_weights{suffix}.safetensors")
+            _add_with_adapter(job, student, file)
+            card.add_file(file, student)
         else:
-            job.students[student.role] = student.merged()
+            job.students[student.role] = as_type(student.merged(), dtype)
+    if as_adapter:
+        run.note("the base is copied beside the adapter; --no-base leaves it out")
     changes = {name_of_family(run): family.export(run, job)}
     for answers in (earlier.on_export(run), on_export.by_plugin(run, job)):
         for name, options in answers.items():
             changes[name] = changes.get(name, {}) | options
     _write_recipe(run, job, changes)
-
-
-def _checked(run: Run, role: Role, start: Start | None = None) -> Loaded:
-    loaded = load_start(run, role, start)
-    loaded.check_base()
-    return loaded
+    card.write(folder)
 
 
 def _add_with_adapter(job: Export, student: Loaded, file: str) -> None:
     lora = student.run.get(LORA)
     factors, in_full = lora.to_export(student.run, student.role)
-    write_adapter(job.folder / file, factors, lora.peft_config())
+    write_adapter(job.folder / file, as_type(factors, job.dtype), lora.peft_config())
     job.files[student.role.name] = file
-    job.students[student.role] = (student.blueprint.weights or {}) | in_full
+    job.students[student.role] = as_type((student.blueprint.weights or {}) | in_full, job.dtype)
 
 
 class _WholeModels:
@@ -70,17 +75,17 @@ class _WholeModels:
 
     NAMES = ("student", "student_ema", "critic")
 
-    def __init__(self, student: Loaded) -> None:
-        self.student, self.run = student, student.run
+    def __init__(self, student: Loaded, dtype: torch.dtype | None) -> None:
+        self.student, self.run, self.dtype = student, student.run, dtype
 
     def __call__(self, name: str) -> dict[str, Tensor] | None:
         if name not in self._files:
-            return self.student.merged() if name == "student" else None
+            return as_type(self.student.merged(), self.dtype) if name == "student" else None
         role = self.student.role
         if name == "critic":
             role = Denoiser(self.run, name, trainable=False).experts[0].role
         start = replace(start_of(self.run, role), top=Location(self._files[name]))
-        return _checked(self.run, role, start).merged()
+        return as_type(checked(self.run, role, start).merged(), self.dtype)
 
     @cached_property
     def _files(self) -> dict[str, Path]:

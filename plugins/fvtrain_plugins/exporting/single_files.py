@@ -1,0 +1,158 @@
+"""Writes one file for each expert, with no text encoder or VAE: whole, or as an adapter."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fvtrain import Run, UsageError, write_tensors
+from fvtrain_plugins.api import (
+    LORA,
+    PREDICTOR,
+    Loaded,
+    WritesSingleFiles,
+    as_type,
+    family_of,
+    load_start,
+    name_of_family,
+    sampler_of,
+    unsupported,
+    write_adapter,
+)
+from fvtrain_plugins.exporting.card import Card
+from fvtrain_plugins.exporting.extraction import Extraction
+from fvtrain_plugins.exporting.students import ADAPTER_FILES, added_tensors, students_of
+from fvtrain_plugins.weights.overlays import Factors, Overlay
+
+PREFIX = "diffusion_model."  # of an adapter's keys, for ComfyUI
+HEADER = {"format": "pt"}
+
+
+@dataclass
+class SingleFiles:
+    run: Run
+    folder: Path
+    stem: str  # of ComfyUI's files, which end up in a folder with those of other models
+    dtype: torch.dtype | None
+
+    def adapter_for_diffusers(self) -> None:
+        students, lora = students_of(self.run, adapters=True), self.run.get(LORA)
+        card = self._card("diffusers adapter", students)
+        for student, file in zip(students, ADAPTER_FILES, strict=False):
+            if student.adapter:
+                factors, _ = lora.to_export(self.run, student.role)
+                write_adapter(self.folder / file, as_type(factors, self.dtype), lora.peft_config())
+                card.add_file(file, student, base=student.base_of_adapter())
+        card.write(self.folder)
+
+    def whole_for_comfy(self) -> None:
+        family, students = self._family(), students_of(self.run, adapters=False)
+        card = self._card("comfy model", students)
+        for student in students:
+            left_out = added_tensors(student)
+            weights = {
+                family.original_name(name): tensor
+                for name, tensor in student.merged().items()
+                if name not in left_out
+            }
+            card.add_file(self._write(student, weights), student)
+        family.write_config(self.run, students[0].role, self.folder)
+        card.write(self.folder)
+
+    def adapter_for_comfy(self) -> None:
+        family, students = self._family(), students_of(self.run, adapters=True)
+        card = self._card("comfy adapter", students)
+        for student in students:
+            if student.adapter:
+                factors = {name: _scaled(each) for name, each in student.adapter.factors.items()}
+                tensors = _in_comfy_style(Overlay("", factors), family.original_name)
+                card.add_file(self._write(student, tensors), student, student.base_of_adapter())
+        card.write(self.folder)
+
+    def extracted_for_comfy(self, rank: int) -> None:
+        family, students = self._family(), students_of(self.run, adapters=False)
+        card, is_changed = self._card("comfy adapter", students), False
+        for student in students:
+            base, left_out = self._base_of(student), added_tensors(student)
+            weights = {n: tensor for n, tensor in student.merged().items() if n not in left_out}
+            dtype = self.dtype or torch.float32
+            try:
+                extraction = Extraction(base.merged(), weights, rank, dtype, self.run.device)
+            except UsageError as error:
+                raise UsageError(f"{error}; {self._how_to_name_the_base()}") from None
+            file = self._write(student, _in_comfy_style(extraction.overlay(), family.original_name))
+            if not any(extraction.changes.values()):  # a frozen expert
+                (self.folder / file).unlink()
+                continue
+            is_changed = True
+            card.add_file(file, student, base.base_of_adapter())
+            card.say(f"{file}: {extraction.summary()}")
+        if not is_changed:
+            raise UsageError(f"the student is its own base; {self._how_to_name_the_base()}")
+        card.say(
+            "diffusers drops this file's differences of norms, modulations and the patch "
+            "embedding, so it gives another model than ComfyUI and fvtrain do"
+        )
+        card.write(self.folder)
+
+    def _base_of(self, student: Loaded) -> Loaded:
+        """What a role with no weights of its own starts from: the model that others have."""
+        side = student.role.name.removeprefix(student.role.kind)
+        role = self.run.declare_role(f"base{side}", trainable=False, kind="base")
+        return load_start(self.run, role)
+
+    def _how_to_name_the_base(self) -> str:
+        return f"name the base with --set plugins.{name_of_family(self.run)}.roles.base.model=MODEL"
+
+    def _family(self) -> WritesSingleFiles:
+        family = family_of(self.run)
+        if not isinstance(family, WritesSingleFiles):
+            raise unsupported(self.run, WritesSingleFiles, "export --format comfy")
+        return family
+
+    def _write(self, student: Loaded, tensors: Mapping[str, Tensor]) -> str:
+        side = student.role.name.removeprefix(student.role.kind)
+        file = f"{self.stem}{side}{'_noise' if side else ''}.safetensors"
+        write_tensors(self.folder / file, as_type(tensors, self.dtype), HEADER)
+        return file
+
+    def _card(self, form: str, students: list[Loaded]) -> Card:
+        """With all that such a file cannot express."""
+        run, card = self.run, Card(self.run, form, self.dtype)
+        if sampler_of(run).causal:
+            card.say(
+                "this model is causal, which the file cannot say: a program that runs it as a "
+                "bidirectional one makes other and worse videos"
+            )
+        if run.find(PREDICTOR):
+            card.say("the Predictor is left out, so Full has to take every step")
+        if layers := sorted({name.split(".")[-2] for name in added_tensors(students[0])}):
+            card.say(
+                f"the layers {', '.join(layers)} are left out, as the stock model has no place for "
+                "them. Without sparse attention and its gates, the videos are other and worse"
+            )
+        if form.startswith("comfy"):
+            for limit in self._family().comfy_limits(run, students[0].role):
+                card.say(limit)
+        return card
+
+
+def _scaled(factors: Factors) -> Factors:
+    """With alpha / rank multiplied into `up`, no reader can get the strength wrong."""
+    return Factors(factors.down, factors.up.float() * factors.scale, 1.0)
+
+
+def _in_comfy_style(overlay: Overlay, original_name: Callable[[str], str]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, (down, up, _) in overlay.factors.items():
+        layer = PREFIX + original_name(name).removesuffix(".weight")
+        tensors |= {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}
+    for name, change in overlay.differences.items():
+        target = PREFIX + original_name(name)
+        if target.endswith(".bias"):
+            tensors[f"{target.removesuffix('.bias')}.diff_b"] = change
+        else:
+            tensors[f"{target.removesuffix('.weight')}.diff"] = change
+    return tensors

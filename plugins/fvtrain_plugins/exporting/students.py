@@ -1,0 +1,32 @@
+"""The weights that an export is made from."""
+
+import json
+
+from fvtrain import Role, Run, UsageError
+from fvtrain_plugins.api import Loaded, load_start, sampler_of
+from fvtrain_plugins.weights.starts import Start
+
+# By expert, under the names that diffusers looks for.
+ADAPTER_FILES = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights_2.safetensors")
+
+
+def students_of(run: Run, adapters: bool) -> list[Loaded]:
+    """Each of the student's experts, the high-noise one first."""
+    students = [checked(run, expert.role) for expert in sampler_of(run).student.experts]
+    if adapters and not any(student.adapter for student in students):
+        raise UsageError(
+            "--adapter needs a student that was trained with LoRA; --extract-lora makes one from "
+            "a student that learned in full"
+        )
+    return students
+
+
+def checked(run: Run, role: Role, start: Start | None = None) -> Loaded:
+    loaded = load_start(run, role, start)
+    loaded.check_base()
+    return loaded
+
+
+def added_tensors(student: Loaded) -> set[str]:
+    """Those that a plugin has added to the family's model."""
+    return set(json.loads(student.blueprint.metadata["added"]))
