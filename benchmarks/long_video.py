@@ -25,7 +25,7 @@ def main() -> None:
     for frames, (peak, speed, wait) in found.items():
         print(
             f"{frames} frames: {peak / least_memory:.3f} of the memory, and for each frame "
-            f"{first_speed / speed:.2f} of the time; {speed:.0f} a second, the first in {wait:.3f} s"
+            f"{first_speed / speed:.2f} of the time; {speed:.0f} a second, first in {wait:.3f} s"
         )
 
 

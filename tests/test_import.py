@@ -14,6 +14,7 @@ from helpers import flags
 from made_data import video_rows, write_rows
 
 PROMPTS_FOR_PARQUET = ["plugins.parquet.enabled=false", "plugins.prompts.path=prompts.txt"]
+TRAIN = "python wan_training_pipeline.py --model_path m"
 DISTIL = r"""#!/bin/bash
 #SBATCH --nodes=8
 export FASTVIDEO_ATTENTION_BACKEND=VIDEO_SPARSE_ATTN
@@ -93,7 +94,16 @@ def test_a_fastvideo_distillation_script(cli):
     assert plugins["parquet"] == {"path": ["my data", "more"], "weights": [2, 1]}
     assert plugins["ema"] == {"decay": 0.999, "start": 20}
     assert (plugins["vsa"], plugins["wan"]["frames"]) == ({"sparsity": 0.8}, 81)
-    assert lost(printed) == ["lora_rank", "nnodes", "num_frames", "output_dir", "seed"]
+    assert lost(printed) == [
+        "environment",
+        "lora_rank",
+        "nnodes",
+        "num_frames",
+        "output_dir",
+        "seed",
+    ]
+
+    assert "environment MASTER_ADDR, WANDB_API_KEY:" in printed.err
 
     Path("dmd.toml").write_text(printed.out)
     Path("prompts.txt").write_text("a cat")
@@ -168,8 +178,21 @@ def test_a_self_forcing_config(cli):
     [
         ("a.sh", "echo hello", "found 0"),
         ("a.sh", "\necho 'hello", "line 2: a quote is never closed"),
-        ("a.sh", "x --model_path m --learning_rate fast", "learning_rate must be a number"),
-        ("a.sh", "x wan_i2v_training_pipeline.py --model_path m", "only t2v"),
+        ("a.sh", f"{TRAIN} --learning_rate fast", "learning_rate must be a number"),
+        ("a.sh", "x v1_preprocess.py --model_path m", "v1_preprocess, which preprocesses"),
+        ("a.sh", "fastvideo generate --model-path m", "generate, which makes videos"),
+        ("a.sh", "python examples/inference/basic.py", "basic, which makes videos"),
+        ("a.sh", "x -m a.ltx2_training_pipeline --model_path m", "trains another model"),
+        ("a.sh", "x wangame_distillation_pipeline.py --model_path m", "trains another model"),
+        ("a.sh", "x $PROGRAM --model_path m", "none of FastVideo's Wan trainers"),
+        ("a.sh", f"{TRAIN}\n{TRAIN}", "found 2"),
+        ("a.sh", "bash examples/train/run.sh my.yaml", "keeps its settings in my.yaml"),
+        ("a.py", "import fastvideo", "a Python program"),
+        ("a.yaml", "model_path: m\nprompt: a cat", "a config for making videos"),
+        ("a.yaml", CONFIG + "generator_task: causal_video", "a config of CausVid"),
+        ("a.yaml", CONFIG + "generator_type: bidirectional", "a config of Self-Forcing-Plus"),
+        ("a.yaml", CONFIG + "reward_weight: 2", "Self-Forcing does not know: reward_weight"),
+        ("rolling_forcing_dmd.yaml", CONFIG, "Rolling Forcing's"),
         ("a.sh", "x --model_path m --config dmd.yaml", "keeps its settings in dmd.yaml"),
         ("a.sh", "A=xx\n" + "A=$A$A\n" * 60, "too much text"),
         ("a.yaml", "a: 1\nb: [", "line 2: invalid YAML"),
@@ -182,8 +205,28 @@ def test_what_cannot_be_imported_is_named(cli, name, content, message):
     assert message in cli("import", name, status=2).err
 
 
+def test_an_image_to_video_script_and_its_environment(cli):
+    Path("run.sh").write_text(
+        "python v1_preprocess.py --model_path m\nFASTVIDEO_FA4=1; export FASTVIDEO_FA4\nLOCAL=1\n"
+        "FASTVIDEO_ATTENTION_BACKEND=ATTN_QAT_TRAIN srun env HF_TOKEN=secret FASTVIDEO_X=secret "
+        "torchrun wan_i2v_distillation_pipeline.py --model_path Wan-AI/Wan2.2-I2V-A14B-Diffusers"
+    )
+    printed = cli("import", "run.sh")
+    plugins = tomllib.loads(printed.out)["plugins"]
+    assert (plugins["wan"]["images"], plugins["moe_boundary"]) == ("first", {"boundary": 0.9})
+    assert plugins["dmd"]["shift"] == 5
+    assert lost(printed) == [
+        "FASTVIDEO_ATTENTION_BACKEND",
+        "FASTVIDEO_FA4",
+        "FASTVIDEO_X",
+        "environment",
+    ]
+    assert "ATTN_QAT_TRAIN" in printed.err and "environment HF_TOKEN:" in printed.err
+    assert "secret" not in printed.out + printed.err
+
+
 def test_a_value_set_in_a_branch_is_not_guessed():
-    script = "LR=1\nif [ -n $X ]; then LR=2; fi\nx --model_path m --learning_rate $LR"
+    script = f"LR=1\nif [ -n $X ]; then LR=2; fi\n{TRAIN} --learning_rate $LR"
     draft = fastvideo.translate(script, "a.sh")
     assert "roles" not in draft.tables and "learning_rate" in draft.text()
 

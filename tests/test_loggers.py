@@ -1,6 +1,8 @@
 """Each tracker's real library runs offline, and its own files are read back."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -107,6 +109,25 @@ def test_an_overlay_adds_all_three_and_each_continues_its_run(cli):
     assert not [
         p for p in Path("out").rglob("*") if p.is_file() and SECRET.encode() in p.read_bytes()
     ]
+
+
+def test_wandb_gets_each_step_at_once_and_loses_no_late_video():
+    script = """
+from pathlib import Path
+import torch
+from fvtrain_plugins.loggers.wandb import WandBBackend
+from fvtrain_plugins.sampling.media import write_video
+Path("wandb").mkdir()
+backend = WandBBackend(Path("wandb"), "id", 0, {}, {"mode": "offline"})
+backend.scalars(5, {"flow_loss": 1.0})
+assert backend.run.step == 6, "step 5 is still open"
+write_video(Path("a.mp4"), torch.zeros(3, 2, 16, 16), 6)
+backend.video(5, "late", "a.mp4", "")
+backend.finish(None)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    histories = [record.history for record in wandb_records(".") if record.HasField("history")]
+    assert "late" in str(histories[-1])
 
 
 def test_a_failure_is_marked_and_tensorboard_forgets_the_lost_steps():

@@ -1,3 +1,4 @@
+import re
 from base64 import b64encode
 from dataclasses import dataclass
 from html.parser import HTMLParser
@@ -55,14 +56,15 @@ def test_a_chart_spans_its_frame():
 
 def test_an_empty_run_says_what_is_missing_and_fetches_nothing():
     shown = Parsed(page.render([record()]))
-    assert shown.texts("p")[1:] == [
+    assert shown.texts("p") == [
+        "None: run fvtrain eval.",
         "Nothing is logged yet.",
         "None: select plugins.validation.",
         "None: select plugins.profiler.",
         "None.",
     ]
     policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
-    assert policy in shown.values("content")
+    assert re.fullmatch(rf"{policy}; script-src 'sha256-[^ ]+'", shown.values("content")[0])
     assert shown.texts("style") == [page.STYLE.strip()]
 
 
@@ -74,9 +76,12 @@ def test_whatever_a_run_holds_stays_text():
         curves={MARKUP: [(1, 1.0)]},
         videos={(MARKUP, MARKUP): {1: Path("v.mp4")}},
         regions={MARKUP: [region(MARKUP, seconds=1)]},
+        scores={MARKUP: {MARKUP: 1.0, "tflop": 1.0}},
+        warnings=[MARKUP],
     )
     shown = Parsed(page.render([run]))
-    assert shown.texts("script") == shown.texts("i") == []
+    assert shown.texts("script") == [page.SCRIPT.strip()]
+    assert shown.texts("i") == []
     assert shown.texts("title") == shown.texts("figcaption") == shown.texts("b") == [MARKUP]
     assert shown.texts("h3") == [MARKUP, f"{MARKUP}, {MARKUP}"]
     assert shown.texts("td")[-2:] == [MARKUP, '"<i>"']
@@ -85,7 +90,7 @@ def test_whatever_a_run_holds_stays_text():
 def test_regions_are_shares_of_the_outermost():
     regions = [region("step", seconds=0.2), region("step", "loss", seconds=0.05)]
     shown = Parsed(page.render([record(regions={"rank0": regions})]))
-    assert shown.texts("td") == ["step", "2", "200.0", "", "\u2003loss", "2", "50.0", ""]
+    assert shown.texts("td")[2:] == ["step", "2", "200.0", "", "\u2003loss", "2", "50.0", ""]
     assert shown.texts("meter") == ["100.0%", "25.0%"]
     assert shown.values("value") == ["1.0000", "0.2500"]
 
@@ -94,14 +99,15 @@ def test_videos_are_thinned_and_end_when_the_page_is_full(monkeypatch):
     monkeypatch.setattr(page, "VIDEO_BYTES", 50)
     Path("v.mp4").write_bytes(b"video")
     files = dict.fromkeys(range(15), Path("v.mp4"))
-    shown = Parsed(page.render([record(videos={(name, ""): files for name in "abcde"})]))
-    assert shown.texts("th") == ["", *(f"step {step}" for step in range(0, 15, 2))]
+    shown = Parsed(page.render([record(videos={("F", text): files for text in "abcde"})]))
+    steps = [text for text in shown.texts("th") if text.startswith("step ")]
+    assert steps == [f"step {step}" for step in range(0, 15, 2)] * 2
     assert shown.values("src") == [f"data:video/mp4;base64,{b64encode(b'video').decode()}"] * 16
-    assert "3 more are in the run's samples/ folder." in shown.texts("p")
+    assert "3 more are in the runs' samples/ folders." in shown.texts("p")
 
 
 def test_several_runs_show_only_the_keys_that_differ():
     runs = [record("a", recipe={"same": 1, "lr": 0.5}), record("b", recipe={"same": 1})]
     shown = Parsed(page.render(runs))
     assert shown.texts("h2")[-1] == "Recipe differences"
-    assert shown.texts("td") == ["lr", "0.5", "absent"]
+    assert shown.texts("td")[-3:] == ["lr", "0.5", "absent"]

@@ -149,7 +149,8 @@ def test_a_report_holds_everything_and_keeps_captions_as_text(cli):
     parser.feed(Path("page.html").read_text())
     sources = [attributes["src"] for _, attributes in tags if "src" in attributes]
     assert len(sources) == 2 * 2 * 3 and all(s.startswith("data:video/mp4") for s in sources)
-    assert "script" not in dict(tags) and texts.count(caption) == 4
+    assert [tag for tag, _ in tags].count("script") == 1  # the page's own
+    assert texts.count(caption) == 2
     assert {"flow_loss", "student_update", "roles.student.lr", "0.125"} <= {*texts}
     assert "run.steps" not in texts
     assert "no run folder" in cli("report", "nowhere", status=2).err

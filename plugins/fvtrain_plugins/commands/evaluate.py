@@ -140,8 +140,8 @@ def _by_features(
 def _store(run: Run, options: Namespace, rows: Rows) -> None:
     """Under the next free number, so that no earlier result is lost."""
     from fvtrain_plugins.api import CHECKPOINT
-    from fvtrain_plugins.evaluation.drift import at_the_end
     from fvtrain_plugins.report.cost_chart import cost_chart
+    from fvtrain_plugins.report.score_rows import at_the_end
 
     source, checkpoint = Path(options.source).expanduser(), run.find(CHECKPOINT)
     is_run_folder = checkpoint and checkpoint.path.parent.resolve() == source.resolve()

@@ -1,4 +1,4 @@
-"""Turn a FastVideo launch script or a Self-Forcing YAML config into a recipe.
+"""Turn FastVideo's YAML or launch script, or a Self-Forcing config, into a recipe.
 
 The script is read, never run. Paths are copied as they are, and a recipe's start from its own
 folder, so save it where the script was run from.
@@ -11,9 +11,11 @@ from pathlib import Path
 from fvtrain import UsageError
 from fvtrain_plugins.commands.arguments import write_new_file
 from fvtrain_plugins.data.prompt_files import read_text
-from fvtrain_plugins.importing import fastvideo, self_forcing
+from fvtrain_plugins.importing import fastvideo, modular, recognition, self_forcing
+from fvtrain_plugins.importing.draft import Draft
 
 MAX_BYTES = 1_000_000
+OTHER_FILES = {".py": "a Python program", ".toml": "TOML, as a recipe is", ".json": "JSON"}
 
 
 def main(arguments: list[str]) -> None:
@@ -28,7 +30,18 @@ def main(arguments: list[str]) -> None:
         source = read_text(path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    trainer = self_forcing if path.suffix.lower() in (".yaml", ".yml") else fastvideo
-    draft = trainer.translate(source, str(path))
+    draft = _translated(source, path)
     write_new_file(options.output, draft.text())
     print("\n".join(draft.remarks()), file=sys.stderr)
+
+
+def _translated(source: str, path: Path) -> Draft:
+    name, suffix = str(path), path.suffix.lower()
+    if suffix in OTHER_FILES:
+        raise UsageError(f"{name} is {OTHER_FILES[suffix]}; import reads shell scripts and YAML")
+    if suffix not in (".yaml", ".yml"):
+        return fastvideo.translate(source, name)
+    config = recognition.read_yaml(source, name)
+    if recognition.is_modular(config):
+        return modular.translate(config, name)
+    return self_forcing.translate(source, name)

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fvtrain_plugins.report.score_rows import DRIFT, END
 from fvtrain_plugins.sampling.long_video import LongVideo, clip_frames
 from fvtrain_plugins.sampling.request import Request
-
-END, DRIFT = " end", " drift"  # after a schedule, they name its further rows
 
 
 @torch.no_grad()
@@ -38,9 +37,3 @@ def with_drift(rows: Mapping[str, dict[str, float]]) -> dict[str, dict[str, floa
             scores = [name for name in row if not name.endswith(("_low", "_high"))]
             result[schedule + DRIFT] = {name: row[name] - rows[schedule][name] for name in scores}
     return result
-
-
-def at_the_end(rows: Mapping[str, dict[str, float]]) -> dict[str, dict[str, float]]:
-    """One row for each schedule, with its cost. A long video has the scores of its end."""
-    own = [label for label in rows if not label.endswith((END, DRIFT))]
-    return {label: rows[label] | rows.get(label + END, {}) for label in own}

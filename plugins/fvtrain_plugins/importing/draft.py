@@ -130,3 +130,8 @@ def numbers(value: Any) -> list[float]:
     parts = value if isinstance(value, list) else text(value).replace(",", " ").split()
     found = [number(part) for part in parts]
     return [int(each) if each.is_integer() else each for each in found]
+
+
+def texts(value: Any) -> list[str]:
+    """a list of names"""
+    return [text(each) for each in value] if isinstance(value, list) else text(value).split(",")

@@ -2,10 +2,8 @@
 
 import math
 import re
-from pathlib import PurePath
 from typing import Any
 
-from fvtrain import UsageError
 from fvtrain_plugins.importing.draft import (
     Draft,
     Unresolved,
@@ -16,14 +14,21 @@ from fvtrain_plugins.importing.draft import (
     switch,
     text,
 )
+from fvtrain_plugins.importing.recognition import MARKERS, training_launch
+from fvtrain_plugins.importing.shared import (
+    SCHEDULES,
+    preset_shift,
+    put_data,
+    put_every,
+    put_layout,
+    put_model,
+    put_usual_observers,
+)
 from fvtrain_plugins.importing.shell import Script
 
-MARKERS = ("--pretrained_model_name_or_path", "--model_path")
-SCHEDULES = {
-    "constant_with_warmup": "constant",
-    "cosine_with_restarts": "cosine_restarts",
-    **{name: name for name in ("constant", "linear", "cosine", "polynomial")},
-}
+__all__ = ["MARKERS", "SCHEDULES", "translate"]
+
+BACKEND = "FASTVIDEO_ATTENTION_BACKEND"
 NO_EFFECT = """mixed_precision master_weight_type checkpoints_total_limit train_sp_batch_size
 multi_phased_distill_schedule not_apply_cfg_solver num_frames tp_size"""
 _PROGRAM = re.compile(r"pipeline(\.py)?$")
@@ -31,23 +36,19 @@ _PROGRAM = re.compile(r"pipeline(\.py)?$")
 
 def translate(source: str, name: str) -> Draft:
     script = Script(source, name)
-    launch = _launch_in(script)
-    program = next((word for word in launch if _PROGRAM.search(word)), "")
-    if re.search("i2v|ode_|preprocess", PurePath(program).name):
-        known = "t2v fine-tuning, DMD and self-forcing"
-        raise UsageError(f"{name} runs {program}; only {known} can be imported")
+    program, launch = training_launch(script)
     draft = Draft(name, _flags(launch))
-    if config := draft.unused.get("config"):
-        raise UsageError(
-            f"{name} keeps its settings in {config}; import reads only flags, not FastVideo's YAML"
-        )
-    causal = "self_forcing" in PurePath(program).name
+    causal = "self_forcing" in program
     distils = "distill" in program or "real_score_model_path" in draft.unused
     learners = ["student", "critic"] if distils else ["student"]
     ratio = "dfake_gen_update_ratio" if causal else "generator_update_interval"
     interval = draft.take(ratio, count, 5) if distils else 1
     frames = _model(draft)
-    _layout(draft)
+    if "_i2v_" in program:
+        draft.put("plugins.wan.images", "first")
+    micro = draft.take("train_batch_size", count, 1)
+    accumulation = draft.take("gradient_accumulation_steps", count, 1)
+    put_layout(draft, "", _launched_ranks(draft), micro, accumulation)
     _optimizers(draft, learners, interval)
     if distils:
         _distillation(draft, interval)
@@ -56,29 +57,15 @@ def translate(source: str, name: str) -> Draft:
     if causal:
         _self_forcing(draft, frames)
     _lora(draft)
-    _data(draft)
+    put_data(draft, "data_path")
+    draft.carry("training_cfg_rate", number, "plugins.parquet.caption_dropout")
     _sparsity(draft, script, interval, distils)
     _observers(draft, interval)
     _validation(draft, interval, distils)
     draft.put("plugins.wan.frames", frames)
     _leftovers(draft)
+    _environment(draft, script)
     return draft
-
-
-def _launch_in(script: Script) -> list[str]:
-    """The one command that starts the trainer."""
-    launches = [words for words in script.commands if any(map(_is_marker, words))]
-    if len(launches) != 1:
-        raise UsageError(
-            f"{script.name}: expected one command with {MARKERS[0]}, as FastVideo's legacy "
-            f"trainer takes, and found {len(launches)}"
-        )
-    return launches[0]
-
-
-def _is_marker(word: str) -> bool:
-    name = word[2:].partition("=")[0].replace("-", "_")
-    return f"--{name}" in MARKERS
 
 
 def _leftovers(draft: Draft) -> None:
@@ -90,6 +77,21 @@ def _leftovers(draft: Draft) -> None:
     )
     draft.expect("dit_precision", text, "fp32", "master weights are always fp32", "fp32")
     draft.expect("inference_mode", switch, False, "this is a trainer", False)
+
+
+def _environment(draft: Draft, script: Script) -> None:
+    """Only the back end's value is shown, as others may be keys."""
+    others = []
+    for name in sorted(script.exported):
+        if name == BACKEND and "vsa" not in draft.tables["plugins"]:
+            why = "attention is dense, with the kernel of plugins.wan.attention"
+            draft.drop(name, " ".join(script.variables.get(name, ())), why)
+        elif name.startswith("FASTVIDEO_") and name != BACKEND:
+            draft.drop(name, "(not shown)", "it may change training, and only FastVideo reads it")
+        elif name != BACKEND:
+            others.append(name)
+    if others:
+        draft.dropped[f"environment {', '.join(others)}"] = "set what you need where you launch"
 
 
 def _flags(words: list[str]) -> dict[str, Any]:
@@ -113,12 +115,6 @@ def _flags(words: list[str]) -> dict[str, Any]:
     return flags
 
 
-def _every(draft: Draft, name: str, key: str, interval: int) -> None:
-    """FastVideo counts critic updates as steps, and fvtrain counts student updates."""
-    if (steps := draft.take(name, integer, None)) is not None:
-        draft.put(key, math.ceil(steps / interval))
-
-
 def _model(draft: Draft) -> int:
     pipeline = draft.take("model_path", text, None)
     student = draft.take("pretrained_model_name_or_path", text, pipeline)
@@ -126,28 +122,16 @@ def _model(draft: Draft) -> int:
     if student is None:
         draft.notes.append("set plugins.wan.model: the script does not say which model it trains")
     model = pipeline or student or "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
-    draft.put("plugins.wan.model", model)
+    put_model(draft, model)
     if student and student != model:
         draft.put("plugins.wan.roles.student.model", student)
     draft.carry("init_weights_from_safetensors", text, "plugins.wan.roles.student.weights")
-    if "A14B" in model:
-        draft.put("plugins.moe_boundary.boundary", 0.875)
-    draft.carry("flow_shift", number, "plugins.sampler.shift", default=_preset_shift(model))
+    draft.carry("flow_shift", number, "plugins.sampler.shift", default=preset_shift(model))
     draft.carry("num_height", count, "plugins.wan.height")
     draft.carry("num_width", count, "plugins.wan.width")
     draft.carry("seed", integer, "run.seed", default=42)
     latent_frames: int = draft.take("num_latent_t", count, 21)
     return 4 * (latent_frames - 1) + 1
-
-
-def _preset_shift(model: str) -> float:
-    if "A14B" in model:
-        return 12.0
-    if "FastWan" in model:
-        return 8.0
-    if "1.3B" in model:
-        return 3.0
-    return 5.0
 
 
 def _launched_ranks(draft: Draft) -> int | None:
@@ -166,35 +150,11 @@ def _launched_ranks(draft: Draft) -> int | None:
     return (nodes or 1) * per_node
 
 
-def _layout(draft: Draft) -> None:
-    gpus: int = draft.take("num_gpus", count, 1)
-
-    def take_size(name: str) -> int:
-        size: int = draft.take(name, integer, -1)
-        return size if size > 0 else gpus
-
-    launched = _launched_ranks(draft)
-    sequence = take_size("sp_size")
-    shard = take_size("hsdp_shard_dim")
-    replicate = draft.take("hsdp_replicate_dim", count, 1)
-    world = launched or max(gpus, replicate * shard)
-    if world % sequence:
-        raise UsageError(f"{draft.source}: sp_size {sequence} does not divide the {world} GPUs")
-    # Our shard axis leaves out the sequence ranks, although weights are sharded over both.
-    shard = math.gcd(math.lcm(shard, sequence), world) // sequence
-    layout = {"replicate": world // (shard * sequence), "shard": shard, "sequence": sequence}
-    draft.put("parallel", layout)
-    micro = draft.take("train_batch_size", count, 1)
-    accumulation = draft.take("gradient_accumulation_steps", count, 1)
-    draft.put("run.global_batch", micro * accumulation * world // sequence)
-    draft.put("run.micro_batch", micro)
-
-
 def _optimizers(draft: Draft, learners: list[str], interval: int) -> None:
     def keys(key: str) -> list[str]:
         return [f"roles.{role}.{key}" for role in learners]
 
-    _every(draft, "max_train_steps", "run.steps", interval)
+    put_every(draft, "max_train_steps", "run.steps", interval)
     draft.carry("learning_rate", number, *keys("lr"))
     draft.carry("betas", numbers, *keys("betas"))
     draft.carry("weight_decay", number, *keys("weight_decay"))
@@ -206,7 +166,7 @@ def _optimizers(draft: Draft, learners: list[str], interval: int) -> None:
         draft.discard("lr_warmup_steps", "FastVideo's constant schedule ignores it")
     else:
         draft.put("roles.student.schedule", SCHEDULES[schedule])
-        _every(draft, "lr_warmup_steps", "roles.student.warmup", interval)
+        put_every(draft, "lr_warmup_steps", "roles.student.warmup", interval)
     if draft.take("enable_gradient_checkpointing_type", text, None):
         for key in keys("recompute_every"):
             draft.put(key, 1)
@@ -249,7 +209,7 @@ def _distillation(draft: Draft, interval: int) -> None:
         ratio = draft.take(f"{end}_timestep_ratio", number, default)
         draft.put(f"plugins.dmd.{end}_timestep", round(1000 * ratio, 6))
     draft.carry("ema_decay", number, "plugins.ema.decay", default=0.999)
-    _every(draft, "ema_start_step", "plugins.ema.start", interval)
+    put_every(draft, "ema_start_step", "plugins.ema.start", interval)
     draft.discard("validation_guidance_scale", "a distilled student takes no guidance")
 
 
@@ -276,26 +236,8 @@ def _lora(draft: Draft) -> None:
     draft.carry("lora_alpha", number, "plugins.lora.alpha")
 
 
-def _data(draft: Draft) -> None:
-    given = draft.take("data_path", text, None)
-    if not given:
-        draft.notes.append("set plugins.parquet.path: the script does not say where the data is")
-    folders, weights = [], []
-    for part in (given or "data").split(","):
-        if weighted := re.fullmatch(r"(.*):(\d{1,6})", part.strip(), re.DOTALL):
-            folders.append(weighted[1])
-            weights.append(int(weighted[2]))
-        else:
-            folders.append(part.strip())
-            weights.append(1)
-    draft.put("plugins.parquet.path", folders[0] if len(folders) == 1 else folders)
-    if any(weight != 1 for weight in weights):
-        draft.put("plugins.parquet.weights", weights)
-    draft.carry("training_cfg_rate", number, "plugins.parquet.caption_dropout")
-
-
 def _sparsity(draft: Draft, script: Script, interval: int, distils: bool) -> None:
-    if script.variables.get("FASTVIDEO_ATTENTION_BACKEND") != ["VIDEO_SPARSE_ATTN"]:
+    if script.variables.get(BACKEND) != ["VIDEO_SPARSE_ATTN"]:
         why = "it has no effect unless FASTVIDEO_ATTENTION_BACKEND is VIDEO_SPARSE_ATTN"
         draft.discard("VSA_sparsity VSA_decay_rate VSA_decay_interval_steps", why)
         return
@@ -309,10 +251,9 @@ def _sparsity(draft: Draft, script: Script, interval: int, distils: bool) -> Non
 
 
 def _observers(draft: Draft, interval: int) -> None:
-    _every(draft, "training_state_checkpointing_steps", "checkpoint.every", interval)
-    _every(draft, "weight_only_checkpointing_steps", "checkpoint.weights_every", interval)
-    for name in ("jsonl", "perf", "watchdog"):
-        draft.put(f"plugins.{name}", {})
+    put_every(draft, "training_state_checkpointing_steps", "checkpoint.every", interval)
+    put_every(draft, "weight_only_checkpointing_steps", "checkpoint.weights_every", interval)
+    put_usual_observers(draft)
     if project := draft.take("tracker_project_name", text, None):
         draft.put("plugins.wandb.project", project)
         draft.carry("wandb_run_name", text, "plugins.wandb.name")
@@ -328,7 +269,7 @@ def _validation(draft: Draft, interval: int, distils: bool) -> None:
         draft.discard(names, "validation is off")
         return
     draft.put("plugins.validation", {"path": path, "seeds": [0]})
-    _every(draft, "validation_steps", "plugins.validation.every", interval)
+    put_every(draft, "validation_steps", "plugins.validation.every", interval)
     draft.carry("validation_sampling_steps", numbers, "plugins.validation.steps")
     if distils:
         averaged = draft.take("use_ema", switch, False)

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-import yaml
-
-from fvtrain import UsageError
+from fvtrain import UsageError, listed
 from fvtrain_plugins.importing.draft import Draft, count, integer, number, numbers, switch, text
+from fvtrain_plugins.importing.recognition import read_yaml, refuse_other_configs
+from fvtrain_plugins.importing.shared import put_usual_observers
 
 GPUS = 64  # of the published run; its config does not say
 UNUSED = """discriminator_lr_multiplier ckpt_step prompt_name prompt_path eval_first_n num_samples
-height width num_frames warmup_step"""
+height width num_frames warmup_step disable_wandb no_visualize logdir wandb_save_dir config_name"""
 ONLY_VALUE = {
     "same_step_across_blocks": (True, "all chunks share one exit"),
     "causal": (True, "the student is causal"),
@@ -23,8 +23,6 @@ ONLY_VALUE = {
 
 def translate(source: str, name: str) -> Draft:
     draft = Draft(name, _settings(source, name))
-    if "_target_" in source:
-        raise UsageError(f"{name} is a modular FastVideo config; import takes its launch scripts")
     method = (
         draft.take("trainer", text, "score_distillation"),
         draft.take("distribution_loss", text, "dmd"),
@@ -37,6 +35,11 @@ def translate(source: str, name: str) -> Draft:
     _models(draft)
     _method(draft, ratio)
     _leftovers(draft)
+    if draft.unused:
+        raise UsageError(
+            f"{name} has keys that Self-Forcing does not know: {listed(sorted(draft.unused))}. "
+            "It is another trainer's, whose method may differ; if not, remove them"
+        )
     return draft
 
 
@@ -47,6 +50,8 @@ def _leftovers(draft: Draft) -> None:
     draft.expect("num_train_timestep", count, 1000, "timesteps run to 1000", 1000)
     draft.expect("min_score_timestep", integer, 0, "use plugins.dmd.min_timestep, a clamp", 0)
     draft.expect("denoising_loss_type", text, "flow", "the critic learns the velocity", "flow")
+    draft.expect("fake_guidance_scale", number, 0, "the critic takes no guidance", 0)
+    draft.expect("model_kwargs.sink_size", integer, 0, "there is no window", 0)
     draft.discard(UNUSED, "Self-Forcing's DMD does not use it")
     for secret in ("wandb_key", "wandb_host"):
         if draft.unused.pop(secret, None) is not None:
@@ -55,16 +60,8 @@ def _leftovers(draft: Draft) -> None:
 
 
 def _settings(source: str, name: str) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(source)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        # PyYAML's own message quotes the line, which may hold a key.
-        mark = getattr(error, "problem_mark", None)
-        where = f"{name}, line {mark.line + 1}" if mark else name
-        raise UsageError(f"{where}: invalid YAML: {getattr(error, 'problem', error)}") from None
-    if not isinstance(config, dict):
-        raise UsageError(f"{name} holds no YAML mapping")
-    settings = {str(key): value for key, value in config.items()}
+    settings = read_yaml(source, name)
+    refuse_other_configs(settings, name)
     if isinstance(settings.get("model_kwargs"), dict):
         for key, value in settings.pop("model_kwargs").items():
             settings[f"model_kwargs.{key}"] = value
@@ -157,6 +154,8 @@ def _method(draft: Draft, ratio: int) -> None:
         draft.put("plugins.sampler.window", window)
         draft.carry("model_kwargs.sink_size", integer, "plugins.sampler.sink")
     draft.put("plugins.rollout.history_gradient", True)
+    if steps == [1000, 800, 600, 400, 200]:
+        draft.notes.append("these are Rolling Forcing's steps, but the recipe is Self-Forcing")
     if draft.take("last_step_only", switch, False):
         draft.put("plugins.rollout.exit_step", len(steps) - 1)
     guidance = draft.take("real_guidance_scale", number, draft.take("guidance_scale", number, 3.0))
@@ -167,5 +166,4 @@ def _method(draft: Draft, ratio: int) -> None:
     start = draft.take("ema_start_step", integer, 0)
     if decay := draft.take("ema_weight", number, 0):
         draft.put("plugins.ema", {"decay": decay, "start": math.ceil(start / ratio)})
-    for name in ("jsonl", "perf", "watchdog"):
-        draft.put(f"plugins.{name}", {})
+    put_usual_observers(draft)

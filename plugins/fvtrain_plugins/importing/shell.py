@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 from fvtrain import UsageError
 from fvtrain_plugins.importing.draft import Unresolved
@@ -26,6 +27,7 @@ class Script:
         self.name = name
         self.variables: dict[str, list[str]] = {}
         self.commands: list[list[str]] = []
+        self.exported: set[str] = set()  # the variables that a program would see
         self._depth = 0  # of branches and loops
         words: list[str] = []
         tokens = self._tokens(source)
@@ -67,19 +69,34 @@ class Script:
         return items
 
     def _command(self, words: list[str]) -> None:
+        exports = False
         while words and words[0] in _PREFIXES:
-            words = words[1:]
+            exports, words = exports or words[0] == "export", words[1:]
+        if exports:
+            self.exported.update(word for word in words if word.isidentifier())
         if not words:
             return
         if words[0] in _OPENERS:
             self._depth += 1
         elif words[0] in _CLOSERS:
             self._depth -= 1
+        assigned = []
         while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
-            self._assign(assignment, [_joined(self._expand(assignment[3], split=False), " ")])
+            self._assign_text(assignment)
+            assigned.append(assignment[1])
             words = words[1:]
+        if exports or words:
+            self.exported.update(assigned)
+        if "env" in words:
+            after = map(_ASSIGNMENT.fullmatch, words[words.index("env") + 1 :])
+            for assignment in filter(None, takewhile(bool, after)):
+                self._assign_text(assignment)
+                self.exported.add(assignment[1])
         if words:
             self.commands.append(self._bounded([w for word in words for w in self._expand(word)]))
+
+    def _assign_text(self, assignment: re.Match[str]) -> None:
+        self._assign(assignment, [_joined(self._expand(assignment[3], split=False), " ")])
 
     def _assign(self, assignment: re.Match[str], words: list[str]) -> None:
         name, appends, scalar = assignment.groups()

@@ -29,10 +29,13 @@ class WandBBackend:
         )
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
-        self.run.log(values, step=step)
+        # Given a step, W&B would hold the values back until the next one comes.
+        self.run.log(values, step=step, commit=True)
 
     def video(self, step: int, name: str, path: str, caption: str) -> None:
-        self.run.log({name: self.library.Video(path, caption=caption, format="mp4")}, step=step)
+        video = self.library.Video(path, caption=caption, format="mp4")
+        # A committed step takes nothing more, so a video that comes late goes with the next.
+        self.run.log({name: video}, step=max(step, self.run.step))
 
     def finish(self, error: str | None) -> None:
         self.run.finish(exit_code=1 if error else 0)

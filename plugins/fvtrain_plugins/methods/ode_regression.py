@@ -39,6 +39,7 @@ class OdeRegression:
 
     provides = (SAMPLE,)
     needs = (SAMPLER, DATA)
+    reads: tuple[str, ...] = ("trajectory",)
 
     class Options(Options):
         substeps: Annotated[int, Field(gt=0, le=1000)] = 12
@@ -50,7 +51,8 @@ class OdeRegression:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.reads = ("latents",) if options.causal_teacher else ("trajectory",)
+        if options.causal_teacher:
+            self.reads = ("latents",)
 
     @hookimpl
     def configure(self, run: Run) -> None:

@@ -1,23 +1,39 @@
 """Works out a chart of quality against cost, which `templates/cost_chart.svg` draws."""
 
+import math
 from collections.abc import Mapping
 
 from fvtrain_plugins.report.templating import TEMPLATES
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 560, 340, 76, 70, 36, 48
 PREFERRED = ("error", "kernel_distance")  # else a judge's first score
+SPAN = ("", "_low", "_high")
+FULL_COLOUR, PREDICTOR_COLOUR = "#1d4ed8", "#c2410c"
 
 
-def cost_chart(rows: Mapping[str, Mapping[str, float]]) -> str:
+Rows = Mapping[str, Mapping[str, float]]
+
+
+def cost_chart(rows: Rows) -> str:
     """An SVG file of `eval`'s result. A row with no cost is the floor."""
+    return chart_of_several(main_score(rows), {None: rows})
+
+
+def main_score(rows: Rows) -> str:
     first = next(iter(rows.values()))
-    score = next(name for name in (*PREFERRED, *first) if name in first)
-    spans = {
-        label: [row.get(score + ending, row[score]) for ending in ("", "_low", "_high")]
+    return next(name for name in (*PREFERRED, *first) if name in first)
+
+
+def chart_of_several(score: str, series: Mapping[str | None, Rows]) -> str:
+    """`series` holds each run's rows under its colour. With None, the Predictor's stand out."""
+    marks = [
+        (label, colour, row.get("tflop"), [row.get(score + end, row[score]) for end in SPAN])
+        for colour, rows in series.items()
         for label, row in rows.items()
-    }
-    values = [0.0, *(value for span in spans.values() for value in span)]
-    low, high, dearest = min(values), max(values), max(r.get("tflop", 0) for r in rows.values())
+        if math.isfinite(row[score])
+    ]
+    values = [0.0, *(value for *_, span in marks for value in span)]
+    low, high, dearest = min(values), max(values), max((m[2] or 0 for m in marks), default=0)
 
     def x(tflop: float) -> float:
         return round(LEFT + tflop / (dearest or 1) * (WIDTH - LEFT - RIGHT), 1)
@@ -26,6 +42,15 @@ def cost_chart(rows: Mapping[str, Mapping[str, float]]) -> str:
         share = (value - low) / (high - low or 1)
         return round(HEIGHT - BOTTOM - share * (HEIGHT - BOTTOM - TOP), 1)
 
+    points, floors, named = [], [], set()
+    for label, colour, tflop, span in sorted(marks, key=lambda mark: -mark[3][0]):
+        text = "" if (label, tflop) in named else label  # once, at the highest of its points
+        named.add((label, tflop))
+        if tflop is None:
+            floors.append((label, y(span[0])))
+        else:
+            own = colour or (PREDICTOR_COLOUR if "P" in label else FULL_COLOUR)
+            points.append((text, own, x(tflop), *map(y, span)))
     return TEMPLATES.get_template("cost_chart.svg").render(
         score=score,
         width=WIDTH,
@@ -35,10 +60,6 @@ def cost_chart(rows: Mapping[str, Mapping[str, float]]) -> str:
         bottom=HEIGHT - BOTTOM,
         value_ticks=[(value, y(value)) for value in sorted({low, (low + high) / 2, high})],
         cost_ticks=[(tflop, x(tflop)) for tflop in sorted({0, dearest / 2, dearest})],
-        points=[
-            (label, x(row["tflop"]), *map(y, spans[label]))
-            for label, row in rows.items()
-            if "tflop" in row
-        ],
-        floors=[(label, y(row[score])) for label, row in rows.items() if "tflop" not in row],
+        points=points,
+        floors=floors,
     )

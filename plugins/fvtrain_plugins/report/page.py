@@ -2,31 +2,27 @@
 
 import json
 from base64 import b64encode
-from pathlib import Path
+from hashlib import sha256
 from typing import Any, NamedTuple
 
+from markupsafe import Markup
+
 from fvtrain_plugins.report.chart import chart
+from fvtrain_plugins.report.cost_chart import Rows, chart_of_several, main_score
+from fvtrain_plugins.report.galleries import encoded, galleries
 from fvtrain_plugins.report.runs import RunRecord
+from fvtrain_plugins.report.score_rows import at_the_end
+from fvtrain_plugins.report.summary import summary
 from fvtrain_plugins.report.templating import FOLDER, TEMPLATES
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
 MOST_STEPS, VIDEO_BYTES = 8, 100 * 2**20  # of videos shown side by side, and in the whole page
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
-STYLE = (FOLDER / "style.css").read_text("utf-8")
-
-
-class _VideoRow(NamedTuple):
-    name: str
-    caption: str
-    videos: dict[int, str]  # in base64, by step
-
-
-class _Gallery(NamedTuple):
-    run: str
-    sheet: str | None  # in base64
-    steps: list[int]
-    rows: list[_VideoRow]
-    left_out: int  # rows for which there was no room
+STYLE, SCRIPT = ((FOLDER / name).read_text("utf-8") for name in ("style.css", "page.js"))
+# Nothing may be fetched, and no script may run but the page's own.
+POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:; "
+    f"script-src 'sha256-{b64encode(sha256(SCRIPT.encode()).digest()).decode()}'"
+)
 
 
 class _Profile(NamedTuple):
@@ -37,21 +33,36 @@ class _Profile(NamedTuple):
 
 
 def render(runs: list[RunRecord]) -> str:
-    filmed = [run for run in runs if run.videos or run.sheet]
+    settings, (shown, left_out) = _settings(runs), galleries(runs, MOST_STEPS, VIDEO_BYTES)
     return TEMPLATES.get_template("page.html").render(
         policy=POLICY,
         style=STYLE,
+        script=SCRIPT,
+        warnings=[warning for run in runs for warning in run.warnings],
+        summary=summary(runs, settings if len(runs) > 1 else {}),
+        cost_charts=_cost_charts(runs),
         names=[run.name for run in runs],
         colours=[_colour(number) for number in range(len(runs))],
         curves=_curves(runs),
-        galleries=[_gallery(run, room=VIDEO_BYTES / len(runs)) for run in filmed],
+        galleries=shown,
+        left_out=left_out,
+        sheets={run.name: encoded(run.sheet) for run in runs if run.sheet},
         profiles=_profiles(runs),
-        settings=_settings(runs),
+        settings=settings,
     )
 
 
 def _colour(number: int) -> str:
     return COLOURS[number] if number < len(COLOURS) else f"hsl({number * 137} 60% 45%)"
+
+
+def _cost_charts(runs: list[RunRecord]) -> list[str]:
+    """Runs that were scored in different ways get a chart each."""
+    by_score: dict[str, dict[str | None, Rows]] = {}
+    for number, run in enumerate(runs):
+        if rows := at_the_end(run.scores):
+            by_score.setdefault(main_score(rows), {})[_colour(number)] = rows
+    return [Markup(chart_of_several(score, series)) for score, series in by_score.items()]
 
 
 def _curves(runs: list[RunRecord]) -> dict[str, list[str]]:
@@ -74,33 +85,6 @@ def _group_of(metric: str) -> str:
     if "loss" in metric or "norm" in metric:
         return "training"
     return "other"
-
-
-def _gallery(run: RunRecord, room: float) -> _Gallery:
-    """Takes rows of videos until they have filled `room` bytes."""
-    steps = _steps_to_show(run)
-    rows = []
-    for (name, caption), files in run.videos.items():
-        shown = {step: files[step] for step in steps if step in files}
-        videos = {step: _base64(path) for step, path in shown.items()}
-        rows.append(_VideoRow(name, caption, videos))
-        room -= sum(path.stat().st_size for path in shown.values())
-        if room < 0:
-            break
-    sheet = _base64(run.sheet) if run.sheet else None
-    return _Gallery(run.name, sheet, steps, rows, left_out=len(run.videos) - len(rows))
-
-
-def _steps_to_show(run: RunRecord) -> list[int]:
-    """Evenly spread, with the first and the last."""
-    steps = sorted({step for files in run.videos.values() for step in files})
-    if len(steps) <= MOST_STEPS:
-        return steps
-    return [steps[n * (len(steps) - 1) // (MOST_STEPS - 1)] for n in range(MOST_STEPS)]
-
-
-def _base64(path: Path) -> str:
-    return b64encode(path.read_bytes()).decode()
 
 
 def _profiles(runs: list[RunRecord]) -> list[_Profile]:

@@ -3,12 +3,14 @@
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fvtrain import UsageError, walk
 from fvtrain_plugins.loggers.log_file import entries_of
+
+LOG = "train_log.jsonl"
 
 
 @dataclass
@@ -19,6 +21,9 @@ class RunRecord:
     videos: dict[tuple[str, str], dict[int, Path]]  # by name and caption, then by step
     regions: dict[str, list[dict[str, Any]]]  # by rank
     sheet: Path | None
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by schedule
+    scored_step: int | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 def read_runs(folders: list[Path]) -> list[RunRecord]:
@@ -41,7 +46,7 @@ def _warn(message: str) -> None:
 
 def _read(folder: Path, name: str) -> RunRecord:
     sheet = folder / "samples" / "contact_sheet.png"
-    return RunRecord(
+    record = RunRecord(
         name=name,
         recipe=_recipe(folder),
         curves=_curves(folder),
@@ -49,6 +54,27 @@ def _read(folder: Path, name: str) -> RunRecord:
         regions=_regions(folder),
         sheet=sheet if sheet.is_file() else None,
     )
+    record.scores, record.scored_step = _scores(folder, record.recipe)
+    if not record.curves:
+        cause = "is empty" if (folder / LOG).is_file() else "is not there; select plugins.jsonl"
+        record.warnings.append(f"{name} has no curves, as its {LOG} {cause}")
+        _warn(f"warning: {record.warnings[-1]}")
+    return record
+
+
+def _scores(folder: Path, recipe: dict[str, Any]) -> tuple[dict[str, dict[str, float]], int | None]:
+    """Those of its latest `eval`, or else of the table that ended the run, with their step."""
+    closing = folder / "samples" / "scores.json"
+    if stored := sorted(folder.glob("eval/eval_*.json"), key=lambda path: (len(path.name), path)):
+        latest = json.loads(stored[-1].read_bytes())
+        rows, step = latest["scores"], latest["step"]
+    elif closing.is_file():
+        rows, step = json.loads(closing.read_bytes())["after"], recipe["run.steps"]
+    else:
+        return {}, None
+    return {
+        label: {n: float(x) for n, x in dict(row).items()} for label, row in dict(rows).items()
+    }, step
 
 
 def _recipe(folder: Path) -> dict[str, Any]:
@@ -63,7 +89,7 @@ def _recipe(folder: Path) -> dict[str, Any]:
 
 
 def _curves(folder: Path) -> dict[str, list[tuple[int, float]]]:
-    log = folder / "train_log.jsonl"
+    log = folder / LOG
     if not log.is_file():
         return {}
     curves: dict[str, list[tuple[int, float]]] = {}

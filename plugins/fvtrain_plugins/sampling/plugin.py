@@ -128,7 +128,14 @@ class StudentSampler:
         frames = family_of(run).latent_shape[1]
         if self.causal and frames % self.causal.chunk_frames:
             key = ("plugins", "sampler", "chunk_frames")
-            raise run.recipe.error(key, f"must divide the video's {frames} latent frames")
+            size, stride = (
+                self.causal.chunk_frames,
+                getattr(family_of(run).codec, "stride", (1,))[0],
+            )
+            whole = (frames // size * size, frames // size * size + size)
+            lengths = " or ".join(str((each - 1) * stride + 1) for each in whole if each)
+            problem = f"must divide the video's {frames} latent frames; {lengths} frames would do"
+            raise run.recipe.error(key, problem)
 
     def _check_family(self, run: Run) -> None:
         family = family_of(run)

@@ -1,0 +1,105 @@
+"""Decides what a file is, before any of it is translated."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from fvtrain import UsageError, listed
+from fvtrain_plugins.importing.shell import Script
+
+MARKERS = ("--pretrained_model_name_or_path", "--model_path")
+WAN_TRAINERS = re.compile(r"wan_(i2v_)?(training|distillation|self_forcing_distillation)_pipeline")
+# By a part of the program's name, the first that matches.
+OTHER_PROGRAMS = {
+    "preprocess": "preprocesses data; fvtrain preprocess does that here",
+    "inference|generate|sample|serve|gradio|basic": "makes videos; fvtrain sample does that here",
+    "^ode_": "is the legacy ODE trainer; use FastVideo's YAML for it, or the recipe wan/ode_init",
+    "(training|distillation)_pipeline": "trains another model than the stock Wan",
+}
+# Keys that give away the trainers whose configs look like Self-Forcing's.
+RELATIVES = {
+    "CausVid": {"generator_task", "generator_grad", "distillation_loss"},
+    "Self-Forcing-Plus": {"generator_type", "generator_name"},
+    "LongLive": {"streaming_training", "slice_last_frames", "global_sink"},
+}
+FOR_INFERENCE = {"prompt", "prompts", "request", "generator", "output_folder", "output_path"}
+
+
+def training_launch(script: Script) -> tuple[str, list[str]]:
+    """The name of FastVideo's legacy Wan trainer that the script starts, and that command."""
+    words = [word for command in script.commands for word in command]
+    launches = [command for command in script.commands if any(map(_is_marker, command))]
+    programs = [_program_of(command) for command in launches]
+    found = [
+        pair for pair in zip(programs, launches, strict=True) if WAN_TRAINERS.fullmatch(pair[0])
+    ]
+    configs = [word.rpartition("=")[2] for word in words if re.search(r"\.ya?ml$", word)]
+    if configs and not any("--config" not in " ".join(command) for _, command in found):
+        raise UsageError(f"{script.name} keeps its settings in {configs[0]}; import that file")
+    if len(found) == 1:
+        return found[0]
+    if found or not launches:
+        _refuse_known(script, [_program_of(command) for command in script.commands if not found])
+        raise UsageError(
+            f"{script.name}: expected one command with {MARKERS[0]}, as FastVideo's legacy "
+            f"trainer takes, and found {len(found)}"
+        )
+    _refuse_known(script, programs)
+    raise UsageError(
+        f"{script.name} runs {programs[0] or 'a program'}, which is none of FastVideo's Wan "
+        "trainers, such as wan_training_pipeline.py"
+    )
+
+
+def _refuse_known(script: Script, programs: list[str]) -> None:
+    for pattern, what in OTHER_PROGRAMS.items():
+        if matching := [program for program in programs if re.search(pattern, program)]:
+            raise UsageError(f"{script.name} runs {matching[0]}, which {what}")
+
+
+def _program_of(command: list[str]) -> str:
+    """A Python file's stem, a module's last name, or a command of `fastvideo`."""
+    for before, word in zip(["", *command], command, strict=False):
+        if word.endswith(".py"):
+            return PurePath(word).stem
+        if before in ("-m", "--module", "fastvideo") and not word.startswith("torch."):
+            return word.rpartition(".")[2]
+    return ""
+
+
+def _is_marker(word: str) -> bool:
+    name = word[2:].partition("=")[0].replace("-", "_")
+    return f"--{name}" in MARKERS
+
+
+def read_yaml(source: str, name: str) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(source)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        # PyYAML's own message quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        where = f"{name}, line {mark.line + 1}" if mark else name
+        raise UsageError(f"{where}: invalid YAML: {getattr(error, 'problem', error)}") from None
+    if not isinstance(config, dict):
+        raise UsageError(f"{name} holds no YAML mapping")
+    return {str(key): value for key, value in config.items()}
+
+
+def is_modular(config: dict[str, Any]) -> bool:
+    return isinstance(config.get("models"), dict) or isinstance(config.get("method"), dict)
+
+
+def refuse_other_configs(config: dict[str, Any], name: str) -> None:
+    """For a YAML file that is not FastVideo's modular one."""
+    for trainer, own_keys in RELATIVES.items():
+        if keys := sorted(own_keys & config.keys()):
+            raise UsageError(
+                f"{name} is a config of {trainer} (it has {listed(keys)}), whose method and "
+                "defaults are not Self-Forcing's"
+            )
+    if "rolling_forcing" in PurePath(name).name.lower().replace("-", "_"):
+        raise UsageError(f"{name} is Rolling Forcing's, another method with Self-Forcing's keys")
+    if FOR_INFERENCE & config.keys() and "trainer" not in config:
+        raise UsageError(f"{name} is a config for making videos; fvtrain sample does that here")

@@ -1,0 +1,75 @@
+"""The report's first table: each run's settings, its scores and its final values."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fvtrain_plugins.report.runs import RunRecord
+
+MOST_SETTINGS = 8
+INTERVAL = ("_low", "_high")
+
+
+class Cell(NamedTuple):
+    text: str
+    order: float | None = None  # what it sorts by, if it is a number
+
+
+class Row(NamedTuple):
+    run: int
+    schedule: str
+    cells: list[Cell]
+
+
+class Summary(NamedTuple):
+    groups: dict[str, list[str]]  # the columns, under their headings
+    rows: list[Row]  # one for each schedule that a run was scored with
+    settings_left_out: int
+
+
+def summary(runs: list[RunRecord], differences: dict[str, list[str]]) -> Summary:
+    """`differences` has each run's value, for the keys in which they differ."""
+    settings = list(differences)[:MOST_SETTINGS]
+    scores = _names(row for run in runs for row in run.scores.values())
+    finals = [name for name in _names(run.curves for run in runs) if _is_a_result(name)]
+    rows = []
+    for number, run in enumerate(runs):
+        own = [_setting(differences[key][number]) for key in settings]
+        last = {name: points[-1] for name, points in run.curves.items()}
+        steps = _number(max((step for step, _ in last.values()), default=None))
+        ends = [_number(last[name][1] if name in last else None) for name in finals]
+        for schedule, row in (run.scores or {"": {}}).items():
+            found = [
+                Cell(schedule),
+                _number(run.scored_step),
+                *(_number(row.get(n)) for n in scores),
+            ]
+            rows.append(Row(number, schedule, [*own, *(found if scores else ()), steps, *ends]))
+    groups = {
+        "settings": settings,
+        "eval": ["schedule", "at step", *scores] if scores else [],
+        "last logged": ["step", *finals],
+    }
+    filled = {heading: columns for heading, columns in groups.items() if columns}
+    return Summary(filled, rows, len(differences) - len(settings))
+
+
+def _names(tables: Iterable[Iterable[str]]) -> list[str]:
+    names = dict.fromkeys(name for table in tables for name in table)
+    return [name for name in names if not name.endswith(INTERVAL)]
+
+
+def _is_a_result(metric: str) -> bool:
+    return "loss" in metric or metric.startswith("scores/") or metric == "step_time_s"
+
+
+def _number(value: float | None) -> Cell:
+    if value is None:
+        return Cell("")
+    return Cell(f"{value:,}" if isinstance(value, int) else f"{value:.4g}", value)
+
+
+def _setting(text: str) -> Cell:
+    try:
+        return Cell(text, float(text))
+    except ValueError:
+        return Cell(text)
