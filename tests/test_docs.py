@@ -8,6 +8,7 @@ import pytest
 from fvtrain import Hook, hooks, shipped_recipes
 from fvtrain_plugins import api
 from helpers import ROOT, flags, quick, read_log
+from write_plans import rows_on_page
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,6 +28,17 @@ def test_the_options_page_is_current_and_complete():
 def test_the_table_of_combinations_is_current():
     script = runpy.run_path(str(ROOT / "scripts" / "write_combinations.py"))
     assert script["PAGE"].read_text() == script["page"](), "run make docs"
+
+
+def test_the_walk_throughs_have_the_planned_figures():
+    plans = {name: row.split("|")[2:-1] for name, row in rows_on_page().items()}
+    stages = re.findall(r"\| `(wan/\w+)` \|.*?\|(.*)\|\n", (ROOT / "docs/real_job.md").read_text())
+    assert len(stages) == 5
+    for name, figures in stages:
+        gpus, _, needed, *_, hours = (cell.split()[0] for cell in plans[name])
+        assert figures.replace("|", " ").split() == [gpus, needed, hours]
+    _, _, needed, *_, hours = map(str.strip, plans["wan/finetune_lora"])
+    assert f"{needed} GiB and {hours} hours" in (ROOT / "docs/own_lora.md").read_text()
 
 
 def test_every_hook_and_command_is_documented():

@@ -145,7 +145,7 @@ def _scaled(factors: Factors) -> Factors:
 
 
 def _in_comfy_style(overlay: Overlay, original_name: Callable[[str], str]) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (down, up, _) in overlay.factors.items():
         layer = PREFIX + original_name(name).removesuffix(".weight")
         tensors |= {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}

@@ -16,10 +16,9 @@ FORWARDED = STOP_SIGNALS
 GRACE = 3.0  # seconds for the other ranks to report, once one has failed
 # A rank waits on its standard input, a pipe that closes when the launcher dies.
 RANK = """
-import os, sys, threading
-from fvtrain.cli import main
+import os, runpy, threading
 threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-sys.exit(main())
+runpy.run_module("fvtrain", run_name="__main__")
 """
 
 
