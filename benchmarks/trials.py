@@ -1,8 +1,9 @@
 """Trains and scores the trials of a TOML file on nano, each on one core.
 
 A trial has a `recipe`, and may have `set`, `from` (another trial), `schedules`, `best_of_every`
-(steps) and `frames` (of the videos that are scored). HERE stands for this folder. One that is
-finished in the output folder is not run again, so several processes can share the work.
+(steps), `frames` (of the videos that are scored) and `untrained` (to score the recipe's start).
+HERE stands for this folder. One that is finished in the output folder is not run again, so several
+processes can share the work.
 """
 
 import json
@@ -49,7 +50,7 @@ def best_checkpoint(folder: Path, trial: Trial) -> Path:
 
     def error(path: Path) -> float:
         found = scores(path, first, CHOOSING_SAMPLES, seed=1)[row]
-        print(path.name, found)
+        print(path.name, found)  # into the trial's log
         return found["error"]
 
     return min(Checkpoint.all_in(folder), key=error)
@@ -60,6 +61,11 @@ def result_of(trials: dict[str, Trial], name: str, output: Path, more: list[str]
     stored = folder.with_name(f"{folder.name}.json")
     if stored.exists():
         return dict(json.loads(stored.read_text()))
+    if trial.get("untrained"):
+        found = scores(trial["recipe"], trial, SAMPLES, 0, trial.get("set", []))
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        stored.write_text(json.dumps({"training_tflop": 0.0, "scores": found}, indent=1))
+        return result_of(trials, name, output, more)
     settings = ["run.threads=1", "run.log_every=1", *(f"plugins.{n}.enabled=false" for n in QUIET)]
     spent = 0.0
     if "from" in trial:

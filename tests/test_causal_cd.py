@@ -146,6 +146,11 @@ def test_a_recipe_may_name_another_causal_teacher():
     assert identical(weights_of(run, "causal_teacher"), weights_of(plain, "student"))
 
 
+def test_with_lora_the_causal_teacher_can_be_the_students_base():
+    run = build(CD, "plugins.lora.share_base=true")
+    assert run.roles["causal_teacher"].module is run.roles["student"].module
+
+
 def test_what_is_lacking_is_named():
     prompts = "plugins.prompts.path=fvtrain_plugins:nano/captions.txt"
     with pytest.raises(UsageError, match="'causal_cd' needs 'latents'"):

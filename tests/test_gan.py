@@ -30,7 +30,8 @@ def scored(model, head, noisy, timesteps, text):
 
 
 def draws(batch):
-    timesteps = (torch.tensor(batch.uniform("score.0")) * 1000).floor().clamp(20, 980)
+    share = (torch.tensor(batch.uniform("score.0")) * 1000).floor() / 1000
+    timesteps = (400 * share / (1 - 0.6 * share)).clamp(20, 980)  # the recipe's shift is 0.4
     return timesteps, timesteps.view(-1, 1, 1, 1, 1) / 1000, batch.normal("score_noise", SHAPE)
 
 

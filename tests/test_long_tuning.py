@@ -110,7 +110,9 @@ def test_both_losses_cover_the_new_frames_alone():
 
 
 def test_a_stream_switches_its_prompt_once_and_then_a_new_one_begins():
-    run = build(LONG, *ONE_STEP, "plugins.long_tuning.frames=22", "run.critic_updates=5")
+    run = build(
+        LONG, *ONE_STEP, "plugins.long_tuning={frames=22, switch_share=1}", "run.critic_updates=5"
+    )
     *stream, following = updates(run, 1)
     prompts = [batch.data["prompts"] for batch in stream]
     (switch,) = (n for n in range(1, 5) if prompts[n] != prompts[n - 1])

@@ -88,7 +88,10 @@ def test_paths_start_from_the_file_that_names_them(tmp_path):
             "'prompts' and 'nano_videos' both provide 'data'",
         ),
         ("plugins.prompts.path=absent.txt", "absent.txt: No such file"),
-        ("plugins.sampler.chunk_frames=4", "must divide the video's 6 latent frames"),
+        (
+            "plugins.sampler.chunk_frames=4",
+            "must divide the video's 6 latent frames; 4 or 8 frames",
+        ),
         ("plugins.sampler.steps=[1000, 250, 500]", "must start at 1000 and fall"),
         ("plugins.sampler.window=1", "window must be at least"),
         ("plugins.wan.height=20", "height"),

@@ -8,7 +8,14 @@ import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fvtrain import Run
-from fvtrain_plugins.api import CHECKPOINT, Loaded, family_of, name_of_family, sampler_of
+from fvtrain_plugins.api import (
+    CHECKPOINT,
+    Loaded,
+    family_of,
+    image_fields,
+    name_of_family,
+    sampler_of,
+)
 from fvtrain_plugins.sampling.long_video import clip_frames
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -52,6 +59,7 @@ class Card:
             files=self.files,
             notes=self.notes,
             model=model,
+            takes_images=bool(image_fields(run)),
             is_on_hub=bool(HUB_ID.fullmatch(model)),
             settings=self._settings(model),
             steps=len(sampler.timesteps),

@@ -29,28 +29,25 @@ FOR_INFERENCE = {"prompt", "prompts", "request", "generator", "output_folder", "
 
 def training_launch(script: Script) -> tuple[str, list[str]]:
     """The name of FastVideo's legacy Wan trainer that the script starts, and that command."""
-    words = [word for command in script.commands for word in command]
     launches = [command for command in script.commands if any(map(_is_marker, command))]
-    programs = [_program_of(command) for command in launches]
-    found = [
-        pair for pair in zip(programs, launches, strict=True) if WAN_TRAINERS.fullmatch(pair[0])
-    ]
-    configs = [word.rpartition("=")[2] for word in words if re.search(r"\.ya?ml$", word)]
-    if configs and not any("--config" not in " ".join(command) for _, command in found):
-        raise UsageError(f"{script.name} keeps its settings in {configs[0]}; import that file")
-    if len(found) == 1:
-        return found[0]
-    if found or not launches:
-        _refuse_known(script, [_program_of(command) for command in script.commands if not found])
+    trainers = [command for command in launches if WAN_TRAINERS.fullmatch(_program_of(command))]
+    if not trainers:
+        _refuse_known(script, [_program_of(command) for command in launches or script.commands])
+    for command in trainers or script.commands:
+        if configs := [word for word in command if word.endswith((".yaml", ".yml"))]:
+            config = configs[0].rpartition("=")[2]
+            raise UsageError(f"{script.name} keeps its settings in {config}; import that file")
+    if launches and not trainers:
+        raise UsageError(
+            f"{script.name} runs {_program_of(launches[0]) or 'a program'}, which is none of "
+            "FastVideo's Wan trainers, such as wan_training_pipeline.py"
+        )
+    if len(trainers) != 1:
         raise UsageError(
             f"{script.name}: expected one command with {MARKERS[0]}, as FastVideo's legacy "
-            f"trainer takes, and found {len(found)}"
+            f"trainer takes, and found {len(trainers)}"
         )
-    _refuse_known(script, programs)
-    raise UsageError(
-        f"{script.name} runs {programs[0] or 'a program'}, which is none of FastVideo's Wan "
-        "trainers, such as wan_training_pipeline.py"
-    )
+    return _program_of(trainers[0]), trainers[0]
 
 
 def _refuse_known(script: Script, programs: list[str]) -> None:

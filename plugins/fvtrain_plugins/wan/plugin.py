@@ -52,7 +52,7 @@ from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.kinds import IMAGES_KEY, Images, concatenates, image_input, kind_of
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
-from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights
+from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights, entry_of
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.weights.files import header_of
 
@@ -260,7 +260,7 @@ class WanFamily:
         source = self.weights.source(role)
         key = source.key
         if not key and source.weights and not source.weights.endswith(".safetensors"):
-            key = role.kind
+            key = entry_of(role)
         return RoleSource(model=source.model or self.options.model, weights=source.weights, key=key)
 
     @weight_options.impl

@@ -8,7 +8,14 @@ from typing import Any, Literal
 from torch import Tensor
 
 from fvtrain import Download, Location, Options, Role, Run, UsageError, fingerprint, listed
-from fvtrain_plugins.api import CONFIGS, EXPERTS, GENERATOR_KEYS, added_layers, is_dry
+from fvtrain_plugins.api import (
+    CAUSAL_TEACHER,
+    CONFIGS,
+    EXPERTS,
+    GENERATOR_KEYS,
+    added_layers,
+    is_dry,
+)
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.sources import ModelFolder, read_weights, weight_patterns
 from fvtrain_plugins.weights.files import header_of, is_here, is_pickle, is_there, read_tensors
@@ -106,7 +113,7 @@ class RoleWeights:
             if not source.strict:
                 tensors = self._known(role, tensors, wanted)
             return tensors, None
-        path, preferred = source.weights.path, (role.kind, *GENERATOR_KEYS)
+        path, preferred = source.weights.path, (entry_of(role), *GENERATOR_KEYS)
         if _is_adapter(source.weights):
             adapter = read_overlay(path, Names(wanted, to_diffusers, to_original), preferred)
             self._say(f"{role.name}: the adapter {adapter} is merged into its weights")
@@ -176,6 +183,11 @@ class RoleWeights:
         if message not in self._said:
             self.run.note(message)
         self._said.add(message)
+
+
+def entry_of(role: Role) -> str:
+    """The entry of a `.pt` that is tried first. A causal teacher starts as the student does."""
+    return "student" if role.kind == CAUSAL_TEACHER else role.kind
 
 
 def _subfolder(folder: ModelFolder, role: Role) -> str:
