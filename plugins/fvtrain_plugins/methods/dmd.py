@@ -93,10 +93,8 @@ class Dmd:
 
     @hookimpl
     def critic_loss(self, batch: Batch) -> dict[str, Tensor]:
-        velocity, target = (
-            self._velocity(batch, self.critic),
-            self.noising(batch).noise - batch.sample,
-        )
+        velocity = self._velocity(batch, self.critic)
+        target = self.noising(batch).noise - batch.sample
         return {"critic_loss": mse_loss(new_frames(batch, velocity), new_frames(batch, target))}
 
     @hookimpl
