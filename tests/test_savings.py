@@ -35,20 +35,19 @@ def test_batched_critic_rollouts_change_nothing_but_the_calls(recipe, extra):
 
 
 def test_reused_rollouts_keep_their_prompts_and_get_new_noise():
-    run, seen = build("self_forcing_dmd_economy", *FIVE), []
+    run, seen = build("self_forcing_dmd_economy", *FIVE), {}
     dmd = run.plugins["dmd"].instance
-    noised = dmd._noised
+    noising = dmd.noising
 
     def spy(batch):
-        found = noised(batch)
-        seen.append(
-            (batch.sample.sum().item(), tuple(batch.data["prompts"]), found[1].sum().item())
-        )
+        found, prompts = noising(batch), tuple(batch.data["prompts"])
+        seen[batch.phase] = batch.sample.sum().item(), prompts, found.noise.sum().item()
         return found
 
-    dmd._noised = spy
+    dmd.noising = spy
     train_step(run)
-    for column, groups in zip(zip(*seen, strict=True), ("002245", "002245", "012345"), strict=True):
+    columns = zip(*seen.values(), strict=True)
+    for column, groups in zip(columns, ("002245", "002245", "012345"), strict=True):
         assert "".join(str(column.index(value)) for value in column) == groups
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Export:
 def as_type(tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> dict[str, Tensor]:
     """Each is converted when it is used. None keeps their own types."""
 
-    def converted(name: str, rows: Any) -> Tensor:
+    def converted(name: str, rows: slice | EllipsisType) -> Tensor:
         values = tensors[name][rows].to(dtype)
         if dtype == torch.float16 and values.isinf().any():
             raise UsageError(f"{name} has values beyond float16's range; use bfloat16")

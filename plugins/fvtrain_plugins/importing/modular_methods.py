@@ -126,21 +126,20 @@ def _self_forcing(draft: Draft, shifts: Shifts, interval: int) -> None:
 
 def _long_tuning(draft: Draft, shifts: Shifts, interval: int) -> None:
     _self_forcing(draft, shifts, interval)
-    plugins = draft.tables["plugins"]
+    wan, sampler = (draft.tables["plugins"][name] for name in ("wan", "sampler"))
     _take_streaming_stage(draft, interval)
-    longest = (plugins["wan"]["frames"] - 1) // 4 + 1
+    longest = (wan["frames"] - 1) // 4 + 1
     clip = draft.take("method.streaming_chunk_size", count, 21)
-    new = draft.take(
-        "method.streaming_min_new_frame", count, clip - plugins["sampler"]["chunk_frames"]
-    )
-    plugins["long_tuning"] = {
+    new = draft.take("method.streaming_min_new_frame", count, clip - sampler["chunk_frames"])
+    options = {
         "frames": draft.take("method.streaming_max_length", count, longest),
         "overlap": draft.take("method.streaming_fixed_overlap_latents", count, clip - new),
         "switch_share": 0.0,
     }
-    plugins["wan"]["frames"] = 4 * (clip - 1) + 1
-    if "window" not in plugins["sampler"]:
-        plugins["sampler"]["window"] = clip
+    draft.put("plugins.long_tuning", options)
+    wan["frames"] = 4 * (clip - 1) + 1
+    if "window" not in sampler:
+        sampler["window"] = clip
         draft.notes.append(f"long tuning needs a window here, so a chunk sees {clip} latent frames")
     draft.expect("method.streaming_training", switch, True, "this method streams", True)
     draft.expect("method.train_first_chunk", switch, True, "the first segment is scored too", True)

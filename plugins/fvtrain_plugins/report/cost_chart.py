@@ -42,10 +42,10 @@ def chart_of_several(score: str, series: Mapping[str | None, Rows]) -> str:
         share = (value - low) / (high - low or 1)
         return round(HEIGHT - BOTTOM - share * (HEIGHT - BOTTOM - TOP), 1)
 
-    points, floors, named = [], [], set()
-    for label, colour, tflop, span in sorted(marks, key=lambda mark: -mark[3][0]):
-        text = "" if (label, tflop) in named else label  # once, at the highest of its points
-        named.add((label, tflop))
+    points, floors = [], []
+    for label, colour, tflop, span in marks:
+        is_highest = all(span[0] >= m[3][0] for m in marks if (m[0], m[2]) == (label, tflop))
+        text = label if is_highest else ""  # runs share a schedule's label
         if tflop is None:
             floors.append((label, y(span[0])))
         else:
