@@ -8,12 +8,12 @@ import torch
 from fvtrain import Run, fingerprint
 from fvtrain_plugins.api import InvertibleCodec, family_of, load_start, sampler_of
 from fvtrain_plugins.data import columns
+from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clips import Item
 from fvtrain_plugins.data.encoding import Losses, Row
 from fvtrain_plugins.data.prompts import without_padding
 from fvtrain_plugins.evaluation.scores import batch_size
 from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_sampler
-from fvtrain_plugins.sampling.long_video import clip_frames
 from fvtrain_plugins.sampling.request import Request
 
 
@@ -22,10 +22,8 @@ class TeacherRows:
 
     def __init__(self, run: Run, options: TeacherOptions, per_prompt: int, seed: int) -> None:
         self.run, self.options, self.per_prompt, self.seed = run, options, per_prompt, seed
-        self.solver, family = teacher_sampler(run, options), family_of(run)
-        self.codec = family.codec
-        (_, _, height, width), (_, rows, across) = family.latent_shape, self.codec.stride
-        self.shape = clip_frames(run), height * rows, width * across
+        self.solver = teacher_sampler(run, options)
+        self.codec, self.shape = family_of(run).codec, video_shape(run)
 
     def record(self) -> dict[str, Any]:
         """All that decides the videos, so that a job cannot be resumed with anything else."""

@@ -16,7 +16,7 @@ from fvtrain_plugins.api import (
     name_of_family,
     sampler_of,
 )
-from fvtrain_plugins.sampling.long_video import clip_frames
+from fvtrain_plugins.data.buckets import video_shape
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 # Users' text appears only as JSON or Python strings within indented code, where it is literal.
@@ -86,11 +86,8 @@ class Card:
             "causal": vars(sampler.causal) if sampler.causal else None,
             "type": str(self.dtype).removeprefix("torch.") if self.dtype else None,
         }
-        if stride := getattr(family.codec, "stride", None):
-            sides = [
-                size * by for size, by in zip(family.latent_shape[2:], stride[1:], strict=True)
-            ]
-            found["frames, height, width"] = [clip_frames(self.run), *sides]
+        if getattr(family.codec, "stride", None):
+            found["frames, height, width"] = video_shape(self.run)
         return {
             name: json.dumps(value, ensure_ascii=False)
             for name, value in found.items()

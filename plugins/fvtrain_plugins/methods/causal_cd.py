@@ -18,7 +18,6 @@ from fvtrain_plugins.api import (
     SAMPLE,
     SAMPLER,
     Condition,
-    Denoiser,
     Expert,
     causal_teacher_of,
     condition_of,
@@ -101,12 +100,13 @@ class CausalCd:
         else:
             velocity = teacher.guided(noisy, now, condition, self.negative, self.options.guidance)
         stepped = noisy - flow.sigma(now - later) * velocity
-        return self._routed_x0(self.average, drawn[0], stepped, later, condition)
+        return self._routed_x0(drawn[0], stepped, later, condition)
 
     def _routed_x0(
-        self, model: Denoiser, side: float, noisy: Tensor, timesteps: Tensor, condition: Condition
+        self, side: float, noisy: Tensor, timesteps: Tensor, condition: Condition
     ) -> Tensor:
         """A step may cross from the high-noise expert to the other, which must then answer."""
+        model = self.average
         x0 = self._x0(model.at(side), noisy, timesteps, condition)
         if model.boundary is None or side < model.boundary:
             return x0

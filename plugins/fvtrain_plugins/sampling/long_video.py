@@ -20,6 +20,7 @@ from fvtrain_plugins.api import (
     require_of_codec,
     sampler_of,
 )
+from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.sampling.request import Request
 
 
@@ -32,8 +33,7 @@ def can_stream(run: Run) -> bool:
 
 def clip_frames(run: Run) -> int:
     """The pixel frames of the videos that the model was trained on."""
-    family = family_of(run)
-    return (family.latent_shape[1] - 1) * family.codec.stride[0] + 1
+    return video_shape(run)[0]
 
 
 class LongVideo:
