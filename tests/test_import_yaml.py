@@ -1,5 +1,8 @@
 """FastVideo's modular YAML, by value. Each recipe must also pass `check`."""
 
+import os
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -263,6 +266,24 @@ def test_what_it_is_not_is_said(cli, section, change, cause):
     config[section] |= change
     Path("a.yaml").write_text(yaml.safe_dump(config))
     assert cause in cli("import", "a.yaml", status=2).err
+
+
+def test_a_config_pasted_from_a_web_page_gives_the_same_recipe(cli):
+    clean = yaml.safe_dump(config_of("SelfForcingMethod"))
+    Path("clean.yaml").write_text(clean)
+    Path("pasted.yaml").write_text(clean.replace(" ", "\xa0"))
+    assert cli("import", "pasted.yaml") == cli("import", "clean.yaml")
+
+
+def test_a_printed_recipe_is_utf_8_in_any_locale():
+    config = config_of("FineTuneMethod")
+    config["training"]["data"]["data_path"] = "café"
+    Path("a.yaml").write_text(yaml.safe_dump(config))
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "fvtrain", "import", "a.yaml"],
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+    )
+    assert tomllib.loads(printed.decode())["plugins"]["parquet"]["path"] == "café"
 
 
 def tables_in(table):

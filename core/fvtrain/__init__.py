@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from fvtrain.step import train_step
     from fvtrain.stored_recipe import recipe_of_run, refuse_stored_code, resumed
     from fvtrain.tensor_files import write_tensors, write_values
-    from fvtrain.text_files import read_text_file
+    from fvtrain.text_files import read_text_file, with_plain_spaces
     from fvtrain.threads import using_threads
 
 __version__ = "0.2.0"
@@ -90,6 +90,7 @@ __all__ = [
     "train_step",
     "using_threads",
     "walk",
+    "with_plain_spaces",
     "write_tensors",
     "write_values",
 ]
@@ -124,7 +125,7 @@ _HOMES = {
     "step": ("train_step",),
     "stored_recipe": ("recipe_of_run", "refuse_stored_code", "resumed"),
     "tensor_files": ("write_tensors", "write_values"),
-    "text_files": ("read_text_file",),
+    "text_files": ("read_text_file", "with_plain_spaces"),
     "threads": ("using_threads",),
 }
 

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from fvtrain.errors import UsageError, suggest
 from fvtrain.locations import Location
-from fvtrain.text_files import read_text_file
+from fvtrain.text_files import read_text_file, with_plain_spaces
 
 MAX_BYTES, MAX_NESTING, MAX_FILES = 1_000_000, 16, 64
 OVERRIDE = "--set"  # the source of keys from the command line
@@ -282,11 +281,6 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"{path}: a recipe may hold at most {MAX_BYTES:,} bytes")
-        return tomli.loads(_with_plain_spaces(read_text_file(path)))
+        return tomli.loads(with_plain_spaces(read_text_file(path)))
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
-
-
-def _with_plain_spaces(text: str) -> str:
-    """Text pasted from a web page has no-break spaces; those before a line's strings are layout."""
-    return re.sub("(?m)^[^\"'\n]+", lambda layout: layout[0].replace("\xa0", " "), text)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 from fvtrain.errors import UsageError
@@ -18,3 +19,8 @@ def read_text_file(path: Path) -> str:
         raise UsageError(
             f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8"
         ) from None
+
+
+def with_plain_spaces(text: str) -> str:
+    """Text pasted from a web page has no-break spaces; those before a line's strings are layout."""
+    return re.sub("(?m)^[^\"'\n]+", lambda layout: layout[0].replace("\xa0", " "), text)

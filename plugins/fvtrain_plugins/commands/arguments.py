@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -52,6 +53,8 @@ def make_folder(path: Path) -> Path:
 def write_new_file(path: Path | None, text: str) -> None:
     """Print `text` if there is no `path`. An existing file is never replaced."""
     if path is None:
+        if hasattr(sys.stdout, "reconfigure"):  # a recipe is UTF-8, whatever the locale is
+            sys.stdout.reconfigure(encoding="utf-8")
         print(text, end="")
         return
     try:

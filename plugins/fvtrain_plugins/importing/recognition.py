@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from fvtrain import UsageError, listed
+from fvtrain import UsageError, listed, with_plain_spaces
 from fvtrain_plugins.importing.shell import Script
 
 MARKERS = ("--pretrained_model_name_or_path", "--model_path")
@@ -73,7 +73,7 @@ def _is_marker(word: str) -> bool:
 
 def read_yaml(source: str, name: str) -> dict[str, Any]:
     try:
-        config = yaml.safe_load(source)
+        config = yaml.safe_load(with_plain_spaces(source))
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         # PyYAML's own message quotes the line, which may hold a key.
         mark = getattr(error, "problem_mark", None)
