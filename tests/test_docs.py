@@ -1,11 +1,12 @@
 import re
 import runpy
+import shutil
 from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
 
-from fvtrain import Hook, hooks, shipped_recipes
+from fvtrain import Hook, Location, hooks, shipped_recipes
 from fvtrain_plugins import api
 from helpers import ROOT, flags, quick, read_log
 from write_plans import rows_on_page
@@ -66,6 +67,17 @@ def test_the_recipe_examples_are_valid(cli):
     for example in examples:
         Path("example.toml").write_text(example)
         cli("check", "self_forcing_dmd", "--overlay", "example.toml")
+
+
+def test_the_example_of_naming_weights(cli):
+    nano = Location("fvtrain_plugins:nano/swerve_weights").path
+    shutil.copy(nano / "self_forcing_dmd.pt", "model.pt")
+    (example,) = blocks("weights.md", "toml")
+    Path("example.toml").write_text(re.sub(r"Wan-AI/[\w.-]+", str(nano), example))
+    chosen = ["--overlay", "example.toml", *flags(quick("run.steps=1"))]
+    said = "".join(cli("self_forcing_dmd", *chosen, "--output", "out"))
+    assert re.search(r"student: 'generator_ema' of \S*model.pt", said)
+    assert re.search(r"critic: 'critic' of \S*model.pt", said)
 
 
 def test_the_method_guide_quotes_the_example_and_its_recipe_trains(cli):
