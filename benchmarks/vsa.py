@@ -10,6 +10,7 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ def flex_rival(tiling: Tiling, kept: int) -> Attend:
     real = (torch.arange(side, device=slots.device) < tiling.sizes[:, None]).flatten()
     places = slots.masked_fill(~real, len(slots)).argsort()[: len(tiling.tile_of_token)]
     blocks = {f"BLOCK_{name}": side for name in ("M", "N", "M1", "N1", "M2", "N2")}
-    flex: Callable[..., Tensor] = torch.compile(flex_attention)
+    flex = cast(Callable[..., Tensor], torch.compile(flex_attention))
 
     def listed(keeps: Tensor) -> tuple[Tensor, Tensor]:
         return keeps.sum(3).int(), keeps.int().argsort(dim=3, descending=True, stable=True).int()

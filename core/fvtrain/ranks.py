@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -94,13 +94,14 @@ class Ranks:
             )
         # The groups that a mesh makes for itself would ignore `parallel.timeout`.
         grid = torch.arange(self.world).view(self.replicate, -1)
-        groups = [
-            dist.new_subgroups_by_enumeration(lines.tolist(), timeout=self.timeout)[0]
-            for lines in (grid.T, grid)
-        ]
+        groups = [self._own_group(lines.tolist()) for lines in (grid.T, grid)]
         return DeviceMesh.from_group(
             groups, self.device.type, grid, mesh_dim_names=("replicate", "shard")
         )
+
+    def _own_group(self, members: list[list[int]]) -> dist.ProcessGroup:
+        own, _ = dist.new_subgroups_by_enumeration(members, timeout=self.timeout)
+        return cast(dist.ProcessGroup, own)
 
     @cached_property
     def sequence_group(self) -> dist.ProcessGroup | None:
@@ -114,8 +115,7 @@ class Ranks:
         """A second channel, so that a save in the background cannot cross training's traffic."""
         if self.world == 1:
             return None
-        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=self.timeout)
-        return group
+        return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
 
     def read_sum(self, values: Tensor) -> list[float]:
         """Sum over ranks and bring to the host: the one place where a step waits for the device."""

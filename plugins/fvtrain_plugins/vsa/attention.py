@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,8 +92,10 @@ class _Gated(torch.autograd.Function):
 
 
 def _tile_sums(x: Tensor, tiling: Tiling) -> Tensor:
-    return cast(Tensor, _TileSums.apply(x, tiling))  # type: ignore[no-untyped-call]
+    sums: Tensor = _TileSums.apply(x, tiling)  # type: ignore[no-untyped-call, unused-ignore]
+    return sums
 
 
 def _gated(gate: Tensor, coarse: Tensor, tiling: Tiling) -> Tensor:
-    return cast(Tensor, _Gated.apply(gate, coarse, tiling))  # type: ignore[no-untyped-call]
+    gated: Tensor = _Gated.apply(gate, coarse, tiling)  # type: ignore[no-untyped-call, unused-ignore]
+    return gated
