@@ -13,6 +13,16 @@ from helpers import MAIN, ROOT, V4, flags, quick, train
 
 SCENES = world.SCENES * 20
 NANO = ROOT / "plugins" / "fvtrain_plugins" / "nano"
+STOPS_ONCE = """
+from fvtrain import hookimpl
+
+class Stop:
+    kind = "observer"
+
+    @hookimpl
+    def after_step(self, run):
+        run.stop_requested = True
+"""
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +170,11 @@ def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
 @pytest.mark.parametrize(("world", "folder"), [("glide", "weights"), ("swerve", "swerve_weights")])
 def test_remade_weights_have_the_shipped_form_and_train(cli, world, folder):
     short = flags(["run.steps=21", "run.global_batch=1"])
-    cli("remake-nano", "--world", world, "--output", "nano", *short)
+    command = ["remake-nano", "--world", world, "--output", "nano", *short]
+    Path("stop.py").write_text(STOPS_ONCE)
+    stopped = cli(*command, "--set", "plugins.stop.plugin_file=stop.py:Stop", status=130)
+    assert "repeat the remake-nano command" in "".join(stopped)
+    cli(*command)
     remade = Path("nano", folder)
     listings = [{p.relative_to(f) for p in f.rglob("*")} for f in (NANO / folder, remade)]
     assert listings[0] == listings[1]

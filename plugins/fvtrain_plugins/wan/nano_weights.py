@@ -57,6 +57,7 @@ def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide"
         ]
         run = train(load_recipe(f"{recipes}/{name}", written + overrides), work / name, resume=None)
         if not (run.directory / "checkpoint_final").is_dir():
+            run.note("that would finish this stage alone; for all, repeat the remake-nano command")
             raise KeyboardInterrupt
         return {path.stem: load_file(path) for path in run.directory.glob("latest/*.safetensors")}
 
