@@ -232,9 +232,9 @@ class Lora:
         weights = blueprint.weights or module.state_dict()
         expert.extras["adapter"] = adapter
         vars(module).pop("peft_config", None)  # or peft warns of a second adapter
-        inject_adapter_in_model(
-            LoraConfig(**self.peft_config()), module, adapter, low_cpu_mem_usage=True
-        )
+        # peft's own low_cpu_mem_usage cannot copy the fake tensors of `plan` on torch 2.11.
+        with torch.device("meta"):
+            inject_adapter_in_model(LoraConfig(**self.peft_config()), module, adapter)
         names = [name for name, _ in module.named_parameters()]
         moved = {name.replace(".base_layer.", "."): name for name in names}
         blueprint.weights = {moved.get(name, name): t for name, t in weights.items()}
