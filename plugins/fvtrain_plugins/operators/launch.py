@@ -11,10 +11,12 @@ from torch import Tensor
 ROWS = 16  # of a backward program: enough programs to fill a GPU, and few sums to write
 
 
-def settings(width: int) -> dict[str, int]:
-    """At most 16 values for each thread, with which no kernel spills a register."""
+def settings(kernel: str, width: int) -> dict[str, int]:
+    """Few enough values for each thread that no kernel spills a register."""
     block = 2 ** math.ceil(math.log2(width))
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // 256))}
+    # With 16 warps, Triton 3.8 spills in this one to fit a third program on each multiprocessor.
+    most_warps = 8 if kernel == "norm_forward" else 16
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(most_warps, max(1, block // 256))}
 
 
 def norm(x: Tensor, shift: Tensor, scale: Tensor, offset: float, eps: float) -> Tensor:
@@ -113,6 +115,6 @@ def _launch(
 
     first = arguments[0]
     assert isinstance(first, Tensor)
-    constants |= settings(first.shape[2]) | {"WIDEN": triton.knobs.runtime.interpret}
+    constants |= settings(name, first.shape[2]) | {"WIDEN": triton.knobs.runtime.interpret}
     if programs:  # a rank may own no token of a very short chunk
         getattr(kernels, name)[(programs,)](*arguments, **constants)
