@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # The version that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
+NUMPY ?= numpy
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
@@ -49,7 +50,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml plugins/example/pyproject.toml plugins/ltx/pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet "$(TORCH)" "$(NUMPY)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-deps --editable plugins/example --editable plugins/ltx
 	touch $@

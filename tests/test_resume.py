@@ -71,8 +71,15 @@ def test_the_log_is_cut_back_to_the_checkpoint(setting):
     assert_same_run("whole", "out")
 
 
+@pytest.fixture
+def without_nohup():
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP"])
-def test_a_signal_finishes_the_step_and_saves(cli, name):
+def test_a_signal_finishes_the_step_and_saves(cli, without_nohup, name):
     overrides = quick(plugin("fault", "Fault"), f"plugins.fault.what={name}")
     assert "stopped after step 2" in cli(FINETUNE, *flags(overrides), "--output", "out").err
     assert listing() == ["checkpoint_step_00002"]
