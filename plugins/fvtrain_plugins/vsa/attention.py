@@ -42,7 +42,8 @@ class SparseAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, gate: Tensor) -> Tensor:
         """All are [B, heads, tokens, D]. The keys and values may be those of several chunks."""
         tiling, chunks = self.tiling, key.shape[2] // query.shape[2]
-        of_keys = self.repeated(chunks) if self.repeated and chunks > 1 else tiling
+        # Torch 2.11 cannot trace a partial's truth, and would leave the whole block uncompiled.
+        of_keys = tiling if self.repeated is None or chunks <= 1 else self.repeated(chunks)
         query, key, value, gate = (x.transpose(1, 2) for x in (query, key, value, gate))
         mean_query, mean_key, mean_value = (
             _tile_sums(x, own).transpose(1, 2) / own.sizes[:, None]
