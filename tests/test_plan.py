@@ -85,6 +85,21 @@ def test_the_plan_matches_a_real_run(size):
     assert planned.flops == pytest.approx(flops, rel=1e-3)
 
 
+def test_a_deeper_teacher_that_passes_gradient_has_its_activations_counted():
+    overrides = quick(
+        "plugins.wan.roles.teacher.model=fvtrain_plugins:nano/weights",
+        # Convolutions have workspaces, which a plan leaves out.
+        "plugins.gan={layers=[1, 7], head='attention', channels=16}",
+        *("plugins.prompts.enabled=false", "plugins.nano_videos={}"),
+        *("run.global_batch=16", "run.critic_updates=1", PLAIN_FORM),
+    )
+    recipe = load_recipe(shallow("dmd"), overrides)
+    with plan.workers() as pool:
+        planned = dry_run(recipe, 1, pool)
+    peak, _ = measure_real_run(changed(recipe, ["plugins.rollout.exit_step=1"]))
+    assert planned.peak == pytest.approx(peak, rel=0.01)
+
+
 def test_a_process_that_has_trained_can_plan_a_job_that_splits_its_tokens():
     build(shallow("finetune"), "precision.compute=bfloat16")
     assert torch.distributed.get_world_size() == 1

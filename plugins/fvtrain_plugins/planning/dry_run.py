@@ -102,7 +102,6 @@ class _Cuts:
         self.for_predictor = predictor.depth if predictor else 0
         self.all = set(depth_of.values())
         self.students = {depth for role, depth in depth_of.items() if role.kind == "student"}
-        self.learners = {depth for role, depth in depth_of.items() if role.trainable}
         too_shallow_to_cut = max(3, self.for_predictor) + 2 * self.stride - 1
         self.cut = {depth for depth in self.all if depth > too_shallow_to_cut}
 
@@ -118,24 +117,22 @@ class _Cuts:
 
     def measured_at(self, exit_step: int, depth: int) -> int:
         """Only the cost of a student's block depends on the exit."""
-        if depth in self.students:
-            return exit_step
-        if depth in self.learners:
-            return self.exits[0]
-        return self.exits[-1]  # a frozen block adds only its weights, so the cheapest exit will do
+        # Even a frozen block is measured where memory is, as a loss may pass gradient through it.
+        return exit_step if depth in self.students else self.exits[0]
 
     def extended(self, measured: dict[tuple[int, int | None], Figures], exit_step: int) -> Figures:
-        """The figures at the true depths."""
-        figures = dict(measured[exit_step, None])
+        """The figures at the true depths: all for the first exit, and FLOPs for the others."""
+        figures = {
+            key: size
+            for key, size in measured[exit_step, None].items()
+            if exit_step == self.exits[0] or key[0] == "flops"
+        }
         for depth in self.cut:
             at = self.measured_at(exit_step, depth)
             fewer, more = measured[at, None], measured[at, depth]
-            growth = {key: more[key] - fewer[key] for key in fewer}
-            held = sum(size for key, size in growth.items() if key[0] == "state")
             strides = (depth - self.depths(exit_step)[depth]) / self.stride
             for key in figures:
-                by_weights = key[0] == "peak" and at != exit_step
-                figures[key] += (held if by_weights else growth[key]) * strides
+                figures[key] += (more[key] - fewer[key]) * strides
         return figures
 
 
