@@ -17,7 +17,7 @@ from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source
 from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.sources import ModelFolder
-from helpers import MAIN, flags, relative_error
+from helpers import MAIN, flags, plugin, relative_error
 from shallow import shallow
 
 RECIPE = shallow("self_forcing_dmd")
@@ -229,3 +229,26 @@ def test_eval_scores_the_start_the_end_and_the_drift(cli):
     assert rows["F"]["tflop"] > 2 * short["tflop"]
     assert "more than the 6" in cli("eval", RECIPE, "--frames", 6, status=2).err
     assert "causal model" in cli("eval", "dmd", "--frames", 12, status=2).err
+
+
+def test_an_end_is_paired_with_the_other_schedules_end(cli):
+    Path("prompts.txt").write_text("\n".join(PROMPTS))
+    own = [plugin("colour", "MeanColour"), "plugins.scores={siglip=false, teacher_steps=1}"]
+    own += ["plugins.scores.cache=cache"]
+    asked = "--prompts", "prompts.txt", "--samples", 4, "--schedule", "F", "--against", "FF"
+    rows = json.loads(cli("eval", RECIPE, *asked, *flags(own), "--frames", 14, "--json").out)
+
+    run = opened()
+
+    def colours_at_the_end(schedule):
+        chunks = LongVideo(run, 14).latents(Request.of(run, PROMPTS * 2, seed=0), schedule)
+        end = family_of(run).codec.decode(torch.cat(list(chunks), dim=2)[:, :, 8:])
+        return end.clamp(-1, 1).mean((3, 4)).double() + 1
+
+    def distance(first, second):
+        return (1 - torch.cosine_similarity(first, second)).mean().item()
+
+    one, two = colours_at_the_end("F"), colours_at_the_end("FF")
+    expected = distance(one, two) / distance(two[:2], two[2:])
+    assert rows["F end"]["paired_distance"] == pytest.approx(expected, rel=1e-3)
+    assert rows["FF drift"]["paired_distance"] == pytest.approx(0, abs=1e-9)

@@ -71,13 +71,11 @@ def _parse(arguments: list[str]) -> Namespace:
 def _solver_options(run: "Run", options: Namespace) -> "TeacherOptions":
     from pydantic import ValidationError
 
-    from fvtrain_plugins.api import family_of
-    from fvtrain_plugins.evaluation.teacher import TeacherOptions
+    from fvtrain_plugins.evaluation.teacher import teacher_options
 
     given = {name: value for name in SOLVER_FLAGS if (value := getattr(options, name)) is not None}
-    usual = getattr(family_of(run).codec, "teacher_options", {})
     try:
-        return TeacherOptions(**usual | {f"teacher_{name}": given[name] for name in given})
+        return teacher_options(run, **{f"teacher_{name}": given[name] for name in given})
     except ValidationError as error:
         problem = error.errors()[0]
         flag = str(problem["loc"][0]).removeprefix("teacher_")

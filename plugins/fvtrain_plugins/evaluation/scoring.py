@@ -26,7 +26,8 @@ from fvtrain_plugins.evaluation.features import Dino, Siglip
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer
 from fvtrain_plugins.evaluation.references import Cache, References
 from fvtrain_plugins.evaluation.sample_set import SampleSet
-from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_sampler
+from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_options, teacher_sampler
+from fvtrain_plugins.report.score_rows import END
 
 TABLE = ("plugins", "scores")
 MAX_VIDEOS = 20_000  # in a set. The kernel distance takes every pair
@@ -120,10 +121,8 @@ class Scores:
         self.measurer.fingerprint()  # loads the networks, so that a fault shows now
         if self.options.clips:
             return
-        codec = family_of(run).codec
         given = self.options.model_dump(include={*TeacherOptions.model_fields}, exclude_none=True)
-        usual = getattr(codec, "teacher_options", {})
-        self.solver = teacher_sampler(run, TeacherOptions(**usual | given))
+        self.solver = teacher_sampler(run, teacher_options(run, **given))
         self.solver.denoiser.load()
         if self.solver.guidance != 1:
             _ = sampler_of(run).negative  # while the text encoder is loaded
@@ -154,7 +153,8 @@ class Scores:
     def score(self, made: Mapping[str, Measured], against: str) -> dict[str, dict[str, float]]:
         """Those of each set in `made`, then the reference's against itself. Call it on all ranks.
 
-        Paired distances are to the set `against`, if there is one of that name.
+        Paired distances are to the set `against`, if there is one of that name. The ends of long
+        videos are paired with its ends.
         """
         return self.run.ranks.on_main(lambda: self._scores(made, against))
 
@@ -165,8 +165,9 @@ class Scores:
         for name, videos in made.items():
             with self.run.region("score"):
                 rows[name] = feature_scores.distances(bootstrap, videos, reference)
-            if against in made:
-                paired = feature_scores.paired_distance(bootstrap, videos, made[against])
+            twins = against + END if name.endswith(END) else against
+            if twins in made:
+                paired = feature_scores.paired_distance(bootstrap, videos, made[twins])
                 rows[name]["paired_distance"] = paired
             rows[name] |= feature_scores.own_scores(bootstrap, videos, texts)
         if again:

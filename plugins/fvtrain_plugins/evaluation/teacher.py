@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fvtrain import Options, Run, UsageError
-from fvtrain_plugins.api import Denoiser, Sampler, spaced_timesteps
+from fvtrain_plugins.api import Denoiser, Sampler, family_of, spaced_timesteps
 from fvtrain_plugins.api.flow import Shift
 
 
@@ -16,6 +16,12 @@ class TeacherOptions(Options):
     """Their shift."""
     teacher_guidance: float = 5.0
     """Their guidance."""
+
+
+def teacher_options(run: Run, **given: float) -> TeacherOptions:
+    """What is not given is the model's own choice, if its codec makes one."""
+    usual = getattr(family_of(run).codec, "teacher_options", {})
+    return TeacherOptions(**usual | given)
 
 
 def teacher_sampler(run: Run, options: TeacherOptions) -> Sampler:
