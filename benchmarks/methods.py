@@ -7,6 +7,7 @@ such as 'gan/*' or '*/seed_0'.
 from statistics import fmean
 
 from fvtrain_plugins.evaluation.scores import score_table
+from fvtrain_plugins.report.score_rows import END
 from trials import Trial, parse, read_trials, result_of
 
 SEEDS = (0, 1, 2)
@@ -36,7 +37,7 @@ def main() -> None:
     errors: dict[str, list[float]] = {}
     for name in options.names:
         result, trial = result_of(trials, name, options.output.resolve(), options.set), trials[name]
-        row = result["scores"][trial["schedules"][0] + (" end" if "frames" in trial else "")]
+        row = result["scores"][trial["schedules"][0] + (END if "frames" in trial else "")]
         rows[name] = {score: row[score] for score in ("error", "moves", "turns", "diversity")}
         rows[name]["trained TFLOP"] = result["training_tflop"]
         errors.setdefault(name.rpartition("/")[0], []).append(row["error"])

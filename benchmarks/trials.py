@@ -20,6 +20,7 @@ import torch
 
 from fvtrain import Checkpoint, load_recipe, train
 from fvtrain_plugins.evaluation.scores import Rows, evaluate
+from fvtrain_plugins.report.score_rows import END
 from fvtrain_plugins.sampling.source import open_source
 
 HERE = Path(__file__).resolve().parent
@@ -46,7 +47,7 @@ def training_tflop(folder: Path) -> float:
 def best_checkpoint(folder: Path, trial: Trial) -> Path:
     """By the first schedule, and on other noise than it is then scored on."""
     first = trial | {"schedules": trial.get("schedules", ["FPPP"])[:1]}
-    row = first["schedules"][0] + (" end" if "frames" in trial else "")
+    row = first["schedules"][0] + (END if "frames" in trial else "")
 
     def error(path: Path) -> float:
         found = scores(path, first, CHOOSING_SAMPLES, seed=1)[row]
