@@ -66,12 +66,21 @@ def cli(capsys):
     return run
 
 
+def _unpacked(name, folder):
+    with tarfile.open(Path(__file__).with_name("released") / name) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
 @pytest.fixture
 def released(tmp_path):
-    """The scratch folder, with all that was stored with the release."""
-    with tarfile.open(Path(__file__).with_name("released") / "stored.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    """The scratch folder, with all that was stored with release 0.1."""
+    return _unpacked("stored.tar.xz", tmp_path)
+
+
+@pytest.fixture
+def released_0_2(tmp_path):
+    return _unpacked("v0_2/stored.tar.xz", tmp_path)
 
 
 @pytest.fixture(scope="session")

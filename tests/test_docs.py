@@ -11,7 +11,7 @@ from fvtrain_plugins import api
 from helpers import ROOT, flags, quick, read_log
 from write_plans import rows_on_page
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
