@@ -1,14 +1,13 @@
 """Timing and memory measurement that the benchmarks share."""
 
-import gc
 import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from itertools import accumulate
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+
+from fvtrain_plugins.performance.memory import measuring_peak
 
 
 def default_device() -> str:
@@ -43,15 +42,6 @@ def median_seconds(
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     """The most that `work` adds to what the allocator has handed out."""
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+    with measuring_peak(device) as peak:
         work()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        recording.toggle_collection_dynamic(False, [ProfilerActivity.CPU])  # memory alone
-        work()
-    events = recording.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return int(max(accumulate(change for _, change in changes)))
+    return peak.added_bytes

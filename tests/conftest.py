@@ -89,6 +89,13 @@ def pipeline(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def gpu_pipeline(tmp_path_factory):
+    """With heads of Wan's size, so that it takes the kernels that Wan does."""
+    shape = {"attention_head_dim": 128, "num_attention_heads": 1, "num_layers": 2}
+    return save_pipeline(tmp_path_factory.mktemp("gpu_pipeline"), transformer=shape)
+
+
+@pytest.fixture(scope="session")
 def two_expert_pipeline(tmp_path_factory):
     return save_pipeline(tmp_path_factory.mktemp("two_experts"), boundary=0.875)
 

@@ -27,7 +27,7 @@ OUTSIDE_LOSSES = [
 ]
 # For counts of operators' FLOPs and memory: the CPU's form also multiplies some zeros.
 PLAIN_FORM = "plugins.wan.operators=plain"
-UNREPEATABLE = ("step_time_s", "peak_memory_gib", "perf/")
+UNREPEATABLE = ("step_time_s", "peak_memory_gib", "peak_reserved_gib", "perf/")
 
 
 def plugin(name, class_name):

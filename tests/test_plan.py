@@ -201,3 +201,17 @@ def test_mistakes_are_named(cli):
     assert "H100" in cli("plan", "dmd", "--gpus", "1", "--device", "H10", status=2).err
     with pytest.raises(UsageError, match="Did you mean 'guidance'"):
         plan.Planner(load_recipe("dmd", ["plugins.dmd.guidanc=1"]), 1, None)
+
+
+def test_the_time_includes_adding_up_offloaded_gradients():
+    def report(batch):
+        settings = ["roles.critic.offload=true", "plugins.rollout.exit_step=0"]
+        settings.append(f"run={{global_batch={batch}, micro_batch=1, critic_updates=2}}")
+        return plan.Planner(load_recipe(shallow("dmd"), settings), 1, DEVICES["H100"]).report(0.4)
+
+    one, four = report(1), report(4)
+    size = sum(each.nbytes for each in build(shallow("dmd")).roles["critic"].parameters.values())
+    assert one["seconds_offloading"] == 0
+    assert four["seconds_offloading"] == pytest.approx(2 * 3 * size / 3e9)
+    added = four["seconds_per_step"] - 4 * one["seconds_per_step"]
+    assert added == pytest.approx(four["seconds_offloading"])

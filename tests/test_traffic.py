@@ -113,7 +113,7 @@ def test_replicas_reduce_once_an_update():
     each_batch, once = counts_both_ways()
     assert once["norms"] == pytest.approx(each_batch["norms"], rel=1e-3)
     reads = 3  # of the metrics, one for each update
-    assert 2 * (once["allreduce_"] - reads) == each_batch["allreduce_"] - reads > 0
+    assert once["allreduce_"] == 2 * reads < each_batch["allreduce_"]
 
 
 class TwoPaths(nn.Module):

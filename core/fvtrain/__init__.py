@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fvtrain.lazy import LazyTensor
     from fvtrain.locations import Location
     from fvtrain.loop import is_finished, train
+    from fvtrain.mapped_files import note_file_offset, prefetch, read_rows
     from fvtrain.options import Options
     from fvtrain.placement import Blueprint, check_fit, compute_dtype, named_tensors
     from fvtrain.plugin_hooks import Hook
@@ -76,7 +77,10 @@ __all__ = [
     "load_recipe",
     "local",
     "named_tensors",
+    "note_file_offset",
     "positive",
+    "prefetch",
+    "read_rows",
     "read_text_file",
     "recipe_of_run",
     "refuse_idle_gpus",
@@ -109,6 +113,7 @@ _HOMES = {
     "lazy": ("LazyTensor",),
     "locations": ("Location",),
     "loop": ("is_finished", "train"),
+    "mapped_files": ("note_file_offset", "prefetch", "read_rows"),
     "options": ("Options",),
     "placement": ("Blueprint", "check_fit", "named_tensors", "compute_dtype"),
     "plugin_hooks": ("Hook",),

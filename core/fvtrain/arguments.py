@@ -41,8 +41,9 @@ def add_nproc(parser: ArgumentParser) -> None:
     parser.add_argument("--nproc", type=at_most(MAX_LOCAL_RANKS), default=1, metavar="N", help=text)
 
 
-def add_recipe(parser: ArgumentParser) -> None:
-    parser.add_argument("recipe", metavar="RECIPE", help="a TOML file, or a shipped recipe's name")
+def add_recipe(parser: ArgumentParser, optional: bool = False) -> None:
+    text = "a TOML file, or a shipped recipe's name"
+    parser.add_argument("recipe", nargs="?" if optional else None, metavar="RECIPE", help=text)
     text = "start each role from this run, checkpoint or export; of several, the last wins"
     parser.add_argument("--from", dest="starts", action=_From, default=[], metavar="RUN", help=text)
     text = "a TOML file to lay over the recipe, before any --set"

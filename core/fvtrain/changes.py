@@ -19,6 +19,7 @@ FREE_KEYS = (
     "roles.*.keep_gathered",
     "run.threads",
     "run.device",
+    "run.deterministic",
     "run.gc_every",
     "run.log_every",
     "run.micro_batch",

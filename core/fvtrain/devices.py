@@ -1,8 +1,11 @@
-"""Chooses a rank's device, and refuses to leave GPUs idle without being told to."""
+"""Chooses and prepares a rank's device, and refuses to leave GPUs idle without being told to."""
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,9 +13,11 @@ from fvtrain.errors import UsageError
 
 GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 DEVICE_FILES = Path("/dev")
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def choose_device(wanted: str) -> torch.device:
+    """A GPU also becomes the current device, which is where Triton launches its kernels."""
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
@@ -21,7 +26,27 @@ def choose_device(wanted: str) -> torch.device:
             f"local rank {index} needs a GPU, but {count} are visible; "
             "start fewer ranks or set run.device=cpu"
         )
+    if not any(os.environ.get(name) for name in ALLOCATOR_VARIABLES):
+        # A rollout's shapes vary, so segments of a fixed size would fragment.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """In here PyTorch takes kernels whose results repeat, and refuses an operator that has none."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    flags: Any = torch.utils.deterministic
+    # That would also fill every new tensor, at the cost of a kernel each.
+    filled, flags.fill_uninitialized_memory = flags.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        flags.fill_uninitialized_memory = filled
 
 
 def refuse_idle_gpus(wanted: str) -> None:

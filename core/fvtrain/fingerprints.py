@@ -11,6 +11,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fvtrain.mapped_files import read_rows
 from fvtrain.ranks import Ranks, first_row, local
 
 PRIME = 2**31 - 1
@@ -43,7 +44,7 @@ def _own_rows(tensor: Tensor, ranks: Ranks) -> tuple[Tensor, int]:
     start = ranks.rank * share
     if start >= len(tensor) or tensor.numel() == 0:
         return torch.empty(0), 0
-    return tensor[start : start + share], start
+    return read_rows(tensor, slice(start, start + share)), start
 
 
 def _own_sum(tensor: Tensor, ranks: Ranks) -> Tensor:

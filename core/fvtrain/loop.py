@@ -13,7 +13,7 @@ import torch
 
 from fvtrain import console, folder, signals
 from fvtrain.checkpoint import FINAL, Checkpoint
-from fvtrain.devices import refuse_idle_gpus
+from fvtrain.devices import deterministic_kernels, refuse_idle_gpus
 from fvtrain.errors import UsageError, listed
 from fvtrain.recipe import Recipe
 from fvtrain.resume import newest_checkpoint, restore
@@ -59,6 +59,8 @@ def train(
 
         held.enter_context(_stopping_on_signals(run))
         held.push(teardown)
+        if run.settings.run.deterministic:
+            held.enter_context(deterministic_kernels())
         _load(run)
         held.enter_context(using_threads(threads_for(run)))
         saver = _start(run)
@@ -109,7 +111,7 @@ def _train_until(run: Run, saver: Saver, end: int) -> None:
             voted_to_stop = train_step(run)
             stopping = voted_to_stop or run.step == end
             run.metrics["step_time_s"] = time.perf_counter() - started
-            run.metrics["peak_memory_gib"] = _peak_bytes(run.device) / 2**30
+            run.metrics |= {name: size / 2**30 for name, size in _peak_bytes(run.device).items()}
             run.call("after_step")
             logged = _should_log(run)
             if logged:
@@ -170,11 +172,15 @@ def _finish(run: Run, saver: Saver) -> None:
     run.ranks.gather(None)
 
 
-def _peak_bytes(device: torch.device) -> int:
+def _peak_bytes(device: torch.device) -> dict[str, int]:
+    """By metric. What a GPU's allocator has reserved, over what it has handed out, is its waste."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        return {
+            "peak_memory_gib": torch.cuda.max_memory_allocated(device),
+            "peak_reserved_gib": torch.cuda.max_memory_reserved(device),
+        }
     unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return {"peak_memory_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
 
 
 @contextmanager

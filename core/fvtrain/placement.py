@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from fvtrain.errors import UsageError, listed
+from fvtrain.mapped_files import read_rows
 from fvtrain.ranks import Ranks, first_row, local
 from fvtrain.recompute import checkpoint_blocks
 from fvtrain.settings import PrecisionOptions, RoleOptions
@@ -60,7 +61,7 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 def fill(target: Tensor, whole: Tensor) -> None:
     """Copy this rank's rows of `whole` into `target`."""
     part, first = local(target), first_row(target)
-    part.copy_(whole[first : first + len(part)] if part.ndim else whole)
+    part.copy_(read_rows(whole, slice(first, first + len(part))) if part.ndim else whole)
 
 
 def place(
@@ -187,7 +188,7 @@ def _shard(
     # Casting inputs would turn timestep 937.5 into 936, so models cast their own.
     policy = partial(fsdp.MixedPrecisionPolicy, reduce_dtype=reduce, cast_forward_inputs=False)
     # Without resharding, the root would keep a stale copy after a forward with no gradient.
-    common: dict[str, Any] = {"mesh": ranks.mesh, "reshard_after_forward": True}
+    common: dict[str, Any] = {"mesh": ranks.fsdp_mesh, "reshard_after_forward": True}
     if offload:
         common["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda")
     if blueprint.module in blueprint.exact:

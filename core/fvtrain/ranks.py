@@ -50,6 +50,10 @@ class Ranks:
                 "change the layout or the number of ranks (--nproc)"
             )
         self.data_ranks, self.data_rank = world // self.sequence, rank // self.sequence
+        batch, micro_batch = settings.run.global_batch, settings.run.micro_batch
+        accumulates = micro_batch is not None and batch > micro_batch * self.data_ranks
+        # Then FSDP is not told of the replicas, and the step averages over them once an update.
+        self.reduces_once = layout.reduce_once and self.replicate > 1 and accumulates
         self.timeout = timedelta(seconds=layout.timeout)
         self.device = choose_device(settings.run.device)
 
@@ -59,7 +63,6 @@ class Ranks:
             return
         options: dict[str, Any] = {"backend": "gloo"}
         if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
             # With its device, NCCL connects now, and a network fault shows before the loading.
             options = {"backend": "cpu:gloo,cuda:nccl", "device_id": self.device}
         if self.world == 1:
@@ -98,6 +101,13 @@ class Ranks:
         return DeviceMesh.from_group(
             groups, self.device.type, grid, mesh_dim_names=("replicate", "shard")
         )
+
+    @cached_property
+    def fsdp_mesh(self) -> DeviceMesh:
+        if not self.reduces_once:
+            return self.mesh
+        group = self.mesh.get_group("shard")
+        return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shard",))
 
     def _own_group(self, members: list[list[int]]) -> dist.ProcessGroup:
         own, _ = dist.new_subgroups_by_enumeration(members, timeout=self.timeout)

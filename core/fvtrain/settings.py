@@ -36,6 +36,8 @@ class RunOptions(Options):
     """Steps between log entries. The first and last steps are always logged."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one, and refuses if PyTorch cannot use it."""
+    deterministic: bool = False
+    """On a GPU, take only kernels whose results repeat, so that a resume is exact. It is slower."""
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     """A rank's CPU threads. Unset: `OMP_NUM_THREADS`, or in training what the models can use."""
     skip_nonfinite: NonNegativeInt = 0

@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fvtrain.ranks import Ranks, local
+from fvtrain.ranks import Ranks
 from fvtrain.roles import Role
+
+BUCKET_VALUES = 2**24  # in one reduction, which needs a copy of them
 
 
 def _units(roles: Iterable[Role]) -> list[Any]:
@@ -42,34 +44,23 @@ def drop_gathered(roles: Iterable[Role]) -> None:
         unit.reshard()
 
 
-@contextmanager
-def reducing_once(roles: Iterable[Role], ranks: Ranks) -> Iterator[None]:
-    """Each replica adds up its own gradients in here, and they are averaged at the end.
+def average_over_replicas(roles: Iterable[Role], ranks: Ranks) -> None:
+    """For `ranks.reduces_once`, when each replica has added up its own gradients.
 
     FSDP's `set_requires_all_reduce` adds up flat buffers, which mixes up parameters when two
-    backward passes reach different ones. So FSDP is told here that there are no replicas.
+    backward passes reach different ones.
     """
-    from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo
-
-    states = (unit._get_fsdp_state() for unit in _units(roles))
-    groups = [state._fsdp_param_group for state in states if state._fsdp_param_group]
-    usual = [(group.mesh_info, group.post_forward_mesh_info) for group in groups]
-    one_replica = FSDPMeshInfo(ranks.mesh, shard_mesh_dim=1)
-    for group in groups:
-        group.mesh_info = one_replica
-        group.post_forward_mesh_info = group.post_forward_mesh_info and one_replica
-    try:
-        yield
-    finally:
-        for group, meshes in zip(groups, usual, strict=True):
-            group.mesh_info, group.post_forward_mesh_info = meshes
-    for group in groups:
-        found = (each.sharded_param.grad for each in group.fsdp_params)
-        if gradients := [local(gradient) for gradient in found if gradient is not None]:
-            _average_over_replicas(gradients, ranks)
+    bucket: list[Tensor] = []
+    for gradient in (each for role in roles for each in role.local_gradients()):
+        bucket.append(gradient)
+        if sum(each.numel() for each in bucket) >= BUCKET_VALUES:
+            _average(bucket, ranks)
+            bucket = []
+    if bucket:
+        _average(bucket, ranks)
 
 
-def _average_over_replicas(gradients: list[Tensor], ranks: Ranks) -> None:
+def _average(gradients: list[Tensor], ranks: Ranks) -> None:
     flat = torch.cat([gradient.flatten() for gradient in gradients]).to(ranks.device)
     dist.all_reduce(flat, group=ranks.mesh.get_group("replicate"))
     parts = flat.div_(ranks.replicate).split([gradient.numel() for gradient in gradients])

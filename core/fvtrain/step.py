@@ -1,7 +1,6 @@
 """One step: the critic's updates, then the student's."""
 
 import math
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -49,6 +48,8 @@ def _update(run: Run, phase: Phase, batches: list[Batch], readings: dict[str, li
     run.phase = phase
     with sharding.staying_gathered(run.roles.values()):
         means = _accumulate(run, batches)
+    if run.ranks.reduces_once:
+        sharding.average_over_replicas(_trainable(run), run.ranks)
 
     learning = {role: found for role in run.roles.values() if (found := role.local_gradients())}
     squares = [
@@ -75,17 +76,15 @@ def _update(run: Run, phase: Phase, batches: list[Batch], readings: dict[str, li
 
 def _accumulate(run: Run, batches: list[Batch]) -> dict[str, Tensor | float]:
     """Leaves the gradients in place, and returns this rank's part of each logged mean."""
-    defers = run.settings.parallel.reduce_once and run.ranks.replicate > 1 and len(batches) > 1
     means: dict[str, Tensor | float] = {}
-    with sharding.reducing_once(_trainable(run), run.ranks) if defers else nullcontext():
-        for batch in batches:
-            # A sample weighs the same in every update, so a short update has a smaller gradient.
-            samples = 0 if batch.is_filler else len(batch) * run.ranks.data_ranks
-            with run.region("micro_batch"):
-                logged = _backward(run, batch, samples / run.settings.run.global_batch)
-            parts = batch.update_size * run.ranks.world / samples if samples else math.inf
-            for name, value in logged.items():
-                means[name] = means.get(name, 0.0) + value / parts
+    for batch in batches:
+        # A sample weighs the same in every update, so a short update has a smaller gradient.
+        samples = 0 if batch.is_filler else len(batch) * run.ranks.data_ranks
+        with run.region("micro_batch"):
+            logged = _backward(run, batch, samples / run.settings.run.global_batch)
+        parts = batch.update_size * run.ranks.world / samples if samples else math.inf
+        for name, value in logged.items():
+            means[name] = means.get(name, 0.0) + value / parts
     return means
 
 
@@ -114,7 +113,7 @@ def _backward(run: Run, batch: Batch, weight: float) -> dict[str, Tensor | float
 
 def _scalar(run: Run, value: Tensor | float) -> Tensor:
     if isinstance(value, Tensor):
-        return value.to(run.device, torch.float64)
+        return value.to(run.device, torch.float64, non_blocking=True)
     return torch.full((), value, dtype=torch.float64, device=run.device)
 
 

@@ -21,7 +21,7 @@ from fvtrain import (
     named_tensors,
     suggest,
 )
-from fvtrain_plugins.api import EMA, Denoiser, Expert
+from fvtrain_plugins.api import EMA, Denoiser, Expert, trial_options
 
 
 class Ema:
@@ -75,6 +75,10 @@ class Ema:
         if lacking := [role.name for role in self._experts if role not in self.roles]:
             problem = f"must hold {', '.join(lacking)}, whose average a plugin calls"
             raise run.recipe.error(("plugins", "ema", "roles"), problem)
+
+    @trial_options.impl
+    def trial_options(self) -> dict[str, Any]:
+        return {"start": 0}
 
     @hookimpl(trylast=True)
     def before_load(self, run: Run, blueprint: Blueprint) -> None:

@@ -11,7 +11,7 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from fvtrain import Options, Run, UsageError, hookimpl
+from fvtrain import Options, Run, UsageError, hookimpl, local
 
 MOMENTUM = 0.95
 
@@ -48,19 +48,21 @@ class MuonWithAdam(torch.optim.AdamW):
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
-        gradients = [weight.grad for weight in weights]
-        momenta = [self.state[weight]["momentum"] for weight in weights]
+        # FSDP wraps them to cast or offload, but with one rank each part is the whole matrix.
+        values = [local(weight) for weight in weights]
+        gradients = [local(weight.grad) for weight in weights]
+        momenta = [local(self.state[weight]["momentum"]) for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         updates = orthogonalise(torch.stack(gradients).lerp_(torch.stack(momenta), MOMENTUM))
         rows, columns = weights[0].shape
-        torch._foreach_mul_(weights, 1 - rate * decay)
-        torch._foreach_add_(weights, list(updates), alpha=-rate * max(1, rows / columns) ** 0.5)
+        torch._foreach_mul_(values, 1 - rate * decay)
+        torch._foreach_add_(values, list(updates), alpha=-rate * max(1, rows / columns) ** 0.5)
         for weight in weights:
             weight.grad = None  # so that Adam passes it over
 
 
 class Muon:
-    """Offers `optimizer = "muon"` to roles, in a single fp32 process."""
+    """Offers `optimizer = "muon"` to roles, in a single process."""
 
     provides = ("optimizer.muon",)
 
@@ -79,8 +81,4 @@ class Muon:
             )
 
     def make_optimizer(self, groups: list[dict[str, Any]], options: Any) -> torch.optim.Optimizer:
-        if any(hasattr(weight, "to_local") for group in groups for _, weight in group["params"]):
-            raise UsageError(
-                "Muon needs whole matrices: set precision.compute=float32, with no offload"
-            )
         return MuonWithAdam(groups, options, self.options.gain)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from fvtrain import Run, load_recipe, train
 
-TIMINGS = ("step_time_s", "peak_memory_gib", "perf/")
+TIMINGS = ("step_time_s", "peak_memory_gib", "peak_reserved_gib", "perf/")
 SMALL = ("run.global_batch=4", "run.log_every=1", "run.device=cpu")
 OBSERVERS = ("before_after", "validation", "collapse_watch")
 _ADVICE = "differs after a resume; keep the plugin's state with state_dict and load_state_dict"

@@ -92,7 +92,6 @@ from fvtrain_plugins.api.pipelines import (
     CONFIGS,
     PipelineFolder,
     copy_contents,
-    load_pretrained,
     read_json,
     write_adapter,
     write_json,
@@ -100,6 +99,7 @@ from fvtrain_plugins.api.pipelines import (
 )
 from fvtrain_plugins.api.planning import (
     DRY_RUN,
+    CachesText,
     DryRun,
     EncodesPrompts,
     HasBuckets,
@@ -108,7 +108,9 @@ from fvtrain_plugins.api.planning import (
     dry_run_options,
     is_dry,
     memory_remedies,
+    trial_options,
 )
+from fvtrain_plugins.api.pretrained import load_pretrained
 from fvtrain_plugins.api.rolling_cache import RollingCache
 from fvtrain_plugins.api.sampler import Estimate, Predictor, Sampler, Step, Stream, spaced_timesteps
 from fvtrain_plugins.api.schedule import Schedule
@@ -172,6 +174,7 @@ __all__ = [
     "AttendsSparsely",
     "Averages",
     "Cache",
+    "CachesText",
     "CarriesSources",
     "Causal",
     "Codec",
@@ -280,6 +283,7 @@ __all__ = [
     "stored_path",
     "teacher_forced",
     "teacher_of",
+    "trial_options",
     "unsupported",
     "using_adapter",
     "weight_options",

@@ -4,17 +4,14 @@ import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
-import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from fvtrain import Download, Location, UsageError, listed, write_tensors
+from fvtrain import Download, Location, UsageError, write_tensors
 from fvtrain_plugins.weights.files import STOCK_NAME
 
 CONFIGS = ("*config.json", "model_index.json")
-Model_co = TypeVar("Model_co", covariant=True)
 
 
 class PipelineFolder:
@@ -58,25 +55,6 @@ def read_json(path: Path) -> dict[str, Any] | None:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is not a JSON object: {error}") from None
-
-
-class Pretrained(Protocol[Model_co]):
-    def from_pretrained(
-        self, folder: Path, /, **options: object
-    ) -> tuple[Model_co, dict[str, Any]]: ...
-
-
-def load_pretrained(model_class: Pretrained[Model_co], folder: Path, **options: object) -> Model_co:
-    """By themselves, diffusers and transformers only warn of a missing tensor, and make it up."""
-    try:
-        model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
-    except torch.OutOfMemoryError:
-        raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise UsageError(f"{folder} cannot be loaded: {error}") from None
-    if missing := sorted(report["missing_keys"]):
-        raise UsageError(f"{folder} lacks the weights {listed(missing)}")
-    return model
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What a plugin may tell `fvtrain plan`, which runs the real step on fake tensors."""
+"""What a plugin may tell `plan`, which runs the real step on fake tensors, and `doctor`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,6 +28,14 @@ class EncodesPrompts(Protocol):
     @property
     def keeps_text_encoder(self) -> bool:
         """Whether it stays loaded during the steps."""
+
+
+@runtime_checkable
+class CachesText(Protocol):
+    """A data source that may keep encoded prompts in host memory."""
+
+    def cache_bytes(self, run: Run) -> float:
+        """On one rank, over the whole of `run`. Its file need not be at hand."""
 
 
 @runtime_checkable
@@ -68,3 +76,11 @@ def memory_remedies(run: Run) -> list[Remedy] | None:
 @Hook
 def dry_run_options(run: Run) -> dict[str, Any] | None:
     """The keys of this plugin's own table that must differ with few blocks, no files or no GPU."""
+
+
+@Hook
+def trial_options(run: Run) -> dict[str, Any] | None:
+    """The keys of this plugin's own table that differ in the four steps of `doctor RECIPE`.
+
+    An observer takes part in those only if it answers, so that no tracker gets a stray run.
+    """

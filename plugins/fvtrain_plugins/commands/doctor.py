@@ -1,14 +1,19 @@
-"""Check this machine's kernels against their plain paths, time them, and say what to set.
+"""Find what would stop a job, before it is queued, and say what to set. It exits 1 on a failure.
 
-It exits 1 if a check fails. `fvtrain submit doctor` runs it on a cluster's nodes.
+Alone, it checks this machine's kernels against their plain paths, and times them. With RECIPE, it
+takes that recipe through its whole life in small: encoders, a few steps, save, resume, sample and
+export. `fvtrain submit doctor` runs either on a cluster's nodes.
 """
 
 import json
 import os
-from argparse import ArgumentParser
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
-from fvtrain import add_nproc
+from fvtrain import UsageError, add_nproc, add_recipe, handling_stop_signals, load_recipe
 from fvtrain_plugins.launch.local import launch
 
 FORMATS = {
@@ -18,37 +23,84 @@ FORMATS = {
     "share_of_peak": "{:.0%} of the peak",
     "gb_per_s": "{:.3g} GB/s",
     "speedup": "{:.2f}× the plain path",
+    "seconds": "{:.1f} s",
+    "gib": "{:.3g} GiB",
+    "peak_gib": "{:.3g} GiB of tensors in a step",
+    "planned_peak_gib": "{:.3g} planned",
+    "reserved_gib": "{:.3g} reserved at most",
+    "device_gib": "{:.3g} on the GPU",
+    "host_gib": "{:.3g} GiB of the host's",
+    "step_seconds": "{:.3g} s",
+    "planned_seconds": "{:.3g} planned",
+    "mfu": "{:.0%} MFU",
+    "device_hours": "{:,.3g} device-hours for the whole run",
 }
 
 
 def main(arguments: list[str]) -> int:
     parser = ArgumentParser("fvtrain doctor", description=__doc__)
+    add_recipe(parser, optional=True)
+    text = "where RECIPE's trial writes its files, and removes them again (default: runs)"
+    parser.add_argument("--output", type=Path, metavar="DIR", help=text)
     add_nproc(parser)
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     options = parser.parse_args(arguments)
+    if not options.recipe and (options.set or options.overlay or options.output):
+        raise UsageError("--set, --from, --overlay and --output go with a RECIPE")
     if options.nproc > 1 and "RANK" not in os.environ:
         return launch(["doctor", *arguments], options.nproc)
+    return _try_recipe(options) if options.recipe else _examine_machine(options.json)
 
+
+def _examine_machine(as_json: bool) -> int:
     from fvtrain_plugins.doctor.visit import examine, this_machine
 
     machine = this_machine()
     report = examine(machine)
     if machine.ranks.is_main:
-        print(json.dumps(report) if options.json else "\n".join(_lines(report)), flush=True)
+        _show(report, as_json, "the defaults suit this machine")
     machine.ranks.gather(None)  # or a rank that exits 1 could end the job before that is printed
     machine.ranks.disconnect()
     return 0 if report["sound"] else 1
 
 
-def _lines(report: dict[str, Any]) -> list[str]:
+def _try_recipe(options: Namespace) -> int:
+    recipe = load_recipe(options.recipe, options.set, options.overlay)
+
+    from fvtrain_plugins.doctor.life import Life
+    from fvtrain_plugins.doctor.visit import report_of
+
+    with redirect_stdout(sys.stderr), handling_stop_signals(_interrupt):
+        life = Life(recipe, (options.output or Path("runs")).expanduser())
+        life.live()
+    # A rank that has failed cannot count on the others, so it speaks for itself.
+    if life.ranks.is_main:
+        report = report_of(life.machine, life.findings) | {"recipe": recipe.name}
+        _show(report, options.json, f"{recipe.name} needs no change here")
+    else:
+        for each in (finding for finding in life.findings if finding.problem):
+            print(f"rank {life.ranks.rank}: {each.name} FAILED: {each.problem}", file=sys.stderr)
+    return 0 if life.is_sound else 1
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise KeyboardInterrupt  # so that the trial's files are removed
+
+
+def _show(report: dict[str, Any], as_json: bool, if_all_is_well: str) -> None:
+    print(json.dumps(report) if as_json else "\n".join(_lines(report, if_all_is_well)), flush=True)
+
+
+def _lines(report: dict[str, Any], if_all_is_well: str) -> list[str]:
     lines = [f"{report['ranks']} × {report['device']}; torch {report['torch']}"]
     for finding in report["findings"]:
         figures = (FORMATS.get(n, n + " {:.3g}").format(v) for n, v in finding["figures"].items())
-        verdict = "FAILED" if finding["problem"] else "ok"
-        lines.append(f"{verdict:<8}{finding['name']:<28}{finding['problem'] or ', '.join(figures)}")
+        verdict = "FAILED" if finding["problem"] else "skipped" if finding["skipped"] else "ok"
+        said = "; ".join(part for part in (", ".join(figures), finding["note"]) if part)
+        lines.append(f"{verdict:<8}{finding['name']:<28}{finding['problem'] or said}")
     advice = dict.fromkeys(each["advice"] for each in report["findings"] if each["advice"])
     if advice:
         lines += ["what to set:", *(f"  {each}" for each in advice)]
     elif report["sound"]:
-        lines.append("the defaults suit this machine")
+        lines.append(if_all_is_well)
     return lines

@@ -77,10 +77,13 @@ def verdict(plan: dict[str, Any]) -> list[str]:
         f"time: {plan['seconds_per_step']:.3g} s per step and {plan['gpu_hours']:,.1f} GPU-hours, "
         f"at {plan['mfu']:.0%} MFU",
     ]
+    if plan["seconds_offloading"]:
+        lines.append(f"  {plan['seconds_offloading']:.3g} s of a step add up offloaded gradients")
     if plan["room_for"]:
         lines.append(f"there is room to save gathers with {_as_flags(plan['room_for'])}")
     if plan["remedy"]:
         lines.append(f"it fits with {_as_flags(plan['remedy'])}")
+        lines.append(f"  and then needs {plan['host_gib_with_remedy']:.0f} GiB of host memory")
     elif not plan["fits"]:
         lines.append("no setting makes it fit: it needs more GPUs, a smaller video, or LoRA")
     return lines

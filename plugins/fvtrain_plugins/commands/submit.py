@@ -3,7 +3,7 @@
 The job saves and requeues itself before its time limit, until the run is finished. Options after
 a lone -- go to sbatch, as in: -- --time 4:00:00 --partition gpu
 
-With `doctor` in the place of RECIPE, it queues `fvtrain doctor` on those nodes.
+`submit doctor` and `submit doctor RECIPE` queue those forms of `fvtrain doctor` on the nodes.
 """
 
 from __future__ import annotations
@@ -29,12 +29,16 @@ UNPLANNED_HOST_GIB, DOCTOR_HOST_GIB = 48.0, 8.0  # for each GPU
 
 def main(arguments: list[str]) -> None:
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    options, for_sbatch = _parser().parse_args(arguments[:split]), arguments[split + 1 :]
+    is_doctor = arguments[:1] == ["doctor"]
+    options = _parser(is_doctor).parse_args(arguments[int(is_doctor) : split])
+    for_sbatch = arguments[split + 1 :]
+    if options.recipe == "doctor" and not is_doctor:  # it came after the flags
+        options.recipe, is_doctor = None, True
     if not options.dry_run and shutil.which("sbatch") is None:
         raise UsageError("sbatch is not on the PATH; --dry-run shows what would be submitted")
     nodes = slurm.Nodes.with_gpus(options.gpus_per_node, for_sbatch)
-    if options.recipe == "doctor":
-        job, host_gib = _doctor_job(options, for_sbatch), DOCTOR_HOST_GIB
+    if is_doctor:
+        job, host_gib = _doctor_job(options, for_sbatch, nodes)
     elif training := _training_job(options, for_sbatch, nodes):
         job, host_gib = training
     else:
@@ -46,22 +50,32 @@ def main(arguments: list[str]) -> None:
     make_folder(job.logs)
     number = slurm.submit(command)
     print(f"submitted job {number}; its logs will be in {job.logs}")
-    if options.recipe != "doctor":
+    if not is_doctor:
         print(f"to save and stop it: scancel --batch --signal=TERM {number}")
 
 
-def _doctor_job(options: Namespace, for_sbatch: list[str]) -> slurm.Job:
-    for_training = (
-        options.set,
-        options.overlay,
-        options.stop_after,
-        options.device,
-        options.memory,
-    )
-    if any(for_training) or options.allow_changes or options.nsys or options.no_plan:
-        raise UsageError("doctor takes only --nodes, --gpus-per-node, --output and --dry-run")
+def _doctor_job(
+    options: Namespace, for_sbatch: list[str], nodes: slurm.Nodes | None
+) -> tuple[slurm.Job, float]:
+    if options.stop_after or options.allow_changes or options.nsys:
+        raise UsageError("doctor takes no --stop-after, --allow-changes or --nsys")
     folder = (options.output or Path("runs", "doctor")).expanduser().resolve()
-    return slurm.Job("doctor", options.nodes, options.gpus_per_node, for_sbatch, folder, ["doctor"])
+    job = slurm.Job("doctor", options.nodes, options.gpus_per_node, for_sbatch, folder, ["doctor"])
+    if not options.recipe:
+        if options.set or options.overlay or options.device or options.memory or options.no_plan:
+            raise UsageError(
+                "with no RECIPE, doctor takes only --nodes, --gpus-per-node, --output and --dry-run"
+            )
+        return job, DOCTOR_HOST_GIB
+    recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
+    job.arguments += [options.recipe, "--output", str(folder), *_recipe_flags(options)]
+    world = options.nodes * options.gpus_per_node
+    _fit_layout(recipe, world)  # the job does the same for itself
+    with redirect_stdout(sys.stderr):
+        run = outline_of(deepcopy(recipe), world)
+        run.check()
+        _check_files(run)
+    return job, _planned_host_gib(job, recipe, options, nodes)
 
 
 def _training_job(
@@ -80,20 +94,28 @@ def _training_job(
         return None
     if run.resuming:
         print(f"it goes on after step {run.resuming.state['student_step']}")
-    plan = None if options.no_plan else _plan(run.recipe, world, options, nodes)
+    return job, _planned_host_gib(job, run.recipe, options, nodes)
+
+
+def _planned_host_gib(
+    job: slurm.Job, recipe: Recipe, options: Namespace, nodes: slurm.Nodes | None
+) -> float:
+    """Refuses a job that would not fit, and lets one that has room to spare use it."""
+    world = options.nodes * options.gpus_per_node
+    plan = None if options.no_plan else _plan(recipe, world, options, nodes)
     if plan is None:
-        return job, UNPLANNED_HOST_GIB
+        return UNPLANNED_HOST_GIB
     own_keys = recipe.provenance()["own_keys"]
     if spare := [each for each in plan["room_for"] if each.split("=")[0] not in own_keys]:
         print(f"the job takes that room: {', '.join(spare)}")
         job.arguments += [f"--set={each}" for each in spare]
-    return job, plan["host_gib"]
+    return float(plan["host_gib"])
 
 
-def _parser() -> ArgumentParser:
+def _parser(is_doctor: bool) -> ArgumentParser:
     parser = ArgumentParser("fvtrain submit", description=__doc__)
     add = parser.add_argument
-    add_recipe(parser)
+    add_recipe(parser, optional=is_doctor)
     add("--nodes", type=at_most(4096), required=True, metavar="N")
     add("--gpus-per-node", type=at_most(16), required=True, metavar="N")
     add("--output", type=Path, metavar="DIR", help="the run folder (default: runs/RECIPE)")
@@ -116,8 +138,7 @@ def _recipe_and_command(options: Namespace) -> tuple[Recipe, Path, list[str]]:
         recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
         folder = (options.output or Path("runs", recipe.name)).expanduser().resolve()
         own = [options.recipe, "--output", str(folder)]
-    own += [f"--overlay={overlay}" for overlay in options.overlay]
-    own += [f"--unset={each[1:]}" if each[0] == "!" else f"--set={each}" for each in options.set]
+    own += _recipe_flags(options)
     if options.stop_after:
         own.append(f"--stop-after={options.stop_after}")
     if options.allow_changes:
@@ -127,14 +148,18 @@ def _recipe_and_command(options: Namespace) -> tuple[Recipe, Path, list[str]]:
     return recipe, folder, own
 
 
-def _fit_layout(recipe: Recipe, world: int) -> list[str]:
-    """Bring the recipe to `world` ranks, but for keys on the command line, and return the flags."""
-    from fvtrain_plugins.planning.plan import fitted_layout
+def _recipe_flags(options: Namespace) -> list[str]:
+    overrides = (
+        f"--unset={each[1:]}" if each[0] == "!" else f"--set={each}" for each in options.set
+    )
+    return [*(f"--overlay={overlay}" for overlay in options.overlay), *overrides]
 
-    given = {".".join(key) for key in recipe.overridden()}
-    changes = [each for each in fitted_layout(recipe, world) if each.split("=")[0] not in given]
-    for change in changes:
-        recipe.override(change)
+
+def _fit_layout(recipe: Recipe, world: int) -> list[str]:
+    """Bring the recipe to `world` ranks, and return the flags that do so."""
+    from fvtrain_plugins.planning.plan import fit_layout
+
+    changes = fit_layout(recipe, world)
     if changes:
         print(f"for {world} GPUs: {' '.join(f'--set {change}' for change in changes)}")
     return [f"--set={change}" for change in changes]
@@ -142,9 +167,6 @@ def _fit_layout(recipe: Recipe, world: int) -> list[str]:
 
 def _checked_run(recipe: Recipe, world: int, folder: Path, allow_changes: bool) -> fvtrain.Run:
     """Makes the checks that the job would make on starting."""
-    from fvtrain_plugins.api import Denoiser, check_weights
-    from fvtrain_plugins.downloads import missing_downloads
-
     run = outline_of(deepcopy(recipe), world)
     run.directory = folder
     if fvtrain.Checkpoint.all_in(folder):
@@ -152,13 +174,20 @@ def _checked_run(recipe: Recipe, world: int, folder: Path, allow_changes: bool) 
     else:
         run.check()
         fvtrain.refuse_used_folder(run)
+    _check_files(run)
+    return run
+
+
+def _check_files(run: fvtrain.Run) -> None:
+    from fvtrain_plugins.api import Denoiser, check_weights
+    from fvtrain_plugins.downloads import missing_downloads
+
     if missing := missing_downloads(run):
         raise UsageError(
             f"the job cannot download {fvtrain.listed(map(str, missing))}; "
             "first run `fvtrain fetch` with this recipe"
         )
     check_weights(run, Denoiser.roles_of(run))
-    return run
 
 
 def _plan(

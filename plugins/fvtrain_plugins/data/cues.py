@@ -139,7 +139,8 @@ def encode_images(run: Run, images: Sequence[Tensor]) -> dict[str, Tensor]:
     assert model is not None
     with run.region("encode_image"):
         each = [model.encode(own, frames) for own in images]
-    return {name: torch.stack([own[name] for own in each]).to(run.device) for name in each[0]}
+    stacked = {name: torch.stack([own[name] for own in each]) for name in each[0]}
+    return {name: field.to(run.device, non_blocking=True) for name, field in stacked.items()}
 
 
 @contextmanager

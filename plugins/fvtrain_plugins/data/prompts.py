@@ -1,7 +1,9 @@
 """The `prompts` plugin: a file of prompts, with any images, as the only data."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -25,19 +27,24 @@ from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.cues import Cue
 from fvtrain_plugins.data.prompt_files import PromptFile
 
+# For `plan`, which has no tokenizer. A Chinese character is three bytes; English takes about four.
+BYTES_PER_TOKEN = 3
+USUAL_TOKENS = 150  # of an extended prompt, for a file that is not at hand
+
 
 class Prompts:
     """Prompts from a file, in a new order each epoch."""
 
     provides = (DATA,)
     needs = (FAMILY,)
+    free_keys = ("cache",)
     fields: tuple[str, ...] = ("prompts", "text")
 
     class Options(Options):
         path: Location
         """Text with a prompt per line, or CSV, TSV, JSON, JSONL or Parquet."""
         cache: bool = False
-        """Encode all prompts at the start, keep them in host memory, and drop the text encoder."""
+        """Encode the prompts that this rank will draw into host memory, then drop the encoder."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -82,19 +89,44 @@ class Prompts:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        if not self.options.cache:
-            return
+        if self.options.cache:
+            self._encode_into_cache(run, self._prompts_to_draw(run))
+
+    def _prompts_to_draw(self, run: Run) -> Iterable[str]:
+        """From the first step on, as a stream that is resumed goes on with an earlier prompt."""
+        if _draws_of_a_rank(run) >= len(self.prompts):
+            return self.prompts
+        steps = range(1, run.settings.run.steps + 1)
+        batches = (batch for step in steps for update in run.batches(step) for batch in update)
+        return (self.prompts[number] for batch in batches for number in self._numbers(run, batch))
+
+    def _encode_into_cache(self, run: Run, prompts: Iterable[str]) -> None:
         codec = family_of(run).codec
-        for prompt in dict.fromkeys(self.prompts):
+        for prompt in dict.fromkeys(prompts):
             with run.region("encode_prompt"):
                 text = codec.encode_text([prompt])[0].cpu()
             self.cached[prompt] = without_padding(text).clone()
         codec.release_text_encoder()
 
+    def cache_bytes(self, run: Run) -> float:
+        if not self.options.cache:
+            return 0
+        count, (most_tokens, width) = _draws_of_a_rank(run), family_of(run).codec.text_shape
+        tokens: float = min(most_tokens, USUAL_TOKENS)
+        if self.options.path.exists():
+            prompts = set(PromptFile(self.options.path.path).prompts)
+            sizes = (len(prompt.encode(errors="replace")) / BYTES_PER_TOKEN for prompt in prompts)
+            count = min(count, len(prompts))
+            tokens = fmean(min(most_tokens, size + 1) for size in sizes)
+        return count * tokens * width * torch.float32.itemsize
+
+    def _numbers(self, run: Run, batch: Batch) -> list[int]:
+        order = run.random.at("data")
+        return [order.shuffled(place, len(self.prompts)) for place in batch.positions]
+
     @hookimpl
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:
-        order = run.random.at("data")
-        numbers = [order.shuffled(place, len(self.prompts)) for place in batch.positions]
+        numbers = self._numbers(run, batch)
         prompts = [self.prompts[number] for number in numbers]
         data = {"prompts": prompts, "text": self._text(run, prompts)}
         if self.images:
@@ -107,8 +139,11 @@ class Prompts:
         codec = family_of(run).codec
         if not self.cached:
             return codec.encode_text(prompts)
+        # A plugin may ask for a batch that is not this rank's.
+        if others := [prompt for prompt in prompts if prompt not in self.cached]:
+            self._encode_into_cache(run, others)
         text = torch.stack([padded(self.cached[prompt], codec.text_shape[0]) for prompt in prompts])
-        return text.to(run.device)
+        return text.to(run.device, non_blocking=True)
 
     @memory_remedies.impl
     def remedies(self, run: Run) -> list[Remedy] | None:
@@ -119,6 +154,12 @@ class Prompts:
         if encoder.on_host or not encoder.size:
             return None
         return [Remedy(Price.SLOWER_START, {"cache": True})]
+
+
+def _draws_of_a_rank(run: Run) -> int:
+    options = run.settings.run
+    samples = options.steps * (options.critic_updates + 1) * options.global_batch
+    return samples // run.ranks.data_ranks
 
 
 def without_padding(text: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""`fvtrain doctor`. Each examination is an entry point of the group `fvtrain.doctor`."""
+"""`fvtrain doctor`. Each examination of the machine is an entry point in `fvtrain.doctor`."""

@@ -19,6 +19,8 @@ class Finding:
     figures: dict[str, float] = field(default_factory=dict)
     problem: str | None = None  # what is wrong, which fails the command
     advice: str | None = None  # what to set
+    note: str | None = None
+    skipped: bool = False
 
 
 @dataclass

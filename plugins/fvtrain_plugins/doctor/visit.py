@@ -26,7 +26,11 @@ def this_machine() -> Machine:
 
 def examine(machine: Machine) -> dict[str, Any]:
     """All ranks get the same report."""
-    findings = _merged(machine.ranks.gather(_own_findings(machine)), machine.has_gpu)
+    by_rank = machine.ranks.gather(_own_findings(machine))
+    return report_of(machine, _merged(by_rank, machine.has_gpu))
+
+
+def report_of(machine: Machine, findings: list[Finding]) -> dict[str, Any]:
     return {
         "device": machine.name,
         "ranks": machine.ranks.world,

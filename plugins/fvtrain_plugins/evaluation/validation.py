@@ -21,6 +21,7 @@ from fvtrain_plugins.api import (
     require_text_and_images_alone,
     sampler_of,
     spaced_timesteps,
+    trial_options,
 )
 from fvtrain_plugins.api.schedule import file_label
 from fvtrain_plugins.data import cues
@@ -127,6 +128,11 @@ class Validation:
             )
             own = sampler if count == len(sampler.timesteps) else spaced
             self.variants[f"{count}_steps"] = own, "F" * count
+
+    @trial_options.impl
+    def trial_options(self) -> dict[str, Any]:
+        """One batch, after the last step, when the GPU is at its fullest."""
+        return {"limit": self.options.batch, "seeds": self.options.seeds[:1], "at_start": False}
 
     @hookimpl(trylast=True)
     def setup(self, run: Run) -> None:

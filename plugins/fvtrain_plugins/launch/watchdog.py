@@ -5,11 +5,12 @@ import os
 import sys
 import threading
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from fvtrain import Options, Run, hookimpl
+from fvtrain_plugins.api import trial_options
 
 STALLED = 3  # the exit status
 GRACE = 2.0  # seconds for the other ranks to report too, before this one's exit ends them
@@ -35,6 +36,10 @@ class Watchdog:
     @hookimpl(trylast=True)
     def teardown(self) -> None:
         self.finished.set()
+
+    @trial_options.impl
+    def trial_options(self) -> dict[str, Any]:
+        return {}
 
     def _watch(self, run: Run) -> None:
         seen, since = -1, 0.0

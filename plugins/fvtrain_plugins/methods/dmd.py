@@ -35,6 +35,7 @@ class Dmd:
 
     provides = (DMD,)
     needs = (SAMPLE, SAMPLER, DATA)
+    free_keys = ("batch_guidance",)
 
     class Options(Options):
         guidance: float = 4.0

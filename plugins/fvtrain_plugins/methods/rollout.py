@@ -45,6 +45,7 @@ class Rollout:
 
     provides = (SAMPLE, ROLLOUT)
     needs = (SAMPLER, DATA)
+    free_keys = ("batch_critic",)
 
     class Options(Options):
         start: Literal["noise", "data"] = "noise"

@@ -88,7 +88,8 @@ class Nano:
             )
 
     def encode_text(self, prompts: Sequence[str]) -> Tensor:
-        return torch.stack([self._embed(prompt) for prompt in prompts]).to(self.run.device)
+        text = torch.stack([self._embed(prompt) for prompt in prompts])
+        return text.to(self.run.device, non_blocking=True)
 
     def _embedding(self, prompt: str) -> Tensor:
         """Two tokens, each with the whole caption in one-hot form. No text at all is zeros."""

@@ -62,7 +62,8 @@ class NanoVideos:
             world.SCENES[order.shuffled(place, len(world.SCENES))] for place in batch.positions
         ]
         latents = world.encode(self._film(batch, scenes))[:, :, : self.frames]
-        latents = (latents * self.options.brightness).to(run.device)  # the codec is linear
+        latents = latents * self.options.brightness  # the codec is linear
+        latents = latents.to(run.device, non_blocking=True)
         data: dict[str, Any] = {"latents": latents}
         if FIRST_FRAME in self.fields:
             data[FIRST_FRAME] = latents[:, :, :1]

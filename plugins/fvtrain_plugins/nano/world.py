@@ -44,13 +44,13 @@ _HALVE = _cosine_basis(SIZE // 2).T @ _cosine_basis(SIZE)[: SIZE // 2]
 
 def encode(videos: Tensor) -> Tensor:
     """Pixels [B, 3, F, 16, 16] in [-1, 1] to latents [B, 12, F, 4, 4]."""
-    halve = _HALVE.to(videos.device)
+    halve = _HALVE.to(videos.device, non_blocking=True)
     small = halve @ ((videos + 1) / 2) @ halve.T * LATENT_GAIN
     return rearrange(small, "b c f (h p) (w q) -> b (c p q) f h w", p=2, q=2)
 
 
 def decode(latents: Tensor) -> Tensor:
-    halve = _HALVE.to(latents.device)
+    halve = _HALVE.to(latents.device, non_blocking=True)
     small = rearrange(latents, "b (c p q) f h w -> b c f (h p) (w q)", p=2, q=2)
     return (halve.T @ small @ halve / LATENT_GAIN * 2 - 1).clamp(-1, 1)
 

@@ -37,12 +37,15 @@ class Gpu:
     generation: int  # the major part of its compute capability
     cudnn: int
     packages: frozenset[str]  # those of `PACKAGES` that are installed
+    deterministic: bool = False
 
     @classmethod
     def at(cls, device: torch.device) -> "Gpu":
         installed = (name for name, (_, module) in PACKAGES.items() if _is_installed(module))
         generation = torch.cuda.get_device_capability(device)[0]
-        return cls(generation, torch.backends.cudnn.version() or 0, frozenset(installed))
+        cudnn = torch.backends.cudnn.version() or 0
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        return cls(generation, cudnn, frozenset(installed), is_deterministic)
 
     def obstacle(self, backend: Backend, dtype: torch.dtype, head_size: int) -> str | None:
         """Why `backend` cannot be used, if it cannot."""
@@ -56,6 +59,8 @@ class Gpu:
             return f"{PACKAGES[backend][1]} is not installed"
         if backend == "cudnn" and self.cudnn < OLDEST_CUDNN:
             return f"cuDNN is at {self.cudnn}, and {OLDEST_CUDNN} is needed"
+        if backend == "cudnn" and self.deterministic:
+            return "its results do not repeat, and run.deterministic is set"
         if backend != "flash2" and head_size not in (64, 128):
             return f"it is used only for heads of 64 or 128, not {head_size}"
         return None

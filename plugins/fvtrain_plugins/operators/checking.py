@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fvtrain import Random
+from fvtrain import Random, RunError
 from fvtrain_plugins.operators.plain import PLAIN, Operators
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of the relative error
@@ -80,3 +80,16 @@ def attention_error(
     ours = outcomes(lambda attention, *each: attention(*each), attend, inputs)
     wide = [each.float() for each in inputs]
     return largest_error(ours, outcomes(lambda plain, *each: plain(*each), by_the_formula, wide))
+
+
+def verify(
+    subject: str, measure: Callable[[], dict[str, float]], tolerance: float, remedy: str
+) -> None:
+    """A kernel may meet this GPU, driver and compiler for the first time in this very job."""
+    try:
+        found = measure()
+    except Exception as error:  # Triton and the drivers raise many kinds
+        raise RunError(f"{subject} cannot run here: {error!r}\n{remedy}") from error
+    wrong = [f"{name} by {error:.2g}" for name, error in found.items() if error > tolerance]
+    if wrong:
+        raise RunError(f"{subject} and the plain path differ here: {', '.join(wrong)}; {remedy}")

@@ -1,7 +1,6 @@
 """Which operators and which attention a run takes. A family offers these as two of its options."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -9,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from fvtrain import Run, RunError
+from fvtrain import Run
 from fvtrain_plugins.api import is_dry
 from fvtrain_plugins.operators import checking
 from fvtrain_plugins.operators.attention import Attention, Backend, Gpu, activated, first_that_loads
@@ -52,7 +51,7 @@ class Choice:
             raise run.recipe.error(key, f"'{self.attention}' cannot be used: {obstacle}")
         else:
             attend = activated(self.attention, gpu)
-        _verify(
+        checking.verify(
             f"{attend.backend} attention",
             lambda: _attention_errors(attend, head_size, run.compute_dtype, run.device),
             checking.TOLERANCE[torch.bfloat16],
@@ -67,25 +66,12 @@ class Choice:
         if find_spec("triton") is None or heads * head_size > MAX_WIDTH:
             problem = f"needs Triton, and a width of at most {MAX_WIDTH}; set it to 'plain'"
             raise run.recipe.error(key, problem)
-        _verify(
+        checking.verify(
             "the Triton operators",
             lambda: _fused_errors(heads, head_size, run.compute_dtype, run.device),
             checking.TOLERANCE[run.compute_dtype],
             f"--set {'.'.join(key)}=plain turns them off",
         )
-
-
-def _verify(
-    subject: str, measure: Callable[[], dict[str, float]], tolerance: float, remedy: str
-) -> None:
-    """A kernel may meet this GPU, driver and compiler for the first time in this very job."""
-    try:
-        found = measure()
-    except Exception as error:  # Triton and the drivers raise many kinds
-        raise RunError(f"{subject} cannot run here: {error!r}\n{remedy}") from error
-    wrong = [f"{name} by {error:.2g}" for name, error in found.items() if error > tolerance]
-    if wrong:
-        raise RunError(f"{subject} and the plain path differ here: {', '.join(wrong)}; {remedy}")
 
 
 @cache

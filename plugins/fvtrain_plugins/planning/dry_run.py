@@ -8,10 +8,12 @@ import multiprocessing
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from itertools import groupby
 
+import torch
 import torch.distributed as dist
 
 from fvtrain import Recipe, Run
@@ -28,12 +30,16 @@ class Cost:
     host: float = 0.0  # bytes that one rank keeps in host memory
     # The bytes that `keep_gathered` would add, for each kind of role that could have it.
     gathered: dict[str, float] = field(default_factory=dict)
+    # The bytes of gradient that a backward pass sends to the host, by offloaded role.
+    offloaded: dict[str, float] = field(default_factory=dict)
+    flops_at_worst_exit: float = 0.0
 
 
 def workers() -> Executor:
     """Processes for dry runs, each of which forms a fake job of its own."""
-    # Forked workers inherit the slow imports, but a real job's group too. macOS cannot fork safely.
-    can_fork = sys.platform == "linux" and not dist.is_initialized()
+    # Forked workers inherit the slow imports, but a real job's group too, and a CUDA that they
+    # cannot use. macOS cannot fork safely.
+    can_fork = sys.platform == "linux" and not (dist.is_initialized() or torch.cuda.is_available())
     context = multiprocessing.get_context("fork" if can_fork else "spawn")
     return ProcessPoolExecutor(min(4, os.cpu_count() or 1), context)
 
@@ -41,9 +47,7 @@ def workers() -> Executor:
 def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = False) -> Cost:
     outline = Run(sketched(recipe, {}), world=world)
     weights = _exit_weights(outline)
-    # The first takes the most memory: the trained schedule's last step.
-    steps = len(sampler_of(outline).timesteps)
-    exits = sorted(weights, key=lambda each: (each < steps, each), reverse=True)
+    exits = worst_first(outline, weights)
     if memory_only:
         exits = exits[:1]
     cuts = _Cuts(outline, exits)
@@ -72,7 +76,15 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
     peak = max(size for key, size in largest.items() if key[0] == "peak")
     host = sum(size for key, size in largest.items() if key[0] == "host")
     gathered = {key[1]: size for key, size in largest.items() if key[0] == "gathered"}
-    return Cost(flops, peak, state, host, gathered)
+    offloaded = {key[1]: size for key, size in largest.items() if key[0] == "offloaded"}
+    at_worst_exit = sum(size for key, size in largest.items() if key[0] == "flops")
+    return Cost(flops, peak, state, host, gathered, offloaded, at_worst_exit)
+
+
+def worst_first(run: Run, exits: Iterable[int]) -> list[int]:
+    """The first takes the most memory: the trained schedule's last step."""
+    steps = len(sampler_of(run).timesteps)
+    return sorted(set(exits), key=lambda each: (each < steps, each), reverse=True)
 
 
 def sampling_flops(recipe: Recipe, world: int, pool: Executor) -> dict[str, float]:

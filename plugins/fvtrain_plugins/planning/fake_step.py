@@ -13,12 +13,21 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fvtrain import Batch, Recipe, Role, Run, local, train_step
-from fvtrain_plugins.api import DRY_RUN, EMA, ROLLOUT, STREAMS, condition_of, sampler_of, shape_of
+from fvtrain_plugins.api import (
+    DRY_RUN,
+    EMA,
+    ROLLOUT,
+    STREAMS,
+    Rollouts,
+    condition_of,
+    sampler_of,
+    shape_of,
+)
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.sketch import Sketch, sketched
 
-# Figures by a key whose first part is "flops", "peak", "state", "gathered" or "host".
+# Figures by a key whose first part is "flops", "peak", "state", "gathered", "host" or "offloaded".
 Figures = dict[tuple[Any, ...], float]
 
 
@@ -44,8 +53,7 @@ def measure_step(
     }
     run = Run(recipe, world=world)
     if rollout := run.find(ROLLOUT):
-        rollout.exits = [exit_step]
-        rollout.student_exits = [min(rollout.student_exits, key=lambda e: abs(e - exit_step))]
+        pin_exit(rollout, rollout.student_exits, exit_step)
     with fake_job(run) as meter:
         run.call("setup")
         figures = _make_state(run, meter)
@@ -54,6 +62,12 @@ def measure_step(
     repeats = {"critic_update": options.critic_updates / max(1, updates), "student_update": 1}
     figures |= {("flops", phase): spent[phase] * n * per_sample for phase, n in repeats.items()}
     return figures | {("peak", *place): peak for place, peak in peaks.items()}
+
+
+def pin_exit(rollout: Rollouts, student_exits: list[int], exit_step: int) -> None:
+    """Make every update exit there, or the student's at the nearest of `student_exits`."""
+    rollout.exits = [exit_step]
+    rollout.student_exits = [min(student_exits, key=lambda each: abs(each - exit_step))]
 
 
 def measure_sampling(recipe: Recipe, world: int, depths: Mapping[int, int]) -> dict[str, float]:
@@ -81,7 +95,7 @@ def fake_job(run: Run) -> Iterator[Meter]:
     """In here, `run` is rank 0 of its job, and its tensors have no values."""
     dist.init_process_group("fake", rank=0, world_size=run.ranks.world, store=FakeStore())
     try:
-        _ = run.ranks.mesh, run.ranks.sequence_group  # these read real tensors
+        _ = run.ranks.fsdp_mesh, run.ranks.sequence_group  # these read real tensors
         run.ranks.read_sum = lambda values: [0.0] * len(values)  # type: ignore[method-assign]
         run.is_main = False  # no notes
         gc.disable()  # as in training
@@ -115,6 +129,8 @@ def _make_state(run: Run, meter: Meter) -> Figures:
             figures["gathered", role.kind] = figures.get(("gathered", role.kind), 0) + sum(
                 weight.numel() * run.compute_dtype.itemsize for weight in weights
             )
+        if role.options.offload:
+            figures["offloaded", role.name] = sizes["gradients"]
         # The weights that learn are as large as their gradients.
         saved = sizes["gradients"] + sizes["optimizer"] + sizes["ema"]
         offloaded = sum(sizes.values()) if role.options.offload else 0

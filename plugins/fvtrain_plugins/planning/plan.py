@@ -4,12 +4,15 @@ import math
 from bisect import bisect_left
 from concurrent.futures import Executor
 from copy import deepcopy
+from itertools import chain
 from typing import Any, NamedTuple
 
 from fvtrain import Recipe, Run, Settings, load_plugins
 from fvtrain_plugins.api import (
     DATA,
     ROLLOUT,
+    CachesText,
+    Denoiser,
     EncodesPrompts,
     HasBuckets,
     family_of,
@@ -25,6 +28,9 @@ GIB = 2**30
 # Allowances for what is no tensor: the allocator's slack, and CUDA's and NCCL's own memory.
 SLACK, RESERVE_GIB = 0.10, 3.0
 PROCESS_GIB = 16.0  # of host memory, for the libraries, the data and the loading of weights
+# FSDP brings a later micro-batch's gradients to pageable memory and adds them on the CPU, while the
+# GPU waits. This rate is an assumption.
+ACCUMULATED_BYTES_PER_SECOND = 3e9
 
 
 def changed(recipe: Recipe, overrides: list[str]) -> Recipe:
@@ -55,6 +61,15 @@ def fitted_layout(recipe: Recipe, gpus: int) -> list[str]:
     return [f"{key}={new}" for key, (old, new) in wanted.items() if new != old]
 
 
+def fit_layout(recipe: Recipe, gpus: int) -> list[str]:
+    """Apply `fitted_layout`, but for keys on the command line, and return what has changed."""
+    given = {".".join(key) for key in recipe.overridden()}
+    changes = [each for each in fitted_layout(recipe, gpus) if each.split("=")[0] not in given]
+    for change in changes:
+        recipe.override(change)
+    return changes
+
+
 class Planner:
     def __init__(self, recipe: Recipe, gpus: int, device: Device) -> None:
         self.layout = fitted_layout(recipe, gpus)
@@ -72,12 +87,13 @@ class Planner:
             cost, options = dry_run(self.recipe, self.gpus, pool), self.outline.settings.run
             peak = _peak_gib(self.recipe, cost)
             fits = _needed_gib(peak) <= self.device.gib
-            remedy = None if fits else self._remedy(pool)
-        step_seconds = (
-            cost.flops * options.global_batch / (self.device.tflops * 1e12 * mfu * self.gpus)
-        )
+            remedy, remedied_host = (None, None) if fits else self._remedy(pool, self.device.gib)
+        rate = self.device.tflops * 1e12 * mfu * self.gpus / options.global_batch
+        offloading = self._offload_seconds(cost)
+        step_seconds = cost.flops / rate + offloading
         return {
             "peak_gib": peak,
+            "step_peak_gib": _step_peak_gib(self.recipe, cost),
             "needed_gib": _needed_gib(peak),
             "device_gib": self.device.gib,
             "fits": fits,
@@ -86,14 +102,17 @@ class Planner:
                 for role, kinds in cost.state.items()
             },
             "text_encoder_gib": _encoder_of(self.recipe).device_gib,
-            "host_gib": _host_gib(self.recipe, cost),
+            "host_gib": _host_gib(self.recipe, self.gpus, cost),
             "tflop_per_step_per_sample": cost.flops / 1e12,
             "mfu": mfu,
             "seconds_per_step": step_seconds,
+            "seconds_offloading": offloading,
+            "seconds_at_worst_exit": cost.flops_at_worst_exit / rate + offloading,
             "gpu_hours": step_seconds * options.steps * self.gpus / 3600,
             "layout_changes": self.layout,
             "largest_bucket": self.bucket,
             "remedy": remedy,
+            "host_gib_with_remedy": remedied_host,
             "room_for": self._room_for(cost, peak),
         }
 
@@ -109,6 +128,21 @@ class Planner:
         cost = dry_run(recipe, self.gpus, pool, memory_only=True)
         return _needed_gib(_peak_gib(recipe, cost))
 
+    def remedy_within(self, gib: float) -> list[str] | None:
+        with workers() as pool:
+            return self._remedy(pool, gib)[0]
+
+    def _offload_seconds(self, cost: Cost) -> float:
+        """In each step. An update's first micro-batch sends its gradients while the GPU works."""
+        run, options = self.outline, self.outline.settings.run
+        later = options.global_batch // (run.micro_batch * run.ranks.data_ranks) - 1
+        shares = {e.role.name: e.share for each in Denoiser.all_of(run) for e in each.experts}
+        sent = 0.0
+        for name, size in cost.offloaded.items():
+            updates = options.critic_updates if run.roles[name].learns_in == "critic" else 1
+            sent += size * later * updates * shares.get(name, 1)
+        return sent / ACCUMULATED_BYTES_PER_SECOND
+
     def _room_for(self, cost: Cost, peak_gib: float) -> list[str]:
         """A rollout calls its models dozens of times, so they should stay gathered if they fit."""
         if self.outline.find(ROLLOUT) is None:
@@ -119,22 +153,28 @@ class Planner:
             return []
         return [f"roles.{kind}.keep_gathered=true" for kind in kinds]
 
-    def _remedy(self, pool: Executor) -> list[str] | None:
-        """The cheapest change that is enough alone, or else the cheapest few together."""
+    def _remedy(self, pool: Executor, gib: float) -> tuple[list[str], float] | tuple[None, None]:
+        """The cheapest change that alone needs at most `gib`, or else the cheapest few together.
+
+        With it comes the host memory that the job then needs.
+        """
         rungs = ladder(self.outline, _with_data(self.recipe))
+        host_gib: dict[tuple[str, ...], float] = {}
 
         def fits(chosen: list[list[str]]) -> bool:
-            recipe = changed(self.recipe, [change for rung in chosen for change in rung])
-            return self.needed_gib(pool, recipe) <= self.device.gib
+            recipe = changed(self.recipe, list(chain(*chosen)))
+            cost = dry_run(recipe, self.gpus, pool, memory_only=True)
+            host_gib[tuple(chain(*chosen))] = _host_gib(recipe, self.gpus, cost)
+            return _needed_gib(_peak_gib(recipe, cost)) <= gib
 
         last = bisect_left(range(len(rungs)), True, key=lambda index: fits(rungs[: index + 1]))
         if last == len(rungs):
-            return None
+            return None, None
         needed = rungs[: last + 1]
         if last and fits([rungs[last]]):
             needed = [rungs[last]]
-        final = dict(change.split("=", 1) for rung in needed for change in rung)
-        return [f"{key}={value}" for key, value in final.items()]
+        final = dict(change.split("=", 1) for change in chain(*needed))
+        return [f"{key}={value}" for key, value in final.items()], host_gib[tuple(chain(*needed))]
 
 
 class _Encoder(NamedTuple):
@@ -182,17 +222,23 @@ def _encoder_of(recipe: Recipe) -> _Encoder:
     return _Encoder(encoder.size / GIB, 0.0, stays)
 
 
-def _host_gib(recipe: Recipe, cost: Cost) -> float:
-    return (cost.host / GIB + _encoder_of(recipe).host_gib) * (1 + SLACK) + PROCESS_GIB
+def _host_gib(recipe: Recipe, gpus: int, cost: Cost) -> float:
+    data, held = _with_data(recipe).find(DATA), cost.host
+    if isinstance(data, CachesText):
+        held += data.cache_bytes(Run(sketched(recipe, {}), world=gpus, check=False))
+    return (held / GIB + _encoder_of(recipe).host_gib) * (1 + SLACK) + PROCESS_GIB
 
 
 def _peak_gib(recipe: Recipe, cost: Cost) -> float:
-    encoder = _encoder_of(recipe)
     state = sum(sum(kinds.values()) - kinds["gradients"] for kinds in cost.state.values())
-    at_the_start = state / GIB + encoder.device_gib
-    in_a_step = cost.peak / GIB + (encoder.device_gib if encoder.stays else 0)
-    in_a_step += _image_encoder_gib(recipe)
-    return max(at_the_start, in_a_step)
+    at_the_start = state / GIB + _encoder_of(recipe).device_gib
+    return max(at_the_start, _step_peak_gib(recipe, cost))
+
+
+def _step_peak_gib(recipe: Recipe, cost: Cost) -> float:
+    encoder = _encoder_of(recipe)
+    encoders = (encoder.device_gib if encoder.stays else 0) + _image_encoder_gib(recipe)
+    return cost.peak / GIB + encoders
 
 
 def _needed_gib(peak_gib: float) -> float:

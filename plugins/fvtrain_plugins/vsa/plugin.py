@@ -22,12 +22,16 @@ from fvtrain_plugins.api import (
     family_of,
     on_export,
     sampler_of,
+    trial_options,
     unsupported,
 )
+from fvtrain_plugins.operators.checking import TOLERANCE, verify
 from fvtrain_plugins.vsa.attention import SparseAttention
+from fvtrain_plugins.vsa.checking import REMEDY, sparse_error
 from fvtrain_plugins.vsa.tiles import Grid, Tiling
 
 MAX_TILE = 4096
+NO_RAMP: dict[str, Any] = {"rate": 0.0, "linear_steps": 0}
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -137,7 +141,11 @@ class Vsa:
 
     @dry_run_options.impl
     def dry_run_options(self) -> dict[str, Any]:
-        return {"backend": "torch", "rate": 0.0, "linear_steps": 0}
+        return {"backend": "torch"} | NO_RAMP
+
+    @trial_options.impl
+    def trial_options(self) -> dict[str, Any]:
+        return NO_RAMP
 
     @on_export.impl
     def on_export(self, run: Run, export: Export) -> dict[str, Any]:
@@ -146,7 +154,7 @@ class Vsa:
 
     def exported_options(self, run: Run) -> dict[str, Any]:
         self._follow_checkpoint(run)
-        return {"sparsity": self.sparsity, "rate": 0.0, "linear_steps": 0}
+        return {"sparsity": self.sparsity} | NO_RAMP
 
     def _follow_checkpoint(self, run: Run) -> None:
         """Sample a checkpoint as sparsely as its last step trained, unless --set says otherwise."""
@@ -166,10 +174,21 @@ class Vsa:
         launch.refuse_unsupported(math.prod(self.options.tile), head_size, compute)
 
     @hookimpl(specname="setup", tryfirst=True)
-    def refuse_triton_without_gpu(self, run: Run) -> None:
+    def verify_kernels(self, run: Run) -> None:
         """Not in `check`, which people run on a login node."""
-        if self.backend == "triton" and run.device.type != "cuda":
+        if self.backend != "triton":
+            return
+        if run.device.type != "cuda":
             raise run.recipe.error(("plugins", "vsa", "backend"), "'triton' needs a GPU")
+        roles = (role for role in Denoiser.roles_of(run) if role.kind in self.options.roles)
+        sizes = sorted({_family(run).describe(run, role).head_size for role in roles})
+        place = run.compute_dtype, run.device
+        verify(
+            "VSA's Triton kernels",
+            lambda: {f"heads of {size}": sparse_error("triton", size, *place) for size in sizes},
+            TOLERANCE[torch.bfloat16],
+            f"{REMEDY} turns them off",
+        )
 
 
 def _family(run: Run) -> AttendsSparsely:

@@ -1,6 +1,7 @@
 """Cuts a grid of tokens into tiles. Tensors stay in raster order, as [B, tokens, heads, D]."""
 
 import math
+from functools import partial
 
 import torch
 from einops import rearrange
@@ -26,11 +27,13 @@ class Tiling:
         slots = torch.where(slots < tokens, shifted, tokens * repeats).flatten(0, 1)
         tokens *= repeats
         self.count = len(slots)
+        order = slots.flatten().argsort()
+        upload = partial(Tensor.to, device=device, non_blocking=True)
         # [tiles, slots]: each slot's token. Real ones come first; padding points at token 0.
-        self.tokens = (slots % tokens).to(device, torch.int32)
-        self.sizes = (slots < tokens).sum(1).to(device, torch.int32)
-        self.tile_of_token = (slots.flatten().argsort()[:tokens] // slots.shape[1]).to(device)
-        self._padding = slots.flatten().argsort()[tokens:].to(device)
+        self.tokens = upload((slots % tokens).int())
+        self.sizes = upload((slots < tokens).sum(1).int())
+        self.tile_of_token = upload(order[:tokens] // slots.shape[1])
+        self._padding = upload(order[tokens:])
 
     def sums(self, x: Tensor) -> Tensor:
         """[B, tiles, heads, D], in fp32 at least."""

@@ -29,7 +29,8 @@ def rotations(
         ],
         dim=1,
     )
-    return torch.polar(torch.ones_like(angles), angles)[:, None].to(device, torch.complex64)
+    turns = torch.polar(torch.ones_like(angles), angles)[:, None]
+    return turns.to(device, torch.complex64, non_blocking=True)
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:

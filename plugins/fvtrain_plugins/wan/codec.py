@@ -27,6 +27,20 @@ def clean_prompt(prompt: str) -> str:
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
 
 
+def load_tokenizer(folder: Path) -> Any:
+    """As its file has it. `AutoTokenizer` would rebuild it, with T5's id for unknown characters."""
+    from tokenizers import Tokenizer
+
+    path = folder / "tokenizer.json"
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # it raises no narrower kind
+        raise UsageError(f"{path} cannot be loaded: {error}") from None
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(TEXT_LENGTH)
+    return tokenizer
+
+
 class WanCodec:
     fps = 16.0
     negative_prompt = NEGATIVE_PROMPT
@@ -65,17 +79,19 @@ class WanCodec:
         from diffusers import AutoencoderKLWan
 
         vae = load_pretrained(AutoencoderKLWan, self.part("vae"))
-        return vae.requires_grad_(False).to(self.device)
+        return vae.requires_grad_(False).to(self.device, non_blocking=True)
 
     @cached_property
     def _text_models(self) -> tuple[Any, Any]:
-        from transformers import AutoTokenizer, UMT5EncoderModel
+        from transformers import UMT5EncoderModel
 
         dtype = torch.bfloat16 if self.device.type == "cuda" else "auto"
         # Straight to its device, or each rank of a node would first build 11 GB on the host.
         place = {"device_map": self.text_device} if self.text_device.type == "cuda" else {}
-        encoder = load_pretrained(UMT5EncoderModel, self.part("text_encoder"), dtype=dtype, **place)
-        return AutoTokenizer.from_pretrained(self.part("tokenizer")), encoder
+        # Prompts are not padded, and cuDNN's attention would make a new plan for each length.
+        options = {"dtype": dtype, "attn_implementation": "eager", **place}
+        encoder = load_pretrained(UMT5EncoderModel, self.part("text_encoder"), **options)
+        return load_tokenizer(self.part("tokenizer")), encoder
 
     def release_text_encoder(self) -> None:
         self.__dict__.pop("_text_models", None)
@@ -86,25 +102,24 @@ class WanCodec:
         text = torch.zeros(len(prompts), *self.text_shape, device=self.device)
         # One at a time and unpadded: no work on padding, and no dependence on the batch.
         for row, prompt in zip(text, prompts, strict=True):
-            tokens = tokenizer(
-                clean_prompt(prompt), max_length=TEXT_LENGTH, truncation=True
-            ).input_ids
-            hidden = encoder(torch.tensor([tokens], device=self.text_device)).last_hidden_state
-            row[: len(tokens)] = hidden[0]
+            tokens = torch.tensor([tokenizer.encode(clean_prompt(prompt)).ids])
+            hidden = encoder(tokens.to(self.text_device, non_blocking=True)).last_hidden_state[0]
+            row[: len(hidden)].copy_(hidden, non_blocking=True)
         return text
 
     @torch.no_grad()
     def encode(self, videos: Tensor) -> Tensor:
-        latents: Tensor = self.vae.encode(videos.to(self.device)).latent_dist.mode()
+        videos = videos.to(self.device, non_blocking=True)
+        latents: Tensor = self.vae.encode(videos).latent_dist.mode()
         return latents
 
     def normalise(self, latents: Tensor) -> Tensor:
-        mean, deviation = self._statistics.to(latents.device)
+        mean, deviation = self._statistics.to(latents.device, non_blocking=True)
         normalised: Tensor = (latents - mean) / deviation
         return normalised
 
     def denormalise(self, latents: Tensor) -> Tensor:
-        mean, deviation = self._statistics.to(latents.device)
+        mean, deviation = self._statistics.to(latents.device, non_blocking=True)
         raw: Tensor = latents * deviation + mean
         return raw
 

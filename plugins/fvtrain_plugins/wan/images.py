@@ -44,7 +44,7 @@ class Clip:
             CLIPVisionModel, self.folder.part("image_encoder"), dtype=torch.float32
         )
         processor = CLIPImageProcessorPil.from_pretrained(self.folder.part("image_processor"))
-        return processor, encoder.to(self.device)
+        return processor, encoder.to(self.device, non_blocking=True)
 
     @torch.no_grad()
     def features(self, images: Tensor) -> Tensor:
@@ -54,7 +54,8 @@ class Clip:
         inputs = processor(
             images=list(pictures.numpy()), input_data_format="channels_last", return_tensors="pt"
         )
-        states = encoder(**inputs.to(self.device), output_hidden_states=True).hidden_states
+        pixels = inputs.pixel_values.to(self.device, non_blocking=True)
+        states = encoder(pixel_values=pixels, output_hidden_states=True).hidden_states
         features: Tensor = states[-2].flatten(0, 1)
         return features
 

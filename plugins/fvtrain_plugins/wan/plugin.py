@@ -51,7 +51,13 @@ from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.kinds import IMAGES_KEY, Images, concatenates, image_input, kind_of
-from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
+from fvtrain_plugins.wan.published import (
+    DEFAULTS,
+    FLF2V_NEGATIVE_PROMPT,
+    I2V_NEGATIVE_PROMPT,
+    NEGATIVE_PROMPT,
+    PUBLISHED,
+)
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights, entry_of
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.weights.files import header_of
@@ -70,7 +76,7 @@ class WanFamily:
 
     kind = "model"
     provides = (FAMILY,)
-    free_keys = ("operators", "attention")
+    free_keys = ("operators", "attention", "text_encoder")
     lora_targets: tuple[str, ...] = get_args(Target)
     own_name, original_name = staticmethod(to_diffusers), staticmethod(to_original)
 
@@ -109,6 +115,11 @@ class WanFamily:
         self.clip = self.images.clip if isinstance(self.images, Concatenation) else None
         if self.clip:
             self.lora_targets += ("add_k_proj", "add_v_proj")
+        if self.clip and self.images and isinstance(self.codec, WanCodec):
+            ends_in_image = self.images.count == 2
+            self.codec.negative_prompt = (
+                FLF2V_NEGATIVE_PROMPT if ends_in_image else I2V_NEGATIVE_PROMPT
+            )
         time, height, width = self.codec.stride
         if (options.frames - 1) % time:
             problem = f"must be one more than a multiple of {time}, not {options.frames}"
@@ -153,6 +164,16 @@ class WanFamily:
             self._check_replacing(run)
         if run.training and not is_dry(run):
             self._check_causal_start(run)
+
+    @hookimpl(specname="check", tryfirst=True)
+    def keep_negative_prompt(self, run: Run) -> dict[str, str] | None:
+        """A run goes on with the one that it began with. Up to 0.2, that was the text model's."""
+        if not (self.clip and isinstance(self.codec, WanCodec)):
+            return None
+        if run.resuming:
+            facts = run.resuming.state["facts"]
+            self.codec.negative_prompt = facts.get("stock_negative_prompt", NEGATIVE_PROMPT)
+        return {"stock_negative_prompt": self.codec.negative_prompt}
 
     @hookimpl(tryfirst=True)
     def setup(self, run: Run) -> None:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fvtrain import Checkpoint, Location, UsageError, listed, suggest
-from fvtrain_plugins.weights.mapping import mapped
+from fvtrain_plugins.weights.mapping import mapped, tensors_in
 from fvtrain_plugins.weights.quantised import dequantised
 
 FORMAT_VERSION = 1
@@ -73,12 +73,17 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if checkpoint := in_shards(path):
         return checkpoint.read_shards(path.name)
     read_metadata(path)
-    return mapped(partial(_map_safetensors, path))
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        first_value = file.tell()
+    names = sorted(header.keys() - {"__metadata__"})
+    offsets = [first_value + header[name]["data_offsets"][0] for name in names]
+    return mapped(path, partial(_map_safetensors, path, names), offsets)
 
 
-def _map_safetensors(path: Path) -> dict[str, Tensor]:
+def _map_safetensors(path: Path, names: list[str]) -> dict[str, Tensor]:
     with safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return {name: file.get_tensor(name) for name in names}
 
 
 def read_file(
@@ -126,7 +131,15 @@ def renamed(
 
 
 def _stored_in(path: Path) -> dict[str, Any]:
-    return mapped(partial(_unpickle, path)) if is_pickle(path) else read_tensors(path)
+    if not is_pickle(path):
+        return read_tensors(path)
+    # Only on the meta device does PyTorch say where in the file a storage lies.
+    outlines: list[Any] = tensors_in(_unpickle(path, "meta"))
+    offsets = [
+        each.untyped_storage()._checkpoint_offset + each.storage_offset() * each.itemsize
+        for each in outlines
+    ]
+    return mapped(path, partial(_unpickle, path, "cpu"), offsets)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -155,9 +168,9 @@ def _shard_names(index: Path) -> Iterable[str]:
         raise UsageError(f"{index} is no index of shards: {error!r}") from None
 
 
-def _unpickle(path: Path) -> dict[str, Any]:
+def _unpickle(path: Path, device: str) -> dict[str, Any]:
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        stored = torch.load(path, map_location=device, weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         raise UsageError(
             f"{path} holds objects other than plain data, so it is not loaded"

@@ -1,15 +1,16 @@
-"""Keeps a pass over a mapped weight file from leaving the whole file in the process's memory."""
+"""Mapped weight files: where their tensors lie, and passes that do not keep them all in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from fvtrain import LazyTensor
+from fvtrain import LazyTensor, note_file_offset, read_rows
 
 Load = Callable[[], dict[str, Any]]  # maps a file, and returns its tensors
 
@@ -26,7 +27,15 @@ def one_tensor_at_a_time() -> Iterator[None]:
         _ONE_AT_A_TIME.reset(token)
 
 
-def mapped(load: Load) -> dict[str, Any]:
+def mapped(path: Path, map_file: Load, offsets: Sequence[int]) -> dict[str, Any]:
+    """`offsets` has each tensor's first byte, in the order that `map_file` returns them."""
+
+    def load() -> dict[str, Any]:
+        stored = map_file()
+        for tensor, offset in zip(tensors_in(stored), offsets, strict=True):
+            note_file_offset(tensor, path, offset)
+        return stored
+
     if not _ONE_AT_A_TIME.get():
         return load()
     leaves, layout = tree_flatten(load())
@@ -36,6 +45,10 @@ def mapped(load: Load) -> dict[str, Any]:
         for number, x in enumerate(leaves)
     ]
     return dict(tree_unflatten(lazy, layout))
+
+
+def tensors_in(stored: dict[str, Any]) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(stored) if isinstance(leaf, Tensor)]
 
 
 class _Remapped:
@@ -48,7 +61,7 @@ class _Remapped:
 
     def read(self, number: int, rows: Any) -> Tensor:
         self.leaves = self.leaves or tree_leaves(self.load())
-        values = self.leaves[number][rows]
+        values = read_rows(self.leaves[number], rows)
         self.touched += values.nbytes
         if self.touched > self.budget:
             self.leaves, self.touched = [], 0

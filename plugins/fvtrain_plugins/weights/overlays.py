@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fvtrain import LazyTensor, UsageError, listed
+from fvtrain import LazyTensor, UsageError, listed, read_rows
 
 
 class Factors(NamedTuple):
@@ -75,10 +75,10 @@ def _factors_fit(down: Tensor, up: Tensor, weight: Tensor) -> bool:
 
 def _merged(base: Tensor, factors: Factors | None, difference: Tensor | None, rows: Any) -> Tensor:
     # In float64, so that the result depends neither on the machine nor on who reads which rows.
-    weight = base[rows].double()
+    weight = read_rows(base, rows).double()
     if factors:
-        change = factors.up[rows].double() @ factors.down.double()
+        change = read_rows(factors.up, rows).double() @ read_rows(factors.down, ...).double()
         weight = weight + factors.scale * change.view_as(weight)
     if difference is not None:
-        weight = weight + difference[rows].double()
+        weight = weight + read_rows(difference, rows).double()
     return weight.float()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fvtrain import LazyTensor, UsageError, listed
+from fvtrain import LazyTensor, UsageError, listed, read_rows
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")  # all of them multiply
@@ -64,7 +64,9 @@ def _scaled(weight: Tensor, scale: Tensor, subject: str) -> Tensor:
     """`scale` is one number, one for each row, or one for each equal piece of each row."""
     if scale.numel() == 1:
         return LazyTensor(
-            weight.shape, torch.float32, lambda rows: weight[rows].float() * scale.float().sum()
+            weight.shape,
+            torch.float32,
+            lambda rows: read_rows(weight, rows).float() * scale.float().sum(),
         )
     if len(scale) != len(weight) or weight.numel() % scale.numel():
         shapes = f"{list(scale.shape)} does not fit its shape {list(weight.shape)}"
@@ -72,7 +74,7 @@ def _scaled(weight: Tensor, scale: Tensor, subject: str) -> Tensor:
     by_piece = scale.float().reshape(len(scale), -1, 1)
 
     def read(rows: Any) -> Tensor:
-        values = weight[rows].float()
+        values = read_rows(weight, rows).float()
         pieces: Tensor = values.flatten(1).unflatten(1, (by_piece.shape[1], -1))
         return (pieces * by_piece[rows]).view_as(values)
 

@@ -56,7 +56,7 @@ class LtxCodec:
             tokens = tokenizer(
                 prompt, padding="max_length", max_length=TEXT_LENGTH, truncation=True
             )
-            hidden = encoder(torch.tensor([tokens.input_ids], device=self.device))[0]
+            hidden = encoder(torch.tensor([tokens.input_ids]).to(self.device, non_blocking=True))[0]
             length = sum(tokens.attention_mask)
             row[:length] = hidden[0, :length]
         return text
@@ -90,7 +90,7 @@ class LtxCodec:
 
     def _statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
         mean, deviation = (
-            self._vae_weights[name].float().to(device).view(-1, 1, 1, 1)
+            self._vae_weights[name].float().to(device, non_blocking=True).view(-1, 1, 1, 1)
             for name in ("latents_mean", "latents_std")
         )
         return mean, deviation
@@ -103,10 +103,12 @@ class LtxCodec:
     @cached_property
     def _vae(self) -> Any:
         vae = load_pretrained(AutoencoderKLLTXVideo, self.folder.part("vae"))
-        return vae.requires_grad_(False).to(self.device)
+        return vae.requires_grad_(False).to(self.device, non_blocking=True)
 
     @cached_property
     def _text_models(self) -> tuple[Any, Any]:
         dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
         encoder = load_pretrained(T5EncoderModel, self.folder.part("text_encoder"), dtype=dtype)
-        return AutoTokenizer.from_pretrained(self.folder.part("tokenizer")), encoder.to(self.device)
+        folder = self.folder.part("tokenizer")
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return tokenizer, encoder.to(self.device, non_blocking=True)

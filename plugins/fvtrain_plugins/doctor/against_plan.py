@@ -1,0 +1,113 @@
+"""Sets a trial's measured memory and time beside `plan`'s, and says what to change."""
+
+import resource
+import sys
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from fvtrain import Recipe, Settings, UsageError
+from fvtrain_plugins.doctor.examinations import products
+from fvtrain_plugins.doctor.machine import Finding, Machine
+from fvtrain_plugins.performance.devices import Device, peak_tflops
+from fvtrain_plugins.planning.plan import GIB, Planner, changed
+
+ASSUMED_MFU = 0.4  # `plan`'s default
+FULL = 0.95  # of a GPU's memory. Later steps vary a little, and NCCL and cuDNN take some too
+NOTABLE = 1.1  # a ratio of the measured figure to the planned one
+
+
+class Comparison:
+    def __init__(self, recipe: Recipe, trial: Recipe, machine: Machine) -> None:
+        self.machine = machine
+        self.whole_run = recipe.validate(Settings, recipe.values).run
+        self.trial = changed(trial, [f"precision.compute={str(machine.dtype).split('.')[1]}"])
+        self.unplanned = ""  # why, if the recipe cannot be planned
+
+    @cached_property
+    def device(self) -> Device:
+        """One with no published rate is planned at that of its matrix products."""
+        tflops = peak_tflops(self.machine.name) or next(products(self.machine)).figures["tflops"]
+        if not self.machine.has_gpu:
+            return Device(tflops, float("inf"))
+        properties = torch.cuda.get_device_properties(self.machine.device)
+        return Device(tflops, properties.total_memory / GIB)
+
+    @cached_property
+    def planner(self) -> Planner:
+        return Planner(self.trial, self.machine.ranks.world, self.device)
+
+    @cached_property
+    def plan(self) -> dict[str, Any] | None:
+        try:
+            return self.planner.report(ASSUMED_MFU)
+        except UsageError as error:
+            self.unplanned = f"there is no plan to compare with: {error}"
+            return None
+
+    def memory(self, step_peak_bytes: int, reserved_bytes: int) -> Finding:
+        peak, reserved = step_peak_bytes / GIB, reserved_bytes / GIB
+        finding = Finding("memory", {"peak_gib": peak})
+        if self.plan:
+            finding.figures["planned_peak_gib"] = self.plan["step_peak_gib"]
+        if self.machine.has_gpu:
+            finding.figures |= {"reserved_gib": reserved, "device_gib": self.device.gib}
+        finding.figures["host_gib"] = _host_peak_bytes() / GIB
+        finding.note = self.unplanned or None
+        if reserved > FULL * self.device.gib:
+            finding.advice = f"the GPU is all but full; {self.way_to_fit()}"
+        elif self.plan and self.machine.has_gpu:
+            finding.advice = self._advice_on_room(self.plan, peak, reserved)
+        return finding
+
+    def _advice_on_room(self, plan: dict[str, Any], peak: float, reserved: float) -> str | None:
+        if (excess := reserved - plan["needed_gib"]) > 0:
+            return (
+                f"this takes {excess:.1f} GiB more than plan allows for: give plan and submit "
+                f"--memory {self.device.gib - excess:.0f}"
+            )
+        if plan["room_for"] and peak < NOTABLE * plan["step_peak_gib"]:
+            return f"there is room to save gathers with {_as_flags(plan['room_for'])}"
+        return None
+
+    def way_to_fit(self) -> str:
+        """For a trial that has run out of memory, or nearly."""
+        if self.plan is None:
+            return "try run.micro_batch=1, and then each role's recompute_every=1 and offload=true"
+        remedy = self.plan["remedy"]
+        if self.plan["fits"]:  # so it has missed something, and must be asked for a margin
+            remedy = self.planner.remedy_within(self.plan["needed_gib"] / NOTABLE)
+        if not remedy:
+            return "no setting saves enough here: it needs more GPUs, a smaller video, or LoRA"
+        return f"make room with {_as_flags(remedy)}"
+
+    def step_time(self, seconds: float) -> Finding:
+        finding = Finding("step time", {"step_seconds": seconds})
+        if self.plan is None:
+            return finding
+        slowdown = seconds / self.plan["seconds_at_worst_exit"]
+        trial = self.planner.outline.settings.run
+        samples = self.whole_run.steps * self.whole_run.global_batch
+        scale = samples / (trial.steps * trial.global_batch)
+        mfu, hours = ASSUMED_MFU / slowdown, self.plan["gpu_hours"] * scale * slowdown
+        finding.figures |= {
+            "planned_seconds": self.plan["seconds_at_worst_exit"],
+            "mfu": mfu,
+            "device_hours": hours,
+        }
+        if self.machine.has_gpu and slowdown > NOTABLE:
+            finding.advice = (
+                f"steps take {slowdown:.3g} times as long as planned: give plan --mfu {mfu:.2g}, "
+                "and see where the time goes with --set 'plugins.profiler.steps=[2, 3]'"
+            )
+        return finding
+
+
+def _as_flags(overrides: list[str]) -> str:
+    return " ".join(f"--set {override}" for override in overrides)
+
+
+def _host_peak_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,36 @@
+"""Two simulated H100s for a CPU build of PyTorch, so that the CUDA branches can run with no GPU.
+
+Tensors hold real values. It fails on mixed devices, on a Triton launch from the wrong current
+device, and on an update that waits for the device more than once. It says nothing about speed,
+real kernels, races between streams or NCCL.
+"""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+from simulated_gpu.building import Unavailable, build
+
+__all__ = ["Unavailable", "build", "environment", "start"]
+
+
+def start() -> None:
+    """Give this process the devices."""
+    if "torch" in sys.modules:
+        raise RuntimeError("the simulated GPU must start before torch is imported")
+    library = ctypes.CDLL(str(build()))
+
+    from simulated_gpu import attention, runtime, triton_kernels, waits
+
+    runtime.install(library)
+    attention.install()
+    triton_kernels.install()
+    waits.install()
+
+
+def environment() -> dict[str, str]:
+    """The variables that give the devices to every Python process that inherits them."""
+    build()
+    paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(path for path in paths if path)}

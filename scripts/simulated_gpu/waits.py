@@ -1,0 +1,71 @@
+"""Fails an update that makes the host wait for the device, besides its one read of the metrics."""
+
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fvtrain import Run
+
+UPDATES = ("critic_update", "student_update")
+OFFLOADING = ("torch/distributed/fsdp/", "fvtrain/sharding.py")
+
+
+class Wait(NamedTuple):
+    cause: str
+    place: str  # the two innermost lines of Python
+
+
+class ExtraWaits(AssertionError):
+    pass
+
+
+_recording: list[Wait] | None = None
+
+
+def record(cause: str) -> None:
+    if _recording is None:
+        return
+    frames = traceback.walk_stack(sys._getframe().f_back)
+    files = ((frame.f_code.co_filename, line) for frame, line in frames)
+    places = [f"{file}:{line}" for file, line in files if "/simulated_gpu/" not in file]
+    _recording.append(Wait(cause, " < ".join(places[:2])))
+
+
+@contextmanager
+def recording_into(waits: list[Wait] | None) -> Iterator[None]:
+    global _recording
+    before, _recording = _recording, waits
+    try:
+        yield
+    finally:
+        _recording = before
+
+
+def install() -> None:
+    region = Run.region
+
+    @contextmanager
+    def watched(run: Run, name: str) -> Iterator[None]:
+        if name not in UPDATES:
+            with region(run, name):
+                yield
+            return
+        waits: list[Wait] = []
+        with recording_into(waits), region(run, name):
+            yield
+        _judge(run, name, waits)
+
+    Run.region = watched  # type: ignore[method-assign, assignment]
+
+
+def _judge(run: Run, update: str, waits: list[Wait]) -> None:
+    if any(role.options.offload for role in run.roles.values()):
+        # Offloaded gradients have to reach the host.
+        waits = [wait for wait in waits if not any(file in wait.place for file in OFFLOADING)]
+    if len(waits) > 1:
+        lines = [f"{n} × {cause} at {place}" for (cause, place), n in Counter(waits).items()]
+        heading = f"the {update} of step {run.step} waits for the device {len(waits)} times:"
+        raise ExtraWaits("\n".join([heading, *lines]))
