@@ -22,12 +22,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-gpu: install
-	FVTRAIN_TEST_GPU=1 $(BIN)/pytest -m gpu
-	$(BIN)/fvtrain doctor
-	$(BIN)/python benchmarks/block.py
-	$(BIN)/python benchmarks/vsa.py --device cuda --tune
-	$(BIN)/python benchmarks/step.py --device cuda --sizes small wide wan
+# Where there is no .venv, a Python that has torch already is used as it is.
+GPU_PYTHON ?= $(shell test ! -e .venv/installed && $(PYTHON) -c 'import torch' 2>/dev/null \
+	&& echo $(PYTHON) || echo $(BIN)/python)
+RESULTS ?= runs/gpu.json
+
+gpu:
+	@python="$(GPU_PYTHON)"; test "$$python" != $(BIN)/python || $(MAKE) install || exit; \
+	"$$python" scripts/gpu_checks.py $(PARTS) --results "$(RESULTS)" $(if $(WHEELS),--wheels "$(WHEELS)")
 
 hub: install
 	FVTRAIN_TEST_HUB=1 $(BIN)/pytest -m hub -s
@@ -36,7 +38,7 @@ slurm: install
 	scripts/local_slurm.sh $(BIN)/pytest -m slurm
 
 rehearse: install
-	$(BIN)/python scripts/rehearse.py "$(PROMPTS)"
+	$(BIN)/python scripts/rehearse.py $(if $(PROMPTS),"$(PROMPTS)")
 
 plans: install
 	$(BIN)/python scripts/write_plans.py --changed

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from diffusers import WanTransformer3DModel
 from torch import Tensor
 from torch.nn.functional import mse_loss, scaled_dot_product_attention
@@ -101,8 +102,9 @@ class Rope(torch.nn.Module):
 
 
 def stock_model(config: Any, weights: Mapping[str, Tensor], shape: tuple[int, ...]) -> Any:
-    model = WanTransformer3DModel.from_config(dict(config))
-    model.load_state_dict(weights)
+    with init_empty_weights():
+        model = WanTransformer3DModel.from_config(dict(config))
+    model.load_state_dict(weights, assign=True)
     model.rope = Rope(model.rope, shape)
     for layer, block in enumerate(model.blocks):
         block.attn1.set_processor(SelfAttention(layer))

@@ -1,92 +1,62 @@
-"""One Self-Forcing cycle (5 critic updates, 1 student update): fvtrain against `baseline.py`.
+"""The Self-Forcing cycle of `cycle.py`: fvtrain against `baseline.py`.
 
 Both start from the same weights, take the same data, noise and exits, checkpoint every block, and
-cache the text's keys and values. They take turns, and their losses are compared before any time is
-reported. The spread is that of the cycles' own ratios. Memory is the most that one more cycle adds
-to weights and optimizer state.
-
-small: nano, batch 16.
-wide:  width 512, 4 blocks, 21 frames of 7×7 tokens in 7 chunks, 32 text tokens, batch 1.
-wan:   Wan2.1 1.3B at 21×30×52 tokens, with a 1.3B teacher. It needs a GPU.
+cache the text's keys and values. Their losses are compared before any time is reported. On a CPU
+they take turns. A GPU does not hold both, so there fvtrain's cycles come first. The spread is that
+of the cycles' own ratios. Memory is the most that a cycle adds to weights and optimizer state.
 """
 
+import gc
 import json
 import sys
 import tempfile
 from argparse import ArgumentParser
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from baseline import Baseline, Draws, stock_model
-from fvtrain import Random, Run, hookimpl, load_recipe, local, train_step
+from cycle import BETAS, RATE, SIZES, cycle_recipe
+from fvtrain import Run, local, train_step
 from fvtrain.threads import threads_for, using_threads
 from fvtrain_plugins.api import ROLLOUT, family_of, sampler_of
 from fvtrain_plugins.performance.devices import peak_tflops
-from fvtrain_plugins.wan.files import save_transformer
-from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
-from fvtrain_plugins.wan.transformer import Wan
-from measuring import default_device, hardware, peak_bytes, seconds
+from fvtrain_plugins.performance.memory import Peak, measuring_peak
+from measuring import default_device, hardware, seconds
 
-WAN = DEFAULTS | PUBLISHED["Wan-AI/Wan2.1-T2V-1.3B-Diffusers"]["transformer/config.json"]
-WIDE = WAN | {"num_attention_heads": 4, "num_layers": 4, "ffn_dim": 2048, "text_dim": 512}
-# The model's config, the latent's height and width, and the text's length.
-SIZES = {"wide": (WIDE, 14, 14, 32), "wan": (WAN, 60, 104, 512)}
 SIDES = ("baseline", "fvtrain")
-RATE, BETAS = 2e-6, (0.0, 0.999)
 
 
-class RandomText:
-    """A codec for random weights, whose pixels are its latents."""
-
-    provides = ("codec",)
-    channels, stride, negative_prompt = 16, (1, 1, 1), ""
-    text_shape: tuple[int, int]
-
-    @hookimpl
-    def configure(self, run: Run) -> None:
-        self.device = run.device
-
-    def encode_text(self, prompts: list[str]) -> Tensor:
-        return torch.stack([Random(p).normal(self.text_shape, self.device) for p in prompts])
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int
 
 
-def fvtrain_run(size: str, device: torch.device, folder: Path) -> Run:
-    learner = f"{{lr = {RATE}, betas = {list(BETAS)}, recompute_every = 1}}"
-    settings = [f"run.device={device.type}", "run.critic_updates=5", "plugins.ema.start=0"]
-    settings += [f"roles.student={learner}", f"roles.critic={learner}"]
-    recipe = load_recipe("self_forcing_dmd", settings)
-    if size in SIZES:
-        config, height, width, length = SIZES[size]
-        with Random(size).seeded():
-            save_transformer(folder / "transformer", config, Wan.build(config).state_dict())
-        shape = {"frames": 21, "height": height, "width": width}
-        plugins = {
-            "nano": {"enabled": False},
-            "random_text": {},
-            "wan": {"model": str(folder), "roles": {"student": {"weights": False}}, **shape},
-            "sampler": {"chunk_frames": 3},
-        }
-        recipe.merge({"run": {"global_batch": 1}, "plugins": plugins}, size, folder)
-        text_shape = {"text_shape": (length, config["text_dim"])}
-        recipe.classes["random_text"] = type("RandomText", (RandomText,), text_shape)
-    run = Run(recipe)
-    run.call("setup")
-    return run
+class Cycle(NamedTuple):
+    """One of fvtrain's, for the baseline to repeat."""
+
+    draws: list[Draws]
+    is_weighed: bool
+    cost: Cost
+    metrics: dict[str, float]
 
 
 def baseline_like(run: Run) -> Baseline:
+    """Its models are in host memory."""
     shape, sampler = family_of(run).latent_shape, sampler_of(run)
     models = []
     for name in ("student", "critic", "teacher"):
         module: Any = run.roles[name].module
-        weights = {key: local(tensor) for key, tensor in module.state_dict().items()}
-        models.append(stock_model(module.config, weights, shape).to(run.device))
+        weights = {
+            key: local(tensor).to("cpu", torch.float32, copy=True)
+            for key, tensor in module.state_dict().items()
+        }
+        models.append(stock_model(module.config, weights, shape))
     student, critic, teacher = models
     return Baseline(
         student,
@@ -117,49 +87,68 @@ def draws_of_next_step(run: Run) -> list[Draws]:
     return draws
 
 
-def take_turns(run: Run, baseline: Baseline, measure: Callable[..., float]) -> dict[str, float]:
-    """One cycle of each, under `measure`. It ends the program if their losses differ."""
-    draws, losses = draws_of_next_step(run), {}
-    found = {
-        "baseline": measure(lambda: losses.update(baseline.cycle(draws)), run.device),
-        "fvtrain": measure(partial(train_step, run), run.device),
-    }
-    gaps = {name: abs(run.metrics[name] / value - 1) for name, value in losses.items()}
+def cost_of(work: Callable[[], object], device: torch.device, is_weighed: bool) -> Cost:
+    with measuring_peak(device) if is_weighed else nullcontext(Peak()) as peak:
+        spent = seconds(work, device)
+    return Cost(spent, peak.added_bytes)
+
+
+def cycles_of(run: Run, weighed: list[bool]) -> Iterator[Cycle]:
+    for is_weighed in weighed:
+        draws = draws_of_next_step(run)
+        cost = cost_of(partial(train_step, run), run.device, is_weighed)
+        run.metrics["step_time_s"] = 1  # so that the monitor's rate is the cycle's work
+        run.call("after_step")
+        yield Cycle(draws, is_weighed, cost, run.metrics)
+
+
+def repeated(cycle: Cycle, baseline: Baseline, device: torch.device) -> dict[str, Any]:
+    """Both sides' costs. It ends the program if their losses differ."""
+    losses: dict[str, float] = {}
+    cost = cost_of(lambda: losses.update(baseline.cycle(cycle.draws)), device, cycle.is_weighed)
+    gaps = {name: abs(cycle.metrics[name] / value - 1) for name, value in losses.items()}
     for name, gap in gaps.items():
         if not gap < (5e-2 if baseline.mixed else 1e-4):
-            sys.exit(f"{name} is {run.metrics[name]}, and the baseline's is {losses[name]}")
-    run.metrics["step_time_s"] = 1
-    run.call("after_step")
-    return found | {
-        "gap": max(gaps.values()),
-        "tflop": run.metrics["perf/estimated_tflops_per_gpu"],
-    }
+            sys.exit(f"{name} is {cycle.metrics[name]}, and the baseline's is {losses[name]}")
+    tflop = cycle.metrics["perf/estimated_tflops_per_gpu"]
+    return {"baseline": cost, "fvtrain": cycle.cost, "gap": max(gaps.values()), "tflop": tflop}
 
 
-def compare(size: str, device: torch.device, cycles: int) -> dict[str, Any]:
+def compare(size: str, device: torch.device, count: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        run = fvtrain_run(size, device, Path(folder))
+        run = Run(cycle_recipe(size, device, Path(folder)))
+        run.call("setup")
+    baseline, on_gpu = baseline_like(run), device.type == "cuda"
+    # The first warms up. Weighing slows a CPU down, so there it takes a further cycle.
+    weighed = [False] * (count if on_gpu else count + 1) + [True]
     with using_threads(threads_for(run)):  # for both, as many as training would take
-        return _compare(run, baseline_like(run), cycles)
+        cycles: Iterable[Cycle] = cycles_of(run, weighed)
+        if on_gpu:
+            cycles = list(cycles)
+            del run
+            gc.collect()
+            for model in (baseline.student, baseline.critic, baseline.teacher):
+                model.to(device)
+        turns = [repeated(cycle, baseline, device) for cycle in cycles]
+    return _summary(turns, turns[1 : count + 1], device)
 
 
-def _compare(run: Run, baseline: Baseline, cycles: int) -> dict[str, Any]:
-    warm_up = take_turns(run, baseline, seconds)
-    turns = [take_turns(run, baseline, seconds) for _ in range(cycles)]
-    peaks = take_turns(run, baseline, peak_bytes)
-    means = {side: fmean(turn[side] for turn in turns) for side in SIDES}
-    ratios = [turn["baseline"] / turn["fvtrain"] for turn in turns]
+def _summary(
+    turns: list[dict[str, Any]], timed: list[dict[str, Any]], device: torch.device
+) -> dict[str, Any]:
+    means = {side: fmean(turn[side].seconds for turn in timed) for side in SIDES}
+    ratios = [turn["baseline"].seconds / turn["fvtrain"].seconds for turn in timed]
     result = {
         "speedup": means["baseline"] / means["fvtrain"],
         "spread": [min(ratios), max(ratios)],
-        "cycles": cycles,
+        "cycles": len(timed),
         "seconds": means,
-        "peak_mib": {side: peaks[side] / 2**20 for side in SIDES},
-        "largest_loss_difference": max(turn["gap"] for turn in (warm_up, *turns, peaks)),
-        "hardware": hardware(run.device),
+        "peak_mib": {side: turns[-1][side].peak_bytes / 2**20 for side in SIDES},
+        "largest_loss_difference": max(turn["gap"] for turn in turns),
+        "hardware": hardware(device),
     }
-    if peak := peak_tflops(hardware(run.device)):
-        result["mfu"] = fmean(turn["tflop"] for turn in turns) / means["fvtrain"] / peak
+    if peak := peak_tflops(hardware(device)):
+        result["mfu"] = fmean(turn["tflop"] for turn in timed) / means["fvtrain"] / peak
     return result
 
 
@@ -167,7 +156,7 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--device", type=torch.device, default=default_device())
-    add("--sizes", nargs="+", choices=["small", *SIZES], default=["small", "wide"])
+    add("--sizes", nargs="+", choices=SIZES, default=["small", "wide"])
     add("--cycles", type=int, help="timed cycles (default: 20 for small, else 5)")
     add("--json", action="store_true")
     options = parser.parse_args()

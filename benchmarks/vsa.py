@@ -170,6 +170,11 @@ def main() -> None:
         "seconds": times,
         "peak_mib": peaks,
     }
+    if options.tune:
+        from fvtrain_plugins.vsa.launch import SETTINGS
+
+        tuned = (key for key in SETTINGS if key[1] == options.head_size)
+        report["settings"] = {key[0]: SETTINGS[key] for key in tuned}
     if "flex_attention" in times:
         report["speedup_over_flex"] = times["flex_attention"] / times["vsa"]
     if options.json:

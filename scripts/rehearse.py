@@ -1,10 +1,12 @@
 """Runs the manual's commands for the real main job, on stand-ins for the released weights.
 
-    make rehearse PROMPTS=my_prompts.txt
+    make rehearse [PROMPTS=my_prompts.txt]
 
-It installs a wheel outside the checkout, fetches from a Hub on loopback, stops that, and submits
-both stages to the Slurm of `local_slurm.sh`, which has no network. `sample` and `export` follow.
-The models have Wan2.1-1.3B's width, text size and VAE, with random weights and two blocks.
+It installs a wheel outside the checkout, fetches from a Hub on loopback, and stops that. The Slurm
+of `local_slurm.sh`, which has no network, then runs stage 1, `doctor`, and the main job with a stop
+and a resume. `sample` and `export` follow. All of it runs on this machine's GPU, or else on the
+simulated one. The models have Wan2.1-1.3B's width, text size and VAE, with random weights and two
+blocks.
 """
 
 import os
@@ -24,13 +26,17 @@ import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 
+import simulated_gpu
+from fvtrain import Location
 from fvtrain_plugins.wan.files import save_self_forcing
 from local_hub import serving
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+# What a job says as it starts on the GPU's path. These attention kernels do not take fp32.
+ON_THE_GPU_PATH = re.compile(r"steps on cuda.*triton operators, (cudnn|flash)", re.DOTALL)
 # All that differs from the real job, besides the prompts.
 SMALLER = [
-    "run={steps = 2, global_batch = 2, log_every = 1, device = 'cpu'}",
+    "run={steps = 2, global_batch = 2, log_every = 1}",
     "plugins.wan={frames = 21, height = 64, width = 96}",
     "plugins.predictor_v4.source_blocks=[0, 1]",
 ]
@@ -79,6 +85,10 @@ class Lab:
         self.environment = os.environ | {"HF_HOME": str(work / "hf"), "OMP_NUM_THREADS": "1"}
         for name in ("PYTHONPATH", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "FVTRAIN"):
             self.environment.pop(name, None)
+        # Slurm would give both of its pretend nodes the same real GPU, which NCCL refuses.
+        self.nodes = "1" if torch.cuda.is_available() else "2"
+        if not torch.cuda.is_available():
+            self.environment |= {"PYTHONPATH": simulated_gpu.SITE}
         overrides = [*SMALLER, f"plugins.prompts.path={prompts}"]
         self.smaller = [part for override in overrides for part in ("--set", override)]
 
@@ -96,16 +106,25 @@ class Lab:
             sys.exit(f"that failed, with status {done.returncode}")
         return done.stdout
 
-    def train(self, recipe: str, *arguments: str) -> None:
-        size = ("--nodes", "2", "--gpus-per-node", "1")
-        said = self.fvtrain("submit", recipe, *size, *arguments, *self.smaller)
+    def submit(self, folder: str, *arguments: str) -> str:
+        """Waits for the job that writes to `folder`, and returns its log."""
+        said = self.fvtrain("submit", *arguments, "--nodes", self.nodes, "--gpus-per-node", "1")
         job = re.findall(r"submitted job (\d+)", said)[0]
         while subprocess.run(["squeue", "--noheader", "--jobs", job], capture_output=True).stdout:
             time.sleep(2)
-        run = self.work / "runs" / Path(recipe).name
-        print((run / "slurm" / f"{job}.out").read_text(), end="", flush=True)
-        if not (run / "checkpoint_final").is_dir():
-            sys.exit(f"job {job} did not finish")
+        log = (self.work / folder / "slurm" / f"{job}.out").read_text()
+        print(log, end="", flush=True)
+        expect(ON_THE_GPU_PATH.search(log), f"job {job} did not take the GPU's path")
+        return log
+
+    def train(self, folder: str, ending: str, *arguments: str) -> None:
+        self.submit(folder, *arguments)
+        expect((self.work / folder / ending).is_dir(), f"the job did not write {ending}")
+
+
+def expect(condition: object, problem: str) -> None:
+    if not condition:
+        sys.exit(problem)
 
 
 def rehearse(work: Path, prompts: Path) -> None:
@@ -113,22 +132,35 @@ def rehearse(work: Path, prompts: Path) -> None:
     lab = Lab(work, prompts)
     with serving(work / "hub") as hub:
         lab.fvtrain("fetch", "wan/predictor_v4_joint", *lab.smaller, HF_ENDPOINT=hub.address)
-    lab.train("wan/predictor_v4_stage1")
-    lab.train("wan/predictor_v4_joint", "--from", "runs/predictor_v4_stage1")
-    run, offline = "runs/predictor_v4_joint", {"HF_ENDPOINT": hub.address}  # now a closed port
+    stage1, run = "runs/predictor_v4_stage1", "runs/predictor_v4_joint"
+    lab.train(stage1, "checkpoint_final", "wan/predictor_v4_stage1", *lab.smaller)
+    main_job = ["wan/predictor_v4_joint", "--from", stage1, *lab.smaller]
+    report = lab.submit("runs/doctor", "doctor", *main_job)
+    expect("\nok      step time" in report and "FAILED" not in report, "doctor found a fault")
+    lab.train(run, "checkpoint_step_00001", *main_job, "--stop-after", "1")
+    lab.train(run, "checkpoint_final", run)
+    offline = {"HF_ENDPOINT": hub.address}  # now a closed port
     lab.fvtrain("sample", run, "--prompt", "a cat on a skateboard", "--output", "videos", **offline)
     lab.fvtrain("export", run, "--output", "exported", **offline)
     WanPipeline.from_pretrained(work / "exported")
-    print("\nevery command worked, and stock diffusers loads the export")
+    place = "a GPU" if torch.cuda.is_available() else "the simulated GPU"
+    print(f"\nevery command worked on {place}, and stock diffusers loads the export")
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("prompts", type=Path, metavar="PROMPTS", help="any file of prompts")
+    nanos = Location("fvtrain_plugins:nano/captions.txt").path
+    text = "any file of prompts (default: nano's)"
+    parser.add_argument("prompts", nargs="?", type=Path, default=nanos, help=text)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="work in this new folder")
     options = parser.parse_args()
     if not options.prompts.is_file():
         parser.error(f"{options.prompts} is no file")
+    if not torch.cuda.is_available():
+        try:
+            simulated_gpu.build()
+        except simulated_gpu.Unavailable as reason:
+            parser.error(f"there is no GPU, and no simulated one: {reason}")
     if "FVTRAIN_TEST_SLURM" not in os.environ:
         slurm = str(CHECKOUT / "scripts" / "local_slurm.sh")
         os.execv(slurm, [slurm, sys.executable, *sys.argv])

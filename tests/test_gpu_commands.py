@@ -100,7 +100,9 @@ def test_doctor_measures_what_plan_gave_and_mends_a_job_that_runs_out_of_memory(
     with plan_in_a_fork():
         found = findings_of(*recipe)
         memory = found["memory"]["figures"]
-        assert memory["peak_gib"] == pytest.approx(memory["planned_peak_gib"], rel=0.1), memory
+        assert memory["peak_gib"] == pytest.approx(memory["planned_peak_gib"], rel=0.02), memory
+        # The resumed run does not have the first one's models beside it.
+        assert memory["reserved_gib"] == pytest.approx(memory["peak_gib"], rel=0.01)
         assert "--mfu" in found["step time"]["advice"]
 
         plan.RESERVE_GIB = 0  # or no job would fit so small a GPU

@@ -6,13 +6,15 @@ real kernels, races between streams or NCCL.
 """
 
 import ctypes
-import os
 import sys
 from pathlib import Path
 
 from simulated_gpu.building import Unavailable, build
 
-__all__ = ["Unavailable", "build", "environment", "start"]
+__all__ = ["SITE", "Unavailable", "build", "start"]
+
+# On PYTHONPATH, this folder gives the devices to every Python process.
+SITE = str(Path(__file__).with_name("site"))
 
 
 def start() -> None:
@@ -27,10 +29,3 @@ def start() -> None:
     attention.install()
     triton_kernels.install()
     waits.install()
-
-
-def environment() -> dict[str, str]:
-    """The variables that give the devices to every Python process that inherits them."""
-    build()
-    paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
-    return {"PYTHONPATH": os.pathsep.join(path for path in paths if path)}

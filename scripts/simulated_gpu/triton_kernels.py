@@ -73,7 +73,8 @@ def _rotated(x: Tensor, a: Arguments, backwards: bool = False) -> Tensor:
         return x
     turn: Tensor = a.Rotation.view(torch.complex64)[:, None]
     pairs = x.view(torch.complex64).unflatten(2, (-1, a.HEAD // 2))
-    return (pairs * (turn.conj_physical() if backwards else turn)).flatten(2).view(torch.float32)
+    turned: Tensor = pairs * (turn.conj_physical() if backwards else turn)
+    return turned.flatten(2).view(torch.float32)
 
 
 def _norm_forward(a: Arguments) -> None:
