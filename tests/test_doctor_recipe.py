@@ -35,6 +35,16 @@ class Forgetful:
         self.steps += 1
         return {"counted": batch.data["latents"].new_tensor(self.steps)}
 """
+GREEDY = """
+import torch
+from fvtrain import hookimpl
+
+class Greedy:
+    @hookimpl
+    def before_step(self, run):
+        if run.ranks.rank == 1:
+            raise torch.OutOfMemoryError("rank 1 is full")
+"""
 
 
 def findings_in(text):
@@ -112,7 +122,7 @@ def test_a_family_that_lacks_a_stage_has_it_skipped(cli):
 
 
 def doctor_into_a_file(*arguments):
-    Comparison.plan = None
+    Comparison.plan, Comparison.way_to_fit = None, lambda self: "a remedy"
     with Path(f"{os.environ['RANK']}.json").open("w") as file, contextlib.redirect_stdout(file):
         command("doctor", *arguments, "--json")
 
@@ -122,6 +132,16 @@ def test_on_two_ranks_the_first_reports():
     assert codes == [0, 0], errors
     assert list(findings_in(Path("0.json").read_text())) == STAGES
     assert not Path("1.json").read_text() and not list(Path("runs").iterdir())
+
+
+def test_a_rank_that_alone_runs_out_of_memory_reports_with_a_remedy():
+    Path("lab.py").write_text(GREEDY)
+    settings = flags(["plugins.lab.plugin_file=lab.py:Greedy", "parallel.sequence=2"])
+    codes, errors = finish(start(2, doctor_into_a_file, *FINETUNE, *settings))
+    assert codes == [1, 1], errors
+    training = findings_in(Path("1.json").read_text())["training"]
+    assert "rank 1 is full" in training["problem"] and training["advice"] == "a remedy"
+    assert not Path("0.json").read_text() and not list(Path("runs").iterdir())
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def train_from_images(pipeline):
 
     noise_image("cat.png")
     Path("cues.csv").write_text("image,prompt\ncat.png,a cat\n")
-    images = ["plugins.wan.images=first", "plugins.prompts.path=cues.csv"]
+    images = ["plugins.wan.images=first", "plugins.prompts.path=cues.csv", "plugins.dmd.guidance=1"]
     train("dmd", "out", *stock(pipeline), *images, "run={steps=1, global_batch=1}")
     assert read_log("out")[0]["student_grad_norm"] > 0
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+from weakref import WeakSet
 
 from fvtrain import Run
 
@@ -23,6 +24,7 @@ class ExtraWaits(AssertionError):
 
 
 _recording: list[Wait] | None = None
+_under_way: WeakSet[Run] = WeakSet()
 
 
 def record(cause: str) -> None:
@@ -65,6 +67,9 @@ def _judge(run: Run, update: str, waits: list[Wait]) -> None:
     if any(role.options.offload for role in run.roles.values()):
         # Offloaded gradients have to reach the host.
         waits = [wait for wait in waits if not any(file in wait.place for file in OFFLOADING)]
+    if run not in _under_way:  # the first update may load the text encoder
+        waits = [wait for wait in waits if "transformers/core_model_loading" not in wait.place]
+        _under_way.add(run)
     if len(waits) > 1:
         lines = [f"{n} × {cause} at {place}" for (cause, place), n in Counter(waits).items()]
         heading = f"the {update} of step {run.step} waits for the device {len(waits)} times:"

@@ -70,16 +70,13 @@ def _try_recipe(options: Namespace) -> int:
     from fvtrain_plugins.doctor.life import Life
     from fvtrain_plugins.doctor.visit import report_of
 
+    standard_output = sys.stdout  # training's progress goes to standard error
     with redirect_stdout(sys.stderr), handling_stop_signals(_interrupt):
         life = Life(recipe, (options.output or Path("runs")).expanduser())
-        life.live()
-    # A rank that has failed cannot count on the others, so it speaks for itself.
-    if life.ranks.is_main:
-        report = report_of(life.machine, life.findings) | {"recipe": recipe.name}
-        _show(report, options.json, f"{recipe.name} needs no change here")
-    else:
-        for each in (finding for finding in life.findings if finding.problem):
-            print(f"rank {life.ranks.rank}: {each.name} FAILED: {each.problem}", file=sys.stderr)
+        with life.lived() as reports, redirect_stdout(standard_output):
+            if reports:
+                report = report_of(life.machine, life.findings) | {"recipe": recipe.name}
+                _show(report, options.json, f"{recipe.name} needs no change here")
     return 0 if life.is_sound else 1
 
 

@@ -7,9 +7,10 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 
 import torch
 
@@ -23,6 +24,7 @@ from fvtrain_plugins.planning.plan import GIB, changed, fit_layout
 # How far the step after a resume may differ, where a GPU's kernels do not repeat their rounding.
 ROUNDING = 0.05
 SLURM_MARGIN = 600  # the seconds before a job's time limit at which it begins to save
+REPORT_SECONDS = 600  # that a rank which has failed waits for another one's report
 
 
 class Life:
@@ -48,24 +50,54 @@ class Life:
         self.scratch = self.ranks.on_main(lambda: _scratch_folder(parent))
         self.folder = self.scratch / "run"
         self.first, self.second = Readings(self._begin), Readings()
+        self._out_of_memory: Finding | None = None
 
     @property
     def is_sound(self) -> bool:
         return not any(finding.problem for finding in self.findings)
 
-    def live(self) -> None:
+    @contextmanager
+    def lived(self) -> Iterator[bool]:
+        """Go through the stages, and yield whether this rank is the one to report on them.
+
+        A rank that has failed cannot count on the others, which may be waiting for it. So the first
+        to fail reports, and the rest must not end the job before that.
+        """
+        reports = self.ranks.is_main
         try:
-            self._attempt("text encoder", lambda: uses.text_encoder(self.run))
-            self._attempt("VAE", lambda: uses.vae(self.run))
-            del self.run  # with its encoders
-            for name, stage in (("loading", self._train), ("resume", self._resume)):
-                if self.is_sound:
-                    self._attempt(name, stage)
-            if self.is_sound:
-                self._use_the_result()
+            self._live()
+            if not self.is_sound:
+                reports = self._is_first_to_fail()
+            if reports and self._out_of_memory:
+                self._out_of_memory.advice = self.comparison.way_to_fit()
+            yield reports
         finally:
-            if self.ranks.is_main:
+            if reports:
                 shutil.rmtree(self.scratch, ignore_errors=True)
+        deadline = perf_counter() + REPORT_SECONDS
+        while (
+            not (reports or self.is_sound) and self.scratch.exists() and perf_counter() < deadline
+        ):
+            sleep(0.1)
+
+    def _is_first_to_fail(self) -> bool:
+        try:
+            (self.scratch / "failed").mkdir()
+        except (FileExistsError, FileNotFoundError):
+            return False
+        except OSError:  # the disk is full, and it is better that several report than none
+            pass
+        return True
+
+    def _live(self) -> None:
+        self._attempt("text encoder", lambda: uses.text_encoder(self.run))
+        self._attempt("VAE", lambda: uses.vae(self.run))
+        del self.run  # with its encoders
+        for name, stage in (("loading", self._train), ("resume", self._resume)):
+            if self.is_sound:
+                self._attempt(name, stage)
+        if self.is_sound:
+            self._use_the_result()
 
     def _use_the_result(self) -> None:
         own = self.first.step_peak_bytes, max(self.first.reserved_bytes, self.second.reserved_bytes)
@@ -92,21 +124,19 @@ class Life:
 
     def _attempt(self, name: str, stage: Callable[[], Finding | None]) -> None:
         """A failure counts against the stage that was last begun, which training moves on."""
+        gc.collect()  # the last stage's models
+        if self.machine.has_gpu:
+            torch.cuda.empty_cache()
         self._begin(name)
-        ran_out = False
         try:
             self.findings[-1] = stage() or self.findings[-1]
         except uses.NotApplicable as reason:
             self.findings[-1].skipped, self.findings[-1].note = True, str(reason)
         except Exception as error:
             self.findings[-1].problem = _described(error)
-            ran_out = isinstance(error, torch.OutOfMemoryError)
+            if isinstance(error, torch.OutOfMemoryError) and stage in (self._train, self._resume):
+                self._out_of_memory = self.findings[-1]
         self._end_stage()
-        gc.collect()  # the stage's models
-        if self.machine.has_gpu:
-            torch.cuda.empty_cache()
-        if ran_out and self.ranks.is_main and name in ("loading", "resume"):
-            self.findings[-1].advice = self.comparison.way_to_fit()
 
     def _train(self) -> None:
         try:

@@ -108,7 +108,8 @@ class _Cuts:
     def __init__(self, run: Run, exits: list[int]) -> None:
         family, predictor = sketching_family(run), run.find(PREDICTOR)
         depth_of = {role: family.describe(run, role).depth for role in Denoiser.roles_of(run)}
-        family.sketch(run, next(iter(depth_of)), 1)  # its imports, once and not in each worker
+        if not dist.is_initialized():  # within a job, a model would wait for the other ranks
+            family.sketch(run, next(iter(depth_of)), 1)  # its imports, once and not in each worker
         self.exits = exits
         self.stride = math.lcm(*(role.options.recompute_every or 1 for role in depth_of))
         self.for_predictor = predictor.depth if predictor else 0

@@ -1,0 +1,76 @@
+"""The runner behind `make gpu`. Its real parts need a GPU, so here it runs others."""
+
+import json
+import subprocess
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import gpu_checks
+import step as step_benchmark
+from fvtrain_plugins.planning.plan import changed
+from gpu_checks import Part
+from simulated import on_simulated_gpu
+
+PARTS = {
+    "broken": Part("", "-c 1/0"),
+    "endless": Part("", "-c __import__('time').sleep(600)"),
+    "sound": Part("", """-c print('{"wan":{"mfu":0.5}}')""", {"wan.mfu": (0.45, 1), "x.y": (0, 1)}),
+}
+
+
+def test_it_goes_on_past_failures_and_adds_to_one_file(monkeypatch):
+    monkeypatch.setattr(gpu_checks, "DESCRIBE", """print('{"gpu": "A card"}')""")
+    monkeypatch.setattr(gpu_checks, "PARTS", PARTS)
+    assert gpu_checks.main(["broken", "endless", "--limit", "2"]) == 1
+    assert gpu_checks.main(["sound"]) == 0
+    results = json.loads(Path("runs/gpu.json").read_text())
+    assert [each["outcome"] for each in results.values()] == ["failed", "timed out", "passed"]
+    assert "ZeroDivisionError" in results["broken"]["output"]
+    assert [each["met"] for each in results["sound"]["targets"].values()] == [True, False]
+    assert results["sound"]["machine"] == {"gpu": "A card"}
+
+
+def test_a_python_that_cannot_run_them_is_refused_with_the_cause(monkeypatch, capsys):
+    monkeypatch.setattr(gpu_checks, "DESCRIBE", "import an_absent_library")
+    with pytest.raises(SystemExit):
+        gpu_checks.main([])
+    assert "an_absent_library" in capsys.readouterr().err and not Path("runs/gpu.json").exists()
+
+
+@pytest.mark.slow
+def test_a_python_that_lacks_the_project_gets_it_and_the_wheels():
+    Path("wheels").mkdir()
+    with zipfile.ZipFile("wheels/lacking-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("lacking.py", "")
+        wheel.writestr(
+            "lacking-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: lacking\nVersion: 1"
+        )
+        wheel.writestr("lacking-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("lacking-1.dist-info/RECORD", "")
+    environment = gpu_checks.environment_for_checkout(Path("site").resolve(), Path("wheels"))
+    venv.create("bare")
+    listing = (
+        "import lacking, fvtrain, importlib.metadata as m; "
+        "print(*m.entry_points(group='fvtrain.commands').names)"
+    )
+    said = subprocess.check_output(["bare/bin/python", "-c", listing], env=environment, text=True)
+    assert {"doctor", "sample"} <= set(said.split())
+
+
+@on_simulated_gpu
+def test_on_a_gpu_the_cycles_two_sides_agree_and_do_not_share_its_memory():
+    held, cycle = [], step_benchmark.Baseline.cycle
+    step_benchmark.Baseline.cycle = lambda *a: (
+        held.append(torch.cuda.memory_allocated()) or cycle(*a)
+    )
+    recipe = step_benchmark.cycle_recipe
+    shorter = ["run={global_batch=4, critic_updates=1}"]
+    step_benchmark.cycle_recipe = lambda *a: changed(recipe(*a), shorter)
+    found = step_benchmark.compare("small", torch.device("cuda"), 1)
+    assert found["largest_loss_difference"] < 5e-2 and found["mfu"] > 0
+    three_models = 3 * 515_952 * 4
+    assert three_models < held[0] < 1.5 * three_models
