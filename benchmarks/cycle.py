@@ -1,6 +1,6 @@
 """The Self-Forcing cycle that `step.py` and `peak.py` measure: 5 critic updates, 1 student update.
 
-small: nano, batch 16.
+small: nano, batch 16, in fp32 on any device.
 wide:  width 512, 4 blocks, 21 frames of 7×7 tokens in 7 chunks, 32 text tokens, batch 1.
 wan:   Wan2.1 1.3B at 21×30×52 tokens, with a 1.3B teacher. It needs a GPU of 80 GB.
 """
@@ -51,6 +51,8 @@ def cycle_recipe(size: str, device: torch.device, folder: Path) -> Recipe:
     settings += [f"roles.student={learner}", f"roles.critic={learner}"]
     recipe = load_recipe("self_forcing_dmd", settings)
     if size not in RANDOM_MODELS:
+        # In bf16, rounding alone moves a trained rollout's DMD loss by a tenth, and hides faults.
+        recipe.override('precision={compute = "float32", tf32 = false}')
         return recipe
     config, height, width, length = RANDOM_MODELS[size]
     with Random(size).seeded(), device:

@@ -67,7 +67,7 @@ def baseline_like(run: Run) -> Baseline:
         sampler.causal.chunk_frames if sampler.causal else 0,
         sampler.negative,
         run.plugins["dmd"].instance.options.guidance,
-        mixed=run.device.type == "cuda",
+        mixed=run.compute_dtype == torch.bfloat16,
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import cycle
 import gpu_checks
 import step as step_benchmark
 from fvtrain_plugins.planning.plan import changed
@@ -61,16 +62,22 @@ def test_a_python_that_lacks_the_project_gets_it_and_the_wheels():
     assert {"doctor", "sample"} <= set(said.split())
 
 
+@pytest.mark.parametrize(("size", "tolerance"), [("small", 1e-4), ("wide", 5e-2)])
 @on_simulated_gpu
-def test_on_a_gpu_the_cycles_two_sides_agree_and_do_not_share_its_memory():
-    held, cycle = [], step_benchmark.Baseline.cycle
-    step_benchmark.Baseline.cycle = lambda *a: (
-        held.append(torch.cuda.memory_allocated()) or cycle(*a)
-    )
-    recipe = step_benchmark.cycle_recipe
-    shorter = ["run={global_batch=4, critic_updates=1}"]
-    step_benchmark.cycle_recipe = lambda *a: changed(recipe(*a), shorter)
-    found = step_benchmark.compare("small", torch.device("cuda"), 1)
-    assert found["largest_loss_difference"] < 5e-2 and found["mfu"] > 0
-    three_models = 3 * 515_952 * 4
-    assert three_models < held[0] < 1.5 * three_models
+def test_on_a_gpu_the_cycles_two_sides_agree_and_do_not_share_its_memory(size, tolerance):
+    held, plain_cycle = [], step_benchmark.Baseline.cycle
+
+    def watched(baseline, draws):
+        models = baseline.student, baseline.critic, baseline.teacher
+        weights = sum(weight.nbytes for model in models for weight in model.parameters())
+        held.append(torch.cuda.memory_allocated() / weights)
+        return plain_cycle(baseline, draws)
+
+    step_benchmark.Baseline.cycle = watched
+    narrow = {"num_attention_heads": 1, "num_layers": 2, "ffn_dim": 64, "text_dim": 16}
+    cycle.RANDOM_MODELS["wide"] = cycle.WIDE | narrow, 4, 4, 8
+    shorter = ["run={global_batch=2, critic_updates=1}"]
+    step_benchmark.cycle_recipe = lambda *a: changed(cycle.cycle_recipe(*a), shorter)
+    found = step_benchmark.compare(size, torch.device("cuda"), 1)
+    assert found["largest_loss_difference"] < tolerance and found["mfu"] > 0
+    assert 1 < held[0] < 1.5

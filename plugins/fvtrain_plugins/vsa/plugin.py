@@ -174,12 +174,15 @@ class Vsa:
         launch.refuse_unsupported(math.prod(self.options.tile), head_size, compute)
 
     @hookimpl(specname="setup", tryfirst=True)
-    def verify_kernels(self, run: Run) -> None:
+    def refuse_triton_without_gpu(self, run: Run) -> None:
         """Not in `check`, which people run on a login node."""
-        if self.backend != "triton":
-            return
-        if run.device.type != "cuda":
+        if self.backend == "triton" and run.device.type != "cuda":
             raise run.recipe.error(("plugins", "vsa", "backend"), "'triton' needs a GPU")
+
+    @hookimpl(specname="setup", tryfirst=True)
+    def verify_kernels(self, run: Run) -> None:
+        if self.backend != "triton" or run.device.type != "cuda":
+            return
         roles = (role for role in Denoiser.roles_of(run) if role.kind in self.options.roles)
         sizes = sorted({_family(run).describe(run, role).head_size for role in roles})
         place = run.compute_dtype, run.device
