@@ -24,7 +24,8 @@ DESCRIBE = """
 import json, torch, triton
 from fvtrain_plugins.wan import plugin, transformer  # and so all that they need
 import av, ftfy, peft, rapidjson, tomli_w
-assert torch.cuda.is_available(), "PyTorch finds no GPU"
+if not torch.cuda.is_available():
+    raise SystemExit("PyTorch finds no GPU")
 versions = {"torch": torch.__version__, "triton": triton.__version__, "cuda": torch.version.cuda}
 print(json.dumps({"gpu": torch.cuda.get_device_name(), **versions}))
 """
