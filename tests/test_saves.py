@@ -1,8 +1,12 @@
 """Periodic saves hold shards only, and serve every command as whole files do."""
 
+import gc
 import json
 import shutil
 import threading
+import time
+import weakref
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -14,9 +18,11 @@ from torch.distributed.tensor import DTensor
 from fvtrain import Checkpoint, RunError, hookimpl
 from fvtrain.testing import train_on_nano
 from fvtrain_plugins.api import read_metadata
+from fvtrain_plugins.launch.watchdog import Watchdog
 from helpers import MAIN, build, flags, identical, plugin, quick, saved_weights, train
 from processes import command, finish, on_ranks, start
 from released.commands import TINY, UNTRAINED, sample_of
+from shallow import shallow
 
 pytestmark = pytest.mark.slow
 JOB = (*TINY, *UNTRAINED, "plugins.ema.start=0", "plugins.rollout.exit_step=1")
@@ -181,3 +187,13 @@ def test_a_plugin_that_reads_the_weights_in_on_save_still_finds_them():
         Checkpoint(folder).verify()
         halved = {n: t.half() for n, t in load_file(folder / "student.safetensors").items()}
         assert identical(load_file(folder / "half.safetensors"), halved)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Future, "set_result"), (Watchdog, "_watch")])
+def test_no_thread_holds_a_run_once_it_has_ended(monkeypatch, owner, name):
+    last_act = getattr(owner, name)
+    # A thread may be put aside between its last act and dropping its arguments.
+    monkeypatch.setattr(owner, name, lambda *given: (last_act(*given), time.sleep(1)))
+    run = weakref.ref(train(shallow("finetune"), "out", "run.steps=2", "checkpoint.every=1"))
+    gc.collect()
+    assert run() is None

@@ -64,7 +64,7 @@ def train(
         _load(run)
         held.enter_context(using_threads(threads_for(run)))
         saver = _start(run)
-        held.callback(saver.wait)  # even after an error, the folder stays locked until it is done
+        held.callback(saver.close)  # even after an error, the folder stays locked until it is done
         end = run.settings.run.steps
         if stop_after:
             end = min(stop_after, end)

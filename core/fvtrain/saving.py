@@ -72,6 +72,11 @@ class Saver:
             pending, self._pending = self._pending, None
             pending.result()
 
+    def close(self) -> None:
+        """`wait`, and end the thread, which could else keep the run's models in memory."""
+        self._background.shutdown()
+        self.wait()
+
     def rename_newest(self, name: str) -> None:
         """Mark the newest checkpoint as final, or unmark it when a finished run is extended."""
         if self.run.is_main:

@@ -28,14 +28,18 @@ class Watchdog:
     def __init__(self, options: Options) -> None:
         self.timeout = options.timeout
         self.finished = threading.Event()
+        self.thread: threading.Thread | None = None
 
     @hookimpl(tryfirst=True)
     def on_start(self, run: Run) -> None:
-        threading.Thread(target=self._watch, args=(run,), daemon=True).start()
+        self.thread = threading.Thread(target=self._watch, args=(run,), daemon=True)
+        self.thread.start()
 
     @hookimpl(trylast=True)
     def teardown(self) -> None:
         self.finished.set()
+        if self.thread:
+            self.thread.join()  # until it ends, it keeps the run's models in memory
 
     @trial_options.impl
     def trial_options(self) -> dict[str, Any]:
