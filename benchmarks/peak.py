@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from cycle import SIZES, cycle_recipe
-from fvtrain import Run, compute_dtype, train_step
+from fvtrain import Run, train_step
 from fvtrain_plugins.performance.devices import Device
 from fvtrain_plugins.planning.plan import GIB, Planner
 from measuring import default_device, hardware, peak_bytes
@@ -24,8 +24,7 @@ def main() -> None:
         recipe = cycle_recipe(options.size, device, Path(folder))
         recipe.override("plugins.rollout.exit_step=3")
         run = Run(recipe)
-        dtype = compute_dtype(run.settings.precision, device)
-        recipe.override(f"precision.compute={str(dtype).removeprefix('torch.')}")
+        recipe.override(f"precision.compute={str(run.compute_dtype).removeprefix('torch.')}")
         plan = Planner(recipe, 1, Device(tflops=1, gib=float("inf"))).report(mfu=1)
 
         def two_steps() -> None:

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from fvtrain.arguments import add_nproc, add_overrides, add_recipe, at_most, positive
     from fvtrain.batch import Batch
     from fvtrain.checkpoint import Checkpoint, save_weights
-    from fvtrain.devices import refuse_idle_gpus
+    from fvtrain.devices import host_peak_bytes, refuse_idle_gpus
     from fvtrain.errors import RunError, UsageError, listed, suggest
     from fvtrain.fingerprints import fingerprint
     from fvtrain.folder import refuse_used_folder
@@ -70,6 +70,7 @@ __all__ = [
     "handling_stop_signals",
     "hold_stop_signals",
     "hookimpl",
+    "host_peak_bytes",
     "is_finished",
     "keeping_attention",
     "listed",
@@ -103,7 +104,7 @@ _HOMES = {
     "arguments": ("add_nproc", "add_overrides", "add_recipe", "at_most", "positive"),
     "batch": ("Batch",),
     "checkpoint": ("Checkpoint", "save_weights"),
-    "devices": ("refuse_idle_gpus",),
+    "devices": ("host_peak_bytes", "refuse_idle_gpus"),
     "errors": ("RunError", "UsageError", "listed", "suggest"),
     "fingerprints": ("fingerprint",),
     "folder": ("refuse_used_folder",),

@@ -1,6 +1,8 @@
 """Chooses and prepares a rank's device, and refuses to leave GPUs idle without being told to."""
 
 import os
+import resource
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,6 +49,12 @@ def deterministic_kernels() -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
         flags.fill_uninitialized_memory = filled
+
+
+def host_peak_bytes() -> int:
+    """The most memory that this process has had resident."""
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def refuse_idle_gpus(wanted: str) -> None:

@@ -1,9 +1,7 @@
 """A training run from start to end."""
 
 import gc
-import resource
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,7 +11,7 @@ import torch
 
 from fvtrain import console, folder, signals
 from fvtrain.checkpoint import FINAL, Checkpoint
-from fvtrain.devices import deterministic_kernels, refuse_idle_gpus
+from fvtrain.devices import deterministic_kernels, host_peak_bytes, refuse_idle_gpus
 from fvtrain.errors import UsageError, listed
 from fvtrain.recipe import Recipe
 from fvtrain.resume import newest_checkpoint, restore
@@ -179,8 +177,7 @@ def _peak_bytes(device: torch.device) -> dict[str, int]:
             "peak_memory_gib": torch.cuda.max_memory_allocated(device),
             "peak_reserved_gib": torch.cuda.max_memory_reserved(device),
         }
-    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB
-    return {"peak_memory_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+    return {"peak_memory_gib": host_peak_bytes()}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from fvtrain import UsageError, add_recipe, at_most, load_recipe, suggest
 from fvtrain_plugins.performance.devices import DEVICES, Device
+from fvtrain_plugins.planning.flags import as_flags
 
 
 def main(arguments: list[str]) -> None:
@@ -49,12 +50,8 @@ def chosen_device(given: str, memory: float | None) -> tuple[str, Device]:
     return name, DEVICES[name]._replace(gib=memory or DEVICES[name].gib)
 
 
-def _as_flags(overrides: list[str]) -> str:
-    return " ".join(f"--set {override}" for override in overrides)
-
-
 def _lines(plan: dict[str, Any]) -> list[str]:
-    lines = [f"with {_as_flags(plan['layout_changes'])}"] if plan["layout_changes"] else []
+    lines = [f"with {as_flags(plan['layout_changes'])}"] if plan["layout_changes"] else []
     if plan["largest_bucket"]:
         sizes = (each.rpartition(".")[2] for each in plan["largest_bucket"])
         lines.append(f"as if every step had the data's largest bucket: {', '.join(sizes)}")
@@ -80,9 +77,9 @@ def verdict(plan: dict[str, Any]) -> list[str]:
     if plan["seconds_offloading"]:
         lines.append(f"  {plan['seconds_offloading']:.3g} s of a step add up offloaded gradients")
     if plan["room_for"]:
-        lines.append(f"there is room to save gathers with {_as_flags(plan['room_for'])}")
+        lines.append(f"there is room to save gathers with {as_flags(plan['room_for'])}")
     if plan["remedy"]:
-        lines.append(f"it fits with {_as_flags(plan['remedy'])}")
+        lines.append(f"it fits with {as_flags(plan['remedy'])}")
         lines.append(f"  and then needs {plan['host_gib_with_remedy']:.0f} GiB of host memory")
     elif not plan["fits"]:
         lines.append("no setting makes it fit: it needs more GPUs, a smaller video, or LoRA")

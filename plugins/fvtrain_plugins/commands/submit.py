@@ -23,6 +23,7 @@ from fvtrain_plugins.commands.arguments import make_folder, outline_of, run_name
 from fvtrain_plugins.commands.plan import add_device, chosen_device, verdict
 from fvtrain_plugins.launch import slurm
 from fvtrain_plugins.performance.devices import device_named
+from fvtrain_plugins.planning.flags import as_flags
 
 UNPLANNED_HOST_GIB, DOCTOR_HOST_GIB = 48.0, 8.0  # for each GPU
 
@@ -161,7 +162,7 @@ def _fit_layout(recipe: Recipe, world: int) -> list[str]:
 
     changes = fit_layout(recipe, world)
     if changes:
-        print(f"for {world} GPUs: {' '.join(f'--set {change}' for change in changes)}")
+        print(f"for {world} GPUs: {as_flags(changes)}")
     return [f"--set={change}" for change in changes]
 
 

@@ -1,16 +1,15 @@
 """Sets a trial's measured memory and time beside `plan`'s, and says what to change."""
 
-import resource
-import sys
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from fvtrain import Recipe, Settings, UsageError
+from fvtrain import Recipe, Settings, UsageError, host_peak_bytes
 from fvtrain_plugins.doctor.examinations import products
 from fvtrain_plugins.doctor.machine import Finding, Machine
 from fvtrain_plugins.performance.devices import Device, peak_tflops
+from fvtrain_plugins.planning.flags import as_flags
 from fvtrain_plugins.planning.plan import GIB, Planner, changed
 
 ASSUMED_MFU = 0.4  # `plan`'s default
@@ -53,7 +52,7 @@ class Comparison:
             finding.figures["planned_peak_gib"] = self.plan["step_peak_gib"]
         if self.machine.has_gpu:
             finding.figures |= {"reserved_gib": reserved, "device_gib": self.device.gib}
-        finding.figures["host_gib"] = _host_peak_bytes() / GIB
+        finding.figures["host_gib"] = host_peak_bytes() / GIB
         finding.note = self.unplanned or None
         if reserved > FULL * self.device.gib:
             finding.advice = f"the GPU is all but full; {self.way_to_fit()}"
@@ -68,7 +67,7 @@ class Comparison:
                 f"--memory {self.device.gib - excess:.0f}"
             )
         if plan["room_for"] and peak < NOTABLE * plan["step_peak_gib"]:
-            return f"there is room to save gathers with {_as_flags(plan['room_for'])}"
+            return f"there is room to save gathers with {as_flags(plan['room_for'])}"
         return None
 
     def way_to_fit(self) -> str:
@@ -80,7 +79,7 @@ class Comparison:
             remedy = self.planner.remedy_within(self.plan["needed_gib"] / NOTABLE)
         if not remedy:
             return "no setting saves enough here: it needs more GPUs, a smaller video, or LoRA"
-        return f"make room with {_as_flags(remedy)}"
+        return f"make room with {as_flags(remedy)}"
 
     def step_time(self, seconds: float) -> Finding:
         finding = Finding("step time", {"step_seconds": seconds})
@@ -102,12 +101,3 @@ class Comparison:
                 "and see where the time goes with --set 'plugins.profiler.steps=[2, 3]'"
             )
         return finding
-
-
-def _as_flags(overrides: list[str]) -> str:
-    return " ".join(f"--set {override}" for override in overrides)
-
-
-def _host_peak_bytes() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -122,11 +122,10 @@ class Planner:
             flops = sampling_flops(self.as_written, self.gpus, pool)
         return {schedule: count / 1e12 for schedule, count in flops.items()}
 
-    def needed_gib(self, pool: Executor, recipe: Recipe | None = None) -> float:
+    def needed_gib(self, pool: Executor) -> float:
         """A GPU's memory, with overheads. It takes less time than a whole report."""
-        recipe = recipe or self.recipe
-        cost = dry_run(recipe, self.gpus, pool, memory_only=True)
-        return _needed_gib(_peak_gib(recipe, cost))
+        cost = dry_run(self.recipe, self.gpus, pool, memory_only=True)
+        return _needed_gib(_peak_gib(self.recipe, cost))
 
     def remedy_within(self, gib: float) -> list[str] | None:
         with workers() as pool:
