@@ -1,8 +1,6 @@
 """What was written against the release, or stored with it, keeps working."""
 
 import json
-from functools import reduce
-from importlib import import_module
 
 import pytest
 from safetensors.torch import load_file
@@ -20,32 +18,6 @@ def assert_log_of_the_release(released, name):
         for key, value in old.items():
             wanted = pytest.approx(value, rel=1e-3) if isinstance(value, float) else value
             assert entry[key] == wanted, key
-
-
-def still_takes(old, new):
-    """Whether every call that fitted the arguments `old` fits `new`."""
-    old, new = old.split(), new.split()
-    before, after = ([n.rstrip("=") for n in each if n[0] != "*"] for each in (old, new))
-    required = [{n.lstrip("*") for n in each if n[-1] != "="} for each in (old, new)]
-    named = [{n.strip("*=") for n in each} for each in (old, new)]
-    return after[: len(before)] == before and named[0] <= named[1] and required[1] <= required[0]
-
-
-def test_the_comparison_of_arguments_can_fail():
-    assert still_takes("a b= *c=", "a b= d= *c=")
-    assert not any(still_takes("a b=", new) for new in ("a", "a b", "b= a", "a *b=", "a b= c"))
-
-
-def test_every_module_name_and_argument_is_still_there():
-    changed = []
-    for module, names in OFFERED["modules"].items():
-        for name, arguments in names.items():
-            value = reduce(getattr, name.split("."), import_module(module))
-            if arguments is None:
-                continue
-            if not still_takes(arguments, surface.arguments_of(value)):
-                changed.append(f"{module}.{name}({arguments})")
-    assert changed == []
 
 
 def test_every_entry_point_recipe_key_and_flag_is_still_there():

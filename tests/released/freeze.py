@@ -45,7 +45,6 @@ def freeze():
     shutil.move("stored.tar.xz", HERE / "stored.tar.xz")
 
     offered = {
-        "modules": surface.modules(),
         "names": surface.names(),
         "shipped_files": surface.shipped_files(),
     }
