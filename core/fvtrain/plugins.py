@@ -31,6 +31,11 @@ class Plugin:
     table: dict[str, Any]  # resolved: defaults filled in, paths absolute
 
     @property
+    def earlier_defaults(self) -> dict[str, Any]:
+        """For options that older runs lack, the value under which they go on as they began."""
+        return getattr(self.instance, "earlier_defaults", {})
+
+    @property
     def kind(self) -> str:
         """`model` is needed for sampling too; an `observer` may change on a resume."""
         return getattr(self.instance, "kind", "training")

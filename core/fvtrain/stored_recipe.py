@@ -87,6 +87,9 @@ def _fold_roles(roles: dict[str, Any], kinds: Iterable[str]) -> None:
 def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
     """The checked run that goes on from `checkpoint`: `run`, unless its recipe has been retuned."""
     saved = checkpoint.state
+    for name, table in saved["recipe"]["plugins"].items():
+        if name in run.plugins:
+            table |= run.plugins[name].earlier_defaults | table
     if not allow_changes and (changed := _retuned(run, saved)):
         heading = (
             f"{run.recipe.name} has changed since this run began; using the stored recipe, on the "
@@ -113,9 +116,8 @@ def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
 
 
 def _retuned(run: Run, saved: dict[str, Any]) -> list[Difference]:
-    """The differences from the saved run that come from a shipped recipe, and not from the user."""
-    if not run.recipe.shipped_sources or not _is_same_recipe(run, saved):
-        return []
+    """The differences from the saved run that come from a shipped recipe or a new default."""
+    is_shipped = bool(run.recipe.shipped_sources) and _is_same_recipe(run, saved)
     earlier = saved.get("provenance", {})
     own = {*run.recipe.provenance()["own_keys"], *earlier.get("own_keys", ())}
     found = []
@@ -128,9 +130,25 @@ def _retuned(run: Run, saved: dict[str, Any]) -> list[Difference]:
             continue
         settled.add(difference.key)
         is_own = any(".".join(key) in own for key in spellings)
-        if not is_own and not _chooses_code(difference):
+        is_default = difference.new is not ABSENT and run.recipe.origins.keys().isdisjoint(
+            spellings
+        )
+        is_known = bool(earlier) or _is_earlier_default(run, difference)
+        if (
+            (is_shipped or (is_default and is_known))
+            and not is_own
+            and not _chooses_code(difference)
+        ):
             found.append(difference)
     return found
+
+
+def _is_earlier_default(run: Run, difference: Difference) -> bool:
+    return any(
+        difference.key == ("plugins", name, key) and difference.old == value
+        for name, plugin in run.plugins.items()
+        for key, value in plugin.earlier_defaults.items()
+    )
 
 
 def _chooses_code(difference: Difference) -> bool:
