@@ -19,6 +19,15 @@ if TYPE_CHECKING:
     from fvtrain.loop import is_finished, train
     from fvtrain.mapped_files import note_file_offset, prefetch, read_rows
     from fvtrain.options import Options
+    from fvtrain.outputs import (
+        claimed,
+        make_folder,
+        refuse_foreign,
+        write_file,
+        writing,
+        writing_folder,
+        writing_new,
+    )
     from fvtrain.placement import Blueprint, check_fit, compute_dtype, named_tensors
     from fvtrain.plugin_hooks import Hook
     from fvtrain.plugins import load_plugins
@@ -65,6 +74,7 @@ __all__ = [
     "add_recipe",
     "at_most",
     "check_fit",
+    "claimed",
     "compute_dtype",
     "fingerprint",
     "handling_stop_signals",
@@ -77,6 +87,7 @@ __all__ = [
     "load_plugins",
     "load_recipe",
     "local",
+    "make_folder",
     "named_tensors",
     "note_file_offset",
     "positive",
@@ -84,6 +95,7 @@ __all__ = [
     "read_rows",
     "read_text_file",
     "recipe_of_run",
+    "refuse_foreign",
     "refuse_idle_gpus",
     "refuse_stored_code",
     "refuse_used_folder",
@@ -96,8 +108,12 @@ __all__ = [
     "using_threads",
     "walk",
     "with_plain_spaces",
+    "write_file",
     "write_tensors",
     "write_values",
+    "writing",
+    "writing_folder",
+    "writing_new",
 ]
 
 _HOMES = {
@@ -116,6 +132,15 @@ _HOMES = {
     "loop": ("is_finished", "train"),
     "mapped_files": ("note_file_offset", "prefetch", "read_rows"),
     "options": ("Options",),
+    "outputs": (
+        "claimed",
+        "make_folder",
+        "refuse_foreign",
+        "write_file",
+        "writing",
+        "writing_folder",
+        "writing_new",
+    ),
     "placement": ("Blueprint", "check_fit", "named_tensors", "compute_dtype"),
     "plugin_hooks": ("Hook",),
     "plugins": ("load_plugins",),

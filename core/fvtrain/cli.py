@@ -41,6 +41,8 @@ def _reporting_errors(arguments: list[str], owns_process: bool) -> int:
             raise
         _report(f"could not write {error.filename or 'a file'}: {error.strerror}", error)
         return 1
+    except signals.Stopped as stop:
+        return stop.status
     except KeyboardInterrupt:
         return 130
 
@@ -59,8 +61,8 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     commands = entry_points(group="fvtrain.commands")
     first = arguments[0] if arguments else ""
     if first in commands.names:
-        signals.release()
-        return int(commands[first].load()(arguments[1:]) or 0)
+        with signals.interrupting():
+            return int(commands[first].load()(arguments[1:]) or 0)
     streams.forgive(streams.NOBODY_READS + streams.NO_ROOM)
     if owns_process:
         signals.disarm()

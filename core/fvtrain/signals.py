@@ -31,6 +31,40 @@ def ignore() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal that ends a command as Ctrl-C does, so that it cleans up on its way out."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.status = 128 + number
+
+
+@contextmanager
+def interrupting() -> Iterator[None]:
+    """Turn the first stop signal into `Stopped`. Only Ctrl-C interrupts the clean-up as well."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        if len(received) == 1 or number == signal.SIGINT:
+            raise Stopped(number)
+
+    with handling_stop_signals(interrupt):
+        yield
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Let a few quick steps end before a stop signal takes effect."""
+    received: list[int] = []
+    try:
+        with handling_stop_signals(lambda number, frame: received.append(number)):
+            yield
+    finally:
+        for number in received[:1]:
+            signal.raise_signal(number)
+
+
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
@@ -40,8 +74,8 @@ def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[No
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
         numbers.remove(signal.SIGHUP)
     before = {number: signal.signal(number, handler) for number in numbers}
-    release()
     try:
+        release()
         yield
     finally:
         for number, earlier in before.items():

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import fvtrain
-from fvtrain import Recipe, Settings, UsageError, add_overrides
+from fvtrain import Recipe, Settings, UsageError, add_overrides, make_folder, writing_new
 
 MAX_FRAMES = 10**7  # of a streamed video: a week, at 16 a second
 
@@ -41,15 +41,6 @@ def outline_of(recipe: Recipe, world: int | None = None) -> fvtrain.Run:
     return fvtrain.Run(recipe, world=world, check=False)
 
 
-def make_folder(path: Path) -> Path:
-    folder = path.expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot create the folder {folder}: {error.strerror}") from None
-    return folder
-
-
 def write_new_file(path: Path | None, text: str) -> None:
     """Print `text` if there is no `path`. An existing file is never replaced."""
     if path is None:
@@ -57,9 +48,6 @@ def write_new_file(path: Path | None, text: str) -> None:
             sys.stdout.reconfigure(encoding="utf-8")
         print(text, end="")
         return
-    try:
-        with (make_folder(path.parent) / path.name).open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    with writing_new([make_folder(path.parent) / path.name]) as (_, draft):
+        draft.write_text(text, encoding="utf-8")
     print(f"wrote {path}")

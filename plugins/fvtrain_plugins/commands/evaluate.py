@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fvtrain
-from fvtrain import UsageError, add_nproc, at_most, positive
-from fvtrain_plugins.commands.arguments import MAX_FRAMES, make_folder, source_parser
+from fvtrain import UsageError, add_nproc, at_most, make_folder, positive
+from fvtrain_plugins.commands.arguments import MAX_FRAMES, source_parser
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.launch.local import launch
 

@@ -6,8 +6,8 @@ from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fvtrain import RunError, UsageError, at_most
-from fvtrain_plugins.commands.arguments import make_folder, source_parser
+from fvtrain import RunError, UsageError, at_most, make_folder
+from fvtrain_plugins.commands.arguments import source_parser
 
 if TYPE_CHECKING:
     from fvtrain import Run

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fvtrain
-from fvtrain import UsageError, add_nproc, add_overrides, positive
-from fvtrain_plugins.commands.arguments import make_folder
+from fvtrain import UsageError, add_nproc, add_overrides, make_folder, positive
 from fvtrain_plugins.launch.local import launch
 
 if TYPE_CHECKING:

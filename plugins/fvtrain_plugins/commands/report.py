@@ -3,8 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from fvtrain import UsageError
-from fvtrain_plugins.commands.arguments import make_folder
+from fvtrain import UsageError, make_folder
 from fvtrain_plugins.report.page import render
 from fvtrain_plugins.report.runs import read_runs
 

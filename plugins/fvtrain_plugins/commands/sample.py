@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fvtrain
-from fvtrain import UsageError, add_nproc, at_most
-from fvtrain_plugins.commands.arguments import MAX_FRAMES, make_folder, source_parser
+from fvtrain import UsageError, add_nproc, at_most, make_folder
+from fvtrain_plugins.commands.arguments import MAX_FRAMES, source_parser
 from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, PromptFile, read_prompts
 from fvtrain_plugins.launch.local import launch
 

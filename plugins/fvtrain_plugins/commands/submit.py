@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import fvtrain
-from fvtrain import Recipe, UsageError, add_recipe, at_most, positive
-from fvtrain_plugins.commands.arguments import make_folder, outline_of, run_named
+from fvtrain import Recipe, UsageError, add_recipe, at_most, make_folder, positive
+from fvtrain_plugins.commands.arguments import outline_of, run_named
 from fvtrain_plugins.commands.plan import add_device, chosen_device, verdict
 from fvtrain_plugins.launch import slurm
 from fvtrain_plugins.performance.devices import device_named

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fvtrain
-from fvtrain import UsageError, add_nproc, add_overrides, at_most
-from fvtrain_plugins.commands.arguments import make_folder
+from fvtrain import UsageError, add_nproc, add_overrides, at_most, make_folder
 from fvtrain_plugins.commands.preprocess import do_own_share
 from fvtrain_plugins.data.prompt_files import read_prompts
 from fvtrain_plugins.launch.local import launch
