@@ -238,6 +238,15 @@ def test_with_strictness_off_what_is_left_out_is_named(pipeline, capsys):
         loaded(pipeline, as_weights("twice.safetensors"))
 
 
+@pytest.mark.parametrize(
+    "config", ['{"transformer": {"causal_ar": true}}', '{"dim": 24, "num_layers": 3}', "[]", "i2v"]
+)
+def test_the_config_of_another_program_is_not_taken_for_ours(pipeline, config):
+    other = stock_transformer(5).state_dict()
+    save_file(other, "marked.safetensors", {"config": config})
+    assert identical(loaded(pipeline, as_weights("marked.safetensors")), other)
+
+
 def stale_shards(folder):
     stock_transformer(6).save_pretrained("other", max_shard_size="20KB")
     for path in Path("other").glob("*.safetensors"):

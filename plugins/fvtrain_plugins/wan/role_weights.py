@@ -23,6 +23,7 @@ from fvtrain_plugins.weights.lora_files import Names, download_of, holds_adapter
 from fvtrain_plugins.weights.starts import start_of
 
 CLIP_KEYS = ("image_dim", "added_kv_proj_dim", "pos_embed_seq_len")
+SIZES = {"num_layers", "num_attention_heads", "attention_head_dim", "in_channels", "text_dim"}
 
 
 class RoleSource(Options):
@@ -92,8 +93,8 @@ class RoleWeights:
 
     def _config(self, role: Role, source: RoleSource) -> dict[str, Any]:
         file = start_of(self.run, role).whole or self._checked_file(role, source)
-        if file and "config" in (header := header_of(file)):
-            return dict(json.loads(header["config"]))
+        if file and (config := _config_in_header(file)):
+            return config
         folder = self._folder(source)
         if folder.subfolder(low_noise=True):
             self._check_boundary(role, folder)
@@ -188,6 +189,15 @@ class RoleWeights:
 def entry_of(role: Role) -> str:
     """The entry of a `.pt` that is tried first. A causal teacher starts as the student does."""
     return "student" if role.kind == CAUSAL_TEACHER else role.kind
+
+
+def _config_in_header(file: Path) -> dict[str, Any] | None:
+    """fvtrain's. Other programs, such as ComfyUI, have a `config` entry with another meaning."""
+    try:
+        config = json.loads(header_of(file).get("config", ""))
+    except ValueError:
+        return None
+    return config if isinstance(config, dict) and config.keys() >= SIZES else None
 
 
 def _subfolder(folder: ModelFolder, role: Role) -> str:
