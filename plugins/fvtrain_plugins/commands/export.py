@@ -1,12 +1,10 @@
 """Write a trained model for diffusers or ComfyUI, whole or as a LoRA, with its model card."""
 
-import os
-import shutil
 from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fvtrain import RunError, UsageError, at_most, make_folder
+from fvtrain import RunError, UsageError, at_most, writing_folder
 from fvtrain_plugins.commands.arguments import source_parser
 
 if TYPE_CHECKING:
@@ -18,24 +16,18 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
     output = options.output.expanduser().resolve()
-    if output.exists() and (output.is_file() or any(output.iterdir())):
-        raise UsageError(f"{output} is not empty; choose another --output")
+    with writing_folder(output) as draft:
+        from safetensors import SafetensorError
 
-    from safetensors import SafetensorError
+        from fvtrain_plugins.sampling.source import open_source
+        from fvtrain_plugins.weights.mapping import one_tensor_at_a_time
 
-    from fvtrain_plugins.sampling.source import open_source
-    from fvtrain_plugins.weights.mapping import one_tensor_at_a_time
-
-    run = open_source(options.source, raw=options.raw, overrides=options.set)
-    draft = make_folder(output.with_name(f".{output.name}.{os.getpid()}.part"))
-    try:
-        with one_tensor_at_a_time():
-            _write(run, options, draft, output.name)
-        draft.replace(output)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"could not write {output}: {error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        run = open_source(options.source, raw=options.raw, overrides=options.set)
+        try:
+            with one_tensor_at_a_time():
+                _write(run, options, draft, output.name)
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"could not write {output}: {error}") from error
     print(f"exported to {output}")
 
 
