@@ -5,6 +5,7 @@ from typing import Protocol
 
 from fvtrain import Batch, Phase, Role, Run, Service, UsageError
 from fvtrain_plugins.api.expert import Expert
+from fvtrain_plugins.api.flow import Guidance
 from fvtrain_plugins.api.loading import load_role
 
 # The timestep below which a given share of all draws falls. It never decreases.
@@ -67,6 +68,22 @@ class Denoiser:
             return self.experts[0]
         high_noise, low_noise = self.experts
         return high_noise if timestep >= self.boundary else low_noise
+
+    def guidance_at(self, timestep: float, guidance: Guidance) -> float:
+        """The scale of the expert that owns `timestep`."""
+        if not isinstance(guidance, tuple):
+            return guidance
+        self.check_guidance(guidance)
+        return guidance[self.experts.index(self.at(timestep))]
+
+    def check_guidance(self, guidance: Guidance, key: tuple[str, ...] = ()) -> None:
+        """Refuse two scales for one network. `key` is where the recipe gives them."""
+        if isinstance(guidance, tuple) and self.boundary is None:
+            problem = (
+                f"the guidance {list(guidance)} is for two experts, and '{self.name}' is one "
+                "network; give one number, or split it with plugins.moe_boundary"
+            )
+            raise self.run.recipe.error(key, problem) if key else UsageError(problem)
 
     def load(self) -> None:
         """Load the weights, unless another plugin has asked already."""

@@ -4,13 +4,22 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import torch
-from pydantic import Field
+from pydantic import AfterValidator, Field, FiniteFloat
 from torch import Tensor
 
 from fvtrain_plugins.api.causal import Causal
 
 MAX_TIMESTEP = 1000.0
 Shift = Annotated[float, Field(ge=0.001, le=1000)]
+
+
+def _one_if_equal(guidance: float | tuple[float, float]) -> float | tuple[float, float]:
+    """So that `guidance == 1` always tells that there is none."""
+    return guidance[0] if isinstance(guidance, tuple) and guidance[0] == guidance[1] else guidance
+
+
+# One scale, or the high-noise expert's and then the low-noise expert's.
+Guidance = Annotated[FiniteFloat | tuple[FiniteFloat, FiniteFloat], AfterValidator(_one_if_equal)]
 
 
 def shifted(timestep: float, shift: float) -> float:

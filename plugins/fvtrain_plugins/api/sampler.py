@@ -106,7 +106,7 @@ class Sampler:
     denoiser: Denoiser
     timesteps: Sequence[float]
     solver: Literal["renoise", "euler"] = "renoise"
-    guidance: float = 1.0
+    guidance: flow.Guidance = 1.0
     causal: Causal | None = None
     context_noise: float = 0.0
     predictor: Predictor | None = None
@@ -117,6 +117,9 @@ class Sampler:
     predictor_sees_previous: Callable[[], bool] = field(default=lambda: True, compare=False)
     # The experts that are asked for the Predictor's targets, and so need the history as well.
     predictor_asks: Callable[[], Sequence[Expert]] = field(default=tuple, compare=False)
+
+    def __post_init__(self) -> None:
+        self.denoiser.check_guidance(self.guidance)
 
     @property
     def default_schedule(self) -> str:
@@ -393,7 +396,8 @@ class Sampler:
         if self.guidance == 1:
             return velocity
         conditional, unconditional = velocity.chunk(2)
-        return flow.guided(conditional, unconditional, self.guidance)
+        scale = self.denoiser.guidance_at(self.timesteps[step.index], self.guidance)
+        return flow.guided(conditional, unconditional, scale)
 
     def _per_branch(self, latents: Tensor) -> Tensor:
         return latents if self.guidance == 1 else torch.cat([latents, latents])

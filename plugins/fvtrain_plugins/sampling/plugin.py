@@ -47,8 +47,8 @@ class StudentSampler:
         """Moves the steps towards noise. 1 takes a list literally."""
         solver: Literal["renoise", "euler"] = "renoise"
         """`renoise` draws fresh noise at each step, as distilled models expect."""
-        guidance: float = 1.0
-        """w in uncond + w·(cond − uncond). 1 is none."""
+        guidance: flow.Guidance = 1.0
+        """w in uncond + w·(cond − uncond). 1 is none. Two experts may take [high, low noise]."""
         negative_prompt: str | None = None
         """The unconditional text, here and for a teacher. Unset: the model's stock one."""
         chunk_frames: PositiveInt | None = None
@@ -101,6 +101,7 @@ class StudentSampler:
         self.run, options, predictor = run, self.options, run.find(PREDICTOR)
         learns = predictor is None or predictor.trains_full
         self.student = Denoiser(run, "student", trainable=learns)
+        self.student.check_guidance(options.guidance, ("plugins", "sampler", "guidance"))
         self.sampler = Sampler(
             self.student,
             self.timesteps,
