@@ -23,9 +23,17 @@ class LocalHub(ThreadingHTTPServer):
         self.root, self.commit = root, "1" * 40
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[tuple[str, str]] = []  # each one's method and path
+        self.earlier: dict[str, Path] = {}  # the root of each earlier commit
+        self.refusals: dict[str, tuple[int, dict[str, str]]] = {}  # of a repository's files
 
-    def files_of(self, repository: str) -> dict[str, Path]:
-        folder = self.root / repository
+    def move_on(self) -> None:
+        """Keep the repositories as they are, and begin their next commit."""
+        kept = self.root.with_name(f"{self.root.name}-{self.commit}")
+        self.earlier[self.commit] = shutil.copytree(self.root, kept)
+        self.commit = str(len(self.earlier) + 1) * 40
+
+    def files_of(self, repository: str, commit: str) -> dict[str, Path]:
+        folder = self.earlier.get(commit, self.root) / repository
         found = (path for path in sorted(folder.rglob("*")) if path.is_file())
         return {path.relative_to(folder).as_posix(): path for path in found}
 
@@ -48,16 +56,17 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append((self.command, path))
         api = re.fullmatch(rf"/api/models/{REPOSITORY}(/(?P<what>revision|tree)/.*)?", path)
         asked = api or re.fullmatch(rf"/{REPOSITORY}/resolve/[^/]+/(?P<file>.+)", path)
-        files = self.server.files_of(asked["repository"]) if asked else {}
+        self.commit = next((old for old in self.server.earlier if old in path), self.server.commit)
+        files = self.server.files_of(asked["repository"], self.commit) if asked else {}
         if not asked or not files:
             self._begin(404, {"X-Error-Code": "RepoNotFound"})
         elif api and api["what"] == "tree":
             self._send_json([_described(name, file) for name, file in files.items()])
         elif api:
             siblings = [{"rfilename": name} for name in files]
-            self._send_json(
-                {"id": api["repository"], "sha": self.server.commit, "siblings": siblings}
-            )
+            self._send_json({"id": api["repository"], "sha": self.commit, "siblings": siblings})
+        elif refusal := self.server.refusals.get(asked["repository"]):
+            self._begin(*refusal)
         elif asked["file"] in files:
             self._send_file(files[asked["file"]])
         else:
@@ -78,7 +87,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _begin(self, status: int, headers: dict[str, str], length: int = 0) -> None:
         self.send_response(status)
-        shared = {"X-Repo-Commit": self.server.commit, "Content-Length": str(length)}
+        shared = {"X-Repo-Commit": self.commit, "Content-Length": str(length)}
         for name, value in (shared | headers).items():
             self.send_header(name, value)
         self.end_headers()
@@ -88,7 +97,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _identity(path: Path) -> str:
-    return hashlib.sha1(f"{path} {path.stat().st_mtime_ns}".encode()).hexdigest()
+    """The same in a commit's kept copy. Hashing a real model's content would take minutes."""
+    stat = path.stat()
+    with path.open("rb") as file:
+        described = f"{path.name} {stat.st_size} {stat.st_mtime_ns}".encode() + file.read(2**16)
+    return hashlib.sha1(described).hexdigest()
 
 
 def _described(name: str, path: Path) -> dict[str, Any]:

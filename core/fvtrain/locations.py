@@ -29,7 +29,9 @@ class Location(str):
             download, name = hub_file(self)
             if folder := download.cached():
                 return folder / name
-            raise UsageError(f"{self} is not downloaded; run `fvtrain fetch` with this recipe")
+            raise UsageError(
+                f"{self} is not downloaded; run `fvtrain fetch` with this recipe or run folder"
+            )
         package, colon, inside = self.partition(":")
         if colon and package.isidentifier():
             spec = find_spec(package)
