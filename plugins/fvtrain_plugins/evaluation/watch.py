@@ -60,6 +60,8 @@ class CollapseWatch:
             raise run.recipe.error(at, "diversity needs two or more plugins.validation.seeds")
         if self.options.reference == "teacher" and not Denoiser.find(run, "teacher"):
             raise run.recipe.error((*at, "reference"), "this recipe has no teacher")
+        if self.options.reference == "teacher" and (teacher := Denoiser.find(run, "teacher")):
+            teacher.check_guidance(self.options.teacher_guidance, (*at, "teacher_guidance"))
         if self.options.reference == "start":
             for key in TeacherOptions.model_fields:
                 run.note_unused((*at, key), "the reference is the start")

@@ -43,8 +43,8 @@ class CausalCd:
         """The teacher's Euler steps from noise to a video."""
         shift: flow.Shift = 5.0
         """Moves them towards noise."""
-        guidance: float = 3.0
-        """The teacher's w in uncond + w·(cond − uncond)."""
+        guidance: flow.Guidance = 3.0
+        """The teacher's w in uncond + w·(cond − uncond). Two experts may take [high, low noise]."""
         last_step: bool = True
         """Train the step to t = 0 too, which alone ties the chain down. The paper does not."""
 
@@ -64,6 +64,7 @@ class CausalCd:
     def check(self, run: Run) -> None:
         require_field(run, "latents", "plugin 'causal_cd'")
         self.student.expect(self.quantile)
+        self.teacher.check_guidance(self.options.guidance, ("plugins", "causal_cd", "guidance"))
         if self.teacher.boundary is not None and self.student.boundary is None:
             problem = "must split the student too, for causal_cd to have a teacher with two experts"
             raise run.recipe.error(("plugins", "moe_boundary", "roles"), problem)
@@ -98,7 +99,8 @@ class CausalCd:
         if self.negative is None:
             velocity = teacher(noisy, now, condition)
         else:
-            velocity = teacher.guided(noisy, now, condition, self.negative, self.options.guidance)
+            scale = self.teacher.guidance_at(drawn[0], self.options.guidance)
+            velocity = teacher.guided(noisy, now, condition, self.negative, scale)
         stepped = noisy - flow.sigma(now - later) * velocity
         return self._routed_x0(drawn[0], stepped, later, condition)
 

@@ -38,8 +38,9 @@ class Dmd:
     free_keys = ("batch_guidance",)
 
     class Options(Options):
-        guidance: float = 4.0
-        """The teacher's w in uncond + w·(cond − uncond). Self-Forcing's 3 is 4 here."""
+        guidance: flow.Guidance = 4.0
+        """The teacher's w in uncond + w·(cond − uncond), or [high, low noise] for two experts.
+        Self-Forcing's 3 is 4 here."""
         shift: flow.Shift = 5.0
         """Shift of the timesteps at which samples are scored."""
         min_timestep: Timestep = 20.0
@@ -67,6 +68,7 @@ class Dmd:
     @hookimpl
     def check(self) -> None:
         self.critic.expect(self.score_timestep)
+        self.teacher.check_guidance(self.options.guidance, ("plugins", "dmd", "guidance"))
         if self.options.guidance == 1:
             self.run.note_unused(("plugins", "dmd", "batch_guidance"), "guidance is 1")
         elif self._watched is self.teacher and self.options.batch_guidance:
@@ -159,7 +161,8 @@ class Dmd:
         if self.negative is None:
             return self._velocity(batch, self.teacher)
         (_, timesteps, side), condition = self.noising(batch), condition_of(batch)
-        teacher, scale = self.teacher.at(side), self.options.guidance
+        teacher = self.teacher.at(side)
+        scale = self.teacher.guidance_at(side, self.options.guidance)
         if self.options.batch_guidance and self._watched is not self.teacher:
             return teacher.guided(noisy, timesteps, condition, self.negative, scale, together=True)
         conditional = self._velocity(batch, self.teacher)

@@ -44,8 +44,8 @@ class OdeRegression:
     class Options(Options):
         substeps: Annotated[int, Field(gt=0, le=1000)] = 12
         """The teacher's Euler steps from one of the student's timesteps to the next."""
-        guidance: float = 6.0
-        """The teacher's w in uncond + w·(cond − uncond)."""
+        guidance: flow.Guidance = 6.0
+        """The teacher's w in uncond + w·(cond − uncond). Two experts may take [high, low noise]."""
         causal_teacher: bool = False
         """Follow a causal teacher, with both models on the clean history of the data's videos."""
 
@@ -73,6 +73,9 @@ class OdeRegression:
     def check(self, run: Run) -> None:
         if self.options.causal_teacher:
             require_field(run, "latents", "plugins.ode_regression.causal_teacher")
+        if self.teacher:
+            key = ("plugins", "ode_regression", "guidance")
+            self.teacher.check_guidance(self.options.guidance, key)
         sampler_of(run).student.expect(quantile_of(sampler_of(run).timesteps))
 
     @hookimpl
