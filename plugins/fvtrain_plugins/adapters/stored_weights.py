@@ -19,6 +19,7 @@ from fvtrain import (
 )
 from fvtrain_plugins.adapters.chaining import Taken, take
 from fvtrain_plugins.api import Denoiser, dry_run_options, is_dry
+from fvtrain_plugins.data.frame_rate import inherit_rate
 from fvtrain_plugins.weights.files import is_here, is_whole, read_tensors
 from fvtrain_plugins.weights.lora_files import download_of
 from fvtrain_plugins.weights.starts import (
@@ -107,6 +108,14 @@ class StoredWeights:
                     run.note(f"warning: {hidden} does not apply: {whole} is a whole model")
         if self.options.runs:
             self._say_what_is_taken(run)
+
+    @hookimpl(specname="check", tryfirst=True)
+    def keep_frame_rate(self, run: Run) -> dict[str, float]:
+        if not run.training or is_dry(run):
+            return {}
+        students = () if run.resuming else (r for r in run.roles.values() if r.kind == "student")
+        taken = next((each for role in students if (each := self._taken(run, role))), None)
+        return inherit_rate(run, taken.earlier if taken else None)
 
     @hookimpl(tryfirst=True)
     def setup(self, run: Run) -> None:

@@ -54,6 +54,7 @@ class Validation:
     kind = "observer"
     provides = (VALIDATION,)
     needs = (SAMPLER,)
+    writes = ("samples/step_*",)
 
     class Options(Options):
         prompts: list[Prompt] = []
