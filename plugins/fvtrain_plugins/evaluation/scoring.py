@@ -48,8 +48,8 @@ class Scores:
         """Euler steps for the teacher's videos. Unset: 48, or 16 on nano."""
         teacher_shift: flow.Shift | None = None
         """Their shift. Unset: 5, or 3 on nano."""
-        teacher_guidance: float | None = None
-        """Their guidance. Unset: 5, or 1 on nano."""
+        teacher_guidance: flow.Guidance | None = None
+        """Their guidance. Unset: 5; for two experts [4, 3], or 3.5 from images; 1 on nano."""
         dino: Location = Location("facebook/dinov2-small")
         """A DINOv2, as a folder or a Hub id."""
         dino_size: Annotated[int, Field(gt=0, le=2048)] = 224
@@ -97,6 +97,8 @@ class Scores:
             raise run.recipe.error(
                 TABLE, "this recipe has no teacher to compare with; give `clips`"
             )
+        elif (guidance := self.options.teacher_guidance) is not None:
+            teacher_of(run).check_guidance(guidance, (*TABLE, "teacher_guidance"))
         replaced = {FRAME_FEATURES: ("dino", "dino_size"), PROMPT_FEATURES: ("siglip",)}
         for service, keys in replaced.items():
             if service in run.services:

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from fvtrain import Options, Run, UsageError
-from fvtrain_plugins.api import Denoiser, Sampler, family_of, spaced_timesteps
-from fvtrain_plugins.api.flow import Shift
+from fvtrain_plugins.api import Denoiser, Sampler, family_of, image_fields, spaced_timesteps
+from fvtrain_plugins.api.flow import Guidance, Shift
 
 
 class TeacherOptions(Options):
@@ -14,13 +14,16 @@ class TeacherOptions(Options):
     """Euler steps for the teacher's videos."""
     teacher_shift: Shift = 5.0
     """Their shift."""
-    teacher_guidance: float = 5.0
-    """Their guidance."""
+    teacher_guidance: Guidance = 5.0
+    """Their guidance, or [high, low noise] for two experts."""
 
 
-def teacher_options(run: Run, **given: float) -> TeacherOptions:
+def teacher_options(run: Run, **given: object) -> TeacherOptions:
     """What is not given is the model's own choice, if its codec makes one."""
     usual = getattr(family_of(run).codec, "teacher_options", {})
+    teacher = Denoiser.find(run, "teacher")
+    if teacher and teacher.boundary is not None:  # as Wan2.2's I2V and T2V are published
+        usual = {"teacher_guidance": 3.5 if image_fields(run) else (4.0, 3.0)} | usual
     return TeacherOptions(**usual | given)
 
 
