@@ -10,6 +10,7 @@ from fvtrain_plugins.api.abilities import (
     DataField,
     Describes,
     Exports,
+    HasClients,
     MakesPredictor,
     MakesRefiner,
     PredictorParts,
@@ -61,7 +62,7 @@ from fvtrain_plugins.api.denoiser import (
     teacher_of,
 )
 from fvtrain_plugins.api.expert import Expert, call_model, on_model_call
-from fvtrain_plugins.api.exports import Export, as_type, on_export
+from fvtrain_plugins.api.exports import Clients, Export, as_type, on_export
 from fvtrain_plugins.api.family import (
     CODEC,
     FAMILY,
@@ -177,6 +178,7 @@ __all__ = [
     "CachesText",
     "CarriesSources",
     "Causal",
+    "Clients",
     "Codec",
     "Condition",
     "Conditions",
@@ -196,6 +198,7 @@ __all__ = [
     "Features",
     "FrameFeatures",
     "HasBuckets",
+    "HasClients",
     "ImageInput",
     "ImageJudge",
     "InvertibleCodec",

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fvtrain import Blueprint, Role, Run
 from fvtrain_plugins.api.condition import Condition
-from fvtrain_plugins.api.exports import Export
+from fvtrain_plugins.api.exports import Clients, Export
 from fvtrain_plugins.api.family import family_of, unsupported
 
 GATE = "to_gate_compress"  # sparse attention's layer in each block, under FastVideo's name
@@ -113,6 +113,12 @@ class WritesSingleFiles(Protocol):
 
     def comfy_limits(self, run: Run, role: Role) -> Sequence[str]:
         """What ComfyUI would get wrong about this model."""
+
+
+@runtime_checkable
+class HasClients(Protocol):
+    def clients(self, run: Run, role: Role, timesteps: Sequence[float]) -> Clients:
+        """How diffusers and ComfyUI run that role's model at `timesteps`."""
 
 
 @runtime_checkable

@@ -27,23 +27,56 @@ class Export:
     dtype: torch.dtype | None = None  # --dtype. The models above have it; use `as_type` for others
     # Tells the user, and the model card, what the export cannot express.
     say: Callable[[str], None] = print
+    # Whether it was trained for its timesteps. If not, any scheduler and step count will do.
+    is_distilled: bool = True
+    # `Clients.scheduler`, if the family has one.
+    scheduler: dict[str, Any] | None = None
 
 
-def as_type(tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> dict[str, Tensor]:
-    """Each is converted when it is used. None keeps their own types."""
+@dataclass(frozen=True)
+class Clients:
+    """How other programs run a model. Its card is made from this."""
+
+    pipeline: str | None = "DiffusionPipeline"  # diffusers' class. None: no pipeline runs it
+    # Arguments of FlowMatchEulerDiscreteScheduler under which that pipeline visits the timesteps.
+    # With None it is given a subclass that lists them.
+    scheduler: dict[str, Any] | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)  # further ones of the pipeline's call
+    single_file: str | None = None  # the class whose `from_single_file` reads a ComfyUI file
+    # The header's entries by which ComfyUI runs it chunk by chunk. None: it cannot.
+    causal_header: dict[str, str] | None = None
+
+
+def as_type(
+    tensors: Mapping[str, Tensor], dtype: torch.dtype | None, source: str = "the model"
+) -> dict[str, Tensor]:
+    """Each is converted when it is used, and refused unless finite. None keeps their own types."""
 
     def converted(name: str, rows: slice | EllipsisType) -> Tensor:
-        values = tensors[name][rows].to(dtype)
-        if dtype == torch.float16 and values.isinf().any():
-            raise UsageError(f"{name} has values beyond float16's range; use bfloat16")
-        return values
+        stored = tensors[name][rows]
+        values = stored.to(dtype or stored.dtype)
+        if _is_finite(values):
+            return values
+        if not _is_finite(stored):
+            raise UsageError(
+                f"{name} of {source} holds NaN or infinity, so it is not exported; "
+                "use an earlier checkpoint, or other weights"
+            )
+        kind = str(dtype).removeprefix("torch.")
+        wider = "bfloat16" if dtype == torch.float16 else "float32"
+        raise UsageError(f"{name} has values beyond {kind}'s range; use {wider}")
 
     return {
-        name: LazyTensor(tensor.shape, dtype, partial(converted, name))
-        if dtype and tensor.is_floating_point()
+        name: LazyTensor(tensor.shape, dtype or tensor.dtype, partial(converted, name))
+        if tensor.is_floating_point()
         else tensor
         for name, tensor in tensors.items()
     }
+
+
+def _is_finite(values: Tensor) -> bool:
+    # PyTorch has no isfinite for most 8-bit types.
+    return bool((values.float() if values.itemsize == 1 else values).isfinite().all())
 
 
 @Hook

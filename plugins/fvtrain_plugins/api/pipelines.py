@@ -79,6 +79,8 @@ def copy_contents(source: Path, target: Path) -> None:
     """Not `copytree`, which copies permissions too, and a cache's are often 0600."""
     target.mkdir()
     for path in source.iterdir():
+        if path.name.startswith("."):  # what a download or an editor left, and no part of a model
+            continue
         if path.is_dir():
             copy_contents(path, target / path.name)
         else:

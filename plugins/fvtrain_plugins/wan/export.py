@@ -1,5 +1,7 @@
 """Writes a stock WanPipeline or WanImageToVideoPipeline, and Self-Forcing's `model.pt`."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import diffusers
@@ -9,6 +11,7 @@ from fvtrain import Role, Run, UsageError
 from fvtrain_plugins.api import (
     CHECKPOINT,
     EXPERTS,
+    Clients,
     Export,
     copy_contents,
     family_of,
@@ -30,6 +33,25 @@ CODEC_PARTS = {
 }
 SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 ABSENT = [None, None]  # how a pipeline's index names a part that it lacks
+# ComfyUI 0.27 knows a causal Wan by this header. With other latents it then fails to load.
+CAUSAL_HEADER = {"config": json.dumps({"transformer": {"causal_ar": True}})}
+CAUSAL_CHANNELS, TI2V_CHANNELS = 16, 48
+
+
+def clients(run: Run, config: dict[str, Any], timesteps: Sequence[float]) -> Clients:
+    sampling, images, channels = sampler_of(run), images_of(run), config["in_channels"]
+    renoises, boundary = sampling.sampler.solver == "renoise", sampling.student.boundary
+    scheduler, is_exact = scheduler_config(timesteps, sampling.options.shift, renoises, boundary)
+    del scheduler["_class_name"]
+    pipeline = "WanImageToVideoPipeline" if images and images.count else "WanPipeline"
+    header = CAUSAL_HEADER if channels == CAUSAL_CHANNELS else {}
+    return Clients(
+        pipeline=pipeline if isinstance(family_of(run).codec, WanCodec) else None,
+        scheduler=scheduler if is_exact else None,
+        # diffusers cannot map the name of a first-and-last-frame model's `img_emb.emb_pos`.
+        single_file=None if config.get("pos_embed_seq_len") else "WanTransformer3DModel",
+        causal_header=None if images or channels == TI2V_CHANNELS else header,
+    )
 
 
 def write_pipeline(run: Run, export: Export, configs: dict[Role, dict[str, Any]]) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from fvtrain import write_values
 from fvtrain_plugins.api import write_model
@@ -19,13 +18,20 @@ def save_transformer(folder: Path, config: dict[str, Any], weights: Mapping[str,
 
 
 def save_self_forcing(path: Path, models: Mapping[str, Mapping[str, Tensor]]) -> None:
-    """`torch.save` would need every tensor in memory, so it only leaves room for their values."""
-    renamed = {
-        key: {f"model.{to_original(name)}": tensor for name, tensor in weights.items()}
-        for key, weights in models.items()
-    }
+    """`torch.save` would need every tensor in memory, so it only leaves room for their values.
+
+    A model that is given under two keys is stored once.
+    """
+    distinct = {id(weights): weights for weights in models.values()}
     with FakeTensorMode():
-        blanks = tree_map(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype), renamed)
+        blank_models = {
+            identity: {
+                f"model.{to_original(name)}": torch.empty(tensor.shape, dtype=tensor.dtype)
+                for name, tensor in weights.items()
+            }
+            for identity, weights in distinct.items()
+        }
+    blanks = {key: blank_models[id(weights)] for key, weights in models.items()}
     with path.open("wb") as file, torch.serialization.skip_data(materialize_fake_tensors=True):
         try:
             torch.save(blanks, file)
@@ -34,6 +40,7 @@ def save_self_forcing(path: Path, models: Mapping[str, Mapping[str, Tensor]]) ->
     with FakeTensorMode():
         places = torch.load(path, weights_only=True)
     with path.open("r+b") as file:
-        for place, tensor in zip(tree_leaves(places), tree_leaves(renamed), strict=True):
-            file.seek(place.untyped_storage()._checkpoint_offset)
-            write_values(file, tensor)
+        for key in {id(weights): key for key, weights in models.items()}.values():
+            for place, tensor in zip(places[key].values(), models[key].values(), strict=True):
+                file.seek(place.untyped_storage()._checkpoint_offset)
+                write_values(file, tensor)

@@ -8,13 +8,15 @@ import torch
 
 
 def scheduler_config(
-    timesteps: Sequence[float], shift: float, renoise: bool
+    timesteps: Sequence[float], shift: float, renoise: bool, boundary: float | None = None
 ) -> tuple[dict[str, Any], bool]:
     """A config, and whether with `len(timesteps)` steps it visits exactly `timesteps`.
 
     That scheduler takes no list. It spaces its steps from 1 down to 0.001, shifted twice, and
     can stretch them to end at `shift_terminal`. Solving for the shift that then puts the second
     step in place gives every evenly spaced list, at any shift, and most lists of three.
+
+    Each step must also fall on its own side of the experts' `boundary`.
     """
     from diffusers import FlowMatchEulerDiscreteScheduler
 
@@ -33,7 +35,15 @@ def scheduler_config(
         if discriminant < 0:
             return plain, False
         fitted["shift"] = 2 / (1 - bend + math.sqrt(discriminant))
-    scheduler = FlowMatchEulerDiscreteScheduler.from_config(dict(fitted))
-    scheduler.set_timesteps(count)
-    exact = torch.allclose(scheduler.timesteps, torch.tensor(timesteps), rtol=0, atol=0.01)
-    return (fitted, True) if exact else (plain, False)
+    wanted = torch.tensor(timesteps, dtype=torch.float64)
+    # Rounding can put a step that lies on the boundary just beside it.
+    for nudge in (0, 2e-6, -2e-6):
+        if nudge and count > 1:
+            fitted["shift_terminal"] = timesteps[-1] / 1000 + nudge
+        scheduler = FlowMatchEulerDiscreteScheduler.from_config(dict(fitted))
+        scheduler.set_timesteps(count)
+        visited = scheduler.timesteps.double()
+        same_experts = boundary is None or torch.equal(visited >= boundary, wanted >= boundary)
+        if same_experts and torch.allclose(visited, wanted, rtol=0, atol=0.01):
+            return fitted, True
+    return plain, False
