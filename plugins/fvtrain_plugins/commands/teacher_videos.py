@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fvtrain import Run
     from fvtrain_plugins.evaluation.teacher import TeacherOptions
 
-SOLVER_FLAGS = {"steps": (int, 48, 16), "shift": (float, 5, 3), "guidance": (float, 5, 1)}
+SOLVER_FLAGS = {"steps": (int, 48, 16), "shift": (float, 5, 3)}
 
 
 def main(arguments: list[str]) -> int:
@@ -62,9 +62,16 @@ def _parse(arguments: list[str]) -> Namespace:
     for name, (kind, usual, on_nano) in SOLVER_FLAGS.items():
         text = f"of the Euler solver (default: {usual}, or {on_nano} on nano)"
         add(f"--{name}", type=kind, help=text)
+    text = "one number, or HIGH,LOW for two experts (default: 5; 4,3 for two experts; 1 on nano)"
+    add("--guidance", type=guidance, help=text)
     add_nproc(parser)
     add_overrides(parser)
     return parser.parse_args(arguments)
+
+
+def guidance(text: str) -> float | tuple[float, float]:
+    high, comma, low = text.partition(",")
+    return (float(high), float(low)) if comma else float(high)
 
 
 def _solver_options(run: "Run", options: Namespace) -> "TeacherOptions":
@@ -72,7 +79,8 @@ def _solver_options(run: "Run", options: Namespace) -> "TeacherOptions":
 
     from fvtrain_plugins.evaluation.teacher import teacher_options
 
-    given = {name: value for name in SOLVER_FLAGS if (value := getattr(options, name)) is not None}
+    names = (*SOLVER_FLAGS, "guidance")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
     try:
         return teacher_options(run, **{f"teacher_{name}": given[name] for name in given})
     except ValidationError as error:

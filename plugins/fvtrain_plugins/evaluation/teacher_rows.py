@@ -28,7 +28,7 @@ class TeacherRows:
     def record(self) -> dict[str, Any]:
         """All that decides the videos, so that a job cannot be resumed with anything else."""
         starts = (load_start(self.run, expert.role) for expert in self.solver.denoiser.experts)
-        return self.options.model_dump() | {
+        return self.options.model_dump(mode="json") | {
             "teacher": [fingerprint(start.merged(), self.run.ranks) for start in starts],
             "negative_prompt": sampler_of(self.run).negative_prompt,
             "samples_per_prompt": self.per_prompt,
