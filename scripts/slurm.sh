@@ -93,7 +93,8 @@ output_of() {
 # A job that is requeued again and again, and saves nothing in between, would never end.
 refuse_endless_restarts() {
     local record=$FVTRAIN_LOGS/starts_of_$job saved before='' starts=0
-    saved=$(readlink "$output/latest" || find "$output" -name '*.parquet' 2>/dev/null | wc -l) || true
+    saved=$(readlink "$output/latest" ||
+        find "$output" -name '*.parquet' -o -name '*.mp4' 2>/dev/null | wc -l) || true
     if [[ ${SLURM_RESTART_COUNT:-0} != 0 && -f $record ]]; then read -r starts before <"$record"; fi
     if [[ $saved != "$before" ]]; then starts=0; fi
     ((starts < MOST_IDLE_STARTS)) ||
@@ -128,9 +129,15 @@ echo "job $job: $ranks ranks on ${#hosts[@]} nodes; their logs are in $FVTRAIN_L
 
 command=("${FVTRAIN:-fvtrain}")
 if [[ -z ${FVTRAIN:-} && -n ${FVTRAIN_PYTHON:-} ]]; then command=("$FVTRAIN_PYTHON" -P -m fvtrain); fi
-# Training goes on from its checkpoint if it has one. These commands need no such flag.
-[[ $1 == preprocess || $1 == resume || $1 == doctor ]] || set -- "$@" --auto-resume
-export FVTRAIN_SAVES=$([[ $1 == preprocess || $1 == doctor ]] || echo 1)
+# `fvtrain --help` ends with the names of the commands. Any other first word is a recipe.
+FVTRAIN_SAVES=''
+if [[ $1 == resume ]]; then
+    FVTRAIN_SAVES=1
+elif [[ ",$("${command[@]}" --help | tail -n 1 | tr -d ' ')," != *",$1,"* ]]; then
+    FVTRAIN_SAVES=1
+    set -- "$@" --auto-resume
+fi
+export FVTRAIN_SAVES
 
 # shellcheck disable=SC2016  # each task expands this for itself
 task='
@@ -182,12 +189,13 @@ read_limit() {
 }
 
 read_limit
-seconds=0
+seconds=0 now=$(date +%s)
 while kill -0 "$step" 2>/dev/null; do
     sleep 1 &
     wait $! || true
-    seconds=$((seconds + 1)) now=$(date +%s)
-    if ((seconds % 60 == 0)) && fresh=$(describe); then
+    seconds=$((seconds + 1)) before=$now now=$(date +%s)
+    # A job that was suspended has had its limit put off.
+    if ((seconds % 60 == 0 || now - before > 5)) && fresh=$(describe); then
         description=$fresh
         read_limit
     fi

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pytest
 
+from fvtrain_plugins.launch.watchdog import Watchdog
 from helpers import (
     MAIN,
     ROOT,
@@ -91,6 +93,21 @@ def test_a_stall_names_rank_step_and_hook():
     assert newest() == "checkpoint_step_00001"
 
 
+def test_a_job_that_was_suspended_is_not_taken_for_stalled():
+    ticks, now = [], [0.0]
+
+    def wait(seconds):
+        ticks.append(seconds)
+        now[0] += 3600 if len(ticks) == 2 else seconds
+        return len(ticks) > 3
+
+    watchdog = Watchdog(Watchdog.Options(timeout=60))
+    watchdog.finished = Mock(wait=wait)
+    with patch("time.monotonic", lambda: now[0]), patch("os._exit") as leave:
+        watchdog._watch(Mock(regions_entered=1, regions=[]))
+    leave.assert_not_called()
+
+
 def test_a_mistake_that_only_rank_0_can_see_ends_all_ranks_alike():
     codes, errors = finish(start(2, command, FINETUNE, "--resume"))
     assert codes == [2, 2]
@@ -144,6 +161,12 @@ def test_slurm_saves_requeues_and_resumes(slurm):
     assert "resumed after step" in Path("slurm-logs/77/rank_0.log").read_text()
     train(FINETUNE, "whole", *overrides)
     assert_close_logs("whole", "out", 1e-3)
+
+
+def test_slurm_runs_a_command_with_no_flag_added(slurm):
+    one_rank = slurm | {"SLURM_JOB_ID": "79", "FVTRAIN_RANKS_PER_NODE": "1"}
+    subprocess.run([SCRIPT, "recipes"], env=one_rank, check=True)
+    assert "predictor_v4_joint" in Path("slurm-logs/79/rank_0.log").read_text()
 
 
 def test_slurm_gives_each_rank_its_place_log_and_triton_cache(slurm):

@@ -9,6 +9,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from torch.distributed.checkpoint import BytesStorageMetadata
 
 from fvtrain import RunError, UsageError
 from fvtrain.checkpoint import checksum
@@ -127,9 +128,9 @@ def test_a_folder_takes_one_run():
     train(FINETUNE, "out", stop_after=1)
     with pytest.raises(UsageError, match="already holds a run"):
         train(FINETUNE, "out")
-    with Path("out/.lock").open() as lock:
+    with Path("out/.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(UsageError, match="another run is using"):
+        with pytest.raises(UsageError, match="another fvtrain command is using"):
             train(FINETUNE, "out", resume=True)
     assert len(read_log("out")) == 1
 
@@ -200,7 +201,7 @@ def test_a_newer_format_is_refused(cli):
 
 
 @pytest.mark.parametrize("background", ["false", "true"])
-@pytest.mark.parametrize("room", [300_000, 1_000_000], ids=["weights", "resumable state"])
+@pytest.mark.parametrize("room", [50_000, 300_000, 500_000, 1_000_000])
 def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(room, background):
     train(FINETUNE, "whole")
     train(FINETUNE, "out", stop_after=1)
@@ -227,10 +228,13 @@ def test_a_checkpoint_never_runs_code(cli):
             return open, ("ran", "w")
 
     train(FINETUNE, "out", stop_after=1)
-    Path("out/latest/resume/.metadata").write_bytes(pickle.dumps(MakesAFile()))
-    reseal("out/latest", "resume/.metadata")
-    with pytest.raises(UsageError, match="not data"):
-        train(FINETUNE, "out", resume=True)
+    index = pickle.loads(Path("out/latest/resume/.metadata").read_bytes())
+    index.state_dict_metadata["plugins/nano/pickled"] = BytesStorageMetadata()
+    for content in (MakesAFile(), index):
+        Path("out/latest/resume/.metadata").write_bytes(pickle.dumps(content))
+        reseal("out/latest", "resume/.metadata")
+        with pytest.raises(UsageError, match="not data"):
+            train(FINETUNE, "out", resume=True)
 
     Path("code.py").write_text("open('ran', 'w')")
     state = json.loads(Path("out/latest/state.json").read_text())

@@ -42,7 +42,7 @@ def ending_of(job):
 
 def stand_in(body):
     """The setting that makes a shell script take fvtrain's place."""
-    Path("stand_in").write_text(f"#!/bin/bash\n{body}\n")
+    Path("stand_in").write_text(f"#!/bin/bash\n[[ $1 == --help ]] && exit\n{body}\n")
     Path("stand_in").chmod(0o755)
     return "FVTRAIN=./stand_in"
 

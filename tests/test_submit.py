@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from fvtrain_plugins.launch.slurm import value_of
+from fvtrain import UsageError, open_recipe
+from fvtrain_plugins.launch.slurm import Job, Nodes, value_of
 from fvtrain_plugins.planning import plan
-from helpers import ROOT, flags, quick, train
+from helpers import ROOT, assert_same_run, flags, quick, train
 from released.commands import TINY
 from shallow import shallow
 
@@ -30,6 +31,16 @@ def cluster(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
 
 
+def queued():
+    """The words that `slurm.sh` would give fvtrain."""
+    asked = Path("asked").read_text().splitlines()
+    return [*asked[asked.index("HF_HUB_OFFLINE=1") + 1 :], "--auto-resume"]
+
+
+def offer(*rows):
+    Path("bin/sinfo").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
+
+
 def dry_run(cli, *arguments):
     return shlex.split(cli("submit", "--dry-run", "--no-plan", *arguments).out.splitlines()[-1])
 
@@ -42,7 +53,8 @@ def test_it_checks_plans_and_asks_for_cpus_and_memory(cli, cluster):
     script = asked.index(str(ROOT / "scripts/slurm.sh"))
     resources = {"--nodes=2", "--gpus-per-node=2", "--cpus-per-gpu=6", f"--mem={33 * 1024}M"}
     assert resources <= {*asked[:script]} and asked[script - 2 : script] == ["--time", "10"]
-    assert {"HF_HUB_OFFLINE=1", "finetune", "--set=run.steps=4"} <= {*asked[script:]}
+    assert "HF_HUB_OFFLINE=1" in asked[script:]
+    assert open_recipe(queued()[0], [], []).values["run"]["steps"] == 4
 
 
 @pytest.mark.slow
@@ -103,6 +115,8 @@ def test_what_the_job_would_refuse_is_refused_before_the_queue(cli, cluster):
     assert "Did you mean 'steps'" in refusal(*JOB, "--set", "run.stpes=1")
     assert "has 8 GPUs" in refusal(*JOB, "--gpus-per-node", 8)
     assert "before the --" in refusal(*JOB, "--", "-N4")
+    assert "needs the profiler" in refusal(*JOB, "--nsys")
+    assert "--stop-after" in refusal(*JOB, "--stop-after", 1, "--set", "checkpoint.enabled=false")
     Path("p.txt").write_text("a cat")
     real = ("wan/dmd", "--nodes", 1, "--gpus-per-node", 2, "--set", "plugins.prompts.path=p.txt")
     assert "first run `fvtrain fetch`" in refusal(*real)
@@ -117,3 +131,72 @@ def test_a_run_folder_is_submitted_to_go_on(cli, cluster):
     assert dry_run(cli, "out", *size)[-2:] == ["resume", str(Path("out").resolve())]
     cli("resume", "out")
     assert "nothing to submit" in cli("submit", "out", *size).out
+
+
+ONE_GPU = ("--nodes", 1, "--gpus-per-node", 1, "--no-plan")
+SCALED = """
+from fvtrain import hookimpl
+class Scaled:
+    @hookimpl
+    def student_loss(self, run):
+        return {"scaled": %s * next(iter(run.roles["student"].parameters.values())).sum()}
+"""
+
+
+def test_a_job_trains_what_was_submitted_whatever_happens_while_it_waits(cli, cluster):
+    recipe = shallow("finetune")
+    earlier = ("run.steps=2", "checkpoint.keep=1", "checkpoint.every=1")
+    train(recipe, "earlier", *earlier, stop_after=1)
+    Path("lab.py").write_text(SCALED % 2)
+    text = f"extends = '{recipe}'\nplugins.lab.plugin_file = 'lab.py:Scaled'\nroles.student.lr = "
+    Path("lab.toml").write_text(text + "1e-3")
+    job = ("lab.toml", "--from", "earlier", *flags(quick("run.steps=2")))
+    cli(*job, "--output", "at_once")
+    cli("submit", *job, *ONE_GPU, "--output", "out")
+
+    Path("lab.toml").write_text(text + "5e-2")
+    Path("lab.py").write_text(SCALED % 3)
+    cli("resume", "earlier")
+    cli(*queued(), "--stop-after", 1)
+    assert "resumed after step 1" in cli(*queued()).err
+    assert_same_run("at_once", "out")
+
+    Path("lab.toml").write_text(text + "1e-3")
+    Path("lab.py").write_text(SCALED % 2)
+    assert "nothing to submit" in cli("submit", *job, *ONE_GPU, "--output", "out").out
+
+
+def test_a_job_that_waits_for_another_starts_from_its_end(cli, cluster):
+    recipe = shallow("finetune")
+    train(recipe, "earlier", "run.steps=2", stop_after=1)
+    job = (recipe, "--from", "earlier", *flags(quick("run.steps=1")), "--output", "out")
+    cli("submit", *job, *ONE_GPU, "--", "--dependency=afterok:7")
+    cli("resume", "earlier")
+    assert "checkpoint_final, step 2" in cli(*queued()).err
+
+
+def test_a_job_whose_data_has_changed_is_refused(cli, cluster):
+    Path("p.txt").write_text("a red disc moving left")
+    job = (shallow("dmd"), *flags(quick("plugins.prompts.path=p.txt")), "--output", "out")
+    cli("submit", *job, *ONE_GPU)
+    Path("p.txt").write_text("a blue disc moving left")
+    assert "changed since the job was submitted" in cli(*queued(), status=2).err
+
+
+def test_a_job_is_sized_by_the_nodes_that_it_will_get(cli, cluster, monkeypatch):
+    def asked(*options):
+        return {*dry_run(cli, *JOB, "--", *options)}
+
+    offer("16 1000000 gpu:h100:8 big*", "4 64000 gpu:t4:2 teach")
+    assert {"--cpus-per-gpu=8", f"--mem={96 * 1024}M"} <= asked()
+    assert {"--cpus-per-gpu=2", "--mem=64000M"} <= asked("-p", "teach", "--gres=gpu:t4:2")
+    assert {"--cpus-per-gpu=8"} <= asked("-p", "big,teach", "--gpus-per-node=h100:2")
+    monkeypatch.setenv("SBATCH_PARTITION", "teach")
+    assert "--mem=64000M" in asked()
+
+
+def test_a_job_that_needs_more_than_any_node_has_is_refused():
+    job, nodes = Job("a", 1, 2, [], Path("out"), []), Nodes(8, frozenset({2048, 8192}), frozenset())
+    assert "--mem=6144M" in job.command(3.0, nodes)
+    with pytest.raises(UsageError, match=r"needs 10 GiB.*the largest has 8.*--mem=0"):
+        job.command(5.0, nodes)

@@ -10,16 +10,18 @@ if TYPE_CHECKING:
     from fvtrain.devices import host_peak_bytes, refuse_idle_gpus
     from fvtrain.errors import RunError, UsageError, listed, suggest
     from fvtrain.fingerprints import fingerprint
-    from fvtrain.folder import refuse_used_folder
+    from fvtrain.folder import check_stop, refuse_used_folder
+    from fvtrain.holding import hold_for_job
     from fvtrain.hooks import hookimpl
     from fvtrain.host import Host
-    from fvtrain.hub import Download
+    from fvtrain.hub import Commits, Download
     from fvtrain.lazy import LazyTensor
     from fvtrain.locations import Location
     from fvtrain.loop import is_finished, train
     from fvtrain.mapped_files import note_file_offset, prefetch, read_rows
     from fvtrain.options import Options
     from fvtrain.outputs import (
+        append_file,
         claimed,
         make_folder,
         refuse_foreign,
@@ -31,10 +33,12 @@ if TYPE_CHECKING:
     from fvtrain.placement import Blueprint, check_fit, compute_dtype, named_tensors
     from fvtrain.plugin_hooks import Hook
     from fvtrain.plugins import load_plugins
+    from fvtrain.queued import open_recipe, write_job
     from fvtrain.randomness import Random
     from fvtrain.ranks import Ranks, local
     from fvtrain.recipe import Recipe, load_recipe, shipped_recipes, walk
     from fvtrain.recompute import keeping_attention
+    from fvtrain.resume import newest_checkpoint
     from fvtrain.roles import Phase, Role
     from fvtrain.run import Run
     from fvtrain.services import Service
@@ -52,6 +56,7 @@ __all__ = [
     "Batch",
     "Blueprint",
     "Checkpoint",
+    "Commits",
     "Download",
     "Hook",
     "Host",
@@ -72,12 +77,15 @@ __all__ = [
     "add_nproc",
     "add_overrides",
     "add_recipe",
+    "append_file",
     "at_most",
     "check_fit",
+    "check_stop",
     "claimed",
     "compute_dtype",
     "fingerprint",
     "handling_stop_signals",
+    "hold_for_job",
     "hold_stop_signals",
     "hookimpl",
     "host_peak_bytes",
@@ -89,7 +97,9 @@ __all__ = [
     "local",
     "make_folder",
     "named_tensors",
+    "newest_checkpoint",
     "note_file_offset",
+    "open_recipe",
     "positive",
     "prefetch",
     "read_rows",
@@ -109,6 +119,7 @@ __all__ = [
     "walk",
     "with_plain_spaces",
     "write_file",
+    "write_job",
     "write_tensors",
     "write_values",
     "writing",
@@ -123,16 +134,17 @@ _HOMES = {
     "devices": ("host_peak_bytes", "refuse_idle_gpus"),
     "errors": ("RunError", "UsageError", "listed", "suggest"),
     "fingerprints": ("fingerprint",),
-    "folder": ("refuse_used_folder",),
+    "folder": ("check_stop", "refuse_used_folder"),
     "hooks": ("hookimpl",),
     "host": ("Host",),
-    "hub": ("Download",),
+    "hub": ("Commits", "Download"),
     "lazy": ("LazyTensor",),
     "locations": ("Location",),
     "loop": ("is_finished", "train"),
     "mapped_files": ("note_file_offset", "prefetch", "read_rows"),
     "options": ("Options",),
     "outputs": (
+        "append_file",
         "claimed",
         "make_folder",
         "refuse_foreign",
@@ -141,6 +153,9 @@ _HOMES = {
         "writing_folder",
         "writing_new",
     ),
+    "holding": ("hold_for_job",),
+    "queued": ("open_recipe", "write_job"),
+    "resume": ("newest_checkpoint",),
     "placement": ("Blueprint", "check_fit", "named_tensors", "compute_dtype"),
     "plugin_hooks": ("Hook",),
     "plugins": ("load_plugins",),

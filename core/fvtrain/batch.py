@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fvtrain.errors import UsageError
 from fvtrain.host import Host
+from fvtrain.stretches import first_position
 
 
 class Batch:
@@ -31,7 +32,7 @@ class Batch:
         self.update_size = update_size or options.global_batch  # over all ranks
         # It counts for nothing. It keeps a rank in step with others that still have samples.
         self.is_filler = is_filler
-        first = self.update * options.global_batch
+        first = first_position(run.stretches, options, step, phase)
         self.positions = range(first + indices.start, first + indices.stop)  # within the whole run
         # Draws that every rank and micro-batch of this update shares.
         self.shared = run.random.at(step, "student" if self.is_student else phase)

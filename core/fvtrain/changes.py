@@ -3,8 +3,11 @@
 import os
 import re
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from fvtrain.checkpoint import Checkpoint
+from fvtrain.plugins import file_and_class
 from fvtrain.recipe import Key, walk
 from fvtrain.run import Run
 
@@ -73,6 +76,39 @@ def differences(run: Run, saved: dict[str, Any], with_free: bool = False) -> lis
     ]
 
 
+def held_copies(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> list[Difference]:
+    """Where the recipe still names another run's weights, for which the run now has its copy."""
+    held = checkpoint.state.get("held", {})
+    written = dict(walk(run.recipe.values))
+
+    def is_copy(old: Any, new: Any, key: Key) -> bool:
+        if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+            return all(a == b or is_copy(a, b, key) for a, b in zip(old, new, strict=True))
+        if not (isinstance(old, str) and isinstance(new, str)):
+            return False
+        originals = [named for named, place in held.items() if old.endswith(f"/{place}")]
+        if "latest" in str(written.get(key)):  # which has moved on, or is gone
+            originals, new = [*map(_as_latest, originals)], _as_latest(new)
+        return any(named.endswith(f"/{new.removeprefix('/')}") for named in originals)
+
+    found = differences(run, checkpoint.state, with_free=True) if held else []
+    return [
+        each
+        for each in found
+        if is_copy(each.old, each.new, each.key) and not (allow_changes and _is_there(each.new))
+    ]
+
+
+def _as_latest(path: str) -> str:
+    return _CHECKPOINT.sub("/latest", path)
+
+
+def _is_there(paths: str | list[str]) -> bool:
+    return all(
+        Path(path).parent.exists() for path in ([paths] if isinstance(paths, str) else paths)
+    )
+
+
 def _comparable(value: Any) -> Any:
     return None if value is ABSENT else _shown(value)
 
@@ -86,7 +122,7 @@ def _is_same_lost_file(old: Any, new: Any) -> bool:
         return all(a == b or _is_same_lost_file(a, b) for a, b in zip(old, new, strict=True))
     if not (isinstance(old, str) and isinstance(new, str) and old.startswith("/")):
         return False
-    before, now = (_CHECKPOINT.sub("/latest", path) for path in (old, new))
+    before, now = _as_latest(old), _as_latest(new)
     return before.endswith(f"/{now.removeprefix('/')}") and not os.path.exists(old)  # noqa: PTH110
 
 
@@ -96,7 +132,16 @@ def _free_keys(run: Run, saved: dict[str, Any]) -> list[str]:
         free += [f"plugins.{name}", f"plugins.{name}.*"]
     for name, plugin in run.plugins.items():
         free += [f"plugins.{name}.{glob}" for glob in getattr(plugin.instance, "free_keys", ())]
+        if _is_same_class(saved["recipe"]["plugins"].get(name, {}), plugin.table):
+            free.append(f"plugins.{name}.plugin_file")
     schedules = [role.options for role in run.roles.values() if role.trainable]
     if all(options.schedule == "constant" or options.schedule_updates for options in schedules):
         free.append("run.steps")
     return free
+
+
+def _is_same_class(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Of a plugin's file, it is the checksum that counts, and not where it lies."""
+    if "plugin_sha256" not in old or "plugin_sha256" not in new:
+        return False
+    return file_and_class(old["plugin_file"])[1] == file_and_class(new["plugin_file"])[1]

@@ -5,14 +5,17 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from fvtrain import leases
 from fvtrain.errors import UsageError
 from fvtrain.host import Host
+from fvtrain.outputs import claimed, write_file, writing
 from fvtrain.ranks import Ranks
 from fvtrain.roles import Role
 from fvtrain.shards import Shards
@@ -52,7 +55,8 @@ def save_weights(run: Host, role: Role, tensors: Mapping[str, Tensor], path: Pat
         if run.is_main:
             whole[name] = tensor.cpu()
     if run.is_main:
-        write_tensors(path, whole, weights_header(run, role))
+        with writing(path) as draft:
+            write_tensors(draft, whole, weights_header(run, role))
 
 
 class Checkpoint:
@@ -60,6 +64,7 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        leases.take(path / STATE)
         self.state = self._read(STATE)
         version = self.state.get("format_version")
         if not isinstance(version, int):
@@ -71,6 +76,8 @@ class Checkpoint:
             )
         self.checksums: dict[str, str] = self._read(CHECKSUMS)
         self.verify([STATE])
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in self.checksums):
+            raise self._damaged(f"{CHECKSUMS} names a file outside it")
         # Files that the run names, and that have been moved together with it.
         self.moved: dict[str, str] = {}
         if "directory" in self.state:
@@ -118,28 +125,29 @@ class Checkpoint:
         """Write whole files for those that are in shards, and return their names."""
         names = list(self.in_shards)
         self.verify(names)
-        for name in names:
-            if Path(name).name != name:
-                raise self._damaged(f"{WEIGHT_FILES} names a file outside it: {name}")
-            draft = self.path / f".{name}.{os.getpid()}.part"
-            try:
-                write_tensors(draft, self.read_shards(name), self.in_shards[name]["header"])
-                self.checksums[name] = checksum(flushed(draft))
-                draft.replace(self.path / name)
-                draft.write_text(json.dumps(self.checksums, indent=1, sort_keys=True))
-                flushed(draft).replace(self.path / CHECKSUMS)
-            finally:
-                draft.unlink(missing_ok=True)
+        with claimed(self.path) if names else nullcontext():
+            for name in names:
+                if Path(name).name != name:
+                    raise self._damaged(f"{WEIGHT_FILES} names a file outside it: {name}")
+                with writing(self.path / name) as draft:
+                    write_tensors(draft, self.read_shards(name), self.in_shards[name]["header"])
+                    self.checksums[name] = checksum(draft)
+                listing = json.dumps(self.checksums, indent=1, sort_keys=True)
+                write_file(self.path / CHECKSUMS, listing)
         del self.in_shards
         return names
 
-    def verify(self, files: Iterable[str] | None = None, ranks: Ranks | None = None) -> None:
-        """Check some files, or all, against their checksums. Given `ranks`, they share the work."""
-        wanted = set(self.checksums if files is None else files)
+    def files_of(self, names: Iterable[str]) -> list[str]:
+        """`names`, with the shards in place of any weight file that is not whole."""
+        wanted = set(names)
         if not wanted <= self.checksums.keys() and wanted & self.in_shards.keys():
             wanted -= self.in_shards.keys()
             wanted |= {name for name in self.checksums if name.startswith(f"{RESUMABLE}/")}
-        names = sorted(wanted)
+        return sorted(wanted)
+
+    def verify(self, files: Iterable[str] | None = None, ranks: Ranks | None = None) -> None:
+        """Check some files, or all, against their checksums. Given `ranks`, they share the work."""
+        names = self.files_of(self.checksums if files is None else files)
         own = names[ranks.rank :: ranks.world] if ranks else names
         bad = [name for name in own if not self._is_intact(name)]
         if ranks:
@@ -159,11 +167,28 @@ class Checkpoint:
             return [self._relocated(item) for item in value]
         # Not pathlib, which raises for a long prompt that happens to start with a slash.
         exists = os.path.exists
-        if not isinstance(value, str) or not value.startswith("/") or exists(value):
+        if not isinstance(value, str) or not value.startswith("/"):
+            return value
+        if copy := self._stand_in(value):
+            return copy
+        if exists(value):
             return value
         way = os.path.relpath(value, self.state["directory"])
         moved = os.path.normpath(self.path.resolve().parent / way)
         return self.moved.setdefault(value, moved) if exists(moved) else value
+
+    def _stand_in(self, named: str) -> str | None:
+        """The run's own copy of another run's file, if that is gone or has been replaced."""
+        place = self.state.get("held", {}).get(named)
+        if place is None or Path(place).name != Path(named).name:
+            return None
+        original = Path(named).with_name(STATE)
+        for folder in (self.path.resolve().parent, Path(self.state["directory"])):
+            copy = (folder / place).with_name(STATE)
+            if copy.is_file():
+                is_there = original.is_file() and original.read_bytes() == copy.read_bytes()
+                return None if is_there else str(folder / place)
+        return None
 
     def _read(self, name: str) -> dict[str, Any]:
         try:
@@ -177,13 +202,3 @@ class Checkpoint:
 
 class DamagedCheckpoint(UsageError):
     pass
-
-
-def flushed(path: Path) -> Path:
-    """`path`, once it is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-    return path

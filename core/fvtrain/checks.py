@@ -1,8 +1,10 @@
 """Finds what a recipe says about roles and plugins that cannot work, or would have no effect."""
 
+import json
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
-from fvtrain.errors import suggest
+from fvtrain.errors import UsageError, listed, suggest
 from fvtrain.plugins import KINDS, Plugin
 from fvtrain.recipe import Key, Recipe
 from fvtrain.roles import Role
@@ -11,7 +13,7 @@ from fvtrain.settings import RoleOptions, Settings
 # These matter to a frozen model too, as a gradient may pass through it.
 OF_THE_MODEL = {"offload", "compile", "recompute_every", "keep_attention", "keep_gathered"}
 # The keys that only some schedules read, and those schedules.
-FALLING = ("linear", "cosine", "cosine_restarts", "polynomial")
+FALLING = ("linear", "cosine", "cosine_restarts", "cosine_clamped", "polynomial")
 OF_SCHEDULES = {
     "cycles": ("cosine_restarts",),
     "power": ("polynomial",),
@@ -74,3 +76,12 @@ def check_groups_are_filled(
     table = role.name if empty[0] in own_table.groups else role.kind
     problem = f"holds no parameter; check its `match` against names like {trained[-1:]}"
     raise recipe.error(("roles", table, "groups", empty[0]), problem)
+
+
+def check_facts(recipe: Recipe, facts: dict[str, Any]) -> None:
+    now = json.loads(json.dumps(facts))
+    if changed := [name for name, fact in recipe.facts.items() if now.get(name) != fact]:
+        raise UsageError(
+            f"the data of {recipe.name} has changed since the job was submitted "
+            f"({listed(changed)}); submit it again"
+        )

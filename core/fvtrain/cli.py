@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fvtrain import signals, streams
+from fvtrain import leases, signals, streams
 from fvtrain.arguments import add_overrides, add_recipe, positive
 from fvtrain.errors import RunError, UsageError
 
@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _reporting_errors(list(sys.argv[1:] if argv is None else argv), argv is None)
     finally:
+        leases.give_back()
         if argv is None:  # the process only has to exit now, and that takes torch a second
             signals.ignore()
         signals.release()
@@ -37,7 +38,7 @@ def _reporting_errors(arguments: list[str], owns_process: bool) -> int:
         _report(str(error), error)
         return 2 if isinstance(error, UsageError) else 1
     except OSError as error:
-        if error.errno not in streams.NO_ROOM:
+        if error.errno not in streams.NO_ROOM and not leases.lost():
             raise
         _report(f"could not write {error.filename or 'a file'}: {error.strerror}", error)
         return 1
@@ -48,6 +49,11 @@ def _reporting_errors(arguments: list[str], owns_process: bool) -> int:
 
 
 def _report(message: str, error: Exception) -> None:
+    for file in leases.lost():  # whatever went wrong, this is the cause
+        message = (
+            f"{file.parent} was renamed or rotated away by its run while it was being read; "
+            "repeat the command"
+        )
     rank = f" (rank {os.environ['RANK']})" if int(os.environ.get("WORLD_SIZE", "1")) > 1 else ""
     lines = [f"fvtrain{rank}: error: {message}", *getattr(error, "__notes__", ())]
     print("\n".join(lines), file=sys.stderr)

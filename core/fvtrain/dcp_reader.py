@@ -10,7 +10,15 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from fvtrain.errors import UsageError
 
-_RECORDS = ("[A-Z]*Metadata", "Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")
+# Not BytesStorageMetadata: PyTorch would unpickle such an entry, and fvtrain writes none.
+_RECORDS = (
+    "TensorStorageMetadata",
+    "ChunkStorageMetadata",
+    "Metadata",
+    "MetadataIndex",
+    "StorageMeta",
+    "TensorProperties",
+)
 ALLOWED = (
     *(f"torch.distributed.checkpoint.metadata:{name}" for name in _RECORDS),
     "torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING",

@@ -1,14 +1,16 @@
 """The run folder: who may write to it, and the record of what ran there."""
 
-import fcntl
 import json
 import platform
 from contextlib import ExitStack
 from importlib.metadata import entry_points, version
+from pathlib import Path
 from typing import Any
 
-from fvtrain.checkpoint import FORMAT_VERSION, Checkpoint
-from fvtrain.errors import RunError, UsageError
+from fvtrain import rotation
+from fvtrain.checkpoint import FINAL, FORMAT_VERSION, Checkpoint
+from fvtrain.errors import UsageError, listed
+from fvtrain.outputs import claimed, write_file
 from fvtrain.roles import Role
 from fvtrain.run import Run
 
@@ -21,21 +23,17 @@ def claim(run: Run, resume: bool | None, held: ExitStack) -> bool:
     folder = run.directory
     if resume and not Checkpoint.all_in(folder):
         raise UsageError(f"nothing to resume: {folder} holds no complete checkpoint")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = held.enter_context((folder / ".lock").open("a"))
-    except OSError as error:
-        raise UsageError(f"cannot write to the run folder {folder}: {error}") from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise UsageError(f"another run is using {folder}") from None
-    except OSError as error:
-        run.note(f"{folder} cannot be locked ({error}): a second run there would go unnoticed")
+    held.enter_context(claimed(folder))
     if resume is not False and Checkpoint.all_in(folder):
+        rotation.check_latest(folder)
         return True
     refuse_used_folder(run)
     return False
+
+
+def check_stop(run: Run, stop_after: int | None) -> None:
+    if stop_after is not None and not run.settings.checkpoint.enabled:
+        raise UsageError("--stop-after saves a checkpoint, but checkpoint.enabled is false")
 
 
 def refuse_used_folder(run: Run) -> None:
@@ -43,11 +41,24 @@ def refuse_used_folder(run: Run) -> None:
     folder = run.directory
     if Checkpoint.all_in(folder):
         raise UsageError(f"{folder} already holds a run; pass --resume, or another --output")
-    if (folder / CONFIG).exists() and not _can_start_over(run):
+    names = [rotation.LATEST, FINAL]
+    if not (folder / CONFIG).exists():
+        names += ["weights_step_*", *(n for each in run.plugins.values() for n in each.writes)]
+    elif not _can_start_over(run):
         raise UsageError(
             f"{folder} already holds a run, which has no checkpoint; remove it, or pass another "
             "--output"
         )
+    taken = [str(path.relative_to(folder)) for name in names for path in _matches(folder, name)]
+    if taken:
+        raise UsageError(
+            f"{folder} holds {listed(taken)}, which this run would replace; pass another --output"
+        )
+
+
+def _matches(folder: Path, pattern: str) -> list[Path]:
+    # `glob` passes over a link whose target is away.
+    return [folder / pattern] if (folder / pattern).is_symlink() else sorted(folder.glob(pattern))
 
 
 def _can_start_over(run: Run) -> bool:
@@ -56,7 +67,7 @@ def _can_start_over(run: Run) -> bool:
         recipe = json.loads((run.directory / CONFIG).read_bytes())["recipe"]
         saves = recipe["checkpoint"]["enabled"] and run.settings.checkpoint.enabled
         recipe["run"]["device"] = run.settings.run.device
-    except (ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         return False
     now = run.resolved_recipe()
     return saves and all(recipe.get(table) == now[table] for table in RESULT_TABLES)
@@ -72,12 +83,7 @@ def write_config(run: Run) -> None:
             role.name: _parameter_groups(role) for role in run.roles.values() if role.trainable
         },
     }
-    draft = run.directory / f".{CONFIG}"
-    try:
-        draft.write_text(json.dumps(config, indent=1))
-        draft.replace(run.directory / CONFIG)
-    except OSError as error:
-        raise RunError(f"could not write {run.directory / CONFIG}: {error.strerror}") from error
+    write_file(run.directory / CONFIG, json.dumps(config, indent=1))
 
 
 def _versions(run: Run) -> dict[str, str]:

@@ -11,6 +11,7 @@ from fvtrain.randomness import Random
 from fvtrain.roles import Role
 from fvtrain.services import Service
 from fvtrain.settings import Settings
+from fvtrain.stretches import Stretch
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ class Host(Protocol):
     device: torch.device
     is_main: bool
     step: int
+    stretches: list[Stretch]
 
     def get(self, service: Service[T]) -> T: ...
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from fvtrain import console, folder, signals
+from fvtrain import console, folder, holding, leases, rotation, signals
 from fvtrain.checkpoint import FINAL, Checkpoint
 from fvtrain.devices import deterministic_kernels, host_peak_bytes, refuse_idle_gpus
 from fvtrain.errors import UsageError, listed
@@ -39,16 +39,16 @@ def train(
     run = Run(recipe, check=resume is False or not Checkpoint.all_in(directory))
     run.directory = directory
     refuse_idle_gpus(run.settings.run.device)
-    if stop_after is not None and not run.settings.checkpoint.enabled:
-        raise UsageError("--stop-after saves a checkpoint, but checkpoint.enabled is false")
+    folder.check_stop(run, stop_after)
     with ExitStack() as held:
+        held.callback(leases.give_back)
         if run.ranks.world > 1:
             run.ranks.connect()
         if run.ranks.on_main(lambda: folder.claim(run, resume, held)):
-            run = resumed(run, newest_checkpoint(run), allow_changes)
+            run = resumed(run, newest_checkpoint(directory, run.ranks), allow_changes)
             run.directory = directory
             if is_finished(run):
-                run.ranks.on_main(Saver(run).point_latest)
+                run.ranks.on_main(lambda: rotation.point_latest(directory))
                 run.note(f"{run.directory} is finished; nothing to do")
                 return run
 
@@ -67,7 +67,7 @@ def train(
         if stop_after:
             end = min(stop_after, end)
         _train_until(run, saver, end)
-        _finish(run, saver)
+        _finish(run)
     return run
 
 
@@ -87,16 +87,22 @@ def _load(run: Run) -> None:
 
 
 def _start(run: Run) -> Saver:
-    saver = Saver(run)
     if run.resuming:
         with run.region("restore"):
             restore(run, run.resuming)
-        run.ranks.on_main(lambda: saver.rename_newest(f"checkpoint_step_{run.step:05d}"))
+        name = f"checkpoint_step_{run.step:05d}"
+        run.ranks.on_main(lambda: rotation.rename_newest(run.directory, name))
         run.note(f"resumed after step {run.step}")
     run.ranks.on_main(lambda: folder.write_config(run))
+    if run.settings.checkpoint.enabled:
+        run.ranks.on_main(lambda: holding.hold_code(run, run.directory))
+        run.held |= run.ranks.on_main(lambda: holding.hold_bases(run, run.directory))
+    leases.give_back()
     if run.is_main:
         console.print_summary(run)
     run.call("on_start")
+    saver = Saver(run)
+    run.ranks.on_main(saver.tidy)
     return saver
 
 
@@ -151,7 +157,7 @@ def _warn_of_idle_roles(run: Run) -> None:
             run.note(f"warning: role '{role.name}' has had no update in {run.step} steps{rule}")
 
 
-def _finish(run: Run, saver: Saver) -> None:
+def _finish(run: Run) -> None:
     saving = run.settings.checkpoint.enabled
     if run.step < run.settings.run.steps:
         if saving:
@@ -166,7 +172,7 @@ def _finish(run: Run, saver: Saver) -> None:
             newest = Checkpoint.at(run.directory)
             if newest.in_shards:  # run.steps was lowered to a step that had been saved in passing
                 newest.consolidate()
-            saver.rename_newest(FINAL)
+            rotation.rename_newest(run.directory, FINAL)
     run.ranks.gather(None)
 
 

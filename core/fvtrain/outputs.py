@@ -28,6 +28,19 @@ def write_file(path: Path, content: str | bytes) -> None:
         draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
+def append_file(path: Path, content: bytes) -> None:
+    """Add all of `content` to the file, or none of it. Writers of a path take turns."""
+    with _locked(_beside(path, "lock"), wait=True), _naming(path), path.open("ab", 0) as file:
+        size, left = file.tell(), memoryview(content)
+        try:
+            while left:
+                left = left[file.write(left) :]
+            os.fsync(file.fileno())
+        except BaseException:
+            file.truncate(size)
+            raise
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yield a draft, which replaces `path` if the block ends well. Writers of a path take turns."""

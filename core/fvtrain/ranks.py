@@ -141,14 +141,14 @@ class Ranks:
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0. Every rank gets its result, or its `UsageError` or `RunError`."""
+        """Do `work` on rank 0. Every rank gets its result, or the error that it met."""
         outcome: Any = None
         if self.is_main:
             try:
                 outcome = work()
-            except (UsageError, RunError) as error:
+            except (UsageError, RunError, OSError) as error:
                 outcome = error
         result: T = self.gather(outcome)[0]
-        if isinstance(result, UsageError | RunError):
+        if isinstance(result, UsageError | RunError | OSError):
             raise result
         return result

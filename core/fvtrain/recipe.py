@@ -12,6 +12,7 @@ import tomli
 from pydantic import BaseModel, ValidationError
 
 from fvtrain.errors import UsageError, suggest
+from fvtrain.hub import Commits
 from fvtrain.locations import Location
 from fvtrain.text_files import read_text_file, with_plain_spaces
 
@@ -38,6 +39,10 @@ class Recipe:
     # The shipped recipes that the user named, on the command line or in `extends`.
     named: list[str] = field(default_factory=list)
     unset_keys: list[Key] = field(default_factory=list)
+    commits: Commits = field(default_factory=Commits)  # of the Hub repositories that it reads
+    # For a queued job: what its checks found when it was submitted, and `Run.held` at that time.
+    facts: dict[str, Any] = field(default_factory=dict)
+    held: dict[str, str] = field(default_factory=dict)
 
     def merge(self, values: dict[str, Any], source: str, folder: Path) -> None:
         """Lay `values` over the recipe. Tables merge; anything else, lists too, is replaced."""

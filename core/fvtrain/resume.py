@@ -1,6 +1,7 @@
 """The state that a resume needs: collecting it, finding it, and loading it back."""
 
 import warnings
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,7 @@ from fvtrain.changes import observers_of
 from fvtrain.checkpoint import RESUMABLE, Checkpoint, DamagedCheckpoint
 from fvtrain.dcp_reader import DataOnlyReader
 from fvtrain.errors import UsageError
-from fvtrain.ranks import local
+from fvtrain.ranks import Ranks, local
 from fvtrain.run import Run
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -38,13 +39,13 @@ def collect_state(run: Run) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, values
 
 
-def newest_checkpoint(run: Run) -> Checkpoint:
+def newest_checkpoint(folder: Path, ranks: Ranks | None = None) -> Checkpoint:
     """The checkpoint to resume from. If it is damaged, the error names one that is not."""
     damage: list[DamagedCheckpoint] = []
-    for path in reversed(Checkpoint.all_in(run.directory)):
+    for path in reversed(Checkpoint.all_in(folder)):
         try:
             checkpoint = Checkpoint(path)
-            checkpoint.verify(ranks=run.ranks)
+            checkpoint.verify(ranks=ranks)
         except DamagedCheckpoint as error:
             damage.append(error)
             continue
@@ -65,6 +66,14 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
     if unmatched:
         listed = ", ".join(sorted(unmatched)[:5])
         raise UsageError(f"{checkpoint.path} and this run do not hold the same state: {listed}")
+    for key in sorted(live.keys() & stored.keys()):
+        before, now = list(stored[key].size), list(live[key].shape)
+        # A plugin's own tensor may grow, unless it is sharded as a weight is.
+        if before != now and (key.startswith("weights/") or hasattr(live[key], "device_mesh")):
+            raise UsageError(
+                f"{key} has the shape {before} in {checkpoint.path}, and {now} in this run. "
+                "To change a model's shape, start a new run --from this one"
+            )
 
     tensors = {
         key: _destination(run, key, entry, live)

@@ -34,8 +34,10 @@ def schedule_factor(options: RoleOptions, update: int, total: int) -> float:
             height = 1 - progress
         case "polynomial":
             height = (1 - progress) ** options.power
-        case "cosine" | "cosine_restarts":
+        case "cosine" | "cosine_restarts" | "cosine_clamped":
             height = (1 + math.cos(math.pi * progress)) / 2
+    if options.schedule == "cosine_clamped":
+        return max(options.floor, height)
     return options.floor + (1 - options.floor) * height
 
 

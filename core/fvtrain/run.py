@@ -25,6 +25,7 @@ from fvtrain.registration import register_plugins
 from fvtrain.roles import MakeOptimizer, Phase, Role, adamw
 from fvtrain.services import Service
 from fvtrain.settings import RoleOptions, Settings
+from fvtrain.stretches import Stretch
 
 T = TypeVar("T")
 LossHook = Literal["critic_loss", "student_loss"]
@@ -40,6 +41,7 @@ class Run:
     ) -> None:
         """With `check=False` it has plugins and roles, and has not looked at data or weights."""
         self.recipe, self.training, self.given_world = recipe, training, world
+        recipe.commits.pin()
         self.settings = recipe.validate(Settings, recipe.values)
         self.plugins = load_plugins(recipe)
         self.services = connect_services(self.plugins)
@@ -63,6 +65,9 @@ class Run:
         # The checkpoint that training goes on from, and whether it may though things have changed.
         self.resuming: Checkpoint | None = None
         self.allow_changes = False
+        self.stretches: list[Stretch] = []
+        # For each file of another run that it stands on, the place of its copy in the run folder.
+        self.held = dict(recipe.held)
         self.weight_files: dict[str, tuple[Role, Mapping[str, Tensor]]] = {}  # of the current save
         self.facts: dict[str, Any] = {}
         self._batches: list[list[Batch]] = []
@@ -87,6 +92,8 @@ class Run:
             self._check_role_tables()
             self._check_losses()
         self.facts = {key: value for facts in self.call("check") for key, value in facts.items()}
+        if self.training and not self.resuming:
+            checks.check_facts(self.recipe, self.facts)
 
     def get(self, service: Service[T]) -> T:
         """The plugin that provides `service`."""

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
+from fvtrain import leases, rotation
 from fvtrain.checkpoint import (
     CHECKSUMS,
     RESUMABLE,
@@ -26,10 +27,10 @@ from fvtrain.checkpoint import (
     WEIGHT_FILES,
     Checkpoint,
     checksum,
-    flushed,
     save_weights,
 )
 from fvtrain.errors import RunError, listed
+from fvtrain.outputs import flushed
 from fvtrain.ranks import local
 from fvtrain.run import Run
 from fvtrain.shards import Shards
@@ -46,6 +47,7 @@ class Saver:
         self._background = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._buffers: dict[str, dict[str, Tensor]] = {"checkpoint": {}, "weights": {}}
+        self._kept_steps = set(run.kept_steps)  # as of the newest save
 
     def save(self, *, resumable: bool, whole: bool = False, last: bool = False) -> None:
         """`whole` adds whole weight files. The `last` save has no training to overlap with."""
@@ -58,8 +60,9 @@ class Saver:
             with self._reporting(target):
                 self.staging = run.ranks.on_main(lambda: self._begin(target))
                 snapshot = self._snapshot(resumable)
-            kept = {f"checkpoint_step_{step:05d}" for step in run.kept_steps}
-            work = (snapshot, target, resumable, whole or not resumable, kept)
+            leases.give_back()
+            self._kept_steps = set(run.kept_steps)
+            work = (snapshot, target, resumable, whole or not resumable)
             if self.options.background and not last:
                 snapshot.move_to_host(self._buffers[kind])
                 self._pending = self._background.submit(self._write, *work)
@@ -77,24 +80,16 @@ class Saver:
         self._background.shutdown()
         self.wait()
 
-    def rename_newest(self, name: str) -> None:
-        """Mark the newest checkpoint as final, or unmark it when a finished run is extended."""
-        if self.run.is_main:
-            Checkpoint.all_in(self.run.directory)[-1].rename(self.run.directory / name)
-            self.point_latest()
-
-    def point_latest(self) -> None:
-        link, latest = self.run.directory / ".latest", self.run.directory / "latest"
-        for path in (link, latest):
-            if path.is_dir() and not path.is_symlink():  # a copy of the run has followed the link
-                self._remove(path)
-        link.unlink(missing_ok=True)
-        link.symlink_to(Checkpoint.all_in(self.run.directory)[-1].name)
-        link.replace(latest)
+    def tidy(self) -> None:
+        """What follows a save, and so what a job that was killed in one has left undone."""
+        folder = self.run.directory
+        for unfinished in folder.glob(".saving*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        if Checkpoint.all_in(folder):
+            rotation.point_latest(folder)
+            rotation.rotate(folder, self.options.keep, self._kept_steps)
 
     def _begin(self, target: Path) -> Path:
-        for unfinished in self.run.directory.glob(".saving*"):
-            shutil.rmtree(unfinished, ignore_errors=True)
         # On NFS, a node that has seen a name before may still find the last save under it.
         staging = self.run.directory / f".saving-{uuid.uuid4().hex[:8]}"
         with self._reporting(target):
@@ -125,9 +120,7 @@ class Saver:
             return True
         return False
 
-    def _write(
-        self, snapshot: Snapshot, target: Path, resumable: bool, whole: bool, kept: set[str]
-    ) -> None:
+    def _write(self, snapshot: Snapshot, target: Path, resumable: bool, whole: bool) -> None:
         ranks = self.run.ranks
         with self._reporting(target):
             self._refuse_non_finite(snapshot)
@@ -137,7 +130,7 @@ class Saver:
                 self._all(lambda: self._write_whole(snapshot))
             files = self._all(lambda: self._describe(snapshot, resumable))[0]
             checksums = self._checksums(files)
-            self._all(lambda: self._commit(target, checksums, kept))
+            self._all(lambda: self._commit(target, checksums))
 
     def _refuse_non_finite(self, snapshot: Snapshot) -> None:
         by_rank = self._all(snapshot.non_finite)
@@ -180,20 +173,15 @@ class Saver:
         files = (path for path in self.staging.rglob("*") if path.is_file())
         return sorted(path.relative_to(self.staging).as_posix() for path in files)
 
-    def _commit(self, target: Path, checksums: dict[str, str], kept: set[str]) -> None:
+    def _commit(self, target: Path, checksums: dict[str, str]) -> None:
         if not self.run.is_main:
             return
         (self.staging / CHECKSUMS).write_text(json.dumps(checksums, indent=1, sort_keys=True))
         flushed(self.staging / CHECKSUMS)
-        if target.exists():
-            self._remove(target)
+        rotation.make_way(target)
         flushed(self.staging).rename(target)
         flushed(target.parent)
-        if saved := Checkpoint.all_in(target.parent):
-            self.point_latest()
-        rotating = [path for path in saved if path.name not in kept]
-        for old in rotating[: -max(1, self.options.keep)]:
-            self._remove(old)
+        self.tidy()
 
     def _all(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If the disk fails one of them, it fails them all."""
@@ -208,25 +196,25 @@ class Saver:
                 raise each
         return outcomes
 
-    def _remove(self, path: Path) -> None:
-        # A kill in mid-delete must not leave half a checkpoint under a valid name.
-        trash = path.with_name(".removing")
-        shutil.rmtree(trash, ignore_errors=True)
-        shutil.rmtree(path.rename(trash))
-
     @contextmanager
     def _reporting(self, target: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, SafetensorError, _NonFinite, CheckpointException) as error:
             shutil.rmtree(self.staging, ignore_errors=True)
-            cause: BaseException = error
-            if isinstance(error, CheckpointException):
-                cause = next(iter(error.failures.values()))[0]
-                cause = cause.__context__ or cause
             raise RunError(
-                f"could not save {target}: {cause}. Earlier checkpoints are intact"
+                f"could not save {target}: {_cause(error)}. Earlier checkpoints are intact"
             ) from error
+
+
+def _cause(error: BaseException) -> BaseException:
+    """PyTorch buries a full disk under errors of its own."""
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__context__
+    return cause or error
 
 
 class _NonFinite(Exception):

@@ -117,8 +117,10 @@ class RoleOptions(Options):
     """`adamw`, or a plugin that provides `optimizer.NAME`."""
     groups: dict[str, GroupOptions] = {}
     """Parameter groups with rates of their own."""
-    schedule: Literal["constant", "linear", "cosine", "cosine_restarts", "polynomial"] = "constant"
-    """How the rate falls after the warm-up."""
+    schedule: Literal[
+        "constant", "linear", "cosine", "cosine_restarts", "cosine_clamped", "polynomial"
+    ] = "constant"
+    """How the rate falls after the warm-up. `cosine_clamped` heads for 0, and stops at `floor`."""
     warmup: NonNegativeInt = 0
     """The role's own updates over which the rate rises, as (n + 1) / warmup."""
     schedule_updates: PositiveInt | None = None

@@ -6,12 +6,14 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from fvtrain.changes import ABSENT, Difference, changes, differences, observers_of
+from fvtrain.changes import ABSENT, Difference, changes, differences, held_copies, observers_of
 from fvtrain.checkpoint import STATE, Checkpoint, DamagedCheckpoint
 from fvtrain.errors import UsageError
+from fvtrain.plugins import as_it_was
 from fvtrain.recipe import Key, Recipe, nested, walk
 from fvtrain.run import Run
 from fvtrain.settings import RoleOptions, Settings
+from fvtrain.stretches import stretches_until
 
 HIDDEN = "**********"  # what pydantic stores for a secret
 
@@ -26,9 +28,12 @@ def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
     _fold_roles(values["roles"], _roles_named_in(overrides))
     recipe = Recipe(state.get("recipe_name", folder.name))
     recipe.merge_stored(values, checkpoint.path, state.get("provenance", {}))
+    recipe.commits.update(state.get("commits", {}))
     for assignment in overrides:
         recipe.override(assignment)
     refuse_stored_code(recipe, folder)
+    for name in values["plugins"]:  # a resume compares these as it does all else
+        recipe.remove(("plugins", name, "plugin_sha256"))
     for key, value in walk(recipe.values):
         if value == HIDDEN:
             raise recipe.error(key, "is a secret, so it was not stored; repeat it with --set")
@@ -56,9 +61,10 @@ def refuse_stored_code(recipe: Recipe, folder: Path) -> None:
     for name, table in recipe.validate(Settings, recipe.values).plugins.items():
         key = ("plugins", name, "plugin_file")
         if table.get("enabled", True) and "plugin_file" in table and key not in recipe.overridden():
+            file = as_it_was(folder.parent if (folder / STATE).exists() else folder, table)
             raise UsageError(
                 f"{folder} needs a local plugin, and stored files never choose code to run. "
-                f"If you trust it, pass --set {'.'.join(key)}={table['plugin_file']}"
+                f"If you trust it, pass --set {'.'.join(key)}={file}"
             )
 
 
@@ -87,9 +93,13 @@ def _fold_roles(roles: dict[str, Any], kinds: Iterable[str]) -> None:
 def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
     """The checked run that goes on from `checkpoint`: `run`, unless its recipe has been retuned."""
     saved = checkpoint.state
+    if run.recipe.commits.adopt(saved.get("commits", {})):
+        run = Run(run.recipe, world=run.given_world, check=False)
     for name, table in saved["recipe"]["plugins"].items():
         if name in run.plugins:
             table |= run.plugins[name].earlier_defaults | table
+    if copied := held_copies(run, checkpoint, allow_changes):
+        run = Run(_reverted(run.recipe, checkpoint, copied), world=run.given_world, check=False)
     if not allow_changes and (changed := _retuned(run, saved)):
         heading = (
             f"{run.recipe.name} has changed since this run began; using the stored recipe, on the "
@@ -103,6 +113,8 @@ def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
     for old, new in checkpoint.moved.items():
         run.note(f"{old} has moved with the run, to {new}")
     run.resuming, run.allow_changes = checkpoint, allow_changes
+    run.held = saved.get("held", {}) | run.held
+    run.stretches = stretches_until(saved, run.settings.run)
     run.check()
     if lines := changes(run, saved):
         report = "\n".join([f"the recipe or its data has changed since {checkpoint.path}:", *lines])
@@ -152,7 +164,7 @@ def _is_earlier_default(run: Run, difference: Difference) -> bool:
 
 
 def _chooses_code(difference: Difference) -> bool:
-    if difference.key[-1] == "plugin_file":
+    if difference.key[-1] in ("plugin_file", "plugin_sha256"):
         return True
     return isinstance(difference.old, dict) and "plugin_file" in difference.old
 

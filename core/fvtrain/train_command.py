@@ -8,7 +8,8 @@ from pathlib import Path
 import fvtrain
 from fvtrain.arguments import add_nproc, add_overrides, add_recipe, positive
 from fvtrain.errors import UsageError, suggest
-from fvtrain.recipe import Recipe, load_recipe, shipped_recipes
+from fvtrain.queued import open_recipe
+from fvtrain.recipe import Recipe, shipped_recipes
 from fvtrain.settings import Settings
 
 
@@ -29,7 +30,7 @@ def start(arguments: list[str], commands: list[str]) -> int:
     if arguments:
         _refuse_unknown_word(arguments[0], commands)
     options = parser.parse_args(arguments)
-    recipe = load_recipe(options.recipe, options.set, options.overlay)
+    recipe = open_recipe(options.recipe, options.set, options.overlay)
     output = options.output or Path("runs", recipe.name)
     resuming: bool | None = options.resume
     if options.auto_resume and not options.resume:

@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from fvtrain import UsageError, add_nproc, add_recipe, handling_stop_signals, load_recipe
+from fvtrain import UsageError, add_nproc, add_recipe, handling_stop_signals, open_recipe
 from fvtrain_plugins.launch.local import launch
 
 FORMATS = {
@@ -65,7 +65,7 @@ def _examine_machine(as_json: bool) -> int:
 
 
 def _try_recipe(options: Namespace) -> int:
-    recipe = load_recipe(options.recipe, options.set, options.overlay)
+    recipe = open_recipe(options.recipe, options.set, options.overlay)
 
     from fvtrain_plugins.doctor.life import Life
     from fvtrain_plugins.doctor.visit import report_of

@@ -15,17 +15,24 @@ from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fvtrain
 from fvtrain import Recipe, UsageError, add_recipe, at_most, make_folder, positive
 from fvtrain_plugins.commands.arguments import outline_of, run_named
 from fvtrain_plugins.commands.plan import add_device, chosen_device, verdict
-from fvtrain_plugins.launch import slurm
+from fvtrain_plugins.launch import nsys, slurm
 from fvtrain_plugins.performance.devices import device_named
 from fvtrain_plugins.planning.flags import as_flags
 
-UNPLANNED_HOST_GIB, DOCTOR_HOST_GIB = 48.0, 8.0  # for each GPU
+DOCTOR_HOST_GIB = 8.0  # for each GPU
+RECIPE_FLAGS = ("--set=", "--unset=", "--overlay=")
+
+
+class _Checked(NamedTuple):
+    job: slurm.Job
+    host_gib: float | None  # for each GPU, where it was planned
+    recipe: tuple[Recipe, fvtrain.Run] | None = None  # unless the job reads a run's own
 
 
 def main(arguments: list[str]) -> None:
@@ -38,26 +45,27 @@ def main(arguments: list[str]) -> None:
     if not options.dry_run and shutil.which("sbatch") is None:
         raise UsageError("sbatch is not on the PATH; --dry-run shows what would be submitted")
     nodes = slurm.Nodes.with_gpus(options.gpus_per_node, for_sbatch)
-    if is_doctor:
-        job, host_gib = _doctor_job(options, for_sbatch, nodes)
-    elif training := _training_job(options, for_sbatch, nodes):
-        job, host_gib = training
-    else:
+    checked = (_doctor_job if is_doctor else _training_job)(options, for_sbatch, nodes)
+    if checked is None:
         return
-    command = job.command(host_gib, nodes)
+    job = checked.job
     if options.dry_run:
-        print(f"mkdir -p {shlex.quote(str(job.logs))}\n{shlex.join(command)}")
+        if checked.recipe:
+            print("# without --dry-run, a copy of the recipe takes the place of its name and keys")
+        command = shlex.join(job.command(checked.host_gib, nodes))
+        print(f"mkdir -p {shlex.quote(str(job.logs))}\n{command}")
         return
+    job.command(checked.host_gib, nodes)  # which may refuse, before anything is written
     make_folder(job.logs)
-    number = slurm.submit(command)
+    if checked.recipe:
+        _name_a_copy(job, *checked.recipe)
+    number = slurm.submit(job.command(checked.host_gib, nodes))
     print(f"submitted job {number}; its logs will be in {job.logs}")
     if not is_doctor:
         print(f"to save and stop it: scancel --batch --signal=TERM {number}")
 
 
-def _doctor_job(
-    options: Namespace, for_sbatch: list[str], nodes: slurm.Nodes | None
-) -> tuple[slurm.Job, float]:
+def _doctor_job(options: Namespace, for_sbatch: list[str], nodes: slurm.Nodes | None) -> _Checked:
     if options.stop_after or options.allow_changes or options.nsys:
         raise UsageError("doctor takes no --stop-after, --allow-changes or --nsys")
     folder = (options.output or Path("runs", "doctor")).expanduser().resolve()
@@ -67,50 +75,71 @@ def _doctor_job(
             raise UsageError(
                 "with no RECIPE, doctor takes only --nodes, --gpus-per-node, --output and --dry-run"
             )
-        return job, DOCTOR_HOST_GIB
+        return _Checked(job, DOCTOR_HOST_GIB)
     recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
     job.arguments += [options.recipe, "--output", str(folder), *_recipe_flags(options)]
     world = options.nodes * options.gpus_per_node
+    as_given = deepcopy(recipe)
     _fit_layout(recipe, world)  # the job does the same for itself
     with redirect_stdout(sys.stderr):
         run = outline_of(deepcopy(recipe), world)
         run.check()
         _check_files(run)
-    return job, _planned_host_gib(job, recipe, options, nodes)
+    host_gib, spare = _planned(recipe, options, nodes)
+    _take(spare, job, as_given)
+    return _Checked(job, host_gib, (as_given, run))
 
 
 def _training_job(
     options: Namespace, for_sbatch: list[str], nodes: slurm.Nodes | None
-) -> tuple[slurm.Job, float] | None:
-    """With the host memory for each GPU, in GiB. None if the run is finished."""
+) -> _Checked | None:
+    """None if the run is finished."""
     recipe, folder, own = _recipe_and_command(options)
     job = slurm.Job(recipe.name, options.nodes, options.gpus_per_node, for_sbatch, folder, own)
     world = options.nodes * options.gpus_per_node
     job.arguments += _fit_layout(recipe, world)
     with redirect_stdout(sys.stderr):
-        run = _checked_run(recipe, world, folder, options.allow_changes)
+        run = _checked_run(recipe, world, folder, options)
     print(f"{recipe.name} is valid for {world} ranks")
     if fvtrain.is_finished(run):
         print(f"{folder} is finished; nothing to submit")
         return None
     if run.resuming:
         print(f"it goes on after step {run.resuming.state['student_step']}")
-    return job, _planned_host_gib(job, run.recipe, options, nodes)
+    host_gib, spare = _planned(run.recipe, options, nodes)
+    _take(spare, job, recipe)
+    recipe.facts = run.facts
+    return _Checked(job, host_gib, None if run_named(options) else (recipe, run))
 
 
-def _planned_host_gib(
-    job: slurm.Job, recipe: Recipe, options: Namespace, nodes: slurm.Nodes | None
-) -> float:
-    """Refuses a job that would not fit, and lets one that has room to spare use it."""
+def _planned(
+    recipe: Recipe, options: Namespace, nodes: slurm.Nodes | None
+) -> tuple[float | None, list[str]]:
+    """The host memory for each GPU, and the settings for which there is room to spare."""
     world = options.nodes * options.gpus_per_node
     plan = None if options.no_plan else _plan(recipe, world, options, nodes)
     if plan is None:
-        return UNPLANNED_HOST_GIB
+        return None, []
     own_keys = recipe.provenance()["own_keys"]
-    if spare := [each for each in plan["room_for"] if each.split("=")[0] not in own_keys]:
+    spare = [each for each in plan["room_for"] if each.split("=")[0] not in own_keys]
+    return float(plan["host_gib"]), spare
+
+
+def _take(spare: list[str], job: slurm.Job, recipe: Recipe) -> None:
+    if spare:
         print(f"the job takes that room: {', '.join(spare)}")
-        job.arguments += [f"--set={each}" for each in spare]
-    return float(plan["host_gib"])
+    for assignment in spare:
+        recipe.override(assignment)
+        job.arguments.append(f"--set={assignment}")
+
+
+def _name_a_copy(job: slurm.Job, recipe: Recipe, run: fvtrain.Run) -> None:
+    """Its files may be edited for the next job, and its start rotated away, while it waits."""
+    waits_for_a_job = slurm.value_of(job.options, "--dependency", "-d") is not None
+    resolved, recipe.held = fvtrain.hold_for_job(run, job.folder, follow_runs=waits_for_a_job)
+    copy = fvtrain.write_job(recipe, resolved, job.folder, job.logs)
+    job.arguments = [each for each in job.arguments if not each.startswith(RECIPE_FLAGS)]
+    job.arguments[job.arguments.index("--output") - 1] = str(copy)
 
 
 def _parser(is_doctor: bool) -> ArgumentParser:
@@ -166,12 +195,15 @@ def _fit_layout(recipe: Recipe, world: int) -> list[str]:
     return [f"--set={change}" for change in changes]
 
 
-def _checked_run(recipe: Recipe, world: int, folder: Path, allow_changes: bool) -> fvtrain.Run:
+def _checked_run(recipe: Recipe, world: int, folder: Path, options: Namespace) -> fvtrain.Run:
     """Makes the checks that the job would make on starting."""
     run = outline_of(deepcopy(recipe), world)
     run.directory = folder
+    fvtrain.check_stop(run, options.stop_after)
+    if options.nsys:
+        nsys.profiled_ranks(recipe)
     if fvtrain.Checkpoint.all_in(folder):
-        run = fvtrain.resumed(run, fvtrain.Checkpoint.at(folder), allow_changes)
+        run = fvtrain.resumed(run, fvtrain.newest_checkpoint(folder), options.allow_changes)
     else:
         run.check()
         fvtrain.refuse_used_folder(run)

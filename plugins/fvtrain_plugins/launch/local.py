@@ -10,9 +10,8 @@ import subprocess
 import sys
 import time
 
-from fvtrain import STOP_SIGNALS, handling_stop_signals, hold_stop_signals
+from fvtrain import handling_stop_signals, hold_stop_signals
 
-FORWARDED = STOP_SIGNALS
 GRACE = 3.0  # seconds for the other ranks to report, once one has failed
 # A rank waits on its standard input, a pipe that closes when the launcher dies.
 RANK = """

@@ -10,13 +10,17 @@ from fvtrain import Recipe, UsageError, load_plugins
 UNDER_NSYS = "FVTRAIN_UNDER_NSYS"
 
 
-def wrap(recipe: Recipe, output: Path) -> None:
-    """Returns in the ranks that are not chosen, or that run under nsys already."""
+def profiled_ranks(recipe: Recipe) -> list[int]:
     profiler = load_plugins(recipe).get("profiler")
     if profiler is None:
         raise UsageError("--nsys needs the profiler: --set 'plugins.profiler.steps=[2, 3]'")
+    return list(profiler.table["ranks"])
+
+
+def wrap(recipe: Recipe, output: Path) -> None:
+    """Returns in the ranks that are not chosen, or that run under nsys already."""
     rank = int(os.environ.get("RANK", "0"))
-    if os.environ.get(UNDER_NSYS) or rank not in profiler.table["ranks"]:
+    if rank not in profiled_ranks(recipe) or os.environ.get(UNDER_NSYS):
         return
     nsys = shutil.which("nsys")
     if nsys is None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from fvtrain import RunError, UsageError
 
 CPUS_PER_GPU = 8
+UNPLANNED_GIB_PER_GPU = 48
 GPU_OPTIONS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 CPU_OPTIONS = ("--cpus-per-gpu", "--cpus-per-task", "-c", "--exclusive")
 MEMORY_OPTIONS = ("--mem", "--mem-per-cpu", "--mem-per-gpu")
@@ -39,10 +40,10 @@ def value_of(options: list[str], *names: str) -> str | None:
 
 @dataclass(frozen=True)
 class Nodes:
-    """The least that the nodes on offer have."""
+    """What the nodes on offer have."""
 
-    cpus: int
-    mib: int
+    cpus: int  # the least
+    mib: frozenset[int]
     gpu_types: frozenset[str]
 
     @classmethod
@@ -50,25 +51,41 @@ class Nodes:
         """None where Slurm cannot be asked, as on a laptop."""
         if shutil.which("sinfo") is None:
             return None
-        command = ["sinfo", "--noheader", "--exact", "--format=%c %m %G"]
-        if partition := value_of(options, "--partition", "-p"):
+        command = ["sinfo", "--noheader", "--exact", "--format=%c %m %G %P"]
+        partition = value_of(options, "--partition", "-p") or os.environ.get("SBATCH_PARTITION")
+        if partition:
             command.append(f"--partition={partition}")
         answer = subprocess.run(command, capture_output=True, text=True, check=False)
-        rows = re.findall(r"^(\d+)\+? (\d+)\+? (.*)$", answer.stdout, re.MULTILINE)
+        rows = re.findall(r"^(\d+)\+? (\d+)\+? (\S+) ?(.*)$", answer.stdout, re.MULTILINE)
         if not rows:
             return None
+        # sinfo lists every partition, and marks the one that sbatch takes if none is named.
+        if not partition and (default := [row for row in rows if row[3].endswith("*")]):
+            rows, partition = default, f"the default partition, {default[0][3][:-1]},"
+        wanted = _gpu_type(options)
         able = []
-        for cpus, mib, resources in rows:
-            offered = _GPUS.findall(resources)
+        for cpus, mib, resources, _ in rows:
+            offered = [each for each in _GPUS.findall(resources) if wanted in ("", each[0])]
             if sum(int(count) for _, count in offered) >= gpus:
-                able.append(cls(int(cpus), int(mib), frozenset(kind for kind, _ in offered)))
+                able.append((int(cpus), int(mib), [kind for kind, _ in offered]))
         if not able:
-            raise UsageError(f"no node of {partition or 'this cluster'} has {gpus} GPUs")
+            what = f"{gpus} {wanted} GPUs" if wanted else f"{gpus} GPUs"
+            raise UsageError(
+                f"no node of {partition or 'this cluster'} has {what}; "
+                "name another partition with: -- --partition NAME"
+            )
         return cls(
-            cpus=min(node.cpus for node in able),
-            mib=min(node.mib for node in able),
-            gpu_types=frozenset(kind for node in able for kind in node.gpu_types),
+            cpus=min(cpus for cpus, _, _ in able),
+            mib=frozenset(mib for _, mib, _ in able),
+            gpu_types=frozenset(kind for _, _, kinds in able for kind in kinds),
         )
+
+
+def _gpu_type(options: list[str]) -> str:
+    """The one that sbatch's options ask for, if they do."""
+    gres, count = value_of(options, "--gres") or "", value_of(options, *GPU_OPTIONS) or ""
+    asked = _GPUS.search(f"{gres},gpu:{count}")
+    return (asked[1] or "") if asked else ""
 
 
 @dataclass
@@ -88,7 +105,7 @@ class Job:
     def logs(self) -> Path:
         return self.folder / "slurm"
 
-    def command(self, host_gib_per_gpu: float, nodes: Nodes | None) -> list[str]:
+    def command(self, host_gib_per_gpu: float | None, nodes: Nodes | None) -> list[str]:
         from huggingface_hub.constants import HF_HUB_CACHE
 
         output = str(self.logs).replace("%", "%%") + "/%j.out"
@@ -112,19 +129,11 @@ class Job:
             *self.arguments,
         ]
 
-    def _resources(self, host_gib_per_gpu: float, nodes: Nodes | None) -> list[str]:
+    def _resources(self, host_gib_per_gpu: float | None, nodes: Nodes | None) -> list[str]:
         """Each is left to the user's own option, if there is one."""
         cpus = CPUS_PER_GPU
-        mib = math.ceil(host_gib_per_gpu * self.gpus_per_node) * 1024
         if nodes:
             cpus = max(1, min(cpus, nodes.cpus // self.gpus_per_node))
-        if nodes and mib > nodes.mib and value_of(self.options, *MEMORY_OPTIONS) is None:
-            print(
-                f"warning: the job may need {mib // 1024} GiB of a node's memory, and asks for "
-                f"the {nodes.mib / 1024:.0f} GiB that there are",
-                file=sys.stderr,
-            )
-            mib = nodes.mib
         resources = []
         gres = value_of(self.options, "--gres") or ""
         if value_of(self.options, *GPU_OPTIONS) is None and "gpu" not in gres:
@@ -132,8 +141,20 @@ class Job:
         if value_of(self.options, *CPU_OPTIONS) is None:
             resources.append(f"--cpus-per-gpu={cpus}")
         if value_of(self.options, *MEMORY_OPTIONS) is None:
-            resources.append(f"--mem={mib}M")
+            resources.append(f"--mem={self._mib(host_gib_per_gpu, nodes)}M")
         return resources
+
+    def _mib(self, host_gib_per_gpu: float | None, nodes: Nodes | None) -> int:
+        mib = math.ceil((host_gib_per_gpu or UNPLANNED_GIB_PER_GPU) * self.gpus_per_node) * 1024
+        if nodes and host_gib_per_gpu is None:
+            return min(mib, *nodes.mib)
+        if nodes and mib > max(nodes.mib):
+            raise UsageError(
+                f"the job needs {mib // 1024} GiB of a node's memory, and the largest has "
+                f"{max(nodes.mib) / 1024:.0f}. Use fewer GPUs on each node, or try it all the "
+                "same with: -- --mem=0"
+            )
+        return mib
 
 
 def submit(command: list[str]) -> str:

@@ -46,11 +46,13 @@ class Watchdog:
         return {}
 
     def _watch(self, run: Run) -> None:
-        seen, since = -1, 0.0
-        while not self.finished.wait(min(self.timeout / 4, GRACE / 4)):
+        # It counts its own waits, as the clock runs on while a job is suspended.
+        seen, idle, tick = -1, 0.0, min(self.timeout / 4, GRACE / 4)
+        while not self.finished.wait(tick):
+            idle += tick
             if run.regions_entered != seen:
-                seen, since = run.regions_entered, time.monotonic()
-            elif time.monotonic() - since > self.timeout:
+                seen, idle = run.regions_entered, 0.0
+            elif idle > self.timeout:
                 print(
                     f"fvtrain: rank {run.ranks.rank} stalled for {self.timeout:g} s at step "
                     f"{run.step}, in {' > '.join(run.regions) or 'the training loop'}",
