@@ -64,9 +64,10 @@ def test_a_wrong_prompt_file_is_refused_before_training(text, expected):
 
 
 @pytest.mark.parametrize("recipe", ["dmd", "self_forcing_dmd"])
-def test_a_recipe_for_text_alone_says_that_it_leaves_the_images(cli, recipe):
-    said = cli("check", recipe, "--set", f"plugins.prompts.path={NANO / 'images.csv'}")
-    assert "images.csv are not used" in said.out + said.err
+def test_a_recipe_for_text_alone_takes_images_only_if_told_to_ignore_them(cli, recipe):
+    arguments = "check", recipe, f"--set=plugins.prompts.path={NANO / 'images.csv'}"
+    assert "set plugins.prompts.ignore_images = true" in cli(*arguments, status=2).err
+    cli(*arguments, "--set=plugins.prompts.ignore_images=true")
 
 
 def test_a_run_does_not_resume_on_other_images():
@@ -93,7 +94,9 @@ def recipe(image_pipeline):
 
 def test_sample_keeps_each_images_shape_unless_a_size_is_set(cli, recipe, monkeypatch):
     videos = []
-    monkeypatch.setattr(media, "write_video", lambda path, video, *_: videos.append(video))
+    monkeypatch.setattr(
+        media, "write_video", lambda path, video, *_: path.touch() or videos.append(video)
+    )
     for name, (height, width) in {"tall": (400, 100), "wide": (50, 200)}.items():
         noise_image(f"{name}.png", 0, height, width)
     Path("a.csv").write_text("image,prompt\ntall.png,a\ntall.png,b\nwide.png,c\n")
@@ -146,7 +149,9 @@ def test_eval_scores_how_well_the_images_are_kept(cli, recipe, features, monkeyp
     settings = flags([*features, "plugins.scores.teacher_steps=1", "plugins.scores.dino_size=70"])
     arguments = ("eval", source, "--prompts", "a.csv", "--schedule", "FF", *settings, "--json")
     rows = json.loads(cli(*arguments, "--samples", 4).out)
-    monkeypatch.setattr(media, "write_video", lambda path, video, *_: videos.append(video))
+    monkeypatch.setattr(
+        media, "write_video", lambda path, video, *_: path.touch() or videos.append(video)
+    )
     Path("twice.csv").write_text(Path("a.csv").read_text() * 2)
     cli("sample", source, "--prompts", "twice.csv", "--output", "out")
 

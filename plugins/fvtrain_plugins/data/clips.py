@@ -7,27 +7,31 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fvtrain_plugins.data.footage import Footage, UnusableClip, open_footage
+from fvtrain_plugins.data.footage import READER_VERSION, Footage, UnusableClip, open_footage
 from fvtrain_plugins.data.listings import CAPTION_COLUMNS, LISTINGS, PATH_COLUMNS, Item, list_items
-from fvtrain_plugins.data.media_files import VIDEO_SUFFIXES
+from fvtrain_plugins.data.media_files import VIDEO_SUFFIXES, files_of
+from fvtrain_plugins.data.parts import WHOLE, Part
 
 __all__ = [
     "CAPTION_COLUMNS",
     "LISTINGS",
     "PATH_COLUMNS",
+    "READER_VERSION",
     "VIDEO_SUFFIXES",
+    "WHOLE",
     "Item",
     "UnusableClip",
+    "files_of",
     "list_items",
     "read_clip",
     "samples_of",
 ]
 
 
-def read_clip(path: Path, shape: tuple[int, int, int], fps: float) -> Tensor:
+def read_clip(path: Path, shape: tuple[int, int, int], fps: float, part: Part = WHOLE) -> Tensor:
     """[3, F, H, W] in [-1, 1]: the frames at `fps` from the start, centre-cropped and resized."""
     length, height, width = shape
-    with open_footage(path) as footage:
+    with open_footage(path, part) as footage:
         return next(samples_of(footage, [length], height, width, fps))
 
 

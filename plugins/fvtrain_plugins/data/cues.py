@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,29 +11,54 @@ from torch import Tensor
 from fvtrain import Run, UsageError
 from fvtrain_plugins.api import family_of, images_of
 from fvtrain_plugins.data.buckets import Sides, video_shape
-from fvtrain_plugins.data.footage import Footage, UnusableClip, open_footage
+from fvtrain_plugins.data.footage import UnusableClip, open_footage, stated_size
 from fvtrain_plugins.data.listings import Item
 from fvtrain_plugins.data.media_files import locate
+from fvtrain_plugins.data.parts import WHOLE, Part
 from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size
-from fvtrain_plugins.data.prompt_files import IMAGE_COLUMNS, LAST_IMAGE_COLUMNS, PromptFile, pick
+from fvtrain_plugins.data.prompt_files import (
+    IMAGE_COLUMNS,
+    LAST_IMAGE_COLUMNS,
+    OTHER_IMAGE_COLUMNS,
+    OTHER_PATH_COLUMNS,
+    PATH_COLUMNS,
+    PromptFile,
+    PromptRow,
+)
+from fvtrain_plugins.data.tables import pick
 
 IN_WORDS = ("no image", "a first image", "a first and a last image")
+TEXT_ALONE = "this model makes videos from text alone"
+FIRST_COLUMNS = (*IMAGE_COLUMNS, *OTHER_IMAGE_COLUMNS, *PATH_COLUMNS, *OTHER_PATH_COLUMNS)
+
+
+class Scene(NamedTuple):
+    """The part of a clip whose first frame is an image."""
+
+    path: Path
+    part: Part
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+Image = Path | Scene
 
 
 class Cue(NamedTuple):
     prompt: str
-    images: tuple[Path, ...] = ()  # the first frame's, and then the last's
+    images: tuple[Image, ...] = ()  # the first frame's, and then the last's
 
 
-def cues_in(run: Run, file: PromptFile) -> list[Cue]:
-    """With their images, if the model can take any."""
+def cues_in(run: Run, file: PromptFile, ignoring_key: str = "") -> list[Cue]:
+    """With their images. `ignoring_key` is the caller's way to leave those of the file unused."""
     if images_of(run) is None:
-        return without_images(run, file, "this model makes videos from text alone")
+        return without_images(run, file, TEXT_ALONE, ignoring_key)
     cues: list[Cue] = []
-    for place, prompt, cells in file.rows:
-        where = f"{file.path}, {place}"
-        cues.append(Cue(prompt, _images_in(dict(cells), file.path.parent, where)))
-        if not prompt:
+    for row in file.rows:
+        where = f"{file.path}, {row.place}"
+        cues.append(Cue(row.prompt, _images_in(row, file.path.parent, where)))
+        if not row.prompt:
             raise UsageError(f"{where} has an image but no prompt")
         if len(cues[-1].images) != len(cues[0].images):
             own, first = IN_WORDS[len(cues[-1].images)], IN_WORDS[len(cues[0].images)]
@@ -50,8 +75,10 @@ def cues_of_clips(run: Run, clips: Sequence[Item]) -> list[Cue]:
         if not (images and images.count and clip.video):
             found[clip.caption] = Cue(clip.caption)
             continue
-        with suppress(UnusableClip), open_footage(clip.video):  # the reference names those left out
-            found[clip.caption] = Cue(clip.caption, (clip.video,))
+        # The reference names those that are left out.
+        with suppress(UnusableClip), open_footage(clip.video, clip.part) as footage:
+            next(footage.frames(1, 1, 1))
+            found[clip.caption] = Cue(clip.caption, (_image(clip.video, clip.part),))
     return list(found.values())
 
 
@@ -68,23 +95,41 @@ def cues_given(prompts: Sequence[str], *columns: Sequence[Path]) -> list[Cue]:
     ]
 
 
-def without_images(run: Run, file: PromptFile, reason: str) -> list[Cue]:
-    if any(row.images for row in file.rows):
-        run.note(f"warning: the images in {file.path} are not used, as {reason}")
+def without_images(run: Run, file: PromptFile, reason: str, ignoring_key: str = "") -> list[Cue]:
+    """The clips that a listing names are no images to start from, so it may serve as prompts."""
+    if not run.resuming:
+        file.refuse_images(reason, ignoring_key and f"set {ignoring_key} = true")
     return [Cue(prompt) for prompt in file.prompts]
 
 
-def _images_in(cells: dict[str, Any], folder: Path, where: str) -> tuple[Path, ...]:
+def _images_in(row: PromptRow, folder: Path, where: str) -> tuple[Image, ...]:
+    if isinstance(row.part, str):
+        raise UsageError(row.part)
+    cells = dict(row.images or row.files)
     first, last = (
         pick(cells, columns, where) if cells.keys() & set(columns) else None
-        for columns in (IMAGE_COLUMNS, LAST_IMAGE_COLUMNS)
+        for columns in (FIRST_COLUMNS, LAST_IMAGE_COLUMNS)
     )
     if last is not None and first is None:
         raise UsageError(f"{where} has a last image but no first")
+    if cells and first is None:
+        raise UsageError(
+            f"{where} names a picture under '{next(iter(cells))}'. Rename that column to image "
+            "if the video starts from it, or else remove it"
+        )
     names = [name for name in (first, last) if name is not None]
     if odd := [name for name in names if not isinstance(name, str)]:
         raise UsageError(f"{where}: an image is given as its file's name, not {odd[0]!r:.60}")
-    return tuple(locate(name, folder) for name in names)
+    folders = (folder / "videos", folder) if row.files else (folder,)
+    return tuple(_image(locate(name, *folders), row.part) for name in names)
+
+
+def _image(path: Path, part: Part) -> Image:
+    return path if part == WHOLE else Scene(path, part)
+
+
+def scene_of(image: Image) -> Scene:
+    return image if isinstance(image, Scene) else Scene(image, WHOLE)
 
 
 def check(run: Run, cues: Sequence[Cue], source: str, how: str) -> None:
@@ -107,28 +152,38 @@ def check_count(run: Run, cues: Sequence[Cue], source: str, how: str) -> None:
 
 def check_files(run: Run, cues: Sequence[Cue]) -> None:
     """Refuse a missing image now, and tell of those that the recipe's size would crop much."""
-    paths = dict.fromkeys(path for cue in cues for path in cue.images)
-    if not paths:
-        return
-    _, height, width = video_shape(run)
-    cropped = [path for path in paths if size_of(path).lost_to(Size(height, width)) > NOTABLE_CROP]
-    if cropped:
-        run.note(
-            f"warning: {len(cropped)} of {len(paths)} images lose over {NOTABLE_CROP:.0%} to the "
-            f"crop to {height}×{width}, such as {cropped[0]}"
-        )
+    if told := cropped(run, cues, NOTABLE_CROP):
+        run.note(f"warning: {told}")
 
 
-def size_of(path: Path) -> Size:
-    with _opened(path) as footage:
+def cropped(run: Run, cues: Sequence[Cue], share: float) -> str | None:
+    """In words, the images that lose more than `share` to the recipe's size."""
+    images = dict.fromkeys(image for cue in cues for image in cue.images)
+    if not images:
+        return None
+    size, found = Size(*video_shape(run)[1:]), []
+    for image in images:
+        with _refused_if_unusable(image):
+            if stated_size(*scene_of(image)).lost_to(size) > share:
+                found.append(image)
+    if not found:
+        return None
+    return (
+        f"{len(found)} of {len(images)} images lose over {share:.0%} to the crop to "
+        f"{size.height}×{size.width}, such as {found[0]}"
+    )
+
+
+def size_of(image: Image) -> Size:
+    with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
         return footage.size
 
 
-def read_images(paths: Sequence[Path], sides: Sides) -> Tensor:
+def read_images(images: Sequence[Image], sides: Sides) -> Tensor:
     """[3, count, H, W] in [-1, 1]. A clip gives its first frame."""
     frames = []
-    for path in paths:
-        with _opened(path) as footage:
+    for image in images:
+        with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
             frames.append(next(footage.frames(1, *sides)))
     return torch.stack(frames, dim=1)
 
@@ -144,9 +199,8 @@ def encode_images(run: Run, images: Sequence[Tensor]) -> dict[str, Tensor]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Footage]:
+def _refused_if_unusable(image: Image) -> Iterator[None]:
     try:
-        with open_footage(path) as footage:
-            yield footage
+        yield
     except UnusableClip as reason:
-        raise UsageError(f"the image {path} is of no use, as {reason}") from None
+        raise UsageError(f"the image {image} is of no use, as {reason}") from None

@@ -1,38 +1,31 @@
-"""Decodes a video, an animation or a still as a player shows it, one frame at a time."""
+"""Opens a video, an animation, a folder of frames or a still, or a part of one."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import av
-import numpy as np
-import torch
-from av.video.reformatter import Colorspace
-from PIL import ExifTags, Image, ImageCms, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
-from fvtrain_plugins.data.media_files import PICTURE_SUFFIXES
-from fvtrain_plugins.data.pictures import Size, as_shown, fitted
+from fvtrain_plugins.data.media_files import files_of, is_picture
+from fvtrain_plugins.data.parts import WHOLE, Part
+from fvtrain_plugins.data.pictures import Size, as_shown, colour_tags, fitted, upright_size
+from fvtrain_plugins.data.video_frames import Frame, Video
+from fvtrain_plugins.data.video_frames import UnusableClip as UnusableClip
 
+READER_VERSION = 3  # raise it when the same file gives other pixels
 TOLERANCE = 1e-3  # seconds. Matroska rounds timestamps to that
-UNTAGGED = 2  # FFmpeg's number for a colour space that the file does not state
-HIGH_DEFINITION = Size(720, 1280)
+RANGE_SLACK = 0.25  # seconds by which a cut clip's length may differ from its range
+RANGE_OVERSHOOT = 1  # seconds by which a rounded range may end after its clip
 # Browsers show a frame of an animation that asks for 10 ms or less for 100 ms.
 SHORTEST_DELAY, DEFAULT_DELAY = 10, 100
 FAULTS = (av.FFmpegError, OSError, SyntaxError, Image.DecompressionBombError, ImageCms.PyCMSError)
-
-
-class UnusableClip(Exception):
-    """A reason to skip one clip and go on."""
-
-
-class _Frame(NamedTuple):
-    until: float  # seconds from the first frame to the next after this one
-    pixels: Callable[[], Tensor]  # [3, H, W] in uint8. A frame that is passed over costs less
+ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}
 
 
 @dataclass
@@ -40,27 +33,52 @@ class Footage:
     size: Size  # as shown
     seconds: float | None  # if the file states them
     is_still: bool
-    _frames: Iterator[_Frame]
+    _frames: Iterator[Frame]
+    _is_timed: bool = True  # or else each frame lasts for one tick
 
     def frames(self, fps: float, height: int, width: int) -> Iterator[Tensor]:
         """[3, H, W] in [-1, 1]: what is on show at each tick of `fps`, cropped to its centre."""
-        tick = 0
+        tick, rate = 0, fps if self._is_timed else 1
         for frame in self._frames:
             pixels = None
-            while tick == 0 or tick / fps + TOLERANCE < frame.until:
+            while tick == 0 or tick / rate + TOLERANCE < frame.until:
                 if pixels is None:
                     pixels = fitted(frame.pixels(), self.size, height, width)
                 yield pixels
                 tick += 1
+        if not tick:
+            raise UnusableClip("its range goes past its end: no frame lies in it")
 
 
 @contextmanager
-def open_footage(path: Path) -> Iterator[Footage]:
+def open_footage(path: Path, part: Part = WHOLE) -> Iterator[Footage]:
     """Whatever is wrong with the file, now or at a later frame, raises `UnusableClip`."""
-    opener = _picture if path.suffix.lower() in PICTURE_SUFFIXES else _video
+    with _faults_as_unusable():
+        if path.is_dir():
+            yield _folder_of_frames(path, part)
+        else:
+            opener = _picture if is_picture(path) else _video
+            with path.open("rb") as file, opener(file, part) as footage:
+                yield footage
+
+
+def stated_size(path: Path, part: Part = WHOLE) -> Size:
+    """From a still's header, where it ends as it should. That is far quicker than decoding it."""
+    if part == WHOLE and is_picture(path):
+        with _faults_as_unusable(), path.open("rb") as file, Image.open(file) as image:
+            if ending := ENDINGS.get(image.format or ""):
+                file.seek(-len(ending), os.SEEK_END)
+                if file.read() != ending:
+                    image.load()  # fails if it was cut short
+            return upright_size(image, Image.Image.getexif(image))  # a PNG's own would decode it
+    with open_footage(path, part) as footage:
+        return footage.size
+
+
+@contextmanager
+def _faults_as_unusable() -> Iterator[None]:
     try:
-        with path.open("rb") as file, opener(file) as footage:
-            yield footage
+        yield
     except UnidentifiedImageError:
         raise UnusableClip("it cannot be read: it is no image of a known format") from None
     except FAULTS as error:
@@ -70,85 +88,114 @@ def open_footage(path: Path) -> Iterator[Footage]:
 
 
 @contextmanager
-def _picture(file: BinaryIO) -> Iterator[Footage]:
+def _picture(file: BinaryIO, part: Part) -> Iterator[Footage]:
     with Image.open(file) as image:
-        # The further pictures of a camera's JPEG or of a TIFF are previews or pages.
-        moves = getattr(image, "is_animated", False) and image.format not in ("MPO", "TIFF")
-        size = Size(image.height, image.width)
-        is_sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        if is_sideways and image.format != "TIFF":  # Pillow has turned a TIFF already
-            size = Size(image.width, image.height)
-        frames = _animation(image) if moves else iter([_Frame(0, partial(as_shown, image))])
-        yield Footage(size, None, not moves, frames)
+        # The further pictures of a camera's JPEG or HEIC, or of a TIFF, are previews or pages.
+        moves = getattr(image, "is_animated", False) and image.format not in ("MPO", "HEIF", "TIFF")
+        size, tags = upright_size(image, image.getexif()), colour_tags(image, file)
+        if moves:
+            frames = _within(_animation(image), part)
+        else:
+            frames = iter([Frame(0, partial(as_shown, image, tags))])
+        yield _boxed(Footage(size, None, not moves, frames), size, part)
 
 
-def _animation(image: Image.Image) -> Iterator[_Frame]:
+def _animation(image: Image.Image) -> Iterator[Frame]:
     milliseconds = 0
     for picture in ImageSequence.Iterator(image):
         picture.load()  # WebP tells a frame's duration only then
         delay = picture.info.get("duration") or 0
         milliseconds += delay if delay > SHORTEST_DELAY else DEFAULT_DELAY
-        yield _Frame(milliseconds / 1000, partial(as_shown, picture))
+        yield Frame(milliseconds / 1000, partial(as_shown, picture))
+
+
+def _folder_of_frames(folder: Path, part: Part) -> Footage:
+    paths = files_of(folder)
+    if not paths:
+        raise UnusableClip("it is a folder with no pictures")
+    if part.is_cut and not (part.in_frames or part.rate):
+        raise UnusableClip("it is a folder of frames, so a range in seconds needs an fps column")
+    with open_footage(paths[0]) as first:
+        size = first.size
+
+    def pixels(path: Path) -> Tensor:
+        with open_footage(path) as picture:
+            if picture.size != size:
+                raise UnusableClip(f"its frames differ in size: {paths[0].name} and {path.name}")
+            return next(picture._frames).pixels()
+
+    rate = part.rate or 1
+    part = _fitting(part, len(paths) / rate, rate)
+    frames = (Frame(count / rate, partial(pixels, path)) for count, path in enumerate(paths, 1))
+    seconds = _length(part, len(paths) / rate, rate) if part.rate else None
+    return _boxed(Footage(size, seconds, False, _within(frames, part), bool(part.rate)), size, part)
 
 
 @contextmanager
-def _video(file: BinaryIO) -> Iterator[Footage]:
+def _video(file: BinaryIO, part: Part) -> Iterator[Footage]:
     with av.open(file, "r", metadata_errors="replace") as container:
-        if not container.streams.video:
-            raise UnusableClip("it has no video stream")
-        stream = container.streams.video[0]
-        decoded = container.decode(stream)
-        first = next(decoded, None)
-        if first is None:
-            raise UnusableClip("it has no frames")
-        turn = _Turn.of(first)
-        size = Size(first.height, first.width * float(stream.sample_aspect_ratio or 1))
-        gap = 1 / float(stream.average_rate or stream.guessed_rate or 25)
-        # AVI stores no times of display, and FFmpeg's guesses at them are out of order.
-        clock = "dts" if container.format.name == "avi" else "pts"
-        frames = (
-            _Frame(until, partial(_pixels, frame, turn))
-            for frame, until in _timed(first, decoded, clock, gap)
-        )
-        seconds = container.duration / av.time_base if container.duration else None
-        yield Footage(Size(*size[::-1]) if turn.transposes else size, seconds, False, frames)
+        video = Video(container)
+        part = _fitting(part, video.seconds, video.rate)
+        frames = _within(video.frames(0 if part.in_frames else part.start), part)
+        seconds = _length(part, video.seconds, video.rate)
+        yield _boxed(Footage(video.shown, seconds, False, frames), video.stored, part)
 
 
-def _timed(first: Any, later: Iterator[Any], clock: str, gap: float) -> Iterator[tuple[Any, float]]:
-    """Each frame, and when it leaves the screen. Without two rising stamps it lasts for `gap`."""
-    until, shown, unit = 0.0, first, float(first.time_base or 0)
-    for coming in chain(later, [None]):
-        start, end = getattr(shown, clock), getattr(coming, clock, None)
-        if start is not None and end is not None and end > start:
-            until += (end - start) * unit
+def _fitting(part: Part, seconds: float | None, rate: float) -> Part:
+    """`part`, once it is known to lie within a clip of so many seconds."""
+    if not part.is_cut or seconds is None:
+        return part
+    unit = 1 / rate if part.in_frames else 1
+    start, end = part.start * unit, seconds if part.end is None else part.end * unit
+    slack = 1.5 / rate if part.in_frames else RANGE_SLACK
+    if start < seconds and end <= seconds + slack:
+        return part
+    # Listings of clips that are already cut often keep the range in the video that they came from.
+    if part.end is not None and abs(end - start - seconds) <= slack:
+        return part._replace(start=0, end=None)
+    if start < seconds and end <= seconds + RANGE_OVERSHOOT:
+        return part
+    raise UnusableClip(
+        f"its range goes past its end: {start:g} to {end:g} s, of {seconds:g} s. start and end are "
+        "seconds, and start_frame and end_frame are frames"
+    )
+
+
+def _length(part: Part, seconds: float | None, rate: float) -> float | None:
+    unit = 1 / rate if part.in_frames else 1
+    end = seconds if part.end is None else part.end * unit
+    return None if end is None else end - part.start * unit
+
+
+def _within(frames: Iterator[Frame], part: Part) -> Iterator[Frame]:
+    """Those of `part`'s range, with their times counted from its start."""
+    origin = 0 if part.in_frames else part.start
+    for count, (until, pixels) in enumerate(frames, 1):
+        reached = count if part.in_frames else until
+        if part.start and reached <= part.start + TOLERANCE:
+            origin = max(origin, until)
+        elif part.end is not None and reached >= part.end - TOLERANCE:
+            yield Frame((until if part.in_frames else min(until, part.end)) - origin, pixels)
+            return
         else:
-            until += (shown.duration or 0) * unit or gap
-        yield shown, until
-        shown = coming
+            yield Frame(until - origin, pixels)
 
 
-class _Turn(NamedTuple):
-    """One of the eight orientations. Phones store upright video sideways, and selfies mirrored."""
+def _boxed(footage: Footage, stored: Size, part: Part) -> Footage:
+    if not part.box:
+        return footage
+    left, right, top, bottom = part.box
+    if right > stored.width or bottom > stored.height:
+        raise UnusableClip(
+            f"its crop lies outside it: {list(part.box)}, of {stored.width}×{stored.height} pixels"
+        )
 
-    transposes: bool = False
-    flipped_axes: tuple[int, ...] = ()  # after that
+    def cropped(pixels: Callable[[], Tensor]) -> Tensor:
+        return pixels()[:, top:bottom, left:right]
 
-    @classmethod
-    def of(cls, frame: Any) -> "_Turn":
-        tag = frame.side_data.get("DISPLAYMATRIX")
-        if tag is None:
-            return cls()
-        # It shows the stored point (x, y) at (a·x + c·y, b·x + d·y).
-        (a, b, _), (c, d, _), _ = np.frombuffer(tag, np.int32).reshape(3, 3).tolist()
-        transposes = abs(b) > abs(a)
-        down, right = (b, c) if transposes else (d, a)
-        return cls(transposes, tuple(axis for axis, sign in ((1, down), (2, right)) if sign < 0))
-
-
-def _pixels(frame: Any, turn: _Turn) -> Tensor:
-    is_large = frame.height >= HIGH_DEFINITION.height or frame.width >= HIGH_DEFINITION.width
-    # Players take untagged HD for BT.709, where FFmpeg would take BT.601.
-    guess = Colorspace.ITU709 if is_large and frame.colorspace == UNTAGGED else None
-    rgb = frame.to_ndarray(format="rgb24", src_colorspace=guess)
-    pixels = torch.from_numpy(rgb).permute(2, 0, 1)
-    return (pixels.mT if turn.transposes else pixels).flip(turn.flipped_axes)
+    size = Size(
+        footage.size.height * (bottom - top) / stored.height,
+        footage.size.width * (right - left) / stored.width,
+    )
+    frames = (Frame(until, partial(cropped, pixels)) for until, pixels in footage._frames)
+    return replace(footage, size=size, _frames=frames)

@@ -2,49 +2,52 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fvtrain import Random, UsageError
+from fvtrain_plugins.data.clip_folders import Item as Item
+from fvtrain_plugins.data.clip_folders import (
+    captioned,
+    first_file,
+    items_among,
+    unlisted,
+    with_caption_file,
+)
 from fvtrain_plugins.data.media_files import (
     MEDIA_SUFFIXES,
     first_existing,
+    is_folder,
     is_media,
+    is_picture,
     locate,
     visible_files,
 )
+from fvtrain_plugins.data.parts import parts_in, rate_in
 from fvtrain_plugins.data.prompt_files import (
     IMAGE_COLUMNS,
-    TABLE_SUFFIXES,
-    Row,
-    pick,
-    read_json_object,
+    OTHER_IMAGE_COLUMNS,
+    OTHER_PATH_COLUMNS,
+    PromptFile,
+    as_texts,
+    is_table,
     read_prompts,
-    read_rows,
-    read_text,
-    tidy,
 )
+from fvtrain_plugins.data.prompt_files import PATH_COLUMNS as PATH_COLUMNS
+from fvtrain_plugins.data.tables import Row, pick, read_json_object, read_rows, read_text
 
 LISTINGS = ("merge.txt", "videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
 # These are common names for other things too, so captions beside the clips come first.
 LESSER_LISTINGS = ("videos.txt", "images.txt", "captions.json", "captions.jsonl", "captions.csv")
 PROMPT_LISTS = ("prompt.txt", "prompts.txt", "captions.txt")  # line by line, beside a list of clips
-CAPTION_SUFFIXES = (".txt", ".TXT", ".caption")
-CONFIG_SUFFIXES = (".toml", ".yaml", ".yml", ".ini", ".py", ".sh")
-PATH_COLUMNS = ("path", "file_name", "video", "video_path", "file")
-OTHER_PATH_COLUMNS = ("filename", "file_path", "filepath", "media_path", "video_file", "video_name")
+CONFIG_SUFFIXES = (".ini", ".py", ".sh")
 CAPTION_COLUMNS = ("caption", "prompt", "cap", "text")
+_LIKE_A_RANGE = re.compile(
+    r"start|begin|(^|_)(end|stop|from|to|in|out|offset|t0|t1|span|range)(_|$)"
+)
 _NAMES_MEDIA = re.compile(rf"\w({'|'.join(map(re.escape, MEDIA_SUFFIXES))})\b", re.IGNORECASE)
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    caption: str
-    video: Path | None = None  # or a still
-    name: str = ""
-    problem: str = ""  # why its caption could not be read
-    written: str = field(default="", compare=False)  # the caption before it was tidied
 
 
 def list_items(source: Path, text_only: bool) -> list[Item]:
@@ -54,59 +57,48 @@ def list_items(source: Path, text_only: bool) -> list[Item]:
     if source.is_dir():
         items = _in_folder(source)
     elif is_media(source):
-        items = [_with_caption_file(source, source.name)]
+        items = [with_caption_file(source, source.name)]
     else:
         items = _in_file(source, text_only)
     if not text_only:
         return items
-    unread = [Item("", name=item.name, problem=item.problem) for item in items if item.problem]
+    unread = [
+        Item("", name=item.name, problem=item.problem or "it has no caption")
+        for item in items
+        if not item.caption
+    ]
     return [Item(item.caption, written=item.written) for item in items if item.caption] + unread
 
 
-def _captioned(caption: str, video: Path, name: str) -> Item:
-    return Item(tidy(caption), video, name, written=caption.strip())
-
-
 def _in_folder(folder: Path) -> list[Item]:
-    if listing := _first_file(folder, LISTINGS):
-        return _in_file(listing, text_only=False)
-    items = [
-        _with_caption_file(path, path.relative_to(folder).as_posix()) for path in _media_in(folder)
-    ]
-    has_captions = any(item.caption or item.problem for item in items if is_media(item.video))
-    if not has_captions and (listing := _first_file(folder, LESSER_LISTINGS)):
-        return _in_file(listing, text_only=False)
+    files = list(visible_files(folder))
+    if listing := first_file(folder, LISTINGS):
+        return _with_unlisted(listing, files, folder)
+    items = items_among(files, folder)
+    if any(item.caption for item in items if is_media(item.video)):
+        return _with_inner_listings(items, files, folder)
+    if listing := first_file(folder, LESSER_LISTINGS):
+        return _with_unlisted(listing, files, folder)
     if not items:
         raise UsageError(f"{folder} holds no videos, and none of {', '.join(LISTINGS)}")
+    return _with_inner_listings(items, files, folder)
+
+
+def _with_unlisted(listing: Path, files: list[Path], folder: Path) -> list[Item]:
+    items, problem = _in_file(listing, text_only=False), f"it is not listed: {listing} omits it"
+    left = unlisted(files, items)
+    return items + [Item("", path, path.relative_to(folder).as_posix(), problem) for path in left]
+
+
+def _with_inner_listings(items: list[Item], files: list[Path], folder: Path) -> list[Item]:
+    """A subfolder whose clips have no captions beside them may have a listing, as on the Hub."""
+    for inner in sorted({path.parent for path in files if path.name in LISTINGS}):
+        within = [item for item in items if item.video and item.video.is_relative_to(inner)]
+        if within and not any(item.caption for item in within):
+            prefix, replaced = inner.relative_to(folder).as_posix(), set(within)
+            items = [item for item in items if item not in replaced]
+            items += [replace(item, name=f"{prefix}/{item.name}") for item in _in_folder(inner)]
     return items
-
-
-def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
-    return next((folder / name for name in names if (folder / name).is_file()), None)
-
-
-def _media_in(folder: Path) -> list[Path]:
-    """Those of a known kind, and any other file whose caption would else go unused."""
-    by_stem: defaultdict[Path, list[Path]] = defaultdict(list)
-    for path in visible_files(folder):
-        by_stem[path.with_suffix("")].append(path)
-    found = []
-    for paths in by_stem.values():
-        if known := [path for path in paths if is_media(path)]:
-            found += known
-        elif any(path.suffix in CAPTION_SUFFIXES for path in paths):
-            texts = (*CAPTION_SUFFIXES, *TABLE_SUFFIXES, "")
-            found += [path for path in paths if path.suffix not in texts]
-    return sorted(found)
-
-
-def _with_caption_file(video: Path, name: str) -> Item:
-    names = [stem + suffix for stem in (video.stem, video.name) for suffix in CAPTION_SUFFIXES]
-    beside = _first_file(video.parent, tuple(names))
-    try:
-        return _captioned(read_text(beside) if beside else "", video, name)
-    except (UsageError, OSError) as error:
-        return Item("", video, name, f"its caption cannot be read: {error}")
 
 
 def _in_file(path: Path, text_only: bool) -> list[Item]:
@@ -117,13 +109,13 @@ def _in_file(path: Path, text_only: bool) -> list[Item]:
         )
     if path.name == "merge.txt":
         return _merged(path)
-    if suffix not in TABLE_SUFFIXES:
+    if not is_table(path):
         return _in_lines(path, folders, text_only)
     if suffix == ".json" and (rows := _rows_of_a_map(path)):
-        return [_item(row, f"{path}, {place}", folders) for place, row in rows]
+        return _items(rows, path, folders)
     if _names_clips(path, text_only):
         return _listed(path, *folders)
-    return [Item(prompt) for prompt in read_prompts(path)]
+    return [Item(prompt) for prompt in PromptFile(path).prompts]
 
 
 def _in_lines(path: Path, folders: tuple[Path, ...], text_only: bool) -> list[Item]:
@@ -140,10 +132,10 @@ def _in_lines(path: Path, folders: tuple[Path, ...], text_only: bool) -> list[It
             f"{path} names clips, but '{odd:.60}' is not just the name of one. Save it as a CSV "
             "with the columns path and caption, or give --text-only if its lines are prompts"
         )
-    beside = _first_file(path.parent, PROMPT_LISTS)
+    beside = first_file(path.parent, PROMPT_LISTS)
     if beside is None or beside == path:
-        return [_with_caption_file(locate(name, *folders), name) for name in names]
-    captions = read_prompts(beside)
+        return [with_caption_file(locate(name, *folders), name) for name in names]
+    captions = PromptFile(beside, verbatim=True).prompts  # their count shows a stray line
     if len(captions) != len(names):
         raise UsageError(f"{path} names {len(names)} clips, but {beside} has {len(captions)} lines")
     pairs = zip(captions, names, strict=True)
@@ -155,7 +147,8 @@ def _rows_of_a_map(path: Path) -> list[Row]:
     entries = read_json_object(path)
     names = {key: key for key in entries if is_media(key)}
     if not names and entries and all(isinstance(each, str | dict) for each in entries.values()):
-        for clip in _media_in(path.parent):
+        # Clips come last, and so take the place of their thumbnails.
+        for clip in sorted(filter(is_media, visible_files(path.parent)), key=is_picture)[::-1]:
             name = clip.relative_to(path.parent)
             names |= dict.fromkeys((clip.stem, name.with_suffix("").as_posix()), name.as_posix())
     if not names.keys() & entries.keys():
@@ -163,8 +156,8 @@ def _rows_of_a_map(path: Path) -> list[Row]:
     rows = []
     for key, entry in sorted(entries.items()):
         cells = entry if isinstance(entry, dict) else {"caption": entry}
-        captions = {name.lower(): cells[name] for name in cells if name.lower() in CAPTION_COLUMNS}
-        rows.append((f"'{key}'", captions | {"path": names.get(key, key)}))
+        row = {name.lower(): cells[name] for name in cells if name.lower() not in PATH_COLUMNS}
+        rows.append((f"'{key}'", row | {"path": names.get(key, key)}))
     return rows
 
 
@@ -185,7 +178,7 @@ def _names_clips(table: Path, text_only: bool) -> bool:
 
 def _path_columns(row: dict[str, Any]) -> tuple[str, ...]:
     """Those that name this row's file. An image beside a clip is only a frame of it."""
-    for kind in (PATH_COLUMNS, OTHER_PATH_COLUMNS, IMAGE_COLUMNS):
+    for kind in (PATH_COLUMNS, OTHER_PATH_COLUMNS, IMAGE_COLUMNS, OTHER_IMAGE_COLUMNS):
         if filled := tuple(column for column in kind if row.get(column)):
             return filled
     return ()
@@ -206,19 +199,48 @@ def _merged(path: Path) -> list[Item]:
 
 
 def _listed(listing: Path, *folders: Path) -> list[Item]:
-    rows = read_rows(listing, CAPTION_COLUMNS)
-    return [_item(row, f"{listing}, {place}", folders) for place, row in rows]
+    return _items(read_rows(listing, CAPTION_COLUMNS), listing, folders)
 
 
-def _item(row: dict[str, Any], where: str, folders: tuple[Path, ...]) -> Item:
+def _items(rows: Iterable[Row], listing: Path, folders: tuple[Path, ...]) -> list[Item]:
+    items: list[Item] = []
+    unread: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # possible ranges, by file
+    for place, row in rows:
+        where = f"{listing}, {place}"
+        items += _items_of_row(row, where, folders)
+        if items[-1].part.is_cut:
+            continue
+        for column in filter(_LIKE_A_RANGE.search, row):
+            cell = row[column]
+            if not is_media(cell) and unread[items[-1].name].setdefault(column, cell) != cell:
+                raise UsageError(
+                    f"{where} names {items[-1].name} again, with another '{column}'. A range goes "
+                    "under start and end in seconds, or start_frame and end_frame; rename it"
+                )
+    return items
+
+
+def _items_of_row(row: dict[str, Any], where: str, folders: tuple[Path, ...]) -> list[Item]:
+    """One for each of its time ranges."""
     columns = _path_columns(row)
     if not columns:
         raise UsageError(f"{where} names no file, under {' or '.join(PATH_COLUMNS)}")
-    name, caption = pick(row, columns, where), pick(row, CAPTION_COLUMNS, where)
-    if isinstance(caption, list):
-        caption = caption[Random(str(name)).integer(len(caption))] if caption else ""
-    if caption is None:
-        caption = ""
-    if not (isinstance(name, str) and name.strip() and isinstance(caption, str)):
+    name, cell = pick(row, columns, where), pick(row, CAPTION_COLUMNS, where)
+    captions = as_texts(cell)
+    if captions is None and isinstance(cell, str | None):
+        captions = [cell or ""]
+    if not (isinstance(name, str) and name.strip()) or captions is None:
         raise UsageError(f"{where}: the path and the caption must be text")
-    return _captioned(caption, locate(name, *folders), name.strip())
+    path, parts = locate(name, *folders), parts_in(row, where)
+    # The Hub's layout has the listing at the top, and the clips in a folder for their split.
+    path = first_existing([path, locate(name, folders[-1] / "train"), path])
+    if len(parts) == 1 and len(captions) > 1:  # they describe the same scene
+        captions = [captions[Random(name).integer(len(captions))]]
+    if len(captions) <= 1:
+        captions = (captions or [""]) * len(parts)
+    if len(captions) != len(parts):
+        raise UsageError(f"{where} has {len(parts)} time ranges, but {len(captions)} captions")
+    if is_folder(path):
+        parts = [part._replace(rate=rate_in(row, where)) for part in parts]
+    pairs = zip(captions, parts, strict=True)
+    return [captioned(caption, path, name.strip(), part) for caption, part in pairs]

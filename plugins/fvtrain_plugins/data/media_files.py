@@ -1,35 +1,102 @@
 """Tells a folder's clips and pictures from its other files."""
 
 import os
+import re
 import unicodedata
+from collections import deque
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+from fvtrain import UsageError
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif", ".mpg", ".mpeg", ".vob"),
     *(".ts", ".mts", ".m2ts", ".mxf", ".wmv", ".flv", ".ogv", ".3gp", ".y4m"),
+    *(".m2v", ".m2t", ".dv", ".asf", ".rmvb", ".3g2", ".f4v", ".qt", ".h264", ".h265", ".hevc"),
 )
 # Pillow reads these, whether they move or not.
 PICTURE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".apng", ".ppm", ".pgm", ".tga", ".heic", ".heif"),
+    *(".apng", ".ppm", ".pgm", ".tga", ".heic", ".heif", ".hif", ".jp2", ".jpe"),
 )
 MEDIA_SUFFIXES = tuple(dict.fromkeys(VIDEO_SUFFIXES + PICTURE_SUFFIXES))
-# What macOS, Windows and a NAS leave behind, besides names that begin with a dot.
-SYSTEM_FOLDERS = ("__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir")
+# What macOS, Windows, Linux and a NAS leave behind, besides names that begin with a dot.
+SYSTEM_FOLDERS = ("__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "lost+found")
 
 
 def is_media(name: object) -> bool:
     return isinstance(name, str | Path) and str(name).strip().lower().endswith(MEDIA_SUFFIXES)
 
 
-def visible_files(folder: Path, pattern: str = "*") -> Iterator[Path]:
-    """At any depth, in order."""
-    for path in sorted(folder.rglob(pattern)):
-        parts = path.relative_to(folder).parts
-        is_hidden = any(part.startswith(".") or part in SYSTEM_FOLDERS for part in parts)
-        if not is_hidden and not path.is_dir():
-            yield path
+def is_picture(name: object) -> bool:
+    return isinstance(name, str | Path) and str(name).strip().lower().endswith(PICTURE_SUFFIXES)
+
+
+def is_folder(path: Path) -> bool:
+    """Unlike `Path.is_dir`, also of a name that is too long or out of reach."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def files_of(clip: Path) -> list[Path]:
+    """The clip's file, or its folder's pictures in the order of their numbers: 9 before 10."""
+    if not is_folder(clip):
+        return [clip]
+    paths = (path for path in clip.iterdir() if is_picture(path) and not _is_hidden(path.name))
+    return sorted(paths, key=lambda path: _by_numbers(path.name))
+
+
+def _by_numbers(name: str) -> tuple[list[str | int], str]:
+    pieces = enumerate(re.split(r"([0-9]+)", name))
+    return [int(piece) if place % 2 else piece for place, piece in pieces], name
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in SYSTEM_FOLDERS
+
+
+def visible_files(folder: Path, pattern: str = "*", follow_links: bool = True) -> Iterator[Path]:
+    """At any depth, in order. A folder that several links lead to is walked once."""
+    root = folder.resolve()
+    found: list[Path] = []
+    walked = set(root.parents)  # a link back up would bring in the folder's neighbours
+    waiting = deque([folder] if folder.is_dir() else [])
+    while waiting:
+        place = waiting.pop()
+        if (real := place.resolve()) in walked:
+            continue
+        walked.add(real)
+        for entry in _entries(place, must_open=follow_links):
+            path = place / entry.name
+            if entry.is_dir(follow_symlinks=False):
+                waiting.append(path)
+            elif entry.is_symlink() and is_folder(path):
+                if follow_links:
+                    waiting.appendleft(path)  # last, so that a folder keeps its real name
+            elif (
+                follow_links
+                and not path.suffix
+                and entry.is_symlink()
+                and not os.access(path, os.F_OK)
+            ):
+                raise UsageError(
+                    f"{path} is a link to {path.readlink()}, which is not there. Mount that, "
+                    "or remove the link"
+                )
+            elif fnmatchcase(entry.name, pattern):
+                found.append(path)
+    return iter(sorted(found))
+
+
+def _entries(folder: Path, must_open: bool) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if not _is_hidden(entry.name)]
+    except OSError as error:
+        if must_open:
+            raise UsageError(f"cannot read the folder {folder}: {error.strerror}") from None
+        return []
+    return sorted(visible, key=lambda entry: entry.name)
 
 
 def locate(name: str, *folders: Path) -> Path:

@@ -1,14 +1,21 @@
 """Pictures as a viewer shows them, and their crop to a model's size."""
 
 import io
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+import av
 import numpy as np
 import torch
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
+from pillow_heif import register_heif_opener
 from torch import Tensor
 
+from fvtrain_plugins.data.video_filters import graded, needs_grading
+
 NOTABLE_CROP = 0.1  # the share of a picture whose loss is worth telling
+HEAVY_CROP = 1 / 3  # and beyond which its caption may describe what is gone
+
+register_heif_opener()
 
 
 class Size(NamedTuple):
@@ -24,8 +31,34 @@ class Size(NamedTuple):
         return 1 - min(self.aspect / other.aspect, other.aspect / self.aspect)
 
 
-def as_shown(image: Image.Image) -> Tensor:
+def upright_size(image: Image.Image, exif: Image.Exif) -> Size:
+    is_sideways = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    if is_sideways and image.format != "TIFF":  # Pillow has turned a TIFF already
+        return Size(image.width, image.height)
+    return Size(image.height, image.width)
+
+
+def colour_tags(image: Image.Image, file: BinaryIO) -> tuple[int, int] | None:
+    """The primaries and transfer function of a HEIC or an AVIF, which are tagged as video is."""
+    if tags := image.info.get("nclx_profile"):
+        return tags["color_primaries"], tags["transfer_characteristics"]
+    if image.format != "AVIF":
+        return None
+    file.seek(0)
+    with av.open(file, "r", metadata_errors="replace") as container:  # Pillow does not tell them
+        codec = container.streams.video[0].codec_context
+        return codec.color_primaries, codec.color_trc
+
+
+def as_shown(image: Image.Image, tags: tuple[int, int] | None = None) -> Tensor:
     """[3, H, W] in uint8: upright, in sRGB, and with white behind what is transparent."""
+    try:
+        return _as_shown(image, tags)
+    except (ValueError, EOFError, RuntimeError) as error:  # from the decoders of HEIC and AVIF
+        raise OSError(str(error).strip()) from None
+
+
+def _as_shown(image: Image.Image, tags: tuple[int, int] | None) -> Tensor:
     profile = image.info.get("icc_profile")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip
@@ -36,7 +69,11 @@ def as_shown(image: Image.Image) -> Tensor:
         image = Image.fromarray((np.asarray(image).clip(0, 1) * 255).round().astype(np.uint8))
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     shown = Image.new("RGB", image.size, "white")
-    shown.paste(_in_srgb(image, profile), mask=opacity)
+    colours = _in_srgb(image, profile)
+    if tags and not profile and needs_grading(*tags):
+        frame = av.VideoFrame.from_ndarray(np.asarray(colours), format="rgb24")
+        colours = Image.fromarray(graded(frame, *tags).to_ndarray())
+    shown.paste(colours, mask=opacity)
     return torch.from_numpy(np.array(shown)).permute(2, 0, 1)
 
 

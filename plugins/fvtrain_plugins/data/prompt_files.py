@@ -1,242 +1,163 @@
-"""Reads prompts and caption tables as editors, spreadsheets and scripts save them."""
+"""Reads a file's prompts, with the cells that name their images."""
 
-import csv
-import io
-import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice, zip_longest
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import rapidjson
+from fvtrain import UsageError
+from fvtrain_plugins.data.media_files import is_media, is_picture
+from fvtrain_plugins.data.parts import WHOLE, Part, parts_in
+from fvtrain_plugins.data.tables import (
+    MAX_PROMPT_CHARACTERS,
+    TABLE_SUFFIXES,
+    as_list,
+    pick,
+    read_rows,
+    read_text,
+)
 
-from fvtrain import UsageError, read_text_file
+__all__ = ["MAX_PROMPT_CHARACTERS", "PromptFile", "read_prompts", "read_rows", "read_text"]
 
-MAX_PROMPT_CHARACTERS = 100_000
-MAX_TEXT_BYTES = 10**9
 PROMPT_COLUMNS = ("prompt", "caption")
+OTHER_PROMPT_COLUMNS = ("prompt_en", "prompts", "captions")  # the first is VBench's
 IMAGE_COLUMNS = ("image", "image_path", "image_file", "first_frame", "first_image", "input_image")
+OTHER_IMAGE_COLUMNS = ("image_name", "img", "img_path", "start_image")
 LAST_IMAGE_COLUMNS = ("last_image", "last_image_path", "last_frame", "end_image")
-TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".json", ".jsonl", ".ndjson")
-HEADER_ROWS = 20  # how far down a header may lie
-_LIST_NAMES = ("data", "prompts", "captions")  # preferred, where a JSON object has several lists
-
-# A row's place in its file, in words, and its values by column. `File Name` is `file_name`.
-Row = tuple[str, dict[str, Any]]
+PATH_COLUMNS = ("path", "file_name", "video", "video_path", "file")
+OTHER_PATH_COLUMNS = ("filename", "file_path", "filepath", "media_path", "video_file", "video_name")
+OTHER_FORMAT_SUFFIXES = (
+    *(".rtf", ".html", ".htm", ".xml", ".srt", ".vtt", ".tex"),
+    *(".ini", ".cfg", ".py", ".sh", ".ipynb"),
+)
+# What a text file's first line is, if it is more than a prompt. Later lines may look like anything.
+FIRST_LINES = {
+    r"(?i)(\w+[,;|\t] ?)*(prompt|caption)s?([,;|\t] ?\w+)*:?$": "a header",
+    r'[\[{]\s*$|[\[{]\s*"[^"]*"\s*[:,\]]|\[\s*\{\s*"|\{\\rtf|---$|```': "JSON or markup",
+    r"#+\s": "a comment or a heading",
+    r".*\s--[whfdi] \S": "a prompt with another program's options",
+    r"(?i).*@@.*\.(png|jpe?g|webp)$": "a prompt with its image",
+}
 
 
 class PromptRow(NamedTuple):
     place: str
     prompt: str
     images: tuple[tuple[str, Any], ...]  # the cells that name one, with their columns
+    files: tuple[tuple[str, Any], ...] = ()  # without those: the cells that name a clip or a still
+    part: Part | str = WHOLE  # of that clip, or what is wrong with it
 
 
 class PromptFile:
-    """The rows that have a prompt or an image."""
+    """The rows that have a prompt or an image.
 
-    def __init__(self, path: Path) -> None:
+    With `verbatim`, every line or cell is one prompt whatever it looks like, and only the usual
+    columns name images.
+    """
+
+    def __init__(self, path: Path, verbatim: bool = False) -> None:
         self.path = path
         self.rows: list[PromptRow] = []
-        for place, row in read_rows(path, PROMPT_COLUMNS):
-            prompt = _prompt_in(row, f"{path}, {place}")
-            columns = (name for name in row if name in IMAGE_COLUMNS + LAST_IMAGE_COLUMNS)
-            images = tuple((name, row[name]) for name in columns if str(row[name] or "").strip())
-            if prompt or images:
-                self.rows.append(PromptRow(place, prompt, images))
+        if not verbatim and path.suffix.lower() in OTHER_FORMAT_SUFFIXES:
+            raise UsageError(
+                f"{path} is not a list of prompts; save them as plain text, one on each line"
+            )
+        for place, row in read_rows(path, (*PROMPT_COLUMNS, "prompt_en"), verbatim):
+            where = f"{path}, {place}"
+            prompts = _prompts_in(row, where, verbatim or not is_table(path))
+            images = _image_cells(row, verbatim)
+            files = () if images or verbatim else _file_cells(row)
+            parts = _parts(row, where, len(prompts)) if files else [WHOLE] * len(prompts)
+            for prompt, part in zip(prompts, parts, strict=True):
+                if prompt or images:
+                    self.rows.append(PromptRow(place, prompt, images, files, part))
         self.prompts = [row.prompt for row in self.rows if row.prompt]
         if not self.prompts:
             raise UsageError(f"{path} holds no prompts")
+        if not (verbatim or is_table(path)):
+            self._refuse_structure(self.rows[0])
+
+    def _refuse_structure(self, first: PromptRow) -> None:
+        for pattern, kind in FIRST_LINES.items():
+            if re.match(pattern, first.prompt):
+                raise UsageError(
+                    f"{self.path}, {first.place} looks like {kind}: '{first.prompt:.60}'. Every "
+                    "line of such a file is a prompt, so leave nothing else in it, or save it as "
+                    "CSV, JSON or YAML under that suffix"
+                )
+
+    def refuse_images(self, reason: str, other_way: str = "") -> None:
+        if named := next((row.images[0][0] for row in self.rows if row.images), None):
+            raise UsageError(
+                f"{self.path} has images under '{named}', but {reason}. Remove that column"
+                + (f", or {other_way}" if other_way else "")
+            )
 
 
 def read_prompts(path: Path) -> list[str]:
-    """The prompts in order, repeats included, without blank ones."""
-    return PromptFile(path).prompts
+    """For videos from text alone: the prompts in order, repeats included, without blank ones."""
+    file = PromptFile(path)
+    file.refuse_images("this command makes videos from text alone")
+    return file.prompts
 
 
-def _prompt_in(row: dict[str, Any], where: str) -> str:
-    prompt = pick(row, PROMPT_COLUMNS, where)
-    if not isinstance(prompt, str | None):
-        raise UsageError(f"{where}: the prompt must be text, not {prompt!r:.60}")
-    prompt = tidy(prompt or "")
-    if len(prompt) > MAX_PROMPT_CHARACTERS:
-        raise UsageError(f"{where}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters")
-    return prompt
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES
 
 
 def tidy(prompt: str) -> str:
     return prompt.replace("\xa0", " ").strip()
 
 
-def pick(row: dict[str, Any], columns: tuple[str, ...], where: str) -> Any:
-    """The value in whichever of `columns` the row has."""
-    found = [column for column in columns if column in row]
-    if not found:
-        raise UsageError(f"{where}: no {' or '.join(columns)} among {', '.join(row) or 'nothing'}")
-    if any(row[column] != row[found[0]] for column in found):
-        raise UsageError(f"{where}: {' and '.join(found)} differ; remove or rename one")
-    return row[found[0]]
+def as_texts(cell: Any) -> list[str] | None:
+    """The captions in a cell that holds a list of them, as such or as Python or JSON writes it."""
+    texts = as_list(cell)
+    return texts if texts is not None and all(isinstance(text, str) for text in texts) else None
 
 
-def read_rows(path: Path, columns: tuple[str, ...]) -> Iterator[Row]:
-    """The rows of a table that has one of `columns`. Bare strings become the first of them."""
-    suffix = path.suffix.lower()
-    try:
-        if suffix == ".parquet":
-            yield from _named(_parquet_rows(path), columns, path)
-        elif suffix in (".csv", ".tsv"):
-            yield from _delimited_rows(read_text(path), columns, path)
-        elif suffix in (".json", ".jsonl", ".ndjson"):
-            yield from _named(_json_rows(read_text(path), path), columns, path)
-        else:
-            for number, line in _lines(read_text(path)):
-                yield f"line {number}", {columns[0]: line}
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    """The one object that a JSON file holds. Empty if it holds anything else."""
-    text = read_text(path)
-    document = None if _is_json_lines(text, path) else _parse_json(text, path)
-    return document if isinstance(document, dict) else {}
-
-
-def read_text(path: Path) -> str:
-    """A file's text in UTF-8, -16 or -32, with every kind of line end as a line feed."""
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise UsageError(f"{path}: a text file may hold at most {MAX_TEXT_BYTES:,} bytes")
-    text = read_text_file(path)
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UsageError(
-            f"{path}, line {line} holds a NUL: is the file binary, or UTF-16 with no byte order "
-            "mark? Save it as UTF-8"
-        )
-    return text.removesuffix("\x1a")  # DOS's end-of-file mark
-
-
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    # Not splitlines(), which would also end a prompt at a form feed or U+2028.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line := line.lstrip("\ufeff").strip():
-            yield number, line
-
-
-def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Path) -> Iterator[Row]:
-    for place, item in items:
-        if isinstance(item, str):
-            yield place, {columns[0]: item}
-        elif isinstance(item, dict):
-            yield place, {_column(name): value for name, value in item.items()}
-        else:
-            raise UsageError(f"{path}, {place}: expected text or an object, not {item!r:.60}")
-
-
-def _json_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    if _is_json_lines(text, path):
-        for number, line in _lines(text):
-            yield f"line {number}", _parse_json(line, path, first_line=number)
-    else:
-        for number, item in enumerate(_list_in(_parse_json(text, path), path), 1):
-            yield f"item {number}", item
-
-
-def _is_json_lines(text: str, path: Path) -> bool:
-    """Either suffix is found on either form, so the text has the first say."""
-    if re.match(r"\s*\{.*\}\s*\n\s*\{", text):
-        return True
-    if re.match(r"\s*\[", text):
-        return False
-    return path.suffix.lower() != ".json"
-
-
-def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    # Only `json` takes half a surrogate pair, as in a caption that was cut within an emoji.
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    try:
-        return rapidjson.loads(text, parse_mode=rapidjson.PM_TRAILING_COMMAS)
-    except (ValueError, RecursionError) as error:
-        line, problem = first_line, str(error)
-        if located := re.fullmatch(r"Parse error at offset (\d+): (.*)", problem):
-            line += text.encode().count(b"\n", 0, int(located[1]))
-            problem = located[2]
-        raise UsageError(f"{path}, line {line}: invalid JSON: {problem}") from None
-
-
-def _list_in(document: Any, path: Path) -> list[Any]:
-    if isinstance(document, list):
-        return document
-    if not isinstance(document, dict):
-        raise UsageError(f"{path}: expected a list of rows")
-    lists = {name: value for name, value in document.items() if isinstance(value, list)}
-    names = [name for name in lists if name.lower() in _LIST_NAMES] or list(lists)
-    if len(names) != 1:
-        raise UsageError(f"{path}: expected a list of rows, or an object with one such list")
-    return lists[names[0]]
-
-
-def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-        light = [field.name for field in file.schema_arrow if not field.name.endswith("_bytes")]
-        rows = (row for batch in file.iter_batches(columns=light) for row in batch.to_pylist())
-        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except pyarrow.ArrowInvalid as error:
-        raise UsageError(f"{path} is not a readable Parquet file: {error}") from None
-
-
-def _delimited_rows(text: str, columns: tuple[str, ...], path: Path) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_PROMPT_CHARACTERS))
-    delimiter, header_line, header = _find_header(text, columns, path)
-    body = islice(io.StringIO(text), header_line, None)
-    reader = csv.reader(body, delimiter=delimiter, strict=True)
-    last = header_line  # the line on which the previous row ended
-    try:
-        for cells in reader:
-            place = f"line {last + 1}"
-            last = header_line + reader.line_num
-            if not any(map(str.strip, cells)) or _names(cells) == header or cells == ["```"]:
-                continue
-            if any(map(str.strip, cells[len(header) :])):
-                raise UsageError(
-                    f"{path}, {place}: more cells than the header has; "
-                    f"put text that contains {delimiter!r} in double quotes"
-                )
-            yield place, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {last + 1}: {error}; check the double quotes") from None
-
-
-def _names(cells: list[str]) -> list[str]:
-    return [_column(cell) for cell in cells]
-
-
-def _column(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip('\ufeff \t\xa0"').strip().lower())
-
-
-def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's line number and its names."""
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    headers = []
-    for number, line in enumerate(text.split("\n", HEADER_ROWS)[:HEADER_ROWS], 1):
-        if line.startswith("sep=") and len(line) == 5:
-            delimiters = line[4]
-        for delimiter in delimiters:
-            cells = next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
-            names = _names(cells)
-            if found := [name for name in names if name in columns]:
-                if len(set(found)) < len(found):
-                    raise UsageError(f"{path}, line {number}: two columns are named '{found[0]}'")
-                headers.append((delimiter, number, names))
-        if headers:  # the right delimiter is the one that gives the most columns
-            return max(headers, key=lambda header: len(header[2]))
-    raise UsageError(
-        f"{path}: no column named {' or '.join(columns)} in the first {HEADER_ROWS} lines"
+def _prompts_in(row: dict[str, Any], where: str, verbatim: bool) -> list[str]:
+    columns = next(
+        (kind for kind in (PROMPT_COLUMNS, OTHER_PROMPT_COLUMNS) if row.keys() & set(kind)),
+        PROMPT_COLUMNS,
     )
+    cell = pick(row, columns, where)
+    texts = None if verbatim else as_texts(cell)
+    if texts is None and not isinstance(cell, str | None):
+        raise UsageError(f"{where}: the prompt must be text, not {cell!r:.60}")
+    # A list of captions describes several scenes, or one in several ways. Prompts may tell a story.
+    if texts and len(texts) > 1 and not row.keys() & {"caption", "captions"}:
+        raise UsageError(
+            f"{where} has {len(texts)} prompts. For a video of each, give each its own row. For "
+            "one video that goes through them, use `sample --prompt FIRST --switch SECONDS NEXT`"
+        )
+    prompts = [tidy(text) for text in ([cell or ""] if texts is None else texts or [""])]
+    if max(map(len, prompts)) > MAX_PROMPT_CHARACTERS:
+        raise UsageError(f"{where}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters")
+    return prompts
+
+
+def _parts(row: dict[str, Any], where: str, count: int) -> Sequence[Part | str]:
+    """One for each prompt. A fault matters only if the clip is used, so it is not raised here."""
+    try:
+        parts = parts_in(row, where)
+    except UsageError as error:
+        return [str(error)] * count
+    return parts if len(parts) == count else parts[:1] * count
+
+
+def _image_cells(row: dict[str, Any], verbatim: bool) -> tuple[tuple[str, Any], ...]:
+    names = [name for name in row if name in IMAGE_COLUMNS + LAST_IMAGE_COLUMNS]
+    cells = tuple((name, row[name]) for name in names if str(row[name] or "").strip())
+    if verbatim or any(name in IMAGE_COLUMNS for name, _ in cells):
+        return cells
+    others = ((name, row[name]) for name in OTHER_IMAGE_COLUMNS if is_picture(row.get(name)))
+    return (*others, *cells)
+
+
+def _file_cells(row: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """The file that the row describes, or else any picture that a column of another name has."""
+    for kind in (PATH_COLUMNS, OTHER_PATH_COLUMNS):
+        if cells := tuple((name, row[name]) for name in kind if is_media(row.get(name))):
+            return cells
+    others = (name for name in row if name not in PROMPT_COLUMNS + OTHER_PROMPT_COLUMNS)
+    return tuple((name, row[name]) for name in others if is_picture(row[name]))

@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Batch, Location, Options, Run, UsageError, hookimpl
@@ -25,11 +26,14 @@ from fvtrain_plugins.api import (
 from fvtrain_plugins.data import cues
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.cues import Cue
+from fvtrain_plugins.data.parts import WHOLE
+from fvtrain_plugins.data.pictures import HEAVY_CROP
 from fvtrain_plugins.data.prompt_files import PromptFile
 
 # For `plan`, which has no tokenizer. A Chinese character is three bytes; English takes about four.
 BYTES_PER_TOKEN = 3
 USUAL_TOKENS = 150  # of an extended prompt, for a file that is not at hand
+MOST_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
 
 
 class Prompts:
@@ -37,19 +41,26 @@ class Prompts:
 
     provides = (DATA,)
     needs = (FAMILY,)
-    free_keys = ("cache",)
+    free_keys = ("cache", "ignore_images", "max_crop")
+    earlier_defaults: ClassVar = {"verbatim": True}
     fields: tuple[str, ...] = ("prompts", "text")
 
     class Options(Options):
         path: Location
-        """Text with a prompt per line, or CSV, TSV, JSON, JSONL or Parquet."""
+        """Text with a prompt per line, or CSV, TSV, JSON, JSONL, YAML, TOML or Parquet."""
         cache: bool = False
         """Encode the prompts that this rank will draw into host memory, then drop the encoder."""
+        verbatim: bool = False
+        """Take each line or cell as one prompt, even if it looks like a header, YAML or a list."""
+        ignore_images: bool = False
+        """Accept a file that names images, though the recipe makes videos from text alone."""
+        max_crop: float = Field(round(HEAVY_CROP, 2), ge=0, le=1)
+        """The share of an image that the crop to the recipe's size may cut off."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.keeps_text_encoder = not options.cache
-        self.images: list[tuple[Path, ...]] = []  # of each prompt, if they have any
+        self.images: list[tuple[cues.Image, ...]] = []  # of each prompt, if they have any
         self.cached: dict[str, Tensor] = {}
 
     @hookimpl(specname="configure", trylast=True)
@@ -59,27 +70,42 @@ class Prompts:
 
     @hookimpl
     def check(self) -> dict[str, Any]:
-        found = self._read(self.run, PromptFile(self.options.path.path))
+        found = self._read(self.run, self._file())
         self.prompts = [cue.prompt for cue in found]
         self.images = [cue.images for cue in found if cue.images]
         digest = hashlib.sha256()
         for prompt, images in found:
             digest.update(prompt.encode(errors="replace") + b"\0")
-            for image in images:
-                digest.update(repr((image.name, image.stat().st_size)).encode())
+            for path, part in map(cues.scene_of, images):
+                digest.update(repr((path.name, _bytes_of(path))).encode())
+                if part != WHOLE:
+                    digest.update(repr(tuple(part)).encode())
         return {"samples": len(self.prompts), "prompts_sha256": digest.hexdigest()}
 
+    def _file(self) -> PromptFile:
+        return PromptFile(self.options.path.path, self.options.verbatim)
+
     def _read(self, run: Run, file: PromptFile) -> list[Cue]:
-        images = images_of(run)
-        if images and not images.count:
-            return cues.without_images(run, file, "the recipe does not set the model's `images`")
+        images, key = images_of(run), "plugins.prompts.ignore_images"
+        if not (images and images.count):
+            if self.options.ignore_images:
+                return [Cue(prompt) for prompt in file.prompts]
+            reason = "the recipe does not set the model's `images`"
+            return cues.without_images(run, file, reason if images else cues.TEXT_ALONE, key)
+        if self.options.ignore_images:
+            raise run.recipe.error(tuple(key.split(".")), "the recipe's videos start from images")
         found = cues.cues_in(run, file)
-        if images and (count := len(found[0].images)) != images.count:
+        if (count := len(found[0].images)) != images.count:
             raise UsageError(
                 f"{file.path} has {cues.IN_WORDS[count]} for each prompt, but the recipe takes "
                 f"{cues.IN_WORDS[images.count]}. Their columns are image and last_image"
             )
-        cues.check_files(run, found)
+        # A resume compares the images' names and sizes in bytes, and need not open them again.
+        if not run.resuming and (told := cues.cropped(run, found, self.options.max_crop)):
+            raise UsageError(
+                f"{told}. Keep their shapes with `preprocess --first-frames --buckets`, train at "
+                "another size, or raise plugins.prompts.max_crop"
+            )
         return found
 
     @hookimpl(specname="check")
@@ -89,8 +115,22 @@ class Prompts:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
+        if run.is_main and not run.resuming:
+            self._count_cut_prompts(run)
         if self.options.cache:
             self._encode_into_cache(run, self._prompts_to_draw(run))
+
+    def _count_cut_prompts(self, run: Run) -> None:
+        codec = family_of(run).codec
+        if not hasattr(codec, "tokens_cut"):
+            return
+        stride = -(-len(self.prompts) // MOST_TOKENIZED)
+        if cut := [prompt for prompt in self.prompts[::stride] if codec.tokens_cut(prompt)]:
+            count = min(len(cut) * stride, len(self.prompts))
+            run.note(
+                f"{'about ' * (stride > 1)}{count:,} of {len(self.prompts):,} prompts are cut at "
+                f"the text encoder's {codec.text_shape[0]} tokens, such as '{cut[0]:.60}'"
+            )
 
     def _prompts_to_draw(self, run: Run) -> Iterable[str]:
         """From the first step on, as a stream that is resumed goes on with an earlier prompt."""
@@ -114,7 +154,7 @@ class Prompts:
         count, (most_tokens, width) = _draws_of_a_rank(run), family_of(run).codec.text_shape
         tokens: float = min(most_tokens, USUAL_TOKENS)
         if self.options.path.exists():
-            prompts = set(PromptFile(self.options.path.path).prompts)
+            prompts = set(self._file().prompts)
             sizes = (len(prompt.encode(errors="replace")) / BYTES_PER_TOKEN for prompt in prompts)
             count = min(count, len(prompts))
             tokens = fmean(min(most_tokens, size + 1) for size in sizes)
@@ -154,6 +194,13 @@ class Prompts:
         if encoder.on_host or not encoder.size:
             return None
         return [Remedy(Price.SLOWER_START, {"cache": True})]
+
+
+def _bytes_of(image: Path) -> int:
+    try:
+        return image.stat().st_size
+    except OSError as error:
+        raise UsageError(f"cannot read the image {image}: {error.strerror}") from None
 
 
 def _draws_of_a_rank(run: Run) -> int:

@@ -1,0 +1,245 @@
+"""Reads tables and lines of text as editors, spreadsheets and scripts save them."""
+
+import ast
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import rapidjson
+import tomli
+
+from fvtrain import UsageError, read_text_file
+
+MAX_PROMPT_CHARACTERS = 100_000
+MAX_TEXT_BYTES = 10**9
+DOCUMENT_SUFFIXES = (".yaml", ".yml", ".toml")
+TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", *DOCUMENT_SUFFIXES)
+HEADER_ROWS = 20  # how far down a header may lie
+_LIST_NAMES = ("data", "prompts", "captions")  # preferred, where a JSON object has several lists
+
+# A row's place in its file, in words, and its values by column. `File Name` is `file_name`.
+Row = tuple[str, dict[str, Any]]
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """A cell's list, as such or as Python or JSON writes one into a CSV file."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            cell = ast.literal_eval(cell.strip())
+    return cell if isinstance(cell, list) else None
+
+
+def pick(row: dict[str, Any], columns: tuple[str, ...], where: str) -> Any:
+    """The value in whichever of `columns` the row has."""
+    found = [column for column in columns if column in row]
+    if not found:
+        raise UsageError(f"{where}: no {' or '.join(columns)} among {', '.join(row) or 'nothing'}")
+    if any(row[column] != row[found[0]] for column in found):
+        raise UsageError(f"{where}: {' and '.join(found)} differ; remove or rename one")
+    return row[found[0]]
+
+
+def read_rows(path: Path, columns: tuple[str, ...], verbatim: bool = False) -> Iterator[Row]:
+    """The rows of a table that has one of `columns`. Bare strings become the first of them.
+
+    With `verbatim`, YAML and TOML are lines of text, and a space before a quote is in its cell.
+    """
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".parquet":
+            yield from _named(_parquet_rows(path), columns, path)
+        elif suffix in (".csv", ".tsv"):
+            yield from _delimited_rows(read_text(path), columns, path, verbatim)
+        elif suffix in DOCUMENT_SUFFIXES and not verbatim:
+            yield from _named(_document_rows(read_text(path), path), columns, path)
+        elif suffix in (".json", ".jsonl", ".ndjson"):
+            yield from _named(_json_rows(read_text(path), path), columns, path)
+        else:
+            for number, line in _lines(read_text(path)):
+                yield f"line {number}", {columns[0]: line}
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """The one object that a JSON file holds. Empty if it holds anything else."""
+    text = read_text(path)
+    document = None if _is_json_lines(text, path) else _parse_json(text, path)
+    return document if isinstance(document, dict) else {}
+
+
+def read_text(path: Path) -> str:
+    """A file's text in UTF-8, -16 or -32, with every kind of line end as a line feed."""
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise UsageError(f"{path}: a text file may hold at most {MAX_TEXT_BYTES:,} bytes")
+    text = read_text_file(path)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UsageError(
+            f"{path}, line {line} holds a NUL: is the file binary, or UTF-16 with no byte order "
+            "mark? Save it as UTF-8"
+        )
+    return text.removesuffix("\x1a")  # DOS's end-of-file mark
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    # Not splitlines(), which would also end a prompt at a form feed or U+2028.
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.lstrip("\ufeff").strip():
+            yield number, line
+
+
+def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Path) -> Iterator[Row]:
+    for place, item in items:
+        if isinstance(item, str):
+            yield place, {columns[0]: item}
+        elif isinstance(item, dict):
+            yield place, {_column(str(name)): value for name, value in item.items()}
+        else:
+            raise UsageError(f"{path}, {place}: expected text or an object, not {item!r:.60}")
+
+
+def _json_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    if _is_json_lines(text, path):
+        for number, line in _lines(text):
+            yield f"line {number}", _parse_json(line, path, first_line=number)
+    else:
+        for number, item in enumerate(_list_in(_parse_json(text, path), path), 1):
+            yield f"item {number}", item
+
+
+def _document_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """Of YAML or TOML. Its list must go by a usual name, as a configuration has lists too."""
+    import yaml
+
+    try:
+        is_toml = path.suffix.lower() == ".toml"
+        document = tomli.loads(text) if is_toml else yaml.load(text, yaml.CSafeLoader)
+    except (ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"{path} cannot be parsed: {' '.join(str(error).split())}") from None
+    if isinstance(document, dict):
+        named = [rows for name, rows in document.items() if str(name).lower() in _LIST_NAMES]
+        document = named[0] if len(named) == 1 else None
+    if not isinstance(document, list):
+        raise UsageError(
+            f"{path} is a configuration or other text, with no list named prompts. Give the "
+            "prompts or the folder of clips that it names, or end its name in .txt if each line "
+            "is a prompt"
+        )
+    for number, item in enumerate(document, 1):
+        yield f"item {number}", item
+
+
+def _is_json_lines(text: str, path: Path) -> bool:
+    """Either suffix is found on either form, so the text has the first say."""
+    if re.match(r"\s*\{.*\}\s*\n\s*\{", text):
+        return True
+    if re.match(r"\s*\[", text):
+        return False
+    return path.suffix.lower() != ".json"
+
+
+def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    # Only `json` takes half a surrogate pair, as in a caption that was cut within an emoji.
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        return rapidjson.loads(text, parse_mode=rapidjson.PM_TRAILING_COMMAS)
+    except (ValueError, RecursionError) as error:
+        line, problem = first_line, str(error)
+        if located := re.fullmatch(r"Parse error at offset (\d+): (.*)", problem):
+            line += text.encode().count(b"\n", 0, int(located[1]))
+            problem = located[2]
+        raise UsageError(f"{path}, line {line}: invalid JSON: {problem}") from None
+
+
+def _list_in(document: Any, path: Path) -> list[Any]:
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict):
+        raise UsageError(f"{path}: expected a list of rows")
+    lists = {name: value for name, value in document.items() if isinstance(value, list)}
+    names = [name for name in lists if name.lower() in _LIST_NAMES] or list(lists)
+    if len(names) != 1:
+        raise UsageError(f"{path}: expected a list of rows, or an object with one such list")
+    return lists[names[0]]
+
+
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
+        light = [field.name for field in file.schema_arrow if not field.name.endswith("_bytes")]
+        rows = (row for batch in file.iter_batches(columns=light) for row in batch.to_pylist())
+        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except pyarrow.ArrowInvalid as error:
+        raise UsageError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def _delimited_rows(
+    text: str, columns: tuple[str, ...], path: Path, verbatim: bool
+) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_PROMPT_CHARACTERS))
+    delimiter, header_line, header = _find_header(text, columns, path)
+    body = "".join(text.split("\n", header_line)[header_line:])
+    if not verbatim:
+        body = _without_spaces_around_quotes(body, delimiter)
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True)
+    last = header_line  # the line on which the previous row ended
+    try:
+        for cells in reader:
+            place = f"line {last + 1}"
+            last = header_line + reader.line_num
+            if not any(map(str.strip, cells)) or _names(cells) == header or cells == ["```"]:
+                continue
+            if any(map(str.strip, cells[len(header) :])):
+                raise UsageError(
+                    f"{path}, {place}: more cells than the header has; "
+                    f"put text that contains {delimiter!r} in double quotes"
+                )
+            yield place, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {last + 1}: {error}; check the double quotes") from None
+
+
+def _without_spaces_around_quotes(text: str, delimiter: str) -> str:
+    """`csv` would refuse those after a quoted cell, and keep the quotes of one after a space."""
+    edge = f"[^{re.escape(delimiter)}\n]"
+    return re.sub(f'(?<!{edge}) *+("(?:[^"]++|"")*+") *+(?!{edge})', r"\1", text)
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [_column(cell) for cell in cells]
+
+
+def _column(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip('\ufeff \t\xa0"').strip().lower())
+
+
+def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, int, list[str]]:
+    """The delimiter, the header's line number and its names."""
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    headers = []
+    for number, line in enumerate(text.split("\n", HEADER_ROWS)[:HEADER_ROWS], 1):
+        if line.startswith("sep=") and len(line) == 5:
+            delimiters = line[4]
+        for delimiter in delimiters:
+            cells = next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
+            names = _names(cells)
+            if found := [name for name in names if name in columns]:
+                if len(set(found)) < len(found):
+                    raise UsageError(f"{path}, line {number}: two columns are named '{found[0]}'")
+                headers.append((delimiter, number, names))
+        if headers:  # the right delimiter is the one that gives the most columns
+            return max(headers, key=lambda header: len(header[2]))
+    raise UsageError(
+        f"{path}: no column named {' or '.join(columns)} in the first {HEADER_ROWS} lines"
+    )
