@@ -19,6 +19,7 @@ from fvtrain_plugins.api import (
     Loaded,
     TakesLora,
     family_of,
+    is_dry,
     load_denoiser_role,
     load_start,
     name_of_family,
@@ -182,6 +183,8 @@ class Lora:
         """The start of a role that shares the model of `first`."""
         if start_of(first.run, role).layers:
             loaded = load_start(first.run, role)
+            if not is_dry(first.run):
+                loaded.check_files()
         else:
             loaded = replace(first, role=role, overlays=[], adapter=None)
         if _merged_files(loaded) != _merged_files(first):

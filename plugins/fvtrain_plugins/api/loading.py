@@ -2,21 +2,35 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from fvtrain import Blueprint, Hook, Location, Role, Run, UsageError, check_fit, fingerprint
+from fvtrain import (
+    Blueprint,
+    Hook,
+    Location,
+    Role,
+    Run,
+    Service,
+    UsageError,
+    check_fit,
+    fingerprint,
+)
 from fvtrain_plugins.api import earlier
 from fvtrain_plugins.api.abilities import CarriesSources, ReadsWeightFiles, Sketches
 from fvtrain_plugins.api.adapters import LORA
 from fvtrain_plugins.api.family import family_of, unsupported
 from fvtrain_plugins.api.planning import DRY_RUN, is_dry
+from fvtrain_plugins.weights.earlier import reading_as_0_2
 from fvtrain_plugins.weights.files import header_of, read_tensors
 from fvtrain_plugins.weights.lora_files import Names, read_overlay
+from fvtrain_plugins.weights.lora_folders import adapter_file
 from fvtrain_plugins.weights.overlays import Overlay
-from fvtrain_plugins.weights.starts import Start, start_of
+from fvtrain_plugins.weights.starts import Start, refuse_other_base, start_of
+from fvtrain_plugins.weights.verifying import verify
 
 GENERATOR_KEYS = ("generator_ema", "generator", "model")
 
@@ -58,27 +72,63 @@ class Loaded:
         return self._describe(merged).replace(f" (role '{self.role.name}')", "")
 
     def check_base(self) -> None:
-        """Notice if a file is not on the base that it was trained on. Call it on all ranks."""
-        start, name, family = self.start, self.role.name, family_of(self.run)
-        if isinstance(family, ReadsWeightFiles):
-            family.check_base(self.role)
-        if not self.overlays and start.top:
+        """Refuse a damaged file, or one that is not on its base. Call it on all ranks."""
+        self.check_files()
+        start = self.start
+        if start.fingerprint is None or (start.top and not self.overlays):
             return  # a whole model stands on nothing
-        under = self.overlays[:-1] if start.top else self.overlays
-        expected, strict = start.fingerprint, start.strict
-        if expected is None and start.top:
-            expected, strict = header_of(start.top.path).get("base_fingerprint"), False
-        if expected is None or expected == (found := self._fingerprint(under)):
+        found = self._fingerprint(self._base_overlays())
+        if found == start.fingerprint or self._take_base_of_release_0_2():
             return
         problem = (
-            f"the base of role '{name}' has changed: {self._describe(under)} has the fingerprint "
-            f"{found}, but {start.top or 'the run'} was trained on {expected}"
+            f"the base of role '{self.role.name}' has changed: "
+            f"{self._describe(self._base_overlays())} has the fingerprint {found}, but "
+            f"{start.top or 'the run'} was trained on {start.fingerprint}"
         )
-        if strict:
-            flag = f"--set plugins.stored_weights.bases.{name}.strict=false"
-            flag = "--allow-changes" if self.run.resuming else flag
-            raise UsageError(f"{problem}. Put those weights back, or pass {flag}")
-        self.run.note(f"warning: {problem}")
+        refuse_other_base(self.run, self.role, start, problem, "Put those weights back")
+
+    def check_files(self) -> None:
+        """The part of `check_base` that is about files which no stored fingerprint covers."""
+        run, start, family = self.run, self.start, family_of(self.run)
+        files = [file for file in start.layers if file == start.top or not start.is_pinned]
+        verify((file.path for file in files), run.ranks)
+        if isinstance(family, ReadsWeightFiles):
+            family.check_base(self.role)
+        for index, (file, _) in enumerate(self.overlays):
+            if not run.resuming and (file == start.top or start.fingerprint is None):
+                self._check_adapter(index)
+
+    def _check_adapter(self, index: int) -> None:
+        """fvtrain's adapters name their base. It may lie under further ones, as LoRAs add up."""
+        file = self.overlays[index][0]
+        expected = header_of(file.path).get("base_fingerprint")
+        if expected in (None, self.start.fingerprint):
+            return
+        stacks = (self.overlays[:height] for height in range(index, -1, -1))
+        if not any(self._fingerprint(stack) == expected for stack in stacks):
+            problem = (
+                f"{file} was trained on another base ({expected}) than "
+                f"{self._describe(self.overlays[:index])}"
+            )
+            remedy = "--from with its run brings both"
+            refuse_other_base(self.run, self.role, self.start, problem, remedy)
+
+    def _base_overlays(self) -> list[tuple[Location, Overlay]]:
+        return self.overlays[:-1] if self.start.top else self.overlays
+
+    def _take_base_of_release_0_2(self) -> bool:
+        """Whether the files, as that release read them, are the base. If so, they are read so."""
+        try:
+            then = _load_start(self.run, self.role, self.start, base_as_0_2=True)
+        except UsageError:
+            return False
+        if then._fingerprint(then._base_overlays()) != self.start.fingerprint:
+            return False
+        self.own, self.overlays, self.adapter = then.own, then.overlays, then.adapter
+        self.blueprint.weights, self._fingerprints = then.blueprint.weights, then._fingerprints
+        self.run.services[_base_of_release_0_2(self.start)] = True
+        self.run.note(f"{self.role.name}: its base is read as release 0.2 did, which trained on it")
+        return True
 
     def record_base(self) -> None:
         """Say, for checkpoints, what the role needs besides its own file. Call it on all ranks."""
@@ -108,10 +158,27 @@ class Loaded:
 def load_start(run: Run, role: Role, start: Start | None = None) -> Loaded:
     """The family's model for `role`, as plugins adapt it, under the files that it starts from."""
     start = start or start_of(run, role)
+    if run.find(_base_of_release_0_2(start)):
+        return _load_start(run, role, start, base_as_0_2=True)
+    try:
+        return _load_start(run, role, start)
+    except UsageError:
+        if start.is_pinned:  # a run may stand on a file that is refused today
+            with suppress(UsageError):
+                return _load_start(run, role, start, base_as_0_2=True)
+        raise
+
+
+def _base_of_release_0_2(start: Start) -> Service[bool]:
+    return Service(f"base_of_release_0_2.{start.fingerprint}")
+
+
+def _load_start(run: Run, role: Role, start: Start, base_as_0_2: bool = False) -> Loaded:
     if is_dry(run):
         blueprint, files = _sketch(run, role), []
     else:
-        blueprint = _with_whole_weights(run, role, start)
+        with reading_as_0_2(base_as_0_2):
+            blueprint = _with_whole_weights(run, role, start)
         files = start.layers[1:] if start.whole else start.layers
     before = blueprint.module.state_dict()
     loaded = Loaded(run, role, start, blueprint, dict(blueprint.weights or before))
@@ -123,7 +190,7 @@ def load_start(run: Run, role: Role, start: Start | None = None) -> Loaded:
     blueprint.metadata["added"] = json.dumps(added)
     blueprint.metadata["whole"] = str(all(p.requires_grad for p in blueprint.module.parameters()))
     if files:
-        _lay_over(loaded, files, wanted, added)
+        _lay_over(loaded, files, wanted, added, base_as_0_2)
     if blueprint.weights is not None:
         check_fit(wanted, blueprint.weights, blueprint.source)
     return loaded
@@ -161,7 +228,11 @@ def _checked(blueprint: object) -> Blueprint:
 
 
 def _lay_over(
-    loaded: Loaded, files: list[Location], wanted: dict[str, Tensor], added: list[str]
+    loaded: Loaded,
+    files: list[Location],
+    wanted: dict[str, Tensor],
+    added: list[str],
+    base_as_0_2: bool,
 ) -> None:
     run, role, blueprint = loaded.run, loaded.role, loaded.blueprint
     family, lora = family_of(run), run.find(LORA)
@@ -169,7 +240,11 @@ def _lay_over(
     if isinstance(family, ReadsWeightFiles):
         names = Names(wanted.keys(), family.own_name, family.original_name)
     alpha = lora.alpha if lora else None
-    overlays = [read_overlay(f.path, names, (role.kind, *GENERATOR_KEYS), alpha) for f in files]
+    overlays = []
+    for file in files:
+        with reading_as_0_2(base_as_0_2 and file != loaded.start.top):
+            path = adapter_file(file.path, role.name)
+            overlays.append(read_overlay(path, names, (role.kind, *GENERATOR_KEYS), alpha))
     loaded.overlays = list(zip(files, overlays, strict=True))
     weights = _applied(blueprint.weights or wanted, overlays[:-1])
     if lora and lora.has_adapter(role) and lora.can_go_on_with(overlays[-1], added):

@@ -1,4 +1,4 @@
-"""Parameter names in Wan's original release and in diffusers."""
+"""Parameter names in Wan's original release, in diffusers and in FastVideo."""
 
 import re
 
@@ -32,6 +32,30 @@ _IN_BLOCKS = {
         for part in (*_IN_ATTENTION, "norm_q", "norm_k")
     },
 }
+# FastVideo's, where they differ from diffusers'. They are only read.
+_FASTVIDEO_OUTSIDE_BLOCKS = {
+    "patch_embedding.proj": "patch_embedding",
+    **{
+        f"condition_embedder.{theirs}": f"condition_embedder.{ours}"
+        for theirs, ours in {
+            "text_embedder.fc_in": "text_embedder.linear_1",
+            "text_embedder.fc_out": "text_embedder.linear_2",
+            "time_embedder.mlp.fc_in": "time_embedder.linear_1",
+            "time_embedder.mlp.fc_out": "time_embedder.linear_2",
+            "time_modulation.linear": "time_proj",
+            "image_embedder.ff.fc_in": "image_embedder.ff.net.0.proj",
+            "image_embedder.ff.fc_out": "image_embedder.ff.net.2",
+        }.items()
+    },
+}
+_FASTVIDEO_IN_BLOCKS = {
+    **{part: f"attn1.{part}" for part in ("to_q", "to_k", "to_v", "norm_q", "norm_k")},
+    "to_out": "attn1.to_out.0",
+    "attn2.to_out": "attn2.to_out.0",
+    "ffn.fc_in": "ffn.net.0.proj",
+    "ffn.fc_out": "ffn.net.2",
+    "self_attn_residual_norm.norm": "norm2",
+}
 
 
 def strip_wrappers(name: str) -> str:
@@ -56,4 +80,6 @@ def _rename(name: str, inverse: bool) -> str:
     table = _IN_BLOCKS if block else _OUTSIDE_BLOCKS
     if inverse:
         table = {renamed: original for original, renamed in table.items()}
+    else:
+        table = table | (_FASTVIDEO_IN_BLOCKS if block else _FASTVIDEO_OUTSIDE_BLOCKS)
     return block + table.get(layer, layer) + suffix

@@ -18,9 +18,11 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.sources import ModelFolder, read_weights, weight_patterns
-from fvtrain_plugins.weights.files import header_of, is_here, is_pickle, is_there, read_tensors
+from fvtrain_plugins.weights.files import header_of, is_here, is_pickle, is_there, names_in
 from fvtrain_plugins.weights.lora_files import Names, download_of, holds_adapter, read_overlay
-from fvtrain_plugins.weights.starts import start_of
+from fvtrain_plugins.weights.lora_folders import adapter_file
+from fvtrain_plugins.weights.starts import refuse_other_base, start_of
+from fvtrain_plugins.weights.verifying import verify
 
 CLIP_KEYS = ("image_dim", "added_kv_proj_dim", "pos_embed_seq_len")
 SIZES = {"num_layers", "num_attention_heads", "attention_head_dim", "in_channels", "text_dim"}
@@ -34,7 +36,7 @@ class RoleSource(Options):
     key: str | None = None
     """The entry of a `.pt`. Unset: the role's name, `generator_ema`, `generator` or `model`."""
     strict: bool = True
-    """False drops unknown tensors, and takes those that `weights` lacks from the model."""
+    """False drops unknown tensors or LoRA layers, and takes missing tensors from the model."""
 
 
 class RoleWeights:
@@ -59,16 +61,20 @@ class RoleWeights:
         return RoleSource(**keys)
 
     def check_base(self, role: Role) -> None:
-        """Warn if `weights` is an adapter that fvtrain trained on another model."""
-        source = self.source(role)
-        if start_of(self.run, role).whole or not source.weights or not _is_adapter(source.weights):
+        """Refuse `weights` if it is damaged, or an adapter of ours from another base."""
+        start, source = start_of(self.run, role), self.source(role)
+        if start.whole or not source.weights or start.is_pinned:
             return
-        expected = header_of(source.weights.path).get("base_fingerprint")
+        verify([source.weights.path], self.run.ranks)
+        if self.run.resuming or not _is_adapter(role, source):
+            return
+        expected = header_of(adapter_file(source.weights.path, role.name)).get("base_fingerprint")
         if expected and expected != fingerprint(self._from_folder(role, source), self.run.ranks):
-            self._say(
-                f"warning: {source.weights} was trained on another base ({expected}) than "
-                f"{source.model or self.model}; --from with its run brings both"
+            problem = (
+                f"{source.weights} was trained on another base ({expected}) than "
+                f"{source.model or self.model}"
             )
+            refuse_other_base(self.run, role, start, problem, "--from with its run brings both")
 
     def downloads(self, role: Role) -> list[Download | None]:
         start = start_of(self.run, role)
@@ -78,7 +84,7 @@ class RoleWeights:
         source = self.source(role)
         folder = self._folder(source)
         found = [folder.download(*CONFIGS), download_of(source.weights) if source.weights else None]
-        if not source.weights or not source.strict or _is_adapter(source.weights):
+        if not source.weights or not source.strict or _is_adapter(role, source):
             found.append(folder.download(*weight_patterns(_subfolder(folder, role))))
         return found
 
@@ -114,10 +120,12 @@ class RoleWeights:
             if not source.strict:
                 tensors = self._known(role, tensors, wanted)
             return tensors, None
-        path, preferred = source.weights.path, (entry_of(role), *GENERATOR_KEYS)
-        if _is_adapter(source.weights):
-            adapter = read_overlay(path, Names(wanted, to_diffusers, to_original), preferred)
+        path, preferred = source.weights.path, _entries_of(role)
+        if _is_adapter(role, source):
+            file, names = adapter_file(path, role.name), Names(wanted, to_diffusers, to_original)
+            adapter = read_overlay(file, names, preferred, key=source.key, strict=source.strict)
             self._say(f"{role.name}: the adapter {adapter} is merged into its weights")
+            self._say_dropped(role, adapter.dropped)
             return adapter.applied(self._from_folder(role, source)), None
         tensors, key = read_weights(path, source.key, preferred)
         if key and self.run.training:
@@ -161,9 +169,12 @@ class RoleWeights:
         """Tensors of a layer that another plugin adds, such as VSA's gates, are known too."""
         added = [f".{layer}." for layers in added_layers(self.run, role) for layer in layers]
         dropped = [n for n in tensors if n not in wanted and not any(part in n for part in added)]
+        self._say_dropped(role, dropped)
+        return {name: tensor for name, tensor in tensors.items() if name not in dropped}
+
+    def _say_dropped(self, role: Role, dropped: list[str]) -> None:
         if dropped:
             self._say(f"{role.name}: {len(dropped)} tensors dropped: {listed(dropped)}")
-        return {name: tensor for name, tensor in tensors.items() if name not in dropped}
 
     def _check_boundary(self, role: Role, folder: ModelFolder) -> None:
         if role.name == role.kind:
@@ -191,6 +202,10 @@ def entry_of(role: Role) -> str:
     return "student" if role.kind == CAUSAL_TEACHER else role.kind
 
 
+def _entries_of(role: Role) -> tuple[str, ...]:
+    return entry_of(role), *GENERATOR_KEYS
+
+
 def _config_in_header(file: Path) -> dict[str, Any] | None:
     """fvtrain's. Other programs, such as ComfyUI, have a `config` entry with another meaning."""
     try:
@@ -204,8 +219,9 @@ def _subfolder(folder: ModelFolder, role: Role) -> str:
     return folder.transformer(role.name.endswith("_low"))[0]
 
 
-def _is_adapter(weights: Location) -> bool:
-    if not is_here(weights):
+def _is_adapter(role: Role, source: RoleSource) -> bool:
+    if not source.weights or not is_here(source.weights):
         return False
-    path = weights.path
-    return path.is_dir() or (not is_pickle(path) and holds_adapter(read_tensors(path)))
+    path = source.weights.path
+    key = source.key if is_pickle(path) else None  # `_checked_file` has better words for that
+    return path.is_dir() or holds_adapter(names_in(path, key, _entries_of(role)))

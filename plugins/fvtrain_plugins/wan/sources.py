@@ -10,6 +10,7 @@ from fvtrain_plugins.api import PipelineFolder, read_json
 from fvtrain_plugins.wan.keys import to_diffusers
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.weights.files import STOCK_NAME, read_file, read_folder, renamed
+from fvtrain_plugins.weights.formats import refuse_gguf_in, refuse_other_formats
 
 # Where the high-noise (or only) and the low-noise transformer may lie, in order of preference.
 SUBFOLDERS = (("transformer/", "high_noise_model/", ""), ("transformer_2/", "low_noise_model/"))
@@ -25,6 +26,8 @@ class ModelFolder(PipelineFolder):
     """In diffusers' layout or in Wan's original one."""
 
     def read_json(self, name: str) -> dict[str, Any] | None:
+        if self.location.exists():
+            refuse_other_formats(self.location.path)  # one file, named in place of a folder
         if self.location in PUBLISHED and (download := self.download(name)):
             # A published model can be checked and planned before it is downloaded.
             folder = download.cached()
@@ -46,6 +49,7 @@ class ModelFolder(PipelineFolder):
         """A transformer's subfolder and config. With one transformer, both experts get it."""
         subfolder = self.subfolder(low_noise) or self.subfolder(False)
         if subfolder is None:
+            refuse_gguf_in(self.location.path)
             raise UsageError(
                 f"{self.location} holds neither transformer/config.json nor config.json"
             )

@@ -12,8 +12,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fvtrain import Checkpoint, Location, UsageError, listed, suggest
+from fvtrain_plugins.weights.earlier import reads_as_0_2
+from fvtrain_plugins.weights.formats import refuse_gguf_in, refuse_other_formats
 from fvtrain_plugins.weights.mapping import mapped, tensors_in
 from fvtrain_plugins.weights.quantised import dequantised
+from fvtrain_plugins.weights.verifying import verify
 
 FORMAT_VERSION = 1
 STOCK_NAME = "diffusion_pytorch_model"
@@ -51,6 +54,7 @@ def read_metadata(path: Path) -> dict[str, str]:
         with safe_open(path, "pt") as file:
             metadata: dict[str, str] = file.metadata() or {}
     except (OSError, SafetensorError) as error:
+        refuse_other_formats(path)
         raise UsageError(f"{path} is not a readable safetensors file: {error}") from None
     version = metadata.get("format_version", "")
     if version.isdecimal() and int(version) > FORMAT_VERSION:
@@ -69,7 +73,12 @@ def is_whole(path: Path) -> bool:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """A safetensors file's tensors, exactly as it stores them."""
+    """A safetensors file's tensors, exactly as it stores them. A checkpoint's is verified."""
+    verify([path])
+    return _read_safetensors(path)
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
     if checkpoint := in_shards(path):
         return checkpoint.read_shards(path.name)
     read_metadata(path)
@@ -89,32 +98,63 @@ def _map_safetensors(path: Path, names: list[str]) -> dict[str, Tensor]:
 def read_file(
     path: Path, key: str | None = None, preferred: Sequence[str] = ()
 ) -> tuple[dict[str, Tensor], str | None]:
-    """The true values of any file's tensors, and the top-level key that they came from."""
-    stored = _stored_in(path)
+    """The true values of any file's tensors, and the top-level key that they came from.
+
+    It reads no value, so it leaves `verify` to the caller, whose ranks can share that work.
+    """
+    tensors, key = _chosen(path, _stored_in(path), key, preferred)
+    return dequantised(tensors, str(path), [header_of(path)]), key
+
+
+def names_in(path: Path, key: str | None, preferred: Sequence[str]) -> list[str]:
+    """The names of the tensors that `read_file` would choose, as they are stored."""
+    stored = _unpickle(path, "meta") if is_pickle(path) else _read_safetensors(path)
+    return list(_chosen(path, stored, key, preferred)[0])
+
+
+def _chosen(
+    path: Path, stored: dict[str, Any], key: str | None, preferred: Sequence[str]
+) -> tuple[dict[str, Tensor], str | None]:
     keys = [name for name, value in stored.items() if isinstance(value, dict)]
     if key is not None and key not in keys:
         raise UsageError(f"{path} has no weights under the key '{key}'. {suggest(key, keys)}")
-    if not key:
-        key = next((name for name in preferred if name in keys), None)
-    entries = stored[key] if key else stored
-    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+    chosen = [key] if key else _preferred_entries(keys, preferred)
+    entries = [item for name in chosen for item in stored[name].items()] or stored.items()
+    tensors = {str(name): value for name, value in entries if isinstance(value, Tensor)}
     if not tensors:
         raise UsageError(
-            f"{path}: choose the weights with `key`; it has {', '.join(keys) or 'none'}"
+            f"{path}: choose the weights with `key`; it has {listed(map(str, keys)) or 'none'}"
         )
-    return dequantised(tensors, str(path)), key
+    if chosen and (nested := [str(name) for name, value in entries if _holds_tensors(value)]):
+        raise UsageError(f"{path}: '{chosen[0]}' has further weights under {listed(nested)}")
+    return tensors, chosen[0] if chosen else None
+
+
+def _holds_tensors(value: object) -> bool:
+    return isinstance(value, dict) and bool(tensors_in(value)) and not reads_as_0_2()
+
+
+def _preferred_entries(keys: Sequence[str], preferred: Sequence[str]) -> list[str]:
+    """LongLive keeps a model's adapter under NAME_lora, beside the model or without it."""
+    for name in preferred:
+        adapter = [] if reads_as_0_2() else [f"{name.removesuffix('_ema')}_lora"]
+        if name in keys or f"{name}_lora" in keys:
+            return [each for each in (name, *adapter) if each in keys]
+    return []
 
 
 def read_folder(folder: Path) -> dict[str, Tensor]:
     """The tensors of the files that stock diffusers would load from a model's folder."""
     tensors: dict[str, Tensor] = {}
     index = folder / f"{STOCK_NAME}.safetensors.index.json"
-    for path in _files_in(folder):
+    files = _files_in(folder)
+    verify(files)
+    for path in files:
         part = _stored_in(path)
         if not index.is_file() and (repeated := sorted(part.keys() & tensors.keys())):
             raise UsageError(f"{folder}: several files hold {listed(repeated)}; remove stale ones")
         tensors |= part
-    return dequantised(tensors, str(folder))
+    return dequantised(tensors, str(folder), map(header_of, files))
 
 
 def renamed(
@@ -132,7 +172,7 @@ def renamed(
 
 def _stored_in(path: Path) -> dict[str, Any]:
     if not is_pickle(path):
-        return read_tensors(path)
+        return _read_safetensors(path)
     # Only on the meta device does PyTorch say where in the file a storage lies.
     outlines: list[Any] = tensors_in(_unpickle(path, "meta"))
     offsets = [
@@ -155,6 +195,7 @@ def _files_in(folder: Path) -> list[Path]:
     # diffusers would stop here.
     files = [path for path in sorted(folder.glob("*.safetensors")) if not path.name.startswith(".")]
     if not files:
+        refuse_gguf_in(folder)
         raise UsageError(f"{folder} holds no .safetensors weights")
     # Variants, such as `NAME.fp16.safetensors`, repeat the others.
     without_variants = [path for path in files if "." not in path.stem]
@@ -169,13 +210,14 @@ def _shard_names(index: Path) -> Iterable[str]:
 
 
 def _unpickle(path: Path, device: str) -> dict[str, Any]:
+    refuse_other_formats(path)
     try:
         stored = torch.load(path, map_location=device, weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         raise UsageError(
             f"{path} holds objects other than plain data, so it is not loaded"
         ) from None
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, EOFError) as error:
         raise UsageError(f"{path} is not a readable PyTorch checkpoint: {error}") from None
     if not isinstance(stored, dict):
         raise UsageError(f"{path} holds a {type(stored).__name__}, not a dict of weights")

@@ -1,32 +1,42 @@
-"""Reads LoRA files as fvtrain, diffusers, peft, ComfyUI and kohya's scripts write them."""
+"""Reads LoRA files, under the names that each trainer gives their tensors."""
 
-import json
 import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
-from fvtrain import Checkpoint, Download, Location, UsageError, listed
-from fvtrain_plugins.weights.files import header_of, read_file
+from fvtrain import Download, Location, UsageError, listed
+from fvtrain_plugins.weights.files import read_file
+from fvtrain_plugins.weights.lora_scales import (
+    KOHYA_PREFIX,
+    MERGE_IT,
+    PEFT_CONFIG,
+    PEFT_PREFIX,
+    Scales,
+)
 from fvtrain_plugins.weights.overlays import Factors, Overlay
 
-IN_FOLDERS = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
-PEFT_CONFIG = "adapter_config.json"
-PREFIXES = ("base_model.model.", "transformer.")
-KOHYA_PREFIX = re.compile(r"lora_(unet|transformer)_+")
+PREFIXES = (PEFT_PREFIX, "transformer.", "pipe.dit.")
 # A layer's name, then what the tensor is to that layer. peft may put an adapter's name between.
 PART = re.compile(
     r"(?P<layer>.+)\.(?:"
-    r"(?P<down>lora_A|lora_down|lora\.down)(?:\.\w+)?\.weight|"
-    r"(?P<up>lora_B|lora_up|lora\.up)(?:\.\w+)?\.weight|"
-    r"(?P<up_bias>lora_B(?:\.\w+)?\.bias)|(?P<alpha>alpha)|(?P<diff>diff)|(?P<diff_b>diff_b))"
+    r"(?P<down>(?:lora_A|lora_down|lora\.down)(?:(?:\.\w+)?\.weight)?)|"
+    r"(?P<up>(?:lora_B|lora_up|lora\.up)(?:(?:\.\w+)?\.weight)?)|"
+    r"(?P<up_bias>lora_B(?:\.\w+)?\.bias)|(?P<alpha>alpha|lora_alpha)|(?P<rank>lora_rank)|"
+    r"(?P<diff>diff)|(?P<diff_b>diff_b)|(?P<diff_m>diff_m))"
 )
-# A layer's scale, from its name and its rank.
-Scale = Callable[[str, int], float]
+# Adapters that change a layer in another way than by scale · up · down, and their keys.
+OTHER_KINDS = {
+    "DoRA": re.compile(r"\.(dora_scale|lora_magnitude_vector|magnitude)\b"),
+    "LoKr": re.compile(r"\.lokr_[wt]"),
+    "LoHa": re.compile(r"\.hada_[wt]"),
+    "OFT": re.compile(r"\.b?oft_(blocks|diag|R|r)\b"),
+    "LoCon": re.compile(r"\.lora_mid\b"),
+    "AdaLoRA": re.compile(r"\.lora_E\b"),
+}
 
 
 @dataclass
@@ -58,9 +68,18 @@ class Names:
         }
 
 
-def holds_adapter(names: Collection[str]) -> bool:
-    parts = (PART.fullmatch(name) for name in names)
-    return any(part and part.lastgroup != "alpha" for part in parts)
+@dataclass
+class _Parts:
+    """What a file holds for one of the model's tensors, such as `down` and `up`."""
+
+    layer: str  # as the file spells it
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+
+def holds_adapter(keys: Collection[str]) -> bool:
+    parts = (PART.fullmatch(key) for key in keys)
+    is_lora = any(part and part.lastgroup not in ("alpha", "rank") for part in parts)
+    return is_lora or any(kind.search(key) for kind in OTHER_KINDS.values() for key in keys)
 
 
 def download_of(file: Location) -> Download | None:
@@ -72,140 +91,118 @@ def download_of(file: Location) -> Download | None:
     return replace(download, patterns=(*download.patterns, config))
 
 
-def adapter_file(path: Path) -> Path:
-    """`path`, or the adapter in the folder `path`."""
-    if not path.is_dir():
-        return path
-    for name in IN_FOLDERS:
-        if (path / name).is_file():
-            return path / name
-    raise UsageError(f"{path} is a folder, and holds none of {', '.join(IN_FOLDERS)}")
-
-
 def read_overlay(
-    path: Path, names: Names, preferred: tuple[str, ...] = (), alpha: float | None = None
+    path: Path,
+    names: Names,
+    preferred: Sequence[str] = (),
+    alpha: float | None = None,
+    *,
+    key: str | None = None,
+    strict: bool = True,
 ) -> Overlay:
-    """`alpha` is only for an adapter of fvtrain 0.1 that has been taken out of its checkpoint."""
-    path = adapter_file(path)
-    tensors = read_file(path, preferred=preferred)[0]
-    overlay = Overlay(str(path))
-    parts = _parts_by_target(tensors, names, path)
-    _refuse_peft_without_config(path, tensors)
-    has_factors = any("down" in own for own in parts.values())
-    scale = _scale_of(path, alpha) if has_factors else None
-    for target, own in parts.items():
-        if "whole" in own:
-            overlay.replacements[target] = own["whole"]
-        if "diff" in own:
-            overlay.differences[target] = own["diff"]
-        if own.keys() & {"down", "up", "alpha", "up_bias"}:
-            _add_factors(overlay, target, own, scale, names)
+    """`alpha` is only for an adapter of fvtrain 0.1 that has been taken out of its checkpoint.
+
+    Unless `strict`, the changes to layers that the model lacks are dropped.
+    """
+    tensors = read_file(path, key, preferred)[0]
+    parts, unknown = _parts_by_target(tensors, names, path)
+    _check_unknown(unknown, path, may_drop=bool(parts) and not strict)
+    overlay = Overlay(str(path), dropped=unknown)
+    has_factors = any("down" in each.tensors for each in parts.values())
+    scales = Scales(path, tensors, alpha) if has_factors else None
+    for target, each in parts.items():
+        if "whole" in each.tensors:
+            overlay.replacements[target] = each.tensors["whole"]
+        if "diff" in each.tensors:
+            overlay.differences[target] = each.tensors["diff"]
+        if each.tensors.keys() - {"whole", "diff"}:
+            _add_factors(overlay, target, each, scales, names)
     return overlay
 
 
 def _parts_by_target(
     tensors: Mapping[str, Tensor], names: Names, path: Path
-) -> dict[str, dict[str, Tensor]]:
-    """For each of the model's tensors, what the file holds for it, such as `down` and `up`."""
-    parts: dict[str, dict[str, Tensor]] = {}
+) -> tuple[dict[str, _Parts], list[str]]:
+    """Also returns the keys that are about none of the model's tensors."""
+    parts: dict[str, _Parts] = {}
     unknown = []
-    for name, tensor in tensors.items():
-        target, part = _meaning(name, names)
+    for key, tensor in tensors.items():
+        target, layer, part = _meaning(key, names)
         if target is None:
-            unknown.append(name)
+            unknown.append(key)
             continue
-        own = parts.setdefault(target, {})
-        if part in own and own[part] is not tensor:
-            raise UsageError(f"{path}: '{name}' is a second value for a part of {target}")
-        own[part] = tensor
-    if unknown:
-        raise UsageError(f"{path}: the model has no place for {listed(unknown)}")
-    return parts
+        found = parts.setdefault(target, _Parts(layer))
+        if found.tensors.setdefault(part, tensor) is not tensor:
+            raise UsageError(f"{path}: '{key}' is a second value for a part of {target}")
+        if part == "down":
+            found.layer = layer
+    return parts, unknown
 
 
-def _refuse_peft_without_config(path: Path, names: Collection[str]) -> None:
-    """A link into the Hub's cache leads to a file with no suffix, and with nothing beside it."""
-    is_as_peft_left_it = path.stem == "adapter_model" or not path.suffix
-    is_peft = any(name.startswith(PREFIXES[0]) for name in names)
-    if is_peft and is_as_peft_left_it and not path.with_name(PEFT_CONFIG).is_file():
+def _check_unknown(keys: list[str], path: Path, may_drop: bool) -> None:
+    for kind, pattern in OTHER_KINDS.items():
+        if found := [key for key in keys if pattern.search(key)]:
+            raise UsageError(
+                f"{path} is an adapter of the kind {kind}, and fvtrain reads only plain LoRAs: "
+                f"the model has no place for {listed(found, 3)}. Please {MERGE_IT}"
+            )
+    if not keys:
+        return
+    problem = f"{path}: the model has no place for {listed(keys)}"
+    if not _are_whole_changes(keys):
+        raise UsageError(problem)
+    if not may_drop:
         raise UsageError(
-            f"{path} is peft's, and its alpha is in an {PEFT_CONFIG}, which is not beside it; "
-            "name the folder that holds both"
+            f"{problem}. If it is for this model all the same, name it as the role's `weights`, "
+            "with `strict = false`"
         )
 
 
-def _meaning(name: str, names: Names) -> tuple[str | None, str]:
-    """The model's tensor that `name` is about, and what it is to that."""
-    if target := names.find(name):
-        return target, "whole"
-    match = PART.fullmatch(name)
-    if match is None:
-        return None, "whole"
+def _are_whole_changes(keys: list[str]) -> bool:
+    """Whether they are complete changes to other layers. Other keys may bear on known ones."""
+    by_layer: dict[str, set[str | None]] = {}
+    for key in keys:
+        if (match := PART.fullmatch(key)) is None:
+            return False
+        by_layer.setdefault(match["layer"], set()).add(match.lastgroup)
+    return all(("down" in parts) == ("up" in parts) for parts in by_layer.values())
+
+
+def _meaning(key: str, names: Names) -> tuple[str | None, str, str]:
+    """The model's tensor that `key` is about, the layer in the file's words, and the part."""
+    target, match = names.find(key), PART.fullmatch(key)
+    if target or match is None:
+        return target, key, "whole"
     layer, part = match["layer"], str(match.lastgroup)
-    if part == "diff_b":
-        return names.find(f"{layer}.bias"), "diff"
+    if parameter := {"diff_b": "bias", "diff_m": "modulation"}.get(part):
+        return names.find(f"{layer}.{parameter}"), layer, "diff"
     target = names.find(f"{layer}.weight")
     if target is None and part == "diff":  # of a parameter that is no layer's weight
         target = names.find(layer)
-    return target, part
+    return target, layer, part
 
 
 def _add_factors(
-    overlay: Overlay, target: str, own: Mapping[str, Tensor], scale: Scale | None, names: Names
+    overlay: Overlay, target: str, parts: _Parts, scales: Scales | None, names: Names
 ) -> None:
-    layer = target.removesuffix(".weight")
-    if scale is None or not own.keys() >= {"down", "up"}:
-        raise UsageError(f"{overlay.source}: {layer} lacks one of its two low-rank factors")
-    if min(own["down"].ndim, own["up"].ndim) < 2 or not len(own["down"]):
-        raise UsageError(f"{overlay.source}: the factors of {layer} are not matrices")
-    if "alpha" in own and own["alpha"].numel() != 1:
-        raise UsageError(f"{overlay.source}: the alpha of {layer} is not one number")
-    rank = len(own["down"])
-    strength = own["alpha"].item() / rank if "alpha" in own else scale(layer, rank)
-    overlay.factors[target] = Factors(own["down"].flatten(1), own["up"].flatten(1), strength)
-    if "up_bias" in own:
+    layer, tensors, source = target.removesuffix(".weight"), parts.tensors, overlay.source
+    if scales is None or not tensors.keys() >= {"down", "up"}:
+        raise UsageError(f"{source}: {layer} lacks one of its two low-rank factors")
+    down, up = tensors["down"], tensors["up"]
+    if min(down.ndim, up.ndim) < 2 or not len(down):
+        raise UsageError(f"{source}: the factors of {layer} are not matrices")
+    for part in ("alpha", "rank"):
+        if part in tensors and tensors[part].numel() != 1:
+            raise UsageError(f"{source}: the {part} of {layer} is not one number")
+    rank = len(down)
+    if "rank" in tensors and (stated := tensors["rank"].item()) != rank:
+        raise UsageError(f"{source}: {layer} has factors of rank {rank}, but says {stated}")
+    if "alpha" in tensors:
+        scale = tensors["alpha"].item() / rank
+    else:
+        scale = scales.of((layer, parts.layer), rank)
+    overlay.factors[target] = Factors(down.flatten(1), up.flatten(1), scale)
+    if "up_bias" in tensors:
         if (bias := names.find(f"{layer}.bias")) is None:
-            raise UsageError(f"{overlay.source}: the model has no place for a bias of {layer}")
-        overlay.differences[bias] = own["up_bias"].float() * strength
-
-
-def _scale_of(path: Path, assumed_alpha: float | None) -> Scale:
-    """For layers that have no `alpha` tensor. With no alpha anywhere, the scale is 1."""
-    config = _peft_config(path, assumed_alpha)
-    if "lora_alpha" not in config:
-        return lambda layer, rank: 1.0
-
-    def scale(layer: str, rank: int) -> float:
-        patterns = (config.get("alpha_pattern") or {}).items()
-        matching = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
-        alpha = float(next(matching, config["lora_alpha"]))
-        divisor: float = rank**0.5 if config.get("use_rslora") else rank
-        return alpha / divisor
-
-    return scale
-
-
-def _peft_config(path: Path, assumed_alpha: float | None) -> dict[str, Any]:
-    header, beside = header_of(path), path.with_name(PEFT_CONFIG)
-    try:
-        if "lora_adapter_metadata" in header:
-            config = json.loads(header["lora_adapter_metadata"])
-            return {key.removeprefix("transformer."): value for key, value in config.items()}
-        if path.stem == "adapter_model" and beside.is_file():
-            return dict(json.loads(beside.read_bytes()))
-    except (ValueError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path}: its adapter config is damaged: {error}") from None
-    if "lora_alpha" in header:
-        return {"lora_alpha": header["lora_alpha"]}
-    if "student_step" not in header:
-        return {}
-    # fvtrain 0.1 kept an adapter's alpha only in its checkpoint's recipe.
-    if (path.parent / "state.json").is_file():
-        table = Checkpoint(path.parent).state["recipe"]["plugins"]["lora"]
-        return {"lora_alpha": table["alpha"] or table["rank"]}
-    if assumed_alpha is None:
-        raise UsageError(
-            f"{path} does not record its alpha; name it within its checkpoint, or set "
-            "plugins.lora.alpha to the alpha that it was trained with"
-        )
-    return {"lora_alpha": assumed_alpha}
+            raise UsageError(f"{source}: the model has no place for a bias of {layer}")
+        overlay.differences[bias] = tensors["up_bias"].float() * scale

@@ -27,6 +27,7 @@ class Overlay:
     factors: dict[str, Factors] = field(default_factory=dict)
     differences: dict[str, Tensor] = field(default_factory=dict)
     replacements: dict[str, Tensor] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)  # the file's keys that have no place
 
     @property
     def is_adapter(self) -> bool:

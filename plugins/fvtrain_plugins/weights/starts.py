@@ -22,6 +22,11 @@ class Start:
     strict: bool = True  # whether a changed base is refused
 
     @property
+    def is_pinned(self) -> bool:
+        """Whether a run has recorded the base's values, and other values are refused."""
+        return self.strict and self.fingerprint is not None
+
+    @property
     def named(self) -> list[Location]:
         return [*self.files, self.top] if self.top else list(self.files)
 
@@ -48,7 +53,8 @@ class Start:
 
     def base_table(self) -> dict[str, Any]:
         table = {"files": list(self.files), "source": self.source, "fingerprint": self.fingerprint}
-        return {key: value for key, value in table.items() if value}
+        table = {key: value for key, value in table.items() if value}
+        return table if self.strict else table | {"strict": False}
 
 
 class Starts(Protocol):
@@ -83,6 +89,7 @@ class Trained:
     descriptions: dict[str, str]  # of the roles that learned
     precision: dict[str, Any] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
+    commits: dict[str, str] = field(default_factory=dict)  # of the Hub repositories that it read
 
     @classmethod
     def at(cls, path: Path, raw: bool = False) -> "Trained":
@@ -113,8 +120,8 @@ class Trained:
             for name, table in state["recipe"]["plugins"].items()
             if state["plugin_kinds"][name] == "model"
         }
-        precision = state["recipe"]["precision"]
-        return cls(checkpoint.path, tables, starts, descriptions, precision, checkpoint)
+        precision, commits = state["recipe"]["precision"], state.get("commits", {})
+        return cls(checkpoint.path, tables, starts, descriptions, precision, checkpoint, commits)
 
     @classmethod
     def _exported(cls, folder: Path) -> "Trained":
@@ -133,7 +140,17 @@ class Trained:
         for name, file in files.items():
             starts[name] = replace(starts.get(name, Start()), top=Location(folder / file))
         descriptions = {name: f"weights of {name}" for name in starts}
-        return cls(folder, tables, starts, descriptions, export.get("precision", {}))
+        precision, commits = export.get("precision", {}), export.get("commits", {})
+        return cls(folder, tables, starts, descriptions, precision, commits=commits)
+
+    def commits_under(self, start: Start) -> dict[str, str]:
+        """The commits of the repositories that hold the base of `start`."""
+        named = [*(start.source or {}).values(), *start.files]
+        return {
+            source: commit
+            for source, commit in self.commits.items()
+            if any(name == source or str(name).startswith(f"hf://{source}/") for name in named)
+        }
 
     @property
     def provenance(self) -> dict[str, list[str]]:
@@ -158,6 +175,16 @@ def _base_v1(state: dict[str, Any], role: str, top: Location | None) -> dict[str
 
 def start_of(run: Run, role: Role) -> Start:
     return _resumed_start(run, role, run.resuming) if run.resuming else asked_start(run, role)
+
+
+def refuse_other_base(run: Run, role: Role, start: Start, problem: str, remedy: str) -> None:
+    """An adapter still loads on another base, and then makes worse videos with no error."""
+    if not start.strict:
+        run.note(f"warning: {problem}")
+        return
+    flag = f"--set plugins.stored_weights.bases.{role.name}.strict=false"
+    flag = "--allow-changes" if run.resuming else flag
+    raise UsageError(f"{problem}. {remedy}; if you mean it, pass {flag}")
 
 
 def stored_path(run: Run, role: Role) -> Path | None:

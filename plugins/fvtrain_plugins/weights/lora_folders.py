@@ -1,0 +1,54 @@
+"""Finds an adapter in a folder, which may hold one for each of two experts."""
+
+import re
+from pathlib import Path
+
+from fvtrain import UsageError, listed
+from fvtrain_plugins.weights.earlier import reads_as_0_2
+from fvtrain_plugins.weights.files import header_of
+
+STOCK_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
+SECOND_STOCK_FILE = "pytorch_lora_weights_2.safetensors"  # the low-noise expert's
+_SIDE_IN_NAME = re.compile(r"(high|low)[-_ ]?noise", re.IGNORECASE)
+
+
+def adapter_file(path: Path, role: str) -> Path:
+    """`path`, or the adapter for `role` in the folder `path`."""
+    if not path.is_dir():
+        return path
+    stock = _stock_file(path)
+    if stock and reads_as_0_2():
+        return stock
+    by_side = _files_by_side(path, stock)
+    if not by_side:
+        if stock:
+            return stock
+        raise UsageError(f"{path} is a folder, and holds none of {', '.join(STOCK_FILES)}")
+    side = role.rpartition("_")[2]
+    if len(found := by_side.get(side, [])) == 1:
+        return found[0]
+    held = listed(str(file.relative_to(path)) for files in by_side.values() for file in files)
+    raise UsageError(
+        f"{path} holds adapters for single experts ({held}), and {len(found) or 'none'} of them "
+        f"for role '{role}'. Name one file for each role that is to have one, such as student_low"
+    )
+
+
+def _stock_file(folder: Path) -> Path | None:
+    return next((folder / name for name in STOCK_FILES if (folder / name).is_file()), None)
+
+
+def _files_by_side(folder: Path, stock: Path | None) -> dict[str, list[Path]]:
+    """The files that are for the expert `high`, and those for `low`."""
+    if (second := folder / SECOND_STOCK_FILE).is_file():
+        return {"high": [stock] if stock else [], "low": [second]}
+    if stock:  # fvtrain's export says so, if only one expert has learned
+        side = header_of(stock).get("expert")
+        return {side: [stock]} if side else {}
+    by_side: dict[str, list[Path]] = {}
+    for entry in sorted(folder.glob("[!.]*")):
+        file = _stock_file(entry) if entry.is_dir() else entry
+        named = _SIDE_IN_NAME.search(entry.name)
+        if named and file and (entry.is_dir() or file.suffix == ".safetensors"):
+            by_side.setdefault(named[1].lower(), []).append(file)
+    return by_side

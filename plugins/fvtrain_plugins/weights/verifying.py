@@ -1,0 +1,25 @@
+"""A checkpoint's weight file is checked against its checksum, by whichever name it is opened."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from fvtrain import Checkpoint, Ranks
+
+
+def checkpoint_of(path: Path) -> Checkpoint | None:
+    """The checkpoint that holds the weight file `path`, whole or in shards."""
+    if not all((path.parent / name).is_file() for name in ("state.json", "checksums.json")):
+        return None
+    checkpoint = Checkpoint(path.parent)
+    return checkpoint if checkpoint.holds(path.name) else None
+
+
+def verify(paths: Iterable[Path], ranks: Ranks | None = None) -> None:
+    """Given `ranks`, call it on all of them: they share the work. Other files pass."""
+    for path in paths:
+        # In the Hub's cache the checkpoint is around the link, and elsewhere around its target.
+        for name in dict.fromkeys((path, path.resolve())):
+            if checkpoint := checkpoint_of(name):
+                if ranks and ranks.world > 1:
+                    ranks.connect()
+                checkpoint.verify([name.name], ranks)
