@@ -88,8 +88,27 @@ def test_each_clip_keeps_its_shape_and_gives_its_longest_samples(cli, pipeline, 
     ]
 
 
-def test_without_buckets_the_crops_are_told(cli, pipeline, clips):
+def test_by_default_a_clip_that_would_lose_over_a_third_keeps_its_shape(cli, pipeline, clips):
+    for name, sides in (("nearly", (32, 40)), ("strip", (16, 160))):
+        write_clip(f"clips/{name}.mp4", noise_clip(0, 5, *sides))
+        Path(f"clips/{name}.txt").write_text(name)
     shape = ("--frames", 5, "--height", 32, "--width", 32)
+    said = cli("preprocess", "clips", "--model", pipeline, *shape, "--output", "data").err
+    assert "strip.mp4: its shape fits none of the model's sizes: it would lose 60%" in said
+    sizes = {row["caption"]: (row["height"], row["width"]) for row in read_rows("data")}
+    assert sizes == {"nearly": (32, 32), "square": (32, 32), "tall": (64, 16), "wide": (16, 64)}
+    run = build(
+        "finetune",
+        *(f"plugins.{name}.enabled=false" for name in ("nano", "nano_videos")),
+        "plugins.parquet.path=data",
+        f"plugins.wan={{model='{pipeline}', frames=5, height=32, width=32}}",
+    )
+    shapes = {run.batches(step)[-1][0].data["latents"].shape[-2:] for step in (1, 2, 3)}
+    assert shapes == {(4, 4), (8, 2), (2, 8)}
+
+
+def test_with_crop_the_crops_are_told(cli, pipeline, clips):
+    shape = ("--frames", 5, "--height", 32, "--width", 32, "--crop")
     arguments = ("preprocess", "clips", "--model", pipeline, *shape, "--output", "data")
     assert "2  cropped by 10% to 75% of the picture; --buckets keeps" in cli(*arguments).out
     listed = map(json.loads, Path("data/cropped.jsonl").read_text().splitlines())

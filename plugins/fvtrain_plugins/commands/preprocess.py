@@ -7,11 +7,12 @@ import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fvtrain
-from fvtrain import UsageError, add_nproc, add_overrides, make_folder, positive
+from fvtrain import UsageError, add_nproc, add_overrides, positive
 from fvtrain_plugins.launch.local import launch
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ def main(arguments: list[str]) -> int:
         add(f"--{name}", type=positive, metavar="N", help=f"default: the recipe's, or {default}")
     add("--fps", type=float, help="the rate at which frames are taken (default: the model's)")
     add("--buckets", action="store_true", help="keep each clip's shape, at about that area")
+    text = "crop a clip however much it loses (default: it keeps its shape if that is over a third)"
+    add("--crop", action="store_true", help=text)
     text = "for --buckets, in place of --frames: a sample has the most of these that are left"
     add("--lengths", type=_lengths, default=[], metavar="N,N", help=text)
     text = "take up to N from a long clip, one after another"
@@ -46,6 +49,7 @@ def main(arguments: list[str]) -> int:
     text = "encode only each caption and image, or a clip's first frame, for distillation"
     add("--first-frames", action="store_true", help=text)
     add("--text-only", action="store_true", help="encode the captions and not the clips")
+    add("--update", action="store_true", help="encode clips again whose files have changed")
     add_nproc(parser)
     add_overrides(parser)
     options = parser.parse_args(arguments)
@@ -66,15 +70,23 @@ def main(arguments: list[str]) -> int:
         raise UsageError(f"{flags[0]} needs clips or images, and here there are only prompts")
     run = _open_model(options)
     fvtrain.refuse_idle_gpus(run.settings.run.device)
-    do_own_share(_claimed_job(run, items, options))
+    do_own_share(_job(run, items, options), update=options.update)
     return 0
 
 
-def do_own_share(job: "Preprocessor") -> None:
-    """The rank that finishes last reports."""
-    _encode_own_shards(job)
-    if not job.unfinished():
-        _report(job)
+def do_own_share(
+    job: "Preprocessor", *, update: bool = False, prepare: Callable[[], None] | None = None
+) -> None:
+    """`prepare` is called if this rank has work. The rank that finishes last reports."""
+    from fvtrain_plugins.data.reuse import is_complete, own_shards
+
+    rank, world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    with own_shards(job, rank, world, update) as shards:
+        if shards and prepare:
+            prepare()
+        _encode(job, shards, rank)
+        if is_complete(job):
+            _report(job)
 
 
 def _lengths(text: str) -> list[int]:
@@ -137,7 +149,7 @@ def _providers(recipe: "Recipe", service: str) -> dict[str, dict[str, Any]]:
     }
 
 
-def _claimed_job(run: "Run", items: list["Item"], options: Namespace) -> "Preprocessor":
+def _job(run: "Run", items: list["Item"], options: Namespace) -> "Preprocessor":
     from fvtrain_plugins.api import (
         family_fields,
         family_of,
@@ -146,6 +158,7 @@ def _claimed_job(run: "Run", items: list["Item"], options: Namespace) -> "Prepro
         require_of_codec,
     )
     from fvtrain_plugins.data.preprocess import Preprocessor
+    from fvtrain_plugins.data.reuse import earlier_release
 
     require_of_codec(run, "preprocess", "encode_text", "stride", "fps")
     if items[0].video:
@@ -159,18 +172,21 @@ def _claimed_job(run: "Run", items: list["Item"], options: Namespace) -> "Prepro
         table.get("width", width * columns),
     )
     images, cutting = images_of(run), _cutting(run, options)
-    if images and 0 not in images.counts and not items[0].video:
-        print("warning: this model needs images, and these rows hold text alone", file=sys.stderr)
-    fps, output = options.fps or codec.fps, make_folder(options.output)
-    job = Preprocessor(items, codec, shape, fps, output, family_fields(run), images, cutting)
-    job.claim(str(table.get("model", name)))
-    return job
+    lacks_images = images and 0 not in images.counts and not items[0].video
+    if lacks_images and not (options.text_only or earlier_release(options.output)):
+        raise UsageError(
+            f"this model starts from an image, and {options.input} has only prompts. Name an "
+            "image for each and pass --first-frames, or pass --text-only for another model"
+        )
+    fps, output = options.fps or codec.fps, options.output.expanduser()
+    return Preprocessor(items, codec, shape, fps, output, family_fields(run), images, cutting)
 
 
 def _cutting(run: "Run", options: Namespace) -> "Cutting":
     from fvtrain_plugins import api
     from fvtrain_plugins.data.buckets import buckets_of
     from fvtrain_plugins.data.encoding import Cutting
+    from fvtrain_plugins.data.reuse import earlier_release
 
     family, images = api.family_of(run), api.images_of(run)
     if options.buckets and not isinstance(family, api.TakesAnySize):
@@ -180,15 +196,19 @@ def _cutting(run: "Run", options: Namespace) -> "Cutting":
         raise UsageError(f"--lengths: {odd[0]} is not {problem}")
     if options.first_frames and (images is None or images.count > 1):
         raise UsageError("--first-frames needs a model whose videos start from one image")
-    buckets = buckets_of(run) if options.buckets else []
-    return Cutting(buckets, options.lengths, options.samples_per_clip, options.first_frames)
+    sizes, crops = buckets_of(run), options.crop or earlier_release(options.output)
+    return Cutting(
+        buckets=sizes if options.buckets else [],
+        lengths=options.lengths,
+        samples_per_clip=options.samples_per_clip,
+        first_frames=options.first_frames,
+        spare_sizes=[] if crops else sizes,
+    )
 
 
-def _encode_own_shards(job: "Preprocessor") -> None:
+def _encode(job: "Preprocessor", shards: list[int], rank: int) -> None:
     from rich.progress import Progress
 
-    rank, world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    shards = [shard for shard in job.unfinished() if shard % world == rank]
     live, items = rank == 0 and sys.stdout.isatty(), job.shards
     every = max(1, len(shards) // PROGRESS_LINES)
     with Progress(disable=not live) as bar:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fvtrain
-from fvtrain import UsageError, add_nproc, add_overrides, at_most, make_folder
+from fvtrain import UsageError, add_nproc, add_overrides, at_most
 from fvtrain_plugins.commands.preprocess import do_own_share
 from fvtrain_plugins.data.prompt_files import read_prompts
 from fvtrain_plugins.launch.local import launch
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> int:
         return launch(["teacher-videos", *arguments], options.nproc)
     prompts = read_prompts(options.prompts.expanduser())[: options.limit]
 
-    from fvtrain_plugins.api import name_of_family, require_of_codec, require_text_alone
+    from fvtrain_plugins.api import require_of_codec, require_text_alone
     from fvtrain_plugins.data.clips import Item
     from fvtrain_plugins.data.preprocess import Preprocessor
     from fvtrain_plugins.evaluation.teacher_rows import TeacherRows
@@ -40,13 +40,10 @@ def main(arguments: list[str]) -> int:
     maker = TeacherRows(
         run, _solver_options(run, options), options.samples_per_prompt, options.seed
     )
-    items, output = [Item(prompt) for prompt in prompts], make_folder(options.output)
+    items, output = [Item(prompt) for prompt in prompts], options.output.expanduser()
     job = Preprocessor(items, maker.codec, maker.shape, maker.codec.fps, output, maker=maker)
-    job.claim(name_of_family(run))
-    if job.unfinished():
-        _load_teacher_alone(run)
     with fvtrain.using_threads(run.settings.run.threads):
-        do_own_share(job)
+        do_own_share(job, prepare=lambda: _load_teacher_alone(run))
     return 0
 
 
@@ -77,10 +74,13 @@ def guidance(text: str) -> float | tuple[float, float]:
 def _solver_options(run: "Run", options: Namespace) -> "TeacherOptions":
     from pydantic import ValidationError
 
+    from fvtrain_plugins.data.reuse import earlier_release
     from fvtrain_plugins.evaluation.teacher import teacher_options
 
     names = (*SOLVER_FLAGS, "guidance")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    if begun := earlier_release(options.output).get("teacher_guidance"):
+        given.setdefault("guidance", begun)  # two experts then had the same default as one
     try:
         return teacher_options(run, **{f"teacher_{name}": given[name] for name in given})
     except ValidationError as error:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fvtrain import Random
 from fvtrain_plugins.api import Shape
-from fvtrain_plugins.data.parquet_store import Group, RowStore, opened
+from fvtrain_plugins.data.parquet_store import Footers, Group, RowStore
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Sorting:
     column: str
     bucket_of: Callable[[Sequence[int]], Shape]
 
-    def groups(self, files: Sequence[Path]) -> dict[Shape, list[Group]]:
+    def groups(self, files: Sequence[Path], footers: Footers) -> dict[Shape, list[Group]]:
         """Where each bucket's rows are."""
         found: defaultdict[Shape, list[Group]] = defaultdict(list)
         for number, path in enumerate(files):
-            with opened(path) as file:
+            with footers.opened(path) as file:
                 for group in range(file.num_row_groups):
                     table = file.read_row_group(group, columns=[self.column], use_threads=False)
                     counts = Counter(map(self.bucket_of, table.column(0).to_pylist()))
@@ -50,7 +50,7 @@ class BucketOrder:
     def __init__(self, store: RowStore, sorting: Sorting, batch: int, random: Random) -> None:
         self.stores = {
             shape: store.part(groups, partial(sorting.rows_in, shape), random.at(*shape))
-            for shape, groups in sorting.groups(store.files).items()
+            for shape, groups in sorting.groups(store.files, store.footers).items()
         }
         self.shapes, self.batch, self.random = list(self.stores), batch, random.at("buckets")
         updates = [-(-part.size // batch) for part in self.stores.values()]

@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import Codec, DataField, ImageInput, Shape
+from fvtrain_plugins.api import FIRST_FRAME, Codec, DataField, ImageInput, Shape
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.buckets import Sides, nearest
 from fvtrain_plugins.data.clips import Item, UnusableClip, samples_of
+from fvtrain_plugins.data.dataset_folder import BREAKS_OFF
 from fvtrain_plugins.data.footage import Footage, open_footage
 from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size
 from fvtrain_plugins.data.prompts import without_padding
+
+HEAVY_CROP = 1 / 3
+MOST_CROP = 0.5  # beyond it, the caption describes more than is left
 
 Row = dict[str, Any]
 
@@ -29,11 +33,19 @@ class Cutting:
     lengths: Sequence[int] = ()  # in frames
     samples_per_clip: int = 1
     first_frames: bool = False  # nothing but the image that a video starts from
+    # The sizes for a clip that the recipe's own would crop heavily. Without any, it is cropped.
+    spare_sizes: Sequence[Sides] = ()
 
     def record(self) -> dict[str, Any]:
-        usual = {"buckets": False, "lengths": [], "samples_per_clip": 1, "first_frames": False}
-        own = vars(self) | {"buckets": bool(self.buckets), "lengths": list(self.lengths)}
-        return {name: value for name, value in own.items() if value != usual[name]}
+        """What differs from one cropped sample of each clip."""
+        own = {
+            "buckets": bool(self.buckets),
+            "lengths": list(self.lengths),
+            "samples_per_clip": self.samples_per_clip > 1 and self.samples_per_clip,
+            "first_frames": self.first_frames,
+            "keeps_picture": bool(self.spare_sizes),
+        }
+        return {name: value for name, value in own.items() if value}
 
 
 @dataclass
@@ -42,6 +54,20 @@ class Losses:
 
     skipped: list[dict[str, str]]
     cropped: list[dict[str, Any]]
+
+    def note_long_caption(self, codec: Codec, item: Item) -> None:
+        if hasattr(codec, "tokens_cut") and (tokens := codec.tokens_cut(item.caption)):
+            file = {"file": str(item.video)} if item.video else {}
+            self.cropped.append(file | {"caption": item.caption, "tokens_cut": tokens})
+
+
+def text_columns(caption: str, text: Tensor) -> Row:
+    """`text` is its embedding, with any padding."""
+    subject = f"the caption '{caption:.60}'"
+    packed = columns.pack_finite(
+        "text_embedding", without_padding(text), "the text encoder", subject
+    )
+    return {"caption": caption} | packed
 
 
 @dataclass
@@ -79,28 +105,30 @@ class Encoder:
                 raise UnusableClip(item.problem or "it has no caption")
             text: Row = {}
             for sample in self._samples(item, losses) if item.video else [{}]:
-                text = text or self._text(item.caption)
+                if not text:
+                    text = self.text(item.caption)
+                    losses.note_long_caption(self.codec, item)
                 yield {"id": f"{number}_{made}" if made else str(number)} | sample | text
                 made += 1
         except UnusableClip as reason:
-            said = f"it breaks off: after {made} samples, {reason}" if made else str(reason)
+            said = f"{BREAKS_OFF}: after {made} samples, {reason}" if made else str(reason)
             losses.skipped.append({"file": str(item.video or item.name), "reason": said})
 
-    def _text(self, caption: str) -> Row:
-        text = without_padding(self.codec.encode_text([caption])[0])
-        return {"caption": caption} | columns.pack("text_embedding", text)
+    def text(self, caption: str) -> Row:
+        return text_columns(caption, self.codec.encode_text([caption])[0])
 
     def _samples(self, item: Item, losses: Losses) -> Iterator[Row]:
         assert item.video is not None
         with open_footage(item.video) as footage:
-            sides = nearest(list(self.cutting.buckets or [self.shape[1:]]), footage.size)
+            sides = self._sides(footage.size)
             samples = samples_of(footage, self._lengths(footage), *sides, self.fps)
             kind = "image" if footage.is_still or self.cutting.first_frames else "video"
             frames = 0
             for pixels in islice(samples, self.cutting.samples_per_clip):
                 frames += pixels.shape[1]
-                yield self._tensors(pixels) | {"file_name": item.name, "media_type": kind}
-                del pixels  # before the next are decoded
+                row = self._tensors(pixels, str(item.video))
+                yield row | {"file_name": item.name, "media_type": kind}
+                del pixels, row  # before the next are decoded
         entry: dict[str, Any] = {}
         if (lost := footage.size.lost_to(Size(*sides))) > NOTABLE_CROP:
             entry["picture_lost"] = round(lost, 3)
@@ -109,6 +137,18 @@ class Encoder:
             entry["seconds_unused"] = round(unused, 1)
         if entry:
             losses.cropped.append({"file": str(item.video)} | entry)
+
+    def _sides(self, shown: Size) -> Sides:
+        sides = nearest(list(self.cutting.buckets or [self.shape[1:]]), shown)
+        if not self.cutting.spare_sizes or shown.lost_to(Size(*sides)) <= HEAVY_CROP:
+            return sides
+        sides = nearest(list(self.cutting.spare_sizes), shown)
+        if (lost := shown.lost_to(Size(*sides))) > MOST_CROP:
+            raise UnusableClip(
+                f"its shape fits none of the model's sizes: it would lose {lost:.0%} of its "
+                "picture, which needs --crop"
+            )
+        return sides
 
     def _lengths(self, footage: Footage) -> Sequence[int]:
         if self.cutting.first_frames:
@@ -126,7 +166,7 @@ class Encoder:
             raise UnusableClip(f"it is a still, which needs {ways}")
         return [1]
 
-    def _tensors(self, pixels: Tensor) -> Row:
+    def _tensors(self, pixels: Tensor, file: str) -> Row:
         _, frames, height, width = pixels.shape
         row = {"width": width, "height": height, "duration_sec": frames / self.fps, "fps": self.fps}
         tensors = {}
@@ -144,7 +184,8 @@ class Encoder:
             tensors |= self.images.encode(pixels[:, [0, -1][: self.image_count]], latent_frames)
             tensors[columns.PIL_IMAGE] = torch.empty(0)
         for name, tensor in tensors.items():
-            row |= columns.pack(name, tensor)
+            maker = "the VAE" if name in ("vae_latent", FIRST_FRAME) else f"the encoder of '{name}'"
+            row |= columns.pack_finite(name, tensor, maker, file)
         return row | {"num_frames": latent_frames}
 
     def _latent_shape(self) -> Shape:

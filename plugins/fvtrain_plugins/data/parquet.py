@@ -2,10 +2,11 @@
 
 import hashlib
 import math
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -22,12 +23,15 @@ from fvtrain_plugins.api import (
     fields_in_use,
     image_fields,
     images_of,
+    name_of_family,
     require_of_codec,
 )
 from fvtrain_plugins.data.bucket_order import BucketOrder, Update
 from fvtrain_plugins.data.columns import tensor_columns
+from fvtrain_plugins.data.frame_rate import FPS, play_at
+from fvtrain_plugins.data.parquet_origins import Origins, refuse_incomplete, way_out
 from fvtrain_plugins.data.parquet_rows import TENSORS, RowFormat
-from fvtrain_plugins.data.parquet_store import RowStore, find_files, opened, record_of
+from fvtrain_plugins.data.parquet_store import Footers, RowStore, find_files, record_of
 
 __all__ = ["TENSORS", "ParquetData"]
 
@@ -37,6 +41,7 @@ class ParquetData:
 
     provides = (DATA,)
     needs = (FAMILY,)
+    free_keys = ("allow",)
 
     class Options(Options):
         path: Path | list[Path]
@@ -46,7 +51,11 @@ class ParquetData:
         caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
         """The share of samples whose text is zeroed, drawn anew each time."""
         buckets: bool | None = None
-        """Train each video at its own size. Unset: if `preprocess --buckets` made any of them."""
+        """Train each video at its own size. Unset: if `preprocess` kept the clips' shapes."""
+        fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+        """The data's frame rate, at which the run's videos play. Unset: as the data records it."""
+        allow: list[Literal["incomplete", "other_encoders", "stills"]] = []
+        """Data to train on all the same, which would be refused for that reason."""
         shuffle_groups: PositiveInt = 8
         """Row groups that are held in memory and shuffled together."""
         prefetch: Annotated[int, Field(ge=0, le=100)] = 1
@@ -66,7 +75,7 @@ class ParquetData:
         self.options = options
         self.pending: dict[range, Future[dict[str, Any]]] = {}
         self.reader = ThreadPoolExecutor(1)
-        self.vaes: dict[str, Path] = {}
+        self.footers = Footers()
         self.run: Run | None = None
         self.order: BucketOrder | None = None
 
@@ -82,37 +91,68 @@ class ParquetData:
 
     @cached_property
     def files(self) -> list[Path]:
+        files = []
         weights = self.options.weights or [1] * len(self.options.folders)
-        pairs = zip(self.options.folders, weights, strict=True)
-        return [path for folder, weight in pairs for path in find_files(folder) * weight]
+        for folder, weight in zip(self.options.folders, weights, strict=True):
+            found = find_files(folder)
+            if self._refuses("incomplete"):
+                refuse_incomplete(folder, found)
+            if not found:
+                raise UsageError(f"{folder} holds no .parquet files")
+            files += found * weight
+        return files
 
     @cached_property
-    def _contents(self) -> tuple[set[str], bool]:
-        """The tensors that any file has, and whether the videos keep their own sizes."""
-        stored, has_buckets = set(), False
-        for path in dict.fromkeys(self.files):
-            with opened(path) as file:
-                names = file.schema_arrow.names
-                stored |= {name.removesuffix("_bytes") for name in names if name.endswith("_bytes")}
-                has_buckets |= record_of(file, path).get("buckets", False)
-        return stored, has_buckets if self.options.buckets is None else self.options.buckets
+    def origins(self) -> Origins:
+        return Origins(dict.fromkeys(self.files), self.footers)
 
     @cached_property
     def format(self) -> RowFormat:
         assert self.run is not None
-        return RowFormat(self.run, *self._contents)
+        asked = self.options.buckets
+        has_buckets = self.origins.has_buckets if asked is None else asked
+        return RowFormat(self.run, self.origins.tensors, has_buckets)
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
         """What any file offers. `check` then names a file that lacks something in use."""
         tensors = self.format.tensors if self.run else TENSORS
-        return ("prompts", *(name for name in tensors if tensors[name][0] in self._contents[0]))
+        return ("prompts", *(name for name in tensors if tensors[name][0] in self.origins.tensors))
+
+    @property
+    def fps(self) -> float | None:
+        """The rate of the videos that the run learns from, if it is known."""
+        run = self.run
+        assert run is not None
+        if self.options.fps or "latents" not in fields_in_use(run):
+            return self.options.fps
+        if run.resuming and self._goes_on():
+            stored: float | None = run.resuming.state["facts"].get(FPS)
+            return stored
+        return self.origins.rate()
+
+    def _goes_on(self) -> bool:
+        """Whether a stored run resumes on the folders that it began with."""
+        if not (self.run and self.run.resuming):
+            return False
+        name = next(name for name, plugin in self.run.plugins.items() if plugin.instance is self)
+        stored = self.run.resuming.state["recipe"]["plugins"].get(name, {})
+        return (
+            not self.run.allow_changes or stored.get("path") == self.run.plugins[name].table["path"]
+        )
+
+    def _refuses(self, what: str) -> bool:
+        return what not in self.options.allow and not self._goes_on()
 
     def largest_bucket(self) -> Shape | None:
         if not all(folder.exists() for folder in self.options.folders):
             return None
         sorting = self.format.sorting()
-        return max(sorting.groups(self.files), key=math.prod, default=None) if sorting else None
+        return (
+            max(sorting.groups(self.files, self.footers), key=math.prod, default=None)
+            if sorting
+            else None
+        )
 
     @hookimpl(tryfirst=True)
     def check(self, run: Run) -> dict[str, Any]:
@@ -128,10 +168,14 @@ class ParquetData:
         sorting, batch = self.format.sorting(), run.settings.run.global_batch
         if sorting and sorting.column not in columns:
             columns.append(sorting.column)
+        self.longest = 0  # in latent frames, of the videos or images that are read
         for path in dict.fromkeys(self.files):
             self._check_file(run, path, columns)
+        self._check_images(run)
         random, folders = run.random.at("data"), ", ".join(map(str, self.options.folders))
-        self.store = RowStore(self.files, columns, self.options.shuffle_groups, random)
+        self.store = RowStore(
+            self.files, columns, self.options.shuffle_groups, random, self.footers
+        )
         if self.store.size < batch:
             raise UsageError(
                 f"{folders}: {self.store.size} samples are fewer than a batch of {batch}"
@@ -141,19 +185,29 @@ class ParquetData:
             for shape in self.order.shapes:
                 if problem := self.format.misfit_of_bucket(shape):
                     raise UsageError(f"{folders}: {problem}")
-        self._note_unused(run)
+        if self.options.buckets and not self.order:
+            run.note_unused(("plugins", "parquet", "buckets"), "the data holds no videos or images")
         self._read_sample(self._update(run, 0), 0)
         layout = (
             self.store.groups.tobytes()
             + repr([(p.name, p.stat().st_size) for p in self.files]).encode()
         )
-        return {"samples": self.store.size, "files_sha256": hashlib.sha256(layout).hexdigest()}
+        return play_at(run, self.fps) | {
+            "samples": self.store.size,
+            "files_sha256": hashlib.sha256(layout).hexdigest(),
+            "made_from_sha256": self.origins.sha256,
+        }
 
     @hookimpl(tryfirst=True)
     def setup(self, run: Run) -> None:
-        for recorded, path in self.vaes.items():
-            if recorded != (own := family_of(run).codec.fingerprint()):
-                raise UsageError(f"{path} holds latents from another VAE ({recorded}, not {own})")
+        codec, parts = family_of(run).codec, ["text_encoder", "tokenizer"]
+        if "latents" in self.wanted or self.format.images:
+            self.origins.refuse_other_vae(codec)
+            parts.append("vae")
+        if self.format.images:
+            parts.append("image_encoder")
+        if self._refuses("other_encoders"):
+            self.origins.refuse_other_encoders(codec, parts)
 
     @hookimpl(trylast=True)
     def on_start(self, run: Run) -> None:
@@ -214,13 +268,23 @@ class ParquetData:
         """Its caption and its fields."""
         place, row = update.store.read(update.positions.start + index)
         try:
-            return row["caption"] or "", self.format.read(row, self.wanted, update.shape)
+            caption, fields = row["caption"] or "", self.format.read(row, self.wanted, update.shape)
         except ValueError as error:
             raise UsageError(f"{place}: {error}") from None
+        assert self.run is not None
+        for name, tensor in fields.items():
+            if not tensor.float().isfinite().all():
+                problem = f"{place} ('{caption:.60}'): {name} holds values that are not finite"
+                if not self.run.settings.run.skip_nonfinite:
+                    raise UsageError(
+                        f"{problem}. Mend that row, or let run.skip_nonfinite skip its updates"
+                    )
+                print(f"warning: {problem}", file=sys.stderr)  # on whichever rank has read it
+        return caption, fields
 
     def _check_file(self, run: Run, path: Path, columns: list[str]) -> None:
         images = images_of(run)
-        with opened(path) as file:
+        with self.footers.opened(path) as file:
             record = record_of(file, path)
             if missing := [name for name in columns if name not in file.schema_arrow.names]:
                 is_image = missing[0].removesuffix("_bytes") in self.format.images
@@ -228,8 +292,6 @@ class ParquetData:
                 raise UsageError(f"{path} has no column {', '.join(missing)}{advice}")
             names = [f"{self.format.tensors[name][0]}_shape" for name in self.wanted]
             table = file.read(columns=list(dict.fromkeys(names)), use_threads=False)
-        if "vae" in record and ("latents" in self.wanted or self.format.images):
-            self.vaes.setdefault(record["vae"], path)
         if images and not images.replaces and record.get("images", 1) != images.count:
             raise UsageError(
                 f"{path} was made with {record.get('images', 1)} images for each video, but the "
@@ -239,9 +301,22 @@ class ParquetData:
             for shape in {tuple(shape or ()) for shape in table[name].to_pylist()}:
                 if problem := self.format.misfit(field, shape):
                     raise UsageError(f"{path}: {problem}")
+                if field == FIRST_FRAME:
+                    self.longest = max(self.longest, shape[-3])
 
-    def _note_unused(self, run: Run) -> None:
-        if self.options.buckets and not self.order:
-            run.note_unused(("plugins", "parquet", "buckets"), "the data holds no videos or images")
-        if FIRST_FRAME in self.format.stored and images_of(run) and not self.format.images:
-            run.note("warning: the data's images are not used, as the model's `images` is not set")
+    def _check_images(self, run: Run) -> None:
+        images, stored = images_of(run), self.format.stored
+        is_one_frame = min(self.longest, family_of(run).latent_shape[1]) == 1
+        if images and not images.replaces and is_one_frame and self._refuses("stills"):
+            raise UsageError(
+                "every sample is a still, or is cut to one frame. This model is given that very "
+                "frame, so it would learn only to copy it. Add clips, train a text-to-video "
+                "model, preprocess with --first-frames for distillation, or pass "
+                + way_out("stills")
+            )
+        if images and FIRST_FRAME in stored and not self.format.images and not self._goes_on():
+            key = f"plugins.{name_of_family(run)}.images"
+            raise UsageError(
+                f'the data has images, which would go unused. Set {key} to "first", or to false '
+                "to train from text alone"
+            )

@@ -13,44 +13,64 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fvtrain import Random, UsageError
-from fvtrain_plugins.data.columns import FORMAT_VERSION, MANIFEST, METADATA_KEY
+from fvtrain_plugins.data.columns import METADATA_KEY
+from fvtrain_plugins.data.dataset_folder import FORMAT_VERSION, DatasetFolder
 from fvtrain_plugins.data.media_files import visible_files
 
 Group = tuple[int, int, int]  # the number of a file, one of its row groups, and a count of rows
 Choice = Callable[[dict[str, Any]], list[int]]  # from a row group's columns, some of its rows
+# As stored, which is some 20,000 row groups. Parsed, they take about seven times as much.
+FOOTER_BYTES = 2**25
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path, footer: Any = None) -> Iterator[Any]:
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, metadata=footer, page_checksum_verification=True) as file:
             yield file
-    except (OSError, pa.ArrowException) as error:
-        raise UsageError(f"{path} is not a readable Parquet file: {error}") from None
+    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
+        advice = ""
+        if DatasetFolder.around(path):
+            advice = "\nIf it is damaged, delete it and repeat the command that made the dataset"
+        raise UsageError(f"{path} is not a readable Parquet file: {error}{advice}") from None
+
+
+class Footers:
+    """Opens files without parsing their footers again, which list every row group."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Path, Any] = {}
+        self._sizes: dict[Path, int] = {}
+        self._room = FOOTER_BYTES
+
+    @contextmanager
+    def opened(self, path: Path) -> Iterator[Any]:
+        with opened(path, self._kept.get(path)) as file:
+            size = path.stat().st_size
+            if self._sizes.setdefault(path, size) != size:
+                raise UsageError(f"{path} has been replaced while this run was reading it")
+            # Reads come in random order, so evicting one footer for another would gain nothing.
+            if path not in self._kept and self._room > 0:
+                self._kept[path] = file.metadata
+                self._room -= file.metadata.serialized_size
+            yield file
 
 
 def find_files(folder: Path) -> list[Path]:
     if not folder.exists():
         raise UsageError(f"{folder} does not exist")
-    files = [folder] if folder.is_file() else list(visible_files(folder, "*.parquet"))
-    if not files:
-        raise UsageError(f"{folder} holds no .parquet files")
-    if (folder / MANIFEST).is_file() and not (folder / "skipped.jsonl").is_file():
-        raise UsageError(f"{folder} is not finished; run the same `fvtrain preprocess` again")
-    return files
+    return [folder] if folder.is_file() else list(visible_files(folder, "*.parquet"))
 
 
 def record_of(file: Any, path: Path) -> dict[str, Any]:
     """How `preprocess` made the file. Empty if another program did."""
-    record: dict[str, Any] = json.loads((file.schema_arrow.metadata or {}).get(METADATA_KEY, "{}"))
+    try:
+        record = dict(json.loads((file.schema_arrow.metadata or {}).get(METADATA_KEY, "{}")))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} has a damaged record of how it was made: {error}") from None
     if record.get("format_version", 0) > FORMAT_VERSION:
         raise UsageError(f"{path} has format_version {record['format_version']}; upgrade fvtrain")
     return record
-
-
-def recorded_vae(file: Any, path: Path) -> str | None:
-    """The fingerprint of the VAE that made the file's latents, if fvtrain wrote it."""
-    return record_of(file, path).get("vae")
 
 
 class RowStore:
@@ -61,12 +81,18 @@ class RowStore:
     """
 
     def __init__(
-        self, files: Sequence[Path], columns: list[str], window: int, random: Random
+        self,
+        files: Sequence[Path],
+        columns: list[str],
+        window: int,
+        random: Random,
+        footers: Footers,
     ) -> None:
+        self.footers = footers
         self.files, self.columns, self.window, self.random = files, columns, window, random
         groups = []
         for number, path in enumerate(files):
-            with opened(path) as file:
+            with footers.opened(path) as file:
                 sizes = [file.metadata.row_group(g).num_rows for g in range(file.num_row_groups)]
             groups += [(number, group, size) for group, size in enumerate(sizes) if size]
         self._walk(groups)
@@ -124,7 +150,7 @@ class RowStore:
         if (path, group) not in self._loaded:
             while len(self._loaded) >= self.window:
                 self._loaded.popitem(last=False)
-            with opened(path) as file:
+            with self.footers.opened(path) as file:
                 table = file.read_row_group(group, columns=self.columns, use_threads=False)
             self._loaded[path, group] = {
                 name: column if name.endswith("_bytes") else column.to_pylist()

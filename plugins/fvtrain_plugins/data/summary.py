@@ -3,13 +3,19 @@
 import re
 from collections import Counter
 
+from fvtrain_plugins.data.dataset_folder import CROPPED, SKIPPED
 from fvtrain_plugins.data.pictures import NOTABLE_CROP
-from fvtrain_plugins.data.preprocess import CROPPED, SKIPPED, Preprocessor
+from fvtrain_plugins.data.preprocess import Preprocessor
 
 
 def summary(job: Preprocessor) -> str:
     samples, skipped = job.samples(), job.losses("skipped")
     lines = _bucket_table(job, samples) + _loss_table(job, skipped) if job.has_videos else []
+    if cuts := [each["tokens_cut"] for each in job.losses("cropped") if "tokens_cut" in each]:
+        lines.append(
+            f"{len(cuts)} captions are longer than the model reads, and lost up to {max(cuts)} "
+            f"tokens ({job.output / CROPPED})"
+        )
     total = f"{samples.total()} samples in {job.output}"
     return "\n".join([*lines, f"{total}; {len(skipped)} skipped ({job.output / SKIPPED})"])
 

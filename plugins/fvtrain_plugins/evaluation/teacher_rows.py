@@ -10,8 +10,8 @@ from fvtrain_plugins.api import InvertibleCodec, family_of, load_start, sampler_
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clips import Item
-from fvtrain_plugins.data.encoding import Losses, Row
-from fvtrain_plugins.data.prompts import without_padding
+from fvtrain_plugins.data.encoding import Losses, Row, text_columns
+from fvtrain_plugins.data.preprocess import MODELS
 from fvtrain_plugins.evaluation.scores import batch_size
 from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_sampler
 from fvtrain_plugins.sampling.request import Request
@@ -33,12 +33,16 @@ class TeacherRows:
             "negative_prompt": sampler_of(self.run).negative_prompt,
             "samples_per_prompt": self.per_prompt,
             "seed": self.seed,
+            MODELS: {
+                "boundary": self.solver.denoiser.boundary,
+                "precision": self.run.settings.precision.model_dump_json(exclude_defaults=True),
+            },
         }
 
     def rows(self, item: Item, number: int, losses: Losses) -> Iterator[Row]:
         text, (frames, height, width) = self.codec.encode_text([item.caption]), self.shape
-        shared = columns.pack("text_embedding", without_padding(text[0])) | {
-            "caption": item.caption,
+        losses.note_long_caption(self.codec, item)
+        shared = text_columns(item.caption, text[0]) | {
             "file_name": "",
             "media_type": "video",
             "height": height,
@@ -53,4 +57,6 @@ class TeacherRows:
             latents = request.latents(self.solver, self.solver.default_schedule)
             raw = cast(InvertibleCodec, self.codec).denormalise(latents)
             for own, video in zip(batch.tolist(), raw, strict=True):
-                yield {"id": f"{number}_{own}"} | shared | columns.pack("vae_latent", video)
+                subject = f"the prompt '{item.caption:.60}'"
+                packed = columns.pack_finite("vae_latent", video, "the teacher", subject)
+                yield {"id": f"{number}_{own}"} | shared | packed

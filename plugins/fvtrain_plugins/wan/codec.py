@@ -2,6 +2,8 @@
 
 import hashlib
 import html
+import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,9 +18,12 @@ from fvtrain_plugins.api import CONFIGS, load_pretrained
 from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.wan.streaming import StreamingDecoder
+from fvtrain_plugins.weights.files import read_tensors
 
 TEXT_LENGTH = 512
 PARTS = ("vae", "text_encoder", "tokenizer")
+FINGERPRINTED_VALUES = 2**16  # of each tensor, so that some 50 MB of UMT5's 23 GB are read
+NOT_FOR_ENCODING = re.compile(r"decoder\.|post_quant_conv|lm_head|visual_projection")
 
 
 def clean_prompt(prompt: str) -> str:
@@ -39,6 +44,19 @@ def load_tokenizer(folder: Path) -> Any:
     tokenizer.no_padding()
     tokenizer.enable_truncation(TEXT_LENGTH)
     return tokenizer
+
+
+def _digests_of_weights(folder: Path) -> list[str]:
+    """Neither a tensor's name nor its file counts, nor a cast to bf16, nor a tied copy."""
+    digests = set()
+    for path in folder.glob("*.safetensors"):
+        if "." in path.stem:  # a variant, such as model.fp16, is not loaded
+            continue
+        for name, tensor in read_tensors(path).items():
+            if not NOT_FOR_ENCODING.match(name) and "position_ids" not in name:
+                values = tensor.flatten()[:FINGERPRINTED_VALUES].bfloat16().float()
+                digests.add(hashlib.sha256(values.numpy().tobytes()).hexdigest())
+    return sorted(digests)
 
 
 class WanCodec:
@@ -93,6 +111,15 @@ class WanCodec:
         encoder = load_pretrained(UMT5EncoderModel, self.part("text_encoder"), **options)
         return load_tokenizer(self.part("tokenizer")), encoder
 
+    @cached_property
+    def _counting_tokenizer(self) -> Any:
+        tokenizer = load_tokenizer(self.part("tokenizer"))
+        tokenizer.no_truncation()
+        return tokenizer
+
+    def tokens_cut(self, prompt: str) -> int:
+        return max(0, len(self._counting_tokenizer.encode(clean_prompt(prompt))) - TEXT_LENGTH)
+
     def release_text_encoder(self) -> None:
         self.__dict__.pop("_text_models", None)
 
@@ -141,6 +168,23 @@ class WanCodec:
         layer = self.vae.quant_conv.weight.cpu().bfloat16().float()
         values = torch.cat([self._statistics.flatten(), layer.flatten()])
         return "wan-" + hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
+
+    def fingerprint_of(self, part: str, download: bool) -> str | None:
+        """Of the weights that encode, or of the vocabulary. None if the part is not there."""
+        if part == "image_encoder" and not self.folder.read_json(f"{part}/config.json"):
+            return None
+        files = self.folder.download(f"{part}/*")
+        if files and not download and not files.cached():
+            return None
+        folder = self.part(part)
+        if part != "tokenizer":
+            contents = _digests_of_weights(folder)
+        elif (folder / "tokenizer.json").is_file():
+            vocabulary = load_tokenizer(folder).get_vocab()
+            contents = sorted(vocabulary, key=vocabulary.get)
+        else:
+            contents = []
+        return hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16] if contents else None
 
     @cached_property
     def _statistics(self) -> Tensor:
