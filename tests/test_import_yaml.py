@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import tomllib
+from copy import deepcopy
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 
 from fvtrain import UsageError
 from fvtrain_plugins.importing import modular
+from fvtrain_plugins.importing.presets import CHINESE, ENGLISH
 from helpers import flags
 from made_data import video_rows, write_rows
 
@@ -84,7 +87,8 @@ METHODS = {
         ["teacher"],
         {
             "plugins.ode_regression": {"substeps": 12, "guidance": 3.5},
-            "plugins.sampler": {"steps": [1000, 937, 833, 624], "shift": 1},
+            "plugins.sampler.steps": [1000, 937, 833, 624],
+            "plugins.sampler.shift": 1,
         },
     ),
     "KDCausalMethod": (
@@ -102,6 +106,7 @@ METHODS = {
         {
             "plugins.causal_cd": {"steps": 24, "shift": 8, "guidance": 2.5, "last_step": False},
             "plugins.ema": {"decay": 0.95},
+            "plugins.validation.weights": "raw",
         },
     ),
 }
@@ -230,6 +235,97 @@ def test_every_setting_is_carried_over_or_listed(cli):
         "models.student.lora.target_modules",
         "training.vsa.decay_rate",
     ]
+
+
+def changed(method, changes):
+    config = deepcopy(config_of(method))
+    for key, value in changes.items():
+        *parents, last = key.split(".")
+        reduce(lambda table, name: table.setdefault(name, {}), parents, config)[last] = value
+    return config
+
+
+RATIOS = {"method.min_timestep_ratio": 0.02, "method.max_timestep_ratio": 0.98}
+OPTIMIZER, MODEL = "training.optimizer", "training.model"
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "expected"),
+    [
+        (
+            "FineTuneMethod",
+            {f"{MODEL}.weighting_scheme": "logit_normal", f"{MODEL}.logit_mean": 1.0},
+            {"plugins.flow_matching.logit_mean": -1},
+        ),
+        (
+            "FineTuneMethod",
+            {f"{OPTIMIZER}.lr_scheduler": "polynomial", f"{OPTIMIZER}.lr_warmup_steps": 7},
+            {"roles.student.schedule": "constant", "roles.student.warmup": 7},  # its power is 0
+        ),
+        (
+            "FineTuneMethod",
+            {"training.vsa.sparsity": 0.5, "models.student.attention_backend": "FLASH_ATTN"},
+            {"plugins.vsa": {}},
+        ),
+        (
+            "DMD2Method",
+            {f"{OPTIMIZER}.lr_scheduler": "cosine", "training.loop.max_train_steps": 403} | RATIOS,
+            {"run.steps": 100, "roles.student.schedule_updates": 403}
+            | {"plugins.dmd.min_timestep": 20, "plugins.sampler.negative_prompt": ENGLISH},
+        ),
+        (
+            "DMD2Method",
+            {"training.model_path": "wlsaidhi/SFWan2.1-T2V-1.3B-Diffusers", "pipeline": {}},
+            {"plugins.dmd.shift": 3, "plugins.sampler.negative_prompt": CHINESE},
+        ),
+        ("DMD2Method", {"method.cfg_uncond.text": "keep"}, {"plugins.dmd.guidance": 1}),
+        (
+            "DMD2Method",
+            {"callbacks.mean": {"_target_": "fastvideo.train.callbacks.EMACallback", "decay": 0.5}},
+            {"plugins.ema.decay": 0.0625, "plugins.validation.steps": {}},
+        ),
+        (
+            "SelfForcingMethod",  # which never reads the ratios
+            RATIOS | {"training.data.num_latent_t": 20},
+            {"plugins.dmd.min_timestep": 0, "plugins.dmd.max_timestep": 1000}
+            | {"plugins.wan.frames": 69},
+        ),
+        (
+            "StreamingLongTuningMethod",
+            RATIOS | {"method.real_score_cfg": False},
+            {"plugins.dmd.max_timestep": 980, "plugins.dmd.guidance": 1},
+        ),
+        (
+            "KDCausalMethod",
+            {"method.t_list": [995, 900, 600, 20]},
+            {"plugins.sampler.steps": [1000, 900, 600]},
+        ),
+        (
+            "CausalConsistencyDistillationMethod",
+            {"method.chunk_size": 2, "models.student.num_frames_per_block": 1},
+            {"plugins.sampler.chunk_frames": 1},
+        ),
+    ],
+)
+def test_a_key_means_what_the_trainer_does_with_it(cli, method, changes, expected):
+    value, _ = imported(cli, changed(method, changes))
+    assert {key: value(key) for key in expected} == expected
+    assert "Change this" not in Path("a.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "needed"),
+    [
+        ({"method.dmd_denoising_steps": [700, 300]}, "steps must start at 1000"),
+        ({"training.distributed": {"num_gpus": 8}}, "parallel.sequence"),  # it has 12 heads
+        ({"training.data.num_height": 20}, "height"),
+        ({f"{OPTIMIZER}.learning_rate": None}, "set each role's lr"),
+    ],
+)
+def test_what_check_would_refuse_is_said(cli, changes, needed):
+    imported(cli, changed("DMD2Method", changes))
+    header = Path("a.toml").read_text().partition("\n\n")[0]
+    assert needed in header.partition("Change this before training:")[2]
 
 
 @pytest.mark.parametrize("kind", ["Wan2.1-I2V-14B-480P", "Wan2.2-I2V-A14B"])

@@ -31,6 +31,11 @@ def main(arguments: list[str]) -> None:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     draft = _translated(source, path)
+
+    from fvtrain_plugins.importing.trial import refusal_of
+
+    if refusal := refusal_of(draft.tables):
+        draft.needs.append(refusal)
     write_new_file(options.output, draft.text())
     print("\n".join(draft.remarks()), file=sys.stderr)
 

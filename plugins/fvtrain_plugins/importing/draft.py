@@ -20,8 +20,11 @@ class Draft:
     def __init__(self, source: str, settings: Mapping[str, Any]) -> None:
         self.source, self.unused = source, dict(settings)
         self.tables: dict[str, Any] = {}
-        self.dropped: dict[str, str] = {}  # each setting that was not carried over, and why
+        # Each setting that was not carried over, and why: those that matter, and the others.
+        self.dropped: dict[str, str] = {}
+        self.discarded: dict[str, str] = {}
         self.notes: list[str] = []
+        self.needs: list[str] = []  # what the user must change
 
     def take(self, name: str, read: Callable[[Any], Any], default: Any) -> Any:
         value = self.unused.pop(name, None)
@@ -52,9 +55,14 @@ class Draft:
             self.drop(name, value, why)
 
     def discard(self, names: str, why: str) -> None:
+        """For settings that have no bearing on what is learned."""
         for name in names.split():
             if name in self.unused:
-                self.drop(name, self.unused.pop(name), why)
+                self.discarded[f"{name} = {_shown(self.unused.pop(name))}"] = why
+
+    def note(self, line: str) -> None:
+        if line not in self.notes:
+            self.notes.append(line)
 
     def drop(self, name: str, value: Any, why: str) -> None:
         self.dropped[f"{name} = {_shown(value)}"] = why
@@ -69,14 +77,28 @@ class Draft:
     def remarks(self) -> list[str]:
         for name in list(self.unused):
             self.drop(name, self.unused.pop(name), "import knows no counterpart")
-        lines = [f"not carried over: {setting}: {why}" for setting, why in self.dropped.items()]
-        return [_printable(line) for line in self.notes + lines]
+        # What matters most comes last, where a terminal leaves it in view.
+        sections = {
+            "Of no bearing on what is learned:": _listed(self.discarded),
+            "Notes:": self.notes,
+            "Training may differ from the source's:": _listed(self.dropped),
+            "Change this before training:": self.needs,
+        }
+        lines = []
+        for heading, section in sections.items():
+            if section:
+                lines += [heading, *(f"  {_printable(line)}" for line in section)]
+        return lines
 
     def text(self) -> str:
         order = ("run", "checkpoint", "parallel", "precision", "roles", "plugins")
         tables = {name: self.tables[name] for name in order if name in self.tables}
         header = "".join(f"# {line}\n" for line in ["Made by fvtrain import.", *self.remarks()])
         return f"{header}\n{tomli_w.dumps(tables)}"
+
+
+def _listed(settings: dict[str, str]) -> list[str]:
+    return [f"not carried over: {setting}: {why}" for setting, why in settings.items()]
 
 
 def _printable(line: str) -> str:
@@ -117,12 +139,17 @@ def text(value: Any) -> str:
     return str(value).encode(errors="replace").decode()
 
 
+def word(value: Any) -> str:
+    """text"""
+    return text(value).strip().lower()
+
+
 def switch(value: Any) -> bool:
     """true or false"""
-    word = str(value).lower() if isinstance(value, bool | int | str) else ""
-    if word not in ("true", "false", "1", "0", "yes", "no"):
+    spelt = str(value).lower() if isinstance(value, bool | int | str) else ""
+    if spelt not in ("true", "false", "1", "0", "yes", "no"):
         raise ValueError
-    return word in ("true", "1", "yes")
+    return spelt in ("true", "1", "yes")
 
 
 def numbers(value: Any) -> list[float]:
@@ -134,4 +161,6 @@ def numbers(value: Any) -> list[float]:
 
 def texts(value: Any) -> list[str]:
     """a list of names"""
-    return [text(each) for each in value] if isinstance(value, list) else text(value).split(",")
+    if isinstance(value, list):
+        return [text(each) for each in value]
+    return text(value).replace(",", " ").split()

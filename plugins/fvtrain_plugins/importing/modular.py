@@ -14,42 +14,67 @@ from fvtrain_plugins.importing.draft import (
     text,
     texts,
 )
-from fvtrain_plugins.importing.modular_methods import METHODS, Method, Shifts
+from fvtrain_plugins.importing.models import lora_options, put_models, put_weights
+from fvtrain_plugins.importing.modular_methods import METHODS, Job, Method
+from fvtrain_plugins.importing.presets import Preset, preset_of
+from fvtrain_plugins.importing.schedules import Schedules
 
 WAN_CLASSES = ("WanModel", "WanCausalModel")
 WHOLE_VALUES = ("training.data.data_path",)  # a mapping that is one setting
 MOST_SETTINGS, DEEPEST = 10_000, 4
-LORA_TARGETS = {
-    **{name: name for name in ("to_q", "to_k", "to_v")},
-    **{"to_out": "to_out.0", "fc_in": "ffn.net.0.proj", "fc_out": "ffn.net.2"},
+CALLBACKS = {
+    "GradNormClipCallback": "grad_clip",
+    "EMACallback": "ema",
+    "ValidationCallback": "validation",
 }
-USUAL_TARGETS = ["to_q", "to_k", "to_v", "to_out"]
-ALL_CHECKPOINTS = 1_000_000
+SPARSE, DENSE = "VIDEO_SPARSE_ATTN", ("FLASH_ATTN", "TORCH_SDPA")
+NO_EFFECT = """training.model.weighting_scheme training.model.logit_mean training.model.logit_std
+training.model.mode_scale training.model.precondition_outputs training.vsa.decay_rate
+training.vsa.decay_interval_steps training.data.num_frames method.attn_kind"""
 
 
 def translate(config: dict[str, Any], name: str) -> Draft:
     draft = Draft(name, {})
-    _flatten(config, "", draft)
+    _flatten(_with_usual_callback_names(config), "", draft)
     method = _method_of(draft, config)
-    interval = draft.take("method.generator_update_interval", count, 1) if method.has_critic else 1
+    interval = 1
+    if method.has_critic:
+        interval = max(1, draft.take("method.generator_update_interval", integer, 1))
     learners = ["student", "critic"] if method.has_critic else ["student"]
-    model = _models(draft, method)
-    shifts = Shifts(
-        of_role=draft.take("models.student.flow_shift", number, 3.0),
-        of_pipeline=draft.take("pipeline.flow_shift", number, shared.preset_shift(model)),
+    preset = _models(draft, method)
+    job = Job(
+        preset,
+        role_shift=draft.take("models.student.flow_shift", number, 3.0),
+        pipeline_shift=draft.take("pipeline.flow_shift", number, preset.shift),
+        interval=interval,
     )
+    total = shared.put_steps(draft, "training.loop.max_train_steps", interval)
     _run(draft, interval)
     _data(draft)
-    _optimizers(draft, learners)
+    _optimizers(draft, learners, total)
     _lora(draft, learners)
-    if sparsity := draft.take("training.vsa.sparsity", number, 0):
-        draft.put("plugins.vsa.sparsity", sparsity)
-    method.translate(draft, shifts, interval)
-    _average(draft, interval)
+    _attention(draft, method)
+    method.translate(draft, job)
+    shared.fit_to_chunks(draft, "training.data.num_latent_t")
+    shared.put_negative_prompt(draft, preset)
+    has_average = _average(draft, interval)
     _trackers(draft)
-    _validation(draft, interval)
+    _validation(draft, interval, method, has_average)
     _leftovers(draft)
     return draft
+
+
+def _with_usual_callback_names(config: dict[str, Any]) -> dict[str, Any]:
+    """A callback is known by its class, under whatever name."""
+    if not isinstance(config.get("callbacks"), dict):
+        return config
+    callbacks = {}
+    for name, table in config["callbacks"].items():
+        target = table.get("_target_") if isinstance(table, dict) else None
+        is_stock = isinstance(target, str) and target.startswith("fastvideo.")
+        usual = CALLBACKS.get(str(target).rpartition(".")[2]) if is_stock else None
+        callbacks[usual if usual and usual not in config["callbacks"] else name] = table
+    return config | {"callbacks": callbacks}
 
 
 def _flatten(table: dict[Any, Any], prefix: str, draft: Draft) -> None:
@@ -84,39 +109,57 @@ def _method_of(draft: Draft, config: dict[str, Any]) -> Method:
     return METHODS[name]
 
 
-def _models(draft: Draft, method: Method) -> str:
-    """Returns the student's, which also lends its text encoder and VAE."""
-    model: str = draft.take("models.student.init_from", text, "")
-    if not model:
+def _models(draft: Draft, method: Method) -> Preset:
+    student: str = draft.take("models.student.init_from", text, "")
+    if not student:
         raise UsageError(f"{draft.source} lacks models.student.init_from")
-    shared.put_model(draft, model)
-    draft.expect("training.model_path", text, model, "the student's pipeline is used", model)
+    pipeline = draft.take("training.model_path", text, "") or student
+    models = {"student": student}
     for theirs, ours in method.roles.items():
-        table, key = f"models.{theirs}.", f"plugins.wan.roles.{ours}"
-        # A causal teacher that is not named would follow the student's weights.
-        own = draft.take(f"{table}init_from", text, model)
-        if own != model or ours == "causal_teacher":
-            draft.put(f"{key}.model", own)
-        if not draft.take(f"{table}disable_custom_init_weights", switch, False):
-            draft.carry(f"{table}transformer_override_safetensor", text, f"{key}.weights")
+        if ours not in models and f"models.{theirs}.init_from" not in draft.unused:
+            draft.needs.append(f"set plugins.wan.roles.{ours}.model: the source names none")
+        models[ours] = draft.take(f"models.{theirs}.init_from", text, student)
+    put_models(draft, pipeline, models)
+    for theirs, ours in method.roles.items():
+        table = f"models.{theirs}."
+        key = f"{table}transformer_override_safetensor"
+        if draft.take(f"{table}disable_custom_init_weights", switch, False):
+            draft.discard(key, "disable_custom_init_weights turns it off")
+        elif weights := draft.take(key, text, ""):
+            put_weights(draft, ours, weights)
         learns = theirs != "teacher"
         draft.expect(f"{table}trainable", switch, learns, "the method decides what learns", learns)
-        draft.discard(f"{table}attention_backend", "see plugins.wan.attention and plugins.vsa")
-    return model
+    # The student's name decides the shift, and model_path how it is guided.
+    return preset_of(draft, pipeline)._replace(shift=preset_of(draft, student).shift)
+
+
+def _attention(draft: Draft, method: Method) -> None:
+    sparsity = draft.take("training.vsa.sparsity", number, 0.0)
+    usual = SPARSE if sparsity else DENSE[0]
+    if "turbowan" in draft.tables["plugins"]["wan"]["model"].lower() and not sparsity:
+        usual = "SLA_ATTN"
+    for role in method.roles:
+        key = f"models.{role}.attention_backend"
+        backend = draft.take(key, text, usual if role == "student" else DENSE[0]).upper()
+        if backend == SPARSE and role == "student":
+            draft.put("plugins.vsa.sparsity", sparsity)
+        elif backend not in DENSE:
+            draft.drop(
+                key, backend, "attention is dense; see plugins.wan.attention and plugins.vsa"
+            )
 
 
 def _run(draft: Draft, interval: int) -> None:
     micro = draft.take("training.data.train_batch_size", count, 1)
     accumulation = draft.take("training.loop.gradient_accumulation_steps", count, 1)
     shared.put_layout(draft, "training.distributed.", None, micro, accumulation)
-    shared.put_every(draft, "training.loop.max_train_steps", "run.steps", interval)
     draft.carry("training.data.seed", integer, "run.seed", default=0)
     table = "training.checkpoint."
     shared.put_every(
         draft, f"{table}training_state_checkpointing_steps", "checkpoint.every", interval
     )
     keep = draft.take(f"{table}checkpoints_total_limit", integer, 0)
-    draft.put("checkpoint.keep", keep or ALL_CHECKPOINTS)
+    draft.put("checkpoint.keep", keep if keep > 0 else shared.ALL_CHECKPOINTS)
 
 
 def _data(draft: Draft) -> None:
@@ -128,16 +171,16 @@ def _data(draft: Draft) -> None:
             draft.put(f"plugins.wan.{ours}", size)
     frames = 4 * ((draft.take("training.data.num_latent_t", integer, 0) or 21) - 1) + 1
     draft.put("plugins.wan.frames", frames)
-    draft.expect("training.data.num_frames", integer, frames, "num_latent_t decides", frames)
+    if draft.unused.get("training.data.num_frames") == frames:
+        del draft.unused["training.data.num_frames"]
     if (kind := draft.take("training.data.preprocessed_data_type", text, "t2v")) == "t2va":
         raise UsageError(f"{draft.source} trains on {kind} data, with sound, which Wan lacks")
 
 
-def _optimizers(draft: Draft, learners: list[str]) -> None:
+def _optimizers(draft: Draft, learners: list[str], total: int | None) -> None:
     table = "training.optimizer."
     clips = draft.take("callbacks.grad_clip._target_", text, None) is not None
-    common = {
-        "lr": draft.take(f"{table}learning_rate", number, 0.0),
+    common = shared.take_rate(draft, f"{table}learning_rate") | {
         "betas": draft.take(f"{table}betas", numbers, [0.9, 0.999]),
         "weight_decay": draft.take(f"{table}weight_decay", number, 0.0),
         "clip": draft.take("callbacks.grad_clip.max_grad_norm", number, 1.0) if clips else 0.0,
@@ -147,31 +190,12 @@ def _optimizers(draft: Draft, learners: list[str]) -> None:
         draft.put(f"roles.{role}", dict(common))
         if draft.take(f"models.{role}.enable_gradient_checkpointing_type", text, recomputes):
             draft.put(f"roles.{role}.recompute_every", 1)
-    named = {"student": f"{table}lr_scheduler"}
+    schedules = Schedules(draft, table, total, warmup=0)
+    schedules.put("student", f"{table}lr_scheduler")
     if "critic" in learners:
         draft.carry("method.fake_score_learning_rate", number, "roles.critic.lr")
         draft.carry("method.fake_score_betas", numbers, "roles.critic.betas")
-        named["critic"] = "method.fake_score_lr_scheduler"
-    _schedules(draft, table, named)
-
-
-def _schedules(draft: Draft, table: str, named: dict[str, str]) -> None:
-    """Each role's schedule moves on with its own updates, as here."""
-    warmup, is_used = draft.take(f"{table}lr_warmup_steps", integer, 0), False
-    for role, key in named.items():
-        schedule = draft.take(key, text, "constant")
-        if schedule not in shared.SCHEDULES:
-            draft.drop(key, schedule, "the rate is left constant")
-        elif schedule != "constant":
-            is_used = True
-            draft.put(f"roles.{role}.schedule", shared.SCHEDULES[schedule])
-            draft.put(f"roles.{role}.warmup", warmup)
-        if schedule == "cosine_with_restarts":
-            draft.carry(f"{table}lr_num_cycles", count, f"roles.{role}.cycles")
-        if schedule == "polynomial":
-            draft.carry(f"{table}lr_power", number, f"roles.{role}.power")
-    if warmup and not is_used:
-        draft.drop(f"{table}lr_warmup_steps", warmup, "a constant schedule ignores it")
+        schedules.put("critic", "method.fake_score_lr_scheduler")
 
 
 def _lora(draft: Draft, learners: list[str]) -> None:
@@ -192,24 +216,21 @@ def _lora_of(draft: Draft, role: str) -> dict[str, Any] | None:
     elif not draft.take(f"{table}enable", switch, False):
         return None
     rank = draft.take(f"{table}rank", count, 32)
-    asked = draft.take(f"{table}target_modules", texts, USUAL_TARGETS)
-    if others := [name for name in asked if name not in LORA_TARGETS]:
-        why = "these get no adapter; VSA's gates learn in full"
-        draft.drop(f"{table}target_modules", ", ".join(others), why)
-    targets = [LORA_TARGETS[name] for name in asked if name in LORA_TARGETS]
-    return {"rank": rank, "alpha": draft.take(f"{table}alpha", number, rank), "targets": targets}
+    alpha = draft.take(f"{table}alpha", integer, rank)
+    return lora_options(draft, rank, alpha, f"{table}target_modules")
 
 
-def _average(draft: Draft, interval: int) -> None:
-    """Theirs moves at every step, and ours at every update of the student."""
-    if "ema" in draft.tables["plugins"]:  # the method has one of its own, and ours serves for both
-        return
-    if draft.take("callbacks.ema._target_", text, None) is not None:
+def _average(draft: Draft, interval: int) -> bool:
+    """Whether validation takes one. Theirs moves at every step, and ours at each student update."""
+    if draft.take("callbacks.ema._target_", text, None) is None:
+        return False
+    if "ema" not in draft.tables["plugins"]:  # else the method has its own, which serves for both
         decay = draft.take("callbacks.ema.decay", number, 0.9999)
         if not 0 <= decay < 1:
             raise UsageError(f"{draft.source}: callbacks.ema.decay must be from 0 to below 1")
         draft.put("plugins.ema.decay", round(decay**interval, 12))
         shared.put_every(draft, "callbacks.ema.start_iter", "plugins.ema.start", interval)
+    return True
 
 
 def _trackers(draft: Draft) -> None:
@@ -226,10 +247,10 @@ def _trackers(draft: Draft) -> None:
     draft.carry(f"{table}run_name", text, *(f"{each}.name" for each in ours))
     if "wandb" in asked:
         draft.carry(f"{table}entity", text, "plugins.wandb.entity")
-    draft.notes.append("a tracker stays offline until you set its mode = 'online'")
+    draft.note("a tracker stays offline until you set its mode = 'online'")
 
 
-def _validation(draft: Draft, interval: int) -> None:
+def _validation(draft: Draft, interval: int, method: Method, has_average: bool) -> None:
     table = "callbacks.validation."
     if draft.take(f"{table}_target_", text, None) is None:
         return
@@ -243,13 +264,17 @@ def _validation(draft: Draft, interval: int) -> None:
         )
         return
     draft.put("plugins.validation", {"path": path, "seeds": [0], "every": -(-every // interval)})
-    draft.carry(f"{table}sampling_steps", numbers, "plugins.validation.steps", default=[40])
-    frames, sampler = draft.tables["plugins"]["wan"]["frames"], draft.tables["plugins"]["sampler"]
-    draft.expect(
-        f"{table}num_frames", integer, frames, "validation has the training length", frames
+    draft.carry(f"{table}run_at_start", switch, "plugins.validation.at_start")
+    if "ema" in draft.tables["plugins"] and not has_average:
+        draft.put("plugins.validation.weights", "raw")
+    if method.has_critic or "dmd" in str(draft.unused.get(f"{table}pipeline_target")).lower():
+        draft.discard(f"{table}sampling_steps", "a distilled student takes its own steps")
+    else:
+        draft.carry(f"{table}sampling_steps", numbers, "plugins.validation.steps", default=[40])
+    draft.discard(
+        f"{table}num_frames {table}sampling_timesteps",
+        "validation has the length and the timesteps of training",
     )
-    why, steps = "validation takes the training timesteps", sampler["steps"]
-    draft.expect(f"{table}sampling_timesteps", numbers, steps, why, steps)
     draft.discard(f"{table}guidance_scale", "a distilled student takes no guidance")
     draft.discard(
         f"{table}pipeline_target {table}output_dir", "the run's sampler and folder are used"
@@ -257,10 +282,17 @@ def _validation(draft: Draft, interval: int) -> None:
 
 
 def _leftovers(draft: Draft) -> None:
+    draft.discard(NO_EFFECT, "it has no effect in FastVideo")
     draft.discard("training.checkpoint.output_dir", "pass it to fvtrain as --output")
-    draft.discard(
-        "training.checkpoint.resume_from_checkpoint", "FastVideo's optimizer state is not read"
-    )
     draft.discard("training.data.dataloader_num_workers", "data is read ahead by one thread")
+    draft.discard(
+        "training.distributed.pin_cpu_memory training.vsa.cache_tile_buf", "it only affects speed"
+    )
+    draft.discard("callbacks.grad_clip.log_grad_norms", "they are always logged")
+    key = "training.checkpoint.resume_from_checkpoint"
+    if draft.unused.get(key) in ("", "latest"):
+        draft.discard(key, "pass --auto-resume to fvtrain, for its own checkpoints")
+    why = "FastVideo's optimizer state is not read; name the weights in plugins.wan.roles"
+    draft.expect(key, text, "", why, "")
     draft.expect("training.distributed.tp_size", integer, 1, "it splits only the text encoder", 1)
     draft.expect("training.dit_precision", text, "fp32", "master weights are always fp32", "fp32")

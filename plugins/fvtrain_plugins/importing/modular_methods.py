@@ -5,18 +5,35 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fvtrain import UsageError
-from fvtrain_plugins.importing.draft import Draft, count, integer, number, numbers, switch, text
+from fvtrain_plugins.importing import shared
+from fvtrain_plugins.importing.draft import (
+    Draft,
+    count,
+    integer,
+    number,
+    numbers,
+    switch,
+    text,
+    word,
+)
+from fvtrain_plugins.importing.presets import Preset
 
 STREAMING_STAGES = ("streaming_long", "long", "streaming")
+STARTS = {
+    **dict.fromkeys(("simulate", "sim"), "noise"),
+    **dict.fromkeys(("data_latent", "data", "vae_latent"), "data"),
+}
 
 
-class Shifts(NamedTuple):
-    of_role: float  # the student's `flow_shift`: fine-tuning's noise, and DMD2's warp
-    of_pipeline: float  # score timesteps, Self-Forcing's warp and consistency's grid
+class Job(NamedTuple):
+    preset: Preset
+    role_shift: float  # the student's `flow_shift`: fine-tuning's noise, and DMD2's warp
+    pipeline_shift: float  # score timesteps, Self-Forcing's warp and consistency's grid
+    interval: int  # the critic's updates in a step
 
 
 class Method(NamedTuple):
-    translate: Callable[[Draft, Shifts, int], None]  # the last is the critic's updates in a step
+    translate: Callable[[Draft, Job], None]
     roles: dict[str, str]  # theirs to ours
 
     @property
@@ -24,44 +41,37 @@ class Method(NamedTuple):
         return "critic" in self.roles
 
 
-def _fine_tuning(draft: Draft, shifts: Shifts, interval: int) -> None:
-    _many_steps(draft, shifts)
-    scheme = draft.take("training.model.weighting_scheme", text, "uniform")
-    draft.put("plugins.flow_matching.timesteps", scheme)
-    if scheme == "logit_normal":
-        for key in ("logit_mean", "logit_std"):
-            draft.carry(f"training.model.{key}", number, f"plugins.flow_matching.{key}")
-    if scheme == "mode":
-        draft.carry(
-            "training.model.mode_scale", number, "plugins.flow_matching.mode_scale", default=1.0
-        )
+def _fine_tuning(draft: Draft, job: Job) -> None:
+    _flow_matching(draft, job)
+    for key in ("training.model.logit_std", "training.model.mode_scale"):
+        if draft.unused.get(key) == 0:  # which FastVideo takes for unset
+            del draft.unused[key]
+    shared.put_timestep_draw(draft, "training.model.", mode_scale=1.0)
 
 
-def _many_steps(draft: Draft, shifts: Shifts) -> None:
-    guidance = draft.take("callbacks.validation.guidance_scale", number, 5.0)
-    sampler = {"solver": "euler", "steps": 50, "shift": shifts.of_pipeline, "guidance": guidance}
-    draft.put("plugins.sampler", sampler)
-    draft.put("plugins.flow_matching.shift", shifts.of_role)
+def _flow_matching(draft: Draft, job: Job) -> None:
+    key = "callbacks.validation.guidance_scale"
+    shared.put_many_steps(draft, job.preset, job.pipeline_shift, key)
+    draft.put("plugins.flow_matching.shift", job.role_shift)
     if draft.take("training.model.precondition_outputs", switch, False):
         draft.put("plugins.flow_matching.target", "x0")
 
 
-def _causal_fine_tuning(teacher_forcing: bool, draft: Draft, shifts: Shifts, interval: int) -> None:
-    _many_steps(draft, shifts)
+def _causal_fine_tuning(teacher_forcing: bool, draft: Draft, job: Job) -> None:
+    _flow_matching(draft, job)
     _chunks(draft, "method.chunk_size")
     draft.put("plugins.flow_matching.teacher_forcing", teacher_forcing)
     for end, whole in (("min", 0), ("max", 1)):
         draft.expect(
             f"method.{end}_timestep_ratio", number, whole, "all timesteps are drawn", whole
         )
-    draft.notes.append(
-        "FastVideo weighs frames by a bell over their timesteps; here all weigh alike"
-    )
+    draft.dropped["weighting by a bell over timesteps"] = "all frames weigh alike"
 
 
 def _chunks(draft: Draft, key: str) -> None:
-    of_model = draft.take("models.student.num_frames_per_block", count, 3)
-    draft.carry(key, count, "plugins.sampler.chunk_frames", default=of_model)
+    size = draft.take(key, count, 3)
+    draft.put("plugins.sampler.chunk_frames", size)
+    draft.expect("models.student.num_frames_per_block", count, size, f"{key} decides", size)
     if (window := draft.take("pipeline.dit_config.local_attn_size", integer, -1)) > 0:
         draft.put("plugins.sampler.window", window)
         draft.carry("pipeline.dit_config.sink_size", integer, "plugins.sampler.sink")
@@ -69,80 +79,99 @@ def _chunks(draft: Draft, key: str) -> None:
         draft.expect("pipeline.dit_config.sink_size", integer, 0, "there is no window", 0)
 
 
-def _dmd(draft: Draft, shifts: Shifts, interval: int) -> None:
-    _matching(draft, shifts.of_pipeline, shifts.of_role, interval)
-    starts = {"simulate": "noise", "data_latent": "data"}
-    if (mode := draft.take("method.rollout_mode", text, None)) not in starts:
-        raise UsageError(f"{draft.source}: method.rollout_mode must be {' or '.join(starts)}")
-    draft.put("plugins.rollout.start", starts[mode])
+def _dmd(draft: Draft, job: Job) -> None:
+    _matching(draft, job, warp=job.role_shift)
+    shared.put_score_range(draft, "method.", 0.0, 1.0)
+    if (mode := draft.take("method.rollout_mode", word, None)) not in STARTS:
+        raise UsageError(f"{draft.source}: method.rollout_mode must be simulate or data_latent")
+    draft.put("plugins.rollout.start", STARTS[mode])
 
 
-def _matching(draft: Draft, score_shift: float, warp: float, interval: int) -> None:
-    steps = draft.take("method.dmd_denoising_steps", numbers, None)
-    if not steps:
-        raise UsageError(f"{draft.source} lacks method.dmd_denoising_steps")
+def _matching(draft: Draft, job: Job, warp: float) -> None:
+    key = "method.dmd_denoising_steps"
+    steps = shared.from_noise(draft, key, draft.take(key, numbers, []))
     warps = draft.take("method.warp_denoising_step", switch, False)
-    draft.put(
-        "plugins.sampler", {"steps": _from_noise(draft, steps), "shift": warp if warps else 1.0}
-    )
-    draft.put("run.critic_updates", interval)
-    if interval > 1:
-        draft.notes.append(
-            f"a step here is one student update, so step counts are divided by {interval}"
-        )
+    draft.put("plugins.sampler", {"steps": steps, "shift": warp if warps else 1.0})
+    draft.put("run.critic_updates", job.interval)
     # Unlike the legacy scripts', this guidance is defined as ours is.
     guidance = draft.take("method.real_score_guidance_scale", number, 1.0)
-    draft.put("plugins.dmd", {"guidance": guidance, "shift": score_shift})
-    for end, default in (("min", 0.0), ("max", 1.0)):
-        ratio = draft.take(f"method.{end}_timestep_ratio", number, default)
-        draft.put(f"plugins.dmd.{end}_timestep", round(1000 * ratio, 6))
-    why, usual = "see plugins.sampler.negative_prompt", "negative_prompt"
-    draft.expect("method.cfg_uncond.text", text, usual, why, usual)
+    unconditional = draft.take("method.cfg_uncond.text", word, "negative_prompt")
+    if unconditional == "keep":  # both of the teacher's passes are the same
+        guidance = 1.0
+    elif unconditional != "negative_prompt" and guidance != 1:
+        draft.put("plugins.sampler.negative_prompt", "")
+        draft.drop("method.cfg_uncond.text", unconditional, "the negative prompt is an empty text")
+    draft.discard("method.cfg_uncond.on_missing", "text is the only condition")
+    draft.put("plugins.dmd", {"guidance": guidance, "shift": job.pipeline_shift})
 
 
-def _from_noise(draft: Draft, steps: list[float]) -> list[float]:
-    """Their lists may end in 0, and begin at the table's first entry."""
-    if steps[0] == 999:
-        draft.notes.append("the first timestep is 1000 here, and not 999")
-    return [1000 if steps[0] == 999 else steps[0], *(step for step in steps[1:] if step)]
+def _self_forcing(draft: Draft, job: Job) -> None:
+    ratios = "method.min_timestep_ratio method.max_timestep_ratio"
+    draft.discard(ratios, "FastVideo's SelfForcingMethod scores at all timesteps")
+    _causal_matching(draft, job)
+    draft.expect("method.start_gradient_frame", integer, 0, "every chunk gets gradient", 0)
 
 
-def _self_forcing(draft: Draft, shifts: Shifts, interval: int) -> None:
-    _matching(draft, shifts.of_pipeline, shifts.of_pipeline, interval)
+def _causal_matching(draft: Draft, job: Job) -> None:
+    _matching(draft, job, warp=job.pipeline_shift)
+    shared.put_score_range(draft, "method.", 0.0, 1.0)
     _chunks(draft, "method.chunk_size")
     draft.put("plugins.rollout.start", "noise")
-    draft.expect("method.rollout_mode", text, "simulate", "a rollout starts from noise", "simulate")
-    if draft.take("method.student_sample_type", text, "sde") == "ode":
+    if STARTS.get(mode := draft.take("method.rollout_mode", word, "simulate")) != "noise":
+        draft.drop("method.rollout_mode", mode, "a rollout starts from noise")
+    if draft.take("method.student_sample_type", word, "sde") == "ode":
         draft.put("plugins.sampler.solver", "euler")
     if noise := draft.take("method.context_noise", number, 0):
         draft.put("plugins.sampler.context_noise", noise)
+    key = "method.same_step_across_blocks"
     if draft.take("method.last_step_only", switch, False):
         draft.put("plugins.rollout.exit_step", len(draft.tables["plugins"]["sampler"]["steps"]) - 1)
-    draft.expect("method.same_step_across_blocks", switch, True, "all chunks share one exit", False)
+        draft.discard(key, "every chunk exits at the last step")
+    else:
+        draft.expect(key, switch, True, "all chunks share one exit", False)
     why = "every chunk gets gradient"
     draft.expect("method.enable_gradient_in_rollout", switch, True, why, True)
-    draft.expect("method.start_gradient_frame", integer, 0, why, 0)
 
 
-def _long_tuning(draft: Draft, shifts: Shifts, interval: int) -> None:
-    _self_forcing(draft, shifts, interval)
+def _long_tuning(draft: Draft, job: Job) -> None:
+    if not draft.take("method.real_score_cfg", switch, True):
+        draft.discard("method.real_score_guidance_scale", "real_score_cfg turns it off")
+    _causal_matching(draft, job)
     wan, sampler = (draft.tables["plugins"][name] for name in ("wan", "sampler"))
-    _take_streaming_stage(draft, interval)
+    _take_streaming_stage(draft, job.interval)
     longest = (wan["frames"] - 1) // 4 + 1
     clip = draft.take("method.streaming_chunk_size", count, 21)
-    new = draft.take("method.streaming_min_new_frame", count, clip - sampler["chunk_frames"])
     options = {
         "frames": draft.take("method.streaming_max_length", count, longest),
-        "overlap": draft.take("method.streaming_fixed_overlap_latents", count, clip - new),
+        "overlap": _overlap(draft, clip, sampler["chunk_frames"]),
         "switch_share": 0.0,
     }
     draft.put("plugins.long_tuning", options)
     wan["frames"] = 4 * (clip - 1) + 1
     if "window" not in sampler:
         sampler["window"] = clip
-        draft.notes.append(f"long tuning needs a window here, so a chunk sees {clip} latent frames")
-    draft.expect("method.streaming_training", switch, True, "this method streams", True)
-    draft.expect("method.train_first_chunk", switch, True, "the first segment is scored too", True)
+        draft.note(f"long tuning needs a window here, so a chunk sees {clip} latent frames")
+    why = "a clip's first frame is encoded anew"
+    draft.expect("method.streaming_reencode_overlap_anchor", switch, True, why, True)
+    draft.expect("method.streaming_anchor_inject_k", integer, 1, why, 1)
+    draft.discard(
+        "method.streaming_training method.train_first_chunk method.start_gradient_frame",
+        "it has no effect in FastVideo",
+    )
+
+
+def _overlap(draft: Draft, clip: int, chunk: int) -> int:
+    """Theirs may be none, part of a chunk, or drawn anew for each clip."""
+    key, fewest_key = "method.streaming_fixed_overlap_latents", "method.streaming_min_new_frame"
+    theirs = draft.take(key, integer, None)
+    fewest = draft.take(fewest_key, count, clip)
+    if theirs is None:
+        key, theirs = fewest_key, clip - fewest
+    overlap: int = max(1, -(-theirs // chunk)) * chunk
+    if overlap != theirs or (key == fewest_key and overlap > chunk):
+        given = fewest if key == fewest_key else theirs
+        draft.drop(key, given, f"each clip overlaps the one before by {overlap} latent frames")
+    return overlap
 
 
 def _take_streaming_stage(draft: Draft, interval: int) -> None:
@@ -154,8 +183,10 @@ def _take_streaming_stage(draft: Draft, interval: int) -> None:
     name = last.pop("stage", last.pop("name", ""))
     if not last.get("streaming_training", name in STREAMING_STAGES):
         raise UsageError(f"{draft.source}: the last stage of {key} does not stream")
-    if "num_latent_t" in last:
-        last.setdefault("streaming_max_length", last.pop("num_latent_t"))
+    draft.discard("method.streaming_max_length", "each stage has its own")
+    for other_name in ("num_latent_t", "max_length"):
+        length = last.pop(other_name, None)
+        last["streaming_max_length"] = last.get("streaming_max_length") or length
     draft.unused |= {f"method.{each}": value for each, value in last.items() if value is not None}
     draft.unused.setdefault("method.start_step", earlier[-1].get("end_step", 0) if earlier else 0)
     start = draft.take("method.start_step", integer, 0)
@@ -178,11 +209,9 @@ def _stages(value: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _ode_regression(causal: bool, draft: Draft, shifts: Shifts, interval: int) -> None:
-    listed = draft.take("method.t_list", numbers, None)
-    if not listed:
-        raise UsageError(f"{draft.source} lacks method.t_list")
-    steps = _from_noise(draft, listed)
+def _ode_regression(causal: bool, draft: Draft, job: Job) -> None:
+    # The last entry is where the trajectory ends.
+    steps = shared.from_noise(draft, "method.t_list", draft.take("method.t_list", numbers, [])[:-1])
     draft.put("plugins.sampler", {"steps": steps, "shift": 1.0})
     draft.expect("method.student_sample_steps", count, len(steps), "t_list decides", len(steps))
     if causal:
@@ -190,26 +219,24 @@ def _ode_regression(causal: bool, draft: Draft, shifts: Shifts, interval: int) -
     substeps = max(1, round(draft.take("method.teacher_inference_steps", count, 48) / len(steps)))
     guidance = draft.take("method.teacher_guidance_scale", number, 1.0)
     draft.put("plugins.ode_regression", {"substeps": substeps, "guidance": guidance})
+    draft.note("the teacher's steps are even between those of t_list, and not shifted")
     if guidance != 1:
-        draft.notes.append(
-            "FastVideo ignores teacher_guidance_scale, but here the teacher follows it"
-        )
+        draft.note("FastVideo ignores teacher_guidance_scale, but here the teacher follows it")
     draft.discard("method.teacher_path_cache", "the teacher makes trajectories during training")
 
 
-def _consistency(draft: Draft, shifts: Shifts, interval: int) -> None:
-    draft.put("plugins.sampler", {"steps": [1000, 750, 500, 250], "shift": shifts.of_pipeline})
-    _chunks(draft, "method.chunk_size")
+def _consistency(draft: Draft, job: Job) -> None:
+    draft.put("plugins.sampler", {"steps": [1000, 750, 500, 250], "shift": job.pipeline_shift})
+    _chunks(draft, "models.student.num_frames_per_block")
+    draft.discard("method.chunk_size", "it has no effect in FastVideo")
     options = {
         "steps": draft.take("method.discrete_cd_N", count, 48),
-        "shift": shifts.of_pipeline,
+        "shift": job.pipeline_shift,
         "guidance": draft.take("method.guidance_scale", number, 3.0),
         "last_step": False,
     }
     draft.put("plugins.causal_cd", options)
-    draft.notes.append(
-        "like FastVideo, this leaves out the step to t = 0; see causal_cd's last_step"
-    )
+    draft.note("like FastVideo, this leaves out the step to t = 0; see causal_cd's last_step")
     draft.carry("method.ema_decay", number, "plugins.ema.decay", default=0.99)
     draft.expect("method.ema_start_step", integer, 0, "the target follows from the first step", 200)
     draft.discard("models.ema.init_from models.ema.trainable", "the average starts as the student")

@@ -6,11 +6,12 @@ from typing import Any
 from fvtrain import UsageError, listed
 from fvtrain_plugins.importing.draft import Draft, count, integer, number, numbers, switch, text
 from fvtrain_plugins.importing.recognition import read_yaml, refuse_other_configs
-from fvtrain_plugins.importing.shared import put_usual_observers
+from fvtrain_plugins.importing.shared import from_noise, put_usual_observers
 
 GPUS = 64  # of the published run; its config does not say
 UNUSED = """discriminator_lr_multiplier ckpt_step prompt_name prompt_path eval_first_n num_samples
-height width num_frames warmup_step disable_wandb no_visualize logdir wandb_save_dir config_name"""
+height width num_frames warmup_step disable_wandb no_visualize logdir wandb_save_dir config_name
+no_save"""
 ONLY_VALUE = {
     "same_step_across_blocks": (True, "all chunks share one exit"),
     "causal": (True, "the student is causal"),
@@ -55,7 +56,7 @@ def _leftovers(draft: Draft) -> None:
     draft.discard(UNUSED, "Self-Forcing's DMD does not use it")
     for secret in ("wandb_key", "wandb_host"):
         if draft.unused.pop(secret, None) is not None:
-            draft.drop(secret, "(not shown)", "wandb takes it from the environment")
+            draft.discarded[f"{secret} = (not shown)"] = "wandb takes it from the environment"
     draft.discard("wandb_entity wandb_project", "add [plugins.wandb] if you want it")
 
 
@@ -84,14 +85,13 @@ def _run(draft: Draft, ratio: int) -> None:
         )
     draft.put("run.seed", seed)
     draft.put("run.gc_every", math.ceil(draft.take("gc_interval", count, 100) / ratio))
-    draft.put("checkpoint.every", math.ceil(draft.take("log_iters", count, 50) / ratio))
-    if draft.take("no_save", switch, False):
-        draft.put("checkpoint.enabled", False)
+    every = math.ceil(draft.take("log_iters", count, 50) / ratio)
+    draft.put("checkpoint", {"every": every, "weights_every": every})  # it keeps all its saves
     if not draft.take("mixed_precision", switch, True):
         draft.put("precision.compute", "float32")
-    draft.expect(
-        "sharding_strategy", text, "full", "set parallel.replicate to the number of nodes", "full"
-    )
+    if draft.unused.get("sharding_strategy") == "full":
+        del draft.unused["sharding_strategy"]
+    draft.discard("sharding_strategy", "set parallel.replicate to the number of nodes")
     for part in ("generator", "real_score", "fake_score", "text_encoder"):
         draft.discard(f"{part}_fsdp_wrap_strategy", "each block is a unit of sharding")
 
@@ -142,8 +142,8 @@ def _models(draft: Draft) -> None:
 
 
 def _method(draft: Draft, ratio: int) -> None:
-    steps = draft.take("denoising_step_list", numbers, [1000])
-    shift = draft.take("timestep_shift", number, 1.0)
+    steps = from_noise(draft, "denoising_step_list", draft.take("denoising_step_list", numbers, []))
+    shift = max(1.0, draft.take("timestep_shift", number, 1.0))  # it ignores one below 1
     warp = draft.take("model_kwargs.timestep_shift", number, 8.0)
     warps = draft.take("warp_denoising_step", switch, False)
     draft.put("plugins.sampler", {"steps": steps, "shift": warp if warps else 1.0})

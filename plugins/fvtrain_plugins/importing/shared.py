@@ -5,13 +5,12 @@ import re
 from typing import Any
 
 from fvtrain import UsageError
-from fvtrain_plugins.importing.draft import Draft, count, integer, text
+from fvtrain_plugins.importing.draft import Draft, count, integer, number, text
+from fvtrain_plugins.importing.models import has_experts
+from fvtrain_plugins.importing.presets import Preset
 
-SCHEDULES = {
-    "constant_with_warmup": "constant",
-    "cosine_with_restarts": "cosine_restarts",
-    **{name: name for name in ("constant", "linear", "cosine", "polynomial")},
-}
+ALL_CHECKPOINTS = 1_000_000
+NEAR_NOISE = 990  # a first timestep from here up is taken for pure noise
 
 
 def put_every(draft: Draft, name: str, key: str, interval: int) -> None:
@@ -20,20 +19,80 @@ def put_every(draft: Draft, name: str, key: str, interval: int) -> None:
         draft.put(key, math.ceil(steps / interval))
 
 
-def put_model(draft: Draft, model: str) -> None:
-    draft.put("plugins.wan.model", model)
-    if "A14B" in model:
-        draft.put("plugins.moe_boundary.boundary", 0.9 if "I2V" in model else 0.875)
+def put_steps(draft: Draft, name: str, interval: int) -> int | None:
+    """Returns the source's own count, which is the length of its schedules."""
+    total: int | None = draft.take(name, count, None)
+    if total is None:
+        draft.needs.append(f"set run.steps: the source gives no {name}")
+    else:
+        draft.put("run.steps", max(1, total // interval))
+    if interval > 1:
+        draft.note(f"a step here is one student update, so step counts are divided by {interval}")
+    return total
 
 
-def preset_shift(model: str) -> float:
-    if "A14B" in model:
-        return 5.0 if "I2V" in model else 12.0
-    if "FastWan" in model:
-        return 8.0
-    if "1.3B" in model or "I2V-14B-480P" in model:
-        return 3.0
-    return 5.0
+def take_rate(draft: Draft, name: str) -> dict[str, float]:
+    if rate := draft.take(name, number, 0.0):
+        return {"lr": rate}
+    draft.needs.append(f"set each role's lr: the source gives no {name}")
+    return {}
+
+
+def from_noise(draft: Draft, name: str, steps: list[float]) -> list[float]:
+    """Their lists may end in 0, and begin just below 1000."""
+    if not steps:
+        raise UsageError(f"{draft.source} lacks {name}")
+    first, *later = steps
+    if NEAR_NOISE <= first < 1000:
+        draft.note(f"the first timestep is 1000 here, and not the {first} of {name}")
+        first = 1000
+    if 0 in later:
+        draft.drop(name, "a step at 0", "there is no noise to remove there")
+    return [first, *(step for step in later if step)]
+
+
+def put_timestep_draw(draft: Draft, table: str, mode_scale: float) -> None:
+    """Their draw is a place in a falling table: 1 − σ. Our `mode` has the same σ as theirs."""
+    key, scheme = "plugins.flow_matching.", draft.take(f"{table}weighting_scheme", text, "uniform")
+    if scheme == "logit_normal":
+        draft.put(f"{key}logit_mean", 0.0 - draft.take(f"{table}logit_mean", number, 0.0))
+        draft.carry(f"{table}logit_std", number, f"{key}logit_std")
+    elif scheme == "mode":
+        draft.carry(f"{table}mode_scale", number, f"{key}mode_scale", default=mode_scale)
+    else:
+        scheme = "uniform"  # as sigma_sqrt and cosmap are, since nothing weighs the loss
+    draft.put(f"{key}timesteps", scheme)
+
+
+def put_many_steps(draft: Draft, preset: Preset, shift: float, guidance_key: str) -> None:
+    """How a model that is not distilled is sampled."""
+    guidance: Any = draft.take(guidance_key, number, preset.guidance)
+    if preset.low_noise_guidance and has_experts(draft, "student"):
+        guidance = [guidance, preset.low_noise_guidance]  # which that key does not replace
+    sampler = {"solver": "euler", "steps": 50, "shift": shift, "guidance": guidance}
+    draft.put("plugins.sampler", sampler)
+
+
+def put_score_range(draft: Draft, table: str, least: float, most: float) -> None:
+    for end, default in (("min", least), ("max", most)):
+        ratio = draft.take(f"{table}{end}_timestep_ratio", number, default)
+        draft.put(f"plugins.dmd.{end}_timestep", round(1000 * ratio, 6))
+
+
+def put_negative_prompt(draft: Draft, preset: Preset) -> None:
+    plugins = draft.tables["plugins"]
+    if any(table.get("guidance", 1) != 1 for table in plugins.values()):
+        plugins["sampler"].setdefault("negative_prompt", preset.negative_prompt)
+
+
+def fit_to_chunks(draft: Draft, name: str) -> None:
+    """FastVideo lets one chunk take the remainder. Here, all chunks have the same length."""
+    wan, sampler = (draft.tables["plugins"][table] for table in ("wan", "sampler"))
+    frames, size = (wan["frames"] - 1) // 4 + 1, sampler.get("chunk_frames", 1)
+    if frames > size and frames % size:
+        whole = frames - frames % size
+        draft.drop(name, frames, f"chunks of {size} must divide the video, so it has {whole}")
+        wan["frames"] = 4 * (whole - 1) + 1
 
 
 def put_layout(
@@ -71,7 +130,7 @@ def folders(value: Any) -> list[tuple[str, int]]:
 def put_data(draft: Draft, name: str) -> None:
     given = draft.take(name, folders, None)
     if not given:
-        draft.notes.append("set plugins.parquet.path: the source does not say where the data is")
+        draft.needs.append("set plugins.parquet.path: the source does not say where the data is")
     paths, weights = map(list, zip(*(given or [("data", 1)]), strict=True))
     draft.put("plugins.parquet.path", paths[0] if len(paths) == 1 else paths)
     if any(weight != 1 for weight in weights):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from itertools import takewhile
+from pathlib import PurePath
 
 from fvtrain import UsageError
 from fvtrain_plugins.importing.draft import Unresolved
@@ -18,6 +19,8 @@ _PIECE = re.compile(rf"{_QUOTED}|{_EXPANSION}|\$[\w@*#]+|\\[\s\S]|[\s\S]")
 _IN_QUOTES = re.compile(rf"{_EXPANSION}|\$[\w@*#]+|\\[$`\"\\\n]|[\s\S]")
 _VARIABLE = re.compile(r"\$\{?(\w+)(?:\[[@*]\])?(?::?[-=](.*))?\}?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_NODES = re.compile(r"^#SBATCH.*?\s(?:--nodes[= ]|-N ?)([1-9]\d{0,5})(?!\S)", re.MULTILINE)
+_OWN_FOLDER = re.compile(r"""\$\(dirname "?\$\{?(0|BASH_SOURCE(\[0\])?)\}?"?\)""")
 _OPENERS, _CLOSERS = ("if", "case", "for", "while", "until"), ("fi", "esac", "done")
 _PREFIXES = ("export", "local", "declare", "readonly", "then", "else", "do", "{")
 
@@ -26,6 +29,8 @@ class Script:
     def __init__(self, source: str, name: str) -> None:
         self.name = name
         self.variables: dict[str, list[str]] = {}
+        for nodes in _NODES.findall(source):
+            self.variables |= {"SLURM_JOB_NUM_NODES": [nodes], "SLURM_NNODES": [nodes]}
         self.commands: list[list[str]] = []
         self.exported: set[str] = set()  # the variables that a program would see
         self._depth = 0  # of branches and loops
@@ -146,6 +151,8 @@ class Script:
             return []
         if expansion.startswith("$((") and (found := self._arithmetic(expansion[3:-2])):
             return [found]
+        if _OWN_FOLDER.fullmatch(expansion):
+            return [str(PurePath(self.name).parent)]
         variable = _VARIABLE.fullmatch(expansion.removesuffix("}"))
         if variable is None:
             return [Unresolved(expansion)]

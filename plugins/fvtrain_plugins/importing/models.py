@@ -1,0 +1,63 @@
+"""Each role's model, starting weights, experts and adapter, for both of FastVideo's trainers."""
+
+from typing import Any
+
+from fvtrain_plugins.importing.draft import Draft, texts
+from fvtrain_plugins.importing.presets import architecture_of, boundary_of
+
+# Each of our LoRA targets, with FastVideo's names for it. It matches any part of a name.
+LORA_LAYERS = {
+    **{name: (f"blocks.0.{name}", f"blocks.0.attn2.{name}") for name in ("to_q", "to_k", "to_v")},
+    "to_out.0": ("blocks.0.to_out", "blocks.0.attn2.to_out"),
+    "ffn.net.0.proj": ("blocks.0.ffn.fc_in",),
+    "ffn.net.2": ("blocks.0.ffn.fc_out",),
+}
+CLIP_LAYERS = {name: (f"blocks.0.attn2.{name}",) for name in ("add_k_proj", "add_v_proj")}
+USUAL_TARGETS = ["to_q", "to_k", "to_v", "to_out", "k_proj", "v_proj"]
+
+
+def put_models(draft: Draft, pipeline: str, models: dict[str, str]) -> None:
+    """`pipeline` lends the text encoder and the VAE. `models` has each role's transformer."""
+    draft.put("plugins.wan.model", pipeline)
+    for role, model in models.items():
+        # A causal teacher that is not named would follow the student's weights.
+        if model != pipeline or role == "causal_teacher":
+            draft.put(f"plugins.wan.roles.{role}.model", model)
+    split = {role: boundary for role, model in models.items() if (boundary := boundary_of(model))}
+    if split:
+        draft.put("plugins.moe_boundary.boundary", next(iter(split.values())))
+        if len(split) < len(models):
+            draft.put("plugins.moe_boundary.roles", list(split))
+        draft.note(
+            "each expert takes the timesteps that it has at inference; FastVideo's trainers "
+            "split them otherwise, or use only the high-noise expert"
+        )
+
+
+def has_experts(draft: Draft, role: str) -> bool:
+    table = draft.tables["plugins"].get("moe_boundary")
+    return table is not None and role in table.get("roles", [role])
+
+
+def put_weights(draft: Draft, role: str, weights: str, side: str = "high") -> None:
+    """FastVideo takes a file or a folder, which is for one expert if the role has two."""
+    name = f"{role}_{side}" if has_experts(draft, role) else role
+    key = "weights" if weights.endswith(".safetensors") else "model"
+    draft.put(f"plugins.wan.roles.{name}.{key}", weights)
+
+
+def lora_options(draft: Draft, rank: int, alpha: float, targets_key: str) -> dict[str, Any]:
+    has_clip = "2.1-I2V" in architecture_of(draft.tables["plugins"]["wan"]["model"])
+    layers = LORA_LAYERS | (CLIP_LAYERS if has_clip else {})
+    asked = draft.take(targets_key, texts, None)
+    parts = asked or USUAL_TARGETS
+    targets = []
+    for target, names in layers.items():
+        matches = [any(part in name for part in parts) for name in names]
+        if any(matches):
+            targets.append(target)
+        if any(matches) and not all(matches):
+            draft.drop(targets_key, ", ".join(parts), "self- and cross-attention are adapted alike")
+    if any("gate" in part for part in asked or ()):
+        draft.drop(targets_key, "to_gate_compress", "VSA's gates get no adapter, and learn in full")
+    return {"rank": rank, "alpha": alpha, "targets": targets}
