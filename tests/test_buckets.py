@@ -14,6 +14,7 @@ from diffusers import AutoencoderKLWan
 import fvtrain
 from fvtrain import UsageError
 from fvtrain.step import train_step
+from fvtrain.stretches import Stretch
 from fvtrain_plugins.data.buckets import buckets, nearest
 from fvtrain_plugins.data.pictures import Size
 from fvtrain_plugins.performance.devices import DEVICES
@@ -149,6 +150,25 @@ def test_an_epoch_has_every_sample_once_in_updates_of_one_shape(bucketed):
     assert len({str(list(map(len, epoch))) for epoch in epochs}) > 1
     assert len({str(sorted(map(sorted, epoch))) for epoch in epochs}) == 3
     assert len(run.services["data"].store._loaded) == 2
+
+
+@pytest.mark.parametrize("has_buckets", [True, False])
+def test_after_changes_of_the_batch_an_epoch_still_has_every_sample_once(bucketed, has_buckets):
+    if not has_buckets:
+        write_rows("data/a.parquet", video_rows(range(8), (4, 3, 2, 2)))
+        write_rows("data/b.parquet", video_rows(range(8, 15), (4, 3, 2, 2)))
+    own = [*bucketed, f"plugins.parquet.buckets={str(has_buckets).lower()}"]
+    seen, stretches, first = [], [], 1
+    for steps, batch in ((2, 3), (3, 1), (12, 4)):
+        recipe = fvtrain.load_recipe("finetune", quick(*own, f"run.global_batch={batch}"))
+        run = fvtrain.Run(recipe, check=False)
+        run.stretches = list(stretches)
+        run.check()
+        for step in range(first, first + steps):
+            seen += [int(each.split()[1]) for each in run.batches(step)[-1][0].data["prompts"]]
+        stretches.append(Stretch(steps, 1, batch))
+        first += steps
+    assert sorted(seen[:15]) == sorted(seen[15:30]) == list(range(15))
 
 
 def test_a_sample_weighs_the_same_in_a_short_update(bucketed):

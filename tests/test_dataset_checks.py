@@ -42,8 +42,10 @@ def test_an_unfinished_dataset_is_refused_however_it_is_reached(preprocess):
     Path("chosen").mkdir()
     Path("chosen/a.parquet").symlink_to(shard.resolve())
     Path("linked").symlink_to(SHARDS.resolve())
-    for path in ("data", ".", SHARDS.parent, SHARDS, shard, "chosen", "linked"):
-        with pytest.raises(UsageError, match="data is not finished"):
+    Path("mixture").mkdir()
+    Path("mixture/part").symlink_to(Path("data").resolve())
+    for path in ("data", ".", "mixture", SHARDS.parent, SHARDS, shard, "chosen", "linked"):
+        with pytest.raises(UsageError, match=r"(data|part) is not finished"):
             checked(f"plugins.parquet.path='{path}'")
     assert checked("plugins.parquet.allow=['incomplete']").facts["samples"] == 2
 

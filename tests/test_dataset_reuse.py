@@ -147,6 +147,16 @@ def test_a_changed_clip_is_refused_until_update_is_asked_for(cli, before):
     assert contents("data") == contents("fresh")
 
 
+def test_a_time_range_is_part_of_the_job_and_a_stray_file_is_not(cli):
+    listing = Path("clips/metadata.csv")
+    listing.write_text("video,prompt,start,end\n0.mp4,a red disc,0,0.5\n")
+    cli(*CLIPS, "--output", "data")
+    write_clip("clips/2.mp4", noise_clip(2))
+    assert "2.mp4: it is not listed" in cli(*CLIPS, "--output", "data").err
+    listing.write_text(listing.read_text().replace(",0,", ",0.1,"))
+    assert "captions or time ranges" in cli(*CLIPS, "--output", "data", status=2).err
+
+
 def test_a_model_is_known_by_its_encoders_wherever_it_lies(cli, pipeline):
     cli(*with_model(pipeline), "--output", "data")
     shutil.copytree(pipeline, "moved")

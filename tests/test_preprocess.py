@@ -101,11 +101,11 @@ def test_it_resumes_and_refuses_another_job(cli, pipeline, monkeypatch):
     cli(*arguments, "whole")
     read = []
 
-    def interrupted(path):
+    def interrupted(path, part):
         read.append(path.stem)
         if read == ["0", "1", "2", "3"]:
             raise KeyboardInterrupt
-        return open_footage(path)
+        return open_footage(path, part)
 
     monkeypatch.setattr(encoding, "open_footage", interrupted)
     cli(*arguments, "data", status=130)

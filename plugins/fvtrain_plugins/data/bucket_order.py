@@ -44,6 +44,55 @@ class Update(NamedTuple):
     positions: range  # in that store
 
 
+class _Deal:
+    """Updates of one size. They begin in `epoch`, after `taken` of each bucket's rows."""
+
+    def __init__(
+        self, sizes: np.ndarray, batch: int, random: Random, epoch: int, taken: np.ndarray
+    ) -> None:
+        self.sizes, self.batch, self.random = sizes, batch, random
+        self.epoch, self.taken = epoch, taken
+        self.updates_per_epoch = int(self._updates(sizes).sum())
+        self._left_in_first = int(self._updates(sizes - taken).sum())
+        self._turns = lru_cache(maxsize=2)(self._shuffle)  # reading ahead reaches the next epoch
+
+    def turn(self, number: int) -> tuple[int, int, int]:
+        """An update's epoch, its bucket, and how many of that bucket's rows come before it."""
+        epoch, slot = self._locate(number)
+        bucket, first = self._turns(epoch)[slot].tolist()
+        return epoch, bucket, first
+
+    def after(self, updates: int, batch: int) -> "_Deal":
+        """The deal that goes on with another size."""
+        epoch, slot = self._locate(updates)
+        turns = np.bincount(self._turns(epoch)[:slot, 0], minlength=len(self.sizes))
+        taken = np.minimum(self._taken_in(epoch) + turns * self.batch, self.sizes)
+        return _Deal(self.sizes, batch, self.random, epoch, taken)
+
+    def _updates(self, rows: np.ndarray) -> np.ndarray:
+        return -(-rows // self.batch)
+
+    def _taken_in(self, epoch: int) -> np.ndarray:
+        return self.taken if epoch == self.epoch else np.zeros_like(self.taken)
+
+    def _locate(self, number: int) -> tuple[int, int]:
+        if number < self._left_in_first:
+            return self.epoch, number
+        epochs, slot = divmod(number - self._left_in_first, self.updates_per_epoch)
+        return self.epoch + 1 + epochs, slot
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        seen = self._taken_in(epoch).copy()
+        unshuffled = np.repeat(np.arange(len(seen)), self._updates(self.sizes - seen))
+        count = len(unshuffled)
+        turns = np.empty((count, 2), np.int64)
+        for slot in range(count):
+            bucket = unshuffled[self.random.shuffled(epoch * count + slot, count)]
+            turns[slot] = bucket, seen[bucket]
+            seen[bucket] += self.batch
+        return turns
+
+
 class BucketOrder:
     """An epoch has every sample once: a bucket's last update is short, and is not filled up."""
 
@@ -52,25 +101,22 @@ class BucketOrder:
             shape: store.part(groups, partial(sorting.rows_in, shape), random.at(*shape))
             for shape, groups in sorting.groups(store.files, store.footers).items()
         }
-        self.shapes, self.batch, self.random = list(self.stores), batch, random.at("buckets")
-        updates = [-(-part.size // batch) for part in self.stores.values()]
-        self._unshuffled = np.repeat(np.arange(len(updates)), updates)
-        self.updates_per_epoch = len(self._unshuffled)
-        self._turns = lru_cache(maxsize=2)(self._shuffle)  # reading ahead reaches the next epoch
+        self.shapes = list(self.stores)
+        sizes = np.array([part.size for part in self.stores.values()])
+        self._deal = _Deal(sizes, batch, random.at("buckets"), 0, np.zeros_like(sizes))
+        self._first_number = 0
+        self.updates_per_epoch = self._deal.updates_per_epoch
+
+    def go_on_after(self, earlier: Sequence[tuple[int, int]], number: int) -> None:
+        """Let update `number` follow `earlier` stretches: so many updates of such a size each."""
+        batches = [*(batch for _, batch in earlier), self._deal.batch]
+        deal = self._deal.after(0, batches[0])
+        for (updates, _), batch in zip(earlier, batches[1:], strict=True):
+            deal = deal.after(updates, batch)
+        self._deal, self._first_number = deal, number
 
     def update(self, number: int) -> Update:
-        epoch, slot = divmod(number, self.updates_per_epoch)
-        bucket, earlier = self._turns(epoch)[slot].tolist()
+        epoch, bucket, first = self._deal.turn(max(0, number - self._first_number))
         store = self.stores[self.shapes[bucket]]
         positions = range(epoch * store.size, (epoch + 1) * store.size)
-        return Update(self.shapes[bucket], store, positions[earlier * self.batch :][: self.batch])
-
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        """For each update, its bucket, and how many of that bucket's came before it."""
-        count, seen = self.updates_per_epoch, [0] * len(self.shapes)
-        turns = np.empty((count, 2), np.int64)
-        for slot in range(count):
-            bucket = self._unshuffled[self.random.shuffled(epoch * count + slot, count)]
-            turns[slot] = bucket, seen[bucket]
-            seen[bucket] += 1
-        return turns
+        return Update(self.shapes[bucket], store, positions[first : first + self._deal.batch])

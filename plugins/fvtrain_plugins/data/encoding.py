@@ -16,11 +16,10 @@ from fvtrain_plugins.data.buckets import Sides, nearest
 from fvtrain_plugins.data.clips import Item, UnusableClip, samples_of
 from fvtrain_plugins.data.dataset_folder import BREAKS_OFF
 from fvtrain_plugins.data.footage import Footage, open_footage
-from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size
+from fvtrain_plugins.data.pictures import HEAVY_CROP, NOTABLE_CROP, Size
 from fvtrain_plugins.data.prompts import without_padding
 
-HEAVY_CROP = 1 / 3
-MOST_CROP = 0.5  # beyond it, the caption describes more than is left
+MOST_CROP = 0.5  # of a clip whose shape the model takes at no size
 
 Row = dict[str, Any]
 
@@ -57,8 +56,18 @@ class Losses:
 
     def note_long_caption(self, codec: Codec, item: Item) -> None:
         if hasattr(codec, "tokens_cut") and (tokens := codec.tokens_cut(item.caption)):
-            file = {"file": str(item.video)} if item.video else {}
+            file = _place_of(item) if item.video else {}
             self.cropped.append(file | {"caption": item.caption, "tokens_cut": tokens})
+
+
+def skip_of(item: Item, reason: str) -> dict[str, Any]:
+    """An entry of `skipped.jsonl`."""
+    return _place_of(item) | {"reason": reason}
+
+
+def _place_of(item: Item) -> dict[str, Any]:
+    span = {"start": item.part.start, "end": item.part.end} if item.part.is_cut else {}
+    return {"file": str(item.video or item.name)} | span
 
 
 def text_columns(caption: str, text: Tensor) -> Row:
@@ -112,14 +121,14 @@ class Encoder:
                 made += 1
         except UnusableClip as reason:
             said = f"{BREAKS_OFF}: after {made} samples, {reason}" if made else str(reason)
-            losses.skipped.append({"file": str(item.video or item.name), "reason": said})
+            losses.skipped.append(skip_of(item, said))
 
     def text(self, caption: str) -> Row:
         return text_columns(caption, self.codec.encode_text([caption])[0])
 
     def _samples(self, item: Item, losses: Losses) -> Iterator[Row]:
         assert item.video is not None
-        with open_footage(item.video) as footage:
+        with open_footage(item.video, item.part) as footage:
             sides = self._sides(footage.size)
             samples = samples_of(footage, self._lengths(footage), *sides, self.fps)
             kind = "image" if footage.is_still or self.cutting.first_frames else "video"
@@ -136,7 +145,7 @@ class Encoder:
         if kind == "video" and unused >= self.shape[0] / self.fps:
             entry["seconds_unused"] = round(unused, 1)
         if entry:
-            losses.cropped.append({"file": str(item.video)} | entry)
+            losses.cropped.append(_place_of(item) | entry)
 
     def _sides(self, shown: Size) -> Sides:
         sides = nearest(list(self.cutting.buckets or [self.shape[1:]]), shown)

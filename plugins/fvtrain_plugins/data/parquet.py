@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -42,10 +42,13 @@ class ParquetData:
     provides = (DATA,)
     needs = (FAMILY,)
     free_keys = ("allow",)
+    earlier_defaults: ClassVar = {"follow_links": False}
 
     class Options(Options):
         path: Path | list[Path]
         """One or more folders, searched for `.parquet` files."""
+        follow_links: bool = True
+        """Search the folders that links in there lead to, too."""
         weights: list[Annotated[int, Field(gt=0, le=10_000)]] | None = None
         """How often an epoch goes through each folder. Unset: once."""
         caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -94,9 +97,9 @@ class ParquetData:
         files = []
         weights = self.options.weights or [1] * len(self.options.folders)
         for folder, weight in zip(self.options.folders, weights, strict=True):
-            found = find_files(folder)
+            found = find_files(folder, self.options.follow_links)
             if self._refuses("incomplete"):
-                refuse_incomplete(folder, found)
+                refuse_incomplete(folder, found, self.options.follow_links)
             if not found:
                 raise UsageError(f"{folder} holds no .parquet files")
             files += found * weight
@@ -182,12 +185,16 @@ class ParquetData:
             )
         if sorting:
             self.order = BucketOrder(self.store, sorting, batch, random)
+            if run.stretches:
+                earlier = [(each.steps * each.updates, each.batch) for each in run.stretches]
+                steps = sum(each.steps for each in run.stretches)
+                self.order.go_on_after(earlier, steps * (run.settings.run.critic_updates + 1))
             for shape in self.order.shapes:
                 if problem := self.format.misfit_of_bucket(shape):
                     raise UsageError(f"{folders}: {problem}")
         if self.options.buckets and not self.order:
             run.note_unused(("plugins", "parquet", "buckets"), "the data holds no videos or images")
-        self._read_sample(self._update(run, 0), 0)
+        self._read_sample(self._update(run, 0, 0), 0)
         layout = (
             self.store.groups.tobytes()
             + repr([(p.name, p.stat().st_size) for p in self.files]).encode()
@@ -241,15 +248,15 @@ class ParquetData:
     def _request(self, run: Run, batch: Batch) -> Future[dict[str, Any]]:
         return self.pending.pop(batch.positions, None) or self.reader.submit(self._read, run, batch)
 
-    def _update(self, run: Run, number: int) -> Update:
+    def _update(self, run: Run, number: int, first: int) -> Update:
+        """`first` is how many samples the run has taken before it."""
         if self.order:
             return self.order.update(number)
-        batch = run.settings.run.global_batch
-        positions = range(number * batch, (number + 1) * batch)
+        positions = range(first, first + run.settings.run.global_batch)
         return Update(family_of(run).latent_shape, self.store, positions)
 
     def _read(self, run: Run, batch: Batch) -> dict[str, Any]:
-        update = self._update(run, batch.update)
+        update = self._update(run, batch.update, batch.positions.start - batch.indices.start)
         samples = [self._read_sample(update, index) for index in batch.indices]
         prompts = [caption for caption, _ in samples]
         data: dict[str, Any] = {

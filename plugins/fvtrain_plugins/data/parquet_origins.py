@@ -19,11 +19,12 @@ def way_out(what: str) -> str:
     return f"--set 'plugins.parquet.allow=[\"{what}\"]'"
 
 
-def refuse_incomplete(opened: Path, files: Iterable[Path]) -> None:
+def refuse_incomplete(opened: Path, files: Iterable[Path], follow_links: bool) -> None:
     """`files` were found at `opened`, which may lie above a dataset, in it, or link to it."""
     datasets = dict.fromkeys(filter(None, map(DatasetFolder.around, files)))
     if opened.is_dir():  # one that has no shard yet is known only by its manifest
-        datasets |= {DatasetFolder(path.parent): None for path in visible_files(opened, MANIFEST)}
+        manifests = visible_files(opened, MANIFEST, follow_links)
+        datasets |= {DatasetFolder(path.parent): None for path in manifests}
     for dataset in datasets:
         shards = dataset.root / SHARDS
         # Whoever names single files, or links to them, has chosen them.

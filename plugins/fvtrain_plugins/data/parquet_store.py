@@ -19,7 +19,7 @@ from fvtrain_plugins.data.media_files import visible_files
 
 Group = tuple[int, int, int]  # the number of a file, one of its row groups, and a count of rows
 Choice = Callable[[dict[str, Any]], list[int]]  # from a row group's columns, some of its rows
-# As stored, which is some 20,000 row groups. Parsed, they take about seven times as much.
+# As stored, which is some 20,000 row groups. Parsed, they take about eight times as much.
 FOOTER_BYTES = 2**25
 
 
@@ -56,10 +56,10 @@ class Footers:
             yield file
 
 
-def find_files(folder: Path) -> list[Path]:
+def find_files(folder: Path, follow_links: bool) -> list[Path]:
     if not folder.exists():
         raise UsageError(f"{folder} does not exist")
-    return [folder] if folder.is_file() else list(visible_files(folder, "*.parquet"))
+    return [folder] if folder.is_file() else list(visible_files(folder, "*.parquet", follow_links))
 
 
 def record_of(file: Any, path: Path) -> dict[str, Any]:

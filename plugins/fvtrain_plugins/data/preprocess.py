@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from fvtrain import UsageError, write_file, writing
 from fvtrain_plugins.api import Codec, DataField, ImageInput
 from fvtrain_plugins.data import columns
-from fvtrain_plugins.data.clips import Item
+from fvtrain_plugins.data.clips import READER_VERSION, WHOLE, Item, files_of
 from fvtrain_plugins.data.dataset_folder import (
     CROPPED,
     FORMAT_VERSION,
@@ -25,7 +25,7 @@ from fvtrain_plugins.data.dataset_folder import (
     SKIPPED,
     DatasetFolder,
 )
-from fvtrain_plugins.data.encoding import Cutting, Encoder, Losses, Row
+from fvtrain_plugins.data.encoding import Cutting, Encoder, Losses, Row, skip_of
 from fvtrain_plugins.data.parquet_store import opened
 
 FEWEST_SHARDS = 256  # where there are that many clips, so that every rank of a large job has work
@@ -54,6 +54,11 @@ class Preprocessor:
     maker: VideoMaker | None = None
 
     def __post_init__(self) -> None:
+        # A stray file that appears among the clips is listed, and does not make it another job.
+        self.strays = list(filter(_is_stray, self.items))
+        self.items = [item for item in self.items if not _is_stray(item)]
+        if not self.items:
+            raise UsageError(f"nothing to encode; {self.strays[0].name}: {self.strays[0].problem}")
         self.has_clips = self.items[0].video is not None
         self.has_videos = self.has_clips or self.maker is not None
         self.encoder = Encoder(
@@ -114,7 +119,8 @@ class Preprocessor:
         items = _digest_of_items([self.items[number] for number in self.shards[shard]])
         inputs = hashlib.sha256(json.dumps([items, sources]).encode()).hexdigest()
         schema = self.encoder.schema() if self.has_videos else columns.TEXT_SCHEMA
-        record = json.dumps(self.record | {"inputs_sha256": inputs})
+        reader = {"reader_version": READER_VERSION} if self.has_clips else {}
+        record = json.dumps(self.record | reader | {"inputs_sha256": inputs})
         losses = Losses([], [])
         _write_groups(
             self.folder.shard(shard),
@@ -140,7 +146,8 @@ class Preprocessor:
 
     def losses(self, kind: Literal["skipped", "cropped"]) -> list[dict[str, Any]]:
         receipts = (self.folder.read_receipt(shard, kind) for shard in range(len(self.shards)))
-        return [entry for receipt in receipts for entry in receipt or ()]
+        entries = [entry for receipt in receipts for entry in receipt or ()]
+        return entries + [skip_of(item, item.problem) for item in self.strays if kind == "skipped"]
 
     def samples(self) -> Counter[tuple[int, ...]]:
         """Their count by latent frames, height and width. Prompts have none of these."""
@@ -181,17 +188,27 @@ def _write_groups(path: Path, schema: Any, groups: Iterator[list[Row]]) -> None:
             writer.write_table(pa.Table.from_pylist(rows, schema))
 
 
+def _is_stray(item: Item) -> bool:
+    """Whether it is a file that no caption goes with, and so could never be a sample."""
+    has_caption = item.written or item.problem.startswith("its caption cannot be read")
+    return bool(item.problem) and not has_caption
+
+
 def _digest_of_items(items: Sequence[Item]) -> str:
     digest = hashlib.sha256()
     for item in items:
+        part = [] if item.part == WHOLE else [item.part]
         # The caption as written, which is what the first release recorded.
-        digest.update(json.dumps([item.name, item.written or item.caption]).encode())
+        digest.update(json.dumps([item.name, item.written or item.caption, *part]).encode())
     return digest.hexdigest()
 
 
-def _digest_of_clip(path: Path) -> str | None:
+def _digest_of_clip(clip: Path) -> str | None:
+    digest = hashlib.sha256()
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    except OSError:
+        for path in files_of(clip):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    except (OSError, ValueError):  # the latter for a name with a null in it
         return None
+    return digest.hexdigest()[:32]
