@@ -1,6 +1,8 @@
 """`fvtrain eval` and validation, on a stock pipeline with small feature models."""
 
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -8,6 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import fvtrain
@@ -27,6 +30,7 @@ pytestmark = pytest.mark.slow
 
 PROMPTS = ["a cat runs", "a dog runs", "a bird", "a fish moving up", "a red cat"]
 QUICK_TEACHER = "plugins.scores.teacher_steps=2"
+DECODER = "decoder.conv_out.weight"
 WITH_INTERVALS = {
     "kernel_distance",
     "kernel_distance_of_changes",
@@ -133,8 +137,12 @@ def test_clips_are_the_reference_and_bring_their_captions(cli, trained, features
     said = cli("eval", "export", "--prompts", trained / "prompts.txt", *flags(features), status=2)
     assert "holds no teacher" in said.err
 
-    said = cli("eval", "export", "--clips", "clips", "--samples", 10, *flags(features), "--json")
+    by_clips = ["eval", "export", "--clips", "clips", "--samples", 10, *flags(features), "--json"]
+    said = cli(*by_clips, "--output", "out")
     assert "1 clips are left out, such as 4.mp4" in said.err
+    record = json.loads(Path("out/eval_000.json").read_text())
+    assert list(record["inputs"]["clips_left_out"]) == ["4.mp4"]
+    assert "Without 20%" in cli(*by_clips, "--set", "plugins.scores.max_left_out=0.1", status=2).err
     frames = [noise_clip(number)[:5] // (number + 1) / 255 for number in range(4)]
     motion = np.abs(np.diff(frames, axis=1)).mean()
     assert json.loads(said.out)["clips"]["motion"] == pytest.approx(motion, rel=1e-4)
@@ -182,8 +190,71 @@ def test_results_are_kept_in_the_run_folder(cli):
         assert (record["scores"], record["step"], record["options"]["seed"]) == (rows, 1, seed)
     shutil.rmtree("run/eval")
     Path("run/eval").touch()
-    said = cli("eval", "run", "--samples", 48)
-    assert "not stored" in said.err and "F--F" in said.out
+    said = cli("eval", "run", "--samples", 48, status=2)
+    assert "--output" in said.err and not said.out
+
+
+def test_scores_that_cannot_be_stored_are_printed_and_fail_the_command(cli, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", no_room)
+    given = ["--samples", 48, "--schedule", "F", "--output", "out", "--json"]
+    said = cli("eval", shallow("dmd"), *given, status=1)
+    assert "not stored" in said.err and "error" in json.loads(said.out)["F"]
+    assert list(Path("out").iterdir()) == []
+
+
+def edited(folder, part, name, change):
+    """A copy of `folder`, in which one tensor has changed."""
+    shutil.copytree(folder, copy := Path(f"edited_{len(list(Path().glob('edited_*')))}"))
+    path = next((copy / part).glob("*.safetensors"))
+    tensors = load_file(path)
+    save_file(tensors | {name: change(tensors[name])}, path, {"format": "pt"})
+    return f"./{copy}"
+
+
+def with_config(folder, part, **entries):
+    shutil.copytree(folder, copy := Path(f"configured_{part}"))
+    path = copy / part / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | entries))
+    return f"./{copy}"
+
+
+@pytest.fixture
+def few(arguments):
+    quickly = flags(["plugins.scores.teacher_steps=1", "plugins.scores.siglip=false"])
+    return [*arguments, "--limit", 2, "--samples", 4, "--schedule", "F", *quickly]
+
+
+def test_no_cached_reference_outlives_what_it_was_made_from(cli, few, pipeline, features):
+    def teachers_row(*overrides):
+        return json.loads(cli(*few, *flags(overrides)).out)["teacher"]
+
+    first, dino = teachers_row(), features[0].partition("=")[2]
+    one, other = Path("cache").iterdir()
+    one.write_bytes(other.read_bytes())
+    other.write_bytes(other.read_bytes()[:-8] + bytes(8))
+    assert teachers_row() == first
+    for change in (
+        f"plugins.wan.model={edited(pipeline, 'vae', DECODER, lambda weight: weight * 3)}",
+        f"plugins.wan.model={with_config(pipeline, 'transformer', eps=0.5)}",
+        f"plugins.scores.dino={with_config(dino, '', layer_norm_eps=0.5)}",
+    ):
+        assert teachers_row(change) != first, change
+
+
+def test_no_score_comes_from_values_that_are_not_finite(cli, few, pipeline, features):
+    dino = features[0].partition("=")[2]
+    for key, folder, part, name, culprit in (
+        ("wan.model", pipeline, "vae", DECODER, "decoder"),
+        ("scores.dino", dino, "", "layernorm.weight", "plugins.scores.dino"),
+        ("wan.roles.teacher.model", pipeline, "transformer", "proj_out.bias", "teacher"),
+    ):
+        broken = edited(folder, part, name, lambda weight: weight * torch.nan)
+        said = cli(*few, "--set", f"plugins.{key}={broken}", status=2)
+        assert "finite" in said.err and culprit in said.err.splitlines()[-1]
+    assert not list(Path().glob("out/*")) and not list(Path().glob("cache/*"))
 
 
 def test_the_chart_puts_dearer_to_the_right_and_worse_higher_and_keeps_text_as_text():

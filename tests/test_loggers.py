@@ -1,14 +1,18 @@
 """Each tracker's real library runs offline, and its own files are read back."""
 
 import json
+import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import broken_trackers
 from fvtrain.testing import train_on_nano
+from fvtrain_plugins.loggers.jsonl import JsonlLog
 from fvtrain_plugins.loggers.tracker import Tracker, TrackerOptions
 from helpers import ROOT, flags, plugin, quick, read_log, train
 
@@ -130,7 +134,7 @@ backend.finish(None)
     assert "late" in str(histories[-1])
 
 
-def test_a_failure_is_marked_and_tensorboard_forgets_the_lost_steps():
+def test_a_failure_is_marked_and_every_tracker_forgets_the_lost_steps():
     from swanlab.proto.swanlab.run.v1.run_pb2 import RUN_STATE_CRASHED
 
     settings = ["run.steps=4", "checkpoint.every=2", VALIDATION, "plugins.tensorboard={}"]
@@ -145,8 +149,20 @@ def test_a_failure_is_marked_and_tensorboard_forgets_the_lost_steps():
     assert (start.project, start.name, start.description, start.tags) == ("p", "n", "d", ["t"])
     assert finish.state == RUN_STATE_CRASHED and "on purpose" in finish.error
     assert [r.exit.exit_code for r in wandb_records("out") if r.HasField("exit")] == [1]
-    train("finetune", "out", *settings, resume=True)
-    assert [step for step, _ in read_tensorboard("out")[0]] == [1, 2, 3, 4]
+    dead = {name: READERS[name]("out") for name in ("swanlab", "wandb")}
+    for name in dead:  # so that only what the next start writes is read
+        for path in [*Path("out", name).glob("run-*"), *Path("out", name).glob("wandb")]:
+            shutil.rmtree(path)
+    settings += [named, "plugins.wandb={}", "run.global_batch=2"]
+    train("finetune", "out", *settings, resume=True, allow_changes=True)
+    expected = [(entry["student_step"], entry["flow_loss"]) for entry in read_log("out")[1:]]
+    for name, read in READERS.items():
+        losses, videos, *_ = read("out")
+        assert losses == [(step, pytest.approx(loss, rel=1e-6)) for step, loss in expected], name
+        assert videos == [0, 4]
+    for name, (losses, _, ids, _) in dead.items():
+        assert losses[2] != (3, pytest.approx(expected[2][1]))
+        assert ids.isdisjoint(READERS[name]("out")[2])
 
 
 @pytest.mark.parametrize(
@@ -164,6 +180,52 @@ def test_a_tracker_that_fails_or_hangs_never_stops_training(backend, message, ca
     timeout = 3 if backend == "Hangs" else 60
     assert train_on_nano(logger, "out", {"timeout": timeout}, recipe="finetune").step == 2
     assert capsys.readouterr().err.count(message) == 1
+
+
+@pytest.mark.parametrize(
+    ("library", "key", "value"),
+    [
+        *(("swanlab", "project", name) for name in ("a b", "视频", "a+b.c", "a" * 100, "a" * 101)),
+        *(("swanlab", "workspace", name) for name in ("a.b", "a-b")),
+        *(("swanlab", "tags", [f"{n}" for n in range(count)]) for count in (30, 31)),
+        *(("wandb", "project", name) for name in ("a b", "a/b", "a:b", "a" * 128, "a" * 129)),
+        *(("wandb", "tags", [tag]) for tag in ("", "a" * 64, "a" * 65)),
+    ],
+)
+def test_check_refuses_just_what_the_library_does(cli, library, key, value):
+    in_swanlab = {"project": ("project", "name"), "workspace": ("project", "workspace")}
+    table, name = in_swanlab.get(key, ("experiment", key))
+    own = (
+        {table: {name: value}} if library == "swanlab" else {key.replace("tags", "run_tags"): value}
+    )
+    settings, status = import_module(library).Settings, 0
+    try:
+        settings(**own)
+    except Exception:
+        status = 2
+    override = f"plugins.{library}.{key}={json.dumps(value)}"
+    said = cli("check", "finetune", "--set", override, status=status).err
+    assert (f"{library} refuses it" in said) == bool(status)
+
+
+def test_the_log_is_right_after_a_kill_at_any_byte():
+    lines = [b'{"student_step": %d, "loss": 0.5}\n' % step for step in (9, 10, 11, 12)]
+    whole, saved, path = b"".join(lines), len(b"".join(lines[:2])), Path("train_log.jsonl")
+    run = SimpleNamespace(is_main=True, directory=Path(), step=10, note=pytest.fail)
+    for length in range(saved, len(whole) + 1):
+        path.write_bytes(whole[:length])
+        (log := JsonlLog()).on_start(run)
+        for step in (11, 12):
+            log.log_metrics(run, {"student_step": step, "loss": 0.5})
+        assert path.read_bytes() == whole, length
+
+
+def test_a_run_whose_log_stays_unwritten_does_not_end_well():
+    Path("train_log.jsonl").symlink_to("/dev/full")
+    run, log = SimpleNamespace(is_main=True, directory=Path(), note=print), JsonlLog()
+    log.log_metrics(run, {"student_step": 1})
+    with pytest.raises(OSError, match=r"No space.*train_log"):
+        log.teardown(run, None)
 
 
 def test_a_key_has_no_place_in_a_recipe(cli):

@@ -104,6 +104,7 @@ def test_a_fault_in_the_monitor_warns_once(monkeypatch, capsys):
     run = train("finetune", "out")
     assert capsys.readouterr().err.count("perf: its figures are incomplete") == 1
     assert len(read_log("out")) == 3 and "perf/estimated_tflops_per_gpu" not in run.metrics
+    assert "perf/query_tokens_per_sec" not in run.metrics and run.metrics["perf/steps_per_sec"]
     assert Path("out/checkpoint_final").is_dir()
 
 
@@ -114,8 +115,10 @@ def test_peaks_are_matched_on_whole_words():
         "NVIDIA A100-SXM4-80GB",
         "NVIDIA A40",
         "NVIDIA RTX A4000",
+        "NVIDIA H100 PCIe",
+        "NVIDIA A100 80GB PCIe",
     )
-    assert [peak_tflops(name) for name in names] == [2500, 2250, 312, 149.7, None]
+    assert [peak_tflops(name) for name in names] == [2500, 2250, 312, 149.7, None, 756.5, 312]
 
 
 @pytest.mark.parametrize("recipe", [MAIN, "moe_dmd", "finetune_vsa"])

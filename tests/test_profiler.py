@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from fvtrain import UsageError
 from helpers import ROOT, flags, quick, train
 from shallow import shallow
 
@@ -55,6 +56,14 @@ def test_step_zero_is_the_loading_and_regions_can_be_chosen():
     loading = {"wan.setup", "sampler.setup", "dmd.setup", "ema.before_load", "ema.setup"}
     assert names == {*loading, "teacher_score", "teacher.forward"}
     assert not list(Path("out/profile").glob("trace*"))
+
+
+def test_a_window_that_the_run_never_reaches_is_moved_or_refused():
+    with pytest.raises(UsageError, match="would record nothing"):
+        train(shallow("finetune"), "never", "plugins.profiler.steps=[4, 5]")
+    train(shallow("finetune"), "out", "run.steps=4", stop_after=3)
+    train(shallow("finetune"), "out", "run.steps=4", "plugins.profiler.trace=false", resume=True)
+    assert regions("out")
 
 
 def test_nsys_wraps_the_chosen_rank_alone():

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+
 from fvtrain_plugins.report import page
 from fvtrain_plugins.report.chart import chart
 from fvtrain_plugins.report.runs import RunRecord
@@ -38,8 +40,11 @@ class Parsed(HTMLParser):
 
 
 def record(name="a", **fields):
-    empty = {"recipe": {}, "curves": {}, "videos": {}, "regions": {}, "sheet": None}
-    return RunRecord(name, **empty | fields)
+    return RunRecord(name, **{"recipe": {}} | fields)
+
+
+def rendered(runs):
+    return "".join(page.render(runs))
 
 
 def region(*path, seconds):
@@ -55,7 +60,7 @@ def test_a_chart_spans_its_frame():
 
 
 def test_an_empty_run_says_what_is_missing_and_fetches_nothing():
-    shown = Parsed(page.render([record()]))
+    shown = Parsed(rendered([record()]))
     assert shown.texts("p") == [
         "None: run fvtrain eval.",
         "Nothing is logged yet.",
@@ -79,7 +84,7 @@ def test_whatever_a_run_holds_stays_text():
         scores={MARKUP: {MARKUP: 1.0, "tflop": 1.0}},
         warnings=[MARKUP],
     )
-    shown = Parsed(page.render([run]))
+    shown = Parsed(rendered([run]))
     assert shown.texts("script") == [page.SCRIPT.strip()]
     assert shown.texts("i") == []
     assert shown.texts("title") == shown.texts("figcaption") == shown.texts("b") == [MARKUP]
@@ -89,25 +94,59 @@ def test_whatever_a_run_holds_stays_text():
 
 def test_regions_are_shares_of_the_outermost():
     regions = [region("step", seconds=0.2), region("step", "loss", seconds=0.05)]
-    shown = Parsed(page.render([record(regions={"rank0": regions})]))
+    shown = Parsed(rendered([record(regions={"rank0": regions})]))
     assert shown.texts("td")[2:] == ["step", "2", "200.0", "", "\u2003loss", "2", "50.0", ""]
     assert shown.texts("meter") == ["100.0%", "25.0%"]
     assert shown.values("value") == ["1.0000", "0.2500"]
 
 
-def test_videos_are_thinned_and_end_when_the_page_is_full(monkeypatch):
-    monkeypatch.setattr(page, "VIDEO_BYTES", 50)
-    Path("v.mp4").write_bytes(b"video")
+def test_videos_are_thinned_and_end_before_the_page_is_full(monkeypatch):
+    Path("v.mp4").write_bytes(content := bytes(30_000))  # 40,000 in base64
+    monkeypatch.setattr(page, "PAGE_BYTES", 19 * 40_000 + 30_000)
     files = dict.fromkeys(range(15), Path("v.mp4"))
-    shown = Parsed(page.render([record(videos={("F", text): files for text in "abcde"})]))
+    shown = Parsed(rendered([record(videos={("F", text): files for text in "abcde"})]))
     steps = [text for text in shown.texts("th") if text.startswith("step ")]
-    assert steps == [f"step {step}" for step in range(0, 15, 2)] * 2
-    assert shown.values("src") == [f"data:video/mp4;base64,{b64encode(b'video').decode()}"] * 16
-    assert "3 more are in the runs' samples/ folders." in shown.texts("p")
+    assert steps == [f"step {step}" for step in [*range(0, 15, 2), *range(0, 15, 2), 0, 7, 14]]
+    assert shown.values("src") == [f"data:video/mp4;base64,{b64encode(content).decode()}"] * 19
+    assert "56 more are in the runs' samples/ folders." in shown.texts("p")
+
+
+def test_runs_at_different_steps_share_eight_columns_and_show_their_latest():
+    Path("v.mp4").write_bytes(b"video")
+    videos = [{("F", "cat"): dict.fromkeys(range(n + 1), Path("v.mp4"))} for n in (3, 14)]
+    shown = Parsed(rendered([record(videos=each) for each in videos]))
+    assert shown.texts("th")[-9:] == [*(f"step {step}" for step in range(0, 15, 2)), "latest"]
+    assert shown.texts("video") == ["", "", "step 3", *[""] * 8]
+
+
+@pytest.mark.parametrize("video_bytes", [1, 9_000, 400_000])
+@pytest.mark.parametrize("metrics", [1, 150])
+def test_a_page_keeps_to_its_size_whatever_the_runs_hold(monkeypatch, video_bytes, metrics):
+    monkeypatch.setattr(page, "PAGE_BYTES", 200_000)
+    Path("v").write_bytes(bytes(video_bytes))
+    curve = [(step, step % 7) for step in range(400)]
+    runs = [
+        record(
+            f"<é{number}>",
+            curves={**{f"perf/{n}": curve for n in range(metrics)}, "loss": curve},
+            videos={
+                ("F", f"<é>{prompt}" * 50): dict.fromkeys(range(number + 1), Path("v"))
+                for prompt in range(30)
+            },
+            sheet=Path("v"),
+        )
+        for number in range(10)
+    ]
+    html = rendered(runs)
+    shown = Parsed(html)
+    assert len(html.encode()) <= 200_000 and shown.texts("figcaption")[0] == "loss"
+    assert bool(shown.texts("video")) == (video_bytes < 200_000)
+    left_out = metrics + 1 - len(shown.texts("figcaption"))
+    assert (f"{left_out} more curves do not fit" in html) == (metrics == 150)
 
 
 def test_several_runs_show_only_the_keys_that_differ():
     runs = [record("a", recipe={"same": 1, "lr": 0.5}), record("b", recipe={"same": 1})]
-    shown = Parsed(page.render(runs))
+    shown = Parsed(rendered(runs))
     assert shown.texts("h2")[-1] == "Recipe differences"
     assert shown.texts("td")[-3:] == ["lr", "0.5", "absent"]

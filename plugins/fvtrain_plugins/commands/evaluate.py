@@ -6,15 +6,15 @@ model's own judge scores it, as nano's does. Under --nproc, torchrun or srun, ra
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from argparse import Namespace
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import fvtrain
-from fvtrain import UsageError, add_nproc, at_most, make_folder, positive
+from fvtrain import RunError, UsageError, add_nproc, at_most, make_folder, positive
 from fvtrain_plugins.commands.arguments import MAX_FRAMES, source_parser
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.launch.local import launch
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from fvtrain_plugins.evaluation.scores import Rows
 
 JUDGED_SAMPLES, SEEDS = 960, 4
-FORMAT_VERSION = 1
+RECORDED = ("source", "raw", "prompts", "clips", "limit", "against", "samples", "seed", "set")
 
 
 def main(arguments: list[str]) -> int:
@@ -34,7 +34,6 @@ def main(arguments: list[str]) -> int:
     prompts = PromptFile(options.prompts.expanduser()) if options.prompts else None
 
     from fvtrain_plugins.api import sampler_of
-    from fvtrain_plugins.evaluation.scores import score_table
     from fvtrain_plugins.sampling.source import open_for_scoring
 
     by_features = bool(options.prompts or options.clips)
@@ -48,19 +47,17 @@ def main(arguments: list[str]) -> int:
         sampler.check_schedule(schedule)
     if options.frames:
         _check_length(run, options.frames)
-    if options.output:
-        make_folder(options.output)
+    folder = _folder_for_records(run, options)
     if run.ranks.world > 1:
         run.ranks.connect()
     with fvtrain.using_threads(run.settings.run.threads):
         if by_features:
-            rows = _by_features(run, options, prompts, schedules)
+            rows, inputs = _by_features(run, options, prompts, schedules)
         else:
-            rows = _by_judge(run, options, schedules)
-    if run.is_main:
-        print(json.dumps(rows) if options.json else score_table(rows), flush=True)
-        _store(run, options, rows)
+            rows, inputs = _by_judge(run, options, schedules), {}
     run.ranks.disconnect()
+    if run.is_main:
+        _publish(run, options, folder, rows, inputs)
     return 0
 
 
@@ -111,7 +108,8 @@ def _by_judge(run: Run, options: Namespace, schedules: list[str]) -> Rows:
 
 def _by_features(
     run: Run, options: Namespace, file: PromptFile | None, schedules: list[str]
-) -> Rows:
+) -> tuple[Rows, dict[str, Any]]:
+    """The scores, and for their record what the options leave open."""
     from fvtrain_plugins.api import sampler_of
     from fvtrain_plugins.data import cues
     from fvtrain_plugins.evaluation.sample_set import SampleSet, images_in
@@ -134,47 +132,48 @@ def _by_features(
     run.call("setup")
     prompts, images = [cue.prompt for cue in asked], images_in(run, asked)
     wanted = SampleSet.cycling(run, prompts, samples, options.seed, batch_size(run), images)
-    return evaluate_by_features(wanted, schedules, against, options.frames)
+    rows = evaluate_by_features(wanted, schedules, against, options.frames)
+    inputs: dict[str, Any] = {
+        "prompts_digest": hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16],
+        "features": scores.measurer.fingerprint(),
+    }
+    return rows, inputs | ({"clips_left_out": scores.left_out} if scores.clips else {})
 
 
-def _store(run: Run, options: Namespace, rows: Rows) -> None:
-    """Under the next free number, so that no earlier result is lost."""
+def _folder_for_records(run: Run, options: Namespace) -> Path | None:
+    """Asked before the work, which may take hours."""
     from fvtrain_plugins.api import CHECKPOINT
-    from fvtrain_plugins.report.cost_chart import cost_chart
-    from fvtrain_plugins.report.score_rows import at_the_end
 
     source, checkpoint = Path(options.source).expanduser(), run.find(CHECKPOINT)
     is_run_folder = checkpoint and checkpoint.path.parent.resolve() == source.resolve()
     if not options.output and not is_run_folder:
-        return
-    folder = options.output.expanduser() if options.output else source / "eval"
-    asked: tuple[str, ...] = (
-        "source",
-        "raw",
-        "prompts",
-        "clips",
-        "limit",
-        "against",
-        "samples",
-        "seed",
-        "set",
-    )
-    if options.frames:
-        asked += ("frames",)
-    record = {
-        "format_version": FORMAT_VERSION,
-        "step": checkpoint.state["student_step"] if checkpoint else None,
-        "options": {name: getattr(options, name) for name in asked},
-        "scores": rows,
-    }
+        return None
     try:
-        folder.mkdir(exist_ok=True)
-        paths = (folder / f"eval_{number:03d}.json" for number in count())
-        path = next(path for path in paths if not path.exists())
-        with path.open("x") as file:
-            json.dump(record, file, indent=1, default=str)
-        path.with_suffix(".svg").write_text(cost_chart(at_the_end(rows)), encoding="utf-8")
+        folder = make_folder(options.output or source / "eval")
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise UsageError(f"{folder} is read-only")
+    except UsageError as error:
+        raise UsageError(f"{error}; give the scores another folder with --output") from None
+    return folder
+
+
+def _publish(
+    run: Run, options: Namespace, folder: Path | None, rows: Rows, inputs: dict[str, Any]
+) -> None:
+    from fvtrain_plugins.api import CHECKPOINT
+    from fvtrain_plugins.evaluation.scores import score_table
+    from fvtrain_plugins.report.eval_records import store
+    from fvtrain_plugins.report.score_rows import for_json
+
+    checkpoint, path = run.find(CHECKPOINT), None
+    asked = (*RECORDED, "frames") if options.frames else RECORDED
+    try:
+        if folder:
+            step = checkpoint.state["student_step"] if checkpoint else None
+            path = store(folder, step, {n: getattr(options, n) for n in asked}, inputs, rows)
     except OSError as error:
-        run.note(f"warning: the scores are not stored: {error}")
-        return
-    run.note(f"the scores are in {path}, and their chart in {path.with_suffix('.svg').name}")
+        raise RunError(f"the scores are not stored: {error}") from None
+    finally:
+        print(json.dumps(for_json(rows)) if options.json else score_table(rows), flush=True)
+    if path:
+        run.note(f"the scores are in {path}, and their chart in {path.with_suffix('.svg').name}")

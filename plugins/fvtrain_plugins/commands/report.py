@@ -1,10 +1,11 @@
 """Write one self-contained HTML page about some runs."""
 
+import errno
 from argparse import ArgumentParser
 from pathlib import Path
 
-from fvtrain import UsageError, make_folder
-from fvtrain_plugins.report.page import render
+from fvtrain import UsageError, make_folder, refuse_foreign, writing
+from fvtrain_plugins.report.page import is_report, render
 from fvtrain_plugins.report.runs import read_runs
 
 
@@ -15,9 +16,14 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help=text)
     options = parser.parse_args(arguments)
     folders = [path.expanduser().resolve() for path in options.runs]
-    page, output = render(read_runs(folders)), options.output or folders[0] / "report.html"
+    runs, output = read_runs(folders), options.output or folders[0] / "report.html"
+    path = (make_folder(output.parent) / output.name).resolve()  # a link keeps pointing at it
     try:
-        (make_folder(output.parent) / output.name).write_text(page, "utf-8", errors="replace")
+        refuse_foreign(path, is_report, "a report")
+        with writing(path) as draft, draft.open("w", encoding="utf-8", errors="replace") as page:
+            page.writelines(render(runs))
     except OSError as error:
-        raise UsageError(f"cannot write {output}: {error.strerror}") from None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UsageError(f"cannot write {output}: {error}") from None
     print(output)

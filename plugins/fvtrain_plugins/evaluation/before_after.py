@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 from torch import Tensor
 
-from fvtrain import Location, Run, UsageError, hookimpl
+from fvtrain import Location, Run, RunError, UsageError, hookimpl, write_file
 from fvtrain_plugins.api import (
     EMA,
     FIRST_FRAME,
@@ -24,12 +24,15 @@ from fvtrain_plugins.api.schedule import file_label
 from fvtrain_plugins.data import cues
 from fvtrain_plugins.evaluation.sample_set import images_in
 from fvtrain_plugins.evaluation.scores import Rows, evaluate, judge_of, judges_images, score_table
-from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_sampler
+from fvtrain_plugins.evaluation.teacher import GivenTeacherOptions, teacher_sampler
+from fvtrain_plugins.report import closing
 from fvtrain_plugins.report.cost_chart import cost_chart
+from fvtrain_plugins.report.score_rows import for_json
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import starting_point
 
 SHOWN = 4
+VIDEOS = ("teacher_[0-9]*.mp4", "*_before_[0-9]*.mp4", "*_after_[0-9]*.mp4")
 
 
 class Examples(NamedTuple):
@@ -48,8 +51,12 @@ class BeforeAfter:
 
     kind = "observer"
     needs = (SAMPLER,)
+    writes = tuple(
+        f"{closing.FOLDER}/{name}"
+        for name in (closing.RECORD, closing.SCORES, closing.CHART, closing.SHEET, *VIDEOS)
+    )
 
-    class Options(TeacherOptions):
+    class Options(GivenTeacherOptions):
         prompts: list[str] = []
         """The prompts to show. Unset: four of the judge's, or else of the data's."""
         images: list[Location] = []
@@ -80,7 +87,7 @@ class BeforeAfter:
         shown = schedules if sampler.predictor else [sampler.default_schedule]
         teacher, videos, scores = None, {}, {}
         if Denoiser.find(run, "teacher"):
-            solver = teacher_sampler(run, self.options)
+            solver = teacher_sampler(run, self.options.for_teacher(run))
             teacher = examples.request(run).videos(solver, solver.default_schedule)
 
         def look_at(model: Run, when: str) -> None:
@@ -96,24 +103,35 @@ class BeforeAfter:
         if start := _loaded_start(run):
             look_at(start, "before")
             times.insert(0, "before")
-        if not run.is_main:
-            return
         table = {}
         if judge:
             table = {_label(s, when): scores[when][s] for s in schedules for when in times}
-            print(score_table(table))
+            if run.is_main:
+                print(score_table(table))
         rows = {} if teacher is None else {"teacher": teacher}
         rows |= {_label(s, when): videos[s, when] for s in shown for when in times}
-        try:
-            self._write(run, rows, examples, table)
-            if judge:
-                folder, ordered = run.directory / "samples", {when: scores[when] for when in times}
-                (folder / "scores.json").write_text(json.dumps(ordered, indent=1))
-                (folder / "scores.svg").write_text(cost_chart(scores["after"]), encoding="utf-8")
-        except OSError as error:
-            run.note(f"warning: the closing videos are lost: {error}")
-            return
-        print(f"videos and contact_sheet.png are in {run.directory / 'samples'}", flush=True)
+        ordered = {when: for_json(scores[when]) for when in times if judge}
+
+        def store() -> None:
+            folder = run.directory / closing.FOLDER
+            try:
+                names = self._write(run, rows, examples, table)
+                if judge:
+                    write_file(folder / closing.SCORES, json.dumps(ordered, indent=1))
+                    write_file(folder / closing.CHART, cost_chart(scores["after"]))
+                    names += [closing.SCORES, closing.CHART]
+                made_from = self.options.model_dump(mode="json") | {"prompts": examples.prompts}
+                closing.record(run.directory, run.step, names, made_from)
+            except OSError as error:
+                # The run then stays unfinished, so that a resume comes back here.
+                again = f". The training is saved; `fvtrain resume {run.directory}` makes them"
+                raise RunError(
+                    f"could not write the closing videos: {error}"
+                    + (again if run.settings.checkpoint.enabled else "")
+                ) from None
+            print(f"videos and {closing.SHEET} are in {folder}", flush=True)
+
+        run.ranks.on_main(store)
 
     def _examples(self, run: Run) -> Examples:
         if self.options.prompts:
@@ -128,21 +146,26 @@ class BeforeAfter:
             return Examples(prompts, {})
         return Examples(prompts, cues.encode_images(run, [*map(images, range(len(prompts)))]))
 
-    def _write(self, run: Run, videos: dict[str, Tensor], examples: Examples, table: Rows) -> None:
+    def _write(
+        self, run: Run, videos: dict[str, Tensor], examples: Examples, table: Rows
+    ) -> list[str]:
+        """Returns the names of the files."""
         from fvtrain_plugins.sampling.media import write_sheet, write_video
 
-        folder, prompts = run.directory / "samples", examples.prompts
+        folder, prompts, names = run.directory / closing.FOLDER, examples.prompts, []
         folder.mkdir(exist_ok=True)
         for label, row in videos.items():
             for number, (video, prompt) in enumerate(zip(row, prompts, strict=True)):
                 path = folder / f"{file_label(label).replace(' ', '_')}_{number}.mp4"
                 write_video(path, video, family_of(run).codec.fps, prompt)
+                names.append(path.name)
         labelled = {_with_figures(label, table): row for label, row in videos.items()}
         if FIRST_FRAME in examples.image_fields:
             first = examples.image_fields[FIRST_FRAME][:, :, :1].to(run.device)
             image = family_of(run).codec.decode(first).cpu()
             labelled = {"image": image.expand_as(next(iter(videos.values())))} | labelled
-        write_sheet(folder / "contact_sheet.png", labelled, prompts)
+        write_sheet(folder / closing.SHEET, labelled, prompts)
+        return [*names, closing.SHEET]
 
 
 def _first_of_the_data(run: Run) -> Examples:

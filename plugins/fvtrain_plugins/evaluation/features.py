@@ -1,5 +1,6 @@
 """Frames as DINOv2 (Oquab et al., 2304.07193) and SigLIP (Zhai et al., 2303.15343) see them."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -40,7 +41,10 @@ class _Pretrained:
         return model.eval().to(self.run.device)
 
     def fingerprint(self) -> str:
-        return fingerprint(self.model.state_dict(), self.run.ranks)
+        """With the config, as the same weights give other features with other heads."""
+        weights = fingerprint(self.model.state_dict(), self.run.ranks)
+        config = hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()
+        return f"{weights}-{config[:8]}"
 
 
 class Dino:

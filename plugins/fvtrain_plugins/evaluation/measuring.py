@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, cosine_similarity, normalize
 
+from fvtrain import UsageError
 from fvtrain_plugins.api import FrameFeatures, PromptFeatures
 from fvtrain_plugins.sampling.spill import Spill
 
@@ -34,14 +35,20 @@ class Measurer:
     @torch.no_grad()
     def measure(self, videos: Tensor, images: Tensor | None = None) -> Measures:
         """`videos` are [B, 3, F, H, W] in [-1, 1], and `images` [B, 3, count, H, W] were given."""
-        length, rows = videos.shape[2], []
+        length, rows = finite_pixels(videos).shape[2], []
         taken = torch.linspace(0, length - 1, min(length, self.frames)).round().long()
         for number, video in enumerate(videos):
             frames = self._as_frames(video[:, taken])
             rows.append(self._of_one(frames))
             if images is not None:
                 rows[-1] |= self._kept(self._as_frames(images[number]), frames, rows[-1])
-        return {name: torch.stack([row[name] for row in rows]).float().cpu() for name in rows[0]}
+        measures = {
+            name: torch.stack([row[name] for row in rows]).float().cpu() for name in rows[0]
+        }
+        _refuse_non_finite(measures["appearance"], "frames (plugins.scores.dino)")
+        if self.language:
+            _refuse_non_finite(measures["language"], "frames (plugins.scores.siglip)")
+        return measures
 
     def _as_frames(self, video: Tensor) -> Tensor:
         return video.transpose(0, 1).to(self.device).float().clamp(-1, 1)
@@ -76,7 +83,21 @@ class Measurer:
             self.language.of_prompts(distinct[first : first + PROMPTS_AT_ONCE]).float().cpu()
             for first in range(0, len(distinct), PROMPTS_AT_ONCE)
         ]
-        return normalize(torch.cat(parts), dim=1)[[row_of[prompt] for prompt in prompts]]
+        features = torch.cat(parts)
+        _refuse_non_finite(features, "prompts (plugins.scores.siglip)")
+        return normalize(features, dim=1)[[row_of[prompt] for prompt in prompts]]
+
+
+def _refuse_non_finite(features: Tensor, of_what: str) -> None:
+    if not features.isfinite().all():
+        raise UsageError(f"the features of the {of_what} are not finite; check that network")
+
+
+def finite_pixels(pixels: Tensor) -> Tensor:
+    """Latents are checked where they are made, so the fault is the decoder's."""
+    if not pixels.isfinite().all():
+        raise UsageError("the VAE's decoder gives pixels that are not finite; check its weights")
+    return pixels
 
 
 class Measured:

@@ -1,56 +1,21 @@
 """Measures the videos that a model's are compared with, and caches that on disk."""
 
 import hashlib
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from uuid import uuid4
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+import torch
 from torch import Tensor
 
-from fvtrain import Run, UsageError, fingerprint
+from fvtrain import Random, Role, Run, fingerprint
 from fvtrain_plugins.api import Sampler, family_of, load_start, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
-from fvtrain_plugins.data.clips import Item, UnusableClip, read_clip
-from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures
+from fvtrain_plugins.data.clips import READER_VERSION, Item, UnusableClip, files_of, read_clip
+from fvtrain_plugins.evaluation.cache import Cache
+from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures, finite_pixels
 from fvtrain_plugins.evaluation.sample_set import SampleSet, in_order, reports, turns
-from fvtrain_plugins.sampling.media import write_whole
 from fvtrain_plugins.sampling.progress import progress
-
-CACHE_VERSION = 1
-CLIP_READER = 2  # raise it when `read_clip` gives other pixels for the same file
-
-
-class Cache:
-    """A file for each batch, named by all that it depends on, so an interrupted `eval` goes on."""
-
-    def __init__(self, run: Run, folder: Path) -> None:
-        self.run, self.folder = run, folder
-        self.failed = False
-
-    def read(self, key: object) -> Measures | None:
-        try:
-            return {name: rows.clone() for name, rows in load_file(self._path(key)).items()}
-        except (OSError, SafetensorError):  # absent or damaged: it is made again
-            return None
-
-    def write(self, key: object, measures: Measures) -> None:
-        draft = self.folder / f".{uuid4().hex}.part"
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_whole(draft, save(measures))
-            draft.replace(self._path(key))
-        except OSError as error:
-            if not self.failed:
-                self.run.note(f"warning: reference features are not cached: {error}")
-            self.failed = True
-
-    def _path(self, key: object) -> Path:
-        digest = hashlib.sha256(json.dumps([CACHE_VERSION, key]).encode()).hexdigest()
-        return self.folder / f"{digest[:32]}.safetensors"
 
 
 @dataclass
@@ -66,12 +31,14 @@ class References:
         with progress(self.run, "teacher", sum(len(each.jobs) for each in sets)) as advance:
             return [self._of_set(solver, each, setting, advance) for each in sets]
 
-    def of_clips(self, clips: Sequence[Item], prompts: Sequence[str]) -> Measured:
-        """Their captions are among `prompts`. Clips that cannot be used are left out."""
+    def of_clips(
+        self, clips: Sequence[Item], prompts: Sequence[str]
+    ) -> tuple[Measured, dict[str, str]]:
+        """Their captions are among `prompts`. Also returns why any cannot be used, by name."""
         number_of = {prompt: number for number, prompt in enumerate(prompts)}
         fps = family_of(self.run).codec.fps
-        setting = [self.measurer.fingerprint(), video_shape(self.run), fps, CLIP_READER]
-        measured, skipped = Measured(), []
+        setting = [self.measurer.fingerprint(), video_shape(self.run), fps, READER_VERSION]
+        measured, left_out = Measured(), {}
         with progress(self.run, "clips", len(clips)) as advance:
             for numbers in turns(self.run, len(clips), 1):
                 own = None
@@ -79,17 +46,11 @@ class References:
                     own = numbers[0], self._of_clip(clips[numbers[0]], setting)
                 for number, result in in_order(self.run, own):
                     if isinstance(result, str):
-                        skipped.append(f"{clips[number].name}: {result}")
+                        left_out[clips[number].name] = result
                     else:
                         measured.add(result, [number_of[clips[number].caption]])
                     advance(1)
-        if skipped:
-            self.run.note(f"warning: {len(skipped)} clips are left out, such as {skipped[0]}")
-        if any(len(measured.prompts[first::2].unique()) < 2 for first in (0, 1)):
-            raise UsageError(
-                "a distance and its floor need four or more usable clips with different captions"
-            )
-        return measured
+        return measured, left_out
 
     def _of_set(
         self,
@@ -102,6 +63,7 @@ class References:
         for numbers in samples.turns():
             request = samples.request(numbers)
             addresses = [job[1:] for job in samples.jobs_of(numbers)]
+            # The embeddings and not the prompts, as another text encoder makes other videos.
             key = [
                 setting,
                 addresses,
@@ -123,14 +85,27 @@ class References:
 
     def _teacher_setting(self, solver: Sampler) -> list[object]:
         run, family = self.run, family_of(self.run)
-        weights = [
-            fingerprint(load_start(run, expert.role).merged(), run.ranks)
-            for expert in solver.denoiser.experts
-        ]
+        experts = [self._expert_setting(expert.role) for expert in solver.denoiser.experts]
         negative = _digest(sampler_of(run).negative) if solver.guidance != 1 else None
         sampling = list(solver.timesteps), solver.guidance, solver.denoiser.boundary, negative
-        precision = str(run.compute_dtype)
-        return [weights, sampling, family.latent_shape, family.codec.fingerprint(), precision]
+        precision = str(run.compute_dtype), run.settings.precision.model_dump(mode="json")
+        video = family.latent_shape, getattr(family.codec, "fps", None)
+        return [experts, sampling, video, self._decoder_digest(), precision]
+
+    def _expert_setting(self, role: Role) -> list[object]:
+        start = load_start(self.run, role)
+        config = getattr(start.blueprint.module, "config", None)
+        entries = config.items() if isinstance(config, Mapping) else ()
+        # diffusers keeps the folder's path and its own version under names with an underscore.
+        public = {name: repr(value) for name, value in entries if not name.startswith("_")}
+        return [fingerprint(start.merged(), self.run.ranks), public]
+
+    @torch.no_grad()
+    def _decoder_digest(self) -> str:
+        """Of what it makes of fixed noise, as a codec's fingerprint covers only its encoder."""
+        family = family_of(self.run)
+        noise = Random("decoder").normal((1, *family.latent_shape))
+        return _digest(finite_pixels(family.codec.decode(noise.to(self.run.device))))
 
     def _of_clip(self, clip: Item, setting: list[object]) -> Measures | str:
         """Or why it cannot be used."""
@@ -138,12 +113,12 @@ class References:
         if not clip.caption:
             return clip.problem or "it has no caption"
         try:
-            with clip.video.open("rb") as file:
-                key = [setting, hashlib.file_digest(file, "sha256").hexdigest()]
+            key = [setting, [_file_digest(path) for path in files_of(clip.video)], clip.part]
             if measures := self.cache.read(key):
                 return measures
             with self.run.region("evaluate"):
-                pixels = read_clip(clip.video, video_shape(self.run), family_of(self.run).codec.fps)
+                fps = family_of(self.run).codec.fps
+                pixels = read_clip(clip.video, video_shape(self.run), fps, clip.part)
         except OSError as error:
             return f"it cannot be read: {error.strerror}"
         except UnusableClip as reason:
@@ -153,6 +128,10 @@ class References:
         return measures
 
 
-def _digest(text: Tensor) -> str:
-    """Of the embedding and not the prompt, as another text encoder makes other videos."""
-    return hashlib.sha256(text.float().cpu().numpy().tobytes()).hexdigest()
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.float().cpu().numpy().tobytes()).hexdigest()

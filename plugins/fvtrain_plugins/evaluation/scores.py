@@ -25,7 +25,7 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.drift import start_and_end, with_drift
-from fvtrain_plugins.evaluation.measuring import Measured
+from fvtrain_plugins.evaluation.measuring import Measured, finite_pixels
 from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, in_order, reports
 from fvtrain_plugins.evaluation.scoring import SCORES
 from fvtrain_plugins.report.score_rows import END
@@ -78,7 +78,7 @@ def evaluate(
     kept = {label: Spill() for each in schedules for label in _labels(each, frames)}
 
     def measure(videos: Tensor, numbers: range) -> Tensor:
-        own = prompts[numbers.start : numbers.stop]
+        own, videos = prompts[numbers.start : numbers.stop], finite_pixels(videos)
         if (given := wanted.images_for(numbers)) is not None:
             return run.get(IMAGE_JUDGE).measure(videos.cpu(), own, given[:, :, 0])
         if isinstance(judge, MeasuringJudge):

@@ -6,14 +6,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fvtrain import Download, Location, Options, Run, Service, UsageError, hookimpl
+from fvtrain import Download, Location, Run, Service, UsageError, hookimpl, listed
 from fvtrain_plugins.api import (
     FRAME_FEATURES,
     PROMPT_FEATURES,
     SAMPLER,
     Denoiser,
     family_of,
-    flow,
     require_of_codec,
     require_text_and_images_alone,
     sampler_of,
@@ -21,12 +20,13 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.data.clips import Item, list_items
 from fvtrain_plugins.evaluation import feature_scores
+from fvtrain_plugins.evaluation.cache import Cache
 from fvtrain_plugins.evaluation.estimates import Bootstrap
 from fvtrain_plugins.evaluation.features import Dino, Siglip
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer
-from fvtrain_plugins.evaluation.references import Cache, References
+from fvtrain_plugins.evaluation.references import References
 from fvtrain_plugins.evaluation.sample_set import SampleSet
-from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_options, teacher_sampler
+from fvtrain_plugins.evaluation.teacher import GivenTeacherOptions, TeacherOptions, teacher_sampler
 from fvtrain_plugins.report.score_rows import END
 
 TABLE = ("plugins", "scores")
@@ -41,15 +41,11 @@ class Scores:
     provides = (SCORES,)
     needs = (SAMPLER,)
 
-    class Options(Options):
+    class Options(GivenTeacherOptions):
         clips: Path | None = None
         """Compare with these clips, in any form that `preprocess` reads. Unset: the teacher's."""
-        teacher_steps: Annotated[int, Field(gt=0, le=1000)] | None = None
-        """Euler steps for the teacher's videos. Unset: 48, or 16 on nano."""
-        teacher_shift: flow.Shift | None = None
-        """Their shift. Unset: 5, or 3 on nano."""
-        teacher_guidance: flow.Guidance | None = None
-        """Their guidance. Unset: 5; for two experts [4, 3], or 3.5 from images; 1 on nano."""
+        max_left_out: Annotated[float, Field(ge=0, le=1)] = 0.25
+        """The largest share of the captioned `clips` that may be unusable."""
         dino: Location = Location("facebook/dinov2-small")
         """A DINOv2, as a folder or a Hub id."""
         dino_size: Annotated[int, Field(gt=0, le=2048)] = 224
@@ -64,6 +60,7 @@ class Scores:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.clips: list[Item] = []
+        self.left_out: dict[str, str] = {}  # of `clips`, by name: why it cannot be used
         self._references: list[Measured] = []
 
     @hookimpl
@@ -123,8 +120,7 @@ class Scores:
         self.measurer.fingerprint()  # loads the networks, so that a fault shows now
         if self.options.clips:
             return
-        given = self.options.model_dump(include={*TeacherOptions.model_fields}, exclude_none=True)
-        self.solver = teacher_sampler(run, teacher_options(run, **given))
+        self.solver = teacher_sampler(run, self.options.for_teacher(run))
         self.solver.denoiser.load()
         if self.solver.guidance != 1:
             _ = sampler_of(run).negative  # while the text encoder is loaded
@@ -147,10 +143,28 @@ class Scores:
         cache = Cache(self.run, self.options.cache or _usual_cache())
         references = References(self.run, self.measurer, cache)
         if self.options.clips:
-            self._references = [references.of_clips(self.clips, self._prompts)]
+            measured, self.left_out = references.of_clips(self.clips, self._prompts)
+            self._check_clips(measured)
+            self._references = [measured]
         else:
             sets = [samples.with_other_seeds(name) for name in ("teacher", "floor")]
             self._references = references.of_teacher(self.solver, sets)
+
+    def _check_clips(self, measured: Measured) -> None:
+        reasons = listed((f"{name}: {reason}" for name, reason in self.left_out.items()), 5)
+        problem = f"{len(self.left_out)} clips are left out, such as {reasons}"
+        if any(len(measured.prompts[first::2].unique()) < 2 for first in (0, 1)):
+            needed = "scores need four or more usable clips with different captions"
+            raise UsageError(f"{needed}; {problem}" if self.left_out else needed)
+        captioned = sum(bool(clip.caption) for clip in self.clips)
+        share = (captioned - len(measured.prompts)) / captioned
+        if share > self.options.max_left_out and not self.run.resuming:
+            raise UsageError(
+                f"{problem}. Without {share:.0%} of them, the reference is another set: mend "
+                "them, or raise plugins.scores.max_left_out"
+            )
+        if self.left_out:
+            self.run.note(f"warning: {problem}")
 
     def score(self, made: Mapping[str, Measured], against: str) -> dict[str, dict[str, float]]:
         """Those of each set in `made`, then the reference's against itself. Call it on all ranks.

@@ -18,6 +18,21 @@ class TeacherOptions(Options):
     """Their guidance, or [high, low noise] for two experts."""
 
 
+class GivenTeacherOptions(Options):
+    """`TeacherOptions` in a recipe, where the model decides what is unset."""
+
+    teacher_steps: Annotated[int, Field(gt=0, le=1000)] | None = None
+    """Euler steps for the teacher's videos. Unset: 48, or 16 on nano."""
+    teacher_shift: Shift | None = None
+    """Their shift. Unset: 5, or 3 on nano."""
+    teacher_guidance: Guidance | None = None
+    """Their guidance. Unset: 5; for two experts [4, 3], or 3.5 from images; 1 on nano."""
+
+    def for_teacher(self, run: Run) -> TeacherOptions:
+        given = self.model_dump(include={*TeacherOptions.model_fields}, exclude_none=True)
+        return teacher_options(run, **given)
+
+
 def teacher_options(run: Run, **given: object) -> TeacherOptions:
     """What is not given is the model's own choice, if its codec makes one."""
     usual = getattr(family_of(run).codec, "teacher_options", {})

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain import Run, hookimpl
-from fvtrain_plugins.loggers.log_file import entries_of
-
-NAME = "train_log.jsonl"
+from fvtrain_plugins.loggers.log_file import LOG, entries_of
 
 
 class JsonlLog:
     """Writes `train_log.jsonl`. A resume cuts it back to the checkpoint."""
 
     kind = "observer"
+    writes = (LOG,)
 
     def __init__(self) -> None:
         self.unwritten = b""
@@ -24,7 +23,7 @@ class JsonlLog:
     def on_start(self, run: Run) -> None:
         if not run.is_main:
             return
-        path = run.directory / NAME
+        path = run.directory / LOG
         path.touch()
         os.truncate(path, self._length_to_keep(run, path) if run.step else 0)
 
@@ -55,7 +54,7 @@ class JsonlLog:
             self._write(run)
         except OSError as error:
             if not was_behind:
-                run.note(f"warning: {NAME} is kept in memory until it can be written: {error}")
+                run.note(f"warning: {LOG} is kept in memory until it can be written: {error}")
 
     @hookimpl
     def on_save(self, run: Run) -> None:
@@ -63,9 +62,20 @@ class JsonlLog:
         if run.is_main:
             self._write(run, durably=True)
 
+    @hookimpl(trylast=True)
+    def teardown(self, run: Run, error: BaseException | None) -> None:
+        """A run that saves nothing must not end well while lines are still in memory."""
+        if self.unwritten and error is None:
+            self._write(run, durably=True)
+
     def _write(self, run: Run, durably: bool = False) -> None:
-        with (run.directory / NAME).open("ab", buffering=0) as file:
-            while self.unwritten:
-                self.unwritten = self.unwritten[file.write(self.unwritten) :]
-            if durably:
-                os.fsync(file.fileno())
+        path = run.directory / LOG
+        try:
+            with path.open("ab", buffering=0) as file:
+                while self.unwritten:
+                    self.unwritten = self.unwritten[file.write(self.unwritten) :]
+                if durably:
+                    os.fsync(file.fileno())
+        except OSError as error:
+            error.filename = str(path)  # a failed `write` names none
+            raise

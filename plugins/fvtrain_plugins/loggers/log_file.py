@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+LOG = "train_log.jsonl"
 MOST_WARNINGS = 5
 
 

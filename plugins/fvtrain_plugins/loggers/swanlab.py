@@ -1,9 +1,20 @@
 """The `swanlab` plugin."""
 
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from fvtrain_plugins.loggers.tracker import Tracker, TrackerOptions
+
+LIMITS = {
+    "project": Annotated[str, Field(max_length=100, pattern=r"^[0-9a-zA-Z_\-+.]+$")],
+    "workspace": Annotated[str, Field(max_length=25, pattern=r"^[0-9a-zA-Z_\-]+$")],
+    "name": Annotated[str, Field(max_length=512)],
+    "description": Annotated[str, Field(max_length=1024)],
+    "tags": Annotated[list[Annotated[str, Field(max_length=512)]], Field(max_length=30)],
+}
 
 
 class SwanLabBackend:
@@ -40,12 +51,13 @@ class SwanLab(Tracker):
     """Logs to SwanLab. Online, it takes its key from `SWANLAB_API_KEY` or `swanlab login`."""
 
     library, backend = "swanlab", SwanLabBackend
+    keeps_first_value, limits = True, LIMITS
 
     class Options(TrackerOptions):
         mode: Literal["offline", "online", "local", "disabled"] = "offline"
         """Only `online` connects. `local` needs the swanboard package."""
         project: str = "fvtrain"
-        """The project."""
+        """The project: letters, digits and `_-+.`."""
         workspace: str | None = None
         """Unset: your own."""
         name: str | None = None
@@ -54,3 +66,8 @@ class SwanLab(Tracker):
         """Shown with the run."""
         tags: list[str] = []
         """Shown with the run."""
+
+    def problem_with(self, key: str, value: object) -> str | None:
+        if (key, value) == ("mode", "local") and find_spec("swanboard") is None:
+            return "`local` needs: pip install swanboard"
+        return super().problem_with(key, value)

@@ -5,25 +5,35 @@ A back end is a class built as `Backend(folder, run_id, step, config, options)`,
 """
 
 import json
-import math
 import os
 import subprocess
 import sys
 import threading
 import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from queue import Full, Queue
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
 
-from fvtrain import Options, UsageError, hookimpl
+from fvtrain import Options, UsageError, hookimpl, make_folder, write_file
+from fvtrain_plugins.loggers.history import (
+    Message,
+    finite_numbers,
+    last_logged_step,
+    messages_until,
+)
 
 if TYPE_CHECKING:
     from fvtrain import Run
 
 BACKLOG = 10_000  # messages
+# In a tracker's folder. The second is empty unless the tracker took all that the last start sent.
+RUN_ID, LAST_STEP = "run_id", "last_step"
 
 
 class TrackerOptions(Options):
@@ -37,34 +47,80 @@ class Tracker:
     kind = "observer"
     library: str
     backend: type
+    # A service that ignores a step that it has seen before gets a new run after a crash.
+    keeps_first_value = False
+    limits: Mapping[str, Any] = {}  # by option, the type of the values that the service takes
 
     def __init__(self, options: TrackerOptions) -> None:
         self.options = options
         self.messages: Queue[str | None] = Queue(BACKLOG)
         self.worker: subprocess.Popen[str] | None = None
         self.overflowed = False
+        self.last_step = 0
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return (self.library,)
 
     @hookimpl
-    def check(self) -> None:
+    def check(self, run: "Run") -> None:
         if find_spec(self.library) is None:
             raise UsageError(f"the logger '{self.library}' needs: pip install {self.library}")
+        name = next(name for name, plugin in run.plugins.items() if plugin.instance is self)
+        stored = run.resuming.state["recipe"]["plugins"].get(name, {}) if run.resuming else {}
+        for key, value in self.options.model_dump(mode="json").items():
+            if value and value != stored.get(key) and (problem := self.problem_with(key, value)):
+                raise run.recipe.error(("plugins", name, key), problem)
 
-    @hookimpl
+    def problem_with(self, key: str, value: object) -> str | None:
+        """Why the back end would not start with this option."""
+        try:
+            TypeAdapter(self.limits.get(key, object)).validate_python(value)
+        except ValidationError as error:
+            return f"{self.library} refuses it: {error.errors()[0]['msg']}"
+        return None
+
+    @hookimpl(tryfirst=True)  # before the log is cut back to the checkpoint
     def on_start(self, run: "Run") -> None:
         if not run.is_main:
             return
-        self.run = run
-        folder = run.directory / self.library
-        folder.mkdir(exist_ok=True)
-        run_id = _run_id(folder / "run_id", resuming=run.step > 0)
+        self.run, self.last_step = run, run.step
+        self.folder = make_folder(run.directory / self.library)
+        run_id = self._run_to_continue()
+        history: Iterable[Message] = ()
+        # First, so that a kill never leaves a new id beside the old run's last step.
+        write_file(self.folder / LAST_STEP, "")
+        if not run_id:
+            write_file(self.folder / RUN_ID, run_id := uuid.uuid4().hex[:21])
+            if run.step and self.keeps_first_value:
+                history = messages_until(run.directory, run.step)
+                run.note(f"{self.library}: going on as the new run {run_id}, with the log so far")
         self.worker = self._start_worker()
         options = self.options.model_dump(mode="json", exclude={"timeout"})
         if "name" in options and not options["name"]:
             options["name"] = run.directory.name
-        self._send("open", str(folder), run_id, run.step, run.resolved_recipe(), options)
-        threading.Thread(target=self._feed, args=(self.worker.stdin,), daemon=True).start()
+        opening = "open", str(self.folder), run_id, run.step, run.resolved_recipe(), options
+        feeding = self.worker.stdin, chain([opening], history)
+        threading.Thread(target=self._feed, args=feeding, daemon=True).start()
         self.relay = threading.Thread(target=self._relay, args=(self.worker.stdout,), daemon=True)
         self.relay.start()
+
+    def _run_to_continue(self) -> str | None:
+        """Its id, unless that run may hold steps past the checkpoint, or lack some before it."""
+        run, last_step = self.run, self.folder / LAST_STEP
+        if not run.step or not (self.folder / RUN_ID).is_file():
+            return None
+        try:
+            if self.keeps_first_value:
+                is_recorded = last_step.exists()  # an older run has only its log to tell
+                last = (
+                    int(last_step.read_text()) if is_recorded else last_logged_step(run.directory)
+                )
+                if last > run.step:
+                    return None
+            return (self.folder / RUN_ID).read_text()
+        except ValueError:
+            return None
 
     def _start_worker(self) -> subprocess.Popen[str]:
         backend = f"{self.backend.__module__}:{self.backend.__qualname__}"
@@ -80,15 +136,12 @@ class Tracker:
 
     @hookimpl
     def log_metrics(self, run: "Run", metrics: dict[str, Any]) -> None:
-        finite = {
-            name: value
-            for name, value in metrics.items()
-            if isinstance(value, int | float) and math.isfinite(value)
-        }
-        self._send("scalars", run.step, finite)
+        self.last_step = run.step
+        self._send("scalars", run.step, finite_numbers(metrics))
 
     @hookimpl
     def log_video(self, run: "Run", name: str, path: Path, caption: str) -> None:
+        self.last_step = run.step
         self._send("video", run.step, name, str(path), caption)
 
     @hookimpl
@@ -104,6 +157,9 @@ class Tracker:
             self.worker.wait()
             self.run.note(f"{self.library}: no answer in {self.options.timeout:g} s; left behind")
         self.relay.join(2)
+        if self.worker.returncode == 0 and not self.overflowed:
+            with suppress(OSError):  # the next start then begins a new run, which loses nothing
+                write_file(self.folder / LAST_STEP, str(self.last_step))
 
     def _send(self, *message: Any) -> None:
         if self.worker and self.worker.poll() is None:
@@ -117,10 +173,11 @@ class Tracker:
                 self.run.note(f"{self.library} does not keep up, and will miss some steps")
             self.overflowed = True
 
-    def _feed(self, pipe: Any) -> None:
+    def _feed(self, pipe: Any, first: Iterable[Message]) -> None:
         try:
             with pipe:
-                while line := self.messages.get():
+                lines = (json.dumps(message) + "\n" for message in first)
+                for line in chain(lines, iter(self.messages.get, None)):
                     pipe.write(line)
                     pipe.flush()
         except OSError:
@@ -135,15 +192,6 @@ class Tracker:
                 self.run.note(prefix + _redacted(line.rstrip()))
         if self.worker and (status := self.worker.wait()):
             self.run.note(f"{self.library}: its process ended with status {status}")
-
-
-def _run_id(stored: Path, resuming: bool) -> str:
-    """A resumed run goes on under its old id."""
-    if resuming and stored.is_file() and (run_id := stored.read_text()):
-        return run_id
-    run_id = uuid.uuid4().hex[:21]
-    stored.write_text(run_id)
-    return run_id
 
 
 def _redacted(text: str) -> str:

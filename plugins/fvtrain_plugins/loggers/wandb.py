@@ -2,9 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from fvtrain_plugins.loggers.tracker import Tracker, TrackerOptions
+
+LIMITS = {
+    "project": Annotated[str, Field(max_length=128, pattern=r"^[^/\\#?%:]+$")],
+    "tags": list[Annotated[str, Field(min_length=1, max_length=64)]],
+}
 
 
 class WandBBackend:
@@ -45,6 +52,7 @@ class WandB(Tracker):
     """Logs to Weights & Biases. Online, it takes its key from `WANDB_API_KEY` or `wandb login`."""
 
     library, backend = "wandb", WandBBackend
+    keeps_first_value, limits = True, LIMITS
 
     class Options(TrackerOptions):
         mode: Literal["offline", "online"] = "offline"

@@ -1,4 +1,4 @@
-"""Published figures of GPUs. PCIe and NVL boards are slower than these."""
+"""Published figures of GPUs."""
 
 import re
 from typing import NamedTuple
@@ -21,6 +21,8 @@ DEVICES = {
     "RTX4090": Device(165.2, 23.5),
     "RTX3090": Device(71, 23.5),
 }
+# Dense bf16 TFLOPS of the boards that are slower than their SXM namesakes.
+SLOWER_BOARDS = {("H100", "PCIE"): 756.5, ("H100", "NVL"): 835.5, ("H200", "NVL"): 835.5}
 
 
 def device_named(name: str) -> str | None:
@@ -33,4 +35,7 @@ def device_named(name: str) -> str | None:
 
 def peak_tflops(name: str) -> float | None:
     key = device_named(name)
+    for (chip, board), tflops in SLOWER_BOARDS.items():
+        if chip == key and board in name.upper():
+            return tflops
     return DEVICES[key].tflops if key else None

@@ -12,6 +12,8 @@ from fvtrain import Options, Role, Run, hookimpl
 from fvtrain_plugins.api import on_model_call
 from fvtrain_plugins.performance.devices import peak_tflops
 
+ALWAYS_KNOWN = ("steps_per_sec", "samples_per_sec", "forward_calls", "backward_forwards")
+
 
 class Perf:
     """Logs `perf/…`. A call that learns counts three times, and recomputation not at all."""
@@ -26,7 +28,7 @@ class Perf:
     def __init__(self, options: Options) -> None:
         self.peak = options.peak_tflops
         self.totals: dict[str, Counter[str]] | None = None  # by role, while a step runs
-        self.warned = False
+        self.warned = self.incomplete = False
 
     @hookimpl
     def on_start(self, run: Run) -> None:
@@ -35,7 +37,7 @@ class Perf:
 
     @hookimpl(tryfirst=True)
     def before_step(self, run: Run) -> None:
-        self.run, self.totals = run, defaultdict(Counter)
+        self.run, self.totals, self.incomplete = run, defaultdict(Counter), False
 
     @on_model_call.impl
     def count(self, role: Role, inputs: tuple[Any, ...], extras: Mapping[str, Any]) -> None:
@@ -89,6 +91,8 @@ class Perf:
                 f"role/{name}/causal_chunks": total["chunks"],
                 f"role/{name}/estimated_tflops_per_gpu": total["flops"] * to_tflops,
             }
+        if self.incomplete:  # a sum that lacks some calls would pass for the whole
+            return {name: value for name, value in metrics.items() if name.endswith(ALWAYS_KNOWN)}
         return metrics
 
     @contextmanager
@@ -98,4 +102,4 @@ class Perf:
         except Exception as error:  # no figure is worth a run
             if not self.warned:
                 self.run.note(f"perf: its figures are incomplete, and training goes on: {error!r}")
-            self.warned = True
+            self.warned = self.incomplete = True

@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, model_validator
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from fvtrain import Options, Run, hookimpl
+from fvtrain import Options, Run, hookimpl, write_file, writing
 from fvtrain_plugins.launch.nsys import UNDER_NSYS
 from fvtrain_plugins.performance.regions import RegionTimes, region_table
 
@@ -22,6 +23,7 @@ class Profiler:
     """Records a window of steps into the run's `profile/` folder."""
 
     kind = "observer"
+    writes = tuple(f"{FOLDER}/{name}_rank*" for name in ("regions", "trace", "operators"))
 
     class Options(Options):
         steps: tuple[NonNegativeInt, NonNegativeInt] = (2, 3)
@@ -48,7 +50,7 @@ class Profiler:
             return self
 
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options, self.window = options, options.steps
         self.times: RegionTimes | None = None  # while the window is open
         self.recording: Any = None
         self.under_nsys = bool(os.environ.get(UNDER_NSYS))
@@ -58,8 +60,19 @@ class Profiler:
         if max(self.options.ranks) >= run.ranks.world:
             problem = f"must stay below the world size, {run.ranks.world}"
             raise run.recipe.error(("plugins", "profiler", "ranks"), problem)
-        if self.options.steps[0] > run.settings.run.steps:
-            run.note(f"profiler: the run ends before step {self.options.steps[0]}, its first")
+        self._check_window(run)
+
+    def _check_window(self, run: Run) -> None:
+        state, (first, last) = run.resuming.state if run.resuming else None, self.window
+        if state and state["recipe"]["plugins"].get("profiler", {}).get("steps") == [first, last]:
+            return
+        done, end = state["student_step"] if state else 0, run.settings.run.steps
+        if first == 0 or (first <= end and last > done):
+            return
+        if "steps" in self.options.model_fields_set:
+            problem = f"would record nothing, as this start takes steps {done + 1} to {end}"
+            raise run.recipe.error(("plugins", "profiler", "steps"), problem)
+        self.window = min(done + first, end), done + last
 
     @hookimpl(wrapper=True)
     def setup(self, run: Run) -> Any:
@@ -102,7 +115,7 @@ class Profiler:
 
     def _follow(self, run: Run) -> None:
         options, gpu = self.options, run.device.type == "cuda"
-        if not options.steps[0] <= run.step <= options.steps[1]:
+        if not self.window[0] <= run.step <= self.window[1]:
             self._close(run)
         elif self.times is None and run.ranks.rank in options.ranks:
             self.times = RegionTimes(run.device)
@@ -141,12 +154,21 @@ class Profiler:
     def _write(self, run: Run, recording: Any, rows: list[dict[str, Any]], table: str) -> None:
         folder, rank = run.directory / FOLDER, f"rank{run.ranks.rank}"
         folder.mkdir(exist_ok=True)
-        (folder / f"regions_{rank}.json").write_text(json.dumps(rows))
-        (folder / f"regions_{rank}.txt").write_text(table + "\n", encoding="utf-8")
+        write_file(folder / f"regions_{rank}.json", json.dumps(rows))
+        write_file(folder / f"regions_{rank}.txt", table + "\n")
         if not recording:
             return
-        recording.export_chrome_trace(str(folder / f"trace_{rank}.json"))
+        _write_trace(recording, folder / f"trace_{rank}.json")
         if self.options.shapes or self.options.flops:
             operators = recording.key_averages(group_by_input_shape=self.options.shapes)
             by = "self_device_time_total" if run.device.type == "cuda" else "self_cpu_time_total"
-            (folder / f"operators_{rank}.txt").write_text(operators.table(by, row_limit=60))
+            write_file(folder / f"operators_{rank}.txt", operators.table(by, row_limit=60))
+
+
+def _write_trace(recording: Any, path: Path) -> None:
+    with writing(path) as draft:
+        recording.export_chrome_trace(str(draft))
+        # PyTorch cuts a trace short on a full disk with no error, and this write then fails.
+        with draft.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(b" " * 2**16)

@@ -13,11 +13,11 @@ MOST_POINTS = 400
 Points = Sequence[tuple[float, float]]
 
 
-def chart(title: str, lines: Mapping[str, Points]) -> str:
+def chart(title: str, lines: Mapping[str, Points], most_points: int = MOST_POINTS) -> str:
     """An HTML figure. `lines` holds each curve under its colour."""
-    thinned = {colour: _thinned(points) for colour, points in lines.items()}
-    steps = [step for points in thinned.values() for step, _ in points]
-    values = [value for points in thinned.values() for _, value in points]
+    drawn = {colour: thinned(points, most_points) for colour, points in lines.items()}
+    steps = [step for points in drawn.values() for step, _ in points]
+    values = [value for points in drawn.values() for _, value in points]
     first, last = min(steps), max(steps)
     low, high = min(values), max(values)
 
@@ -37,7 +37,7 @@ def chart(title: str, lines: Mapping[str, Points]) -> str:
         step_ticks=[(step, x(step)) for step in sorted({first, round((first + last) / 2), last})],
         lines={
             colour: [(x(step), y(value)) for step, value in points]
-            for colour, points in thinned.items()
+            for colour, points in drawn.items()
         },
     )
     return Markup(figure)
@@ -47,8 +47,11 @@ def _share(value: float, low: float, high: float) -> float:
     return (value - low) / (high - low) if high > low else 0.5
 
 
-def _thinned(points: Points) -> Points:
-    """At most `MOST_POINTS`, each the mean of a run of neighbours."""
-    size = math.ceil(len(points) / MOST_POINTS)
-    runs = (points[start : start + size] for start in range(0, len(points), size))
-    return [(run[-1][0], fmean(value for _, value in run)) for run in runs]
+def thinned(points: Points, most: int = MOST_POINTS) -> Points:
+    """At most `most`: the last as it is, and each other the mean of a run of neighbours."""
+    if len(points) <= most:
+        return points
+    *earlier, last = points
+    size = math.ceil(len(earlier) / (most - 1))
+    runs = (earlier[start : start + size] for start in range(0, len(earlier), size))
+    return [*((run[-1][0], fmean(value for _, value in run)) for run in runs), last]

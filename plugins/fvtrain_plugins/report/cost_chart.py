@@ -30,7 +30,7 @@ def chart_of_several(score: str, series: Mapping[str | None, Rows]) -> str:
         (label, colour, row.get("tflop"), [row.get(score + end, row[score]) for end in SPAN])
         for colour, rows in series.items()
         for label, row in rows.items()
-        if math.isfinite(row[score])
+        if all(math.isfinite(row.get(score + end, row[score])) for end in SPAN)
     ]
     values = [0.0, *(value for *_, span in marks for value in span)]
     low, high, dearest = min(values), max(values), max((m[2] or 0 for m in marks), default=0)

@@ -5,53 +5,101 @@ from base64 import b64encode
 from pathlib import Path
 from typing import NamedTuple
 
+from markupsafe import Markup, escape
+
 from fvtrain_plugins.report.runs import RunRecord
 
 NAME = re.compile(r"(?P<variant>.*)_prompt\d+_seed(?P<seed>\d+)")
+MOST_STEPS = 8
+# More than the markup of a gallery, of a row of it or a sheet, and of a video takes.
+GALLERY_BYTES, ROW_BYTES, VIDEO_BYTES = 800, 400, 120
 
 
 class Strip(NamedTuple):
     run: int
     variant: str  # a schedule, or a number of steps
-    videos: dict[int, str]  # in base64, by step
+    videos: dict[int, Path]  # by step
 
 
 class Gallery(NamedTuple):
     caption: str
     seed: str
-    steps: list[int]
+    steps: list[int]  # a strip's latest video follows these, if it is of another step
     strips: list[Strip]
 
+    @property
+    def videos(self) -> int:
+        return sum(len(strip.videos) for strip in self.strips)
 
-def galleries(runs: list[RunRecord], most_steps: int, room: float) -> tuple[list[Gallery], int]:
-    """As many as fill `room` bytes, and how many are left out."""
-    found: dict[tuple[str, str], list[tuple[int, str, dict[int, Path]]]] = {}
+    @property
+    def has_other_steps(self) -> bool:
+        return any(max(strip.videos) not in self.steps for strip in self.strips)
+
+
+def galleries(runs: list[RunRecord], room: float) -> list[Gallery]:
+    """As many as fit in `room` bytes. The last gives up steps, and then strips, until it fits."""
+    by_prompt: dict[tuple[str, str], list[Strip]] = {}
     for number, run in enumerate(runs):
         for (name, caption), files in run.videos.items():
             parts = NAME.fullmatch(name)
             variant, seed = parts.groups() if parts else (name, "")
-            found.setdefault((caption, seed), []).append((number, variant, files))
+            by_prompt.setdefault((caption, seed), []).append(Strip(number, variant, files))
     shown = []
-    for (caption, seed), members in found.items():
-        steps, strips = _steps_to_show([files for *_, files in members], most_steps), []
-        for number, variant, files in members:
-            paths = {step: files[step] for step in steps if step in files}
-            strips.append(Strip(number, variant, {step: encoded(paths[step]) for step in paths}))
-            room -= sum(path.stat().st_size for path in paths.values())
-        shown.append(Gallery(caption, seed, steps, strips))
-        if room < 0:
+    for (caption, seed), strips in by_prompt.items():
+        room -= GALLERY_BYTES + _text_bytes(caption + seed)
+        for most in range(MOST_STEPS, -1, -1):
+            gallery = _thinned(Gallery(caption, seed, [], strips), most)
+            sizes = [_strip_bytes(strip, runs[strip.run].name) for strip in gallery.strips]
+            if sum(sizes) <= room:
+                break
+        fitting = []
+        for strip, size in zip(gallery.strips, sizes, strict=True):
+            if size <= room:
+                fitting.append(strip)
+                room -= size
+        if fitting:
+            shown.append(gallery._replace(strips=fitting))
+        if most < MOST_STEPS:
             break
-    return shown, len(found) - len(shown)
+    return shown
 
 
-def _steps_to_show(strips: list[dict[int, Path]], most: int) -> list[int]:
-    """Evenly spread, with the first, and with every run's last."""
-    steps = sorted({step for files in strips for step in files})
-    if len(steps) <= most:
-        return steps
-    spread = {steps[n * (len(steps) - 1) // (most - 1)] for n in range(most)}
-    return sorted(spread | {max(files) for files in strips})
+def sheets(runs: list[RunRecord], room: float) -> tuple[list[RunRecord], int]:
+    """The runs whose closing sheets fit in `room` bytes, and the bytes that those take."""
+    shown, total = [], 0
+    for run in runs:
+        if run.sheet:
+            size = ROW_BYTES + _text_bytes(run.name) + _encoded_bytes(run.sheet)
+            if total + size <= room:
+                shown.append(run)
+                total += size
+    return shown, total
 
 
 def encoded(path: Path) -> str:
-    return b64encode(path.read_bytes()).decode()
+    return Markup(b64encode(path.read_bytes()).decode())
+
+
+def _thinned(gallery: Gallery, most: int) -> Gallery:
+    """With `most` steps, evenly spread from the first, and with each strip's latest."""
+    steps = sorted({step for strip in gallery.strips for step in strip.videos})
+    if len(steps) > most:
+        steps = [steps[n * (len(steps) - 1) // max(1, most - 1)] for n in range(most)]
+    strips = []
+    for strip in gallery.strips:
+        kept = sorted(strip.videos.keys() & {*steps, max(strip.videos)})
+        strips.append(strip._replace(videos={step: strip.videos[step] for step in kept}))
+    return gallery._replace(steps=steps, strips=strips)
+
+
+def _strip_bytes(strip: Strip, name: str) -> int:
+    videos = sum(VIDEO_BYTES + _encoded_bytes(path) for path in strip.videos.values())
+    return ROW_BYTES + _text_bytes(name + strip.variant) + videos
+
+
+def _encoded_bytes(path: Path) -> int:
+    return (path.stat().st_size + 2) // 3 * 4
+
+
+def _text_bytes(text: str) -> int:
+    return len(escape(text).encode(errors="replace"))

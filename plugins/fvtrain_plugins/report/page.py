@@ -1,22 +1,29 @@
 """Prepares what `templates/page.html` shows of some runs."""
 
 import json
+import math
 from base64 import b64encode
+from collections.abc import Iterator
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from fvtrain_plugins.report.chart import chart
+from fvtrain import UsageError
+from fvtrain_plugins.report.chart import MOST_POINTS, Points, chart
 from fvtrain_plugins.report.cost_chart import Rows, chart_of_several, main_score
-from fvtrain_plugins.report.galleries import encoded, galleries
+from fvtrain_plugins.report.galleries import encoded, galleries, sheets
 from fvtrain_plugins.report.runs import RunRecord
 from fvtrain_plugins.report.score_rows import at_the_end
 from fvtrain_plugins.report.summary import summary
 from fvtrain_plugins.report.templating import FOLDER, TEMPLATES
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
-MOST_STEPS, VIDEO_BYTES = 8, 100 * 2**20  # of videos shown side by side, and in the whole page
+HEADING = b"<h1>fvtrain report</h1>"  # in the report of every release
+PAGE_BYTES = 100 * 10**6
+CURVES_SHARE, SHEETS_SHARE = 0.2, 0.2  # of the page, at most; videos get what is left
+POINT_BYTES, FEWEST_POINTS = 14, 20  # in a curve, with its share of the chart's frame
 STYLE, SCRIPT = ((FOLDER / name).read_text("utf-8") for name in ("style.css", "page.js"))
 # Nothing may be fetched, and no script may run but the page's own.
 POLICY = (
@@ -32,24 +39,49 @@ class _Profile(NamedTuple):
     seconds: float  # of the outermost regions together
 
 
-def render(runs: list[RunRecord]) -> str:
-    settings, (shown, left_out) = _settings(runs), galleries(runs, MOST_STEPS, VIDEO_BYTES)
-    return TEMPLATES.get_template("page.html").render(
-        policy=POLICY,
-        style=STYLE,
-        script=SCRIPT,
-        warnings=[warning for run in runs for warning in run.warnings],
-        summary=summary(runs, settings if len(runs) > 1 else {}),
-        cost_charts=_cost_charts(runs),
-        names=[run.name for run in runs],
-        colours=[_colour(number) for number in range(len(runs))],
-        curves=_curves(runs),
-        galleries=shown,
-        left_out=left_out,
-        sheets={run.name: encoded(run.sheet) for run in runs if run.sheet},
-        profiles=_profiles(runs),
-        settings=settings,
-    )
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(2**20).lstrip()
+    if not start:  # as a full disk could leave it
+        return path.suffix == ".html"
+    return start.startswith(b"<!doctype html>") and HEADING in start
+
+
+def render(runs: list[RunRecord]) -> Iterator[str]:
+    """The page in pieces, so that one video at a time is in memory. `PAGE_BYTES` at most."""
+    template, settings = TEMPLATES.get_template("page.html"), _settings(runs)
+    curves, charts_left_out = _curves(runs, PAGE_BYTES * CURVES_SHARE)
+    videos = sum(len(files) for run in runs for files in run.videos.values())
+    all_sheets = sum(run.sheet is not None for run in runs)
+    values = {
+        "policy": POLICY,
+        "style": STYLE,
+        "script": SCRIPT,
+        "encoded": encoded,
+        "warnings": [warning for run in runs for warning in run.warnings],
+        "summary": summary(runs, settings if len(runs) > 1 else {}),
+        "cost_charts": _cost_charts(runs),
+        "names": [run.name for run in runs],
+        "colours": [_colour(number) for number in range(len(runs))],
+        "curves": curves,
+        "charts_left_out": charts_left_out,
+        "profiles": _profiles(runs),
+        "settings": settings,
+    }
+    bare = template.generate(values, galleries=[], sheets=[], left_out=videos + all_sheets)
+    room = PAGE_BYTES - sum(map(_size, bare))
+    if room < 0:
+        raise UsageError(
+            f"the tables alone pass {PAGE_BYTES / 1e6:g} MB; report fewer runs at once"
+        )
+    with_sheets, size = sheets(runs, room * SHEETS_SHARE)
+    shown = galleries(runs, room - size)
+    left_out = videos - sum(each.videos for each in shown) + all_sheets - len(with_sheets)
+    return template.generate(values, galleries=shown, sheets=with_sheets, left_out=left_out)
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="replace"))
 
 
 def _colour(number: int) -> str:
@@ -58,25 +90,31 @@ def _colour(number: int) -> str:
 
 def _cost_charts(runs: list[RunRecord]) -> list[str]:
     """Runs that were scored in different ways get a chart each."""
-    by_score: dict[str, dict[str | None, Rows]] = {}
+    by_way: dict[tuple[str, object], dict[str | None, Rows]] = {}
     for number, run in enumerate(runs):
         if rows := at_the_end(run.scores):
-            by_score.setdefault(main_score(rows), {})[_colour(number)] = rows
-    return [Markup(chart_of_several(score, series)) for score, series in by_score.items()]
+            way = main_score(rows), frozenset(run.scored_with.items())
+            by_way.setdefault(way, {})[_colour(number)] = rows
+    return [Markup(chart_of_several(score, series)) for (score, _), series in by_way.items()]
 
 
-def _curves(runs: list[RunRecord]) -> dict[str, list[str]]:
-    """A chart for each metric, by group, with the training group first."""
-    groups: dict[str, list[str]] = {"training": []}
-    metrics = dict.fromkeys(metric for run in runs for metric in run.curves)
-    for metric in metrics:
-        lines = {
-            _colour(number): run.curves[metric]
-            for number, run in enumerate(runs)
-            if metric in run.curves
-        }
-        groups.setdefault(_group_of(metric), []).append(chart(metric, lines))
-    return {group: charts for group, charts in groups.items() if charts}
+def _curves(runs: list[RunRecord], room: float) -> tuple[dict[str, list[str]], int]:
+    """Charts by group, training's first, and how many do not fit. Many curves get fewer points."""
+    by_metric: dict[str, dict[str, Points]] = {}
+    for number, run in enumerate(runs):
+        for metric, points in run.curves.items():
+            if finite := [point for point in points if math.isfinite(point[1])]:
+                by_metric.setdefault(metric, {})[_colour(number)] = finite
+    lines = sum(map(len, by_metric.values()))
+    most_points = min(MOST_POINTS, max(FEWEST_POINTS, int(room / POINT_BYTES / (lines or 1))))
+    groups: dict[str, list[str]] = {}
+    for metric in sorted(by_metric, key=lambda metric: _group_of(metric) != "training"):
+        figure = chart(metric, by_metric[metric], most_points)
+        room -= _size(figure)
+        if room < 0:
+            break
+        groups.setdefault(_group_of(metric), []).append(figure)
+    return groups, len(by_metric) - sum(map(len, groups.values()))
 
 
 def _group_of(metric: str) -> str:

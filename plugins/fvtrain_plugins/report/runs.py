@@ -1,29 +1,53 @@
 """Reads what a report shows out of run folders, which may still be training."""
 
 import json
+import math
 import os
 import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fvtrain import UsageError, walk
-from fvtrain_plugins.loggers.log_file import entries_of
+from fvtrain_plugins.loggers.log_file import LOG, entries_of
+from fvtrain_plugins.report import closing, eval_records
+from fvtrain_plugins.report.chart import Points, thinned
+from fvtrain_plugins.report.score_rows import from_json
 
-LOG = "train_log.jsonl"
+DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass
 class RunRecord:
     name: str
     recipe: dict[str, Any]  # by dotted key
-    curves: dict[str, list[tuple[int, float]]]
-    videos: dict[tuple[str, str], dict[int, Path]]  # by name and caption, then by step
-    regions: dict[str, list[dict[str, Any]]]  # by rank
-    sheet: Path | None
+    curves: dict[str, Points] = field(default_factory=dict)  # only a last value may be NaN
+    # By name and caption, then by step.
+    videos: dict[tuple[str, str], dict[int, Path]] = field(default_factory=dict)
+    regions: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # by rank
+    sheet: Path | None = None
+    closing_step: int | None = None
     scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by schedule
     scored_step: int | None = None
+    scored_with: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    def warn(self, message: str) -> None:
+        """On the page too, which may be read by someone else."""
+        self.warnings.append(message.removeprefix("warning: "))
+        print(f"warning: {self.warnings[-1]}", file=sys.stderr)
+
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[None]:
+        """One damaged file must not cost the report of a whole sweep."""
+        try:
+            yield
+        except DAMAGE:
+            self.warn(f"{path.parent.name}/{path.name} of {self.name} is damaged, and is left out")
 
 
 def read_runs(folders: list[Path]) -> list[RunRecord]:
@@ -35,46 +59,24 @@ def read_runs(folders: list[Path]) -> list[RunRecord]:
             raise UsageError(f"{folder} is no run folder: it has no train_config.json")
         try:
             records.append(_read(folder, str(folder.relative_to(root))))
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except DAMAGE as error:
             raise UsageError(f"a record in {folder} is damaged: {error!r}") from None
     return records
 
 
-def _warn(message: str) -> None:
-    print(message, file=sys.stderr)
-
-
 def _read(folder: Path, name: str) -> RunRecord:
-    sheet = folder / "samples" / "contact_sheet.png"
-    record = RunRecord(
-        name=name,
-        recipe=_recipe(folder),
-        curves=_curves(folder),
-        videos=_videos(folder),
-        regions=_regions(folder),
-        sheet=sheet if sheet.is_file() else None,
-    )
-    record.scores, record.scored_step = _scores(folder, record.recipe)
-    if not record.curves:
-        cause = "is empty" if (folder / LOG).is_file() else "is not there; select plugins.jsonl"
-        record.warnings.append(f"{name} has no curves, as its {LOG} {cause}")
-        _warn(f"warning: {record.warnings[-1]}")
+    record = RunRecord(name, _recipe(folder))
+    _read_curves(record, folder)
+    _read_videos(record, folder)
+    _read_closing(record, folder)
+    for path in eval_records.latest_first(folder / "eval"):
+        with record.reading(path):
+            record.scores, record.scored_step, record.scored_with = eval_records.read(path)
+            break
+    for path in sorted(folder.glob("profile/regions_*.json")):
+        with record.reading(path):
+            record.regions[path.stem.removeprefix("regions_")] = json.loads(path.read_bytes())
     return record
-
-
-def _scores(folder: Path, recipe: dict[str, Any]) -> tuple[dict[str, dict[str, float]], int | None]:
-    """Those of its latest `eval`, or else of the table that ended the run, with their step."""
-    closing = folder / "samples" / "scores.json"
-    if stored := sorted(folder.glob("eval/eval_*.json"), key=lambda path: (len(path.name), path)):
-        latest = json.loads(stored[-1].read_bytes())
-        rows, step = latest["scores"], latest["step"]
-    elif closing.is_file():
-        rows, step = json.loads(closing.read_bytes())["after"], recipe["run.steps"]
-    else:
-        return {}, None
-    return {
-        label: {n: float(x) for n, x in dict(row).items()} for label, row in dict(rows).items()
-    }, step
 
 
 def _recipe(folder: Path) -> dict[str, Any]:
@@ -88,32 +90,63 @@ def _recipe(folder: Path) -> dict[str, Any]:
     return leaves
 
 
-def _curves(folder: Path) -> dict[str, list[tuple[int, float]]]:
+def _read_curves(record: RunRecord, folder: Path) -> None:
+    """Each is thinned at once, so that memory holds the whole log of one run at most."""
     log = folder / LOG
-    if not log.is_file():
-        return {}
-    curves: dict[str, list[tuple[int, float]]] = {}
-    for _, entry in entries_of(log, _warn):
+    columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, ...
+    last: dict[str, tuple[int, float]] = {}
+
+    def warn(message: str) -> None:
+        record.warn(message.replace(str(folder), record.name))
+
+    for _, entry in entries_of(log, warn) if log.is_file() else ():
+        step = entry.pop("student_step")
         for metric, value in entry.items():
-            if isinstance(value, int | float) and metric != "student_step":
-                curves.setdefault(metric, []).append((entry["student_step"], value))
-    return curves
+            if value is None or isinstance(value, int | float):
+                # The log has null for a value that is not finite.
+                if (earlier := last.get(metric)) and math.isfinite(earlier[1]):
+                    columns[metric].extend(earlier)
+                last[metric] = step, math.nan if value is None else value
+    for metric, point in last.items():
+        column = columns[metric]
+        record.curves[metric] = thinned([*zip(column[::2], column[1::2], strict=True), point])
+    if not record.curves:
+        cause = "is empty" if log.is_file() else "is not there; select plugins.jsonl"
+        record.warn(f"{record.name} has no curves, as its {LOG} {cause}")
 
 
-def _videos(folder: Path) -> dict[tuple[str, str], dict[int, Path]]:
-    videos: dict[tuple[str, str], dict[int, Path]] = {}
+def _read_videos(record: RunRecord, folder: Path) -> None:
     for index in sorted(folder.glob("samples/step_*/videos.json")):
-        step = int(index.parent.name.removeprefix("step_"))
-        files = set(index.parent.glob("*.mp4"))
-        for entry in json.loads(index.read_bytes()):
-            path = index.parent / f"{entry['name']}.mp4"
-            if path in files:
-                videos.setdefault((entry["name"], entry["caption"]), {})[step] = path
-    return videos
+        with record.reading(index):
+            step = int(index.parent.name.removeprefix("step_"))
+            present = {path.name for path in index.parent.iterdir()}
+            for entry in json.loads(index.read_bytes()):
+                if (name := f"{entry['name']}.mp4") in present:
+                    key = entry["name"], entry["caption"]
+                    record.videos.setdefault(key, {})[step] = index.with_name(name)
 
 
-def _regions(folder: Path) -> dict[str, list[dict[str, Any]]]:
-    return {
-        path.stem.removeprefix("regions_"): json.loads(path.read_bytes())
-        for path in sorted(folder.glob("profile/regions_*.json"))
-    }
+def _read_closing(record: RunRecord, folder: Path) -> None:
+    samples, files = folder / closing.FOLDER, {}
+    if (samples / closing.RECORD).exists():
+        with record.reading(samples / closing.RECORD):
+            record.closing_step, files, changed = closing.read(folder)
+            for name in {closing.SCORES, closing.SHEET}.intersection(changed):
+                record.warn(f"samples/{name} of {record.name} has changed, and is left out")
+    else:
+        files = {path.name: path for path in samples.glob("*") if path.is_file()}
+        record.closing_step = _unrecorded_closing_step(record, folder)
+    record.sheet = files.get(closing.SHEET)
+    if path := files.get(closing.SCORES):
+        with record.reading(path):
+            record.scores = from_json(json.loads(path.read_bytes())["after"])
+            record.scored_step = record.closing_step
+
+
+def _unrecorded_closing_step(record: RunRecord, folder: Path) -> int | None:
+    """An older run's files are of its last step, if it has come that far and made them there."""
+    steps: int | None = record.recipe.get("run.steps")
+    logged = max((points[-1][0] for points in record.curves.values()), default=None)
+    has_ended = logged == steps or (folder / "checkpoint_final").is_dir()
+    makes_them = any(key.startswith("plugins.before_after") for key in record.recipe)
+    return steps if has_ended and makes_them else None

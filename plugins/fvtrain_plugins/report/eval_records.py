@@ -1,0 +1,72 @@
+"""`eval`'s results in a folder: `eval_NNN.json`, each with its chart beside it."""
+
+import json
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fvtrain import write_file, writing_new
+from fvtrain_plugins.report.cost_chart import cost_chart
+from fvtrain_plugins.report.score_rows import at_the_end, for_json, from_json
+
+FORMAT_VERSION = 1
+CHART_MARK = b">TFLOP for one video</text>"
+# Scores compare only where these agree. Other seeds, or more samples, estimate the same thing.
+FILES = ("prompts", "clips")
+SETTINGS = ("raw", "limit", "against", "frames", "prompts_digest", "features")
+IDLE_OVERRIDES = ("plugins.scores.cache", "parallel", "run.")
+
+
+class Scored(NamedTuple):
+    rows: dict[str, dict[str, float]]
+    step: int | None
+    way: dict[str, str]  # how they were scored
+
+
+def store(
+    folder: Path,
+    step: int | None,
+    options: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+    rows: Mapping[str, dict[str, float]],
+) -> Path:
+    """Under the next number, so that no earlier result is lost and the latest is the highest."""
+    record = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "options": options,
+        "inputs": inputs,
+        "scores": for_json(rows),
+    }
+    first = max(_by_number(folder), default=-1) + 1
+    paths = (folder / f"eval_{number:03d}.json" for number in count(first))
+    with writing_new(filter(_has_room_for_its_chart, paths)) as (path, draft):
+        draft.write_text(json.dumps(record, indent=1, default=str), "utf-8")
+        write_file(path.with_suffix(".svg"), cost_chart(at_the_end(rows)))
+    return path
+
+
+def latest_first(folder: Path) -> list[Path]:
+    return [path for _, path in sorted(_by_number(folder).items(), reverse=True)]
+
+
+def read(path: Path) -> Scored:
+    record = json.loads(path.read_bytes())
+    given = record.get("options", {}) | record.get("inputs", {})
+    way = {key: Path(given[key]).name for key in FILES if given.get(key)}
+    way |= {key: str(given[key]) for key in SETTINGS if given.get(key)}
+    if overrides := [text for text in given.get("set", ()) if not text.startswith(IDLE_OVERRIDES)]:
+        way["set"] = " ".join(sorted(overrides))
+    return Scored(from_json(record["scores"]), record["step"], way)
+
+
+def _by_number(folder: Path) -> dict[int, Path]:
+    numbered = ((path.stem.removeprefix("eval_"), path) for path in folder.glob("eval_*.json"))
+    return {int(number): path for number, path in numbered if number.isdecimal()}
+
+
+def _has_room_for_its_chart(path: Path) -> bool:
+    """A chart of ours with no record is what a killed `eval` left."""
+    chart = path.with_suffix(".svg")
+    return not chart.exists() or (chart.is_file() and CHART_MARK in chart.read_bytes())
