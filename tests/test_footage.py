@@ -7,19 +7,23 @@ import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFile
 
 from fvtrain_plugins.data.clips import UnusableClip, read_clip
-from fvtrain_plugins.data.footage import open_footage
+from fvtrain_plugins.data.footage import open_footage, stated_size
+from fvtrain_plugins.data.parts import Part
 from fvtrain_plugins.sampling.media import write_video
 from made_data import noise_clip
 
 UPRIGHT = noise_clip(0, 1, 16, 32)[0]
+EXACT_HEIC = {"quality": -1, "chroma": 444, "matrix_coefficients": 0}
 
 
-def levels(path, shape, fps=1):
+def levels(path, shape, fps=1, **part):
     """[F, H, W, 3], from 0 to 255."""
-    return ((read_clip(Path(path), shape, fps) + 1) * 127.5).permute(1, 2, 3, 0).numpy()
+    return (
+        ((read_clip(Path(path), shape, fps, Part(**part)) + 1) * 127.5).permute(1, 2, 3, 0).numpy()
+    )
 
 
 def whole(path):
@@ -151,13 +155,15 @@ STORED = {
 }
 
 
-@pytest.mark.parametrize("suffix", ["png", "webp", "tiff"])
+@pytest.mark.parametrize("suffix", ["png", "webp", "tiff", "heic"])
 def test_a_pictures_eight_orientations(suffix):
+    exact = EXACT_HEIC if suffix == "heic" else {"lossless": True}
     for orientation, stored in STORED.items():
         exif = Image.Exif()
         exif[0x0112] = orientation
-        Image.fromarray(stored.copy()).save(f"a.{suffix}", exif=exif, lossless=True)
+        Image.fromarray(stored.copy()).save(f"a.{suffix}", exif=exif.tobytes(), **exact)
         np.testing.assert_allclose(whole(f"a.{suffix}"), UPRIGHT, atol=0.01)
+        assert stated_size(Path(f"a.{suffix}")) == UPRIGHT.shape[:2]
 
 
 def palette():
@@ -187,14 +193,15 @@ def test_every_kind_of_pixel(name):
     assert whole(name)[2, 2] == pytest.approx(colour, abs=1.01)
 
 
-def test_a_colour_profile_is_applied():
+@pytest.mark.parametrize("name", ["a.png", "a.heic"])
+def test_a_colour_profile_is_applied(name):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = profile.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
-    Image.new("RGB", (4, 4), (200, 100, 0)).save("a.png", icc_profile=swapped)
-    assert whole("a.png")[2, 2] == pytest.approx((0, 100, 200), abs=2)
+    Image.new("RGB", (4, 4), (200, 100, 0)).save(name, icc_profile=swapped, **EXACT_HEIC)
+    assert whole(name)[2, 2] == pytest.approx((0, 100, 200), abs=2)
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "a.gif"])
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "a.gif", "a.heic"])
 @pytest.mark.parametrize("kept", [0, 0.5])
 def test_a_picture_that_is_cut_short_is_unusable(name, kept):
     Image.fromarray(UPRIGHT).save(name)
@@ -202,3 +209,187 @@ def test_a_picture_that_is_cut_short_is_unusable(name, kept):
     Path(name).write_bytes(content[: int(len(content) * kept)])
     with pytest.raises(UnusableClip, match="cannot be read"):
         whole(name)
+    if name in ("a.png", "a.jpg"):
+        with pytest.raises(UnusableClip, match="cannot be read"):
+            stated_size(Path(name))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_a_whole_pictures_size_is_found_without_decoding_it(name, monkeypatch):
+    Image.fromarray(UPRIGHT).save(name)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)
+    assert stated_size(Path(name)) == (16, 32)
+
+
+PQ, HLG = 16, 18
+# Linear BT.709 in BT.2020 (ITU-R BT.2087), and in Display P3.
+TO_PRIMARIES = {
+    9: [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]],
+    12: [[0.8225, 0.1775, 0], [0.0332, 0.9668, 0], [0.0171, 0.0724, 0.9105]],
+}
+
+
+def signal_of(colour, primaries, transfer):
+    """How a camera records what BT.709 shows as `colour`, by BT.2100's forward functions."""
+    light = np.array(TO_PRIMARIES[primaries]) @ (np.array(colour) / 255) ** 2.4
+    if transfer == PQ:
+        power = (light * 0.0203) ** (2610 / 16384)
+        return ((3424 + 77216 * power) / (4096 + 76544 * power)) ** (2523 / 32)
+    if transfer == HLG:
+        scene = light * 0.203 / (light * 0.203 @ [0.2627, 0.678, 0.0593]) ** (0.2 / 1.2)
+        upper = 0.17883277 * np.log(np.maximum(12 * scene, 1) - 0.28466892) + 0.55991073
+        return np.where(scene > 1 / 12, upper, (3 * scene) ** 0.5)
+    return light ** (1 / 2.4)
+
+
+def write_signals(signals, full_range=False, **tags):
+    """A frame of each, in ten bits and with BT.2020's matrix."""
+    tags |= {"colorspace": 9, "color_range": 1 + full_range}
+    frames = []
+    for red, green, blue in signals:
+        luma = 0.2627 * red + 0.678 * green + 0.0593 * blue
+        black, span, swing = (0, 1023, 1023) if full_range else (64, 876, 896)
+        chroma = np.array([(blue - luma) / 1.8814, (red - luma) / 1.4746])
+        frames.append(av.VideoFrame(32, 32, "yuv420p10le"))
+        for plane, code in zip(
+            frames[-1].planes, [black + span * luma, *(512 + swing * chroma)], strict=True
+        ):
+            plane.update(np.full(plane.buffer_size // 2, round(code), np.uint16).tobytes())
+
+    def prepare(stream):
+        stream.pix_fmt = "yuv420p10le"
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+
+    encode("a.mp4", frames, prepare=prepare, qp="0")
+
+
+@pytest.mark.parametrize("full_range", [False, True])
+@pytest.mark.parametrize(("primaries", "transfer"), [(9, PQ), (9, HLG), (9, 1), (12, 1)])
+def test_hdr_and_wide_gamuts_keep_their_midtones(primaries, transfer, full_range):
+    colours = [(180, 70, 50), (50, 150, 80), (60, 80, 170), (118, 118, 118), (20, 20, 20)]
+    signals = [signal_of(colour, primaries, transfer) for colour in colours]
+    write_signals(signals, full_range, color_primaries=primaries, color_trc=transfer)
+    np.testing.assert_allclose(levels("a.mp4", (5, 8, 8), 25)[:, 4, 4], colours, atol=4)
+
+
+@pytest.mark.parametrize("transfer", [PQ, HLG])
+def test_hdrs_white_is_bright_and_its_highlights_are_not_clipped(transfer):
+    signals = [signal_of([level] * 3, 9, transfer) for level in (255, 320, 450)]
+    write_signals(signals, color_primaries=9, color_trc=transfer)
+    white, brighter, brightest = levels("a.mp4", (3, 8, 8), 25).mean((1, 2, 3))
+    assert 220 < white < brighter - 5 < brightest - 10
+
+
+@pytest.mark.parametrize("transfer", [PQ, HLG])
+def test_an_hdr_still_is_tone_mapped(transfer):
+    stored = (255 * signal_of((180, 70, 50), 9, transfer)).round().astype(int)
+    tags = {"color_primaries": 9, "transfer_characteristics": transfer}
+    Image.new("RGB", (16, 16), tuple(stored)).save("a.heic", **EXACT_HEIC, **tags)
+    assert whole("a.heic")[2, 2] == pytest.approx((180, 70, 50), abs=6)
+
+
+def test_an_avif_is_read_by_its_tags():
+    stored = (255 * signal_of((180, 70, 50), 9, PQ)).round().astype(int)
+    Image.new("RGB", (16, 16), tuple(stored)).save("plain.avif", quality=100)
+    assert whole("plain.avif")[2, 2] == pytest.approx(stored, abs=2)
+    content = Path("plain.avif").read_bytes()
+    start = content.index(b"colrnclx") + 8
+    Path("a.avif").write_bytes(content[:start] + bytes([0, 9, 0, PQ]) + content[start + 4 :])
+    assert whole("a.avif")[2, 2] == pytest.approx((180, 70, 50), abs=8)
+
+
+@pytest.mark.parametrize("top_first", [False, True])
+def test_interlaced_video_shows_each_frames_first_field(top_first):
+    moments = np.zeros((12, 64, 128, 3), np.uint8)
+    for time, picture in enumerate(moments):
+        picture[:, 8 * time : 8 * time + 24] = 255
+    woven = moments[::2].copy()
+    woven[:, int(top_first) :: 2] = moments[1::2, int(top_first) :: 2]
+    graph = av.filter.Graph()
+    graph.link_nodes(
+        graph.add_buffer(width=128, height=64, format="rgb24", time_base=Fraction(1, 25)),
+        graph.add("setfield", "tff" if top_first else "bff"),
+        graph.add("buffersink"),
+    ).configure()
+    frames = [graph.push(rgb(each)) or graph.pull() for each in woven]
+    encode("a.mp4", frames, qp="4", flags="+ildct")
+    assert np.abs(levels("a.mp4", (6, 64, 128), 25) - moments[::2]).mean() < 2
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "layout"),
+    [
+        ("a.mov", "qtrle", "argb"),
+        ("a.mov", "prores_ks", "yuva444p10le"),
+        ("a.webm", "libvpx-vp9", "yuva420p"),
+    ],
+)
+def test_white_shows_through_a_transparent_video(name, codec, layout):
+    pixels = np.full((32, 32, 4), (200, 0, 0, 128), np.uint8)
+    frames = [av.VideoFrame.from_ndarray(pixels, format="rgba") for _ in range(2)]
+    encode(name, frames, codec, prepare=lambda stream: setattr(stream, "pix_fmt", layout))
+    assert levels(name, (2, 8, 8), 25)[1, 4, 4] == pytest.approx((227, 127, 127), abs=4)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.avi", "mpeg4")])
+def test_a_damaged_frame_is_never_shown(name, codec):
+    options = {"g": "4", "bf": "0", "sc_threshold": "1000000000" if codec == "mpeg4" else "0"}
+    encode(name, [rgb(each) for each in noise_clip(0, 12, 64, 64)], codec, **options)
+    good, content = levels(name, (12, 8, 8), 25), bytearray(Path(name).read_bytes())
+    with av.open(name) as file:
+        packet = list(file.demux(video=0))[8]
+        start = content.index(bytes(packet)) + packet.size // 4
+    content[start : start + packet.size // 2] = bytes(packet.size // 2)
+    Path(name).write_bytes(content)
+    assert (levels(name, (6, 8, 8), 25) == good[:6]).all()
+    with pytest.raises(UnusableClip, match=r"damaged|cannot be read"):
+        levels(name, (9, 8, 8), 25)
+
+
+def write_counting(name):
+    """Five seconds at 10 fps. Frame n has the level 5n."""
+    stills = [Image.new("RGB", (32, 32), (5 * number,) * 3) for number in range(50)]
+    if name == "frames":
+        Path(name).mkdir()
+        for number, still in enumerate(stills):
+            still.save(f"frames/shot_{number}.png")
+    elif name == "a.gif":
+        stills[0].save(name, save_all=True, append_images=stills[1:], duration=100)
+    else:
+        encode(name, [rgb(still) for still in stills], rate=10, qp="4", g="7", bf="2")
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi", "a.gif", "frames"])
+def test_a_range_gives_its_own_frames_and_no_more(name):
+    write_counting(name)
+    for part in ({"start": 3.3, "end": 3.9}, {"start": 33, "end": 39, "in_frames": True}):
+        found = levels(name, (6, 8, 8), 10, rate=10, **part).mean((1, 2, 3))
+        assert found == pytest.approx(5 * np.arange(33, 39), abs=2)
+        with pytest.raises(UnusableClip, match="too short: 6 frames"):
+            levels(name, (7, 8, 8), 10, rate=10, **part)
+    with pytest.raises(UnusableClip, match="range goes past its end"):
+        levels(name, (1, 8, 8), 10, rate=10, start=33, end=39.5)
+
+
+def test_a_clip_that_was_already_cut_to_its_range_is_taken_whole():
+    write_counting("a.mp4")
+    for start in (2, 120):
+        found = levels("a.mp4", (50, 8, 8), 10, start=start, end=start + 5).mean((1, 2, 3))
+        assert found == pytest.approx(5 * np.arange(50), abs=2)
+
+
+def test_a_folder_of_frames_without_a_rate_gives_each_once():
+    write_counting("frames")
+    assert levels("frames", (50, 8, 8), 16).mean((1, 2, 3)) == pytest.approx(
+        range(0, 250, 5), abs=0.01
+    )
+
+
+def test_a_box_is_cut_from_the_upright_picture():
+    stored = [rgb(np.rot90(UPRIGHT, -1))]
+    encode("a.mp4", stored, "libx264rgb", prepare=lambda s: s.set_display_rotation(90), crf="0")
+    found = levels("a.mp4", (1, 8, 20), box=(10, 30, 2, 10))[0]
+    np.testing.assert_allclose(found, UPRIGHT[2:10, 10:30], atol=0.01)
+    with pytest.raises(UnusableClip, match="crop lies outside"):
+        levels("a.mp4", (1, 8, 20), box=(10, 33, 2, 10))

@@ -12,7 +12,8 @@ from transformers import Dinov2Model
 
 import write_nano_images
 from fvtrain import Location, UsageError
-from fvtrain_plugins.data.cues import Cue, cues_in, read_images
+from fvtrain_plugins.data.cues import Cue, cues_in, cues_of_clips, read_images
+from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.nano import swerve, world
 from fvtrain_plugins.nano.image_judge import SwerveImages
@@ -36,6 +37,9 @@ def run():
         ("a.csv", 'Prompt;Image Path\r\n"one; two";pictures\\a b.png \r\n;\r\n'),
         ("a.jsonl", '{"image": "pictures/a b.png", "caption": "one; two", "last_image": null}'),
         ("a.json", '[{"first_frame": "./pictures/a b.png", "prompt": "one; two"}]'),
+        ("a.json", '[{"file_name": "pictures/a b.png", "caption": "one; two"}]'),
+        ("a.json", '[{"image_name": "pictures/a b.png", "prompt_en": "one; two"}]'),
+        ("a.yaml", "- {image_path: null, video_path: pictures/a b.png, caption: one; two}"),
     ],
 )
 def test_images_are_found_from_the_file_that_names_them(run, name, text):
@@ -54,6 +58,7 @@ def test_images_are_found_from_the_file_that_names_them(run, name, text):
         ("image,last_image,prompt\na.png,a.png,one\n", "but the recipe takes a first image"),
         ("image,prompt\nb.png,one\n", "b.png is of no use, as it cannot be read: No such file"),
         ("image,prompt\na.csv,one\n", "a.csv is of no use"),
+        ("seed_picture,prompt\na.png,one\n", "under 'seed_picture'. Rename that column to image"),
     ],
 )
 def test_a_wrong_prompt_file_is_refused_before_training(text, expected):
@@ -66,8 +71,41 @@ def test_a_wrong_prompt_file_is_refused_before_training(text, expected):
 @pytest.mark.parametrize("recipe", ["dmd", "self_forcing_dmd"])
 def test_a_recipe_for_text_alone_takes_images_only_if_told_to_ignore_them(cli, recipe):
     arguments = "check", recipe, f"--set=plugins.prompts.path={NANO / 'images.csv'}"
-    assert "set plugins.prompts.ignore_images = true" in cli(*arguments, status=2).err
+    assert "give plugins.prompts.ignore_images = true" in cli(*arguments, status=2).err
     cli(*arguments, "--set=plugins.prompts.ignore_images=true")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("sample", "dmd", "--output", "out"),
+        ("sample", "i2v_dmd", "--vbench", "--output", "out"),
+        ("teacher-videos", "dmd", "--output", "out"),
+    ],
+)
+def test_no_command_drops_start_images(cli, command):
+    Path("a.json").write_text('[{"prompt_en": "a red disc moving up", "image_name": "a.png"}]')
+    assert "has images under 'image_name'" in cli(*command, "--prompts", "a.json", status=2).err
+
+
+def test_a_listings_clips_start_from_their_ranges_or_else_only_lend_their_captions(run):
+    frames = noise_clip(0)
+    write_clip("a.mp4", frames)
+    Path("a.csv").write_text("video_path,start_frame,caption\na.mp4,0,one\na.mp4,4,two\n")
+    file, expected = PromptFile(Path("a.csv")), torch.from_numpy(frames[[0, 4]]) / 127.5 - 1
+    for cues in (cues_in(run, file), cues_of_clips(run, list_items(file.path, False))):
+        found = torch.cat([read_images(cue.images, (16, 16)) for cue in cues], dim=1)
+        torch.testing.assert_close(found.permute(1, 2, 3, 0), expected)
+    assert build("dmd", "plugins.prompts.path=a.csv").facts["samples"] == 2
+
+
+def test_training_refuses_images_that_lose_much_to_the_crop():
+    noise_image("tall.png", height=64)
+    noise_image("near.png", height=40)
+    Path("a.csv").write_text("image,prompt\nnear.png,one\ntall.png,two\n")
+    with pytest.raises(UsageError, match=r"1 of 2 images lose over 33%.*tall\.png.*max_crop"):
+        build("i2v_dmd", "plugins.prompts.path=a.csv")
+    build("i2v_dmd", "plugins.prompts.path=a.csv", "plugins.prompts.max_crop=0.5")
 
 
 def test_a_run_does_not_resume_on_other_images():

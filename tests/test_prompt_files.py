@@ -11,7 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fvtrain import UsageError
-from fvtrain_plugins.data.prompt_files import read_prompts, read_rows
+from fvtrain_plugins.api import family_of
+from fvtrain_plugins.data.prompt_files import PromptFile, read_prompts, read_rows
+from helpers import build, train
+from shallow import shallow
 
 LETTERS = st.characters(codec="utf-8", exclude_characters="\0\r\n\x1a\ufeff\xa0") | st.sampled_from(
     ',;"\t]}\u2028\x0c\x85'
@@ -144,3 +147,71 @@ def test_memory_is_proportional_to_the_file():
 def test_pasted_spaces_and_the_other_json_suffix(name, content):
     Path(name).write_text(content, encoding="utf-8")
     assert read_prompts(Path(name)) == ["a cat", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.yaml", "# mine\nprompts:\n  - a cat,\n    asleep\n  - 'b'\nseeds: [1, 2]\n"),
+        ("a.yml", "- prompt: a cat, asleep\n  image: null\n- b\n"),
+        ("a.toml", "prompts = ['a cat, asleep', 'b']"),
+        ("a.csv", 'id,prompt\n1, "a cat, asleep" \n2,"b"  '),
+        ("a.csv", "id,caption\n1,\"['a cat, asleep', 'b']\"\n"),
+        ("a.jsonl", '{"prompts": ["a cat, asleep"]}\n{"caption": ["b"]}'),
+        ("a.json", '[{"prompt_en": "a cat, asleep"}, {"prompt_en": "b"}]'),
+    ],
+)
+def test_structure_is_not_taken_for_text(name, content):
+    assert read(name, content) == ["a cat, asleep", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.yaml", "lr: 1\ntags: [a, b]", "no list named prompts"),
+        ("a.yaml", "a cat\na dog", "no list named prompts"),
+        ("a.yaml", "- a cat\n- 'a dog", "cannot be parsed.*line 2"),
+        ("a.rtf", "a cat", "not a list of prompts"),
+        ("a.txt", "prompts:\n- a cat", "line 1 looks like a header"),
+        ("a.txt", "image,prompt\na.png,a cat", "looks like a header"),
+        ("a.txt", '{"prompt": "a cat"}', "looks like JSON"),
+        ("a.md", "\n# Animals\na cat", "line 2 looks like a comment"),
+        ("a.txt", "a cat --w 832 --h 480", "another program's options"),
+        ("a.txt", "a cat@@cat.png", "a prompt with its image"),
+    ],
+)
+def test_other_text_is_refused_unless_it_is_to_be_taken_verbatim(name, content, expected):
+    with pytest.raises(UsageError, match=expected):
+        read(name, content)
+    assert PromptFile(Path(name), verbatim=True).prompts == content.strip().split("\n")
+
+
+@pytest.mark.parametrize("prompt", ["[Scene 1] a cat", "#cat", "{red|blue} car", "a prompt reply"])
+def test_a_prompt_may_begin_with_any_sign(prompt):
+    assert read("a.txt", prompt) == read("a.csv", f"prompt\n{prompt}") == [prompt]
+
+
+def test_a_story_is_refused_with_the_way_to_make_it():
+    with pytest.raises(UsageError, match=r"line 1 has 2 prompts.*--switch"):
+        read("a.jsonl", '{"prompts": ["a cat sits", "it leaves"]}')
+
+
+def test_a_run_on_the_lines_of_a_yaml_file_goes_on_with_them():
+    Path("a.yaml").write_text("prompts:\n- a red disc moving up\n")
+    arguments = shallow("dmd"), "out", "plugins.prompts.path=a.yaml", "run.steps=2"
+    train(*arguments, "plugins.prompts.verbatim=true", stop_after=1)
+    path = Path("out/checkpoint_step_00001/state.json")  # as it was before there was such a key
+    state = json.loads(path.read_text())
+    del state["recipe"]["plugins"]["prompts"]["verbatim"]
+    state["provenance"]["own_keys"].remove("plugins.prompts.verbatim")
+    path.write_text(json.dumps(state))
+    assert train(*arguments, resume=True).facts["samples"] == 2
+
+
+def test_training_counts_the_prompts_that_are_cut(capsys, monkeypatch):
+    Path("a.txt").write_text("a red disc moving up\n" + "a red disc moving left\n" * 2)
+    run = build(shallow("dmd"), "plugins.prompts.path=a.txt")
+    codec = type(family_of(run).codec)
+    monkeypatch.setattr(codec, "tokens_cut", lambda _, text: text.count("left"), raising=False)
+    run.plugins["prompts"].instance.on_start(run)
+    assert "2 of 3 prompts are cut" in capsys.readouterr().err

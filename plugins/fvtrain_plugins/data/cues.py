@@ -50,10 +50,10 @@ class Cue(NamedTuple):
     images: tuple[Image, ...] = ()  # the first frame's, and then the last's
 
 
-def cues_in(run: Run, file: PromptFile, ignoring_key: str = "") -> list[Cue]:
-    """With their images. `ignoring_key` is the caller's way to leave those of the file unused."""
+def cues_in(run: Run, file: PromptFile, ignore_with: str = "") -> list[Cue]:
+    """With their images. `ignore_with` is the caller's key or flag for leaving them unused."""
     if images_of(run) is None:
-        return without_images(run, file, TEXT_ALONE, ignoring_key)
+        return without_images(run, file, TEXT_ALONE, ignore_with)
     cues: list[Cue] = []
     for row in file.rows:
         where = f"{file.path}, {row.place}"
@@ -95,10 +95,10 @@ def cues_given(prompts: Sequence[str], *columns: Sequence[Path]) -> list[Cue]:
     ]
 
 
-def without_images(run: Run, file: PromptFile, reason: str, ignoring_key: str = "") -> list[Cue]:
+def without_images(run: Run, file: PromptFile, reason: str, ignore_with: str = "") -> list[Cue]:
     """The clips that a listing names are no images to start from, so it may serve as prompts."""
     if not run.resuming:
-        file.refuse_images(reason, ignoring_key and f"set {ignoring_key} = true")
+        file.refuse_images(reason, ignore_with and f"give {ignore_with}")
     return [Cue(prompt) for prompt in file.prompts]
 
 

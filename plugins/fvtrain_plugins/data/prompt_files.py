@@ -1,7 +1,7 @@
 """Reads a file's prompts, with the cells that name their images."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,19 +62,17 @@ class PromptFile:
             raise UsageError(
                 f"{path} is not a list of prompts; save them as plain text, one on each line"
             )
+        has_columns = is_table(path)
         for place, row in read_rows(path, (*PROMPT_COLUMNS, "prompt_en"), verbatim):
             where = f"{path}, {place}"
-            prompts = _prompts_in(row, where, verbatim or not is_table(path))
-            images = _image_cells(row, verbatim)
-            files = () if images or verbatim else _file_cells(row)
-            parts = _parts(row, where, len(prompts)) if files else [WHOLE] * len(prompts)
-            for prompt, part in zip(prompts, parts, strict=True):
-                if prompt or images:
-                    self.rows.append(PromptRow(place, prompt, images, files, part))
+            if has_columns:
+                self.rows += _rows_of(row, place, where, verbatim)
+            elif prompt := _checked(row["prompt"], where):
+                self.rows.append(PromptRow(place, prompt, ()))
         self.prompts = [row.prompt for row in self.rows if row.prompt]
         if not self.prompts:
             raise UsageError(f"{path} holds no prompts")
-        if not (verbatim or is_table(path)):
+        if not (verbatim or has_columns):
             self._refuse_structure(self.rows[0])
 
     def _refuse_structure(self, first: PromptRow) -> None:
@@ -115,11 +113,18 @@ def as_texts(cell: Any) -> list[str] | None:
     return texts if texts is not None and all(isinstance(text, str) for text in texts) else None
 
 
+def _rows_of(row: dict[str, Any], place: str, where: str, verbatim: bool) -> Iterator[PromptRow]:
+    prompts, images = _prompts_in(row, where, verbatim), _image_cells(row, verbatim)
+    files = () if images or verbatim else _file_cells(row)
+    parts = _parts(row, where, len(prompts)) if files else [WHOLE] * len(prompts)
+    for prompt, part in zip(prompts, parts, strict=True):
+        if prompt or images:
+            yield PromptRow(place, prompt, images, files, part)
+
+
 def _prompts_in(row: dict[str, Any], where: str, verbatim: bool) -> list[str]:
-    columns = next(
-        (kind for kind in (PROMPT_COLUMNS, OTHER_PROMPT_COLUMNS) if row.keys() & set(kind)),
-        PROMPT_COLUMNS,
-    )
+    is_other = row.keys().isdisjoint(PROMPT_COLUMNS) and row.keys() & OTHER_PROMPT_COLUMNS
+    columns = OTHER_PROMPT_COLUMNS if is_other else PROMPT_COLUMNS
     cell = pick(row, columns, where)
     texts = None if verbatim else as_texts(cell)
     if texts is None and not isinstance(cell, str | None):
@@ -130,10 +135,13 @@ def _prompts_in(row: dict[str, Any], where: str, verbatim: bool) -> list[str]:
             f"{where} has {len(texts)} prompts. For a video of each, give each its own row. For "
             "one video that goes through them, use `sample --prompt FIRST --switch SECONDS NEXT`"
         )
-    prompts = [tidy(text) for text in ([cell or ""] if texts is None else texts or [""])]
-    if max(map(len, prompts)) > MAX_PROMPT_CHARACTERS:
+    return [_checked(text, where) for text in ([cell or ""] if texts is None else texts or [""])]
+
+
+def _checked(text: str, where: str) -> str:
+    if len(prompt := tidy(text)) > MAX_PROMPT_CHARACTERS:
         raise UsageError(f"{where}: a prompt may have {MAX_PROMPT_CHARACTERS:,} characters")
-    return prompts
+    return prompt
 
 
 def _parts(row: dict[str, Any], where: str, count: int) -> Sequence[Part | str]:

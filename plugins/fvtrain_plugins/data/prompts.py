@@ -91,7 +91,9 @@ class Prompts:
             if self.options.ignore_images:
                 return [Cue(prompt) for prompt in file.prompts]
             reason = "the recipe does not set the model's `images`"
-            return cues.without_images(run, file, reason if images else cues.TEXT_ALONE, key)
+            return cues.without_images(
+                run, file, reason if images else cues.TEXT_ALONE, f"{key} = true"
+            )
         if self.options.ignore_images:
             raise run.recipe.error(tuple(key.split(".")), "the recipe's videos start from images")
         found = cues.cues_in(run, file)
