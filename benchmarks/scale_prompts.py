@@ -1,6 +1,6 @@
 """Time and peak memory of `check` and of a run's first step, as a prompt file grows tenfold.
 
-Each prompt has a PNG of 1080×1080 of its own, as a hard link. A file of ten prompts gives the fixed cost.
+Each prompt has its own 1080×1080 PNG, as a hard link. Ten prompts give the fixed cost.
 """
 
 import os

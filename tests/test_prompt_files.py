@@ -9,10 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pydantic import Field
 
 from fvtrain import UsageError
 from fvtrain_plugins.api import family_of
 from fvtrain_plugins.data.prompt_files import PromptFile, read_prompts, read_rows
+from fvtrain_plugins.data.prompts import Prompts
 from helpers import build, train
 from shallow import shallow
 
@@ -196,15 +198,16 @@ def test_a_story_is_refused_with_the_way_to_make_it():
         read("a.jsonl", '{"prompts": ["a cat sits", "it leaves"]}')
 
 
-def test_a_run_on_the_lines_of_a_yaml_file_goes_on_with_them():
+def test_a_run_on_the_lines_of_a_yaml_file_goes_on_with_them(monkeypatch):
     Path("a.yaml").write_text("prompts:\n- a red disc moving up\n")
     arguments = shallow("dmd"), "out", "plugins.prompts.path=a.yaml", "run.steps=2"
-    train(*arguments, "plugins.prompts.verbatim=true", stop_after=1)
-    path = Path("out/checkpoint_step_00001/state.json")  # as it was before there was such a key
-    state = json.loads(path.read_text())
-    del state["recipe"]["plugins"]["prompts"]["verbatim"]
-    state["provenance"]["own_keys"].remove("plugins.prompts.verbatim")
-    path.write_text(json.dumps(state))
+
+    class Earlier(Prompts.Options):
+        verbatim: bool = Field(True, exclude=True)  # as it was before there was such a key
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Prompts, "Options", Earlier)
+        train(*arguments, stop_after=1)
     assert train(*arguments, resume=True).facts["samples"] == 2
 
 

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fvtrain import UsageError
@@ -13,6 +13,7 @@ from fvtrain_plugins.data.prompt_files import tidy
 from fvtrain_plugins.data.tables import TABLE_SUFFIXES, read_text
 
 CAPTION_SUFFIXES = (".txt", ".TXT", ".caption")
+NO_CLIP = "it is a caption with no clip"
 NOT_CAPTIONS = ("readme", "license", "licence", "notice")
 
 
@@ -60,11 +61,15 @@ def items_among(files: Sequence[Path], folder: Path) -> list[Item]:
         named = {*problems, *(path.with_suffix("") for path in problems)}
         for stem, path in captions.items():
             if stem not in named and stem.name.lower() not in NOT_CAPTIONS:
-                problems[path] = "it is a caption with no clip"
+                problems[path] = NO_CLIP
     items = []
     for path, problem in sorted(problems.items()):
         name = path.relative_to(folder).as_posix()
-        items.append(Item("", path, name, problem) if problem else with_caption_file(path, name))
+        if problem == NO_CLIP:
+            items.append(Item("", path, name, problem))
+        else:
+            item = with_caption_file(path, name)
+            items.append(replace(item, caption="", problem=problem) if problem else item)
     return items
 
 

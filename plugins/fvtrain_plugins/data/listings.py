@@ -63,7 +63,7 @@ def list_items(source: Path, text_only: bool) -> list[Item]:
     if not text_only:
         return items
     unread = [
-        Item("", name=item.name, problem=item.problem or "it has no caption")
+        Item("", name=item.name, problem=item.problem or "it has no caption", written=item.written)
         for item in items
         if not item.caption
     ]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fvtrain import UsageError
+from fvtrain_plugins.data.dataset_folder import refuse_unfinished
 from fvtrain_plugins.data.media_files import is_media, is_picture
 from fvtrain_plugins.data.parts import WHOLE, Part, parts_in
 from fvtrain_plugins.data.tables import (
@@ -62,6 +63,8 @@ class PromptFile:
             raise UsageError(
                 f"{path} is not a list of prompts; save them as plain text, one on each line"
             )
+        if not verbatim and path.suffix.lower() == ".parquet":
+            refuse_unfinished(path)
         has_columns = is_table(path)
         for place, row in read_rows(path, (*PROMPT_COLUMNS, "prompt_en"), verbatim):
             where = f"{path}, {place}"
