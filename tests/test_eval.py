@@ -227,6 +227,12 @@ def few(arguments):
     return [*arguments, "--limit", 2, "--samples", 4, "--schedule", "F", *quickly]
 
 
+def test_images_for_a_text_model_are_refused_unless_they_are_to_be_ignored(cli, few):
+    Path("listed.csv").write_text("prompt,image\na cat,cat.png\na dog,dog.png\n")
+    assert "--ignore-images" in cli(*few, "--prompts", "listed.csv", status=2).err
+    assert "F" in json.loads(cli(*few, "--prompts", "listed.csv", "--ignore-images").out)
+
+
 def test_no_cached_reference_outlives_what_it_was_made_from(cli, few, pipeline, features):
     def teachers_row(*overrides):
         return json.loads(cli(*few, *flags(overrides)).out)["teacher"]

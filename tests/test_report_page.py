@@ -123,6 +123,7 @@ def test_runs_at_different_steps_share_eight_columns_and_show_their_latest():
 @pytest.mark.parametrize("metrics", [1, 150])
 def test_a_page_keeps_to_its_size_whatever_the_runs_hold(monkeypatch, video_bytes, metrics):
     monkeypatch.setattr(page, "PAGE_BYTES", 200_000)
+    monkeypatch.setattr("fvtrain_plugins.report.chart.ALL_POINTS", 2_800)
     Path("v").write_bytes(bytes(video_bytes))
     curve = [(step, step % 7) for step in range(400)]
     runs = [

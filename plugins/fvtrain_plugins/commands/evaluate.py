@@ -67,6 +67,8 @@ def _parse(arguments: list[str]) -> Namespace:
     add("--prompts", type=Path, metavar="FILE", help="prompts, and any images, to make videos from")
     text = "compare with these clips, not the teacher's. Without --prompts, take their captions"
     add("--clips", type=Path, metavar="PATH", help=text)
+    text = "make videos from text alone, though --prompts names images or clips"
+    add("--ignore-images", action="store_true", help=text)
     add("--limit", type=positive, metavar="N", help="take only the first N prompts")
     text = "may be repeated (default: all F, as trained, F--F beside a Predictor, and F)"
     add("--schedule", action="append", help=text)
@@ -84,6 +86,8 @@ def _parse(arguments: list[str]) -> Namespace:
     options = parser.parse_args(arguments)
     if (options.limit or options.against) and not (options.prompts or options.clips):
         raise UsageError("--limit and --against go with --prompts or --clips")
+    if options.ignore_images and not options.prompts:
+        raise UsageError("--ignore-images goes with --prompts")
     return options
 
 
@@ -117,7 +121,12 @@ def _by_features(
     from fvtrain_plugins.evaluation.scoring import SCORES
 
     scores, sampler = run.get(SCORES), sampler_of(run).sampler
-    listed = cues.cues_in(run, file) if file else cues.cues_of_clips(run, scores.clips)
+    if file is None:
+        listed = cues.cues_of_clips(run, scores.clips)
+    elif options.ignore_images:
+        listed = [cues.Cue(prompt) for prompt in file.prompts]
+    else:
+        listed = cues.cues_in(run, file, "--ignore-images")
     asked = list(dict.fromkeys(listed))
     if file and len(asked) < len(listed):
         run.note(f"{len(listed) - len(asked)} repeated prompts count once")

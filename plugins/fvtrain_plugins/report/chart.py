@@ -9,7 +9,8 @@ from markupsafe import Markup
 from fvtrain_plugins.report.templating import TEMPLATES
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 340, 170, 62, 14, 8, 22
-MOST_POINTS = 400
+MOST_POINTS, FEWEST_POINTS = 400, 20  # in a curve
+ALL_POINTS = 1_400_000  # in a page: about 20 MB
 Points = Sequence[tuple[float, float]]
 
 
@@ -47,7 +48,11 @@ def _share(value: float, low: float, high: float) -> float:
     return (value - low) / (high - low) if high > low else 0.5
 
 
-def thinned(points: Points, most: int = MOST_POINTS) -> Points:
+def points_per_curve(curves: int) -> int:
+    return min(MOST_POINTS, max(FEWEST_POINTS, ALL_POINTS // max(1, curves)))
+
+
+def thinned(points: Points, most: int) -> Points:
     """At most `most`: the last as it is, and each other the mean of a run of neighbours."""
     if len(points) <= most:
         return points

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from fvtrain import UsageError
-from fvtrain_plugins.report.chart import MOST_POINTS, Points, chart
+from fvtrain_plugins.report.chart import Points, chart, points_per_curve
 from fvtrain_plugins.report.cost_chart import Rows, chart_of_several, main_score
 from fvtrain_plugins.report.galleries import encoded, galleries, sheets
 from fvtrain_plugins.report.runs import RunRecord
@@ -23,7 +23,6 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8
 HEADING = b"<h1>fvtrain report</h1>"  # in the report of every release
 PAGE_BYTES = 100 * 10**6
 CURVES_SHARE, SHEETS_SHARE = 0.2, 0.2  # of the page, at most; videos get what is left
-POINT_BYTES, FEWEST_POINTS = 14, 20  # in a curve, with its share of the chart's frame
 STYLE, SCRIPT = ((FOLDER / name).read_text("utf-8") for name in ("style.css", "page.js"))
 # Nothing may be fetched, and no script may run but the page's own.
 POLICY = (
@@ -105,8 +104,7 @@ def _curves(runs: list[RunRecord], room: float) -> tuple[dict[str, list[str]], i
         for metric, points in run.curves.items():
             if finite := [point for point in points if math.isfinite(point[1])]:
                 by_metric.setdefault(metric, {})[_colour(number)] = finite
-    lines = sum(map(len, by_metric.values()))
-    most_points = min(MOST_POINTS, max(FEWEST_POINTS, int(room / POINT_BYTES / (lines or 1))))
+    most_points = points_per_curve(sum(map(len, by_metric.values())))
     groups: dict[str, list[str]] = {}
     for metric in sorted(by_metric, key=lambda metric: _group_of(metric) != "training"):
         figure = chart(metric, by_metric[metric], most_points)

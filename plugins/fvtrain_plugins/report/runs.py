@@ -15,7 +15,7 @@ from typing import Any
 from fvtrain import UsageError, walk
 from fvtrain_plugins.loggers.log_file import LOG, entries_of
 from fvtrain_plugins.report import closing, eval_records
-from fvtrain_plugins.report.chart import Points, thinned
+from fvtrain_plugins.report.chart import Points, points_per_curve, thinned
 from fvtrain_plugins.report.score_rows import from_json
 
 DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
@@ -58,15 +58,15 @@ def read_runs(folders: list[Path]) -> list[RunRecord]:
         if not (folder / "train_config.json").is_file():
             raise UsageError(f"{folder} is no run folder: it has no train_config.json")
         try:
-            records.append(_read(folder, str(folder.relative_to(root))))
+            records.append(_read(folder, str(folder.relative_to(root)), len(folders)))
         except DAMAGE as error:
             raise UsageError(f"a record in {folder} is damaged: {error!r}") from None
     return records
 
 
-def _read(folder: Path, name: str) -> RunRecord:
+def _read(folder: Path, name: str, runs: int) -> RunRecord:
     record = RunRecord(name, _recipe(folder))
-    _read_curves(record, folder)
+    _read_curves(record, folder, runs)
     _read_videos(record, folder)
     _read_closing(record, folder)
     for path in eval_records.latest_first(folder / "eval"):
@@ -90,8 +90,8 @@ def _recipe(folder: Path) -> dict[str, Any]:
     return leaves
 
 
-def _read_curves(record: RunRecord, folder: Path) -> None:
-    """Each is thinned at once, so that memory holds the whole log of one run at most."""
+def _read_curves(record: RunRecord, folder: Path, runs: int) -> None:
+    """Thinned at once for a page of that many `runs`, so that memory holds one whole log at most."""
     log = folder / LOG
     columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, ...
     last: dict[str, tuple[int, float]] = {}
@@ -107,9 +107,10 @@ def _read_curves(record: RunRecord, folder: Path) -> None:
                 if (earlier := last.get(metric)) and math.isfinite(earlier[1]):
                     columns[metric].extend(earlier)
                 last[metric] = step, math.nan if value is None else value
+    most = points_per_curve(runs * len(last))
     for metric, point in last.items():
         column = columns[metric]
-        record.curves[metric] = thinned([*zip(column[::2], column[1::2], strict=True), point])
+        record.curves[metric] = thinned([*zip(column[::2], column[1::2], strict=True), point], most)
     if not record.curves:
         cause = "is empty" if log.is_file() else "is not there; select plugins.jsonl"
         record.warn(f"{record.name} has no curves, as its {LOG} {cause}")
