@@ -1,7 +1,6 @@
 """FastVideo's modular YAML, by value. Each recipe must also pass `check`."""
 
-import os
-import subprocess
+import io
 import sys
 import tomllib
 from copy import deepcopy
@@ -14,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fvtrain import UsageError
+from fvtrain_plugins.commands import import_config
 from fvtrain_plugins.importing import modular
 from fvtrain_plugins.importing.presets import CHINESE, ENGLISH
 from helpers import flags
@@ -371,15 +371,14 @@ def test_a_config_pasted_from_a_web_page_gives_the_same_recipe(cli):
     assert cli("import", "pasted.yaml") == cli("import", "clean.yaml")
 
 
-def test_a_printed_recipe_is_utf_8_in_any_locale():
+def test_a_printed_recipe_is_utf_8_in_any_locale(monkeypatch):
     config = config_of("FineTuneMethod")
     config["training"]["data"]["data_path"] = "café"
     Path("a.yaml").write_text(yaml.safe_dump(config))
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "fvtrain", "import", "a.yaml"],
-        env=os.environ | {"PYTHONIOENCODING": "ascii"},
-    )
-    assert tomllib.loads(printed.decode())["plugins"]["parquet"]["path"] == "café"
+    printed = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed, "ascii", write_through=True))
+    import_config.main(["a.yaml"])
+    assert tomllib.loads(printed.getvalue().decode())["plugins"]["parquet"]["path"] == "café"
 
 
 def tables_in(table):

@@ -236,12 +236,13 @@ def _average(draft: Draft, interval: int) -> bool:
 def _trackers(draft: Draft) -> None:
     shared.put_usual_observers(draft)
     table = "training.tracker."
-    unless_named = ["wandb"] if f"{table}project_name" in draft.unused else []
+    unless_named = ["wandb"] if any(key.startswith(table) for key in draft.unused) else []
     asked = draft.take(f"{table}trackers", texts, []) or unless_named
     if others := [name for name in asked if name not in ("wandb", "swanlab", "none")]:
         draft.drop(f"{table}trackers", ", ".join(others), "import knows no such tracker")
     ours = [f"plugins.{name}" for name in ("wandb", "swanlab") if name in asked]
     if not ours:
+        draft.discard(f"{table}project_name {table}run_name {table}entity", "there is no tracker")
         return
     draft.carry(f"{table}project_name", text, *(f"{t}.project" for t in ours), default="fastvideo")
     draft.carry(f"{table}run_name", text, *(f"{each}.name" for each in ours))

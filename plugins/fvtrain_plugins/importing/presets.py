@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from fvtrain_plugins.api import read_json
 from fvtrain_plugins.importing.draft import Draft
 from fvtrain_plugins.wan.published import NEGATIVE_PROMPT as CHINESE
 
@@ -118,4 +117,8 @@ def local_folder(model: str) -> Path | None:
 
 def _index_of(model: str) -> dict[str, object]:
     folder = local_folder(model)
-    return (folder and read_json(folder / "model_index.json")) or {}
+    if folder is None:
+        return {}
+    from fvtrain_plugins.api import read_json  # which imports torch
+
+    return read_json(folder / "model_index.json") or {}
