@@ -322,11 +322,9 @@ def test_two_plugins_share_one_teacher():
         built(DMD, [Learner])
 
 
-def test_a_misspelt_kind_or_field_is_named(capsys):
-    Run(with_plugins(DMD, [type("Logger", (), {"kind": "obsever"})]))
-    assert "'obsever', which is taken as 'training'. Did you mean 'observer'" in (
-        capsys.readouterr().err
-    )
+def test_a_misspelt_kind_or_field_is_named():
+    with pytest.raises(UsageError, match=r"kind 'obsever'\. Did you mean 'observer'"):
+        Run(with_plugins(DMD, [type("Logger", (), {"kind": "obsever"})]))
     with pytest.raises(UsageError, match=r"'Loss' reads 'latent', .* Did you mean 'latents'"):
         Run(with_plugins(FINETUNE, [type("Loss", (), {"reads": ("latent",)})]))
 

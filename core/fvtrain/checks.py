@@ -22,13 +22,12 @@ OF_SCHEDULES = {
 }
 
 
-def unknown_kinds(plugins: Mapping[str, Plugin]) -> list[str]:
-    return [
-        f"warning: plugin '{name}' has the kind '{plugin.kind}', which is taken as 'training'. "
-        + suggest(str(plugin.kind), KINDS)
-        for name, plugin in plugins.items()
-        if plugin.kind not in KINDS
-    ]
+def check_kinds(plugins: Mapping[str, Plugin]) -> None:
+    """A model's plugin with a misspelt kind would be left out of sampling and export."""
+    for name, plugin in plugins.items():
+        if plugin.kind not in KINDS:
+            hint = suggest(str(plugin.kind), KINDS)
+            raise UsageError(f"plugin '{name}' has the unknown kind '{plugin.kind}'. {hint}")
 
 
 def check_role_names(recipe: Recipe, settings: Settings, roles: Collection[Role]) -> None:

@@ -85,8 +85,8 @@ class Run:
         return compute_dtype(self.settings.precision, self.device)
 
     def check(self) -> None:
-        for warning in checks.unknown_kinds(self.plugins):
-            self.note(warning)
+        if not self.resuming:
+            checks.check_kinds(self.plugins)
         checks.check_role_names(self.recipe, self.settings, self.roles.values())
         if self.training:
             self._check_role_tables()

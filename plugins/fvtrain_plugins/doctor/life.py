@@ -6,15 +6,25 @@ import math
 import os
 import shutil
 import sys
-import tempfile
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import perf_counter, sleep
 
 import torch
 
-from fvtrain import Checkpoint, Recipe, Run, RunError, UsageError, refuse_idle_gpus, train
+from fvtrain import (
+    Checkpoint,
+    Recipe,
+    Run,
+    RunError,
+    UsageError,
+    claimed,
+    make_folder,
+    refuse_idle_gpus,
+    train,
+)
 from fvtrain_plugins.doctor import uses
 from fvtrain_plugins.doctor.against_plan import Comparison
 from fvtrain_plugins.doctor.machine import Finding, Machine
@@ -24,6 +34,7 @@ from fvtrain_plugins.planning.plan import GIB, changed, fit_layout
 # How far the step after a resume may differ, where a GPU's kernels do not repeat their rounding.
 ROUNDING = 0.05
 SLURM_MARGIN = 600  # the seconds before a job's time limit at which it begins to save
+SCRATCH = "fvtrain-doctor-"
 REPORT_SECONDS = 600  # that a rank which has failed waits for another one's report
 
 
@@ -47,7 +58,8 @@ class Life:
         self.overrides = _overrides_for_sampling(self.run)
         if world > 1:
             self.ranks.connect()
-        self.scratch = self.ranks.on_main(lambda: _scratch_folder(parent))
+        self._claim = ExitStack()
+        self.scratch = self.ranks.on_main(lambda: _scratch_folder(parent, self._claim))
         self.folder = self.scratch / "run"
         self.first, self.second = Readings(self._begin), Readings()
         self._out_of_memory: Finding | None = None
@@ -74,6 +86,7 @@ class Life:
         finally:
             if reports:
                 shutil.rmtree(self.scratch, ignore_errors=True)
+            self._claim.close()
         deadline = perf_counter() + REPORT_SECONDS
         while (
             not (reports or self.is_sound) and self.scratch.exists() and perf_counter() < deadline
@@ -192,12 +205,12 @@ def _overrides_for_sampling(run: Run) -> list[str]:
     return [f"run.device={run.device.type}", *named]
 
 
-def _scratch_folder(parent: Path) -> Path:
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix="doctor-", dir=parent)).resolve()
-    except OSError as error:
-        raise UsageError(f"cannot write to {parent}: {error.strerror}") from None
+def _scratch_folder(parent: Path, held: ExitStack) -> Path:
+    """It is claimed for as long as `held` lasts. One that is not was left by a killed trial."""
+    for left in make_folder(parent).glob(f"{SCRATCH}*"):
+        with suppress(UsageError), claimed(left):
+            shutil.rmtree(left, ignore_errors=True)
+    return held.enter_context(claimed(parent.resolve() / f"{SCRATCH}{uuid.uuid4().hex[:8]}"))
 
 
 def _size(folder: Path) -> int:

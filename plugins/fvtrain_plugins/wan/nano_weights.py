@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from fvtrain import Location, Random, load_recipe, train
+from fvtrain import Location, Random, UsageError, load_recipe, train, write_file
 from fvtrain_plugins.api import write_json
 from fvtrain_plugins.wan.files import save_self_forcing, save_transformer
 from fvtrain_plugins.wan.published import DEFAULTS
@@ -49,6 +49,8 @@ def initial_weights() -> dict[str, torch.Tensor]:
 def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide") -> None:
     """Write the weights into `weights`. Stages that are finished in `work` are not run again."""
     recipes = "nano" if world == "glide" else world
+    if weights.exists() and not (work / "teacher" / "checkpoint_final").is_dir():
+        raise UsageError(f"{weights} was not made by remake-nano; choose another --output")
 
     def stage(name: str, **paths: Path) -> dict[str, dict[str, torch.Tensor]]:
         settings = {"plugins.wan.model": weights} | paths
@@ -83,7 +85,7 @@ def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide"
         starts["plugins.predictor_v4.init"] = first_chunk
     stage("predictor_v4_stage1", **starts)
     predictor = work / "predictor_v4_stage1" / "latest" / "predictor.safetensors"
-    (weights / predictor.name).write_bytes(predictor.read_bytes())
+    write_file(weights / predictor.name, predictor.read_bytes())
 
     if world == "swerve":
         tensors = stage("i2v_teacher")["student"]

@@ -1,0 +1,164 @@
+"""Every command that writes is killed, stopped or left without room, and then repeated.
+
+FVTRAIN_TRIALS=300 sets the number of trials, and FVTRAIN_SEED draws other ones.
+"""
+
+import hashlib
+import json
+import os
+import random
+import re
+import shutil
+from functools import cache
+from importlib.metadata import entry_points
+
+import pytest
+
+from fvtrain import Checkpoint
+from fvtrain.shards import Shards
+from helpers import flags, quick, read_log
+from interruptions import KINDS, Fault, run_command
+from made_data import noise_clip, write_clip
+from shallow import shallow
+from tiny_pipeline import save_pipeline
+
+pytestmark = pytest.mark.slow
+
+SAVES = ("checkpoint={every=1, keep=1, weights_every=2}", "run.global_batch=1")
+WATCHED = ("plugins.validation={enabled=true, every=2}", "plugins.before_after.enabled=true")
+TUNING = [shallow("finetune"), *flags(quick(*SAVES))]
+STREAMING = [shallow("long_tuning")]
+PROMPTS = ["--prompt", "a red disc moving up", "--prompt", "a blue ring moving left"]
+SMALL = ["--model", "./pipeline", "--height", 32, "--width", 32, "--frames", 5]
+ONE_GPU = ["--nodes", 1, "--gpus-per-node", 1, "--no-plan"]
+OUT = ["--output", "out"]
+COMMANDS = {
+    "train": [*TUNING, "--from", "run", "--set", "plugins.lora.rank=2", "--auto-resume", *OUT],
+    "train and watch": [*TUNING, *flags(WATCHED), "--auto-resume", *OUT],
+    "resume": ["resume", "run"],
+    "consolidate": ["consolidate", "run/checkpoint_step_00001"],
+    "export": ["export", *STREAMING, *OUT],
+    "export to comfy": ["export", "run", "--format", "comfy", *OUT],
+    "sample": ["sample", *STREAMING, *PROMPTS, *OUT],
+    "sample a long video": ["sample", *STREAMING, *PROMPTS, "--frames", 40, *OUT],
+    "sample for VBench": ["sample", *STREAMING, *PROMPTS, "--vbench", *OUT],
+    "eval": ["eval", "run", "--samples", 4],
+    "report": ["report", "run", "--output", "out/report.html"],
+    "preprocess": ["preprocess", "clips", *SMALL, *OUT],
+    "teacher-videos": ["teacher-videos", shallow("dmd"), "--prompts", "prompts.txt", *OUT],
+    "import": ["import", "config.yaml", "--output", "out/recipe.toml"],
+    "recipes": ["recipes", "dmd", "--output", "out/recipe.toml"],
+    "submit": ["submit", *TUNING, "--from", "run", *ONE_GPU, *OUT],
+    "doctor": ["doctor", *TUNING, *OUT],
+}
+SELF_FORCING = "trainer: score_distillation\ndistribution_loss: dmd\n"
+TRIALS = int(os.environ.get("FVTRAIN_TRIALS", "8"))
+SEED = int(os.environ.get("FVTRAIN_SEED", "0"))
+FINISHED = "is not empty|is never replaced"  # a command may have ended before the fault
+
+
+def test_every_command_that_writes_is_here():
+    # The Hub's library writes what `fetch` gets, and `remake-nano` is a chain of training runs.
+    others = {"check", "plan", "plugins", "fetch", "remake-nano"}
+    tried = {arguments[0] for arguments in COMMANDS.values()}
+    assert set(entry_points(group="fvtrain.commands").names) - tried == others
+
+
+class Workplace:
+    """A folder with every command's inputs. It always has one path, as results may hold that."""
+
+    def __init__(self, root):
+        self.path, self.inputs = root / "work", root / "inputs"
+        (self.path / "bin").mkdir(parents=True)
+        (self.path / "bin/sbatch").write_text("#!/bin/sh\necho 1\n")
+        (self.path / "bin/sbatch").chmod(0o755)
+        (self.path / "prompts.txt").write_text("\n".join(PROMPTS[1::2]))
+        (self.path / "config.yaml").write_text(SELF_FORCING)
+        save_pipeline(self.path / "pipeline", transformer={"num_layers": 1})
+        for number in range(5):
+            write_clip(self.path / f"clips/{number}.mp4", noise_clip(number, 5, 32, 32))
+            (self.path / f"clips/{number}.txt").write_text(f"clip {'abcde'[number]}")
+        stopped = [*TUNING, "--set", "checkpoint.keep=2", "--stop-after", 2, "--output", "run"]
+        self.run_well(stopped)
+        self.before = contents(self.path)
+        shutil.copytree(self.path, self.inputs, symlinks=True)
+        self.unbroken = cache(self._unbroken)
+
+    def reset(self):
+        shutil.rmtree(self.path)
+        shutil.copytree(self.inputs, self.path, symlinks=True)
+
+    def run_well(self, arguments):
+        outcome = run_command(self.path, arguments)
+        assert outcome.status == 0, outcome.said
+        return outcome
+
+    def _unbroken(self, name):
+        self.reset()
+        return self.run_well(COMMANDS[name]).operations, contents(self.path)
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory):
+    return Workplace(tmp_path_factory.mktemp("interruptions"))
+
+
+def contents(folder):
+    """Each file's content, without the times in it. Every checkpoint must pass its checksums."""
+    for checkpoint in folder.glob("*/[cw]*/checksums.json"):
+        Checkpoint(checkpoint.parent).verify()
+    files = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
+    # A kill can leave an empty lock file, which holds nothing and locks nothing.
+    kept = (path for path in files if not (path.name.endswith(".lock") and not path.read_bytes()))
+    return {str(path.relative_to(folder)): content(path) for path in kept}
+
+
+def content(path):
+    if path.is_symlink():
+        return path.readlink()
+    if any(part.startswith(".") for part in path.parent.parts):
+        return "a draft"
+    if path.name == "train_log.jsonl":
+        return read_log(path.parent)
+    if path.name == "checksums.json":
+        return sorted(json.loads(path.read_bytes()))
+    if path.suffix == ".distcp":
+        return "as its index reads it"
+    if path.name == ".metadata":
+        shards = Shards(path.parent)
+        tensors = shards.tensors({key: key for key in shards.index.state_dict_metadata})
+        return {key: digest(tensor.clone().numpy().tobytes()) for key, tensor in tensors.items()}
+    return digest(path.read_bytes())
+
+
+def digest(data):
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def differing(first, second):
+    return sorted(name for name in {*first, *second} if first.get(name) != second.get(name))
+
+
+@pytest.mark.parametrize("trial", range(TRIALS))
+def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, trial):
+    names = random.Random(SEED).sample(list(COMMANDS), len(COMMANDS))
+    name, kind = names[trial % len(names)], KINDS[trial % len(KINDS)]
+    operations, unbroken = workplace.unbroken(name)
+    fault = Fault.draw(random.Random(f"{SEED} {trial}"), kind, operations)
+    workplace.reset()
+
+    broken = run_command(workplace.path, COMMANDS[name], fault)
+    print(name, fault, broken.status, broken.said)
+    assert "Traceback" not in broken.said
+    if kind == "full disk" and broken.status:
+        assert re.search("No space left|File too large", broken.said)
+    for path, before in workplace.before.items():
+        if unbroken.get(path) == before:
+            assert content(workplace.path / path) == before, path
+    if broken.status == 0 and kind == "full disk":
+        assert differing(contents(workplace.path), unbroken) == []
+
+    repeated = run_command(workplace.path, COMMANDS[name])
+    assert repeated.status == 0 or re.search(FINISHED, repeated.said), repeated.said
+    result = contents(workplace.path)
+    assert differing(result, unbroken) == []
