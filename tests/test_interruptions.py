@@ -25,7 +25,10 @@ from tiny_pipeline import save_pipeline
 pytestmark = pytest.mark.slow
 
 SAVES = ("checkpoint={every=1, keep=1, weights_every=2}", "run.global_batch=1")
-WATCHED = ("plugins.validation={enabled=true, every=2}", "plugins.before_after.enabled=true")
+WATCHED = (
+    "plugins.validation={enabled=true, every=2, prompts=['a red disc moving up']}",
+    "plugins.before_after.enabled=true",
+)
 TUNING = [shallow("finetune"), *flags(quick(*SAVES))]
 STREAMING = [shallow("long_tuning")]
 PROMPTS = ["--prompt", "a red disc moving up", "--prompt", "a blue ring moving left"]
@@ -42,7 +45,7 @@ COMMANDS = {
     "sample": ["sample", *STREAMING, *PROMPTS, *OUT],
     "sample a long video": ["sample", *STREAMING, *PROMPTS, "--frames", 40, *OUT],
     "sample for VBench": ["sample", *STREAMING, *PROMPTS, "--vbench", *OUT],
-    "eval": ["eval", "run", "--samples", 4],
+    "eval": ["eval", "run", "--samples", 48],
     "report": ["report", "run", "--output", "out/report.html"],
     "preprocess": ["preprocess", "clips", *SMALL, *OUT],
     "teacher-videos": ["teacher-videos", shallow("dmd"), "--prompts", "prompts.txt", *OUT],
@@ -51,7 +54,7 @@ COMMANDS = {
     "submit": ["submit", *TUNING, "--from", "run", *ONE_GPU, *OUT],
     "doctor": ["doctor", *TUNING, *OUT],
 }
-SELF_FORCING = "trainer: score_distillation\ndistribution_loss: dmd\n"
+SELF_FORCING = "trainer: score_distillation\ndistribution_loss: dmd\ndenoising_step_list: [1000]"
 TRIALS = int(os.environ.get("FVTRAIN_TRIALS", "8"))
 SEED = int(os.environ.get("FVTRAIN_SEED", "0"))
 FINISHED = "is not empty|is never replaced"  # a command may have ended before the fault
@@ -157,8 +160,28 @@ def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, tri
             assert content(workplace.path / path) == before, path
     if broken.status == 0 and kind == "full disk":
         assert differing(contents(workplace.path), unbroken) == []
+    if name.startswith("sample") and contents(workplace.path) == unbroken:
+        return  # it had finished, and would now add more videos
 
     repeated = run_command(workplace.path, COMMANDS[name])
     assert repeated.status == 0 or re.search(FINISHED, repeated.said), repeated.said
     result = contents(workplace.path)
     assert differing(result, unbroken) == []
+
+
+@pytest.mark.parametrize(
+    "name", sorted(COMMANDS.keys() - {"resume", "consolidate", "eval", "doctor"})
+)
+def test_no_command_replaces_a_file_that_it_did_not_make(workplace, name):
+    """The user has a file where the command would write. FVTRAIN_TRIALS tries more of those."""
+    _, unbroken = workplace.unbroken(name)
+    made = [Path(path) for path in unbroken.keys() - workplace.before.keys()]
+    places = sorted({Path(*path.parts[:3]) for path in made if path.parts[0] == "out"})
+    random.Random(SEED).shuffle(places)
+    for place in places[: 1 + TRIALS // 30]:
+        workplace.reset()
+        (workplace.path / place).parent.mkdir(parents=True)
+        (workplace.path / place).write_text("a week of work")
+        outcome = run_command(workplace.path, COMMANDS[name])
+        assert outcome.status in (0, 2) and "Traceback" not in outcome.said, (place, outcome.said)
+        assert (workplace.path / place).read_bytes().startswith(b"a week of work"), place
