@@ -70,7 +70,8 @@ class _Deal:
         return _Deal(self.sizes, batch, self.random, epoch, taken)
 
     def _updates(self, rows: np.ndarray) -> np.ndarray:
-        return -(-rows // self.batch)
+        updates: np.ndarray = -(-rows // self.batch)
+        return updates
 
     def _taken_in(self, epoch: int) -> np.ndarray:
         return self.taken if epoch == self.epoch else np.zeros_like(self.taken)
