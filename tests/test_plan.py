@@ -6,8 +6,9 @@ import torch
 
 from fvtrain import Run, UsageError, load_recipe, train_step
 from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.commands.plan import verdict
 from fvtrain_plugins.performance.devices import DEVICES, Device
-from fvtrain_plugins.planning import plan
+from fvtrain_plugins.planning import plan, remedies
 from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
@@ -177,6 +178,39 @@ def test_a_14b_run_that_does_not_fit_is_told_what_would(cli):
         14.29e9 * 8 / 16 / 2**30, 0.01
     )
     assert found["gpu_hours"] == pytest.approx(3 * 1678.4 * 32 * 4000 / 0.4 / 989.5 / 3600, 1e-3)
+
+
+def test_a_remedy_comes_with_its_own_needs(monkeypatch):
+    """Here the student's 60 GiB go to the host, and its step takes a third more work."""
+
+    def cost_of(recipe, *_, **__):
+        if not recipe.values["roles"]["student"].get("offload"):
+            return Cost(3e15, 100 * 2**30, {}, flops_at_worst_exit=6e15)
+        return Cost(0, 40 * 2**30, {}, host=60 * 2**30, flops_at_worst_exit=8e15)
+
+    monkeypatch.setattr(plan, "dry_run", cost_of)
+    recipe = load_recipe("wan/finetune", ["run={global_batch=1, steps=360}"])
+    assert verdict(plan.Planner(recipe, 1, Device(1000, 80)).report(0.4)) == [
+        "peak: 100.0 GiB of tensors, 113.0 with overheads, of 80: it does not fit",
+        "it fits with --set roles.student.offload=true --set plugins.wan.text_encoder=cpu",
+        "  peak: 40.0 GiB of tensors, 47.0 with overheads",
+        "  host: 94 GiB of memory for each GPU",  # (60 + the encoder's 10.6) × 1.1 + 16
+        "  work: 4,000 TFLOP per step and sample",
+        "  time: 10 s per step and 1.0 GPU-hours, at 40% MFU",
+    ]
+
+
+def test_nothing_is_advised_that_is_on_already_or_cannot_help():
+    def advice(name, gpus, *overrides):
+        planner = plan.Planner(load_recipe(name, overrides), gpus, None)
+        rungs = remedies.ladder(planner.outline, plan._with_data(planner.recipe))
+        return rungs, remedies.other_ways(planner.outline)[2:]
+
+    rungs, ways = advice("wan/finetune", 1)
+    assert ways == ["a multiple of 6 GPUs, to split each video over them", "LoRA for the student"]
+    taken = [change for rung in rungs for change in rung]
+    assert "roles.student.offload=true" in taken
+    assert advice("wan/finetune_lora", 6, *taken, "parallel={shard=1, sequence=6}") == ([], [])
 
 
 @pytest.mark.parametrize("gpus", [1, 6, 8, 12, 64, 128])

@@ -66,21 +66,33 @@ def _lines(plan: dict[str, Any]) -> list[str]:
 
 
 def verdict(plan: dict[str, Any]) -> list[str]:
+    """Host memory and time are given only for settings that fit."""
+    peak = f"{_peak(plan)}, of {plan['device_gib']:g}"
+    if plan["fits"]:
+        lines = [f"{peak}: it fits", *_needs(plan, plan["mfu"])]
+        if plan["room_for"]:
+            lines.append(f"there is room to save gathers with {as_flags(plan['room_for'])}")
+            lines.append(f"  and it then needs {plan['needed_gib_if_gathered']:.1f} GiB of a GPU")
+        return lines
+    if not plan["remedy"]:
+        ways = "; or ".join(plan["other_ways"])
+        return [f"{peak}: it does not fit", f"no setting makes it fit: it needs {ways}"]
+    needs = [_peak(plan["with_remedy"]), *_needs(plan["with_remedy"], plan["mfu"])]
+    lines = [f"{peak}: it does not fit", f"it fits with {as_flags(plan['remedy'])}"]
+    return lines + [f"  {line}" for line in needs]
+
+
+def _peak(needs: dict[str, Any]) -> str:
+    return f"peak: {needs['peak_gib']:.1f} GiB of tensors, {needs['needed_gib']:.1f} with overheads"
+
+
+def _needs(needs: dict[str, Any], mfu: float) -> list[str]:
     lines = [
-        f"peak: {plan['peak_gib']:.1f} GiB of tensors, {plan['needed_gib']:.1f} with overheads, of "
-        f"{plan['device_gib']:g}: it {'fits' if plan['fits'] else 'does not fit'}",
-        f"host: {plan['host_gib']:.0f} GiB of memory for each GPU",
-        f"work: {plan['tflop_per_step_per_sample']:,.5g} TFLOP per step and sample",
-        f"time: {plan['seconds_per_step']:.3g} s per step and {plan['gpu_hours']:,.1f} GPU-hours, "
-        f"at {plan['mfu']:.0%} MFU",
+        f"host: {needs['host_gib']:.0f} GiB of memory for each GPU",
+        f"work: {needs['tflop_per_step_per_sample']:,.5g} TFLOP per step and sample",
+        f"time: {needs['seconds_per_step']:.3g} s per step and {needs['gpu_hours']:,.1f} "
+        f"GPU-hours, at {mfu:.0%} MFU",
     ]
-    if plan["seconds_offloading"]:
-        lines.append(f"  {plan['seconds_offloading']:.3g} s of a step add up offloaded gradients")
-    if plan["room_for"]:
-        lines.append(f"there is room to save gathers with {as_flags(plan['room_for'])}")
-    if plan["remedy"]:
-        lines.append(f"it fits with {as_flags(plan['remedy'])}")
-        lines.append(f"  and then needs {plan['host_gib_with_remedy']:.0f} GiB of host memory")
-    elif not plan["fits"]:
-        lines.append("no setting makes it fit: it needs more GPUs, a smaller video, or LoRA")
+    if needs["seconds_offloading"]:
+        lines.append(f"  {needs['seconds_offloading']:.3g} s of a step add up offloaded gradients")
     return lines

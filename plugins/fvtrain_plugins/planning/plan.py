@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from concurrent.futures import Executor
 from copy import deepcopy
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.performance.devices import Device
 from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
-from fvtrain_plugins.planning.remedies import ladder
+from fvtrain_plugins.planning.remedies import ladder, other_ways
 from fvtrain_plugins.planning.sketch import configured_alone, sketched, sketching_family
 
 GIB = 2**30
@@ -31,6 +32,7 @@ PROCESS_GIB = 16.0  # of host memory, for the libraries, the data and the loadin
 # FSDP brings a later micro-batch's gradients to pageable memory and adds them on the CPU, while the
 # GPU waits. This rate is an assumption.
 ACCUMULATED_BYTES_PER_SECOND = 3e9
+ROLLED_OUT = ("student", "predictor")
 
 
 def changed(recipe: Recipe, overrides: list[str]) -> Recipe:
@@ -70,6 +72,11 @@ def fit_layout(recipe: Recipe, gpus: int) -> list[str]:
     return changes
 
 
+class _Remedy(NamedTuple):
+    changes: list[str]
+    cost: Cost
+
+
 class Planner:
     def __init__(self, recipe: Recipe, gpus: int, device: Device) -> None:
         self.layout = fitted_layout(recipe, gpus)
@@ -84,17 +91,19 @@ class Planner:
 
     def report(self, mfu: float) -> dict[str, Any]:
         with workers() as pool:
-            cost, options = dry_run(self.recipe, self.gpus, pool), self.outline.settings.run
-            peak = _peak_gib(self.recipe, cost)
-            fits = _needed_gib(peak) <= self.device.gib
-            remedy, remedied_host = (None, None) if fits else self._remedy(pool, self.device.gib)
-        rate = self.device.tflops * 1e12 * mfu * self.gpus / options.global_batch
-        offloading = self._offload_seconds(cost)
-        step_seconds = cost.flops / rate + offloading
-        return {
-            "peak_gib": peak,
+            cost = dry_run(self.recipe, self.gpus, pool)
+            needs = self._needs(self.recipe, cost, mfu)
+            fits = needs["needed_gib"] <= self.device.gib
+            remedy = None if fits else self._remedy(pool, self.device.gib)
+        with_remedy = None
+        if remedy:
+            # Remedies are tried at the worst exit alone. The others' work is taken to grow alike.
+            growth = remedy.cost.flops_at_worst_exit / cost.flops_at_worst_exit
+            remedied = replace(remedy.cost, flops=cost.flops * growth)
+            with_remedy = self._needs(changed(self.recipe, remedy.changes), remedied, mfu)
+        room_for = self._room_for(cost, needs["peak_gib"])
+        return needs | {
             "step_peak_gib": _step_peak_gib(self.recipe, cost),
-            "needed_gib": _needed_gib(peak),
             "device_gib": self.device.gib,
             "fits": fits,
             "roles_gib": {
@@ -102,18 +111,15 @@ class Planner:
                 for role, kinds in cost.state.items()
             },
             "text_encoder_gib": _encoder_of(self.recipe).device_gib,
-            "host_gib": _host_gib(self.recipe, self.gpus, cost),
-            "tflop_per_step_per_sample": cost.flops / 1e12,
             "mfu": mfu,
-            "seconds_per_step": step_seconds,
-            "seconds_offloading": offloading,
-            "seconds_at_worst_exit": cost.flops_at_worst_exit / rate + offloading,
-            "gpu_hours": step_seconds * options.steps * self.gpus / 3600,
             "layout_changes": self.layout,
             "largest_bucket": self.bucket,
-            "remedy": remedy,
-            "host_gib_with_remedy": remedied_host,
-            "room_for": self._room_for(cost, peak),
+            "remedy": remedy.changes if remedy else None,
+            "with_remedy": with_remedy,
+            "host_gib_with_remedy": with_remedy["host_gib"] if with_remedy else None,
+            "other_ways": other_ways(self.outline),
+            "room_for": room_for,
+            "needed_gib_if_gathered": _if_gathered(cost, needs["peak_gib"]) if room_for else None,
         }
 
     def sampling_tflop(self) -> dict[str, float]:
@@ -129,51 +135,69 @@ class Planner:
 
     def remedy_within(self, gib: float) -> list[str] | None:
         with workers() as pool:
-            return self._remedy(pool, gib)[0]
+            remedy = self._remedy(pool, gib)
+        return remedy.changes if remedy else None
 
-    def _offload_seconds(self, cost: Cost) -> float:
-        """In each step. An update's first micro-batch sends its gradients while the GPU works."""
-        run, options = self.outline, self.outline.settings.run
-        later = options.global_batch // (run.micro_batch * run.ranks.data_ranks) - 1
-        shares = {e.role.name: e.share for each in Denoiser.all_of(run) for e in each.experts}
-        sent = 0.0
-        for name, size in cost.offloaded.items():
-            updates = options.critic_updates if run.roles[name].learns_in == "critic" else 1
-            sent += size * later * updates * shares.get(name, 1)
-        return sent / ACCUMULATED_BYTES_PER_SECOND
+    def _needs(self, recipe: Recipe, cost: Cost, mfu: float) -> dict[str, float]:
+        """The memory and the time that `recipe` takes."""
+        run, peak = Run(sketched(recipe, {}), world=self.gpus), _peak_gib(recipe, cost)
+        rate = self.device.tflops * 1e12 * mfu * self.gpus / run.settings.run.global_batch
+        offloading = _offload_seconds(run, cost)
+        step_seconds = cost.flops / rate + offloading
+        return {
+            "peak_gib": peak,
+            "needed_gib": _needed_gib(peak),
+            "host_gib": _host_gib(recipe, self.gpus, cost),
+            "tflop_per_step_per_sample": cost.flops / 1e12,
+            "seconds_per_step": step_seconds,
+            "seconds_offloading": offloading,
+            "seconds_at_worst_exit": cost.flops_at_worst_exit / rate + offloading,
+            "gpu_hours": step_seconds * run.settings.run.steps * self.gpus / 3600,
+        }
 
     def _room_for(self, cost: Cost, peak_gib: float) -> list[str]:
         """A rollout calls its models dozens of times, so they should stay gathered if they fit."""
-        if self.outline.find(ROLLOUT) is None:
+        if self.outline.find(ROLLOUT) is None or _if_gathered(cost, peak_gib) > self.device.gib:
             return []
-        kinds = [kind for kind in ("student", "predictor") if cost.gathered.get(kind)]
-        added = sum(cost.gathered[kind] for kind in kinds) / GIB
-        if _needed_gib(peak_gib + added) > self.device.gib:
-            return []
+        kinds = [kind for kind in ROLLED_OUT if cost.gathered.get(kind)]
         return [f"roles.{kind}.keep_gathered=true" for kind in kinds]
 
-    def _remedy(self, pool: Executor, gib: float) -> tuple[list[str], float] | tuple[None, None]:
-        """The cheapest change that alone needs at most `gib`, or else the cheapest few together.
-
-        With it comes the host memory that the job then needs.
-        """
+    def _remedy(self, pool: Executor, gib: float) -> _Remedy | None:
+        """The cheapest change that alone needs at most `gib`, or else the cheapest few together."""
         rungs = ladder(self.outline, _with_data(self.recipe))
-        host_gib: dict[tuple[str, ...], float] = {}
+        costs: dict[tuple[str, ...], Cost] = {}
 
         def fits(chosen: list[list[str]]) -> bool:
             recipe = changed(self.recipe, list(chain(*chosen)))
-            cost = dry_run(recipe, self.gpus, pool, memory_only=True)
-            host_gib[tuple(chain(*chosen))] = _host_gib(recipe, self.gpus, cost)
+            cost = costs[tuple(chain(*chosen))] = dry_run(recipe, self.gpus, pool, memory_only=True)
             return _needed_gib(_peak_gib(recipe, cost)) <= gib
 
         last = bisect_left(range(len(rungs)), True, key=lambda index: fits(rungs[: index + 1]))
         if last == len(rungs):
-            return None, None
+            return None
         needed = rungs[: last + 1]
         if last and fits([rungs[last]]):
             needed = [rungs[last]]
         final = dict(change.split("=", 1) for change in chain(*needed))
-        return [f"{key}={value}" for key, value in final.items()], host_gib[tuple(chain(*needed))]
+        changes = [f"{key}={value}" for key, value in final.items()]
+        return _Remedy(changes, costs[tuple(chain(*needed))])
+
+
+def _offload_seconds(run: Run, cost: Cost) -> float:
+    """In each step. An update's first micro-batch sends its gradients while the GPU works."""
+    options = run.settings.run
+    later = options.global_batch // (run.micro_batch * run.ranks.data_ranks) - 1
+    shares = {e.role.name: e.share for each in Denoiser.all_of(run) for e in each.experts}
+    sent = 0.0
+    for name, size in cost.offloaded.items():
+        updates = options.critic_updates if run.roles[name].learns_in == "critic" else 1
+        sent += size * later * updates * shares.get(name, 1)
+    return sent / ACCUMULATED_BYTES_PER_SECOND
+
+
+def _if_gathered(cost: Cost, peak_gib: float) -> float:
+    """The GiB that are needed once the rollout's models stay gathered."""
+    return _needed_gib(peak_gib + sum(cost.gathered.get(kind, 0) for kind in ROLLED_OUT) / GIB)
 
 
 class _Encoder(NamedTuple):
