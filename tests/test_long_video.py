@@ -12,7 +12,6 @@ from fvtrain import Location
 from fvtrain_plugins.api import Cache, Causal, Past, family_of, sampler_of
 from fvtrain_plugins.evaluation.scores import evaluate
 from fvtrain_plugins.sampling.long_video import LongVideo
-from fvtrain_plugins.sampling.media import growing_video
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source
 from fvtrain_plugins.wan.codec import WanCodec
@@ -51,7 +50,7 @@ def next_chunk(run, history, noise, text, positions, sees):
 
 @pytest.mark.parametrize(("window", "sink"), [(6, 2), (5, 1), (4, 0)])
 def test_a_long_video_is_one_masked_pass(window, sink):
-    run = opened(f"plugins.sampler={{window={window}, sink={sink}}}")
+    run = opened(f"plugins.sampler={{window={window}, sink={sink}, positions='absolute'}}")
     request, video = made(run, 16)
     positions = list(range(16))
     sees = in_window(positions, 2, window, sink)
@@ -74,6 +73,7 @@ def test_relative_positions_put_the_sink_just_before_the_window():
     history = torch.cat([*[video[:, :, :2]] * 3, video[:, :, :10]], 2)
     expected = next_chunk(run, history, noise_at(request, 10), request.text, positions, sees)
     assert relative_error(video[:, :, 10:], expected) < 1e-5
+    assert torch.equal(made(opened("plugins.sampler={window=6, sink=2}"), 12)[1], video)
 
     noisy = torch.cat([video[:, :, :10], noise_at(request, 10)], 2)
     timesteps, expert = torch.tensor([[0.0] * 10 + [1000.0] * 2] * 2), sampler_of(run).student.at(0)
@@ -103,7 +103,7 @@ def test_positions_go_on_past_the_stock_table(start):
     [(6, 2, [0, 1, 8, 9]), (8, 2, [0, 1, 6, 7, 8, 9]), (6, 1, [0, 1, 6, 7, 8, 9]), (4, 0, [8, 9])],
 )
 def test_after_a_switch_the_cache_is_one_built_afresh(window, sink, kept):
-    run = opened(f"plugins.sampler={{window={window}, sink={sink}}}")
+    run = opened(f"plugins.sampler={{window={window}, sink={sink}, positions='absolute'}}")
     text = family_of(run).codec.encode_text([OTHER])
     (request, video), (_, unswitched) = made(run, 12, switches={10: text}), made(run, 12)
     assert torch.equal(video[:, :, :10], unswitched[:, :, :10])
@@ -204,14 +204,6 @@ def test_with_wans_vae_a_video_has_the_frames_asked_for(cli, pipeline, chunks, f
 def test_mistakes_are_named_before_anything_is_written(cli, recipe, asked, cause):
     assert cause in cli("sample", recipe, "--prompt", "a", *asked, "--output", "v", status=2).err
     assert not Path("v").exists()
-
-
-def test_an_interrupted_video_keeps_its_frames():
-    with pytest.raises(KeyboardInterrupt), growing_video(Path("0.mp4"), 6) as append:
-        append(torch.zeros(3, 5, 16, 16))
-        raise KeyboardInterrupt
-    assert not Path("0.mp4").exists()
-    assert len(frames_of("0.part.mp4")) == 5
 
 
 def test_eval_scores_the_start_the_end_and_the_drift(cli):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import redirect_stderr, suppress
@@ -47,6 +45,8 @@ def _parse(arguments: list[str]) -> Namespace:
     add("--image", type=Path, action="append", default=[], metavar="FILE", help=text)
     text = "the last frame, likewise"
     add("--last-image", type=Path, action="append", default=[], metavar="FILE", help=text)
+    text = "make videos from text alone, though --prompts names images or clips"
+    add("--ignore-images", action="store_true", help=text)
     add("--schedule", help="F, P or - for each step, such as FPPP (default: as trained)")
     text = "the video's length. A causal model streams it into the file, in constant memory"
     add("--frames", type=at_most(MAX_FRAMES), metavar="N", help=text)
@@ -87,13 +87,13 @@ def _open(options: Namespace) -> tuple[Run, str]:
     """The model, not yet loaded, and the schedule."""
     from fvtrain_plugins.api import require_of_codec, require_text_and_images_alone, sampler_of
     from fvtrain_plugins.sampling.long_video import can_stream
-    from fvtrain_plugins.sampling.source import open_source
+    from fvtrain_plugins.sampling.source import open_for_command
 
-    run = open_source(options.source, raw=options.raw, overrides=options.set)
+    run = open_for_command("sample", options.source, options.raw, options.set)
     if options.frames and not can_stream(run):
         overrides = [*options.set, *_length_overrides(run, options.frames)]
         with redirect_stderr(StringIO()):  # it has just said where its weights come from
-            run = open_source(options.source, raw=options.raw, overrides=overrides)
+            run = open_for_command("sample", options.source, options.raw, overrides)
     fvtrain.refuse_idle_gpus(run.settings.run.device)
     require_of_codec(run, "sample", "encode_text", "decode", "fps")
     require_text_and_images_alone(run, "sample")
@@ -136,7 +136,9 @@ def _for_vbench(options: Namespace) -> None:
     from fvtrain_plugins.api import require_text_alone
     from fvtrain_plugins.sampling import vbench
 
-    entries = vbench.read_entries(options.prompts.expanduser()) if options.prompts else []
+    entries = []
+    if options.prompts:
+        entries = vbench.read_entries(options.prompts.expanduser(), options.ignore_images)
     entries += [vbench.Entry(prompt, vbench.SEEDS) for prompt in options.prompt or ()]
     extended = read_prompts(options.extended.expanduser()) if options.extended else None
     videos = vbench.videos_for(entries, extended)
@@ -151,57 +153,27 @@ def _for_vbench(options: Namespace) -> None:
 def _numbered(options: Namespace) -> None:
     file = PromptFile(options.prompts.expanduser()) if options.prompts else None
 
-    from fvtrain_plugins.api import family_of, sampler_of
-    from fvtrain_plugins.data.cues import read_images
-    from fvtrain_plugins.sampling.media import write_video
-    from fvtrain_plugins.sampling.request import Request
-    from fvtrain_plugins.sampling.streamed_files import write_streamed
+    from fvtrain_plugins.sampling.job import Job
+    from fvtrain_plugins.sampling.numbered import refuse_foreign_listing
 
+    refuse_foreign_listing(options.output.expanduser())
     run, schedule = _open(options)
     asked, (long, switches) = _cues(run, options, file), _long_video(run, options)
     batches = list(_batches(_sizes(run, asked, options.set), options.batch))
+    listed = {key: given for key in ("frames", "switch") if (given := getattr(options, key))}
     run.call("setup")
-    codec, folder = family_of(run).codec, make_folder(options.output)
-    texts = {frame: codec.encode_text([prompt]) for frame, prompt in switches.items()}
-    first_number = _first_free_number(folder)
-    for numbers, sides in batches:
-        prompts = [asked[number].prompt for number in numbers]
-        paths = [folder / f"{first_number + number:05d}.mp4" for number in numbers]
-        files, record = list(zip(paths, prompts, strict=True)), _record(options, schedule)
-        with fvtrain.using_threads(run.settings.run.threads):
-            images = [read_images(asked[n].images, sides) for n in numbers] if sides else []
-            request = Request.of(run, prompts, options.seed, numbers[0], images)
-            if long:
-                speed = write_streamed(long, request, schedule, texts, files)
-                record |= speed._asdict()
-                run.note(f"{long.frames} frames: {speed}")
-            else:
-                videos = request.videos(sampler_of(run).sampler, schedule)
-        for row, (number, path) in enumerate(zip(numbers, paths, strict=True)):
-            if not long:
-                write_video(path, videos[row], codec.fps, prompts[row])
-            _list(path, asked[number], record)
-
-
-def _record(options: Namespace, schedule: str) -> dict[str, object]:
-    record: dict[str, object] = {"schedule": schedule, "seed": options.seed}
-    return record | {key: given for key in ("frames", "switch") if (given := getattr(options, key))}
-
-
-def _list(path: Path, cue: Cue, record: dict[str, object]) -> None:
-    entry = {"file": path.name, "prompt": cue.prompt} | record
-    entry |= zip(("image", "last_image"), map(str, cue.images), strict=False)
-    with path.with_name("prompts.jsonl").open("a") as listing:
-        listing.write(json.dumps(entry) + "\n")
-    print(path, flush=True)
+    with fvtrain.using_threads(run.settings.run.threads):
+        job = Job(run, asked, schedule, options.seed, long, switches, listed)
+        job.write(batches, make_folder(options.output))
 
 
 def _cues(run: Run, options: Namespace, file: PromptFile | None) -> list[Cue]:
     from fvtrain_plugins.data import cues
+    from fvtrain_plugins.sampling.source import refuse_unlearned_images
 
-    if file and not options.image:
-        asked = cues.cues_in(run, file)
-    elif file and any(row.images for row in file.rows):
+    if file and not (options.image or options.ignore_images):
+        asked = cues.cues_in(run, file, "--ignore-images")
+    elif file and not options.ignore_images and any(row.images for row in file.rows):
         raise UsageError(f"{file.path} names its own images, so it takes no --image")
     else:
         given = options.image, options.last_image
@@ -209,6 +181,7 @@ def _cues(run: Run, options: Namespace, file: PromptFile | None) -> list[Cue]:
         asked = cues.cues_given(file.prompts if file else options.prompt, *columns)
     how = "--image and any --last-image, or --prompts with their columns"
     cues.check_count(run, asked, str(file.path) if file else "this command", how)
+    refuse_unlearned_images(run, len(asked[0].images))
     return asked
 
 
@@ -236,8 +209,3 @@ def _batches(sizes: list[Sides | None], most: int) -> Iterator[tuple[list[int], 
         numbers = list(group)
         for first in range(0, len(numbers), most):
             yield numbers[first : first + most], sides
-
-
-def _first_free_number(folder: Path) -> int:
-    taken = [int(path.stem) for path in folder.glob("*.mp4") if re.fullmatch("[0-9]+", path.stem)]
-    return max(taken, default=-1) + 1

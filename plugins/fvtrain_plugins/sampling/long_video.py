@@ -11,6 +11,9 @@ from torch import Tensor
 
 from fvtrain import Run, UsageError
 from fvtrain_plugins.api import (
+    CHECKPOINT,
+    Causal,
+    Describes,
     Past,
     Stream,
     StreamingCodec,
@@ -21,6 +24,7 @@ from fvtrain_plugins.api import (
     sampler_of,
 )
 from fvtrain_plugins.data.buckets import video_shape
+from fvtrain_plugins.sampling.finite import finite_latents
 from fvtrain_plugins.sampling.request import Request
 
 
@@ -48,13 +52,9 @@ class LongVideo:
         self.codec = cast(StreamingCodec, family.codec)
         self.clip = family.latent_shape[1]
         self.latent_frames = self.chunk_from(frames)
-        if self.causal.window is None and self.latent_frames > self.clip:
-            self.causal = replace(self.causal, window=self.clip)
+        if self.latent_frames > self.clip:
+            self.causal = _beyond_training(run, self.causal, self.clip)
             self.sampler = replace(self.sampler, causal=self.causal)
-            run.note(
-                f"the model has no window, so a chunk sees {self.clip} latent frames, as in its "
-                "training; plugins.sampler.window sets another"
-            )
 
     def chunk_from(self, frame: int) -> int:
         """The first latent frame of the first chunk that begins at or after that pixel frame."""
@@ -92,8 +92,36 @@ class LongVideo:
                 condition = condition.with_text(switches[start].to(self.run.device))
                 state = sampler.recached(past, condition, noise, schedule, negative=negative)
             for chunk in sampler.stream(condition, noise, schedule, state, negative=negative):
-                past.add(chunk)
+                past.add(finite_latents(self.run, chunk, condition))
                 yield chunk
+
+
+def _beyond_training(run: Run, causal: Causal, clip: int) -> Causal:
+    """Keep the distances between frames to those within a clip, which the model has learned."""
+    if causal.window is None:
+        run.note(
+            f"the model has no window, so a chunk sees {clip} latent frames, as in its "
+            "training; plugins.sampler.window sets another"
+        )
+        return replace(causal, window=clip)
+    if causal.sink and not causal.relative and _may_move_sink(run):
+        run.note(
+            "the video is longer than the model's clips, so the sink moves along with the window; "
+            "--set plugins.sampler.positions=absolute leaves it at the start"
+        )
+        return replace(causal, relative=True)
+    return causal
+
+
+def _may_move_sink(run: Run) -> bool:
+    """Not if the user chose absolute positions, or the model has learned long videos with them."""
+    checkpoint, family = run.find(CHECKPOINT), family_of(run)
+    if run.recipe.is_own(("plugins", "sampler", "positions")):
+        return False
+    if checkpoint and "long_tuning" in checkpoint.state["recipe"]["plugins"]:
+        return False
+    role = sampler_of(run).student.experts[0].role
+    return isinstance(family, Describes) and family.describe(run, role).relative_positions
 
 
 def _noise(request: Request, frames: slice, purpose: str) -> Tensor:

@@ -2,16 +2,19 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import av
 import torch
 from av.video.reformatter import ColorRange, Colorspace
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
+
+from fvtrain import write_file, writing
+from fvtrain_plugins.sampling.finite import finite_pixels
 
 BT_709 = 1  # FFmpeg's number for its matrix, its primaries and its curve alike
 SMALLEST_VIDEO = 128  # pixels; players blur smaller ones, and chroma subsampling smears them
@@ -20,33 +23,27 @@ CELL, SHEET_FRAMES, LABEL_WIDTH, TITLE_HEIGHT, GAP = 48, 6, 104, 22, 10
 
 def to_bytes(video: Tensor) -> Tensor:
     """[F, H, W, 3] in uint8."""
-    return ((video.float().clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu()
+    levels = (finite_pixels(video).float().clamp(-1, 1) + 1) * 127.5
+    return levels.round().byte().permute(1, 2, 3, 0).cpu()
 
 
 def write_video(path: Path, video: Tensor, fps: float, caption: str = "") -> None:
+    write_file(path, as_mp4(video, fps, caption))
+
+
+def as_mp4(video: Tensor, fps: float, caption: str) -> bytes:
     encoded = io.BytesIO()
-    with _encoding(encoded, fps, caption) as append:
+    with encoding(encoded, fps, caption) as append:
         append(video)
-    write_whole(path, encoded.getvalue())
+    return encoded.getvalue()
 
 
 @contextmanager
-def growing_video(path: Path, fps: float, caption: str = "") -> Iterator[Callable[[Tensor], None]]:
-    """Yield what appends frames. If it is interrupted, they stay playable in NAME.part.mp4."""
-    draft = path.with_suffix(".part.mp4")
-    try:
-        with draft.open("wb") as file, _encoding(file, fps, caption) as append:
-            yield append
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    draft.replace(path)
-
-
-@contextmanager
-def _encoding(file: BinaryIO, fps: float, caption: str) -> Iterator[Callable[[Tensor], None]]:
-    """FFmpeg would take a path with a colon for a URL, so Python opens the file."""
-    with av.open(file, "w", format="mp4") as container:
+def encoding(
+    file: Any, fps: float, caption: str, options: dict[str, str] | None = None
+) -> Iterator[Callable[[Tensor], None]]:
+    """Yield what appends frames to the mp4 in `file`. `options` are those of FFmpeg's muxer."""
+    with av.open(file, "w", format="mp4", container_options=options) as container:
         container.metadata["title"] = caption.encode(errors="replace").decode()
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate=rate, options={"crf": "16"})
@@ -90,14 +87,7 @@ def beside(images: Tensor, video: Tensor) -> Tensor:
     return torch.cat([first, video, *last], dim=3)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """If it fails, as on a full disk, no part of the file is left, and the error names it."""
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        with suppress(OSError):
-            path.unlink()
-        raise OSError(error.errno, error.strerror, str(path)) from None
+write_whole = write_file
 
 
 def write_sheet(path: Path, rows: Mapping[str, Tensor], prompts: Sequence[str]) -> None:
@@ -122,4 +112,5 @@ def write_sheet(path: Path, rows: Mapping[str, Tensor], prompts: Sequence[str]) 
             for column, frame in enumerate(to_bytes(videos[number])[shown].numpy()):
                 cell = Image.fromarray(frame).resize((wide, tall), Image.Resampling.BOX)
                 sheet.paste(cell, (left + column * (wide + 1), y))
-    sheet.save(path)
+    with writing(path) as draft:
+        sheet.save(draft, "PNG")

@@ -17,6 +17,7 @@ from fvtrain_plugins.api import (
     sampler_of,
 )
 from fvtrain_plugins.data.cues import encode_images
+from fvtrain_plugins.sampling.finite import finite_latents, finite_pixels
 
 
 class Request:
@@ -81,9 +82,10 @@ class Request:
     @torch.no_grad()
     def latents(self, sampler: Sampler, schedule: str) -> Tensor:
         negative = sampler_of(self.run).negative if sampler.guidance != 1 else None
-        condition = self.condition().or_bare_text()
-        return sampler.generate(condition, self.noise, schedule, negative=negative)
+        condition = self.condition()
+        made = sampler.generate(condition.or_bare_text(), self.noise, schedule, negative=negative)
+        return finite_latents(self.run, made, condition)
 
     @torch.no_grad()
     def videos(self, sampler: Sampler, schedule: str) -> Tensor:
-        return self.family.codec.decode(self.latents(sampler, schedule)).cpu()
+        return finite_pixels(self.family.codec.decode(self.latents(sampler, schedule)).cpu())

@@ -1,5 +1,6 @@
 """Rebuilds a trained model from a run folder, a checkpoint, an export or a recipe."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,15 +11,28 @@ from fvtrain import (
     Checkpoint,
     Recipe,
     Run,
+    Service,
     Settings,
     UsageError,
     load_plugins,
     load_recipe,
     refuse_stored_code,
     shipped_recipes,
+    walk,
 )
-from fvtrain_plugins.api import CHECKPOINT, Denoiser, name_of_family, teacher_of
+from fvtrain_plugins.api import (
+    CHECKPOINT,
+    Denoiser,
+    family_of,
+    images_of,
+    name_of_family,
+    sampler_of,
+    teacher_of,
+)
+from fvtrain_plugins.data.frame_rate import play_at, stored_rate
+from fvtrain_plugins.sampling.overrides import refuse_training_keys, refuse_unused_keys
 from fvtrain_plugins.weights.files import is_whole
+from fvtrain_plugins.weights.role_names import check_role_names
 from fvtrain_plugins.weights.starts import (
     EXPORT_RECIPE,
     EXPORT_VERSION,
@@ -33,12 +47,16 @@ __all__ = [
     "EXPORT_RECIPE",
     "EXPORT_VERSION",
     "model_tables",
+    "open_for_command",
     "open_for_scoring",
     "open_for_teacher",
     "open_source",
+    "refuse_unlearned_images",
     "sampling_run",
     "starting_point",
 ]
+
+_TRAINED = Service[Trained]("trained")  # in a run that is opened from a checkpoint or an export
 
 
 def open_source(source: str, *, raw: bool = False, overrides: Sequence[str] = ()) -> Run:
@@ -49,25 +67,51 @@ def open_source(source: str, *, raw: bool = False, overrides: Sequence[str] = ()
     return _open(source, raw, overrides, _Purpose())
 
 
+def open_for_command(command: str, source: str, raw: bool, overrides: Sequence[str]) -> Run:
+    """The same for `sample` or `export`, which refuse a `--set` that they would ignore."""
+    refuse_training_keys(overrides, command)
+    run = open_source(source, raw=raw, overrides=overrides)
+    refuse_unused_keys(run, overrides, command)
+    return run
+
+
 def open_for_scoring(source: str, raw: bool, overrides: Sequence[str], by_features: bool) -> Run:
     """The same on all ranks of the job, each with whole models unless `parallel` is set."""
+    refuse_training_keys(overrides, "eval", scores=by_features)
     world = int(os.environ.get("WORLD_SIZE", "1"))
     if world > 1 and not any(each.startswith("parallel") for each in overrides):
         overrides = [f"parallel.replicate={world}", *overrides]
-    if not by_features:
-        return _open(source, raw, overrides, _Purpose(world))
-    run = _open(source, raw, ["plugins.scores.enabled=true", *overrides], _Purpose(world, True))
-    _check_teacher(run, source, " to compare with. Give --clips, or")
+    if by_features:
+        overrides = ["plugins.scores.enabled=true", *overrides]
+    run = _open(source, raw, overrides, _Purpose(world, scores=by_features))
+    refuse_unused_keys(run, overrides, "eval")
+    if by_features:
+        _check_teacher(run, source, " to compare with. Give --clips, or")
     return run
 
 
 def open_for_teacher(source: str, overrides: Sequence[str]) -> Run:
     """As `open_source`, with the teacher too."""
-    run = open_source(source, overrides=overrides)
-    teacher_of(run)
-    run.check()
+    refuse_training_keys(overrides, "teacher-videos")
+    run = _open(source, False, overrides, _Purpose(teacher=True))
+    refuse_unused_keys(run, overrides, "teacher-videos")
     _check_teacher(run, source, ";")
     return run
+
+
+def refuse_unlearned_images(run: Run, count: int) -> None:
+    """A model may take more images than its recipe gives, but distillation does not keep that."""
+    trained, images, sampler = run.find(_TRAINED), images_of(run), sampler_of(run).sampler
+    if trained is None or images is None or count <= images.count:
+        return
+    had_teacher = any(name.startswith("teacher") for name in trained.starts)
+    if had_teacher or sampler.solver == "renoise" or sampler.causal:
+        seen, value = ("no last", "first_and_last") if images.count else ("no", "first")
+        raise UsageError(
+            f"{trained.path} saw {seen} images in its training, so it has not learned to follow "
+            f"one. Train with plugins.{name_of_family(run)}.images={value}, or --set that here "
+            "to try it all the same"
+        )
 
 
 def _check_teacher(run: Run, source: str, advice: str) -> None:
@@ -83,6 +127,7 @@ def _check_teacher(run: Run, source: str, advice: str) -> None:
 class _Purpose(NamedTuple):
     world: int = 1
     scores: bool = False
+    teacher: bool = False
 
     def scoring_tables(self, tables: Mapping[str, Any]) -> dict[str, Any]:
         """The one observer that is kept, as it says how the videos are scored."""
@@ -95,7 +140,7 @@ def _open(source: str, raw: bool, overrides: Sequence[str], purpose: _Purpose) -
         trained = Trained.at(path, raw)
         if trained.checkpoint:
             return _from_checkpoint(trained, trained.checkpoint, overrides, purpose)
-        return sampling_run(trained.tables, path, overrides, trained=trained, world=purpose.world)
+        return _stored_run(trained, trained.tables, overrides, purpose)
     if path.suffix != ".toml" and source not in shipped_recipes():
         raise UsageError(f"'{source}' is no run folder, checkpoint, export or recipe")
     whole = load_recipe(source, overrides)
@@ -108,10 +153,21 @@ def _open(source: str, raw: bool, overrides: Sequence[str], purpose: _Purpose) -
     values["plugins"] |= purpose.scoring_tables({n: each.table for n, each in plugins.items()})
     recipe = Recipe(whole.name)
     recipe.merge_stored(values, Path.cwd(), _own_keys(whole.provenance()))
-    if purpose.world > 1:
-        for assignment in (each for each in overrides if each.startswith("parallel")):
-            recipe.override(assignment)
-    return _run_of(recipe, purpose.world)
+    # The recipe's own layout and roles' tables are for training. Those from --set hold.
+    given = {key for key in whole.overridden() if key[0] in ("parallel", "roles")}
+    for key, value in walk(whole.values):
+        if key in given and not isinstance(value, dict):
+            recipe.override(f"{'.'.join(key)}={json.dumps(value)}")
+    run = _run_of(recipe, purpose)
+    check_role_names(run, name_of_family(run), lambda: _roles_in_training(whole, settings))
+    return run
+
+
+def _roles_in_training(recipe: Recipe, settings: Settings) -> list[str]:
+    layout = settings.parallel
+    world = layout.replicate * (layout.shard or 1) * layout.sequence
+    recipe.override("run.device=cpu")
+    return list(Run(recipe, world=world, check=False).roles)
 
 
 def model_tables(run: Run) -> dict[str, Any]:
@@ -126,38 +182,52 @@ def starting_point(run: Run) -> Run:
     if stored := run.find(STORED_WEIGHTS):
         starts = {role.name: stored.start_of(run, role) for role in run.roles.values()}
         tables["stored_weights"] = stored_table(starts)
-    recipe.classes = run.recipe.classes
+    recipe.classes, recipe.commits = run.recipe.classes, run.recipe.commits
     recipe.merge_stored(
         values | {"plugins": tables}, Path.cwd(), _own_keys(run.recipe.provenance())
     )
-    return Run(recipe, training=False)
+    start = Run(recipe, training=False)
+    play_at(start, getattr(family_of(run).codec, "fps", None))
+    return start
 
 
 def sampling_run(
-    tables: dict[str, Any],
-    folder: Path,
-    overrides: Sequence[str],
-    trusted: bool = False,
-    trained: Trained | None = None,
-    world: int = 1,
+    tables: dict[str, Any], folder: Path, overrides: Sequence[str], trusted: bool = False
 ) -> Run:
-    """`trained` is where `tables` were stored, if they were."""
+    """Of the plugins in `tables`, whose paths start from `folder`."""
     recipe = Recipe(folder.name)
-    if trained:
-        values = {"precision": trained.precision, "plugins": tables}
-        recipe.merge_stored(values, folder, _own_keys(trained.provenance))
-    else:
-        recipe.merge({"plugins": tables}, str(folder), folder)
+    recipe.merge({"plugins": tables}, str(folder), folder)
     for assignment in overrides:
         recipe.override(assignment)
     if not trusted:
         refuse_stored_code(recipe, folder)
-    return _run_of(recipe, world)
+    return _run_of(recipe, _Purpose())
 
 
-def _run_of(recipe: Recipe, world: int) -> Run:
+def _stored_run(
+    trained: Trained, tables: dict[str, Any], overrides: Sequence[str], purpose: _Purpose
+) -> Run:
+    recipe, values = Recipe(trained.path.name), {"precision": trained.precision, "plugins": tables}
+    recipe.merge_stored(values, trained.path, _own_keys(trained.provenance))
+    recipe.commits.update(trained.commits)
+    for assignment in overrides:
+        recipe.override(assignment)
+    refuse_stored_code(recipe, trained.path)
+    run = _run_of(recipe, purpose)
+    run.provide(_TRAINED, trained)
+    # A run that had no teacher gets the base model for one, which has its own rate.
+    if not purpose.teacher or any(name.startswith("teacher") for name in trained.starts):
+        play_at(run, stored_rate(trained))
+    return run
+
+
+def _run_of(recipe: Recipe, purpose: _Purpose) -> Run:
     """With a `world` of 1 it stands alone, even within a job."""
-    return Run(recipe, training=False, world=1 if world == 1 else None)
+    run = Run(recipe, training=False, world=1 if purpose.world == 1 else None, check=False)
+    if purpose.teacher:
+        teacher_of(run)
+    run.check()
+    return run
 
 
 def _own_keys(provenance: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -175,7 +245,7 @@ def _from_checkpoint(
             starts[name] = replace(start, files=(start.top,))
     tables = trained.tables | {"stored_weights": stored_table(starts)}
     tables |= purpose.scoring_tables(checkpoint.state["recipe"]["plugins"])
-    run = sampling_run(tables, trained.path, overrides, trained=trained, world=purpose.world)
+    run = _stored_run(trained, tables, overrides, purpose)
     used = {
         name: starts[name].top
         for name, role in run.roles.items()

@@ -3,6 +3,7 @@
 import mmap
 import tempfile
 from collections.abc import Hashable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -15,7 +16,14 @@ class Spill:
 
     def __setitem__(self, key: Hashable, tensor: Tensor) -> None:
         self._places[key] = self._file.seek(0, 2), tensor.shape, tensor.dtype
-        self._file.write(_bytes_of(tensor.cpu().contiguous()))
+        try:
+            self._file.write(_bytes_of(tensor.cpu().contiguous()))
+            self._file.flush()
+        except OSError as error:
+            with suppress(OSError):
+                self._file.close()
+            error.filename = f"a temporary file in {tempfile.gettempdir()} (TMPDIR names another)"
+            raise
 
     def __getitem__(self, key: Hashable) -> Tensor:
         start, shape, dtype = self._places[key]
@@ -28,7 +36,6 @@ class Spill:
         """All that was stored, joined along the first axis, and mapped from the file."""
         shapes = [shape for _, shape, _ in self._places.values()]
         dtype = next(iter(self._places.values()))[2]
-        self._file.flush()
         mapped = mmap.mmap(self._file.fileno(), 0)
         return torch.frombuffer(mapped, dtype=dtype).view(-1, *shapes[0][1:])
 

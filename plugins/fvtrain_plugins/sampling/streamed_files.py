@@ -1,17 +1,16 @@
 """Writes long videos to their files while they are made, and times that."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fvtrain_plugins.api import family_of
+from fvtrain_plugins.sampling.growing import GrowingVideo
 from fvtrain_plugins.sampling.long_video import LongVideo
-from fvtrain_plugins.sampling.media import growing_video
 from fvtrain_plugins.sampling.progress import progress
 from fvtrain_plugins.sampling.request import Request
 
@@ -33,19 +32,22 @@ def write_streamed(
     request: Request,
     schedule: str,
     switches: Mapping[int, Tensor],
-    files: Sequence[tuple[Path, str]],
+    files: Mapping[int, tuple[GrowingVideo, str]],
 ) -> Speed:
-    """`files` has a path and a caption for each of the request's videos."""
+    """`files` has a file and a caption for each of the request's rows that is wanted."""
     fps, decode = family_of(video.run).codec.fps, video.codec.decoder()
     started, first_frame, left = time.perf_counter(), 0.0, video.frames
     with ExitStack() as stack:
-        appends = [stack.enter_context(growing_video(path, fps, text)) for path, text in files]
+        appends = {
+            row: stack.enter_context(file.appending(fps, caption))
+            for row, (file, caption) in files.items()
+        }
         advance = stack.enter_context(progress(video.run, "sampling", video.frames, "frames"))
         for chunk in video.latents(request, schedule, switches):
             pixels = decode(chunk)[:, :, :left].cpu()
             first_frame = first_frame or time.perf_counter() - started
-            for append, frames in zip(appends, pixels, strict=True):
-                append(frames)
+            for row, append in appends.items():
+                append(pixels[row])
             left -= pixels.shape[2]
             advance(pixels.shape[2])
     return Speed(video.frames / (time.perf_counter() - started), first_frame)

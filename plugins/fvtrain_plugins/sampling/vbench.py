@@ -1,21 +1,23 @@
 """Writes the folder of videos that the VBench tool reads (Huang et al., arXiv 2311.17982).
 
 The tool takes the videos' suffix from the folder's first entry, so nothing else may lie there.
-Drafts, and the record of what the folder holds, go into one beside it.
+The record of what the folder is made from goes into one beside it.
 """
 
-import hashlib
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fvtrain import Run, UsageError, fingerprint
+from fvtrain import Run, UsageError, make_folder, write_file, writing
 from fvtrain_plugins.api import family_of, read_json, sampler_of
-from fvtrain_plugins.data.prompt_files import read_prompts, read_rows
-from fvtrain_plugins.sampling.media import write_video, write_whole
+from fvtrain_plugins.data.prompt_files import PromptFile, read_rows
+from fvtrain_plugins.sampling.media import as_mp4
 from fvtrain_plugins.sampling.progress import progress
+from fvtrain_plugins.sampling.provenance import digest, made_from
 from fvtrain_plugins.sampling.request import Request
 
 SEEDS, FLICKER_SEEDS = 5, 25  # the tool drops the flicker prompts' videos that move
@@ -33,11 +35,14 @@ class Video(NamedTuple):
     text: str  # what it is made from
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path, ignore_images: bool = False) -> list[Entry]:
     """From VBench's `VBench_full_info.json`, or from any file of prompts."""
+    file = PromptFile(path)
+    if not ignore_images:
+        file.refuse_images("--vbench makes videos from text alone", "pass --ignore-images")
     rows = [row for _, row in read_rows(path, ("prompt", "caption", "prompt_en"))]
     if not any("prompt_en" in row for row in rows):
-        return [Entry(prompt, SEEDS) for prompt in read_prompts(path)]
+        return [Entry(prompt, SEEDS) for prompt in file.prompts]
     entries = []
     for number, row in enumerate(rows, 1):
         prompt, dimensions = row.get("prompt_en"), row.get("dimension")
@@ -80,8 +85,9 @@ def write_missing(
 ) -> None:
     """Ranks share no model and never wait for each other, so any number of them may go on."""
     rank, world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    beside = folder.with_name(f"{folder.name}.fvtrain")
-    _claim(folder, beside, _record(run, videos, schedule, seed), rank)
+    record = {"format_version": FORMAT_VERSION} | made_from(run, schedule, seed)
+    record["list of prompts"] = digest(videos)
+    _begin(folder, record, {video.name for video in videos})
     codec, sampler = family_of(run).codec, sampler_of(run).sampler
     missing = [video for video in videos[rank::world] if not (folder / video.name).exists()]
     run.is_main = rank == 0  # one bar for the job
@@ -91,50 +97,50 @@ def write_missing(
             text = codec.encode_text([video.text for video in some])
             request = Request(run, text, [(f"{seed}.{video.name}", 0) for video in some])
             for video, pixels in zip(some, request.videos(sampler, schedule), strict=True):
-                draft = beside / f"{rank}.part"
-                write_video(draft, pixels, codec.fps, video.text)
-                draft.replace(folder / video.name)
+                encoded = as_mp4(pixels, codec.fps, video.text)
+                with _holding(folder, record):
+                    if not (folder / video.name).exists():  # another job may have made it
+                        write_file(folder / video.name, encoded)
             advance(len(some))
     there = sum((folder / video.name).exists() for video in videos)
     print(f"{len(missing)} videos made; {there} of {len(videos)} are in {folder}", flush=True)
 
 
-def _record(run: Run, videos: Sequence[Video], schedule: str, seed: int) -> dict[str, Any]:
-    sampler = sampler_of(run).sampler
-    weights = {
-        name: fingerprint(role.module.state_dict(), run.ranks) for name, role in run.roles.items()
-    }
-    settings = [sampler.timesteps, sampler.solver, sampler.guidance, str(sampler.causal)]
-    return {
-        "format_version": FORMAT_VERSION,
-        "model": weights,
-        "sampler": [*settings, sampler.context_noise, sampler.context_pass],
-        "negative prompt": sampler_of(run).negative_prompt if sampler.guidance != 1 else None,
-        "video size": list(family_of(run).latent_shape),
-        "schedule": schedule,
-        "seed": seed,
-        "list of prompts": hashlib.sha256(json.dumps(videos).encode()).hexdigest(),
-    }
+def _begin(folder: Path, record: dict[str, Any], names: set[str]) -> None:
+    """Make sure that all in the folder is this very job's."""
+    for path in folder.iterdir():
+        if path.suffix != ".mp4" and not _is_draft(path):
+            raise UsageError(f"VBench needs a folder of videos alone, but {path} is there")
+    with _holding(folder, record):
+        for path in folder.iterdir():
+            if _is_draft(path):  # of a job that was killed, as no other is writing now
+                path.unlink()
+            elif path.name not in names:
+                raise UsageError(f"{path} is not among this job's videos; move it")
 
 
-def _claim(folder: Path, beside: Path, record: dict[str, Any], rank: int) -> None:
-    """Begin the folder, or make sure that its videos are this very job's."""
-    path = beside / "record.json"
-    # Look for videos before the record: another rank writes them in the opposite order.
-    entries = list(folder.iterdir())
-    if stranger := next((each for each in entries if each.suffix != ".mp4"), None):
-        raise UsageError(f"VBench needs a folder of videos alone, but {stranger} is there")
-    old = read_json(path)
-    if entries and old is None:
+@contextmanager
+def _holding(folder: Path, record: dict[str, Any]) -> Iterator[None]:
+    """Keep other ranks and jobs out. The folder is that of the first job to put a video there."""
+    path = make_folder(folder.with_name(f"{folder.name}.fvtrain")) / "record.json"
+    while True:
+        with writing(path) as draft:
+            old = read_json(path)
+            if old != record and any(folder.glob("*.mp4")):
+                _check_same_job(folder, old, record)
+            draft.write_text(json.dumps(record, indent=1))
+            if old == record:  # or else in the next turn, once the record is on the disk
+                yield
+                return
+
+
+def _check_same_job(folder: Path, old: dict[str, Any] | None, record: dict[str, Any]) -> None:
+    if old is None or "model" not in old:
         raise UsageError(f"{folder} already holds other videos; use a new --output")
-    if entries and old and (changed := [key for key in record if old.get(key) != record[key]]):
+    # An earlier release recorded less.
+    if changed := [key for key in record if key in old and old[key] != record[key]]:
         raise UsageError(f"{folder} was begun with another {changed[0]}; use a new --output")
-    try:
-        beside.mkdir(exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot create the folder {beside}: {error.strerror}") from None
-    if folder.stat().st_dev != beside.stat().st_dev:
-        raise UsageError(f"{folder} is a mount point; name a folder within it")
-    draft = beside / f"{rank}.part"
-    write_whole(draft, json.dumps(record, indent=1).encode())
-    draft.replace(path)
+
+
+def _is_draft(path: Path) -> bool:
+    return bool(re.fullmatch(r"\..*-[0-9]+\.mp4\.(part|lock)", path.name, re.DOTALL))

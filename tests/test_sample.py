@@ -1,0 +1,246 @@
+"""`sample` loses no video, writes none that is useless, and ignores nothing that it is told."""
+
+import errno
+import json
+import resource
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from fvtrain import RunError, write_file
+from fvtrain_plugins.sampling import media, numbered
+from fvtrain_plugins.sampling.growing import GrowingVideo
+from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.sampling.source import open_for_teacher
+from helpers import flags, train
+from shallow import _weights, shallow
+
+PROMPTS = ["a red disc moving left", "a blue ring moving up", "a green disc moving down"]
+ASKED = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
+SAMPLE = ["sample", shallow("dmd"), *ASKED, "--schedule", "F"]
+LONG = ["sample", shallow("long_tuning"), *ASKED[:2], "--schedule", "F", "--output", "videos"]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def frames_in(path):
+    with av.open(str(path)) as file:
+        return [frame.time for frame in file.decode(video=0)]
+
+
+def before_call(monkeypatch, owner, name, number, action):
+    """Run `action` before the call of that number, counted from 1."""
+    calls, function = [], getattr(owner, name)
+
+    def counted(*arguments):
+        calls.append(None)
+        if len(calls) == number:
+            action()
+        return function(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def fill_disk():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@contextmanager
+def files_of_at_most(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_two_jobs_in_one_folder_lose_no_video(cli, monkeypatch):
+    """The second runs while the first is writing its second video."""
+    other = [*SAMPLE, "--seed", 1, "--output", "both"]
+    before_call(monkeypatch, media, "write_video", 2, lambda: cli(*other))
+    cli(*SAMPLE, "--output", "both")
+    both, alone = contents("both"), {}
+    for seed in (0, 1):
+        cli(*SAMPLE, "--seed", seed, "--output", seed)
+        alone |= {
+            (seed, p): Path(f"{seed}/0000{n}.mp4").read_bytes() for n, p in enumerate(PROMPTS)
+        }
+    entries = [json.loads(line) for line in both.pop("prompts.jsonl").splitlines()]
+    assert {(entry["seed"], entry["prompt"]): both[entry["file"]] for entry in entries} == alone
+    assert len(both) == len(entries) == 6
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "number", "failure", "status"),
+    [
+        (media, "write_video", 2, interrupt, 130),  # within a batch
+        (numbered, "append_file", 3, fill_disk, 1),  # before the second video appears
+        (numbered, "append_file", 6, fill_disk, 1),  # after the last has, but is not listed
+    ],
+)
+def test_an_interrupted_job_is_finished_by_repeating_it(
+    cli, monkeypatch, owner, name, number, failure, status
+):
+    cli(*SAMPLE, "--batch", 2, "--output", "unbroken")
+    before_call(monkeypatch, owner, name, number, failure)
+    cli(*SAMPLE, "--batch", 2, "--output", "videos", status=status)
+    cli(*SAMPLE, "--batch", 2, "--output", "videos")
+    assert contents("videos") == contents("unbroken")
+
+
+@pytest.mark.parametrize("change", ["seed", "deleted"])
+def test_a_job_counts_only_on_its_own_videos(cli, monkeypatch, change):
+    before_call(monkeypatch, media, "write_video", 2, interrupt)
+    cli(*SAMPLE, "--output", "videos", status=130)
+    if change == "deleted":
+        Path("videos/00000.mp4").write_text("another video")
+    cli(*SAMPLE, "--seed", int(change == "seed"), "--output", "videos")
+    assert len(list(Path("videos").glob("*.mp4"))) == 4
+
+
+def test_ranks_share_the_videos(cli, monkeypatch):
+    cli(*SAMPLE, "--output", "alone")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        cli(*SAMPLE, "--output", "both")
+    alone, both = (sorted(map(Path.read_bytes, Path(f).glob("*.mp4"))) for f in ("alone", "both"))
+    assert both == alone
+
+
+def test_a_file_of_prompts_is_not_taken_for_the_list(cli):
+    write_file(Path("prompts.jsonl"), '{"prompt": "a red disc moving left"}\n')
+    said = cli("sample", "dmd", "--prompts", "prompts.jsonl", "--output", ".", status=2).err
+    assert "prompts.jsonl exists and is not the list" in said
+
+
+def test_an_interrupted_long_video_keeps_its_frames_for_good(cli, monkeypatch):
+    for frames in (6, 12):
+        with monkeypatch.context() as patch:
+            before_call(patch, Request, "continued", frames // 6 + 1, interrupt)
+            assert ".part.mp4" in cli(*LONG, "--frames", 100, status=130).err
+    cli(*LONG, "--frames", 20)
+    lengths = {path.name: len(frames_in(path)) for path in Path("videos").glob("*.mp4")}
+    assert lengths == {"00000.part.mp4": 6, "00001.part.mp4": 12, "00000.mp4": 20}
+    assert frames_in("videos/00000.mp4") == pytest.approx([n / 6 for n in range(20)])
+    with av.open("videos/00000.mp4") as file:
+        assert (file.streams.video[0].frames, file.metadata["title"]) == (20, PROMPTS[0])
+
+
+def test_a_growing_video_plays_at_any_moment_and_on_a_full_disk():
+    video, noise = GrowingVideo(Path(), 0), torch.rand(3, 6, 16, 16)
+    with pytest.raises(OSError, match=r"00000\.part\.mp4"), video.appending(6, "") as append:
+        while not video.path:
+            append(noise)
+        after_a_kill = len(frames_in(video.path))
+        with files_of_at_most(4 * video.path.stat().st_size):
+            for _ in range(100):
+                append(noise)
+    assert 0 < after_a_kill < len(frames_in(video.path))
+    with pytest.raises(OSError, match="too large"), files_of_at_most(2000):
+        video.copy_to(Path("whole.mp4"))
+
+
+@pytest.fixture(scope="module")
+def damaged(tmp_path_factory):
+    """The overrides for a model with one NaN."""
+    folder = shutil.copytree(_weights("weights"), tmp_path_factory.mktemp("nan") / "model")
+    path = folder / "transformer/diffusion_pytorch_model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    weights["blocks.1.attn1.to_v.weight"][0, 0] = torch.nan
+    save_file(weights, path)
+    return [f"plugins.wan.model={folder}"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sample", *ASKED],
+        ["sample", *ASKED, "--vbench"],
+        ["sample", *ASKED, "--frames", 12, "--set", "plugins.sampler.chunk_frames=2"],
+        ["eval", "--schedule", "F", "--samples", 48],
+        ["teacher-videos", "--prompts", "prompts.txt", "--steps", 1],
+    ],
+)
+def test_nothing_is_made_of_a_model_that_is_not_finite(cli, damaged, command):
+    Path("prompts.txt").write_text(PROMPTS[0])
+    said = cli(
+        command[0], shallow("dmd"), *command[1:], *flags(damaged), "--output", "out", status=2
+    )
+    assert "blocks.1.attn1.to_v.weight" in said.err
+    assert not [path for path in Path("out").rglob("*") if path.suffix in (".mp4", ".parquet")]
+
+
+def test_validation_stops_a_run_whose_model_is_not_finite(damaged):
+    validation = "plugins.validation={enabled=true, prompts=['a red disc moving left']}"
+    with pytest.raises(RunError, match=r"blocks\.1\.attn1\.to_v\.weight"):
+        train(shallow("dmd"), "run", *damaged, validation)
+
+
+def test_pixels_that_are_not_finite_are_not_written():
+    with pytest.raises(RunError, match="not finite"):
+        media.write_video(Path("0.mp4"), torch.full((3, 1, 16, 16), torch.inf), 6)
+    assert not Path("0.mp4").exists()
+
+
+def test_a_student_takes_an_image_only_if_it_has_learned_to(cli):
+    Path("prompts.txt").write_text(PROMPTS[0])
+    Image.new("RGB", (16, 16), "red").save("start.png")
+    short = "run={steps=1, global_batch=1, critic_updates=1}", "plugins.prompts.path=prompts.txt"
+    train(shallow("i2v_dmd"), "run", *short, "!plugins.wan.images")
+    command = "sample", "run", *ASKED[:2], "--output", "videos"
+    assert "saw no images" in cli(*command, "--image", "start.png", status=2).err
+    cli(*command)
+    cli(*command, "--image", "start.png", "--set", "plugins.wan.images=first")
+
+
+COMMANDS = {
+    "sample": ASKED,
+    "eval": [],
+    "teacher-videos": ["--prompts", "prompts.txt"],
+}
+
+
+@pytest.mark.parametrize(
+    ("commands", "key", "value"),
+    [
+        (COMMANDS, "run.seed", 1),
+        (COMMANDS, "checkpoint.every", 1),
+        (COMMANDS, "roles.student.lr", 0.1),
+        (COMMANDS, "plugins.dmd.guidance", 2),
+        (COMMANDS, "plugins.scores.teacher_steps", 2),
+        (COMMANDS, "plugins.vsa.linear_steps", 2),
+        (["sample", "eval"], "plugins.wan.roles.critic.weights", "false"),
+        (["sample"], "plugins.sampler.negative_prompt", "dull"),
+        (["teacher-videos"], "plugins.sampler.guidance", 2),
+    ],
+)
+def test_a_key_that_would_be_ignored_is_refused(cli, commands, key, value):
+    Path("prompts.txt").write_text(PROMPTS[0])
+    for command in commands:
+        given = *COMMANDS[command], "--set", f"{key}={value}", "--output", "out"
+        said = cli(command, shallow("dmd"), *given, status=2).err
+        assert f"--set {key} would have no effect on `{command}`" in said
+
+
+def test_weights_for_a_misspelt_role_are_refused(cli):
+    write_file(Path("mine.toml"), 'extends = "dmd"\n[plugins.wan.roles.studnet]\nweights = false')
+    assert "'student'" in cli("sample", "mine.toml", *ASKED, "--output", "out", status=2).err
+
+
+def test_a_roles_placement_is_taken_from_the_command_line():
+    run = open_for_teacher(shallow("dmd"), ["roles.teacher.offload=true"])
+    assert [run.roles[name].options.offload for name in ("student", "teacher")] == [False, True]
