@@ -393,3 +393,30 @@ def test_a_box_is_cut_from_the_upright_picture():
     np.testing.assert_allclose(found, UPRIGHT[2:10, 10:30], atol=0.01)
     with pytest.raises(UnusableClip, match="crop lies outside"):
         levels("a.mp4", (1, 8, 20), box=(10, 33, 2, 10))
+
+
+@pytest.mark.parametrize(
+    ("codec", "options"),
+    [
+        ("libx264", {"x264-params": "open-gop=1:keyint=8:scenecut=0:b-adapt=0"}),
+        ("libx265", {"x265-params": "keyint=8:min-keyint=8:log-level=none:pools=1"}),
+        ("mpeg2video", {"g": "9", "bf": "2", "b": "2M", "sc_threshold": "1000000000"}),
+    ],
+)
+def test_open_groups_of_pictures_are_not_taken_for_damage(codec, options):
+    for name in ("a.mp4", "a.ts"):
+        encode(name, [grey(20 + 3 * number) for number in range(70)], codec, **options)
+    found = levels("a.mp4", (10, 8, 8), 25, start=2).mean((1, 2, 3))
+    assert found == pytest.approx(20 + 3 * np.arange(50, 60), abs=2.5)
+    content = Path("a.ts").read_bytes()
+    Path("late.ts").write_bytes(content[len(content) // 188 // 3 * 188 :])
+    first, *_, last = levels("late.ts", (20, 8, 8), 25).mean((1, 2, 3))
+    assert first > 60 and last - first == pytest.approx(57, abs=4)
+
+
+def test_dolby_visions_own_colours_are_refused():
+    encode("a.mp4", [grey(90)], "libx265", **{"x265-params": "log-level=none:pools=1"})
+    Path("b.mp4").write_bytes(Path("a.mp4").read_bytes().replace(b"hev1", b"dvhe"))
+    whole("a.mp4")
+    with pytest.raises(UnusableClip, match="Dolby Vision"):
+        whole("b.mp4")

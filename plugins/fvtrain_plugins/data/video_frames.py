@@ -43,7 +43,8 @@ class Video:
         self.decoder = _decoder(self.stream)
         self.decoded = self._decode()
         self.first = self._next_frame()
-        if self.decoder.codec_tag in ("dvh1", "dvhe") and self.first.color_trc == UNTAGGED:
+        is_dolby = self.decoder.name == "hevc" and self.decoder.codec_tag in ("dvh1", "dvhe")
+        if is_dolby and self.first.color_trc == UNTAGGED:
             raise UnusableClip("it is in Dolby Vision's own colours: export it as HDR10 or SDR")
         self.turn = _Turn.of(self.first)
         stored = Size(self.first.height, self.first.width)
@@ -79,12 +80,16 @@ class Video:
         return frame
 
     def _decode(self) -> Iterator[Any]:
-        # A recording may begin between key frames, where a player shows nothing yet.
-        packets = dropwhile(lambda each: not each.is_keyframe, self.container.demux(self.stream))
+        packets = self.container.demux(self.stream)
+        # A broadcast may begin between key frames, and flags whole packets where two were joined.
+        if is_broadcast := self.container.format.name in ("mpeg", "mpegts"):
+            packets = dropwhile(lambda packet: not packet.is_keyframe, packets)
         held = []  # B-frames draw on the frame that follows them, and so share its damage
         for packet in packets:
             frames = self.decoder.decode(packet)
-            if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
+            if (packet.is_corrupt and not is_broadcast) or any(
+                frame.is_corrupt for frame in frames
+            ):
                 raise UnusableClip("it is damaged: FFmpeg finds a frame corrupt")
             for frame in frames:
                 held.append(frame)
