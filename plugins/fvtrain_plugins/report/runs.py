@@ -91,7 +91,7 @@ def _recipe(folder: Path) -> dict[str, Any]:
 
 
 def _read_curves(record: RunRecord, folder: Path, runs: int) -> None:
-    """Thinned at once for a page of that many `runs`, so that memory holds one whole log at most."""
+    """Thinned at once for a page of so many `runs`, so that one whole log at most is held."""
     log = folder / LOG
     columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, ...
     last: dict[str, tuple[int, float]] = {}
