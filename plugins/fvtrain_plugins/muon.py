@@ -1,17 +1,19 @@
 """Muon (Jordan et al., 2024) for the matrices of a model's blocks, and Adam for the rest.
 
 `torch.optim.Muon` works matrix by matrix in bf16, which most CPUs emulate. This one takes all
-matrices of a shape at once, in fp32. It needs whole matrices, so it runs in one process.
+matrices of a shape at once, in fp32. It needs whole matrices, so ranks that shard a model gather
+each update, and all work it out.
 """
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
-from fvtrain import Options, Run, UsageError, hookimpl, local
+from fvtrain import Options, Run, hookimpl, local
 
 MOMENTUM = 0.95
 
@@ -26,6 +28,15 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
+
+
+def _orthogonalise_shards(direction: DTensor) -> Tensor:
+    """This rank's rows of the result. An offloaded matrix goes through its mesh's device."""
+    mesh = direction.device_mesh
+    whole = cast(DTensor, direction.to(mesh.device_type)).full_tensor()
+    update = orthogonalise(whole[None])[0]
+    shards = distribute_tensor(update, mesh, direction.placements, src_data_rank=None)
+    return local(shards).to(local(direction).device)
 
 
 class MuonWithAdam(torch.optim.AdamW):
@@ -48,21 +59,25 @@ class MuonWithAdam(torch.optim.AdamW):
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
-        # FSDP wraps them to cast or offload, but with one rank each part is the whole matrix.
         values = [local(weight) for weight in weights]
         gradients = [local(weight.grad) for weight in weights]
         momenta = [local(self.state[weight]["momentum"]) for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
-        updates = orthogonalise(torch.stack(gradients).lerp_(torch.stack(momenta), MOMENTUM))
+        torch._foreach_lerp_(gradients, momenta, MOMENTUM)
+        # FSDP also wraps a matrix only to cast or offload it, and then its one part is whole.
+        if isinstance(weights[0], DTensor) and weights[0].device_mesh.size(-1) > 1:
+            updates = [_orthogonalise_shards(weight.grad) for weight in weights]
+        else:
+            updates = list(orthogonalise(torch.stack(gradients)))
         rows, columns = weights[0].shape
         torch._foreach_mul_(values, 1 - rate * decay)
-        torch._foreach_add_(values, list(updates), alpha=-rate * max(1, rows / columns) ** 0.5)
+        torch._foreach_add_(values, updates, alpha=-rate * max(1, rows / columns) ** 0.5)
         for weight in weights:
             weight.grad = None  # so that Adam passes it over
 
 
 class Muon:
-    """Offers `optimizer = "muon"` to roles, in a single process."""
+    """Offers `optimizer = "muon"` to roles."""
 
     provides = ("optimizer.muon",)
 
@@ -75,10 +90,8 @@ class Muon:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        if run.ranks.world > 1 and any(r.options.optimizer == "muon" for r in run.roles.values()):
-            raise UsageError(
-                "Muon needs whole matrices: run one process, or use optimizer = 'adamw'"
-            )
+        if not any(role.options.optimizer == "muon" for role in run.roles.values()):
+            run.note_unused(("plugins", "muon"), 'no role has optimizer = "muon"')
 
     def make_optimizer(self, groups: list[dict[str, Any]], options: Any) -> torch.optim.Optimizer:
         return MuonWithAdam(groups, options, self.options.gain)
