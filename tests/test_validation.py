@@ -108,7 +108,7 @@ def test_the_watch_fires_on_a_collapse_keeps_the_last_healthy_step_and_stops(cap
     settings = [
         *(*WATCH, plugin("freeze", "Freeze"), "run.steps=60", "roles.student.lr=1e-3"),
         *("plugins.ema.enabled=false", "checkpoint.every=2", "checkpoint.keep=1"),
-        "plugins.collapse_watch={keep_best = true, stop_after = 3}",
+        "plugins.collapse_watch={reference = 'start', keep_best = true, stop_after = 3}",
     ]
     train("dmd", "out", *settings, stop_after=3)
     run = train("dmd", "out", *settings, resume=True)

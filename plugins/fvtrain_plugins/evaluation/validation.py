@@ -6,14 +6,15 @@ from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
-from fvtrain import Location, Options, Run, Service, UsageError, hookimpl
+from fvtrain import Location, Options, Run, Service, UsageError, hookimpl, write_file
 from fvtrain_plugins.api import (
+    DATA,
     EMA,
     SAMPLER,
     Sampler,
@@ -26,12 +27,15 @@ from fvtrain_plugins.api import (
 from fvtrain_plugins.api.schedule import file_label
 from fvtrain_plugins.data import cues
 from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, PromptFile
+from fvtrain_plugins.evaluation.data_samples import DataSamples
 from fvtrain_plugins.evaluation.measuring import Measured
 from fvtrain_plugins.evaluation.sample_set import Job, SampleSet, images_in, in_order, reports
 from fvtrain_plugins.evaluation.scoring import SCORES
-from fvtrain_plugins.sampling.media import beside, write_video, write_whole
+from fvtrain_plugins.sampling.finite import finite_pixels
+from fvtrain_plugins.sampling.media import beside, write_video
 
 INDEX = "videos.json"
+TABLE = ("plugins", "validation")
 MAX_VIDEOS = 100_000
 Prompt = Annotated[str, Field(min_length=1, max_length=MAX_PROMPT_CHARACTERS)]
 
@@ -55,14 +59,21 @@ class Validation:
     provides = (VALIDATION,)
     needs = (SAMPLER,)
     writes = ("samples/step_*",)
+    earlier_defaults: ClassVar = {"verbatim": True}
 
     class Options(Options):
         prompts: list[Prompt] = []
-        """The prompts. Or give `path`."""
+        """The prompts. Or give `path`, or `data_samples`."""
         images: list[Location] = []
         """The images that `prompts` start from: one for all, or one for each."""
         path: Location | None = None
         """A file of prompts, in any form that `plugins.prompts` reads."""
+        verbatim: bool = False
+        """Take each line or cell of `path` as one prompt, as `plugins.prompts.verbatim` does."""
+        ignore_images: bool = False
+        """Make the videos from text alone, though `path` names images or clips."""
+        data_samples: PositiveInt | None = None
+        """With no `prompts` or `path`: so many of the first update's prompts, with their images."""
         limit: PositiveInt | None = None
         """Take only the first so many prompts."""
         seeds: list[NonNegativeInt] = Field([0, 1], min_length=1)
@@ -82,8 +93,8 @@ class Validation:
 
         @model_validator(mode="after")
         def _consistent(self) -> Self:
-            if not self.prompts and self.path is None:
-                raise ValueError("give prompts or path")
+            if not (self.prompts or self.path or self.data_samples):
+                raise ValueError("give prompts or path, or data_samples")
             if self.images and not self.prompts:
                 raise ValueError("images go with prompts; a file names its own")
             if len(set(self.seeds)) < len(self.seeds):
@@ -92,27 +103,19 @@ class Validation:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.reads_data = not (options.prompts or options.path)
 
     @hookimpl
     def check(self, run: Run) -> None:
         require_text_and_images_alone(run, "plugins.validation")
         options, sampler = self.options, sampler_of(run).sampler
-        given = cues.cues_given(options.prompts, [image.path for image in options.images])
-        listed = cues.cues_in(run, PromptFile(options.path.path)) if options.path else []
-        asked = [*given, *listed][: options.limit]
-        cues.check(run, asked, "plugins.validation", "`images`, or a `path` with their columns")
-        self.prompts = [cue.prompt for cue in asked]
-        if len(self.prompts) * len(options.seeds) > MAX_VIDEOS:
-            problem = f"prompts × seeds may be at most {MAX_VIDEOS:,}; set `limit`"
-            raise run.recipe.error(("plugins", "validation"), problem)
-        self.jobs = list(product(range(len(self.prompts)), options.seeds))
-        jobs = [Job(prompt, seed, prompt) for prompt, seed in self.jobs]
-        self.samples = SampleSet(run, self.prompts, jobs, options.batch, images_in(run, asked))
-        if scores := run.find(SCORES):
-            try:
-                scores.check_size(asked, len(jobs))
-            except UsageError as error:
-                raise run.recipe.error(("plugins", "validation"), str(error)) from None
+        if self.reads_data:
+            self._check_data(run)
+        else:
+            self._read_prompts(run)
+            run.note_unused((*TABLE, "data_samples"), "prompts are given")
+        if options.weights == "ema" and run.find(EMA) is None:
+            run.note_unused((*TABLE, "weights"), "the recipe keeps no average")
         self.variants: dict[str, tuple[Sampler, str]] = {}
         schedules = options.schedules
         if not schedules and not options.steps:
@@ -121,7 +124,7 @@ class Validation:
             try:
                 sampler.check_schedule(schedule)
             except UsageError as error:
-                raise run.recipe.error(("plugins", "validation", "schedules"), str(error)) from None
+                raise run.recipe.error((*TABLE, "schedules"), str(error)) from None
             self.variants[_name_of(schedule)] = sampler, schedule
         for count in options.steps:
             spaced = replace(
@@ -129,6 +132,36 @@ class Validation:
             )
             own = sampler if count == len(sampler.timesteps) else spaced
             self.variants[f"{count}_steps"] = own, "F" * count
+
+    def _check_data(self, run: Run) -> None:
+        if run.find(DATA) is None:
+            raise run.recipe.error((*TABLE, "data_samples"), "the recipe has no data")
+        if run.find(SCORES):
+            raise run.recipe.error(TABLE, "scores need held-out prompts: give prompts or path")
+
+    def _read_prompts(self, run: Run) -> None:
+        options = self.options
+        given = cues.cues_given(options.prompts, [image.path for image in options.images])
+        listed = []
+        if options.path:
+            file = PromptFile(options.path.path, options.verbatim)
+            if options.ignore_images:
+                listed = [cues.Cue(prompt) for prompt in file.prompts]
+            else:
+                listed = cues.cues_in(run, file, "plugins.validation.ignore_images = true")
+        asked = [*given, *listed][: options.limit]
+        cues.check(run, asked, "plugins.validation", "`images`, or a `path` with their columns")
+        prompts = [cue.prompt for cue in asked]
+        if len(prompts) * len(options.seeds) > MAX_VIDEOS:
+            problem = f"prompts × seeds may be at most {MAX_VIDEOS:,}; set `limit`"
+            raise run.recipe.error(TABLE, problem)
+        jobs = [Job(n, seed, n) for n, seed in product(range(len(prompts)), options.seeds)]
+        self.samples = SampleSet(run, prompts, jobs, options.batch, images_in(run, asked))
+        if scores := run.find(SCORES):
+            try:
+                scores.check_size(asked, len(jobs))
+            except UsageError as error:
+                raise run.recipe.error(TABLE, str(error)) from None
 
     @trial_options.impl
     def trial_options(self) -> dict[str, Any]:
@@ -138,7 +171,12 @@ class Validation:
     @hookimpl(trylast=True)
     def setup(self, run: Run) -> None:
         """Encode now, because the data plugin may drop the text encoder."""
-        self.samples.encode()
+        options = self.options
+        if self.reads_data:
+            count = min(filter(None, (options.data_samples, options.limit)))
+            self.samples = DataSamples(run, count, options.seeds, options.batch)
+        else:
+            self.samples.encode()
         if sampler_of(run).sampler.guidance != 1:
             _ = sampler_of(run).negative
 
@@ -165,7 +203,7 @@ class Validation:
         for numbers in self.samples.turns():
             latents = self.samples.request(numbers).latents(sampler, schedule)
             if reports(run, numbers):
-                yield numbers, family_of(run).codec.decode(latents).cpu()
+                yield numbers, finite_pixels(family_of(run).codec.decode(latents).cpu())
             else:
                 yield range(0), torch.empty(0)
 
@@ -202,8 +240,8 @@ class Validation:
             watch.review(run, summaries)
 
     def _keep(self, run: Run, folder: Path, variant: str, number: int, video: Tensor) -> "_Made":
-        (prompt, seed), watch = self.jobs[number], run.find(WATCH)
-        name, caption = f"{variant}_prompt{prompt}_seed{seed}", self.prompts[prompt]
+        (prompt, seed, _), watch = self.samples.jobs[number], run.find(WATCH)
+        name, caption = f"{variant}_prompt{prompt}_seed{seed}", self.samples.prompts[prompt]
         entry = {"name": name, "variant": variant, "job": number, "caption": caption}
         shown = beside(self.samples.images(prompt), video) if self.samples.images else video
         loss = _write(folder / f"{name}.mp4", shown, family_of(run).codec.fps, caption)
@@ -214,7 +252,8 @@ class Validation:
         losses = [each.loss for each in made if each.loss]
         if run.is_main:
             try:
-                write_whole(folder / INDEX, json.dumps(entries, indent=1).encode())
+                folder.mkdir(parents=True, exist_ok=True)
+                write_file(folder / INDEX, json.dumps(entries, indent=1))
             except OSError as error:
                 losses.append(str(error))
         if losses:

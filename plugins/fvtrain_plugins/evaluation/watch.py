@@ -1,5 +1,7 @@
 """The `collapse_watch` plugin: distilled models go static, garish or all alike at a steady loss."""
 
+import hashlib
+import json
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
@@ -9,11 +11,12 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool3d
 
-from fvtrain import Run, hookimpl
-from fvtrain_plugins.api import Denoiser, sampler_of
-from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_sampler
+from fvtrain import Options, Run, hookimpl
+from fvtrain_plugins.api import Denoiser, flow, sampler_of
+from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_options, teacher_sampler
 from fvtrain_plugins.evaluation.validation import VALIDATION, WATCH
 
+TABLE = ("plugins", "collapse_watch")
 THUMBNAIL = (8, 16, 16)
 FLOOR = 1e-4  # keeps ratios finite
 
@@ -36,9 +39,15 @@ class CollapseWatch:
     kind = "observer"
     provides = (WATCH,)
 
-    class Options(TeacherOptions):
-        reference: Literal["start", "teacher"] = "start"
-        """Compare with the first validation, or with the teacher's videos."""
+    class Options(Options):
+        reference: Literal["start", "teacher"] | None = None
+        """The teacher's videos, or the first validation. Unset: the teacher's, if there is one."""
+        teacher_steps: Annotated[int, Field(gt=0, le=1000)] | None = None
+        """Euler steps for the teacher's videos. Unset: 48, or 16 on nano."""
+        teacher_shift: flow.Shift | None = None
+        """Their shift. Unset: 5, or 3 on nano."""
+        teacher_guidance: flow.Guidance | None = None
+        """Their guidance. Unset: 5, or 1 on nano."""
         tolerance: Annotated[float, Field(gt=1)] = 1.5
         """Warn when a sign is this many times above or below the reference. Diversity may rise."""
         keep_best: bool = False
@@ -52,25 +61,42 @@ class CollapseWatch:
 
     @hookimpl
     def check(self, run: Run) -> None:
+        teacher = Denoiser.find(run, "teacher")
+        self.reference = self.options.reference or ("teacher" if teacher else "start")
         if run.find(VALIDATION) is None:
-            run.note("collapse_watch: plugins.validation is off, so there is nothing to watch")
+            self._check_without_validation(run)
             return
-        at, self.validation = ("plugins", "collapse_watch"), run.get(VALIDATION)
+        self.validation = run.get(VALIDATION)
         if len(self.validation.options.seeds) < 2:
-            raise run.recipe.error(at, "diversity needs two or more plugins.validation.seeds")
-        if self.options.reference == "teacher" and not Denoiser.find(run, "teacher"):
-            raise run.recipe.error((*at, "reference"), "this recipe has no teacher")
-        if self.options.reference == "teacher" and (teacher := Denoiser.find(run, "teacher")):
-            teacher.check_guidance(self.options.teacher_guidance, (*at, "teacher_guidance"))
-        if self.options.reference == "start":
-            for key in TeacherOptions.model_fields:
-                run.note_unused((*at, key), "the reference is the start")
-        if self.options.keep_best and not run.settings.checkpoint.enabled:
-            raise run.recipe.error((*at, "keep_best"), "needs checkpoint.enabled")
+            raise run.recipe.error(TABLE, "diversity needs two or more plugins.validation.seeds")
+        given = self.options.model_dump(include={*TeacherOptions.model_fields}, exclude_none=True)
+        self.teacher = teacher_options(run, **given)
+        if self.reference == "start":
+            for key in given:
+                run.note_unused((*TABLE, key), "the reference is the start")
+        elif teacher is None:
+            raise run.recipe.error((*TABLE, "reference"), "this recipe has no teacher")
+        else:
+            teacher.check_guidance(self.teacher.teacher_guidance, (*TABLE, "teacher_guidance"))
+        if self._is_asked_for(run, "keep_best") and not run.settings.checkpoint.enabled:
+            raise run.recipe.error((*TABLE, "keep_best"), "needs checkpoint.enabled")
+
+    def _check_without_validation(self, run: Run) -> None:
+        """Whoever switches validation off may switch the watch off with it."""
+        is_switched_off = "validation" in run.recipe.values["plugins"]
+        relied_on = self._is_asked_for(run, "keep_best") or self._is_asked_for(run, "stop_after")
+        if not run.resuming and (relied_on or not is_switched_off):
+            problem = "has nothing to watch: select plugins.validation, or set enabled = false here"
+            raise run.recipe.error(TABLE, problem)
+        run.note("collapse_watch: plugins.validation is off, so there is nothing to watch")
+
+    def _is_asked_for(self, run: Run, key: str) -> bool:
+        return bool(getattr(self.options, key)) and run.recipe.is_own((*TABLE, key))
 
     @hookimpl(trylast=True)
     def setup(self, run: Run) -> None:
-        if self.options.reference == "teacher" and self.options.teacher_guidance != 1:
+        needs_teacher = run.find(VALIDATION) and self.reference == "teacher"
+        if needs_teacher and self.teacher.teacher_guidance != 1:
             _ = sampler_of(run).negative  # while the text encoder is loaded
 
     def summarise(self, video: Tensor) -> Summary:
@@ -87,22 +113,22 @@ class CollapseWatch:
 
     def review(self, run: Run, summaries: dict[str, list[Summary]]) -> None:
         """Every rank gets all the summaries, and so decides alike."""
+        self._forget_other_references()
         drifts, worries = [], []
-        for variant, each in summaries.items():
-            signs = vital_signs(each, len(self.validation.options.seeds))
+        for variant, found in summaries.items():
+            signs = vital_signs(found, len(self.validation.options.seeds))
             reference = self._reference(run, variant, signs)
             for name, value in signs.items():
                 ratio = (value + FLOOR) / (reference[name] + FLOOR)
                 run.metrics[f"watch/{variant}/{name}"] = value
                 run.metrics[f"watch/{variant}/{name}_ratio"] = ratio
                 drifts.append(abs(math.log(min(ratio, 1) if name == "diversity" else ratio)))
-                if not drifts[-1] <= math.log(self.options.tolerance):
-                    worries.append(f"{variant} {name} is {ratio:.2f}×")
+                if self._is_worrying(run, f"{variant}/{name}", drifts[-1]):
+                    worries.append(f"{variant} {name} is {ratio:.2f}× the {self.reference}'s")
         self.state["warnings"] = self.state["warnings"] + 1 if worries else 0
         run.metrics["watch/warning"] = int(bool(worries))
         if worries:
-            against = f"of the {self.options.reference}'s"
-            run.note(f"collapse_watch: at step {run.step}, {', '.join(worries)} {against}")
+            run.note(f"collapse_watch: at step {run.step}, {', '.join(worries)}")
         if self.options.keep_best and run.step:
             self._keep_if_best(run, sum(drifts), healthy=not worries)
         if run.step and 0 < self.options.stop_after <= self.state["warnings"]:
@@ -119,14 +145,30 @@ class CollapseWatch:
         if state["best"]:
             run.kept_steps.add(state["best"]["step"])
 
+    def _is_worrying(self, run: Run, sign: str, drift: float) -> bool:
+        """A student may start far from its teacher. Coming nearer than ever before is progress."""
+        least = self.state.setdefault("least_drifts", {})
+        is_progress = drift < least[sign] if sign in least else run.step == 0
+        least[sign] = min(drift, least.get(sign, drift))
+        return drift > math.log(self.options.tolerance) and not is_progress
+
+    def _forget_other_references(self) -> None:
+        """A resume may have changed the prompts, the seeds or how the teacher samples."""
+        samples = self.validation.samples
+        teacher = self.teacher.model_dump() if self.reference == "teacher" else None
+        made_from = json.dumps([samples.prompts, samples.jobs, teacher])
+        digest = hashlib.sha256(made_from.encode()).hexdigest()
+        if self.state.setdefault("made_from", digest) != digest:
+            self.state |= {"made_from": digest, "references": {}, "least_drifts": {}, "best": None}
+
     def _reference(self, run: Run, variant: str, signs: dict[str, float]) -> dict[str, float]:
-        options, references = self.options, self.state["references"]
-        if options.reference == "start":
+        references = self.state["references"]
+        if self.reference == "start":
             if run.step and variant not in references:
                 run.note(f"collapse_watch: {variant} is compared with step {run.step}, its first")
             return dict(references.setdefault(variant, signs))
         if "teacher" not in references:
-            solver = teacher_sampler(run, options)
+            solver = teacher_sampler(run, self.teacher)
             videos = self.validation.own_videos(run, solver, solver.default_schedule)
             parts = run.ranks.gather({number: self.summarise(video) for number, video in videos})
             found = {number: summary for part in parts for number, summary in part.items()}
@@ -137,7 +179,7 @@ class CollapseWatch:
     def _keep_if_best(self, run: Run, drift: float, healthy: bool) -> None:
         best = self.state["best"]
         is_best = healthy
-        if self.options.reference == "teacher":
+        if self.reference == "teacher":
             is_best = math.isfinite(drift) and (best is None or drift < best["drift"])
         if is_best:
             if best:
