@@ -60,6 +60,8 @@ class LongTuning:
         # Both by the samples of a micro-batch.
         self._pasts: dict[range, Past] = {}
         self._streams: dict[range, Stream] = {}
+        self._origin = 0  # the update from which streams have followed each other unbroken
+        self._next_update = self._skipped_updates = 0
 
     @hookimpl
     def check(self, run: Run) -> None:
@@ -112,23 +114,34 @@ class LongTuning:
         run.note(f"  streams of {frames} latent frames, in {self.segments} segments")
 
     def _place(self, update: int) -> _Place:
-        number, segment = divmod(update, self.segments)
+        number, segment = divmod(update - self._origin, self.segments)
+        number += self._origin  # so that no draw comes twice
         draw = self.run.random.at("prompt_switch", number)
         switch = 1 + draw.at("segment").integer(self.segments - 1)
         has_switched = segment >= switch and draw.uniform() < self.options.switch_share
         return _Place(segment, update - segment + (switch if has_switched else 0))
 
+    def _restart_after_a_skip(self, run: Run) -> None:
+        """A stream that is not finite stays so. All begin anew, as only that needs no vote."""
+        if run.skipped_updates != self._skipped_updates:
+            self._skipped_updates, self._origin = run.skipped_updates, self._next_update
+            self._pasts.clear()
+            self._streams.clear()
+
     @hookimpl(tryfirst=True)
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any] | None:
         """A stream keeps the data that it began or switched with."""
+        self._restart_after_a_skip(run)
         source = self._place(batch.update).prompt_update
-        if source == batch.update:
+        if source == batch.update or batch.update < self._origin:
             return None
         steps_before, phase = divmod(source, run.settings.run.critic_updates + 1)
         return Batch(run, steps_before + 1, phase, batch.indices).data
 
     @hookimpl(tryfirst=True)
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
+        self._restart_after_a_skip(run)
+        self._next_update = batch.update + 1
         place, sampler = self._place(batch.update), sampler_of(run).sampler
         if place.segment == 0:
             self._pasts[batch.indices] = Past(self.causal, keep=self.clip)
@@ -170,11 +183,12 @@ class LongTuning:
     def after_step(self, run: Run) -> None:
         update = run.batches(run.step)[-1][0].update
         run.metrics["stream_frame"] = self._start_of(self._place(update).segment)
+        self._restart_after_a_skip(run)
 
     @hookimpl
     def state_dict(self) -> dict[str, Any]:
         """Each rank gives its own samples, so nothing is gathered, and any layout can take them."""
-        state: dict[str, Any] = {}
+        state: dict[str, Any] = {"origin": self._origin}
         for indices, past in self._pasts.items():
             state["frames"] = past.frames
             rows = zip(indices, past.joined(), strict=True)
@@ -183,6 +197,7 @@ class LongTuning:
 
     @hookimpl
     def load_state_dict(self, run: Run, state: dict[str, Any]) -> None:
+        self._origin, self._skipped_updates = state.get("origin", 0), run.skipped_updates
         for batch in run.batches(run.step + 1)[0]:
             frames = self._start_of(self._place(batch.update).segment)
             if not frames:

@@ -70,6 +70,7 @@ class Rollout:
         self.reuses, self.history_gradient = options.reuse > 1, options.history_gradient
         # What has been made for the step's later critic updates, by their phase and samples.
         self._ahead: dict[tuple[int, range], _Made] = {}
+        self._skipped_updates = 0
 
     @hookimpl
     def check(self, run: Run) -> None:
@@ -108,7 +109,7 @@ class Rollout:
                 "plugins.rollout.start = 'data' needs videos and a bidirectional student"
             )
         if options.batch_critic and not self.batches_critic:
-            run.note("rollout: from data there is only one step, so batch_critic does not apply")
+            run.note_unused((*TABLE, "batch_critic"), "from data there is only one step")
         if options.reuse > max(1, run.settings.run.critic_updates):
             raise run.recipe.error((*TABLE, "reuse"), "exceeds run.critic_updates")
 
@@ -125,6 +126,9 @@ class Rollout:
         if len(weights) != len(sampler.timesteps):
             problem = f"needs an entry for each of the {len(sampler.timesteps)} steps"
             raise run.recipe.error((*TABLE, "exit_weights"), problem)
+        are_alike = len({weights[step] for step in steps}) == 1 and len({*weights}) > 1
+        if are_alike and not any(self.options.other_exits.values()):
+            run.note_unused((*TABLE, "exit_weights"), f"the only exits are the steps {steps}")
         return [step for step in steps for _ in range(weights[step])]
 
     def _other_exits(self, run: Run, sampler: Sampler, only_predictor_learns: bool) -> list[int]:
@@ -167,6 +171,7 @@ class Rollout:
     @hookimpl(tryfirst=True)
     def load_data(self, batch: Batch) -> dict[str, Any] | None:
         """A rollout that is used again brings its prompts."""
+        self._forget_after_a_skip(batch.run)
         made = self._ahead.get((batch.phase, batch.indices))
         return made.data if made and batch.step == batch.run.step else None
 
@@ -174,6 +179,7 @@ class Rollout:
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
         if batch.is_student:
             return self._roll(run, [batch])[0]
+        self._forget_after_a_skip(run)
         if (batch.phase, batch.indices) not in self._ahead:
             self._roll_ahead(run, batch)
         batch.data, sample = self._ahead.pop((batch.phase, batch.indices))
@@ -188,6 +194,12 @@ class Rollout:
         if not self.options.batch_critic:
             return None
         return [Remedy(Price.MORE_CALLS, {"batch_critic": False})]
+
+    def _forget_after_a_skip(self, run: Run) -> None:
+        """A rollout that is not finite would spoil every update that uses it again."""
+        if run.skipped_updates != self._skipped_updates:
+            self._skipped_updates = run.skipped_updates
+            self._ahead.clear()
 
     def _roll_ahead(self, run: Run, batch: Batch) -> None:
         """Make `batch`'s sample, and those of later critic updates that share its batch or it."""
