@@ -31,7 +31,7 @@ METHODS = {
     "`long_tuning`": [*DMD, "plugins.long_tuning.frames=14", "plugins.sampler.window=4"],
     "`predictor_v4`": [
         *DMD,
-        "plugins.predictor_v4={source_blocks=[6, 7], regression=1.0}",
+        "plugins.predictor_v4={source_blocks=[6, 7], regression=1.0, init=false}",
         "plugins.rollout.other_exits.FFFF=1",
     ],
 }
@@ -40,7 +40,7 @@ MODELS = {
     "`vsa`": ["plugins.vsa={sparsity=0.5, tile=[1, 1, 2]}"],
     "`moe_boundary`": ["plugins.moe_boundary={}"],
     "bidirectional": ["!plugins.sampler.chunk_frames"],
-    "images": ["plugins.wan.images=first"],
+    "images": ["plugins.wan={images='first', model='fvtrain_plugins:nano/swerve_weights'}"],
     "no context pass": ["plugins.sampler.context_pass=false"],
 }
 CHOICES = METHODS | MODELS

@@ -46,6 +46,7 @@ def _weights(name):
         torch.save({key: _cut(model) for key, model in models.items()}, folder / path.name)
     for path in source.glob("predictor.safetensors"):
         header = read_metadata(path) | {"source_blocks": "[0, 1]"}
+        header.pop("full_fingerprints", None)  # those are of the uncut Full
         save_file(load_file(path), folder / path.name, header)
     return folder
 

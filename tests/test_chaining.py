@@ -24,6 +24,8 @@ SHORT = ("run.steps=2", "run.global_batch=2")
 LORA = "plugins.lora={rank=2, alpha=6}"
 FAST = "roles.student={lr=0.01, warmup=0, schedule='constant'}"
 STILL = "roles.student.lr=0"
+OTHER_FULL = "plugins.predictor_v4.allow_other_full=true"
+BIDIRECTIONAL = "plugins.wan.allow_bidirectional_start=true"
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 QUERY = "blocks.0.attn1.to_q"
 
@@ -79,10 +81,14 @@ def test_the_three_stages_chain_with_no_other_setting(stage, distilled):
 
 def test_the_last_run_wins_and_the_command_line_beats_both(distilled, tuned):
     recipe, average = shallow("dmd"), load_file(distilled / "latest/student_ema.safetensors")
-    assert identical(weights_of(build(recipe, start_from(distilled, "a"))), tuned)
-    assert identical(weights_of(build(recipe, start_from("a", distilled))), average)
+
+    def start(*overrides):
+        return weights_of(build(recipe, "plugins.nano.allow_other_world=true", *overrides))
+
+    assert identical(start(start_from(distilled, "a")), tuned)
+    assert identical(start(start_from("a", distilled)), average)
     own = "plugins.wan.roles.student.weights=a/latest/student.safetensors"
-    assert identical(weights_of(build(recipe, own, start_from(distilled))), tuned)
+    assert identical(start(own, start_from(distilled)), tuned)
 
 
 def test_a_frozen_role_is_carried_but_a_recipe_keeps_the_teacher_that_it_names(tuned):
@@ -178,14 +184,6 @@ def test_one_changed_value_of_a_teacher_is_noticed(tuned):
         train(shallow("dmd"), "out", *settings, resume=True)
 
 
-def test_an_adapter_put_on_another_base_is_warned_of(stage, tuned):
-    stage(FINETUNE, "b", LORA, start=["a"])
-    said = stage(FINETUNE, "c", "plugins.stored_weights.roles.student=b/latest/student.safetensors")
-    assert "warning: the base of role 'student' has changed" in said
-    said = stage(FINETUNE, "d", "plugins.wan.roles.student.weights=b/latest/student.safetensors")
-    assert "was trained on another base" in said
-
-
 def _fingerprints(overrides):
     run = build(FINETUNE, *overrides)
     whole = load_file(Path(FINETUNE).parents[1] / "weights" / WEIGHTS)
@@ -253,7 +251,7 @@ def test_a_base_that_has_moved_is_named_and_can_be_pointed_to(cli, tuned):
     cli("export", "lora", "--output", "again")
 
 
-def test_an_adapter_named_beside_a_whole_model_is_merged_over_it_or_warned_of(cli, stage, tuned):
+def test_an_adapter_named_beside_a_whole_model_is_merged_over_it_or_refused(cli, stage, tuned):
     down, up = torch.ones(1, 64), torch.full((64, 1), 0.5)
     save_file({f"{QUERY}.lora_A.weight": down, f"{QUERY}.lora_B.weight": up}, "l.safetensors")
     over, under = (
@@ -266,7 +264,7 @@ def test_an_adapter_named_beside_a_whole_model_is_merged_over_it_or_warned_of(cl
         found = load_file(f"{number}/{WEIGHTS}")[f"{QUERY}.weight"]
         torch.testing.assert_close(found, tuned[f"{QUERY}.weight"] + 0.5)
     hidden = "plugins.wan.roles.student.weights=l.safetensors"
-    assert "weights does not apply" in cli("export", "a", "--set", hidden, "--output", "c").err
+    assert "would not be used" in cli("export", "a", "--set", hidden, "--output", "c", status=2).err
 
 
 def test_an_allowed_change_of_a_carried_teacher_takes_effect(stage, tuned):
@@ -287,26 +285,35 @@ def test_a_sparse_model_starts_a_dense_one_only_when_asked(stage):
     assert "4 tensors dropped" in stage(FINETUNE, "dense", lenient, start=["sparse"])
 
 
-def test_a_predictor_with_another_full_is_warned_of(cli, stage, distilled):
+def test_a_predictor_with_another_full_is_refused(cli, stage, distilled):
     stage(STAGE1, "stage1", start=[distilled])
     init = "plugins.predictor_v4.init=stage1/latest/predictor.safetensors"
-    said = stage(shallow(MAIN), "joint", init, FAST, "plugins.ema.start=0")
+    said = stage(shallow(MAIN), "joint", init, status=2)
     assert re.search(r"trained on the Full \S+student_ema.* Full is \S+self_forcing_dmd.pt", said)
+    for ranks in (1, 2):
+        command = ("check", shallow(MAIN), "--ranks", ranks)
+        assert "allow_other_full" in cli(*command, "--set", init, status=2).err
+        cli(*command, "--from", "stage1")
+    stage(shallow(MAIN), "joint", init, FAST, "plugins.ema.start=0", OTHER_FULL)
 
     cli("export", "joint", "--output", "export")
     for source in ("joint", "export"):
         assert "warning" not in stage(STAGE1, f"after_{source}", "run.steps=1", start=[source])
     alone = shutil.copy("joint/latest/predictor.safetensors", "alone.safetensors")
-    said = stage(STAGE1, "apart", "run.steps=1", f"plugins.predictor_v4.init=./{alone}")
+    said = stage(STAGE1, "apart", "run.steps=1", f"plugins.predictor_v4.init=./{alone}", status=2)
     assert "joint, step 2 (fingerprint" in said
+    other = f"plugins.stored_weights.roles.student={distilled}/latest/student.safetensors"
+    for command in (("export",), ("sample", "--prompt", "a")):
+        said = cli(*command, "stage1", "--set", other, "--output", "mixed", status=2).err
+        assert "allow_other_full" in said
 
 
 def test_the_shipped_predictor_knows_its_full(capsys):
     build("predictor_v4_only")
     assert "warning" not in capsys.readouterr().err
     other = "plugins.wan.roles.student.weights=fvtrain_plugins:nano/weights/causal_init.pt"
-    build("predictor_v4_only", other)
-    assert re.search("self_forcing_dmd.pt .*causal_init.pt", capsys.readouterr().err)
+    with pytest.raises(UsageError, match=r"self_forcing_dmd\.pt .*causal_init\.pt"):
+        build("predictor_v4_only", other)
 
 
 def test_a_predictor_is_cut_from_full_as_adapted(stage, tuned):
@@ -322,7 +329,7 @@ def test_a_predictor_is_cut_from_full_as_adapted(stage, tuned):
     assert "warning" not in stage(shallow(MAIN), "joint", LORA, FAST, untrained, start=["lora"])
     assert "warning" not in stage(STAGE1, "merged", start=["joint"])
     whole = "plugins.stored_weights.roles.student=a/latest/student.safetensors"
-    replaced = open_source("merged", overrides=[whole])
+    replaced = open_source("merged", overrides=[whole, OTHER_FULL])
     replaced.call("setup")
     assert identical(weights_of(replaced), tuned)
 
@@ -371,9 +378,9 @@ def test_a_key_that_does_not_fit_the_file_is_found_by_check_and_can_be_unset(cli
         "plugins.wan.roles.student.key",
     )
     assert f"--unset {key}" in cli("check", "old.toml", "--set", own, status=2).err
-    cli("check", "old.toml", "--set", own, "--unset", key)
+    cli("check", "old.toml", "--set", own, "--unset", key, "--set", BIDIRECTIONAL)
     Path("new.toml").write_text(f"extends = 'old.toml'\nunset = ['{key}']")
-    assert identical(weights_of(build("new.toml", own)), tuned)
+    assert identical(weights_of(build("new.toml", own, BIDIRECTIONAL)), tuned)
     assert f"Did you mean '{key}'" in cli("check", "old.toml", "--unset", f"{key}y", status=2).err
 
 
@@ -385,7 +392,7 @@ def test_the_real_stage_one_trains_from_a_safetensors_file(stage, tuned):
         "plugins.predictor_v4.source_blocks=[0, 1]",
     ]
     own = "plugins.wan.roles.student.weights=a/latest/student.safetensors"
-    stage("wan/predictor_v4_stage1", "out", *at_nanos_size, own)
+    stage("wan/predictor_v4_stage1", "out", *at_nanos_size, own, BIDIRECTIONAL)
     assert read_log("out")[-1]["predictor_step"] == 2
 
 

@@ -79,7 +79,9 @@ def test_from_clips_of_any_shape_to_the_stock_pipeline(cli, model, monkeypatch, 
     cli("export", "run", "--output", "export")
 
     videos, image = [], noise_image("tall.png", 9, 128, 32)
-    monkeypatch.setattr(media, "write_video", lambda path, video, *_: videos.append(video))
+    monkeypatch.setattr(
+        media, "write_video", lambda path, video, *_: path.touch() or videos.append(video)
+    )
     cli("sample", "run", "--prompt", "a cat", "--image", "tall.png", "--output", "videos")
     stock = DiffusionPipeline.from_pretrained("export")
     assert isinstance(stock, WanImageToVideoPipeline)

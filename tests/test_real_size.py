@@ -1,10 +1,11 @@
 """The recipes under `wan/`, as far as they can be checked with no weights and no GPU."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 
-from fvtrain import Run, load_plugins, load_recipe
+from fvtrain import Run, UsageError, load_plugins, load_recipe
 from fvtrain.recipe import walk
 from processes import one_worker
 from write_plans import REAL_SIZE, digest_of, named_gpus, planner_of, rows_on_page
@@ -14,6 +15,7 @@ from write_plans import REAL_SIZE, digest_of, named_gpus, planner_of, rows_on_pa
 def test_it_uses_the_same_methods_as_its_small_twin(name):
     data = {"nano", "nano_videos", "parquet", "before_after", "validation", "collapse_watch"}
     data |= {"prompts"} if "_5b" in name or "i2v" in name else set()
+    data |= {"muon"} if name == "wan/dmd_gan" else set()  # whose rate is known on nano only
     twin = re.sub(r"^wan/(i2v_)?|_14b$|_5b$|_\dgpu$|(?<=finetune)_lora", "", name)
     real, small = (load_plugins(load_recipe(each)).keys() - data for each in (name, twin))
     assert real == small | ({"lora"} if "_lora" in name or "long_tuning" in name else set())
@@ -26,11 +28,16 @@ def test_it_names_no_file_but_the_users_own_videos(name):
     assert {value for value in values if "../" in value} <= own
 
 
-def test_a_causal_stage_that_lacks_the_one_before_says_so(capsys):
-    for name, warns in (("wan/self_forcing_dmd_5b", True), ("wan/causal_init_5b", False)):
+def test_a_causal_stage_that_lacks_the_one_before_is_refused():
+    def check(name):
         run = Run(load_recipe(name, ["run.device=cpu"]), world=named_gpus(name)[0], check=False)
-        run.services["family"].check(run)
-        assert ("Pass --from" in "".join(capsys.readouterr())) == warns
+        run.services["family"].check_stage(run)
+
+    needing = {"wan/causal_cd", "wan/long_tuning", "wan/self_forcing_dmd_5b"}
+    needing |= {"wan/predictor_v4_stage1_5b", "wan/predictor_v4_joint_5b"}
+    for name in REAL_SIZE:
+        with pytest.raises(UsageError, match="Pass --from") if name in needing else nullcontext():
+            check(name)
 
 
 def figures_of(name):

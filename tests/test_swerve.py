@@ -129,7 +129,9 @@ def test_the_teacher_goes_on_from_a_first_frame_whatever_colour_the_caption_name
     assert scores["error"] < 0.015 and scores["pass"] > 0.7 and first_move.mean() > 0.7
 
 
-def test_a_start_from_the_other_world_is_pointed_out(cli, released):
+def test_a_start_from_the_other_world_is_refused(cli, released):
     stage = ["check", "dmd_lora", "--set", "plugins.wan.model=released:model", "--from", "lora"]
-    assert "glide world" not in cli(*stage).err
-    assert "learned the glide world" in cli(*stage, "--set", "plugins.nano.world=swerve").err
+    cli(*stage)
+    stage += ["--set", "plugins.nano.world=swerve"]
+    assert "learned the glide world" in cli(*stage, status=2).err
+    cli(*stage, "--set", "plugins.nano.allow_other_world=true")

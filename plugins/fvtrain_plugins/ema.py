@@ -75,6 +75,16 @@ class Ema:
         if lacking := [role.name for role in self._experts if role not in self.roles]:
             problem = f"must hold {', '.join(lacking)}, whose average a plugin calls"
             raise run.recipe.error(("plugins", "ema", "roles"), problem)
+        self._note_late_start(run)
+
+    def _note_late_start(self, run: Run) -> None:
+        options, given = run.settings.run, run.recipe.provenance()["command_line_keys"]
+        is_trial = "run.steps" in given and "plugins.ema.start" not in given
+        per_step = [options.critic_updates if r.learns_in == "critic" else 1 for r in self.roles]
+        updates = options.steps * max(per_step, default=1)
+        if self.options.start > updates and not is_trial:
+            reason = f"the run ends after {updates} updates, with no average"
+            run.note_unused(("plugins", "ema", "start"), reason)
 
     @trial_options.impl
     def trial_options(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from fvtrain_plugins.weights.starts import (
     keys_on_command_line,
     weight_keys,
 )
+from fvtrain_plugins.weights.verifying import verify
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ class Base(Options):
     fingerprint: str | None = None
     """What the base must be. A checkpoint fills this in."""
     strict: bool = True
-    """False turns the refusal of a changed base into a warning."""
+    """False lets an adapter lie on another base than it was trained on, with a warning."""
 
 
 class StoredWeights:
@@ -75,16 +76,21 @@ class StoredWeights:
             base.strict,
         )
         if not run.training and _names_other_weights(run, role):
-            # Whoever samples with --set of other weights means to, so those are only warned of.
-            start = replace(start, strict=False)
+            # A frozen role may be given other weights. An adapter stays bound to its base.
+            start = replace(start, strict=start.strict and start.top is not None)
             if keys_on_command_line(run, role):
                 start = replace(start, source=None, files=_adapters_of(start))
         # A whole model replaces a checkpoint's base, but not the adapters that the user has named.
         key = ("plugins", "stored_weights", "bases", role.name, "files")
         is_users = not run.recipe.is_filled_in(key)
         if start.top and _is_whole(start.top) and is_users and (adapters := _adapters_of(start)):
-            return Start(files=(start.top, *adapters))
+            return Start(files=(start.top, *adapters), strict=start.strict)
         return start
+
+    def earlier_run_of(self, run: Run, role: Role) -> Trained | None:
+        """The `--from` that `role` takes its weights from."""
+        taken = self._taken(run, role)
+        return taken.earlier if taken else None
 
     @hookimpl
     def downloads(self) -> list[Download]:
@@ -103,9 +109,7 @@ class StoredWeights:
         if run.resuming:
             return
         for role in run.roles.values():
-            if whole := self.start_of(run, role).whole:
-                for hidden in map(".".join, keys_on_command_line(run, role)):
-                    run.note(f"warning: {hidden} does not apply: {whole} is a whole model")
+            self._refuse_hidden_keys(run, role)
         if self.options.runs:
             self._say_what_is_taken(run)
 
@@ -121,11 +125,8 @@ class StoredWeights:
     def setup(self, run: Run) -> None:
         if run.resuming or is_dry(run):
             return
-        taken = [each for role in run.roles.values() if (each := self._taken(run, role))]
-        for earlier in self._earlier:
-            tops = (each.start.top for each in taken if each.earlier is earlier)
-            if earlier.checkpoint:
-                earlier.checkpoint.verify([top.path.name for top in tops if top], run.ranks)
+        tops = (self.start_of(run, role).top for role in run.roles.values())
+        verify((top.path for top in tops if top), run.ranks)
 
     @hookimpl(trylast=True)
     def before_load(self, run: Run, role: Role, blueprint: Blueprint) -> None:
@@ -154,8 +155,20 @@ class StoredWeights:
             return None
         for earlier in reversed(self._earlier):
             if taken := take(run, role, earlier):
+                run.recipe.commits.update(earlier.commits_under(taken.start))
                 return taken
         return None
+
+    def _refuse_hidden_keys(self, run: Run, role: Role) -> None:
+        whole = self.start_of(run, role).whole
+        if whole is None:
+            return
+        for key in keys_on_command_line(run, role):
+            problem = (
+                f"would not be used, as {whole} is a whole model. To replace that, or to lay a "
+                f"LoRA over it, name the file as plugins.stored_weights.roles.{role.name}"
+            )
+            raise run.recipe.error(key, problem)
 
     def _say_what_is_taken(self, run: Run) -> None:
         taken = {role.name: self._taken(run, role) for role in run.roles.values()}

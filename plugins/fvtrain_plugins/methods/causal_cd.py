@@ -29,6 +29,7 @@ from fvtrain_plugins.api import (
     teacher_forced,
     teacher_of,
 )
+from fvtrain_plugins.methods import sampler_keys
 
 
 class CausalCd:
@@ -63,6 +64,9 @@ class CausalCd:
     @hookimpl
     def check(self, run: Run) -> None:
         require_field(run, "latents", "plugin 'causal_cd'")
+        sampler_keys.refuse_context_noise(run, "causal_cd")
+        if self.options.guidance == 1:
+            sampler_keys.note_unused_negative_prompt(run)
         self.student.expect(self.quantile)
         self.teacher.check_guidance(self.options.guidance, ("plugins", "causal_cd", "guidance"))
         if self.teacher.boundary is not None and self.student.boundary is None:

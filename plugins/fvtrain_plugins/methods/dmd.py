@@ -26,6 +26,7 @@ from fvtrain_plugins.api import (
     sampler_of,
     teacher_of,
 )
+from fvtrain_plugins.methods import sampler_keys
 
 Timestep = Annotated[float, Field(ge=0, le=1000)]
 
@@ -71,6 +72,7 @@ class Dmd:
         self.teacher.check_guidance(self.options.guidance, ("plugins", "dmd", "guidance"))
         if self.options.guidance == 1:
             self.run.note_unused(("plugins", "dmd", "batch_guidance"), "guidance is 1")
+            sampler_keys.note_unused_negative_prompt(self.run)
         elif self._watched is self.teacher and self.options.batch_guidance:
             reason = "only one of the teacher's passes has gradient"
             self.run.note_unused(("plugins", "dmd", "batch_guidance"), reason)

@@ -13,6 +13,7 @@ from torch.nn.functional import mse_loss
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import DATA, SAMPLE, SAMPLER, condition_of, flow, sampler_of
+from fvtrain_plugins.methods import sampler_keys
 
 # The options that only one distribution of timesteps reads.
 READ_BY = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_scale": "mode"}
@@ -52,6 +53,9 @@ class FlowMatching:
             raise UsageError(
                 "plugins.flow_matching.teacher_forcing needs plugins.sampler.chunk_frames"
             )
+        if self.options.teacher_forcing:
+            sampler_keys.refuse_context_noise(run, "teacher forcing")
+        sampler_keys.note_unused_negative_prompt(run)
         for key, reader in READ_BY.items():
             if self.options.timesteps != reader:
                 run.note_unused(("plugins", "flow_matching", key), f"timesteps is not '{reader}'")

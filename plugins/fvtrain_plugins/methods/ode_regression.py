@@ -22,6 +22,7 @@ from fvtrain_plugins.api import (
     causal_teacher_of,
     condition_of,
     flow,
+    is_dry,
     quantile_of,
     require_field,
     sampler_of,
@@ -29,6 +30,9 @@ from fvtrain_plugins.api import (
     teacher_forced,
     teacher_of,
 )
+from fvtrain_plugins.methods import sampler_keys
+
+TABLE = ("plugins", "ode_regression")
 
 
 class OdeRegression:
@@ -48,35 +52,52 @@ class OdeRegression:
         """The teacher's w in uncond + w·(cond − uncond). Two experts may take [high, low noise]."""
         causal_teacher: bool = False
         """Follow a causal teacher, with both models on the clean history of the data's videos."""
+        stored_trajectories: bool | None = None
+        """True takes the data's trajectories, false the teacher's. Unset: the data's, if any."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
         if options.causal_teacher:
             self.reads = ("latents",)
+        elif options.stored_trajectories is False:
+            self.reads = ()
 
     @hookimpl
     def configure(self, run: Run) -> None:
         self.teacher = None
         if self.options.causal_teacher:
             if not sampler_of(run).causal:
-                key = ("plugins", "ode_regression", "causal_teacher")
+                key = (*TABLE, "causal_teacher")
                 raise run.recipe.error(key, "needs plugins.sampler.chunk_frames")
             self.teacher = causal_teacher_of(run)
-        elif "trajectory" not in run.get(DATA).fields:
+        elif not self.reads or "trajectory" not in run.get(DATA).fields:
             self.teacher = teacher_of(run)
-        elif self.options.model_fields_set:
-            run.note(
-                "ode_regression: the data holds trajectories, so substeps and guidance do not apply"
-            )
 
     @hookimpl
     def check(self, run: Run) -> None:
         if self.options.causal_teacher:
             require_field(run, "latents", "plugins.ode_regression.causal_teacher")
+            sampler_keys.refuse_context_noise(run, "ODE regression from a causal teacher")
+        if self.teacher and self.options.stored_trajectories and not is_dry(run):
+            problem = "needs data with trajectories, and no causal_teacher"
+            raise run.recipe.error((*TABLE, "stored_trajectories"), problem)
         if self.teacher:
-            key = ("plugins", "ode_regression", "guidance")
-            self.teacher.check_guidance(self.options.guidance, key)
+            self.teacher.check_guidance(self.options.guidance, (*TABLE, "guidance"))
+        elif not run.resuming and not self.options.stored_trajectories:
+            self._refuse_teachers_keys(run)
+        if self.teacher is None or self.options.guidance == 1:
+            sampler_keys.note_unused_negative_prompt(run)
         sampler_of(run).student.expect(quantile_of(sampler_of(run).timesteps))
+
+    def _refuse_teachers_keys(self, run: Run) -> None:
+        for key in ((*TABLE, "substeps"), (*TABLE, "guidance")):
+            if run.recipe.is_own(key):
+                problem = (
+                    "is for the teacher, but the data holds trajectories of its own. Set "
+                    "plugins.ode_regression.stored_trajectories to false for the teacher's, or to "
+                    "true for the data's"
+                )
+                raise run.recipe.error(key, problem)
 
     @hookimpl
     def setup(self, run: Run) -> None:

@@ -49,6 +49,7 @@ class Nano:
 
     kind = "model"
     provides = (CODEC, JUDGE)
+    free_keys = ("allow_other_world",)
     channels, stride, text_shape, fps, negative_prompt = 12, (1, 4, 4), TEXT_SHAPE, 6.0, ""
     has_one_size = True
     teacher_options = {"teacher_steps": 16, "teacher_shift": 3.0, "teacher_guidance": 1.0}
@@ -57,9 +58,12 @@ class Nano:
     class Options(Options):
         world: Literal["glide", "swerve"] = "glide"
         """Which videos `nano_videos` films, and which the judge expects."""
+        allow_other_world: bool = False
+        """Let `--from` take a run of the other world."""
 
     def __init__(self, options: Options | None = None) -> None:
         self.swerves = options is not None and options.world == "swerve"
+        self.allows_other_world = options is not None and options.allow_other_world
 
     @hookimpl
     def configure(self, run: Run) -> None:
@@ -72,19 +76,21 @@ class Nano:
     def check(self, run: Run) -> None:
         if (family := run.find(FAMILY)) and family.latent_shape[2:] != (4, 4):
             raise UsageError(f"nano's videos have height and width {world.SIZE}")
-        if run.training and not run.resuming and (stored := run.plugins.get("stored_weights")):
+        stored = run.plugins.get("stored_weights")
+        if stored and run.training and not (run.resuming or self.allows_other_world):
             for path in stored.table.get("runs", ()):
-                self._check_world_of(run, Trained.at(Path(path)))
+                self._check_world_of(Trained.at(Path(path)))
 
-    def _check_world_of(self, run: Run, earlier: Trained) -> None:
+    def _check_world_of(self, earlier: Trained) -> None:
         own = "swerve" if self.swerves else "glide"
         if (
             "nano" in earlier.tables
             and (its := earlier.tables["nano"].get("world", "glide")) != own
         ):
-            run.note(
-                f"warning: {earlier.path} learned the {its} world, and this recipe films and "
-                f"judges {own}. To stay there, let your recipe also extend base/{its}"
+            raise UsageError(
+                f"{earlier.path} learned the {its} world, and this recipe films and judges {own}. "
+                f"To stay there, pass --overlay base/{its}. To move the model, "
+                "--set plugins.nano.allow_other_world=true"
             )
 
     def encode_text(self, prompts: Sequence[str]) -> Tensor:

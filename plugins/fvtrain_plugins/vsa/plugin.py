@@ -41,6 +41,7 @@ class Vsa:
     kind = "model"
     provides = ("adapter.vsa",)
     needs = (SAMPLER,)
+    free_keys = ("allow_unfinished_ramp",)
 
     class Options(Options):
         sparsity: Share = 0.9
@@ -51,6 +52,8 @@ class Vsa:
         """Steps between the rises of the stepped ramp."""
         linear_steps: NonNegativeInt = 0
         """A linear ramp, over this many steps. 0: none."""
+        allow_unfinished_ramp: bool = False
+        """Let the run end before its ramp does, at less than `sparsity`."""
         tile: tuple[PositiveInt, PositiveInt, PositiveInt] = (4, 4, 4)
         """A tile's frames, rows and columns, in tokens. It may hold 4,096."""
         roles: list[str] = Field(["student"], min_length=1)
@@ -100,6 +103,8 @@ class Vsa:
             raise run.recipe.error((*at, "roles"), problem)
         if not self.options.rate:
             run.note_unused((*at, "interval"), "rate is 0")
+        if run.training:
+            self._check_ramp(run)
         lora = run.find(LORA)
         if lora and lora.shares_base and self.options.roles != ["student"]:
             raise run.recipe.error((*at, "roles"), "a shared LoRA base has one gate: the student's")
@@ -125,11 +130,10 @@ class Vsa:
     @hookimpl
     def setup(self, run: Run) -> None:
         self._follow_checkpoint(run)
+        sparsity = self.sparsity_at(run.settings.run.steps) if run.training else self.sparsity
         tile = "×".join(map(str, self.options.tile))
         roles = ", ".join(self.options.roles)
-        run.note(
-            f"vsa: {roles} at sparsity {self.sparsity:g}, {tile} tiles, {self.backend} back end"
-        )
+        run.note(f"vsa: {roles} at sparsity {sparsity:g}, {tile} tiles, {self.backend} back end")
 
     @hookimpl(tryfirst=True)
     def on_start(self, run: Run) -> None:
@@ -155,6 +159,20 @@ class Vsa:
     def exported_options(self, run: Run) -> dict[str, Any]:
         self._follow_checkpoint(run)
         return {"sparsity": self.sparsity} | NO_RAMP
+
+    def _check_ramp(self, run: Run) -> None:
+        options, steps = self.options, run.settings.run.steps
+        reached = self.sparsity_at(steps)
+        if reached >= options.sparsity or options.allow_unfinished_ramp:
+            return
+        key = ("plugins", "vsa", "rate" if options.rate else "linear_steps")
+        problem = f"reaches only the sparsity {reached:g} of {options.sparsity:g} in {steps} steps"
+        # A run that is cut short on the command line is a trial.
+        if run.resuming or "run.steps" in run.recipe.provenance()["command_line_keys"]:
+            run.note(f"warning: {'.'.join(key)} {problem}")
+            return
+        advice = "Shorten the ramp, or set plugins.vsa.allow_unfinished_ramp = true"
+        raise run.recipe.error(key, f"{problem}. {advice}")
 
     def _follow_checkpoint(self, run: Run) -> None:
         """Sample a checkpoint as sparsely as its last step trained, unless --set says otherwise."""

@@ -23,15 +23,13 @@ from fvtrain import (
     suggest,
 )
 from fvtrain_plugins.api import (
-    CAUSAL_TEACHER,
     CODEC,
     FAMILY,
     GATE,
     GENERATOR_KEYS,
-    PREDICTOR,
-    ROLLOUT,
     SAMPLER,
     Architecture,
+    Clients,
     Codec,
     Denoiser,
     Export,
@@ -41,12 +39,13 @@ from fvtrain_plugins.api import (
     TextEncoder,
     is_dry,
     memory_remedies,
-    start_of,
+    trial_options,
     weight_options,
     write_json,
 )
 from fvtrain_plugins.operators.attention import Backend
 from fvtrain_plugins.operators.plain import PLAIN, Operators
+from fvtrain_plugins.wan import stages
 from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
@@ -56,7 +55,6 @@ from fvtrain_plugins.wan.published import (
     FLF2V_NEGATIVE_PROMPT,
     I2V_NEGATIVE_PROMPT,
     NEGATIVE_PROMPT,
-    PUBLISHED,
 )
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights, entry_of
 from fvtrain_plugins.wan.sources import ModelFolder
@@ -76,7 +74,7 @@ class WanFamily:
 
     kind = "model"
     provides = (FAMILY,)
-    free_keys = ("operators", "attention", "text_encoder")
+    free_keys = ("operators", "attention", "text_encoder", "allow_*")
     lora_targets: tuple[str, ...] = get_args(Target)
     own_name, original_name = staticmethod(to_diffusers), staticmethod(to_original)
 
@@ -99,6 +97,12 @@ class WanFamily:
         """The GPU's kernel of dense attention. `auto` takes the fastest that is there."""
         roles: dict[str, RoleSource] = {}
         """Other starting weights, for a role (`teacher`) or one expert (`student_low`)."""
+        allow_bidirectional_start: bool = False
+        """Let a stage that needs a causal model start from one that was never made causal."""
+        allow_other_sampler: bool = False
+        """Let a frozen causal model run with other steps, window or positions than it learned."""
+        allow_text_model: bool = False
+        """Give images to a frozen model, such as a teacher, that has learned from text alone."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -160,10 +164,24 @@ class WanFamily:
             raise run.recipe.error(("plugins", "wan", "roles", unknown[0]), problem)
         for role in roles:
             self._check_config(run, role, self.config(run, role))
-        if self.images and self.images.replaces and self.images.count:
-            self._check_replacing(run)
-        if run.training and not is_dry(run):
-            self._check_causal_start(run)
+        if self._replaces_first_frame and run.training and self.latent_shape[1] == 1:
+            raise run.recipe.error(IMAGES_KEY, "leaves nothing to make in a video of one frame")
+
+    @hookimpl(specname="check", trylast=True)
+    def check_stage(self, run: Run) -> None:
+        if not run.training or run.resuming or is_dry(run) or run.find(SAMPLER) is None:
+            return
+        if not self.options.allow_bidirectional_start:
+            stages.refuse_bidirectional_start(run, self.weights)
+        if not self.options.allow_other_sampler:
+            stages.refuse_other_sampler(run, self.weights)
+        if self._replaces_first_frame and not self.options.allow_text_model:
+            stages.refuse_frozen_text_model(run, self.weights)
+
+    @trial_options.impl
+    def trial_options(self) -> dict[str, Any]:
+        """A machine can be tried before the earlier stages have run."""
+        return {"allow_bidirectional_start": True}
 
     @hookimpl(specname="check", tryfirst=True)
     def keep_negative_prompt(self, run: Run) -> dict[str, str] | None:
@@ -273,6 +291,11 @@ class WanFamily:
             if json.dumps(config[key]) != json.dumps(fixed)
         ]
 
+    def clients(self, run: Run, role: Role, timesteps: Sequence[float]) -> Clients:
+        from fvtrain_plugins.wan.export import clients
+
+        return clients(run, self.config(run, role), timesteps)
+
     def check_base(self, role: Role) -> None:
         self.weights.check_base(role)
 
@@ -339,29 +362,9 @@ class WanFamily:
         if config.get("image_dim") and not self.clip:
             raise UsageError(f"{subject} takes CLIP features without an image's latents")
 
-    def _check_replacing(self, run: Run) -> None:
-        if run.training and self.latent_shape[1] == 1:
-            raise run.recipe.error(IMAGES_KEY, "leaves nothing to make in a video of one frame")
-        if run.training and not ModelFolder(self.options.model).replaces_first_frame():
-            run.note(
-                f"warning: {self.options.model} is a text-to-video model. Its first frame will be "
-                "replaced by the image, which it has to learn by fine-tuning before it can teach"
-            )
-
-    def _check_causal_start(self, run: Run) -> None:
-        sampler = run.find(SAMPLER)
-        is_later_stage = (
-            run.find(ROLLOUT) or run.find(PREDICTOR) or Denoiser.find(run, CAUSAL_TEACHER)
-        )
-        if not (sampler and sampler.causal and is_later_stage):
-            return
-        role = sampler.student.experts[0].role
-        origin = self.origin(role)
-        if origin.model in PUBLISHED and not (origin.weights or start_of(run, role).named):
-            run.note(
-                f"warning: the causal student starts from {origin.model}, which is bidirectional. "
-                "Pass --from with a run of the stage before"
-            )
+    @property
+    def _replaces_first_frame(self) -> bool:
+        return bool(self.images and self.images.replaces and self.images.count)
 
     def _empty_blueprint(self, run: Run, config: dict[str, Any]) -> Blueprint:
         from fvtrain_plugins.wan.transformer import Wan

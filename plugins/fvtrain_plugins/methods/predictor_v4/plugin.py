@@ -17,6 +17,7 @@ from fvtrain import (
     Options,
     Role,
     Run,
+    UsageError,
     fingerprint,
     hookimpl,
     local,
@@ -46,8 +47,10 @@ from fvtrain_plugins.api import (
     sampler_of,
     shape_of,
     stored_path,
+    trial_options,
     weight_options,
 )
+from fvtrain_plugins.methods import sampler_keys
 from fvtrain_plugins.methods.predictor_v4 import header, pairing
 from fvtrain_plugins.methods.predictor_v4.designs import V4, Design, Refiner
 from fvtrain_plugins.methods.predictor_v4.header import TABLE
@@ -67,22 +70,26 @@ class PredictorV4:
 
     kind = "model"
     needs = (SAMPLER,)
+    free_keys = ("allow_other_full",)
 
     class Options(Options):
         mode: Literal["stage1", "predictor_only", "joint"] = "joint"
         """`stage1` regresses onto a frozen Full; the others use DMD. `joint` trains Full too."""
-        design: Literal["v4", "refiner"] = "v4"
-        """The network and its stage 1 loss. A starting file brings its own, and the next two."""
+        design: Literal["v4", "refiner"] = "refiner"
+        """The network and its loss. A loaded file sets this, `noise_share` and `source_blocks`."""
         noise_share: Annotated[float, Field(ge=0, le=1)] = 1.0
         """How much of F's own noise the refiner's input keeps. 1 is an Euler step."""
         source_blocks: list[NonNegativeInt] = Field(min_length=1)
         """The blocks of Full that the Predictor copies, and whose cached history it reads."""
         init: Location | Literal[False] = False
-        """A `predictor.safetensors` to start from. False: that of `--from`, or an untrained one."""
+        """A `predictor.safetensors` to start from. Unset: that of `--from`, which stage 2 needs.
+        False lets stage 2 start from an untrained one."""
         init_step: NonNegativeInt | None = None
         """Refuse an `init` that has not had exactly this many updates."""
         regression: NonNegativeFloat = 0.0
         """The weight of stage 1's loss beside DMD's."""
+        allow_other_full: bool = False
+        """Let a Predictor run on another Full than the one that it was trained on."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -148,26 +155,35 @@ class PredictorV4:
         self._check_blocks(run)
         if self.is_stage1:
             run.note_unused((*TABLE, "regression"), "stage 1 has no other loss")
+            sampler_keys.note_unused_negative_prompt(run)
         if self.form["design"] == "v4":
             run.note_unused((*TABLE, "noise_share"), "the design is v4")
         self._check_start(run)
         return {"training_mode": self.options.mode}
 
+    @hookimpl(specname="check", trylast=True)
+    def check_pair_ahead(self, run: Run) -> None:
+        """For `check` and `submit`, which have no `setup`. It reads Full, if that is at hand."""
+        is_ahead_of_a_job = run.training and run.given_world and not run.resuming
+        if is_ahead_of_a_job and self._is_strict(run) and (start := self._start(run)):
+            pairing.check_alone(run, start, self.full.role)
+
     @hookimpl
     def setup(self, run: Run) -> None:
         self._expect_updates(run)
+        full, path = load_start(run, self.full.role), self._start(run)
+        pair = self._pair_with(run, full, path)
         sampler_of(run).student.load()
-        full = load_start(run, self.full.role)
         with run.random.at("predictor").seeded():
             parts = self.design.parts(run, full, self.form["source_blocks"])
         blueprint, self.frozen = parts.blueprint, parts.from_full
-        if path := self._start(run):
+        if path:
             untrained = blueprint.weights or blueprint.module.state_dict()
             blueprint.weights = {name: untrained[name] for name in self.frozen} | read_tensors(path)
             blueprint.source = str(path)
         if self._follows_full():
             blueprint.frozen_dtype = torch.float32
-        blueprint.metadata |= self._metadata(run) | self._pair_with(run, full, path)
+        blueprint.metadata |= self._metadata(run) | pair
         run.load_role(self.role, blueprint)
 
     def _follows_full(self) -> bool:
@@ -182,8 +198,17 @@ class PredictorV4:
             return {}
         own = pairing.fingerprints_of(run, full)
         if start and not run.resuming:
-            pairing.check_pair(run, start, own, full.blueprint.source)
+            pairing.check_pair(run, start, own, full.blueprint.source, self._is_strict(run))
         return pairing.record(own[:1], full.blueprint.source)
+
+    def _is_strict(self, run: Run) -> bool:
+        """Whether to refuse another Full. A stored pair opens as it was stored."""
+        if self.options.allow_other_full:
+            return False
+        is_stored = not run.training and stored_path(run, self.role)
+        pair = (self.full.role.name, self.full.role.kind, self.role.name)
+        naming = [("model",), ("runs",), *(("roles", name) for name in pair)]
+        return not is_stored or any(key[2:4] in naming for key in run.recipe.overridden())
 
     @hookimpl(trylast=True)
     def on_save(self, run: Run) -> None:
@@ -198,7 +223,9 @@ class PredictorV4:
         """Write the Predictor that goes with the exported Full, unless it is untrained."""
         if start := self._start(run):
             full = load_start(run, self.full.role)
-            metadata = pairing.header_for_export(run, start, full, export.dtype)
+            metadata = pairing.header_for_export(
+                run, start, full, export.dtype, self._is_strict(run)
+            )
             export.files[self.role.name] = "predictor.safetensors"
             weights = as_type(read_tensors(start), export.dtype)
             write_tensors(export.folder / "predictor.safetensors", weights, metadata)
@@ -212,6 +239,11 @@ class PredictorV4:
     @dry_run_options.impl
     def dry_run_options(self) -> dict[str, Any]:
         return {"init": False, "source_blocks": list(range(self.depth))}
+
+    @trial_options.impl
+    def trial_options(self) -> dict[str, Any]:
+        """A machine can be tried before stage 1 has run."""
+        return {} if self.options.init else {"init": False}
 
     def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
         def network(*inputs: object, **extras: object) -> Tensor:
@@ -321,9 +353,13 @@ class PredictorV4:
         path, expected = self._start(run), self.options.init_step
         if path is None:
             if run.training and not self.is_stage1 and "init" not in self.options.model_fields_set:
-                run.note(
-                    "warning: the Predictor starts untrained; pass --from with a run of stage 1"
+                raise UsageError(
+                    "stage 2 needs a trained Predictor: pass --from with a run of "
+                    "predictor_v4_stage1. If you mean to start from an untrained one, "
+                    "--set plugins.predictor_v4.init=false"
                 )
+            if not is_dry(run):
+                run.note_unused((*TABLE, "init_step"), "the Predictor starts untrained")
             return
         header.check_timesteps(path, sampler_of(run).timesteps)
         is_later = stored_path(run, self.role) and (run.resuming or not run.training)

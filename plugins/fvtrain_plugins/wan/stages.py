@@ -1,0 +1,183 @@
+"""Refuses a new run whose weights have not learned what its stage takes for granted."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from fvtrain import Location, Role, Run, UsageError
+from fvtrain_plugins.adapters.stored_weights import StoredWeights
+from fvtrain_plugins.api import (
+    CAUSAL_TEACHER,
+    PREDICTOR,
+    ROLLOUT,
+    Denoiser,
+    sampler_of,
+    spaced_timesteps,
+)
+from fvtrain_plugins.sampling.plugin import StudentSampler
+from fvtrain_plugins.wan.published import PUBLISHED
+from fvtrain_plugins.wan.role_weights import RoleWeights
+from fvtrain_plugins.wan.sources import ModelFolder
+from fvtrain_plugins.weights.files import header_of, is_here
+from fvtrain_plugins.weights.starts import EXPORT_RECIPE, STORED_WEIGHTS, Trained, start_of
+from fvtrain_plugins.weights.verifying import checkpoint_of
+
+# The sampler's keys that decide what a causal model sees, and those that decide its steps.
+ATTENTION_KEYS = ("chunk_frames", "window", "sink", "positions")
+ROLLOUT_KEYS = ("steps", "shift", "solver", "context_noise", "context_pass")
+SIZE_KEYS = ("num_layers", "num_attention_heads", "ffn_dim")
+TI2V_CHANNELS = 48  # only the 5B has them, and it takes an image whatever folder it lies in
+
+
+def refuse_bidirectional_start(run: Run, weights: RoleWeights) -> None:
+    for role in _must_be_causal(run):
+        if earlier := _learned_in(run, weights, role):
+            start = None if _is_causal(earlier) else str(earlier)
+        else:
+            start = _stock_wan(run, weights, role)
+        if start:
+            raise UsageError(
+                f"role '{role.name}' must be causal already, but starts from {start}, which is "
+                "bidirectional. Pass --from with a run of causal_init, ode_init or a later stage. "
+                "If you mean it, --set plugins.wan.allow_bidirectional_start=true"
+            )
+
+
+def refuse_other_sampler(run: Run, weights: RoleWeights) -> None:
+    """A model that learns gets used to new settings. A frozen one does not."""
+    for role, keys in _frozen_causal_roles(run):
+        earlier = _learned_in(run, weights, role)
+        if earlier is None or not _is_causal(earlier) or "sampler" not in run.plugins:
+            continue
+        learned = StudentSampler.Options().model_dump(mode="json") | earlier.tables["sampler"]
+        asked = run.plugins["sampler"].table
+        differing = [key for key in keys if learned[key] != asked[key]]
+        if _timesteps(learned) == _timesteps(asked):
+            differing = [key for key in differing if key not in ("steps", "shift")]
+        if differing:
+            flags = " ".join(_flag(f"plugins.sampler.{key}", learned[key]) for key in differing)
+            raise UsageError(
+                f"role '{role.name}' is frozen, and would run with another {', '.join(differing)} "
+                f"than it learned in {earlier}. Pass {flags}\n"
+                "If you mean it, --set plugins.wan.allow_other_sampler=true"
+            )
+
+
+def refuse_frozen_text_model(run: Run, weights: RoleWeights) -> None:
+    """For a recipe whose images replace the first frame, which any Wan has the channels for."""
+    for role in Denoiser.roles_of(run):
+        if not role.trainable and (start := _text_model(run, weights, role)):
+            raise UsageError(
+                f"role '{role.name}' is frozen and would be given images, but {start} has learned "
+                "from text alone. Fine-tune it with plugins.wan.images first, and name that as "
+                f"plugins.wan.roles.{role.kind}.model or .weights. "
+                "If you mean it, --set plugins.wan.allow_text_model=true"
+            )
+
+
+def _must_be_causal(run: Run) -> list[Role]:
+    if not sampler_of(run).causal:
+        return []
+    teacher = Denoiser.find(run, CAUSAL_TEACHER)
+    denoisers = [teacher] if teacher else []
+    if run.find(ROLLOUT) or run.find(PREDICTOR):
+        denoisers.append(sampler_of(run).student)
+    return [expert.role for denoiser in denoisers for expert in denoiser.experts]
+
+
+def _frozen_causal_roles(run: Run) -> Iterator[tuple[Role, tuple[str, ...]]]:
+    for role in _must_be_causal(run):
+        if role.kind == CAUSAL_TEACHER:  # which takes steps of its own
+            yield role, ATTENTION_KEYS
+        elif not role.trainable:
+            yield role, ATTENTION_KEYS + ROLLOUT_KEYS
+
+
+def _text_model(run: Run, weights: RoleWeights, role: Role) -> str | None:
+    """Its start, in words, if that has never seen an image."""
+    earlier = _learned_in(run, weights, role)
+    if earlier and earlier.tables.get("wan", {}).get("images"):
+        return None
+    if earlier and role.kind != "teacher":  # made causal or distilled without any, it has lost them
+        return str(earlier)
+    model = weights.source(role).model or weights.model
+    pipelines = [model]
+    if model.path.name.startswith("transformer"):
+        pipelines.append(Location(model.path.parent))
+    if any(ModelFolder(pipeline).replaces_first_frame() for pipeline in pipelines):
+        return None
+    return None if weights.config(role)["in_channels"] == TI2V_CHANNELS else str(earlier or model)
+
+
+def _stock_wan(run: Run, weights: RoleWeights, role: Role) -> str | None:
+    """The role's model, if it is Wan's own, or a folder of that size that claims nothing else."""
+    model = weights.source(role).model or weights.model
+    if _places(run, weights, role) != [model]:
+        return None
+    if model in PUBLISHED:
+        return model
+    folder = ModelFolder(model)
+    subfolder, config = folder.transformer(low_noise=False)
+    files = (folder.read_json(name) for name in ("model_index.json", f"{subfolder}config.json"))
+    if any("Causal" in str((file or {}).get("_class_name")) for file in files):
+        return None
+    published = (configs["transformer/config.json"] for configs in PUBLISHED.values())
+    has_wans_size = any(all(config[key] == stock[key] for key in SIZE_KEYS) for stock in published)
+    return model if has_wans_size else None
+
+
+def _learned_in(run: Run, weights: RoleWeights, role: Role) -> Trained | None:
+    """The run whose student the role's uppermost weights are, if that can be told."""
+    if earlier := _run_that_saved(_places(run, weights, role)[0]):
+        return earlier
+    stored = run.find(STORED_WEIGHTS)
+    if role.kind == "student" and isinstance(stored, StoredWeights):
+        return stored.earlier_run_of(run, role)  # which had it frozen
+    return None
+
+
+def _places(run: Run, weights: RoleWeights, role: Role) -> list[Location]:
+    """The files and the folder that the role starts from, the uppermost first."""
+    start, source = start_of(run, role), weights.source(role)
+    places = start.layers[::-1]
+    if not start.whole:
+        places += [source.weights] if source.weights else []
+        places.append(source.model or weights.model)
+    if start.fingerprint:  # they were trained together
+        return places
+    return [place for place in places if not _is_bidirectional_adapter(place)]
+
+
+def _is_bidirectional_adapter(place: Location) -> bool:
+    """Such as a style, which leaves the model under it as causal as it was."""
+    earlier = _run_that_saved(place)
+    if earlier is None or earlier.checkpoint is None or _is_causal(earlier):
+        return False
+    return header_of(place.path).get("whole") == "False"
+
+
+def _run_that_saved(place: Location) -> Trained | None:
+    if not is_here(place):
+        return None
+    path = place.path
+    if path.name.startswith("student") and (checkpoint := checkpoint_of(path)):
+        return Trained.saved(checkpoint, raw=False)
+    for folder in (path, *path.parents[:2]):
+        if (folder / EXPORT_RECIPE).is_file():
+            return Trained.at(folder)
+    return None
+
+
+def _is_causal(earlier: Trained) -> bool:
+    return bool(earlier.tables.get("sampler", {}).get("chunk_frames"))
+
+
+def _timesteps(table: dict[str, Any]) -> list[float]:
+    return [round(timestep, 2) for timestep in spaced_timesteps(table["steps"], table["shift"])]
+
+
+def _flag(key: str, value: object) -> str:
+    if value is None:
+        return f"--unset {key}"
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return f"--set '{key}={text}'" if isinstance(value, list) else f"--set {key}={text}"
