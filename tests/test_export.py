@@ -144,16 +144,20 @@ def test_the_stock_scheduler_visits_the_exported_timesteps(steps, shift):
     assert scheduler.timesteps.tolist() == pytest.approx(timesteps, abs=0.01)
 
 
+@pytest.mark.parametrize(("steps", "shift"), [(4, 7), (8, 1), (6, 7), (10, 3), (16, 7)])
+def test_a_step_on_the_boundary_stays_with_its_expert(steps, shift):
+    timesteps = spaced_timesteps(steps, shift)
+    config, exact = scheduler_config(timesteps, shift, renoise=True, boundary=875)
+    scheduler = FlowMatchEulerDiscreteScheduler.from_config(config)
+    scheduler.set_timesteps(steps)
+    assert exact
+    assert (scheduler.timesteps >= 875).tolist() == [timestep >= 875 for timestep in timesteps]
+
+
 def test_a_list_that_the_stock_scheduler_cannot_take_is_reported(cli):
-    said = cli(
-        "export",
-        "dmd",
-        "--set",
-        "plugins.sampler.steps=[1000, 990, 400, 390]",
-        "--output",
-        "export",
-    ).err
-    assert "cannot take these timesteps" in said
+    steps = "plugins.sampler.steps=[1000, 990, 400, 390]"
+    said = cli("export", "dmd", "--set", steps, "--output", "export").err
+    assert "no stock scheduler visits these timesteps" in said
     assert json.loads(Path("export/fvtrain.json").read_text())["timesteps"] == [1000, 990, 400, 390]
 
 

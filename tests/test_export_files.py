@@ -122,7 +122,7 @@ def test_an_adapter_alone_loads_as_its_card_says(
         Path("mine/README.md").read_text(),
         WanPipeline.from_pretrained(two_expert_pipeline),
     )
-    assert f'"pytorch_lora_weights.safetensors" goes on "{two_expert_pipeline}"' in card
+    assert f'"pytorch_lora_weights.safetensors" goes on "{two_expert_pipeline.name}"' in card
     monkeypatch.chdir("mine")
     for line in card.splitlines():
         if "load_lora_weights" in line:
@@ -181,7 +181,7 @@ def test_every_file_takes_the_type_and_the_card_has_the_settings(cli):
     said = cli("export", shallow(MAIN), "--dtype", "fp16", settings, "--output", "half").err
     files = [load_file(path) for path in Path("half").rglob("*.safetensors")]
     files += torch.load("half/model.pt", weights_only=True).values()
-    assert len(files) == 3
+    assert len(files) == 4
     assert {tensor.dtype for tensors in files for tensor in tensors.values()} == {torch.float16}
     card = " ".join(Path("half/README.md").read_text().split())
     for part in ("[1000.0, 937.5, 833.33, 625.0]", "shift 5.0", "guidance 1.0", 'type "float16"'):
@@ -198,7 +198,8 @@ def test_every_file_takes_the_type_and_the_card_has_the_settings(cli):
 
 def test_what_a_single_file_cannot_express_is_said(cli):
     sparse = "--set=plugins.vsa={}", "--set=plugins.predictor_v4.init=false"
-    said = cli("export", shallow(MAIN), *sparse, "--format", "comfy", "--output", "mine").err
+    lossy = "--format", "comfy", "--allow-lossy"
+    said = cli("export", shallow(MAIN), *sparse, *lossy, "--output", "mine").err
     for limit in ("is causal", "Predictor is left out", "to_gate_compress are left out"):
         assert limit in said
         assert limit in Path("mine/README.md").read_text()

@@ -47,6 +47,8 @@ def _parse(arguments: list[str]) -> Namespace:
     add("--dtype", type=_dtype, choices=DTYPES.values(), metavar="TYPE", help=text)
     text = "Self-Forcing's file in a pipeline (default: for a causal model with one expert)"
     add("--model-pt", action=BooleanOptionalAction, help=text)
+    text = "write a ComfyUI file or a lone adapter even if it will make other videos there"
+    add("--allow-lossy", action="store_true", help=text)
     options = parser.parse_args(arguments)
     if options.extract_lora and options.format == "diffusers":
         raise UsageError(
@@ -72,7 +74,7 @@ def _write(run: "Run", options: Namespace, folder: Path, name: str) -> None:
     from fvtrain_plugins.exporting.single_files import SingleFiles
 
     dtype = getattr(torch, options.dtype) if options.dtype else None
-    files = SingleFiles(run, folder, name.removesuffix(".safetensors"), dtype)
+    files = SingleFiles(run, folder, name.removesuffix(".safetensors"), dtype, options.allow_lossy)
     if options.extract_lora:
         files.extracted_for_comfy(options.extract_lora)
     elif options.format == "comfy" and options.adapter:

@@ -1,6 +1,5 @@
 """An export's model card: what the model is, how it samples, and how to load it."""
 
-import json
 import re
 from pathlib import Path
 
@@ -10,13 +9,19 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from fvtrain import Run
 from fvtrain_plugins.api import (
     CHECKPOINT,
+    Clients,
+    HasClients,
     Loaded,
     family_of,
-    image_fields,
     name_of_family,
     sampler_of,
 )
 from fvtrain_plugins.data.buckets import video_shape
+from fvtrain_plugins.exporting import comfy, snippets
+from fvtrain_plugins.exporting.paths import public_name, without_folders
+from fvtrain_plugins.exporting.snippets import File, quoted
+from fvtrain_plugins.exporting.steps import guidances, is_distilled, renoises, visited_timesteps
+from fvtrain_plugins.exporting.students import added_layers
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 # Users' text appears only as JSON or Python strings within indented code, where it is literal.
@@ -27,47 +32,93 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-TEMPLATES.filters["quoted"] = lambda value: json.dumps(str(value), ensure_ascii=False)
+TEMPLATES.filters["quoted"] = quoted
 
 
 class Card:
-    def __init__(self, run: Run, form: str, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, run: Run, form: str, students: list[Loaded], dtype: torch.dtype | None
+    ) -> None:
         """`form` is "diffusers" or "comfy", and then "model" or "adapter"."""
-        self.run, self.form, self.dtype = run, form, dtype
-        self.files: list[dict[str, object]] = []
+        self.run, self.form, self.students, self.dtype = run, form, students, dtype
+        family, self.clients = family_of(run), Clients()
+        if isinstance(family, HasClients):
+            self.clients = family.clients(run, students[0].role, visited_timesteps(run))
+        self.files: list[File] = []
         self.notes: list[str] = []
+        self.has_own_code = False  # a scheduler's, which diffusers runs only if it is trusted
+        self.left_out: dict[str, str] = {}  # local plugins and their folders, by key
 
     def add_file(self, name: str, student: Loaded, base: str | None = None) -> None:
         """`base` is what an adapter must be laid over."""
-        self.files.append(
-            {"name": name, "is_low": student.role.name.endswith("_low"), "base": base}
-        )
+        self.files.append(File(name, student.role.name, base and public_name(base)))
 
     def say(self, note: str) -> None:
         """On the terminal too."""
         self.run.note(note)
-        self.notes.append(note)
+        self.notes.append(without_folders(note))
 
     def write(self, folder: Path) -> None:
-        run, family = self.run, name_of_family(self.run)
-        model, sampler = (
-            str(run.plugins[family].table.get("model", family)),
-            sampler_of(run).sampler,
-        )
+        run, family, sampling = self.run, name_of_family(self.run), sampler_of(self.run)
+        model = public_name(str(run.plugins[family].table.get("model", family)))
+        if obstacle := self._obstacle_in_diffusers():
+            self.say(obstacle)
+        if self.has_own_code:
+            self.say("no stock scheduler visits these timesteps, so scheduler/ holds one's code")
+        for key, name in self.left_out.items():
+            self.say(
+                f"{key} is not copied: fvtrain needs {quoted(name)} beside this export's files"
+            )
+        is_on_own_base = all(file.base in (None, model) for file in self.files)
         text = TEMPLATES.get_template("card.md.jinja").render(
             form=self.form,
+            family=family,
             files=self.files,
             notes=self.notes,
-            model=model,
-            takes_images=bool(image_fields(run)),
-            is_on_hub=bool(HUB_ID.fullmatch(model)),
+            hub_id=model if HUB_ID.fullmatch(model) and is_on_own_base else None,
             settings=self._settings(model),
-            steps=len(sampler.timesteps),
-            guidance=sampler.guidance,
-            renoises=sampler.solver == "renoise",
-            sigmas=", ".join(f"{timestep / 1000:.4g}" for timestep in [*sampler.timesteps, 0]),
+            steps=len(visited_timesteps(run)),
+            renoises=renoises(run),
+            causal=sampling.causal,
+            runs_chunks=comfy.runs_chunks(run, self.clients),
+            stages=comfy.stages(run),
+            command=snippets.sample_command(run, self.left_out),
+            pipeline=self.clients.pipeline,
+            code=self._code() if self.clients.pipeline and not obstacle else [],
+            is_fine_tune=run.find(CHECKPOINT) and not is_distilled(run),
+            has_model_pt=(folder / "model.pt").exists(),
         )
         (folder / "README.md").write_text(text, encoding="utf-8", errors="replace")
+
+    def _obstacle_in_diffusers(self) -> str | None:
+        """Why it would fail on these files, or make other videos with them."""
+        high, low = guidances(self.run)
+        if sampler_of(self.run).causal:
+            return "this model is causal, and diffusers has no sampler for that"
+        if self.form == "diffusers model" and (layers := added_layers(self.students)):
+            return f"only fvtrain runs the layers {layers}, which diffusers ignores"
+        if high <= 1 and (high, low) != (1, 1):
+            return "diffusers turns guidance off unless that of the first step is above 1"
+        if self.form == "comfy model" and not self.clients.single_file:
+            return "diffusers cannot read this file; it takes the pipeline, the default format"
+        return None
+
+    def _code(self) -> list[str]:
+        run, clients = self.run, self.clients
+        if self.form == "diffusers model":
+            lines = snippets.loading_pipeline(self.has_own_code)
+        elif self.form == "comfy model":
+            lines = snippets.loading_single_files(self.files, str(clients.single_file))
+        else:
+            lines = []
+        if self.form != "comfy model":
+            lines += snippets.loading_adapters(self.files)
+        # A pipeline brings its scheduler. A fine-tune's is its base's, which fvtrain does not use.
+        has_bases = isinstance(family_of(run), HasClients) and not is_distilled(run)
+        if self.form != "diffusers model" or has_bases:
+            lines += snippets.setting_scheduler(run, clients)
+        lines += snippets.calling(run, clients)
+        return sorted(lines, key=lambda line: not line.startswith("from "))
 
     def _settings(self, model: str) -> dict[str, str]:
         sampling, family = sampler_of(self.run), family_of(self.run)
@@ -88,8 +139,5 @@ class Card:
         }
         if getattr(family.codec, "stride", None):
             found["frames, height, width"] = video_shape(self.run)
-        return {
-            name: json.dumps(value, ensure_ascii=False)
-            for name, value in found.items()
-            if value is not None
-        }
+        found["frames a second"] = getattr(family.codec, "fps", None)
+        return {name: quoted(value) for name, value in found.items() if value is not None}

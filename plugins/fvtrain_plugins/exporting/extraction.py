@@ -59,6 +59,11 @@ class Extraction:
             f"its squared norm. The least is {kept[worst]:.1%}, in {worst}"
         )
 
+    def share_in_modulations(self) -> float:
+        """Of the change. They belong to no layer, and ComfyUI and diffusers patch only layers."""
+        loose = (x for name, x in self.changes.items() if not name.endswith((".weight", ".bias")))
+        return sum(loose) / sum(self.changes.values())
+
     def _change(self, name: str) -> Tensor:
         """In fp32, as a distillation's changes are near the resolution of bf16."""
         return self.student[name].to(self.device).float() - self.base[name].to(self.device).float()

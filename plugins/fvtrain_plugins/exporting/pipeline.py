@@ -1,5 +1,6 @@
 """Writes an export: the family's stock pipeline, in a folder that fvtrain can sample from too."""
 
+import os
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
@@ -9,26 +10,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fvtrain import Location, Run
+from fvtrain import Location, Run, write_values
 from fvtrain_plugins.api import (
     CHECKPOINT,
     LORA,
     Denoiser,
     Export,
     Exports,
+    HasClients,
     Loaded,
     as_type,
     earlier,
     family_of,
     name_of_family,
     on_export,
+    read_tensors,
     sampler_of,
     unsupported,
     write_adapter,
     write_json,
 )
 from fvtrain_plugins.exporting.card import Card
-from fvtrain_plugins.exporting.students import ADAPTER_FILES, checked, students_of
+from fvtrain_plugins.exporting.paths import portable, strip_paths_in
+from fvtrain_plugins.exporting.steps import is_distilled, write_listed_scheduler
+from fvtrain_plugins.exporting.students import (
+    ADAPTER_FILES,
+    checked,
+    finite,
+    source_of,
+    students_of,
+)
 from fvtrain_plugins.sampling.source import model_tables
 from fvtrain_plugins.weights.starts import EXPORT_RECIPE, EXPORT_VERSION, start_of
 
@@ -43,31 +54,57 @@ def export(
     family = family_of(run)
     if not isinstance(family, Exports):
         raise unsupported(run, Exports, "export")
-    students, card = students_of(run, as_adapter), Card(run, "diffusers model", dtype)
-    whole_models = _WholeModels(students[0], dtype)
-    job = Export(folder, {}, as_adapter, model_pt, whole_models, dtype=dtype, say=card.say)
+    students = students_of(run, as_adapter)
+    card = Card(run, "diffusers model", students, dtype)
+    job = Export(
+        folder,
+        {},
+        as_adapter,
+        model_pt,
+        _WholeModels(students[0], dtype),
+        dtype=dtype,
+        say=card.say,
+        is_distilled=is_distilled(run),
+        scheduler=card.clients.scheduler,
+    )
     for student, file in zip(students, ADAPTER_FILES, strict=False):
         if as_adapter and student.adapter:
             _add_with_adapter(job, student, file)
             card.add_file(file, student)
         else:
-            job.students[student.role] = as_type(student.merged(), dtype)
+            job.students[student.role] = finite(student, dtype)
     if as_adapter:
         run.note("the base is copied beside the adapter; --no-base leaves it out")
     changes = {name_of_family(run): family.export(run, job)}
+    if isinstance(family, HasClients) and job.is_distilled and job.scheduler is None:
+        write_listed_scheduler(run, folder)
+        card.has_own_code = True
     for answers in (earlier.on_export(run), on_export.by_plugin(run, job)):
         for name, options in answers.items():
             changes[name] = changes.get(name, {}) | options
-    _write_recipe(run, job, changes)
+    _write_recipe(run, job, changes, card)
+    _check_other_weights(folder)
+    strip_paths_in(folder)
     card.write(folder)
 
 
 def _add_with_adapter(job: Export, student: Loaded, file: str) -> None:
-    lora = student.run.get(LORA)
+    lora, source = student.run.get(LORA), source_of(student)
     factors, in_full = lora.to_export(student.run, student.role)
-    write_adapter(job.folder / file, as_type(factors, job.dtype), lora.peft_config())
+    write_adapter(job.folder / file, as_type(factors, job.dtype, source), lora.peft_config())
     job.files[student.role.name] = file
-    job.students[student.role] = as_type((student.blueprint.weights or {}) | in_full, job.dtype)
+    base = (student.blueprint.weights or {}) | in_full
+    job.students[student.role] = as_type(base, job.dtype, source)
+
+
+def _check_other_weights(folder: Path) -> None:
+    """Those that were copied, or that a plugin wrote. The students were checked on their way."""
+    with Path(os.devnull).open("wb") as nowhere:
+        for path in sorted(folder.rglob("*.safetensors")):
+            name = str(path.relative_to(folder))
+            if not name.startswith("transformer"):
+                for tensor in as_type(read_tensors(path), None, name).values():
+                    write_values(nowhere, tensor)  # which reads a few rows at a time
 
 
 class _WholeModels:
@@ -80,12 +117,12 @@ class _WholeModels:
 
     def __call__(self, name: str) -> dict[str, Tensor] | None:
         if name not in self._files:
-            return as_type(self.student.merged(), self.dtype) if name == "student" else None
+            return finite(self.student, self.dtype) if name == "student" else None
         role = self.student.role
         if name == "critic":
             role = Denoiser(self.run, name, trainable=False).experts[0].role
         start = replace(start_of(self.run, role), top=Location(self._files[name]))
-        return as_type(checked(self.run, role, start).merged(), self.dtype)
+        return finite(checked(self.run, role, start), self.dtype)
 
     @cached_property
     def _files(self) -> dict[str, Path]:
@@ -95,22 +132,26 @@ class _WholeModels:
         paths = {name: checkpoint.path / f"{name}.safetensors" for name in self.NAMES}
         if top is None or top.path.resolve() not in {path.resolve() for path in paths.values()}:
             del paths["student"], paths["student_ema"]  # the user has named other weights
+        elif top.path.stem == "student":
+            del paths["student_ema"]  # --raw, or there is none
         held = {name: path for name, path in paths.items() if checkpoint.holds(path.name)}
         checkpoint.verify(path.name for path in held.values())  # at once, as they may share shards
         return held
 
 
-def _write_recipe(run: Run, job: Export, changes: dict[str, dict[str, Any]]) -> None:
+def _write_recipe(run: Run, job: Export, changes: dict[str, dict[str, Any]], card: Card) -> None:
     tables = {}
     for name, table in deepcopy(model_tables(run)).items():
         table |= changes.get(name, {})
         if table.get("enabled", True):
             tables[name] = table
     tables["stored_weights"] = {"roles": job.files}
+    tables, card.left_out = portable(tables, job.folder)
     content = {
         "format_version": EXPORT_VERSION,
         "timesteps": sampler_of(run).timesteps,
         "shift": sampler_of(run).options.shift,
+        "fps": getattr(family_of(run).codec, "fps", None),
         "precision": run.settings.precision.model_dump(exclude_defaults=True),
         "plugins": tables,
     }

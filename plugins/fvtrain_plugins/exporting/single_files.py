@@ -17,13 +17,21 @@ from fvtrain_plugins.api import (
     family_of,
     load_start,
     name_of_family,
-    sampler_of,
     unsupported,
     write_adapter,
 )
+from fvtrain_plugins.exporting import comfy
 from fvtrain_plugins.exporting.card import Card
 from fvtrain_plugins.exporting.extraction import Extraction
-from fvtrain_plugins.exporting.students import ADAPTER_FILES, added_tensors, students_of
+from fvtrain_plugins.exporting.paths import strip_paths_in
+from fvtrain_plugins.exporting.students import (
+    ADAPTER_FILES,
+    added_layers,
+    added_tensors,
+    finite,
+    source_of,
+    students_of,
+)
 from fvtrain_plugins.weights.overlays import Factors, Overlay
 
 PREFIX = "diffusion_model."  # of an adapter's keys, for ComfyUI
@@ -36,6 +44,7 @@ class SingleFiles:
     folder: Path
     stem: str  # of ComfyUI's files, which end up in a folder with those of other models
     dtype: torch.dtype | None
+    allow_lossy: bool = False
 
     def adapter_for_diffusers(self) -> None:
         students, lora = students_of(self.run, adapters=True), self.run.get(LORA)
@@ -43,13 +52,15 @@ class SingleFiles:
         for student, file in zip(students, ADAPTER_FILES, strict=False):
             if student.adapter:
                 factors, _ = lora.to_export(self.run, student.role)
-                write_adapter(self.folder / file, as_type(factors, self.dtype), lora.peft_config())
+                factors = as_type(factors, self.dtype, source_of(student))
+                write_adapter(self.folder / file, factors, lora.peft_config())
                 card.add_file(file, student, base=student.base_of_adapter())
         card.write(self.folder)
 
     def whole_for_comfy(self) -> None:
         family, students = self._family(), students_of(self.run, adapters=False)
         card = self._card("comfy model", students)
+        header = card.clients.causal_header if comfy.runs_chunks(self.run, card.clients) else None
         for student in students:
             left_out = added_tensors(student)
             weights = {
@@ -57,8 +68,9 @@ class SingleFiles:
                 for name, tensor in student.merged().items()
                 if name not in left_out
             }
-            card.add_file(self._write(student, weights), student)
+            card.add_file(self._write(student, weights, header), student)
         family.write_config(self.run, students[0].role, self.folder)
+        strip_paths_in(self.folder)
         card.write(self.folder)
 
     def adapter_for_comfy(self) -> None:
@@ -76,10 +88,10 @@ class SingleFiles:
         card, is_changed = self._card("comfy adapter", students), False
         for student in students:
             base, left_out = self._base_of(student), added_tensors(student)
-            weights = {n: tensor for n, tensor in student.merged().items() if n not in left_out}
+            weights = {n: tensor for n, tensor in finite(student).items() if n not in left_out}
             dtype = self.dtype or torch.float32
             try:
-                extraction = Extraction(base.merged(), weights, rank, dtype, self.run.device)
+                extraction = Extraction(finite(base), weights, rank, dtype, self.run.device)
             except UsageError as error:
                 raise UsageError(f"{error}; {self._how_to_name_the_base()}") from None
             file = self._write(student, _in_comfy_style(extraction.overlay(), family.original_name))
@@ -89,11 +101,16 @@ class SingleFiles:
             is_changed = True
             card.add_file(file, student, base.base_of_adapter())
             card.say(f"{file}: {extraction.summary()}")
+            if share := extraction.share_in_modulations():
+                card.say(
+                    f"{file}: ComfyUI does not apply the changes of the modulations, nor of an "
+                    f"image's positions, which are {share:.2%} of the change"
+                )
         if not is_changed:
             raise UsageError(f"the student is its own base; {self._how_to_name_the_base()}")
         card.say(
-            "diffusers drops this file's differences of norms, modulations and the patch "
-            "embedding, so it gives another model than ComfyUI and fvtrain do"
+            "diffusers also drops the changes of the norms and the patch embedding. Only fvtrain "
+            "applies all, and only --format comfy without --extract-lora is exact everywhere"
         )
         card.write(self.folder)
 
@@ -112,27 +129,34 @@ class SingleFiles:
             raise unsupported(self.run, WritesSingleFiles, "export --format comfy")
         return family
 
-    def _write(self, student: Loaded, tensors: Mapping[str, Tensor]) -> str:
+    def _write(
+        self, student: Loaded, tensors: Mapping[str, Tensor], header: dict[str, str] | None = None
+    ) -> str:
         side = student.role.name.removeprefix(student.role.kind)
         file = f"{self.stem}{side}{'_noise' if side else ''}.safetensors"
-        write_tensors(self.folder / file, as_type(tensors, self.dtype), HEADER)
+        tensors = as_type(tensors, self.dtype, source_of(student))
+        write_tensors(self.folder / file, tensors, HEADER | (header or {}))
         return file
 
     def _card(self, form: str, students: list[Loaded]) -> Card:
-        """With all that such a file cannot express."""
-        run, card = self.run, Card(self.run, form, self.dtype)
-        if sampler_of(run).causal:
-            card.say(
-                "this model is causal, which the file cannot say: a program that runs it as a "
-                "bidirectional one makes other and worse videos"
+        """With all that such a file cannot express. What would change the videos is refused."""
+        run, card, losses = self.run, Card(self.run, form, students, self.dtype), []
+        if layers := added_layers(students):
+            losses.append(
+                f"the layers {layers} are left out, as the stock model has no place for them"
             )
+        if form.startswith("comfy"):
+            losses += comfy.losses(run, card.clients)
+        if losses and not self.allow_lossy:
+            raise UsageError(
+                f"this file would make other videos than the model does: {'; '.join(losses)}. "
+                "A pipeline, the default format, keeps everything for fvtrain. To write the file "
+                "all the same, pass --allow-lossy"
+            )
+        for loss in losses:
+            card.say(f"{loss}, so the videos are other than those it was trained to make")
         if run.find(PREDICTOR):
             card.say("the Predictor is left out, so Full has to take every step")
-        if layers := sorted({name.split(".")[-2] for name in added_tensors(students[0])}):
-            card.say(
-                f"the layers {', '.join(layers)} are left out, as the stock model has no place for "
-                "them. Without sparse attention and its gates, the videos are other and worse"
-            )
         if form.startswith("comfy"):
             for limit in self._family().comfy_limits(run, students[0].role):
                 card.say(limit)

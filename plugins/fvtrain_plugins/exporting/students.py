@@ -2,8 +2,11 @@
 
 import json
 
+import torch
+from torch import Tensor
+
 from fvtrain import Role, Run, UsageError
-from fvtrain_plugins.api import Loaded, load_start, sampler_of
+from fvtrain_plugins.api import Loaded, as_type, load_start, sampler_of
 from fvtrain_plugins.weights.starts import Start
 
 # By expert, under the names that diffusers looks for.
@@ -30,3 +33,18 @@ def checked(run: Run, role: Role, start: Start | None = None) -> Loaded:
 def added_tensors(student: Loaded) -> set[str]:
     """Those that a plugin has added to the family's model."""
     return set(json.loads(student.blueprint.metadata["added"]))
+
+
+def added_layers(students: list[Loaded]) -> str:
+    """The names of those tensors' layers, in words."""
+    names = {name for student in students for name in added_tensors(student)}
+    return ", ".join(sorted({name.rsplit(".", 1)[0].rpartition(".")[2] for name in names}))
+
+
+def finite(student: Loaded, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """Its merged weights, which refuse to be read if they are not finite."""
+    return as_type(student.merged(), dtype, source_of(student))
+
+
+def source_of(student: Loaded) -> str:
+    return student.blueprint.source or student.role.name

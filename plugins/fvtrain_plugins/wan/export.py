@@ -17,14 +17,12 @@ from fvtrain_plugins.api import (
     family_of,
     images_of,
     sampler_of,
-    spaced_timesteps,
     write_json,
 )
 from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.files import save_self_forcing, save_transformer
 from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
 from fvtrain_plugins.wan.scheduler import scheduler_config
-from fvtrain_plugins.weights.starts import EXPORT_RECIPE
 
 CODEC_PARTS = {
     "vae": ["diffusers", "AutoencoderKLWan"],
@@ -73,46 +71,29 @@ def write_pipeline(run: Run, export: Export, configs: dict[Role, dict[str, Any]]
     write_json(export.folder / "model_index.json", index)
 
     is_causal = sampler_of(run).causal is not None
-    if is_causal:
-        stock = index["_class_name"]
-        export.say(f"this model is causal, and {stock} is not: use fvtrain sample, or model.pt")
     if export.model_pt or (export.model_pt is None and is_causal and not has_two_experts):
         save_self_forcing(export.folder / "model.pt", _self_forcing_models(export))
 
 
 def _write_scheduler(run: Run, export: Export) -> str:
     """Returns its class's name."""
-    sampling = sampler_of(run)
-    renoises = sampling.sampler.solver == "renoise"
-    if _takes_any_steps(run):
-        config, is_exact = _own_scheduler(run), True
+    config: dict[str, Any] = {"_class_name": "FlowMatchEulerDiscreteScheduler"}
+    if export.is_distilled:
+        config |= export.scheduler or {}
     else:
-        config, is_exact = scheduler_config(sampling.timesteps, sampling.options.shift, renoises)
-    if sampling.sampler.schedule or not sampling.sampler.context_pass:
-        export.say(f"diffusers knows no `schedule` or `context_pass`; {EXPORT_RECIPE} has them")
-    if not is_exact:
-        export.say(f"diffusers' scheduler cannot take these timesteps; {EXPORT_RECIPE} lists them")
+        config |= _own_scheduler(run) or {"shift": sampler_of(run).options.shift}
     write_json(export.folder / SCHEDULER_CONFIG, config)
     return str(config["_class_name"])
 
 
-def _takes_any_steps(run: Run) -> bool:
-    """A fine-tune's steps were only those of its validation. It had no teacher, and no critic."""
-    sampling, checkpoint = sampler_of(run), run.find(CHECKPOINT)
-    evenly = spaced_timesteps(len(sampling.timesteps), sampling.options.shift)
-    roles = checkpoint.state["recipe"]["roles"] if checkpoint else ()
-    is_distilled = any(not name.startswith("student") for name in roles)
-    return sampling.sampler.solver == "euler" and sampling.timesteps == evenly and not is_distilled
-
-
-def _own_scheduler(run: Run) -> dict[str, Any]:
+def _own_scheduler(run: Run) -> dict[str, Any] | None:
+    """The base's, unless the run has fine-tuned an export of a distilled model."""
     codec = family_of(run).codec
-    if isinstance(codec, WanCodec) and (own := codec.folder.read_json(SCHEDULER_CONFIG)):
-        return own
-    return {
-        "_class_name": "FlowMatchEulerDiscreteScheduler",
-        "shift": sampler_of(run).options.shift,
-    }
+    own = codec.folder.read_json(SCHEDULER_CONFIG) if isinstance(codec, WanCodec) else None
+    if not own or not hasattr(diffusers, own.get("_class_name", "")):
+        return None
+    is_fitted = own.get("stochastic_sampling") or own.get("shift_terminal")
+    return None if is_fitted and run.find(CHECKPOINT) else own
 
 
 def _copy_codec(run: Run, export: Export) -> dict[str, Any]:
@@ -143,7 +124,12 @@ def _for_images(run: Run, export: Export) -> dict[str, Any]:
 
 
 def _self_forcing_models(export: Export) -> dict[str, dict[str, Tensor]]:
-    """The raw generator, its EMA and its critic, as far as there are any."""
-    names = {"generator": "student", "generator_ema": "student_ema", "critic": "critic"}
-    models = {key: export.whole_model(name) for key, name in names.items()}
+    """The raw generator, the exported student, and any critic."""
+    raw = export.whole_model("student")
+    # Self-Forcing's --use_ema and LightX2V read `generator_ema`, and fall back on nothing.
+    models = {
+        "generator": raw,
+        "generator_ema": export.whole_model("student_ema") or raw,
+        "critic": export.whole_model("critic"),
+    }
     return {key: model for key, model in models.items() if model is not None}

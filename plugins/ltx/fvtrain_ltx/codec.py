@@ -61,6 +61,9 @@ class LtxCodec:
             row[:length] = hidden[0, :length]
         return text
 
+    def tokens_cut(self, prompt: str) -> int:
+        return max(0, len(self._text_models[0](prompt).input_ids) - TEXT_LENGTH)
+
     def release_text_encoder(self) -> None:
         self.__dict__.pop("_text_models", None)
 

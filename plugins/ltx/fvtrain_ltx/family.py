@@ -1,5 +1,6 @@
 """The `ltx` plugin. It has no causal rollout, sequence parallelism, VSA or Predictor."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from fvtrain_plugins.api import (
     CONFIGS,
     FAMILY,
     Architecture,
+    Clients,
     Export,
     PipelineFolder,
     TextEncoder,
@@ -29,7 +31,6 @@ from fvtrain_plugins.api import (
 
 CODEC_PARTS = ("vae", "text_encoder", "tokenizer")
 SCHEDULER = "FlowMatchEulerDiscreteScheduler"
-STOCK_FPS = 25.0
 Pixels = Annotated[int, Field(gt=0, le=4096)]
 
 
@@ -49,7 +50,7 @@ class LtxFamily:
         """In pixels."""
         width: Pixels = 704
         """In pixels."""
-        fps: Annotated[float, Field(gt=0, le=1000)] = STOCK_FPS
+        fps: Annotated[float, Field(gt=0, le=1000)] = 25.0
         """The frame rate, which the model is told."""
 
     def __init__(self, options: Options) -> None:
@@ -76,7 +77,7 @@ class LtxFamily:
     def blueprint(self, run: Run, role: Role, weights: Path | None) -> Blueprint:
         blueprint = self.sketch(run, role, self.describe(run, role).depth)
         folder = PipelineFolder(self.origin(role)).part("transformer")
-        blueprint.weights, blueprint.source = read_folder(folder), str(folder)
+        blueprint.weights, blueprint.source = read_folder(folder), self.origin(role)
         return blueprint
 
     # `fetch`
@@ -112,7 +113,7 @@ class LtxFamily:
     def source_in(self, table: dict[str, Any], name: str, kind: str) -> dict[str, Any]:
         return {"model": table["model"]}
 
-    # Exports
+    # Exports and HasClients
 
     def export(self, run: Run, export: Export) -> dict[str, Any]:
         if export.model_pt or len(export.students) > 1:
@@ -121,7 +122,8 @@ class LtxFamily:
         write_model(export.folder / "transformer", self._config(role), weights)
         for part in CODEC_PARTS:
             copy_contents(self.folder.part(part), export.folder / part)
-        write_json(export.folder / "scheduler" / "scheduler_config.json", self._scheduler(run))
+        scheduler = {"_class_name": SCHEDULER} | (export.scheduler or {})
+        write_json(export.folder / "scheduler" / "scheduler_config.json", scheduler)
         source = self.folder.read_json("model_index.json") or {}
         index = {part: source[part] for part in ("transformer", *CODEC_PARTS)}
         index |= {
@@ -130,16 +132,15 @@ class LtxFamily:
             "scheduler": ["diffusers", SCHEDULER],
         }
         write_json(export.folder / "model_index.json", index)
-        if self.options.fps != STOCK_FPS:
-            run.note(f"call LTXPipeline with frame_rate={self.options.fps:g}")
         return {"model": "."}
 
-    def _scheduler(self, run: Run) -> dict[str, Any]:
+    def clients(self, run: Run, role: Role, timesteps: Sequence[float]) -> Clients:
         sampling = sampler_of(run)
         shift, renoises = sampling.options.shift, sampling.sampler.solver == "renoise"
-        if sampling.timesteps != spaced_timesteps(len(sampling.timesteps), shift):
-            run.note("LTXPipeline takes only evenly spaced steps; fvtrain.json lists the true ones")
-        return {"_class_name": SCHEDULER, "shift": shift, "stochastic_sampling": renoises}
+        # LTXPipeline spaces its steps evenly, and the scheduler shifts them.
+        is_even = list(timesteps) == spaced_timesteps(len(timesteps), shift)
+        scheduler = {"shift": shift, "stochastic_sampling": renoises} if is_even else None
+        return Clients("LTXPipeline", scheduler, {"frame_rate": self.options.fps})
 
     def _config(self, role: Role) -> dict[str, Any]:
         config = config_of(PipelineFolder(self.origin(role)), "transformer")

@@ -4,6 +4,7 @@ import json
 import string
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import av
@@ -17,7 +18,7 @@ from diffusers import (
     LTXPipeline,
     LTXVideoTransformer3DModel,
 )
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 from transformers import T5Config, T5EncoderModel, T5Tokenizer
 
@@ -193,6 +194,42 @@ def test_what_is_trained_samples_alike_in_the_stock_pipeline(lab, tmp_path, reci
             tmp_path / "adapter", weight_name="pytorch_lora_weights.safetensors"
         )
         assert_samples_as_stock(lab.loaded(recipe, started), pipeline)
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps", "visited"),
+    [
+        ([], "3", [1000, 800, 500]),
+        ([], "[1000, 900, 200]", [1000, 947.368, 333.333]),
+        (["--adapter", "--no-base"], "[1000, 900, 200]", [1000, 947.368, 333.333]),
+    ],
+)
+def test_a_cards_lines_visit_the_trained_timesteps(
+    lab, tmp_path, monkeypatch, flags, steps, visited
+):
+    monkeypatch.setattr("diffusers.utils.dynamic_modules_utils.HF_MODULES_CACHE", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    layer, lora = "transformer_blocks.0.attn1.to_q", tmp_path / "lora.safetensors"
+    shapes = {f"{layer}.lora_A.weight": (2, 16), f"{layer}.lora_B.weight": (16, 2)}
+    save_file({name: torch.ones(shape) for name, shape in shapes.items()}, lora)
+    settings = [
+        f"plugins.sampler={{steps={steps}, shift=2.0, solver='renoise'}}",
+        "plugins.lora={rank=2, targets=['to_q']}",
+        f"plugins.stored_weights.roles.student={lora}",
+        "plugins.ltx.fps=12",
+    ]
+    lab.run("export", DMD, *flags, "--output", tmp_path / "out", settings=settings)
+    monkeypatch.chdir(tmp_path / "out")
+    card = Path("README.md").read_text()
+    assert "frame_rate=12.0" in card and str(lab.folder) not in card
+    section = card.partition("### diffusers")[2].partition("###")[0]
+    code = "\n".join(line for line in section.splitlines() if line.startswith("    "))
+    names = {"pipe": LTXPipeline.from_pretrained(lab.model)} if flags else {}
+    exec(textwrap.dedent(code), names)
+    scheduler = names["pipe"].scheduler
+    assert scheduler.timesteps.tolist() == pytest.approx(visited, abs=0.01)
+    assert scheduler.config.stochastic_sampling
+    assert [frame.size for frame in names["video"]] == [(64, 32)] * 5
 
 
 def test_two_ranks_with_recomputation_give_one_ranks_plain_run(lab, tmp_path):

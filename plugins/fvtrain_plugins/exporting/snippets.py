@@ -1,0 +1,103 @@
+"""The code on a model card. It has to run as it stands, and to sample as fvtrain does."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from fvtrain import Run
+from fvtrain_plugins.api import Clients, family_of, images_of, sampler_of
+from fvtrain_plugins.data.buckets import video_shape
+from fvtrain_plugins.exporting.steps import guidances, renoises, visited_sigmas
+
+PROMPT, SCHEDULER = "a cat", "FlowMatchEulerDiscreteScheduler"
+IMAGES = (("image", "cat.png"), ("last_image", "last.png"))
+
+
+class File(NamedTuple):
+    name: str
+    role: str
+    base: str | None  # what an adapter must be laid over
+
+    @property
+    def is_low(self) -> bool:
+        return self.role.endswith("_low")
+
+
+def quoted(value: object) -> str:
+    """As a literal of both JSON and Python, for a string or a number."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def images_needed(run: Run) -> Sequence[tuple[str, str]]:
+    images = images_of(run)
+    return IMAGES[: images.count if images else 0]
+
+
+def sample_command(run: Run, left_out: Mapping[str, str]) -> str:
+    words = ["fvtrain", "sample", ".", "--prompt", PROMPT]
+    for argument, file in images_needed(run):
+        words += [f"--{argument.replace('_', '-')}", file]
+    words += ["--output", "videos"]
+    for key, name in left_out.items():
+        if key.endswith(".plugin_file"):  # a stored file never chooses code to run
+            words += ["--set", f"{key}={name}"]
+    return shlex.join(words)
+
+
+def loading_pipeline(has_own_code: bool) -> list[str]:
+    trust = ", trust_remote_code=True" if has_own_code else ""
+    return [
+        "from diffusers import DiffusionPipeline",
+        f'pipe = DiffusionPipeline.from_pretrained("."{trust})',
+    ]
+
+
+def loading_single_files(files: Sequence[File], model_class: str) -> list[str]:
+    lines = [f"from diffusers import {model_class}"]
+    for file in files:
+        part = "transformer_2" if file.is_low else "transformer"
+        lines += [
+            f'{part} = {model_class}.from_single_file({quoted(file.name)}, config=".")',
+            f"pipe.{part} = {part}.to(pipe.device)",
+        ]
+    return lines
+
+
+def loading_adapters(files: Sequence[File]) -> list[str]:
+    return [
+        f'pipe.load_lora_weights(".", weight_name={quoted(file.name)}'
+        + (", load_into_transformer_2=True)" if file.is_low else ")")
+        for file in files
+    ]
+
+
+def setting_scheduler(run: Run, clients: Clients) -> list[str]:
+    imported = f"from diffusers import {SCHEDULER}"
+    if clients.scheduler is not None:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in clients.scheduler.items())
+        return [imported, f"pipe.scheduler = {SCHEDULER}({arguments})"]
+    return [
+        imported,
+        f"class ListedScheduler({SCHEDULER}):",
+        "    def set_timesteps(self, num_inference_steps=None, device=None, sigmas=None, **_):",
+        f"        super().set_timesteps(device=device, sigmas={visited_sigmas(run)})",
+        f"pipe.scheduler = ListedScheduler(stochastic_sampling={renoises(run)})",
+    ]
+
+
+def calling(run: Run, clients: Clients) -> list[str]:
+    (high, low), images = guidances(run), images_needed(run)
+    values: dict[str, object] = {"prompt": PROMPT}
+    if (high, low) != (1, 1):
+        values["negative_prompt"] = sampler_of(run).negative_prompt
+    if getattr(family_of(run).codec, "stride", None):
+        values |= zip(("num_frames", "height", "width"), video_shape(run), strict=True)
+    values |= {"num_inference_steps": len(visited_sigmas(run)), "guidance_scale": high}
+    if low != high:
+        values["guidance_scale_2"] = low
+    arguments = [f"{argument}=load_image({quoted(file)})" for argument, file in images]
+    arguments += [f"{key}={quoted(value)}" for key, value in values.items()]
+    arguments += [f"{key}={value!r}" for key, value in clients.arguments.items()]
+    imports = ["from diffusers.utils import load_image"] if images else []
+    return [*imports, f"video = pipe({', '.join(arguments)}).frames[0]"]
