@@ -15,6 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from fvtrain_plugins.api import images_of, sampler_of
+from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.cues import read_images
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source
@@ -47,7 +48,7 @@ def recipe(model, *settings):
     save_file({name: torch.randn(shape) for name, shape in factors.items()}, "lora.safetensors")
     Path("student.toml").write_text(
         f"""[plugins]
-wan = {{ model = "{model}", frames = 5, height = 32, width = 64 }}
+wan = {{ model = "{model}", frames = 5, height = 16, width = 32 }}
 sampler = {{ steps = 4, shift = 5.0 }}
 lora = {{ rank = 2, targets = ["to_v"] }}
 stored_weights.roles.student = "lora.safetensors"
@@ -78,9 +79,10 @@ def follow_card(cli, monkeypatch, tmp_path):
         )
         run.call("setup")
         paths = [Path("out/cat.png"), Path("out/last.png")][: getattr(images_of(run), "count", 0)]
+        size = video_shape(run)[1:]
         for seed, path in enumerate(paths):
-            noise_image(path, seed, width=64)
-        images = [read_images(paths, (32, 64))] if paths else ()
+            noise_image(path, seed, *size)
+        images = [read_images(paths, size)] if paths else ()
         request, sampler = Request.of(run, ["a cat"], 0, images=images), sampler_of(run).sampler
         schedule = sampler.default_schedule
         noises = [request.noise(f"noise.{i}") for i, step in enumerate(schedule) if step != "-"]
@@ -146,7 +148,7 @@ def test_two_experts_keep_their_steps_and_their_guidance(follow_card, two_expert
     [
         ("clip", "comfy", "plugins.wan.images=first"),
         ("first_and_last", "pipeline", "plugins.wan.images=first_and_last"),
-        ("replacing", "comfy adapter", "plugins.wan.images=first"),
+        ("replacing", "comfy adapter", "plugins.wan={images='first', height=32}"),
     ],
 )
 def test_an_image_models_card_passes_its_images(follow_card, image_pipeline, kind, form, setting):

@@ -9,6 +9,7 @@ from diffusers import DiffusionPipeline, WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
 from fvtrain import LazyTensor, write_tensors
+from fvtrain_plugins.api import read_metadata
 from fvtrain_plugins.exporting.extraction import Extraction
 from fvtrain_plugins.sampling.source import open_source
 from helpers import MAIN, identical, relative_error, train
@@ -124,6 +125,7 @@ def test_an_adapter_alone_loads_as_its_card_says(
     )
     assert f'"pytorch_lora_weights.safetensors" goes on "{two_expert_pipeline.name}"' in card
     monkeypatch.chdir("mine")
+    assert [read_metadata(Path(name))["expert"] for name in names[1:]] == ["high", "low"]
     for line in card.splitlines():
         if "load_lora_weights" in line:
             exec(line.strip(), {"pipe": pipe})

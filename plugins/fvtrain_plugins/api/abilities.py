@@ -195,4 +195,4 @@ class ReadsWeightFiles(Protocol):
         """The other way round."""
 
     def check_base(self, role: Role) -> None:
-        """Warn if the files that the recipe names for `role` do not belong together."""
+        """Refuse the files that the recipe names for `role`, if they do not belong together."""

@@ -68,10 +68,14 @@ def write_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tens
     write_tensors(folder / f"{STOCK_NAME}.safetensors", weights, {"format": "pt"})
 
 
-def write_adapter(path: Path, factors: Mapping[str, Tensor], peft_config: dict[str, Any]) -> None:
-    """As diffusers' `load_lora_weights` reads it."""
+def write_adapter(
+    path: Path, factors: Mapping[str, Tensor], peft_config: dict[str, Any], expert: str = ""
+) -> None:
+    """As diffusers' `load_lora_weights` reads it. `expert` is "high" or "low", of two."""
     config = {f"transformer.{key}": value for key, value in peft_config.items()}
     header = {"format": "pt", "lora_adapter_metadata": json.dumps(config)}
+    if expert:
+        header["expert"] = expert
     write_tensors(path, {f"transformer.{name}": t for name, t in factors.items()}, header)
 
 

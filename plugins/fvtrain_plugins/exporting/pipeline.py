@@ -36,6 +36,7 @@ from fvtrain_plugins.exporting.steps import is_distilled, write_listed_scheduler
 from fvtrain_plugins.exporting.students import (
     ADAPTER_FILES,
     checked,
+    expert_of,
     finite,
     source_of,
     students_of,
@@ -91,7 +92,8 @@ def export(
 def _add_with_adapter(job: Export, student: Loaded, file: str) -> None:
     lora, source = student.run.get(LORA), source_of(student)
     factors, in_full = lora.to_export(student.run, student.role)
-    write_adapter(job.folder / file, as_type(factors, job.dtype, source), lora.peft_config())
+    factors = as_type(factors, job.dtype, source)
+    write_adapter(job.folder / file, factors, lora.peft_config(), expert_of(student))
     job.files[student.role.name] = file
     base = (student.blueprint.weights or {}) | in_full
     job.students[student.role] = as_type(base, job.dtype, source)

@@ -28,6 +28,7 @@ from fvtrain_plugins.exporting.students import (
     ADAPTER_FILES,
     added_layers,
     added_tensors,
+    expert_of,
     finite,
     source_of,
     students_of,
@@ -53,7 +54,7 @@ class SingleFiles:
             if student.adapter:
                 factors, _ = lora.to_export(self.run, student.role)
                 factors = as_type(factors, self.dtype, source_of(student))
-                write_adapter(self.folder / file, factors, lora.peft_config())
+                write_adapter(self.folder / file, factors, lora.peft_config(), expert_of(student))
                 card.add_file(file, student, base=student.base_of_adapter())
         card.write(self.folder)
 
@@ -132,8 +133,8 @@ class SingleFiles:
     def _write(
         self, student: Loaded, tensors: Mapping[str, Tensor], header: dict[str, str] | None = None
     ) -> str:
-        side = student.role.name.removeprefix(student.role.kind)
-        file = f"{self.stem}{side}{'_noise' if side else ''}.safetensors"
+        expert = expert_of(student)
+        file = f"{self.stem}_{expert}_noise.safetensors" if expert else f"{self.stem}.safetensors"
         tensors = as_type(tensors, self.dtype, source_of(student))
         write_tensors(self.folder / file, tensors, HEADER | (header or {}))
         return file

@@ -46,5 +46,10 @@ def finite(student: Loaded, dtype: torch.dtype | None = None) -> dict[str, Tenso
     return as_type(student.merged(), dtype, source_of(student))
 
 
+def expert_of(student: Loaded) -> str:
+    """Which of two it is, "high" or "low". Empty for the only one."""
+    return student.role.name.removeprefix(student.role.kind).lstrip("_")
+
+
 def source_of(student: Loaded) -> str:
     return student.blueprint.source or student.role.name
