@@ -157,4 +157,6 @@ def _write_recipe(run: Run, job: Export, changes: dict[str, dict[str, Any]], car
         "precision": run.settings.precision.model_dump(exclude_defaults=True),
         "plugins": tables,
     }
+    if commits := run.recipe.commits:
+        content["commits"] = commits
     write_json(job.folder / EXPORT_RECIPE, content)
