@@ -60,6 +60,7 @@ class Loaded:
     overlays: list[tuple[Location, Overlay]] = field(default_factory=list)
     # The last overlay, if the role's LoRA goes on with it. The blueprint then lacks it.
     adapter: Overlay | None = None
+    _fingerprints: dict[int, str] = field(init=False, default_factory=dict)  # by number of overlays
 
     def merged(self) -> dict[str, Tensor]:
         """The weights that the role starts with, its adapter included."""
@@ -151,7 +152,6 @@ class Loaded:
         return " with ".join([self._source, *(file for file, _ in overlays)])
 
     def __post_init__(self) -> None:
-        self._fingerprints: dict[int, str] = {}
         self._source = self.blueprint.source
 
 
