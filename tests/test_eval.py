@@ -253,12 +253,12 @@ def test_no_cached_reference_outlives_what_it_was_made_from(cli, few, pipeline, 
 def test_no_score_comes_from_values_that_are_not_finite(cli, few, pipeline, features):
     dino = features[0].partition("=")[2]
     for key, folder, part, name, culprit in (
-        ("wan.model", pipeline, "vae", DECODER, "decoder"),
+        ("wan.model", pipeline, "vae", DECODER, "VAE"),
         ("scores.dino", dino, "", "layernorm.weight", "plugins.scores.dino"),
         ("wan.roles.teacher.model", pipeline, "transformer", "proj_out.bias", "teacher"),
     ):
         broken = edited(folder, part, name, lambda weight: weight * torch.nan)
-        said = cli(*few, "--set", f"plugins.{key}={broken}", status=2)
+        said = cli(*few, "--set", f"plugins.{key}={broken}", status=1 if part == "vae" else 2)
         assert "finite" in said.err and culprit in said.err.splitlines()[-1]
     assert not list(Path().glob("out/*")) and not list(Path().glob("cache/*"))
 

@@ -119,6 +119,7 @@ def _by_features(
     from fvtrain_plugins.evaluation.sample_set import SampleSet, images_in
     from fvtrain_plugins.evaluation.scores import batch_size, evaluate_by_features
     from fvtrain_plugins.evaluation.scoring import SCORES
+    from fvtrain_plugins.sampling.source import refuse_unlearned_images
 
     scores, sampler = run.get(SCORES), sampler_of(run).sampler
     if file is None:
@@ -134,6 +135,7 @@ def _by_features(
     samples = options.samples or SEEDS * len(asked)
     scores.check_size(asked, samples)
     cues.check(run, asked, str(options.prompts or options.clips), "--prompts with their columns")
+    refuse_unlearned_images(run, max(len(cue.images) for cue in asked))
     against = options.against or sampler.full_schedule
     if options.against:
         sampler.check_schedule(against)

@@ -10,6 +10,7 @@ from torch.nn.functional import adaptive_avg_pool2d, cosine_similarity, normaliz
 
 from fvtrain import UsageError
 from fvtrain_plugins.api import FrameFeatures, PromptFeatures
+from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.spill import Spill
 
 MOTION_SIDE = 32  # pixels. Frames are averaged down to that, so that grain is not taken for motion
@@ -91,13 +92,6 @@ class Measurer:
 def _refuse_non_finite(features: Tensor, of_what: str) -> None:
     if not features.isfinite().all():
         raise UsageError(f"the features of the {of_what} are not finite; check that network")
-
-
-def finite_pixels(pixels: Tensor) -> Tensor:
-    """Latents are checked where they are made, so the fault is the decoder's."""
-    if not pixels.isfinite().all():
-        raise UsageError("the VAE's decoder gives pixels that are not finite; check its weights")
-    return pixels
 
 
 class Measured:

@@ -13,8 +13,9 @@ from fvtrain_plugins.api import Sampler, family_of, load_start, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clips import READER_VERSION, Item, UnusableClip, files_of, read_clip
 from fvtrain_plugins.evaluation.cache import Cache
-from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures, finite_pixels
+from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures
 from fvtrain_plugins.evaluation.sample_set import SampleSet, in_order, reports, turns
+from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.progress import progress
 
 

@@ -168,7 +168,6 @@ class Profiler:
 def _write_trace(recording: Any, path: Path) -> None:
     with writing(path) as draft:
         recording.export_chrome_trace(str(draft))
-        # PyTorch cuts a trace short on a full disk with no error, and this write then fails.
-        with draft.open("r+b") as file:
-            file.seek(0, os.SEEK_END)
-            file.write(b" " * 2**16)
+        if not draft.exists():  # PyTorch only logs a failure, and leaves its own draft
+            Path(f"{draft}.tmp").unlink(missing_ok=True)
+            raise OSError(f"PyTorch could not write {path}")

@@ -128,7 +128,8 @@ def _read_videos(record: RunRecord, folder: Path) -> None:
 
 
 def _read_closing(record: RunRecord, folder: Path) -> None:
-    samples, files = folder / closing.FOLDER, {}
+    samples = folder / closing.FOLDER
+    files: dict[str, Path] = {}
     if (samples / closing.RECORD).exists():
         with record.reading(samples / closing.RECORD):
             record.closing_step, files, changed = closing.read(folder)
