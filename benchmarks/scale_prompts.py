@@ -60,8 +60,7 @@ def main() -> None:
                 fixed, few, many = values
                 print(
                     f"{name}, {what}: {fixed:,.1f}, {few:,.1f} and {many:,.1f} for {counts}. Ten "
-                    f"times the prompts take {many / few:.2f}×, or "
-                    f"{(many - fixed) / (few - fixed):.1f}× beyond the fixed cost",
+                    f"times the prompts take {many / few:.2f}×",
                     flush=True,
                 )
 

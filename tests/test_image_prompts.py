@@ -100,12 +100,12 @@ def test_a_listings_clips_start_from_their_ranges_or_else_only_lend_their_captio
 
 
 def test_training_refuses_images_that_lose_much_to_the_crop():
-    noise_image("tall.png", height=64)
+    noise_image("tall.png", height=80)
     noise_image("near.png", height=40)
     Path("a.csv").write_text("image,prompt\nnear.png,one\ntall.png,two\n")
-    with pytest.raises(UsageError, match=r"1 of 2 images lose over 33%.*tall\.png.*max_crop"):
+    with pytest.raises(UsageError, match=r"1 of 2 images lose over 50%.*tall\.png.*max_crop"):
         build("i2v_dmd", "plugins.prompts.path=a.csv")
-    build("i2v_dmd", "plugins.prompts.path=a.csv", "plugins.prompts.max_crop=0.5")
+    build("i2v_dmd", "plugins.prompts.path=a.csv", "plugins.prompts.max_crop=0.7")
 
 
 def test_a_run_does_not_resume_on_other_images():

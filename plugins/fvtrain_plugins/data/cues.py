@@ -150,28 +150,28 @@ def check_count(run: Run, cues: Sequence[Cue], source: str, how: str) -> None:
         raise UsageError(f"{source} has {IN_WORDS[count]}, but the model takes {wanted}{advice}")
 
 
-def check_files(run: Run, cues: Sequence[Cue]) -> None:
-    """Refuse a missing image now, and tell of those that the recipe's size would crop much."""
-    if told := cropped(run, cues, NOTABLE_CROP):
-        run.note(f"warning: {told}")
-
-
-def cropped(run: Run, cues: Sequence[Cue], share: float) -> str | None:
-    """In words, the images that lose more than `share` to the recipe's size."""
+def check_files(run: Run, cues: Sequence[Cue], max_crop: float = 1, way_out: str = "") -> None:
+    """Refuse a missing image now, or one that loses over `max_crop`. Tell of lesser crops."""
     images = dict.fromkeys(image for cue in cues for image in cue.images)
     if not images:
-        return None
-    size, found = Size(*video_shape(run)[1:]), []
+        return
+    size, lost = Size(*video_shape(run)[1:]), {}
     for image in images:
         with _refused_if_unusable(image):
-            if stated_size(*scene_of(image)).lost_to(size) > share:
-                found.append(image)
-    if not found:
-        return None
-    return (
-        f"{len(found)} of {len(images)} images lose over {share:.0%} to the crop to "
-        f"{size.height}×{size.width}, such as {found[0]}"
-    )
+            lost[image] = stated_size(*scene_of(image)).lost_to(size)
+
+    def over(share: float) -> str:
+        if not (found := [image for image in images if lost[image] > share]):
+            return ""
+        return (
+            f"{len(found)} of {len(images)} images lose over {share:.0%} to the crop to "
+            f"{size.height}×{size.width}, such as {found[0]}"
+        )
+
+    if problem := over(max_crop):
+        raise UsageError(f"{problem}. {way_out}")
+    if problem := over(NOTABLE_CROP):
+        run.note(f"warning: {problem}")
 
 
 def size_of(image: Image) -> Size:

@@ -27,13 +27,16 @@ from fvtrain_plugins.data import cues
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.cues import Cue
 from fvtrain_plugins.data.parts import WHOLE
-from fvtrain_plugins.data.pictures import HEAVY_CROP
 from fvtrain_plugins.data.prompt_files import PromptFile
 
 # For `plan`, which has no tokenizer. A Chinese character is three bytes; English takes about four.
 BYTES_PER_TOKEN = 3
 USUAL_TOKENS = 150  # of an extended prompt, for a file that is not at hand
 MOST_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
+LESS_CROP = (
+    "Keep their shapes with `preprocess --first-frames --buckets`, train at another size, or raise "
+    "plugins.prompts.max_crop"
+)
 
 
 class Prompts:
@@ -54,7 +57,7 @@ class Prompts:
         """Take each line or cell as one prompt, even if it looks like a header, YAML or a list."""
         ignore_images: bool = False
         """Accept a file that names images, though the recipe makes videos from text alone."""
-        max_crop: float = Field(round(HEAVY_CROP, 2), ge=0, le=1)
+        max_crop: float = Field(0.5, ge=0, le=1)
         """The share of an image that the crop to the recipe's size may cut off."""
 
     def __init__(self, options: Options) -> None:
@@ -103,11 +106,8 @@ class Prompts:
                 f"{cues.IN_WORDS[images.count]}. Their columns are image and last_image"
             )
         # A resume compares the images' names and sizes in bytes, and need not open them again.
-        if not run.resuming and (told := cues.cropped(run, found, self.options.max_crop)):
-            raise UsageError(
-                f"{told}. Keep their shapes with `preprocess --first-frames --buckets`, train at "
-                "another size, or raise plugins.prompts.max_crop"
-            )
+        if not run.resuming:
+            cues.check_files(run, found, self.options.max_crop, LESS_CROP)
         return found
 
     @hookimpl(specname="check")
