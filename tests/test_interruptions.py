@@ -11,6 +11,7 @@ import re
 import shutil
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 
 import pytest
 
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.slow
 SAVES = ("checkpoint={every=1, keep=1, weights_every=2}", "run.global_batch=1")
 WATCHED = (
     "plugins.validation={enabled=true, every=2, prompts=['a red disc moving up']}",
-    "plugins.before_after.enabled=true",
+    "plugins.before_after={enabled=true, samples=48}",
 )
 TUNING = [shallow("finetune"), *flags(quick(*SAVES))]
 STREAMING = [shallow("long_tuning")]

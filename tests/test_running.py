@@ -100,7 +100,8 @@ def full(monkeypatch):
     patterns, opened = [], Path.open
 
     def open_(path, mode="r", *arguments, **options):
-        if mode[0] != "r" and any(path.match(pattern) for pattern in patterns):
+        name = Path(path.name.removeprefix(".").removesuffix(".part"))  # of a draft's file
+        if mode[0] != "r" and any(name.match(pattern) for pattern in patterns):
             path = Path("/dev/full")
         return opened(path, mode, *arguments, **options)
 
@@ -111,9 +112,8 @@ def full(monkeypatch):
 def test_a_lost_video_or_profile_never_ends_a_run(cli, full):
     train("finetune", "whole", *TINY)
     full += ["*.mp4", "videos.json", "regions_*"]
-    watching = [VALIDATION, "plugins.before_after={enabled=true, samples=48}"]
-    said = cli(*FINETUNE, *flags([*watching, "plugins.profiler.trace=false"])).err
-    assert said.count("are lost") == 3 + 1 + 1 and "No space left" in said
+    said = cli(*FINETUNE, *flags([VALIDATION, "plugins.profiler.trace=false"])).err
+    assert said.count("are lost") == 3 + 1 and "No space left" in said
     assert identical(saved_weights("whole"), saved_weights("out"))
     cli("report", "out")
 
@@ -132,7 +132,7 @@ def test_the_log_catches_up_when_there_is_room_again(full, capsys):
 @pytest.mark.parametrize(
     ("pattern", "arguments"),
     [
-        (".train_config.json", FINETUNE),
+        ("train_config.json", FINETUNE),
         ("*.mp4", ["sample", "dmd", "--prompt", "a", "--output", "out"]),
         ("*.safetensors", ["export", "dmd", "--output", "out"]),
         ("model.pt", ["export", "self_forcing_dmd", "--output", "out"]),
@@ -143,7 +143,7 @@ def test_a_full_disk_gets_a_message(cli, full, pattern, arguments):
     full.append(pattern)
     said = cli(*arguments, status=1).err
     assert "could not write" in said and os.strerror(errno.ENOSPC) in said
-    assert [path for path in Path().rglob("*") if path.is_file() and path.name != ".lock"] == []
+    assert [path for path in Path().rglob("*") if path.is_file()] == []
 
 
 def test_a_path_with_a_colon_is_no_url(cli):

@@ -25,6 +25,8 @@ FORMAT_VERSION = 2
 WEIGHTS_VERSION = 1  # of a weight file's header
 STATE, CHECKSUMS, RESUMABLE, FINAL = "state.json", "checksums.json", "resume", "checkpoint_final"
 WEIGHT_FILES = "weight_files.json"
+# Every reader verifies what it opens, but a job hashes a file only once.
+_VERIFIED: set[tuple[object, ...]] = set()
 
 
 def checksum(path: Path) -> str:
@@ -154,10 +156,19 @@ class Checkpoint:
             bad = [name for found in ranks.gather(bad) for name in found]
         if bad:
             raise self._damaged(f"{', '.join(bad)} is missing, truncated or altered (checksum)")
+        _VERIFIED.update(map(self._identity, names))
 
     def _is_intact(self, name: str) -> bool:
         path = self.path / name
-        return path.is_file() and checksum(path) == self.checksums.get(name)
+        if not path.is_file():
+            return False
+        return self._identity(name) in _VERIFIED or checksum(path) == self.checksums.get(name)
+
+    def _identity(self, name: str) -> tuple[object, ...]:
+        """Changes when the file is written to or replaced."""
+        stat = (self.path / name).stat()
+        times = stat.st_mtime_ns, stat.st_ctime_ns
+        return stat.st_dev, stat.st_ino, stat.st_size, times, self.checksums.get(name)
 
     def _relocated(self, value: Any) -> Any:
         """`value`, with each path that is gone looked for where it lay relative to the run."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_map_only
 
 from fvtrain.errors import UsageError, listed
@@ -99,6 +100,7 @@ def place(
     module.to_empty(device="cpu" if options.offload else ranks.device)
     for name, tensor in named_tensors(module).items():
         fill(tensor, weights[name])
+    _refuse_non_finite(blueprint, ranks)
     for owner, name, values in unsaved:
         owner.get_buffer(name).copy_(values)
     if options.offload:  # FSDP brings only parameters to the device
@@ -106,6 +108,26 @@ def place(
             for name, buffer in owner.named_buffers(recurse=False):
                 setattr(owner, name, buffer.to(ranks.device))
     return module
+
+
+def _refuse_non_finite(blueprint: Blueprint, ranks: Ranks) -> None:
+    """Each rank looks at its own rows where they now lie, so no file is read again."""
+    shards = {name: local(each).detach() for name, each in blueprint.module.named_parameters()}
+    if any(map(is_fake, shards.values())):  # a plan has no values
+        return
+    own = [
+        name
+        for name, shard in shards.items()
+        # Unlike `isfinite` this allocates nothing. It has no kernel for types of one byte.
+        if shard.numel()
+        and shard.itemsize > 1
+        and not torch.stack(shard.aminmax()).isfinite().all()
+    ]
+    if names := sorted({name for found in ranks.gather(own) for name in found}):
+        raise UsageError(
+            f"{blueprint.source}: these weights are not finite (NaN or infinity): {listed(names)}. "
+            "Use an earlier checkpoint, or another copy of the file"
+        )
 
 
 def _unsaved_buffers(blueprint: Blueprint) -> list[tuple[nn.Module, str, Tensor]]:

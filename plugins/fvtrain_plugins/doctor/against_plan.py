@@ -78,7 +78,7 @@ class Comparison:
         if self.plan["fits"]:  # so it has missed something, and must be asked for a margin
             remedy = self.planner.remedy_within(self.plan["needed_gib"] / NOTABLE)
         if not remedy:
-            return "no setting saves enough here: it needs more GPUs, a smaller video, or LoRA"
+            return f"no setting saves enough here: it needs {'; or '.join(self.plan['other_ways'])}"
         return f"make room with {as_flags(remedy)}"
 
     def step_time(self, seconds: float) -> Finding:
