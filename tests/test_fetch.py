@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from fvtrain import Location
+from fvtrain import Checkpoint, Location
 from fvtrain_plugins.wan.files import save_self_forcing
 from helpers import flags, identical, quick, read_log
 from local_hub import serving
@@ -68,7 +68,7 @@ def test_after_one_fetch_nothing_asks_the_hub(cli, hub, model):
     total = sum((hub.root / name).stat().st_size for name in files)
     assert f"{total / 1000:,.1f} kB in all" in said
 
-    hub.commit = "2" * 40  # the repositories move on
+    hub.move_on()
     assert "of which 0 bytes to download" in cli("fetch", *recipe).out
     assert downloaded(hub) == files
     hub.requests.clear()
@@ -85,7 +85,9 @@ def test_with_no_network_fetch_passes_only_if_all_is_there(cli, hub, monkeypatch
     for listing in Path("cache").glob("*/trees"):  # as in a cache that was laid out by hand
         shutil.rmtree(listing)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert "of which 0 bytes to download" in cli("fetch", "wan/dmd", *flags(TINY)).out
+    said = cli("fetch", "wan/dmd", *flags(TINY)).out
+    assert "of which 0 bytes to download" in said
+    assert f"{SMALL} is as it was last fetched, and may be out of date" in said
     assert "could not be fetched" in cli("fetch", "wan/self_forcing_dmd", status=2).err
 
 
@@ -127,6 +129,90 @@ def test_an_adapter_on_the_hub_brings_the_model_under_it(cli, hub):
     own = "plugins.wan.roles.student.weights=hf://lab/tiny/lora.safetensors"
     cli("fetch", "wan/predictor_v4_stage1", "--set", own)
     assert f"{SMALL}/transformer/diffusion_pytorch_model.safetensors" in downloaded(hub)
+
+
+PROMPTS = f"{SELF_FORCING}/vidprom_filtered_extended.txt"
+ADAPTED = ("wan/dmd", *flags([*TINY, "plugins.wan.model=lab/tiny", "plugins.lora.rank=2"]))
+
+
+def change_all(hub):
+    """A commit with other prompts, and other weights in every part of the student's pipeline."""
+    hub.move_on()
+    (hub.root / PROMPTS).write_text("a fox\na hen\na cow\n")
+    for path in (hub.root / "lab/tiny").rglob("*.safetensors"):
+        save_file({name: 0.5 * t for name, t in load_file(path).items()}, path, {"format": "pt"})
+
+
+def test_a_run_keeps_its_commits_and_a_new_one_takes_the_newest(cli, hub):
+    recipe = (*ADAPTED, "--set", "run.steps=3")
+    cli("fetch", *recipe)
+    cli(*recipe, "--output", "unbroken")
+    cli(*recipe, "--output", "run", "--stop-after", "1")
+    cli("sample", "unbroken", "--prompt", "a cat", "--output", "before")
+    cli("export", "unbroken", "--adapter", "--output", "adapter")
+
+    change_all(hub)
+    assert "newer than the cache's 1111111" in cli("fetch", *recipe).out
+    cli(*recipe, "--output", "run", "--resume", "--stop-after", "2")
+    cli(*recipe, "--from", "unbroken", "--output", "later", "--stop-after", "1")
+    assert Checkpoint.at(Path("later")).state["commits"] == {
+        "lab/tiny": "1" * 40,  # which its adapters lie on
+        SELF_FORCING: "2" * 40,
+    }
+
+    shutil.rmtree("cache")
+    assert "run `fvtrain fetch`" in cli("resume", "run", status=2).err
+    assert "(commit 1111111, which the run reads)" in cli("fetch", "run").out
+    cli("fetch", *recipe)
+    cli("resume", "run")
+    assert identical(*(load_file(f"{r}/latest/student.safetensors") for r in ("run", "unbroken")))
+    (video,) = Path("before").glob("*.mp4")
+    for source in ("run", "adapter"):
+        cli("sample", source, "--prompt", "a cat", "--output", f"{source}_videos")
+        assert Path(f"{source}_videos", video.name).read_bytes() == video.read_bytes()
+
+
+def test_an_update_is_taken_only_once_it_is_whole_and_keeps_what_other_recipes_need(cli, hub):
+    def prompts(name):
+        cli("check", "dmd", "--set", f"plugins.prompts.path=hf://{name}")
+        return Location(f"hf://{name}").path.read_text()
+
+    def fetch(name, *more, **status):
+        return cli("fetch", "dmd", "--set", f"plugins.prompts.path=hf://{name}", *more, **status)
+
+    other, new = f"{SELF_FORCING}/other.txt", f"{SELF_FORCING}/new.txt"
+    (hub.root / other).write_text("an owl")
+    fetch(PROMPTS), fetch(other)
+    change_all(hub)
+    (hub.root / new).write_text("an ant")
+    fetch(PROMPTS, "--dry-run")
+    hub.refusals[SELF_FORCING] = 403, {}
+    fetch(PROMPTS, status=2)
+    assert prompts(PROMPTS) == "a cat\na dog\n"
+    hub.refusals.clear()
+    fetch(PROMPTS), fetch(new)
+    assert list(map(prompts, (PROMPTS, other, new))) == [
+        "a fox\na hen\na cow\n",
+        "an owl",
+        "an ant",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (401, "GatedRepo", "is gated: ask for access at http://127.0.0.1"),
+        (403, "GatedRepo", "is gated: ask for access at http://127.0.0.1"),
+        (401, "RepoNotFound", "if it is private"),
+        (403, "", "private or gated"),
+    ],
+)
+@pytest.mark.parametrize("command", [["fetch"], []], ids=["fetch", "train"])
+def test_a_closed_repository_is_named_with_the_way_in(cli, hub, command, status, code, message):
+    hub.refusals["lab/tiny"] = status, {"X-Error-Code": code}
+    said = cli(*command, *ADAPTED, status=2).err
+    assert message in said
+    assert "`hf auth login`" in said
 
 
 @pytest.mark.parametrize(
