@@ -168,8 +168,10 @@ def test_a_fastvideo_self_forcing_script(cli):
     assert lost(printed) == ["gradient_mask_last_n_frames", "num_latent_t"]
 
     Path("prompts.txt").write_text("a cat")
-    stand_ins = [*PROMPTS_FOR_PARQUET, "plugins.wan.roles.student.weights=false"]
-    assert "critic" in cli("check", "a.toml", *flags(stand_ins)).out
+    assert "allow_bidirectional_start" not in plugins["wan"]
+    Path("run.sh").write_text(Path("run.sh").read_text().replace("init_weights", "other"))
+    assert "the run is wasted" in cli("import", "run.sh", "--output", "b.toml").err
+    assert "critic" in cli("check", "b.toml", *flags(PROMPTS_FOR_PARQUET)).out
 
 
 def test_a_self_forcing_config(cli):
@@ -384,7 +386,8 @@ def test_a_ramp_of_sparsity_ends_where_the_sources_does():
     words = "--VSA_sparsity 0.8 --VSA_decay_rate 0.03 --VSA_decay_interval_steps 3"
     backend = "export FASTVIDEO_ATTENTION_BACKEND=VIDEO_SPARSE_ATTN"
     vsa = script_recipe("distillation", words, before=backend)["plugins"]["vsa"]
-    assert vsa == {"sparsity": 0.78, "interval": 1, "rate": 0.05}  # a step is five of theirs
+    # A step is five of theirs, and the run has only eight.
+    assert vsa == {"sparsity": 0.78, "interval": 1, "rate": 0.05, "allow_unfinished_ramp": True}
 
 
 def test_a_batch_script_knows_its_nodes_and_its_own_folder():

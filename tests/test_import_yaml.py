@@ -86,7 +86,11 @@ METHODS = {
         KD,
         ["teacher"],
         {
-            "plugins.ode_regression": {"substeps": 12, "guidance": 3.5},
+            "plugins.ode_regression": {
+                "substeps": 12,
+                "guidance": 3.5,
+                "stored_trajectories": False,
+            },
             "plugins.sampler.steps": [1000, 937, 833, 624],
             "plugins.sampler.shift": 1,
         },
@@ -310,7 +314,7 @@ OPTIMIZER, MODEL = "training.optimizer", "training.model"
 def test_a_key_means_what_the_trainer_does_with_it(cli, method, changes, expected):
     value, _ = imported(cli, changed(method, changes))
     assert {key: value(key) for key in expected} == expected
-    assert "Change this" not in Path("a.toml").read_text()
+    assert ("Change this" in Path("a.toml").read_text()) == ("Streaming" in method)  # its --from
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,13 @@ from fvtrain_plugins.importing.draft import (
     switch,
     text,
 )
-from fvtrain_plugins.importing.models import has_experts, lora_options, put_models, put_weights
+from fvtrain_plugins.importing.models import (
+    allow_bidirectional_start,
+    has_experts,
+    lora_options,
+    put_models,
+    put_weights,
+)
 from fvtrain_plugins.importing.presets import THREE_STEPS, Preset, preset_of
 from fvtrain_plugins.importing.recognition import training_launch
 from fvtrain_plugins.importing.schedules import Schedules
@@ -62,6 +68,7 @@ def translate(source: str, name: str) -> Draft:
         _fine_tuning(draft, preset)
     if causal:
         _self_forcing(draft)
+    allow_bidirectional_start(draft)
     shared.put_negative_prompt(draft, preset)
     _lora(draft, learners)
     shared.put_data(draft, "data_path")
@@ -276,7 +283,10 @@ def _sparsity(draft: Draft, script: Script, interval: int, distils: bool) -> Non
         draft.note(f"FastVideo's ramp stops at a sparsity of {reached}, and so does this one")
     steps = math.ceil(every / interval)
     draft.put("plugins.vsa.interval", steps)
-    draft.put("plugins.vsa.rate", round(rate * steps * interval / every, 12))
+    draft.put("plugins.vsa.rate", rise := round(rate * steps * interval / every, 12))
+    if round(rise * (draft.tables["run"].get("steps", 0) // steps), 12) < reached:
+        draft.put("plugins.vsa.allow_unfinished_ramp", True)
+        draft.note("as in the source, the run ends before its ramp of sparsity does")
 
 
 def _observers(draft: Draft, interval: int) -> None:

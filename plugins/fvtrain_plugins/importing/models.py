@@ -3,7 +3,7 @@
 from typing import Any
 
 from fvtrain_plugins.importing.draft import Draft, texts
-from fvtrain_plugins.importing.presets import architecture_of, boundary_of
+from fvtrain_plugins.importing.presets import architecture_of, boundary_of, is_causal
 
 # Each of our LoRA targets, with FastVideo's names for it. It matches any part of a name.
 LORA_LAYERS = {
@@ -44,6 +44,23 @@ def put_weights(draft: Draft, role: str, weights: str, side: str = "high") -> No
     name = f"{role}_{side}" if has_experts(draft, role) else role
     key = "weights" if weights.endswith(".safetensors") else "model"
     draft.put(f"plugins.wan.roles.{name}.{key}", weights)
+
+
+def allow_bidirectional_start(draft: Draft) -> None:
+    """Neither source asks whether a model that it runs causally has ever been made causal."""
+    plugins = draft.tables["plugins"]
+    wan, roles = plugins["wan"], plugins["wan"].get("roles", {})
+    role = "causal_teacher" if "causal_teacher" in roles else "student"
+    if not plugins["sampler"].get("chunk_frames") or (role == "student" and "dmd" not in plugins):
+        return
+    for name in [f"{role}_high", f"{role}_low"] if has_experts(draft, role) else [role]:
+        start = {"model": wan["model"]} | roles.get(role, {}) | roles.get(name, {})
+        if "weights" not in start and not is_causal(start["model"]):
+            wan["allow_bidirectional_start"] = True
+            draft.note(
+                f"as in the source, {name} runs causally from {start['model']}. Unless that is "
+                "causal already, the run is wasted: pass --from with a run of wan/ode_init"
+            )
 
 
 def lora_options(draft: Draft, rank: int, alpha: float, targets_key: str) -> dict[str, Any]:

@@ -14,7 +14,12 @@ from fvtrain_plugins.importing.draft import (
     text,
     texts,
 )
-from fvtrain_plugins.importing.models import lora_options, put_models, put_weights
+from fvtrain_plugins.importing.models import (
+    allow_bidirectional_start,
+    lora_options,
+    put_models,
+    put_weights,
+)
 from fvtrain_plugins.importing.modular_methods import METHODS, Job, Method
 from fvtrain_plugins.importing.presets import Preset, preset_of
 from fvtrain_plugins.importing.schedules import Schedules
@@ -56,6 +61,7 @@ def translate(config: dict[str, Any], name: str) -> Draft:
     _attention(draft, method)
     method.translate(draft, job)
     shared.fit_to_chunks(draft, "training.data.num_latent_t")
+    allow_bidirectional_start(draft)
     shared.put_negative_prompt(draft, preset)
     has_average = _average(draft, interval)
     _trackers(draft)

@@ -192,8 +192,8 @@ def _take_streaming_stage(draft: Draft, interval: int) -> None:
     start = draft.take("method.start_step", integer, 0)
     draft.take("method.end_step", integer, None)  # the last stage lasts until max_train_steps
     if earlier:
-        why = "train those with SelfForcingMethod, and start this recipe --from that run"
-        draft.drop(key, f"the stages before step {start}", why)
+        draft.drop(key, f"the stages before step {start}", "a run here has one stage")
+        draft.needs.append("train the earlier stages first, and start this recipe --from that run")
     if "steps" in draft.tables["run"]:
         draft.tables["run"]["steps"] -= start // interval
 
@@ -218,7 +218,8 @@ def _ode_regression(causal: bool, draft: Draft, job: Job) -> None:
         _chunks(draft, "method.num_frames_per_block")
     substeps = max(1, round(draft.take("method.teacher_inference_steps", count, 48) / len(steps)))
     guidance = draft.take("method.teacher_guidance_scale", number, 1.0)
-    draft.put("plugins.ode_regression", {"substeps": substeps, "guidance": guidance})
+    options = {"substeps": substeps, "guidance": guidance, "stored_trajectories": False}
+    draft.put("plugins.ode_regression", options)
     draft.note("the teacher's steps are even between those of t_list, and not shifted")
     if guidance != 1:
         draft.note("FastVideo ignores teacher_guidance_scale, but here the teacher follows it")

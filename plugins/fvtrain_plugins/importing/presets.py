@@ -92,6 +92,11 @@ def architecture_of(model: str) -> str:
     return f"Wan-AI/Wan{preset.architecture}-Diffusers"
 
 
+def is_causal(model: str) -> bool:
+    name = model.rpartition("/")[2].lower()
+    return name.startswith("sfwan") or "Causal" in str(_index_of(model).get("_class_name"))
+
+
 def boundary_of(model: str) -> float | None:
     """Where its two experts meet at inference. None for one transformer."""
     if index := _index_of(model):

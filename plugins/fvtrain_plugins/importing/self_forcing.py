@@ -5,6 +5,7 @@ from typing import Any
 
 from fvtrain import UsageError, listed
 from fvtrain_plugins.importing.draft import Draft, count, integer, number, numbers, switch, text
+from fvtrain_plugins.importing.models import allow_bidirectional_start
 from fvtrain_plugins.importing.recognition import read_yaml, refuse_other_configs
 from fvtrain_plugins.importing.shared import from_noise, put_usual_observers
 
@@ -35,6 +36,7 @@ def translate(source: str, name: str) -> Draft:
     _optimizers(draft)
     _models(draft)
     _method(draft, ratio)
+    allow_bidirectional_start(draft)
     _leftovers(draft)
     if draft.unused:
         raise UsageError(
