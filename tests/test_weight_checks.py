@@ -136,3 +136,10 @@ def test_a_run_goes_on_with_a_base_that_release_0_2_misread(config):
     train(FINETUNE, "old", *settings, resume=True)
     assert_same_run("old", "plain")
     assert identical(sampled_weights("old"), expected)
+
+
+@NAMINGS
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_weights_that_are_not_finite_are_refused(key, value):
+    with pytest.raises(UsageError, match=rf"style.safetensors.*not finite.*{QUERY}.weight"):
+        build(FINETUNE, f"{key}={style(down=value)}")
