@@ -13,6 +13,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
+import av
 import pytest
 
 from fvtrain import Checkpoint
@@ -58,6 +59,8 @@ COMMANDS = {
 SELF_FORCING = "trainer: score_distillation\ndistribution_loss: dmd\ndenoising_step_list: [1000]"
 TRIALS = int(os.environ.get("FVTRAIN_TRIALS", "8"))
 SEED = int(os.environ.get("FVTRAIN_SEED", "0"))
+# Times, and the checksum of a file that holds some.
+TIMED = rb'"(\w*second\w*|scores.json)": [^,}\s]+'
 FINISHED = "is not empty|is never replaced"  # a command may have ended before the fault
 
 
@@ -126,6 +129,8 @@ def content(path):
         return read_log(path.parent)
     if path.name == "checksums.json":
         return sorted(json.loads(path.read_bytes()))
+    if path.suffix in (".json", ".jsonl"):
+        return digest(re.sub(TIMED, b"", path.read_bytes()))
     if path.suffix == ".distcp":
         return "as its index reads it"
     if path.name == ".metadata":
@@ -161,13 +166,16 @@ def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, tri
             assert content(workplace.path / path) == before, path
     if broken.status == 0 and kind == "full disk":
         assert differing(contents(workplace.path), unbroken) == []
-    if name.startswith("sample") and contents(workplace.path) == unbroken:
-        return  # it had finished, and would now add more videos
+    if name.startswith(("sample", "eval")) and contents(workplace.path) == unbroken:
+        return  # it had finished, and would now add a second result
 
     repeated = run_command(workplace.path, COMMANDS[name])
     assert repeated.status == 0 or re.search(FINISHED, repeated.said), repeated.said
-    result = contents(workplace.path)
-    assert differing(result, unbroken) == []
+    for part in workplace.path.glob("out/*.part.mp4"):  # what was made of a long video is kept
+        with av.open(part) as video:
+            assert list(video.decode())
+        part.unlink()
+    assert differing(contents(workplace.path), unbroken) == []
 
 
 @pytest.mark.parametrize(

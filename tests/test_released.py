@@ -42,7 +42,7 @@ def test_a_stopped_run_goes_on_from_its_stored_recipe(cli, released, name):
 
 @pytest.mark.parametrize("name", ["main_job", "lora", "export"])
 def test_a_stage_starts_from_what_was_stored(cli, released, name):
-    still = flags(["run.steps=1", "roles.student.lr=0"])
+    still = flags(["run.steps=1", "roles.student.lr=0", "plugins.nano.allow_other_world=true"])
     recipe, *settings = COMMANDS["lora" if name == "lora" else "main_job"]
     own = ["--set", "roles.predictor.groups={blocks.lr=0, fusion_residual.lr=0}"] * (recipe == MAIN)
     cli(recipe, *settings, *still, *own, "--from", name, "--output", "next")

@@ -11,7 +11,7 @@ from typing import Any
 
 from fvtrain.checkpoint import CHECKSUMS, RESUMABLE, STATE, WEIGHT_FILES, Checkpoint
 from fvtrain.folder import CONFIG
-from fvtrain.outputs import write_file, writing
+from fvtrain.outputs import make_folder, write_file, writing
 from fvtrain.plugins import code_copy
 from fvtrain.run import Run
 
@@ -22,7 +22,7 @@ def hold_code(run: Run, folder: Path) -> None:
     for plugin in run.plugins.values():
         if plugin.code is not None:
             copy = code_copy(folder, plugin.table)
-            copy.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(copy.parent)
             write_file(copy, plugin.code)
 
 
@@ -90,7 +90,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def _link_or_copy(source: Path, copy: Path) -> None:
-    copy.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(copy.parent)
     with writing(copy) as draft:
         try:
             draft.hardlink_to(source)
