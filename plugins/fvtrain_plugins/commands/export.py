@@ -19,10 +19,10 @@ def main(arguments: list[str]) -> None:
     with writing_folder(output) as draft:
         from safetensors import SafetensorError
 
-        from fvtrain_plugins.sampling.source import open_source
+        from fvtrain_plugins.sampling.source import open_for_command
         from fvtrain_plugins.weights.mapping import one_tensor_at_a_time
 
-        run = open_source(options.source, raw=options.raw, overrides=options.set)
+        run = open_for_command("export", options.source, options.raw, options.set)
         try:
             with one_tensor_at_a_time():
                 _write(run, options, draft, output.name)

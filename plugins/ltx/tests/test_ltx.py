@@ -216,9 +216,10 @@ def test_a_cards_lines_visit_the_trained_timesteps(
         f"plugins.sampler={{steps={steps}, shift=2.0, solver='renoise'}}",
         "plugins.lora={rank=2, targets=['to_q']}",
         f"plugins.stored_weights.roles.student={lora}",
-        "plugins.ltx.fps=12",
+        f"plugins.ltx={{model='{lab.model}', frames=5, height=32, width=64, fps=12}}",
     ]
-    lab.run("export", DMD, *flags, "--output", tmp_path / "out", settings=settings)
+    overrides = [f"--set={setting}" for setting in settings]
+    assert main(["export", DMD, *flags, *overrides, "--output", str(tmp_path / "out")]) == 0
     monkeypatch.chdir(tmp_path / "out")
     card = Path("README.md").read_text()
     assert "frame_rate=12.0" in card and str(lab.folder) not in card
