@@ -74,7 +74,9 @@ def test_from_clips_of_any_shape_to_the_stock_pipeline(cli, model, monkeypatch, 
     steps = "plugins.sampler={steps=4, shift=5.0, solver='euler'}"
     closing = "plugins.before_after={enabled=true, teacher_steps=2}"
     distilling = quick(*own, steps, "run.steps=2", "plugins.dmd.shift=8", closing)
+    distilling += ["plugins.validation={enabled=true, data_samples=1, at_start=false, seeds=[0]}"]
     cli("dmd", *flags(distilling), "--from", "tuned", "--output", "run")
+    assert Path("run/samples/step_00002/FFFF_prompt0_seed0.mp4").exists()
     assert Path("run/samples/contact_sheet.png").exists()
     cli("export", "run", "--output", "export")
 
