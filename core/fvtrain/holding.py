@@ -38,7 +38,9 @@ def hold_bases(run: Run, folder: Path) -> dict[str, str]:
     return held
 
 
-def hold_for_job(run: Run, folder: Path, *, follow_runs: bool) -> tuple[Any, dict[str, str]]:
+def hold_for_job(
+    run: Run, folder: Path, *, follow_runs: bool
+) -> tuple[dict[str, Any], dict[str, str]]:
     """For a job that starts later: the resolved recipe with copies in it, and their places.
 
     With `follow_runs`, a run folder stands for the checkpoint that is its newest by then.

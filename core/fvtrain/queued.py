@@ -9,7 +9,7 @@ from typing import Any
 
 from fvtrain.errors import UsageError
 from fvtrain.hub import Commits
-from fvtrain.outputs import make_folder, writing
+from fvtrain.outputs import make_folder, refuse_foreign, writing
 from fvtrain.plugins import as_it_was
 from fvtrain.recipe import Recipe, load_recipe
 
@@ -33,6 +33,7 @@ def write_job(recipe: Recipe, resolved: dict[str, Any], folder: Path, into: Path
     job = {"format_version": VERSION, "folder": str(folder), "code": code, "recipe": fields}
     text = json.dumps(job, indent=1, default=str)
     path = make_folder(into) / f"{sha256(text.encode()).hexdigest()[:12]}{SUFFIX}"
+    refuse_foreign(path, lambda path: path.read_bytes() == text.encode(), "a copy of this job")
     with writing(path) as draft:
         draft.touch(0o600)  # a recipe may hold a secret
         draft.write_text(text)
