@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ from fvtrain import (
     Run,
     RunError,
     Settings,
+    UsageError,
     hookimpl,
     load_plugins,
     load_recipe,
@@ -23,6 +25,7 @@ from fvtrain_plugins.nano import world
 from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.wan.published import PUBLISHED
 from helpers import MAIN, build, flags, quick, read_log
+from made_data import video_rows, write_rows
 from shallow import shallow
 
 TINY = ("run={steps=1, global_batch=1}",)
@@ -88,6 +91,7 @@ def test_wans_own_model_is_bidirectional_in_any_folder(cli):
         ("predictor_v4_stage1", "run", "window, sink, positions, steps"),
         ("predictor_v4_stage1", "file", "window, sink, positions, steps"),
         ("causal_cd", "export", "window, sink, positions"),
+        (MAIN, "run", "window, sink, positions"),  # the shallow recipe's steps count as the user's
     ],
 )
 def test_a_frozen_model_keeps_the_sampler_that_it_learned(cli, runs, recipe, way, differing):
@@ -138,6 +142,20 @@ def test_a_useless_run_is_refused_with_its_way_out(cli, recipe, setting, problem
     assert problem in cli("check", shallow(recipe), "--set", setting, status=2).err
     if way_out:
         cli("check", shallow(recipe), *flags([setting, way_out]))
+
+
+def test_a_teachers_guidance_is_not_dropped_for_stored_trajectories():
+    labels = np.array([1000, 937.5, 2500 / 3, 625, 0], np.float32)
+    states = np.zeros((1, 5, 12, 6, 4, 4), np.float32)
+    rows = video_rows(range(1), trajectory_latents=states, trajectory_timesteps=labels)
+    write_rows("data/a.parquet", rows)
+    settings = [*TINY, "plugins.prompts.enabled=false", "plugins.parquet.path=data"]
+    settings.append("plugins.ode_regression.guidance=3")
+    with pytest.raises(UsageError, match="guidance: is for the teacher"):
+        Run(load_recipe("ode_init", settings))
+    choice = "plugins.ode_regression.stored_trajectories"
+    assert "teacher" in Run(load_recipe("ode_init", [*settings, f"{choice}=false"])).roles
+    assert "teacher" not in Run(load_recipe("ode_init", [*settings, f"{choice}=true"])).roles
 
 
 @pytest.mark.parametrize(

@@ -169,11 +169,11 @@ class Rollout:
         self._ahead.clear()
 
     @hookimpl(tryfirst=True)
-    def load_data(self, batch: Batch) -> dict[str, Any] | None:
+    def load_data(self, run: Run, batch: Batch) -> dict[str, Any] | None:
         """A rollout that is used again brings its prompts."""
-        self._forget_after_a_skip(batch.run)
+        self._forget_after_a_skip(run)
         made = self._ahead.get((batch.phase, batch.indices))
-        return made.data if made and batch.step == batch.run.step else None
+        return made.data if made and batch.step == run.step else None
 
     @hookimpl
     def make_sample(self, run: Run, batch: Batch) -> Tensor:

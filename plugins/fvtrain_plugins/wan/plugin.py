@@ -39,7 +39,6 @@ from fvtrain_plugins.api import (
     TextEncoder,
     is_dry,
     memory_remedies,
-    trial_options,
     weight_options,
     write_json,
 )
@@ -177,11 +176,6 @@ class WanFamily:
             stages.refuse_other_sampler(run, self.weights)
         if self._replaces_first_frame and not self.options.allow_text_model:
             stages.refuse_frozen_text_model(run, self.weights)
-
-    @trial_options.impl
-    def trial_options(self) -> dict[str, Any]:
-        """A machine can be tried before the earlier stages have run."""
-        return {"allow_bidirectional_start": True}
 
     @hookimpl(specname="check", tryfirst=True)
     def keep_negative_prompt(self, run: Run) -> dict[str, str] | None:

@@ -45,7 +45,7 @@ def refuse_bidirectional_start(run: Run, weights: RoleWeights) -> None:
 
 def refuse_other_sampler(run: Run, weights: RoleWeights) -> None:
     """A model that learns gets used to new settings. A frozen one does not."""
-    for role, keys in _frozen_causal_roles(run):
+    for role, keys in _keys_to_keep(run):
         earlier = _learned_in(run, weights, role)
         if earlier is None or not _is_causal(earlier) or "sampler" not in run.plugins:
             continue
@@ -57,8 +57,8 @@ def refuse_other_sampler(run: Run, weights: RoleWeights) -> None:
         if differing:
             flags = " ".join(_flag(f"plugins.sampler.{key}", learned[key]) for key in differing)
             raise UsageError(
-                f"role '{role.name}' is frozen, and would run with another {', '.join(differing)} "
-                f"than it learned in {earlier}. Pass {flags}\n"
+                f"role '{role.name}' would run with another {', '.join(differing)} than it learned "
+                f"in {earlier}. Pass {flags}\n"
                 "If you mean it, --set plugins.wan.allow_other_sampler=true"
             )
 
@@ -85,12 +85,15 @@ def _must_be_causal(run: Run) -> list[Role]:
     return [expert.role for denoiser in denoisers for expert in denoiser.experts]
 
 
-def _frozen_causal_roles(run: Run) -> Iterator[tuple[Role, tuple[str, ...]]]:
+def _keys_to_keep(run: Run) -> Iterator[tuple[Role, tuple[str, ...]]]:
     for role in _must_be_causal(run):
         if role.kind == CAUSAL_TEACHER:  # which takes steps of its own
             yield role, ATTENTION_KEYS
         elif not role.trainable:
             yield role, ATTENTION_KEYS + ROLLOUT_KEYS
+        elif run.find(PREDICTOR):  # it learns, so the user may change them, but not by forgetting
+            keys = ATTENTION_KEYS + ROLLOUT_KEYS
+            yield role, tuple(k for k in keys if not run.recipe.is_own(("plugins", "sampler", k)))
 
 
 def _text_model(run: Run, weights: RoleWeights, role: Role) -> str | None:

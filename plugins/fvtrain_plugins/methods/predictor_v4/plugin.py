@@ -47,7 +47,6 @@ from fvtrain_plugins.api import (
     sampler_of,
     shape_of,
     stored_path,
-    trial_options,
     weight_options,
 )
 from fvtrain_plugins.methods import sampler_keys
@@ -239,11 +238,6 @@ class PredictorV4:
     @dry_run_options.impl
     def dry_run_options(self) -> dict[str, Any]:
         return {"init": False, "source_blocks": list(range(self.depth))}
-
-    @trial_options.impl
-    def trial_options(self) -> dict[str, Any]:
-        """A machine can be tried before stage 1 has run."""
-        return {} if self.options.init else {"init": False}
 
     def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
         def network(*inputs: object, **extras: object) -> Tensor:
