@@ -4,6 +4,7 @@ import errno
 import json
 import resource
 import shutil
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,11 +15,12 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from fvtrain import RunError, write_file
-from fvtrain_plugins.sampling import media, numbered
+from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.sampling import growing, media, numbered
 from fvtrain_plugins.sampling.growing import GrowingVideo
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_for_teacher
-from helpers import flags, train
+from helpers import build, flags, train
 from shallow import _weights, shallow
 
 PROMPTS = ["a red disc moving left", "a blue ring moving up", "a green disc moving down"]
@@ -87,8 +89,8 @@ def test_two_jobs_in_one_folder_lose_no_video(cli, monkeypatch):
     ("owner", "name", "number", "failure", "status"),
     [
         (media, "write_video", 2, interrupt, 130),  # within a batch
-        (numbered, "append_file", 3, fill_disk, 1),  # before the second video appears
-        (numbered, "append_file", 6, fill_disk, 1),  # after the last has, but is not listed
+        (numbered, "append_file", 2, fill_disk, 1),  # before the second video appears
+        (numbered, "_list", 3, fill_disk, 1),  # after the last has, but is not listed
     ],
 )
 def test_an_interrupted_job_is_finished_by_repeating_it(
@@ -109,6 +111,13 @@ def test_a_job_counts_only_on_its_own_videos(cli, monkeypatch, change):
         Path("videos/00000.mp4").write_text("another video")
     cli(*SAMPLE, "--seed", int(change == "seed"), "--output", "videos")
     assert len(list(Path("videos").glob("*.mp4"))) == 4
+
+
+def test_a_full_disk_leaves_no_half_line_in_the_list():
+    numbered._list(Path("list"), {"file": "first"})
+    with pytest.raises(OSError, match="list"), files_of_at_most(25):
+        numbered._list(Path("list"), {"file": "second"})
+    assert Path("list").read_text() == '{"file": "first"}\n'
 
 
 def test_ranks_share_the_videos(cli, monkeypatch):
@@ -140,6 +149,23 @@ def test_an_interrupted_long_video_keeps_its_frames_for_good(cli, monkeypatch):
         assert (file.streams.video[0].frames, file.metadata["title"]) == (20, PROMPTS[0])
 
 
+def test_a_signal_in_the_middle_of_a_write_repeats_no_frame(monkeypatch):
+    video, append_file = GrowingVideo(Path(), 0), growing.append_file
+
+    def signalled(*arguments):
+        monkeypatch.setattr(growing, "append_file", append_file)
+        append_file(*arguments)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(growing, "append_file", signalled)
+    made = 0
+    with pytest.raises(KeyboardInterrupt), video.appending(6, "") as append:
+        while made < 600:
+            made += 6
+            append(torch.zeros(3, 6, 16, 16))
+    assert len(frames_in(video.path)) == made
+
+
 def test_a_growing_video_plays_at_any_moment_and_on_a_full_disk():
     video, noise = GrowingVideo(Path(), 0), torch.rand(3, 6, 16, 16)
     with pytest.raises(OSError, match=r"00000\.part\.mp4"), video.appending(6, "") as append:
@@ -156,11 +182,11 @@ def test_a_growing_video_plays_at_any_moment_and_on_a_full_disk():
 
 @pytest.fixture(scope="module")
 def damaged(tmp_path_factory):
-    """The overrides for a model with one NaN."""
-    folder = shutil.copytree(_weights("weights"), tmp_path_factory.mktemp("nan") / "model")
+    """The overrides for a model whose weights are finite, so that it loads, but which overflows."""
+    folder = shutil.copytree(_weights("weights"), tmp_path_factory.mktemp("overflow") / "model")
     path = folder / "transformer/diffusion_pytorch_model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    weights["blocks.1.attn1.to_v.weight"][0, 0] = torch.nan
+    weights["blocks.1.attn1.to_v.weight"].fill_(1e38)
     save_file(weights, path)
     return [f"plugins.wan.model={folder}"]
 
@@ -180,14 +206,21 @@ def test_nothing_is_made_of_a_model_that_is_not_finite(cli, damaged, command):
     said = cli(
         command[0], shallow("dmd"), *command[1:], *flags(damaged), "--output", "out", status=2
     )
-    assert "blocks.1.attn1.to_v.weight" in said.err
+    assert "latents are not finite: the model has overflowed" in said.err
     assert not [path for path in Path("out").rglob("*") if path.suffix in (".mp4", ".parquet")]
 
 
 def test_validation_stops_a_run_whose_model_is_not_finite(damaged):
     validation = "plugins.validation={enabled=true, prompts=['a red disc moving left']}"
-    with pytest.raises(RunError, match=r"blocks\.1\.attn1\.to_v\.weight"):
+    with pytest.raises(RunError, match="latents are not finite"):
         train(shallow("dmd"), "run", *damaged, validation)
+
+
+def test_a_weight_that_is_no_longer_finite_is_named():
+    run = build(shallow("finetune"))
+    run.roles["student"].module.get_parameter("proj_out.bias").data[0] = torch.nan
+    with pytest.raises(RunError, match=r"proj_out\.bias of 'student'"):
+        Request.of(run, PROMPTS, seed=0).latents(sampler_of(run).sampler, "F")
 
 
 def test_pixels_that_are_not_finite_are_not_written():
@@ -210,6 +243,7 @@ def test_a_student_takes_an_image_only_if_it_has_learned_to(cli):
 COMMANDS = {
     "sample": ASKED,
     "eval": [],
+    "export": [],
     "teacher-videos": ["--prompts", "prompts.txt"],
 }
 

@@ -133,6 +133,8 @@ def _make_state(run: Run, meter: Meter) -> Figures:
             figures["offloaded", role.name] = sizes["gradients"]
         # The weights that learn are as large as their gradients.
         saved = sizes["gradients"] + sizes["optimizer"] + sizes["ema"]
+        if run.settings.checkpoint.weights_every:  # those saves have a copy of their own
+            saved += sizes["gradients"] + sizes["ema"]
         offloaded = sum(sizes.values()) if role.options.offload else 0
         figures["host", role.name] = offloaded + (saved if saves_from_a_copy else 0)
     gc.collect()

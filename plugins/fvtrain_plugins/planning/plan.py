@@ -212,6 +212,7 @@ def _with_data(recipe: Recipe) -> Run:
     for name, plugin in load_plugins(recipe).items():
         if plugin.kind != "model" and DATA not in getattr(plugin.instance, "provides", ()):
             recipe.override(f"plugins.{name}.enabled=false")
+    recipe.remove(("roles",))  # they may name an optimizer whose plugin is now off
     return configured_alone(recipe, training=False)
 
 

@@ -1,5 +1,6 @@
 """A video that is written while it is made, and that plays however its writing ends."""
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import av
 from torch import Tensor
 
-from fvtrain import append_file, writing_new
+from fvtrain import append_file, handling_stop_signals, writing_new
 from fvtrain_plugins.sampling.media import encoding
 
 # A plain mp4 has its index at the end. Here each second of video comes with its own.
@@ -73,10 +74,15 @@ class GrowingVideo:
     def _store(self) -> None:
         if not self._encoded:
             return
-        if self.path:
-            append_file(self.path, bytes(self._encoded))
-        else:
-            with writing_new(self._names) as (path, draft):
-                draft.write_bytes(self._encoded)
-            self.path = path
-        self._encoded.clear()
+        # A stop signal waits, or these fragments could be stored a second time on the way out.
+        received: list[int] = []
+        with handling_stop_signals(lambda number, _: received.append(number)):
+            if self.path:
+                append_file(self.path, bytes(self._encoded))
+            else:
+                with writing_new(self._names) as (path, draft):
+                    draft.write_bytes(self._encoded)
+                self.path = path
+            self._encoded.clear()
+        if received:
+            signal.raise_signal(received[0])

@@ -87,9 +87,6 @@ def beside(images: Tensor, video: Tensor) -> Tensor:
     return torch.cat([first, video, *last], dim=3)
 
 
-write_whole = write_file
-
-
 def write_sheet(path: Path, rows: Mapping[str, Tensor], prompts: Sequence[str]) -> None:
     """A panel per prompt, two abreast, with a strip of frames for each row's video."""
     _, _, length, height, width = next(iter(rows.values())).shape

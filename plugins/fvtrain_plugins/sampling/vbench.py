@@ -8,11 +8,11 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fvtrain import Run, UsageError, make_folder, write_file, writing
+from fvtrain import Run, UsageError, make_folder, writing, writing_new
 from fvtrain_plugins.api import family_of, read_json, sampler_of
 from fvtrain_plugins.data.prompt_files import PromptFile, read_rows
 from fvtrain_plugins.sampling.media import as_mp4
@@ -23,6 +23,7 @@ from fvtrain_plugins.sampling.request import Request
 SEEDS, FLICKER_SEEDS = 5, 25  # the tool drops the flicker prompts' videos that move
 NAME_BYTES = 255
 FORMAT_VERSION = 1
+DRAFT = re.compile(r"\.(.*-[0-9]+\.mp4)\.(part|lock)", re.DOTALL)  # as `writing` names them
 
 
 class Entry(NamedTuple):
@@ -99,8 +100,7 @@ def write_missing(
             for video, pixels in zip(some, request.videos(sampler, schedule), strict=True):
                 encoded = as_mp4(pixels, codec.fps, video.text)
                 with _holding(folder, record):
-                    if not (folder / video.name).exists():  # another job may have made it
-                        write_file(folder / video.name, encoded)
+                    _add(folder / video.name, encoded)
             advance(len(some))
     there = sum((folder / video.name).exists() for video in videos)
     print(f"{len(missing)} videos made; {there} of {len(videos)} are in {folder}", flush=True)
@@ -109,29 +109,37 @@ def write_missing(
 def _begin(folder: Path, record: dict[str, Any], names: set[str]) -> None:
     """Make sure that all in the folder is this very job's."""
     for path in folder.iterdir():
-        if path.suffix != ".mp4" and not _is_draft(path):
+        if path.suffix != ".mp4" and not DRAFT.fullmatch(path.name):
             raise UsageError(f"VBench needs a folder of videos alone, but {path} is there")
     with _holding(folder, record):
-        for path in folder.iterdir():
-            if _is_draft(path):  # of a job that was killed, as no other is writing now
-                path.unlink()
-            elif path.name not in names:
-                raise UsageError(f"{path} is not among this job's videos; move it")
+        there = {path.name for path in folder.iterdir()}
+        for name in there - names:
+            if not (draft := DRAFT.fullmatch(name)):
+                raise UsageError(f"{folder / name} is not among this job's videos; move it")
+            # That of a missing video may be in use. If not, making the video will clear it away.
+            if not any(missing.endswith(draft[1]) for missing in names - there):
+                (folder / name).unlink(missing_ok=True)
 
 
 @contextmanager
 def _holding(folder: Path, record: dict[str, Any]) -> Iterator[None]:
-    """Keep other ranks and jobs out. The folder is that of the first job to put a video there."""
+    """The folder belongs to the first job that puts a video there. Until then, jobs take turns."""
     path = make_folder(folder.with_name(f"{folder.name}.fvtrain")) / "record.json"
-    while True:
+    while not _has_videos(folder):
         with writing(path) as draft:
-            old = read_json(path)
-            if old != record and any(folder.glob("*.mp4")):
-                _check_same_job(folder, old, record)
+            if _has_videos(folder):  # since we began to wait
+                _check_same_job(folder, read_json(path), record)
             draft.write_text(json.dumps(record, indent=1))
-            if old == record:  # or else in the next turn, once the record is on the disk
+            if read_json(path) == record:  # or else in the next turn, once it is on the disk
                 yield
                 return
+    _check_same_job(folder, read_json(path), record)
+    yield
+
+
+def _has_videos(folder: Path) -> bool:
+    with os.scandir(folder) as entries:
+        return any(entry.name.endswith(".mp4") for entry in entries)
 
 
 def _check_same_job(folder: Path, old: dict[str, Any] | None, record: dict[str, Any]) -> None:
@@ -142,5 +150,7 @@ def _check_same_job(folder: Path, old: dict[str, Any] | None, record: dict[str, 
         raise UsageError(f"{folder} was begun with another {changed[0]}; use a new --output")
 
 
-def _is_draft(path: Path) -> bool:
-    return bool(re.fullmatch(r"\..*-[0-9]+\.mp4\.(part|lock)", path.name, re.DOTALL))
+def _add(path: Path, content: bytes) -> None:
+    """Unless another job with the same record has made that video, or is writing it."""
+    with suppress(UsageError), writing_new([path]) as (_, draft):
+        draft.write_bytes(content)
