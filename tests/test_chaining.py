@@ -159,6 +159,7 @@ def test_a_lora_keeps_the_stored_model_that_it_was_trained_on(cli, tuned):
 def test_a_changed_base_is_refused(cli, tuned, base):
     train(FINETUNE, "lora", LORA, base, stop_after=1)
     train(FINETUNE, "a", *SHORT, FAST, "run.steps=3", resume=True)
+    shutil.rmtree("lora/bases")  # as in a run of release 0.2, which kept no copy
     commands = [
         ("resume", "lora"),
         ("sample", "lora", "--prompt", "a", "--output", "out"),
@@ -243,6 +244,7 @@ def test_a_base_that_has_moved_is_named_and_can_be_pointed_to(cli, tuned):
     train(FINETUNE, "lora", *SHORT, LORA, FAST, start_from("a"), stop_after=1)
     expected = sample_of("lora")
     Path("a").rename("b")
+    shutil.rmtree("lora/bases")
     assert "student.safetensors is gone" in cli("resume", "lora", status=2).err
     moved = "plugins.stored_weights.bases.student.files=['b/latest/student.safetensors']"
     cli("export", "lora", "--set", moved, "--output", "export")

@@ -59,7 +59,7 @@ def test_it_checks_plans_and_asks_for_cpus_and_memory(cli, cluster):
 
 @pytest.mark.slow
 def test_a_job_that_would_not_fit_is_not_queued(cli, cluster, monkeypatch):
-    monkeypatch.setattr(plan.Planner, "_remedy", lambda *_: (None, None))
+    monkeypatch.setattr(plan.Planner, "_remedy", lambda *_: None)
     refused = cli("submit", *JOB, "--memory", 2, status=2)
     assert "does not fit" in refused.out and "--no-plan" in refused.err
     assert not Path("asked").exists() and not Path("out").exists()

@@ -93,13 +93,11 @@ def _fold_roles(roles: dict[str, Any], kinds: Iterable[str]) -> None:
 def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
     """The checked run that goes on from `checkpoint`: `run`, unless its recipe has been retuned."""
     saved = checkpoint.state
-    if run.recipe.commits.adopt(saved.get("commits", {})):
-        run = Run(run.recipe, world=run.given_world, check=False)
-    for name, table in saved["recipe"]["plugins"].items():
-        if name in run.plugins:
-            table |= run.plugins[name].earlier_defaults | table
-    if copied := held_copies(run, checkpoint, allow_changes):
-        run = Run(_reverted(run.recipe, checkpoint, copied), world=run.given_world, check=False)
+    has_other_commits = run.recipe.commits.adopt(saved.get("commits", {}))
+    kept = [*_earlier_defaults(run, saved), *held_copies(run, checkpoint, allow_changes)]
+    if kept or has_other_commits:
+        recipe = _reverted(run.recipe, checkpoint, kept) if kept else run.recipe
+        run = Run(recipe, world=run.given_world, check=False)
     if not allow_changes and (changed := _retuned(run, saved)):
         heading = (
             f"{run.recipe.name} has changed since this run began; using the stored recipe, on the "
@@ -129,7 +127,8 @@ def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
 
 def _retuned(run: Run, saved: dict[str, Any]) -> list[Difference]:
     """The differences from the saved run that come from a shipped recipe or a new default."""
-    is_shipped = bool(run.recipe.shipped_sources) and _is_same_recipe(run, saved)
+    if not _is_same_recipe(run, saved):
+        return []
     earlier = saved.get("provenance", {})
     own = {*run.recipe.provenance()["own_keys"], *earlier.get("own_keys", ())}
     found = []
@@ -142,25 +141,24 @@ def _retuned(run: Run, saved: dict[str, Any]) -> list[Difference]:
             continue
         settled.add(difference.key)
         is_own = any(".".join(key) in own for key in spellings)
-        is_default = difference.new is not ABSENT and run.recipe.origins.keys().isdisjoint(
-            spellings
-        )
-        is_known = bool(earlier) or _is_earlier_default(run, difference)
-        if (
-            (is_shipped or (is_default and is_known))
-            and not is_own
-            and not _chooses_code(difference)
-        ):
+        is_default = bool(earlier) and difference.new is not ABSENT
+        if (run.recipe.shipped_sources or is_default) and not (is_own or _chooses_code(difference)):
             found.append(difference)
     return found
 
 
-def _is_earlier_default(run: Run, difference: Difference) -> bool:
-    return any(
-        difference.key == ("plugins", name, key) and difference.old == value
-        for name, plugin in run.plugins.items()
-        for key, value in plugin.earlier_defaults.items()
-    )
+def _earlier_defaults(run: Run, saved: dict[str, Any]) -> list[Difference]:
+    """The options that are newer than the run, and that its recipe does not set."""
+    own = saved.get("provenance", {}).get("own_keys", ())
+    found = []
+    for name in run.plugins.keys() & saved["recipe"]["plugins"].keys():
+        plugin, stored = run.plugins[name], saved["recipe"]["plugins"][name]
+        for option, value in plugin.earlier_defaults.items():
+            key = ("plugins", name, option)
+            is_set = key in run.recipe.origins or ".".join(key) in own
+            if stored.setdefault(option, value) == value and not is_set:
+                found.append(Difference(key, value, plugin.table[option]))
+    return found
 
 
 def _chooses_code(difference: Difference) -> bool:
@@ -172,7 +170,7 @@ def _chooses_code(difference: Difference) -> bool:
 def _reverted(recipe: Recipe, checkpoint: Checkpoint, changed: list[Difference]) -> Recipe:
     """`recipe` with the checkpoint's values for the keys in `changed`."""
     recipe, source = deepcopy(recipe), str(checkpoint.path)
-    recipe.shipped_sources.add(source)
+    recipe.stored_sources.add(source)
     for key, old, _ in changed:
         if old is ABSENT:
             recipe.remove(key)
