@@ -2,12 +2,15 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
-from fvtrain import UsageError, claimed, write_file, writing, writing_folder, writing_new
+import fvtrain.outputs as outputs
+from fvtrain import RunError, UsageError, claimed, write_file, writing, writing_folder, writing_new
 from fvtrain.signals import Stopped, interrupting
 from processes import CONTEXT
 
@@ -72,3 +75,13 @@ def test_a_folder_is_filled_whole_or_not_at_all_and_only_once():
     with pytest.raises(UsageError, match="not empty"):
         writing_folder(Path("out")).__enter__()
     assert names("out") == ["a"]
+
+
+def test_no_write_waits_for_ever_on_a_suspended_job(monkeypatch):
+    for name in ("WRITE_SECONDS", "APPEND_SECONDS"):
+        monkeypatch.setattr(outputs, name, 0)
+    with FileLock(".a.lock"), ThreadPoolExecutor(1) as other_job:
+        other_job.submit(outputs.append_file, Path("a"), b"line").result()
+        with pytest.raises(RunError, match="for too long"):
+            other_job.submit(write_file, Path("a"), "text").result()
+    assert Path("a").read_text() == "line"

@@ -89,8 +89,8 @@ def test_two_jobs_in_one_folder_lose_no_video(cli, monkeypatch):
     ("owner", "name", "number", "failure", "status"),
     [
         (media, "write_video", 2, interrupt, 130),  # within a batch
-        (numbered, "append_file", 2, fill_disk, 1),  # before the second video appears
-        (numbered, "_list", 3, fill_disk, 1),  # after the last has, but is not listed
+        (numbered, "append_file", 3, fill_disk, 1),  # before the second video appears
+        (numbered, "append_file", 6, fill_disk, 1),  # after the last has, but is not listed
     ],
 )
 def test_an_interrupted_job_is_finished_by_repeating_it(
@@ -114,9 +114,9 @@ def test_a_job_counts_only_on_its_own_videos(cli, monkeypatch, change):
 
 
 def test_a_full_disk_leaves_no_half_line_in_the_list():
-    numbered._list(Path("list"), {"file": "first"})
+    numbered._append(Path("list"), {"file": "first"})
     with pytest.raises(OSError, match="list"), files_of_at_most(25):
-        numbered._list(Path("list"), {"file": "second"})
+        numbered._append(Path("list"), {"file": "second"})
     assert Path("list").read_text() == '{"file": "first"}\n'
 
 

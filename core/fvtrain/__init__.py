@@ -43,7 +43,12 @@ if TYPE_CHECKING:
     from fvtrain.run import Run
     from fvtrain.services import Service
     from fvtrain.settings import RoleOptions, Settings
-    from fvtrain.signals import STOP_SIGNALS, handling_stop_signals, hold_stop_signals
+    from fvtrain.signals import (
+        STOP_SIGNALS,
+        deferring_stop_signals,
+        handling_stop_signals,
+        hold_stop_signals,
+    )
     from fvtrain.step import train_step
     from fvtrain.stored_recipe import recipe_of_run, refuse_stored_code, resumed
     from fvtrain.tensor_files import write_tensors, write_values
@@ -83,6 +88,7 @@ __all__ = [
     "check_stop",
     "claimed",
     "compute_dtype",
+    "deferring_stop_signals",
     "fingerprint",
     "handling_stop_signals",
     "hold_for_job",
@@ -167,7 +173,12 @@ _HOMES = {
     "run": ("Run",),
     "services": ("Service",),
     "settings": ("RoleOptions", "Settings"),
-    "signals": ("STOP_SIGNALS", "handling_stop_signals", "hold_stop_signals"),
+    "signals": (
+        "STOP_SIGNALS",
+        "deferring_stop_signals",
+        "handling_stop_signals",
+        "hold_stop_signals",
+    ),
     "step": ("train_step",),
     "stored_recipe": ("recipe_of_run", "refuse_stored_code", "resumed"),
     "tensor_files": ("write_tensors", "write_values"),

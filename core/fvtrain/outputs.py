@@ -14,10 +14,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fvtrain import signals
-from fvtrain.errors import UsageError
+from fvtrain.errors import RunError, UsageError
 from fvtrain.streams import NO_ROOM
 
 LOCK = ".lock"
+WRITE_SECONDS, APPEND_SECONDS = 600, 5  # the longest waits for another writer of a file
 _DRAFT, _WHOLE = ".fvtrain-draft", ".fvtrain-whole"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # such as Lustre without `flock`
 
@@ -29,23 +30,31 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 
 def append_file(path: Path, content: bytes) -> None:
-    """Add all of `content` to the file, or none of it. Writers of a path take turns."""
-    with _locked(_beside(path, "lock"), wait=True), _naming(path), path.open("ab", 0) as file:
-        size, left = file.tell(), memoryview(content)
-        try:
-            while left:
-                left = left[file.write(left) :]
-            os.fsync(file.fileno())
-        except BaseException:
-            file.truncate(size)
-            raise
+    """Add all of `content` to the file, or none of it."""
+    with ExitStack() as held:
+        with suppress(Timeout):  # its holder is suspended. Only across nodes is the lock needed
+            held.enter_context(_locked(_beside(path, "lock"), APPEND_SECONDS))
+        with _naming(path), path.open("ab", buffering=0) as file:
+            left = memoryview(content)
+            try:
+                while left:
+                    left = left[file.write(left) :]
+                os.fsync(file.fileno())
+            except BaseException:
+                if written := len(content) - len(left):
+                    file.truncate(file.tell() - written)
+                raise
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yield a draft, which replaces `path` if the block ends well. Writers of a path take turns."""
-    with _locked(_beside(path, "lock"), wait=True), _drafting(path) as draft:
-        yield draft
+    with ExitStack() as held:
+        try:
+            held.enter_context(_locked(_beside(path, "lock"), WRITE_SECONDS))
+        except Timeout:
+            raise RunError(f"another command has been writing {path} for too long") from None
+        yield held.enter_context(_drafting(path))
 
 
 @contextmanager
@@ -56,7 +65,7 @@ def writing_new(candidates: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
             continue
         with ExitStack() as held:
             try:
-                held.enter_context(_locked(_beside(path, "lock"), wait=False))
+                held.enter_context(_locked(_beside(path, "lock"), 0))
             except Timeout:
                 continue
             if not os.path.lexists(path):  # another job may have finished it meanwhile
@@ -70,7 +79,7 @@ def claimed(folder: Path) -> Iterator[Path]:
     """Create `folder` if need be, and keep other commands from claiming it meanwhile."""
     with ExitStack() as held:
         try:
-            held.enter_context(_locked(make_folder(folder) / LOCK, wait=False))
+            held.enter_context(_locked(make_folder(folder) / LOCK, 0))
         except Timeout:
             raise UsageError(f"another fvtrain command is using {folder}") from None
         except OSError as error:
@@ -100,7 +109,7 @@ def writing_folder(folder: Path) -> Iterator[Path]:
                     yield draft
                     for path in [*draft.rglob("*"), draft]:
                         flushed(path)
-                with signals.deferred():
+                with signals.deferring_stop_signals():
                     _move_up(draft.rename(folder / _WHOLE))
             finally:
                 remove(draft)
@@ -179,9 +188,9 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(path: Path, *, wait: bool) -> Iterator[None]:
+def _locked(path: Path, seconds: float) -> Iterator[None]:
     # A soft lock would outlive a killed job, and then refuse its requeue on another node.
-    lock = FileLock(path, blocking=wait, fallback_to_soft=False)
+    lock = FileLock(path, timeout=seconds, fallback_to_soft=False)
     if not path.parent.is_dir():  # the library would create it
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path.parent))
     try:

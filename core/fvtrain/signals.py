@@ -54,7 +54,7 @@ def interrupting() -> Iterator[None]:
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
+def deferring_stop_signals() -> Iterator[None]:
     """Let a few quick steps end before a stop signal takes effect."""
     received: list[int] = []
     try:

@@ -1,6 +1,5 @@
 """A video that is written while it is made, and that plays however its writing ends."""
 
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -10,7 +9,7 @@ from types import SimpleNamespace
 import av
 from torch import Tensor
 
-from fvtrain import append_file, handling_stop_signals, writing_new
+from fvtrain import append_file, deferring_stop_signals, writing_new
 from fvtrain_plugins.sampling.media import encoding
 
 # A plain mp4 has its index at the end. Here each second of video comes with its own.
@@ -75,8 +74,7 @@ class GrowingVideo:
         if not self._encoded:
             return
         # A stop signal waits, or these fragments could be stored a second time on the way out.
-        received: list[int] = []
-        with handling_stop_signals(lambda number, _: received.append(number)):
+        with deferring_stop_signals():
             if self.path:
                 append_file(self.path, bytes(self._encoded))
             else:
@@ -84,5 +82,3 @@ class GrowingVideo:
                     draft.write_bytes(self._encoded)
                 self.path = path
             self._encoded.clear()
-        if received:
-            signal.raise_signal(received[0])

@@ -4,10 +4,8 @@ Several jobs may fill one folder at once. Until it ends, each keeps a journal of
 there, so that the same command, given again after an interruption, makes only the rest.
 """
 
-import errno
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -36,9 +34,9 @@ class NumberedFolder:
             entry = {"file": path.name} | entry
             # Before the video appears, or a kill could leave one that no job knows.
             line = {"place": place, "sha256": _sha256(draft), "entry": entry}
-            append_file(self._journal, f"{json.dumps(line)}\n".encode())
+            _append(self._journal, line)
         self.next_number = int(path.stem) + 1
-        _list(self.folder / LISTING, entry)
+        _append(self.folder / LISTING, entry)
         print(path, flush=True)
 
     def _recover(self) -> None:
@@ -51,7 +49,7 @@ class NumberedFolder:
             if path.is_file() and _sha256(path) == line["sha256"]:
                 self.done.add(line["place"])
                 if json.dumps(line["entry"]) not in listed:
-                    _list(self.folder / LISTING, line["entry"])
+                    _append(self.folder / LISTING, line["entry"])
                 print(path, flush=True)
 
 
@@ -87,18 +85,8 @@ def _lines(path: Path) -> Iterator[Any]:
                 yield json.loads(line)
 
 
-def _list(path: Path, entry: dict[str, Any]) -> None:
-    """One appending write needs no lock, so a job that is suspended holds up no other."""
-    line = f"{json.dumps(entry)}\n".encode()
-    try:
-        with path.open("ab", buffering=0) as file:
-            if (written := file.write(line)) < len(line):
-                file.truncate(file.tell() - written)
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            os.fsync(file.fileno())
-    except OSError as error:
-        error.filename = str(path)
-        raise
+def _append(path: Path, line: dict[str, Any]) -> None:
+    append_file(path, f"{json.dumps(line)}\n".encode())
 
 
 def _sha256(path: Path) -> str:
