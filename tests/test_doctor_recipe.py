@@ -83,7 +83,8 @@ def test_it_reports_every_stage_beside_the_plan_and_leaves_nothing_behind(cli):
         ("text_encoder", 0, "text encoder", "encoded alike"),
         ("vae", torch.nan, "VAE", "holds NaN"),
         ("transformer", "truncated", "loading", "not a readable safetensors file"),
-        ("transformer", torch.nan, "training", "non-finite gradient"),
+        ("transformer", torch.nan, "loading", "not finite"),
+        ("transformer", 1e30, "training", "non-finite gradient"),
     ],
 )
 def test_it_names_the_stage_at_which_a_broken_part_shows(cli, pipeline, part, fault, stage, cause):

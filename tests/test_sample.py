@@ -72,7 +72,7 @@ def files_of_at_most(size):
 def test_two_jobs_in_one_folder_lose_no_video(cli, monkeypatch):
     """The second runs while the first is writing its second video."""
     other = [*SAMPLE, "--seed", 1, "--output", "both"]
-    before_call(monkeypatch, media, "write_video", 2, lambda: cli(*other))
+    before_call(monkeypatch, media, "as_mp4", 2, lambda: cli(*other))
     cli(*SAMPLE, "--output", "both")
     both, alone = contents("both"), {}
     for seed in (0, 1):
@@ -88,7 +88,7 @@ def test_two_jobs_in_one_folder_lose_no_video(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "number", "failure", "status"),
     [
-        (media, "write_video", 2, interrupt, 130),  # within a batch
+        (media, "as_mp4", 2, interrupt, 130),  # within a batch
         (numbered, "append_file", 3, fill_disk, 1),  # before the second video appears
         (numbered, "append_file", 6, fill_disk, 1),  # after the last has, but is not listed
     ],
@@ -105,7 +105,7 @@ def test_an_interrupted_job_is_finished_by_repeating_it(
 
 @pytest.mark.parametrize("change", ["seed", "deleted"])
 def test_a_job_counts_only_on_its_own_videos(cli, monkeypatch, change):
-    before_call(monkeypatch, media, "write_video", 2, interrupt)
+    before_call(monkeypatch, media, "as_mp4", 2, interrupt)
     cli(*SAMPLE, "--output", "videos", status=130)
     if change == "deleted":
         Path("videos/00000.mp4").write_text("another video")

@@ -27,6 +27,7 @@ from shallow import shallow
 pytestmark = pytest.mark.slow
 JOB = (*TINY, *UNTRAINED, "plugins.ema.start=0", "plugins.rollout.exit_step=1")
 SAVING = ("checkpoint.every=2", "checkpoint.weights_every=2", "run.steps=3")
+OTHER_WORLD = "plugins.nano.allow_other_world=true"
 ROLES = ("student", "student_ema", "predictor", "predictor_ema", "critic")
 
 
@@ -84,7 +85,7 @@ def test_every_command_takes_shards(cli, two_ranks):
         f"plugins.wan.roles.student.weights={shards}/student_ema.safetensors",
     ]
     for given in starts:
-        assert identical(build("dmd", *TINY, given).roles["student"].weights, average)
+        assert identical(build("dmd", *TINY, OTHER_WORLD, given).roles["student"].weights, average)
     assert whole_files(shards) == set()
 
 
@@ -110,7 +111,7 @@ def test_damaged_shards_are_refused(cli, two_ranks):
     for arguments in (
         ["consolidate"],
         ["export", "--output", "out"],
-        ["dmd", *flags(TINY), "--from"],
+        ["dmd", *flags([*TINY, OTHER_WORLD]), "--from"],
     ):
         assert "is damaged" in cli(*arguments, "saved", status=2).err
 

@@ -55,15 +55,16 @@ def hold_for_job(
             checkpoint = Checkpoint.at(path)
             whole = [name for name in checkpoint.checksums if not name.startswith(f"{RESUMABLE}/")]
             held[str(path)] = hold(checkpoint, [*whole, *checkpoint.in_shards], folder)
+    copies = {path: str(folder / place) for path, place in held.items()}
+    return _replaced(run.resolved_recipe(), copies), held
 
-    def with_copies(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: with_copies(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [with_copies(item) for item in value]
-        return str(folder / held[value]) if value in held else value
 
-    return with_copies(run.resolved_recipe()), held
+def _replaced(value: Any, copies: dict[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _replaced(item, copies) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, copies) for item in value]
+    return copies.get(value, value)
 
 
 def hold(checkpoint: Checkpoint, names: list[str], folder: Path) -> str:

@@ -98,5 +98,5 @@ class Job:
         return digest([model, streamed, entries, stamps, share])
 
 
-def _write_video(video: Tensor, fps: float, caption: str, path: Path) -> None:
-    media.write_video(path, video, fps, caption)
+def _write_video(video: Tensor, fps: float, caption: str, draft: Path) -> None:
+    draft.write_bytes(media.as_mp4(video, fps, caption))

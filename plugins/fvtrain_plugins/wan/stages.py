@@ -45,12 +45,15 @@ def refuse_bidirectional_start(run: Run, weights: RoleWeights) -> None:
 
 def refuse_other_sampler(run: Run, weights: RoleWeights) -> None:
     """A model that learns gets used to new settings. A frozen one does not."""
+    sampler = sampler_of(run)
+    if not isinstance(sampler, StudentSampler):
+        return
     for role, keys in _keys_to_keep(run):
         earlier = _learned_in(run, weights, role)
-        if earlier is None or not _is_causal(earlier) or "sampler" not in run.plugins:
+        if earlier is None or not _is_causal(earlier):
             continue
         learned = StudentSampler.Options().model_dump(mode="json") | earlier.tables["sampler"]
-        asked = run.plugins["sampler"].table
+        asked = sampler.options.model_dump(mode="json")
         differing = [key for key in keys if learned[key] != asked[key]]
         if _timesteps(learned) == _timesteps(asked):
             differing = [key for key in differing if key not in ("steps", "shift")]
