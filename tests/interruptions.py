@@ -13,6 +13,8 @@ from contextlib import redirect_stderr, redirect_stdout
 from itertools import count
 from typing import NamedTuple
 
+from huggingface_hub import constants
+
 from processes import CONTEXT
 
 KINDS = ("SIGKILL", "SIGTERM", "full disk")
@@ -38,10 +40,11 @@ class Outcome(NamedTuple):
     operations: int = 0
 
 
-def run_command(folder, arguments, fault=None):
+def run_command(folder, arguments, hub, fault=None):
+    """`hub` is the address of a Hub on loopback."""
     own_end, other_end = CONTEXT.Pipe(duplex=False)
     words = [str(argument) for argument in arguments]
-    process = CONTEXT.Process(target=_run, args=(str(folder), words, fault, other_end))
+    process = CONTEXT.Process(target=_run, args=(str(folder), words, hub, fault, other_end))
     process.start()
     other_end.close()
     try:
@@ -55,12 +58,15 @@ def run_command(folder, arguments, fault=None):
         process.join()
 
 
-def _run(folder, words, fault, pipe):
+def _run(folder, words, hub, fault, pipe):
     from fvtrain.cli import main
 
     gc.freeze()
     os.chdir(folder)
     os.environ["PATH"] = f"{folder}/bin:{os.environ['PATH']}"
+    constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = words[0] != "fetch", f"{folder}/cache"
+    constants.ENDPOINT = hub
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = hub + "/{repo_id}/resolve/{revision}/{filename}"
     operations, is_full, said = count(), threading.Event(), io.StringIO()
 
     def strike():

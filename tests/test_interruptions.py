@@ -11,6 +11,7 @@ import re
 import shutil
 from functools import cache
 from importlib.metadata import entry_points
+from itertools import product
 from pathlib import Path
 
 import av
@@ -20,6 +21,7 @@ from fvtrain import Checkpoint
 from fvtrain.shards import Shards
 from helpers import flags, quick, read_log
 from interruptions import KINDS, Fault, run_command
+from local_hub import serving
 from made_data import noise_clip, write_clip
 from shallow import shallow
 from tiny_pipeline import save_pipeline
@@ -54,34 +56,37 @@ COMMANDS = {
     "import": ["import", "config.yaml", "--output", "out/recipe.toml"],
     "recipes": ["recipes", "dmd", "--output", "out/recipe.toml"],
     "submit": ["submit", *TUNING, "--from", "run", *ONE_GPU, *OUT],
+    "fetch": ["fetch", "wan/finetune", "--set", "plugins.wan.model=lab/tiny"],
     "doctor": ["doctor", *TUNING, *OUT],
 }
 SELF_FORCING = "trainer: score_distillation\ndistribution_loss: dmd\ndenoising_step_list: [1000]"
 TRIALS = int(os.environ.get("FVTRAIN_TRIALS", "8"))
 SEED = int(os.environ.get("FVTRAIN_SEED", "0"))
+if TRIALS >= 100:  # it trains five stages
+    COMMANDS["remake-nano"] = ["remake-nano", *flags(["run.steps=21", "run.global_batch=1"]), *OUT]
 # Times, and the checksum of a file that holds some.
 TIMED = rb'"(\w*second\w*|scores.json)": [^,}\s]+'
 FINISHED = "is not empty|is never replaced"  # a command may have ended before the fault
 
 
 def test_every_command_that_writes_is_here():
-    # The Hub's library writes what `fetch` gets, and `remake-nano` is a chain of training runs.
-    others = {"check", "plan", "plugins", "fetch", "remake-nano"}
     tried = {arguments[0] for arguments in COMMANDS.values()}
-    assert set(entry_points(group="fvtrain.commands").names) - tried == others
+    untried = set(entry_points(group="fvtrain.commands").names) - tried
+    assert untried - {"remake-nano"} == {"check", "plan", "plugins"}
 
 
 class Workplace:
     """A folder with every command's inputs. It always has one path, as results may hold that."""
 
-    def __init__(self, root):
-        self.path, self.inputs = root / "work", root / "inputs"
+    def __init__(self, root, hub):
+        self.path, self.inputs, self.hub = root / "work", root / "inputs", hub
         (self.path / "bin").mkdir(parents=True)
         (self.path / "bin/sbatch").write_text("#!/bin/sh\necho 1\n")
         (self.path / "bin/sbatch").chmod(0o755)
         (self.path / "prompts.txt").write_text("\n".join(PROMPTS[1::2]))
         (self.path / "config.yaml").write_text(SELF_FORCING)
         save_pipeline(self.path / "pipeline", transformer={"num_layers": 1})
+        shutil.copytree(self.path / "pipeline", root / "hub/lab/tiny")
         for number in range(5):
             write_clip(self.path / f"clips/{number}.mp4", noise_clip(number, 5, 32, 32))
             (self.path / f"clips/{number}.txt").write_text(f"clip {'abcde'[number]}")
@@ -95,8 +100,11 @@ class Workplace:
         shutil.rmtree(self.path)
         shutil.copytree(self.inputs, self.path, symlinks=True)
 
+    def run(self, arguments, fault=None):
+        return run_command(self.path, arguments, self.hub, fault)
+
     def run_well(self, arguments):
-        outcome = run_command(self.path, arguments)
+        outcome = self.run(arguments)
         assert outcome.status == 0, outcome.said
         return outcome
 
@@ -107,7 +115,9 @@ class Workplace:
 
 @pytest.fixture(scope="module")
 def workplace(tmp_path_factory):
-    return Workplace(tmp_path_factory.mktemp("interruptions"))
+    root = tmp_path_factory.mktemp("interruptions")
+    with serving(root / "hub") as hub:
+        yield Workplace(root, hub.address)
 
 
 def contents(folder):
@@ -115,9 +125,12 @@ def contents(folder):
     for checkpoint in folder.glob("*/[cw]*/checksums.json"):
         Checkpoint(checkpoint.parent).verify()
     files = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
-    # A kill can leave an empty lock file, which holds nothing and locks nothing.
-    kept = (path for path in files if not (path.name.endswith(".lock") and not path.read_bytes()))
-    return {str(path.relative_to(folder)): content(path) for path in kept}
+    return {str(path.relative_to(folder)): content(path) for path in files if not is_spent(path)}
+
+
+def is_spent(path):
+    """A kill can leave an empty lock file, and the Hub's library leaves its drafts in its cache."""
+    return path.suffix == ".incomplete" or (path.name.endswith(".lock") and not path.read_bytes())
 
 
 def content(path):
@@ -148,15 +161,20 @@ def differing(first, second):
     return sorted(name for name in {*first, *second} if first.get(name) != second.get(name))
 
 
-@pytest.mark.parametrize("trial", range(TRIALS))
-def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, trial):
-    names = random.Random(SEED).sample(list(COMMANDS), len(COMMANDS))
-    name, kind = names[trial % len(names)], KINDS[trial % len(KINDS)]
+def trials():
+    """Each command meets each kind of fault once, before any pair comes again."""
+    pairs = list(product(COMMANDS, KINDS))
+    random.Random(SEED).shuffle(pairs)
+    return [(*pairs[trial % len(pairs)], trial) for trial in range(TRIALS)]
+
+
+@pytest.mark.parametrize(("name", "kind", "trial"), trials())
+def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, name, kind, trial):
     operations, unbroken = workplace.unbroken(name)
     fault = Fault.draw(random.Random(f"{SEED} {trial}"), kind, operations)
     workplace.reset()
 
-    broken = run_command(workplace.path, COMMANDS[name], fault)
+    broken = workplace.run(COMMANDS[name], fault)
     print(name, fault, broken.status, broken.said)
     assert "Traceback" not in broken.said
     if kind == "full disk" and broken.status:
@@ -169,7 +187,7 @@ def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, tri
     if name.startswith(("sample", "eval")) and contents(workplace.path) == unbroken:
         return  # it had finished, and would now add a second result
 
-    repeated = run_command(workplace.path, COMMANDS[name])
+    repeated = workplace.run(COMMANDS[name])
     assert repeated.status == 0 or re.search(FINISHED, repeated.said), repeated.said
     for part in workplace.path.glob("out/*.part.mp4"):  # what was made of a long video is kept
         with av.open(part) as video:
@@ -179,7 +197,7 @@ def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, tri
 
 
 @pytest.mark.parametrize(
-    "name", sorted(COMMANDS.keys() - {"resume", "consolidate", "eval", "doctor"})
+    "name", sorted(COMMANDS.keys() - {"resume", "consolidate", "eval", "fetch", "doctor"})
 )
 def test_no_command_replaces_a_file_that_it_did_not_make(workplace, name):
     """The user has a file where the command would write. FVTRAIN_TRIALS tries more of those."""
@@ -191,6 +209,6 @@ def test_no_command_replaces_a_file_that_it_did_not_make(workplace, name):
         workplace.reset()
         (workplace.path / place).parent.mkdir(parents=True)
         (workplace.path / place).write_text("a week of work")
-        outcome = run_command(workplace.path, COMMANDS[name])
+        outcome = workplace.run(COMMANDS[name])
         assert outcome.status in (0, 2) and "Traceback" not in outcome.said, (place, outcome.said)
         assert (workplace.path / place).read_bytes().startswith(b"a week of work"), place

@@ -80,9 +80,8 @@ def put_score_range(draft: Draft, table: str, least: float, most: float) -> None
 
 
 def put_negative_prompt(draft: Draft, preset: Preset) -> None:
-    plugins = draft.tables["plugins"]
-    if any(table.get("guidance", 1) != 1 for table in plugins.values()):
-        plugins["sampler"].setdefault("negative_prompt", preset.negative_prompt)
+    if any(table.get("guidance", 1) != 1 for table in draft.tables["plugins"].values()):
+        draft.tables["plugins"]["sampler"].setdefault("negative_prompt", preset.negative_prompt)
 
 
 def fit_to_chunks(draft: Draft, name: str) -> None:
