@@ -1,5 +1,6 @@
 """A run deletes only what it made, and keeps all that it needs."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -110,6 +111,7 @@ def no_links(*_):
         (("--from", "base"), "rotated"),
         (("--from", "base"), "on another disk"),
         (("--from", "base"), "trained anew"),
+        (("--from", "base"), "pruned"),
         (("--set", "plugins.wan.roles.student.weights=base/latest/student.safetensors"), "rotated"),
         (("--set", "plugins.stored_weights.roles.student=base/latest/student.safetensors"), "gone"),
     ],
@@ -123,6 +125,8 @@ def test_a_run_outlives_the_run_that_it_stands_on(cli, monkeypatch, start, fate)
     cli(*job, "out", "--stop-after", 1)
     if fate == "rotated":
         cli("resume", "base")
+    elif fate == "pruned":
+        Path("base/latest/student.safetensors").unlink()
     else:
         shutil.rmtree("base")
     if fate == "trained anew":
@@ -143,6 +147,37 @@ def test_a_resume_with_other_shapes_is_refused(cli, rank):
     changed = ("--allow-changes", "--set", f"plugins.lora.rank={rank}")
     assert "has the shape [4, " in cli("resume", "out", *changed, status=2).err
     assert identical(before, saved_weights("out"))
+
+
+def test_a_resume_with_another_optimizer_is_refused(cli):
+    train(FINETUNE, "out", stop_after=1)
+    muon = flags(["plugins.muon={}", "roles.student.optimizer=muon"])
+    assert "the state of adamw" in cli("resume", "out", "--allow-changes", *muon, status=2).err
+
+
+CLOSING = "plugins.before_after={enabled=true, samples=48}"
+
+
+def test_the_closing_table_never_takes_a_later_checkpoint_for_the_start(cli):
+    train(FINETUNE, "base", "run.steps=2", stop_after=1)
+    train(
+        FINETUNE,
+        "out",
+        "run.steps=2",
+        CLOSING,
+        "plugins.stored_weights.runs=['base']",
+        stop_after=1,
+    )
+    cli("resume", "base")
+    assert "shows no start" in cli("resume", "out").err
+    assert list(json.loads(Path("out/samples/scores.json").read_text())) == ["after"]
+
+
+def test_a_plugins_file_can_be_edited_while_the_run_trains():
+    editing = "        open(__file__, 'a').write('#')\n        return {"
+    Path("lab.py").write_text((LAB % 1).replace("        return {", editing))
+    train(FINETUNE, "out", "run.steps=1", CLOSING, "plugins.lab.plugin_file=lab.py:Lab")
+    assert "before" in json.loads(Path("out/samples/scores.json").read_text())
 
 
 class Spy:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -166,10 +167,38 @@ def test_a_job_trains_what_was_submitted_whatever_happens_while_it_waits(cli, cl
     assert "nothing to submit" in cli("submit", *job, *ONE_GPU, "--output", "out").out
 
 
+def test_a_job_holds_the_base_of_its_start_and_can_start_over(cli, cluster):
+    recipe, lora = shallow("finetune"), ("run.steps=1", "plugins.lora.rank=2")
+    train(recipe, "base", "run.steps=1")
+    train(recipe, "adapter", *lora, "plugins.stored_weights.runs=['base']")
+    job = (recipe, "--from", "adapter", *flags(quick(*lora)))
+    cli(*job, "--output", "at_once")
+    cli("submit", *job, *ONE_GPU, "--output", "out")
+    cli(*queued())
+    shutil.rmtree("out/checkpoint_final")  # as if it had died before its first save
+    Path("out/latest").unlink()
+    cli("submit", *job, *ONE_GPU, "--output", "out")
+    for name in ("base", "adapter"):
+        shutil.rmtree(name)
+    cli(*queued())
+    assert_same_run("at_once", "out")
+
+
+def test_a_run_that_is_submitted_to_go_on_keeps_its_plugins_code(cli, cluster):
+    Path("lab.py").write_text(SCALED % 2)
+    named = "plugins.lab.plugin_file=lab.py:Scaled"
+    train(shallow("finetune"), "whole", named)
+    train(shallow("finetune"), "out", named, stop_after=1)
+    cli("submit", "out", "--set", named, *ONE_GPU)
+    Path("lab.py").write_text(SCALED % 3)
+    cli(*queued())
+    assert_same_run("whole", "out")
+
+
 def test_a_job_that_waits_for_another_starts_from_its_end(cli, cluster):
     recipe = shallow("finetune")
     train(recipe, "earlier", "run.steps=2", stop_after=1)
-    job = (recipe, "--from", "earlier", *flags(quick("run.steps=1")), "--output", "out")
+    job = (recipe, "--from", "earlier/latest", *flags(quick("run.steps=1")), "--output", "out")
     cli("submit", *job, *ONE_GPU, "--", "--dependency=afterok:7")
     cli("resume", "earlier")
     assert "checkpoint_final, step 2" in cli(*queued()).err

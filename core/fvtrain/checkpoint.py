@@ -25,6 +25,7 @@ FORMAT_VERSION = 2
 WEIGHTS_VERSION = 1  # of a weight file's header
 STATE, CHECKSUMS, RESUMABLE, FINAL = "state.json", "checksums.json", "resume", "checkpoint_final"
 WEIGHT_FILES = "weight_files.json"
+BASES = "bases"  # in a run folder: its copies of other runs' checkpoints
 # Every reader verifies what it opens, but a job hashes a file only once.
 _VERIFIED: set[tuple[object, ...]] = set()
 
@@ -118,6 +119,11 @@ class Checkpoint:
     def holds(self, name: str) -> bool:
         return name in self.checksums or name in self.in_shards
 
+    def has_files_of(self, name: str) -> bool:
+        """As `holds`, unless someone has deleted them since."""
+        files = self.files_of([name]) if self.holds(name) else []
+        return bool(files) and all((self.path / file).is_file() for file in files)
+
     def read_shards(self, name: str) -> dict[str, Tensor]:
         """The tensors of a weight file that is `in_shards`. They are read when they are used."""
         self.verify([f"{RESUMABLE}/.metadata"])
@@ -190,15 +196,16 @@ class Checkpoint:
 
     def _stand_in(self, named: str) -> str | None:
         """The run's own copy of another run's file, if that is gone or has been replaced."""
+        original = Path(named)
         place = self.state.get("held", {}).get(named)
-        if place is None or Path(place).name != Path(named).name:
+        if original.parent.parent.name == BASES:
+            place = Path(*original.parts[-3:])
+        if place is None or Path(place).name != original.name:
             return None
-        original = Path(named).with_name(STATE)
-        for folder in (self.path.resolve().parent, Path(self.state["directory"])):
-            copy = (folder / place).with_name(STATE)
-            if copy.is_file():
-                is_there = original.is_file() and original.read_bytes() == copy.read_bytes()
-                return None if is_there else str(folder / place)
+        # This checkpoint may itself be a copy, in the `bases` of a queued run.
+        for folder in (*self.path.resolve().parents[:2], Path(self.state["directory"])):
+            if (copy := folder / place).with_name(STATE).is_file():
+                return None if _is_as_good(original, copy) else str(copy)
         return None
 
     def _read(self, name: str) -> dict[str, Any]:
@@ -213,3 +220,10 @@ class Checkpoint:
 
 class DamagedCheckpoint(UsageError):
     pass
+
+
+def _is_as_good(original: Path, copy: Path) -> bool:
+    """Of two weight files in checkpoints. Either may still be in shards."""
+    state, needed = original.with_name(STATE), original.name if copy.exists() else RESUMABLE
+    is_there = state.is_file() and original.with_name(needed).exists()
+    return is_there and state.read_bytes() == copy.with_name(STATE).read_bytes()

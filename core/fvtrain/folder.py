@@ -11,6 +11,7 @@ from fvtrain import rotation
 from fvtrain.checkpoint import FINAL, FORMAT_VERSION, Checkpoint
 from fvtrain.errors import UsageError, listed
 from fvtrain.outputs import claimed, write_file
+from fvtrain.recipe import replaced
 from fvtrain.roles import Role
 from fvtrain.run import Run
 
@@ -64,19 +65,30 @@ def _matches(folder: Path, pattern: str) -> list[Path]:
 def _can_start_over(run: Run) -> bool:
     """The same run, killed before its first checkpoint, will only write the same again."""
     try:
-        recipe = json.loads((run.directory / CONFIG).read_bytes())["recipe"]
-        saves = recipe["checkpoint"]["enabled"] and run.settings.checkpoint.enabled
-        recipe["run"]["device"] = run.settings.run.device
+        config = json.loads((run.directory / CONFIG).read_bytes())
+        before = _without_copies(config["recipe"], config.get("held", {}), run.directory)
+        saves = before["checkpoint"]["enabled"] and run.settings.checkpoint.enabled
+        before["run"]["device"] = run.settings.run.device
     except (OSError, ValueError, KeyError, TypeError):
         return False
-    now = run.resolved_recipe()
-    return saves and all(recipe.get(table) == now[table] for table in RESULT_TABLES)
+    now = _without_copies(run.resolved_recipe(), run.held, run.directory)
+    return saves and all(before.get(table) == now[table] for table in RESULT_TABLES)
+
+
+def _without_copies(recipe: dict[str, Any], held: dict[str, str], folder: Path) -> dict[str, Any]:
+    """A queued job names its copies, where the command that submitted it names the originals."""
+    plain: dict[str, Any] = replaced(recipe, {str(folder / at): path for path, at in held.items()})
+    for table in plain["plugins"].values():
+        if "plugin_sha256" in table:
+            table["plugin_file"] = Path(table["plugin_file"]).name
+    return plain
 
 
 def write_config(run: Run) -> None:
     config: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "recipe": run.resolved_recipe(),
+        "held": run.held,
         "versions": _versions(run),
         "world_size": run.ranks.world,
         "parameter_groups": {

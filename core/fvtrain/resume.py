@@ -66,6 +66,13 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
     if unmatched:
         listed = ", ".join(sorted(unmatched)[:5])
         raise UsageError(f"{checkpoint.path} and this run do not hold the same state: {listed}")
+    for role in run.roles.values():
+        earlier = saved["recipe"]["roles"].get(role.name, {}).get("optimizer", "adamw")
+        if role.trainable and earlier != role.options.optimizer:
+            raise UsageError(
+                f"role '{role.name}' has the state of {earlier} in {checkpoint.path}, which "
+                f"{role.options.optimizer} cannot take; start a new run --from this one"
+            )
     for key in sorted(live.keys() & stored.keys()):
         before, now = list(stored[key].size), list(live[key].shape)
         # A plugin's own tensor may grow, unless it is sharded as a weight is.

@@ -26,7 +26,7 @@ from fvtrain_plugins.performance.devices import device_named
 from fvtrain_plugins.planning.flags import as_flags
 
 DOCTOR_HOST_GIB = 8.0  # for each GPU
-RECIPE_FLAGS = ("--set=", "--unset=", "--overlay=")
+JOB_FLAGS = ("--stop-after=", "--allow-changes", "--nsys")  # which are not part of the recipe
 
 
 class _Checked(NamedTuple):
@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> None:
     job.command(checked.host_gib, nodes)  # which may refuse, before anything is written
     make_folder(job.logs)
     if checked.recipe:
-        _name_a_copy(job, *checked.recipe)
+        _name_a_copy(job, *checked.recipe, is_doctor=is_doctor)
     number = slurm.submit(job.command(checked.host_gib, nodes))
     print(f"submitted job {number}; its logs will be in {job.logs}")
     if not is_doctor:
@@ -109,7 +109,8 @@ def _training_job(
     host_gib, spare = _planned(run.recipe, options, nodes)
     _take(spare, job, recipe)
     recipe.facts = run.facts
-    return _Checked(job, host_gib, None if run_named(options) else (recipe, run))
+    is_all_stored = run_named(options) and all(each.code is None for each in run.plugins.values())
+    return _Checked(job, host_gib, None if is_all_stored else (recipe, run))
 
 
 def _planned(
@@ -133,13 +134,14 @@ def _take(spare: list[str], job: slurm.Job, recipe: Recipe) -> None:
         job.arguments.append(f"--set={assignment}")
 
 
-def _name_a_copy(job: slurm.Job, recipe: Recipe, run: fvtrain.Run) -> None:
+def _name_a_copy(job: slurm.Job, recipe: Recipe, run: fvtrain.Run, *, is_doctor: bool) -> None:
     """Its files may be edited for the next job, and its start rotated away, while it waits."""
     waits_for_a_job = slurm.value_of(job.options, "--dependency", "-d") is not None
-    resolved, recipe.held = fvtrain.hold_for_job(run, job.folder, follow_runs=waits_for_a_job)
+    resolved, recipe.held = fvtrain.hold_for_job(run, job.folder, waits=waits_for_a_job)
     copy = fvtrain.write_job(recipe, resolved, job.folder, job.logs)
-    job.arguments = [each for each in job.arguments if not each.startswith(RECIPE_FLAGS)]
-    job.arguments[job.arguments.index("--output") - 1] = str(copy)
+    kept = [each for each in job.arguments if each.startswith(JOB_FLAGS)]
+    command = ["doctor"] if is_doctor else []
+    job.arguments = [*command, str(copy), "--output", str(job.folder), *kept]
 
 
 def _parser(is_doctor: bool) -> ArgumentParser:

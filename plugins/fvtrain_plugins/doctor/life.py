@@ -207,10 +207,10 @@ def _overrides_for_sampling(run: Run) -> list[str]:
 
 def _scratch_folder(parent: Path, held: ExitStack) -> Path:
     """It is claimed for as long as `held` lasts. One that is not was left by a killed trial."""
-    for left in make_folder(parent).glob(f"{SCRATCH}*"):
+    for left in make_folder(parent).glob(SCRATCH + "[0-9a-f]" * 12):
         with suppress(UsageError), claimed(left):
             shutil.rmtree(left, ignore_errors=True)
-    return held.enter_context(claimed(parent.resolve() / f"{SCRATCH}{uuid.uuid4().hex[:8]}"))
+    return held.enter_context(claimed(parent.resolve() / f"{SCRATCH}{uuid.uuid4().hex[:12]}"))
 
 
 def _size(folder: Path) -> int:

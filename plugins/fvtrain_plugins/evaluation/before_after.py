@@ -2,7 +2,7 @@
 
 import json
 from contextlib import nullcontext
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 from torch import Tensor
@@ -29,7 +29,7 @@ from fvtrain_plugins.report import closing
 from fvtrain_plugins.report.cost_chart import cost_chart
 from fvtrain_plugins.report.score_rows import for_json
 from fvtrain_plugins.sampling.request import Request
-from fvtrain_plugins.sampling.source import starting_point
+from fvtrain_plugins.sampling.source import starting_checkpoints, starting_point
 
 SHOWN = 4
 VIDEOS = ("teacher_[0-9]*.mp4", "*_before_[0-9]*.mp4", "*_after_[0-9]*.mp4")
@@ -66,6 +66,7 @@ class BeforeAfter:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.first_checkpoints: list[str] = []
 
     @hookimpl
     def check(self, run: Run) -> None:
@@ -78,6 +79,19 @@ class BeforeAfter:
         if judge and self.options.samples < 2 * len(judge.prompts):
             problem = f"diversity needs two for each caption: at least {2 * len(judge.prompts)}"
             raise run.recipe.error(("plugins", "before_after", "samples"), problem)
+
+    @hookimpl
+    def on_start(self, run: Run) -> None:
+        if not run.resuming:
+            self.first_checkpoints = starting_checkpoints(run)
+
+    @hookimpl
+    def state_dict(self) -> dict[str, Any]:
+        return {"first_checkpoints": self.first_checkpoints}
+
+    @hookimpl
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.first_checkpoints = state["first_checkpoints"]
 
     @hookimpl
     def on_finish(self, run: Run) -> None:
@@ -100,7 +114,7 @@ class BeforeAfter:
         with ema.applied(run) if ema else nullcontext():
             look_at(run, "after")
         times = ["after"]
-        if start := _loaded_start(run):
+        if start := _loaded_start(run, self.first_checkpoints):
             look_at(start, "before")
             times.insert(0, "before")
         table = {}
@@ -189,13 +203,15 @@ def _with_figures(label: str, table: Rows) -> str:
     return f"{label}\nerror {row['error']:.3f}, cost {row['tflop'] / first['tflop']:.2f}"
 
 
-def _loaded_start(run: Run) -> Run | None:
-    """A resumed run may have outlived the weights that it started from."""
+def _loaded_start(run: Run, first_checkpoints: list[str]) -> Run | None:
+    """A run may have outlived the weights that it started from."""
     try:
+        if starting_checkpoints(run) != first_checkpoints:
+            raise UsageError("the run that it started from has gone on since, or may have")
         start = starting_point(run)
         start.call("setup")
     except UsageError as error:
-        if not run.resuming:
+        if not (run.resuming or first_checkpoints):
             raise
         run.note(f"before_after shows no start: {error}")
         return None

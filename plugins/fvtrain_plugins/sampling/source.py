@@ -42,6 +42,7 @@ from fvtrain_plugins.weights.starts import (
     stored_table,
     weight_keys,
 )
+from fvtrain_plugins.weights.verifying import checkpoint_of
 
 __all__ = [
     "EXPORT_RECIPE",
@@ -174,6 +175,14 @@ def model_tables(run: Run) -> dict[str, Any]:
     return {name: plugin.table for name, plugin in run.plugins.items() if plugin.kind == "model"}
 
 
+def starting_checkpoints(run: Run) -> list[str]:
+    """Identifies the checkpoints that `starting_point` would read, wherever they lie."""
+    stored = run.find(STORED_WEIGHTS)
+    starts = [stored.start_of(run, role) for role in run.roles.values()] if stored else []
+    found = (checkpoint_of(start.top.path) for start in starts if start.top)
+    return [checkpoint.checksums["state.json"] for checkpoint in found if checkpoint]
+
+
 def starting_point(run: Run) -> Run:
     """The student as `run` first loaded it, on the same ranks and in the same precision."""
     resolved, recipe = run.resolved_recipe(), Recipe(run.recipe.name)
@@ -182,7 +191,9 @@ def starting_point(run: Run) -> Run:
     if stored := run.find(STORED_WEIGHTS):
         starts = {role.name: stored.start_of(run, role) for role in run.roles.values()}
         tables["stored_weights"] = stored_table(starts)
-    recipe.classes, recipe.commits = run.recipe.classes, run.recipe.commits
+    # A plugin's file may have been edited since it was imported.
+    recipe.classes = {name: type(plugin.instance) for name, plugin in run.plugins.items()}
+    recipe.commits = run.recipe.commits
     recipe.merge_stored(
         values | {"plugins": tables}, Path.cwd(), _own_keys(run.recipe.provenance())
     )
