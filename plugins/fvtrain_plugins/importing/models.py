@@ -48,10 +48,10 @@ def put_weights(draft: Draft, role: str, weights: str, side: str = "high") -> No
 
 def allow_bidirectional_start(draft: Draft) -> None:
     """Neither source asks whether a model that it runs causally has ever been made causal."""
-    plugins = draft.tables["plugins"]
-    wan, roles = plugins["wan"], plugins["wan"].get("roles", {})
+    tables = draft.tables["plugins"]
+    wan, roles = tables["wan"], tables["wan"].get("roles", {})
     role = "causal_teacher" if "causal_teacher" in roles else "student"
-    if not plugins["sampler"].get("chunk_frames") or (role == "student" and "dmd" not in plugins):
+    if not tables["sampler"].get("chunk_frames") or (role == "student" and "dmd" not in tables):
         return
     for name in [f"{role}_high", f"{role}_low"] if has_experts(draft, role) else [role]:
         start = {"model": wan["model"]} | roles.get(role, {}) | roles.get(name, {})
