@@ -131,8 +131,15 @@ def test_a_run_plays_at_its_datas_rate_and_so_do_its_export_and_next_stage(cli, 
         cli("sample", source, "--prompt", "a red disc moving left", "--output", f"from_{source}")
         with av.open(next(Path(f"from_{source}").glob("*.mp4"))) as video:
             assert video.streams.video[0].average_rate == 12
-    said = cli("check", shallow("dmd"), *flags(quick()), "--from", "run", "--json").out
-    assert json.loads(said)["fps"] == 12
+
+    def rate_of(recipe, *more):
+        said = cli("check", shallow(recipe), *flags(quick(*more)), "--from", "run", "--json").out
+        return json.loads(said).get("fps")
+
+    assert rate_of("finetune") == 12
+    assert rate_of("dmd") is None  # it comes to move as the stock teacher does
+    assert rate_of("dmd", "plugins.wan.roles.teacher.weights=run/latest/student.safetensors") == 12
+    assert rate_of("dmd", "plugins.wan.roles.teacher.model=./export") == 12
 
 
 def test_data_of_two_rates_needs_one_to_be_chosen(preprocess):

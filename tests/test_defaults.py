@@ -20,7 +20,7 @@ from fvtrain import (
     shipped_recipes,
     train,
 )
-from fvtrain_plugins.evaluation.watch import Summary
+from fvtrain_plugins.evaluation.watch import Summary, vital_signs
 from fvtrain_plugins.nano import world
 from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.wan.published import PUBLISHED
@@ -109,6 +109,9 @@ def test_a_frozen_text_model_is_given_no_images(cli, runs):
     cli(*command, "--set", "plugins.wan.allow_text_model=true")
     cli(*command, "--set", f"{teacher}.weights={runs}/bidirectional/latest/student.safetensors")
     cli("check", shallow("finetune"), "--set", "plugins.wan.images=first")  # which learns them
+    Path("prompts.txt").write_text("a\nb")
+    scoring = ("eval", shallow("finetune"), "--set", "plugins.wan.images=first")
+    assert "--clips needs no teacher" in cli(*scoring, "--prompts", "prompts.txt", status=2).err
 
 
 def test_a_stored_run_goes_on_with_what_a_new_one_may_not_start_with(cli, runs):
@@ -263,3 +266,11 @@ def test_one_bad_sample_costs_one_update(recipe, spoilt):
         train(loaded, "parts", stop_after=1)
         train(loaded, "parts", resume=True)
         assert read_log("whole")[1:] == read_log("parts")[1:]
+
+
+def test_a_shipped_recipes_watch_takes_a_validation_with_one_seed(cli):
+    Path("p.txt").write_text("a cat")
+    one_seed = ("plugins.prompts.path=p.txt", "plugins.validation={prompts=['a'], seeds=[0]}")
+    cli("check", "wan/dmd", *flags(one_seed))
+    videos = [Summary({"motion": motion}, torch.zeros(3, 1, 1, 1)) for motion in (1.0, 2.0)]
+    assert vital_signs(videos, seeds=1) == {"motion": 1.5}

@@ -170,3 +170,14 @@ def test_it_can_be_submitted(cli):
     assert words[-5:] == ["doctor", FINETUNE[0], *own]
     unfetched = ["wan/finetune", "--set", "plugins.parquet.path=absent"]
     assert "absent" in cli("submit", "doctor", *unfetched, *job, status=2).err
+
+
+def test_the_disk_must_have_room_for_the_weights_that_are_kept(cli, monkeypatch):
+    own = Path("runs/fvtrain-doctor-h100/notes.txt")
+    own.parent.mkdir(parents=True)
+    own.write_text("kept")
+    usage = shutil.disk_usage(".")._replace(free=50 * 2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    long = flags(["run.steps=1000", "checkpoint.weights_every=1"])
+    assert "checkpoint.weights_every" in cli("doctor", *FINETUNE, *long, "--json").out
+    assert own.exists()

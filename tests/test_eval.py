@@ -143,6 +143,8 @@ def test_clips_are_the_reference_and_bring_their_captions(cli, trained, features
     record = json.loads(Path("out/eval_000.json").read_text())
     assert list(record["inputs"]["clips_left_out"]) == ["4.mp4"]
     assert "Without 20%" in cli(*by_clips, "--set", "plugins.scores.max_left_out=0.1", status=2).err
+    write_clip("clips/4.mp4", noise_clip(4, 9, 96, 16))
+    assert "4.mp4: the crop" in cli(*by_clips).err
     frames = [noise_clip(number)[:5] // (number + 1) / 255 for number in range(4)]
     motion = np.abs(np.diff(frames, axis=1)).mean()
     assert json.loads(said.out)["clips"]["motion"] == pytest.approx(motion, rel=1e-4)

@@ -211,10 +211,12 @@ def test_a_run_on_the_lines_of_a_yaml_file_goes_on_with_them(monkeypatch):
     assert train(*arguments, resume=True).facts["samples"] == 2
 
 
-def test_training_counts_the_prompts_that_are_cut(capsys, monkeypatch):
+def test_the_prompts_that_are_cut_are_counted(cli, capsys, monkeypatch):
     Path("a.txt").write_text("a red disc moving up\n" + "a red disc moving left\n" * 2)
     run = build(shallow("dmd"), "plugins.prompts.path=a.txt")
     codec = type(family_of(run).codec)
     monkeypatch.setattr(codec, "tokens_cut", lambda _, text: text.count("left"), raising=False)
     run.plugins["prompts"].instance.on_start(run)
     assert "2 of 3 prompts are cut" in capsys.readouterr().err
+    sample = ("sample", shallow("dmd"), "--prompts", "a.txt", "--schedule", "F", "--output", "out")
+    assert "2 of 3 prompts are cut" in cli(*sample).err

@@ -16,6 +16,7 @@ from fvtrain import (
     hookimpl,
     listed,
     suggest,
+    walk,
 )
 from fvtrain_plugins.adapters.chaining import Taken, take
 from fvtrain_plugins.api import Denoiser, dry_run_options, is_dry
@@ -28,6 +29,7 @@ from fvtrain_plugins.weights.starts import (
     Trained,
     default_start,
     keys_on_command_line,
+    run_that_saved,
     weight_keys,
 )
 from fvtrain_plugins.weights.verifying import verify
@@ -117,9 +119,21 @@ class StoredWeights:
     def keep_frame_rate(self, run: Run) -> dict[str, float]:
         if not run.training or is_dry(run):
             return {}
-        students = () if run.resuming else (r for r in run.roles.values() if r.kind == "student")
-        taken = next((each for role in students if (each := self._taken(run, role))), None)
-        return inherit_rate(run, taken.earlier if taken else None)
+        return inherit_rate(run, None if run.resuming else self._run_that_sets_the_rate(run))
+
+    def _run_that_sets_the_rate(self, run: Run) -> Trained | None:
+        """A student that is distilled comes to move as its teacher does."""
+        teacher = Denoiser.find(run, "teacher")
+        if teacher is None:
+            students = (role for role in run.roles.values() if role.kind == "student")
+            found = (self.earlier_run_of(run, role) for role in students)
+            return next(filter(None, found), None)
+        role = teacher.experts[0].role
+        start, values = self.start_of(run, role), dict(walk(run.resolved_recipe()))
+        named = [*reversed(start.named), *(start.source or {}).values()]
+        named += [values.get(key) for key in weight_keys(run, role)]
+        found = (run_that_saved(Location(place)) for place in named if isinstance(place, str))
+        return next(filter(None, found), None)
 
     @hookimpl(tryfirst=True)
     def setup(self, run: Run) -> None:

@@ -61,6 +61,7 @@ from fvtrain_plugins.api.denoiser import (
     quantile_of,
     teacher_of,
 )
+from fvtrain_plugins.api.encoders import fingerprint_of_encoder, fingerprint_of_vocabulary
 from fvtrain_plugins.api.expert import Expert, call_model, on_model_call
 from fvtrain_plugins.api.exports import Clients, Export, as_type, on_export
 from fvtrain_plugins.api.family import (
@@ -254,6 +255,8 @@ __all__ = [
     "family_fields",
     "family_of",
     "fields_in_use",
+    "fingerprint_of_encoder",
+    "fingerprint_of_vocabulary",
     "first_rows",
     "flow",
     "header_of",

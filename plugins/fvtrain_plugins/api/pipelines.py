@@ -43,6 +43,13 @@ class PipelineFolder:
         """A subfolder, such as "vae"."""
         return self.fetch(f"{name}/*") / name
 
+    def offers(self, part: str, download: bool) -> bool:
+        """Whether it has that part: on this machine, unless one may `download` it."""
+        if part == "image_encoder" and not self.read_json(f"{part}/config.json"):
+            return False
+        files = self.download(f"{part}/*")
+        return download or files is None or files.cached() is not None
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         """One of `CONFIGS`, if it is there."""
         return read_json(self.fetch(*CONFIGS) / name)

@@ -142,6 +142,7 @@ def _by_features(
         schedules = list(dict.fromkeys([*schedules, against]))
     run.call("setup")
     prompts, images = [cue.prompt for cue in asked], images_in(run, asked)
+    cues.note_cut_prompts(run, prompts)
     wanted = SampleSet.cycling(run, prompts, samples, options.seed, batch_size(run), images)
     rows = evaluate_by_features(wanted, schedules, against, options.frames)
     inputs: dict[str, Any] = {

@@ -134,6 +134,7 @@ def _long_video(run: Run, options: Namespace) -> tuple[LongVideo | None, dict[in
 
 def _for_vbench(options: Namespace) -> None:
     from fvtrain_plugins.api import require_text_alone
+    from fvtrain_plugins.data.cues import note_cut_prompts
     from fvtrain_plugins.sampling import vbench
 
     entries = []
@@ -145,6 +146,7 @@ def _for_vbench(options: Namespace) -> None:
     run, schedule = _open(options)
     require_text_alone(run, "sample --vbench")
     run.call("setup")
+    note_cut_prompts(run, extended or [entry.prompt for entry in entries])
     with fvtrain.using_threads(run.settings.run.threads):
         folder = make_folder(options.output).resolve()
         vbench.write_missing(run, videos, folder, schedule, options.seed, options.batch)

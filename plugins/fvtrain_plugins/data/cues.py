@@ -27,6 +27,7 @@ from fvtrain_plugins.data.prompt_files import (
 )
 from fvtrain_plugins.data.tables import pick
 
+MOST_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
 IN_WORDS = ("no image", "a first image", "a first and a last image")
 TEXT_ALONE = "this model makes videos from text alone"
 FIRST_COLUMNS = (*IMAGE_COLUMNS, *OTHER_IMAGE_COLUMNS, *PATH_COLUMNS, *OTHER_PATH_COLUMNS)
@@ -172,6 +173,19 @@ def check_files(run: Run, cues: Sequence[Cue], max_crop: float = 1, way_out: str
         raise UsageError(f"{problem}. {way_out}")
     if problem := over(NOTABLE_CROP):
         run.note(f"warning: {problem}")
+
+
+def note_cut_prompts(run: Run, prompts: Sequence[str]) -> None:
+    codec = family_of(run).codec
+    if not hasattr(codec, "tokens_cut"):
+        return
+    stride = -(-len(prompts) // MOST_TOKENIZED)
+    if cut := [prompt for prompt in prompts[::stride] if codec.tokens_cut(prompt)]:
+        count = min(len(cut) * stride, len(prompts))
+        run.note(
+            f"{'about ' * (stride > 1)}{count:,} of {len(prompts):,} prompts are cut at "
+            f"the text encoder's {codec.text_shape[0]} tokens, such as '{cut[0]:.60}'"
+        )
 
 
 def size_of(image: Image) -> Size:

@@ -34,7 +34,7 @@ def stored_rate(trained: Trained) -> float | None:
 
 
 def inherit_rate(run: Run, earlier: Trained | None) -> dict[str, float]:
-    """`play_at` the rate of the run that the student comes from, unless the data has its own."""
+    """`play_at` the rate of the run that the model comes from, unless the data has its own."""
     if getattr(run.find(DATA), "fps", None):
         return {}
     if run.resuming:

@@ -32,7 +32,6 @@ from fvtrain_plugins.data.prompt_files import PromptFile
 # For `plan`, which has no tokenizer. A Chinese character is three bytes; English takes about four.
 BYTES_PER_TOKEN = 3
 USUAL_TOKENS = 150  # of an extended prompt, for a file that is not at hand
-MOST_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
 LESS_CROP = (
     "Keep their shapes with `preprocess --first-frames --buckets`, train at another size, or raise "
     "plugins.prompts.max_crop"
@@ -118,21 +117,9 @@ class Prompts:
     @hookimpl
     def on_start(self, run: Run) -> None:
         if run.is_main and not run.resuming:
-            self._count_cut_prompts(run)
+            cues.note_cut_prompts(run, self.prompts)
         if self.options.cache:
             self._encode_into_cache(run, self._prompts_to_draw(run))
-
-    def _count_cut_prompts(self, run: Run) -> None:
-        codec = family_of(run).codec
-        if not hasattr(codec, "tokens_cut"):
-            return
-        stride = -(-len(self.prompts) // MOST_TOKENIZED)
-        if cut := [prompt for prompt in self.prompts[::stride] if codec.tokens_cut(prompt)]:
-            count = min(len(cut) * stride, len(self.prompts))
-            run.note(
-                f"{'about ' * (stride > 1)}{count:,} of {len(self.prompts):,} prompts are cut at "
-                f"the text encoder's {codec.text_shape[0]} tokens, such as '{cut[0]:.60}'"
-            )
 
     def _prompts_to_draw(self, run: Run) -> Iterable[str]:
         """From the first step on, as a stream that is resumed goes on with an earlier prompt."""

@@ -62,6 +62,7 @@ class Life:
         self.scratch = self.ranks.on_main(lambda: _scratch_folder(parent, self._claim))
         self.folder = self.scratch / "run"
         self.first, self.second = Readings(self._begin), Readings()
+        self._weights_gib = 0.0  # of a weights-only save
         self._out_of_memory: Finding | None = None
 
     @property
@@ -155,7 +156,9 @@ class Life:
         try:
             train(with_probe(self.trial, self.first), self.folder)
         except Killed:
-            self.findings[-1].figures = {"gib": _size(Checkpoint.at(self.folder).path) / GIB}
+            checkpoint = Checkpoint.at(self.folder)
+            self.findings[-1].figures = {"gib": _size(checkpoint.path) / GIB}
+            self._weights_gib = _size_of_weights(checkpoint) / GIB
         else:  # a signal has stopped it
             raise KeyboardInterrupt
 
@@ -182,11 +185,13 @@ class Life:
         seconds = save.figures["seconds"] = self.second.save_seconds
         # While a new one is written, all that are kept are still there.
         needed = save.figures["gib"] * (max(1, self.settings.checkpoint.keep) + 1)
+        if every := self.settings.checkpoint.weights_every:
+            needed += self._weights_gib * (self.settings.run.steps // every)
         free = (shutil.disk_usage(self.scratch).free + _size(self.folder)) / GIB
         if needed > free:
             save.advice = (
                 f"its checkpoints need {needed:.0f} GiB, and this disk has {free:.0f}: lower "
-                "checkpoint.keep, or choose another --output"
+                "checkpoint.keep, raise checkpoint.weights_every, or choose another --output"
             )
         elif (margin := seconds + self.first.step_seconds) > SLURM_MARGIN / 2:
             save.advice = f"a step and a save are slow: set FVTRAIN_SAVE_SECONDS={2 * margin:.0f}"
@@ -215,6 +220,12 @@ def _scratch_folder(parent: Path, held: ExitStack) -> Path:
 
 def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _size_of_weights(checkpoint: Checkpoint) -> int:
+    whole = sum(path.stat().st_size for path in checkpoint.path.glob("*.safetensors"))
+    files = map(checkpoint.read_shards, checkpoint.in_shards)
+    return whole + sum(tensor.nbytes for file in files for tensor in file.values())
 
 
 def _described(error: Exception) -> str:

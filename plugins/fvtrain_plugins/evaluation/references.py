@@ -12,11 +12,15 @@ from fvtrain import Random, Role, Run, fingerprint
 from fvtrain_plugins.api import Sampler, family_of, load_start, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clips import READER_VERSION, Item, UnusableClip, files_of, read_clip
+from fvtrain_plugins.data.footage import stated_size
+from fvtrain_plugins.data.pictures import Size
 from fvtrain_plugins.evaluation.cache import Cache
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures
 from fvtrain_plugins.evaluation.sample_set import SampleSet, in_order, reports, turns
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.progress import progress
+
+MAX_CROP = 0.5  # of a clip's picture
 
 
 @dataclass
@@ -114,6 +118,9 @@ class References:
         if not clip.caption:
             return clip.problem or "it has no caption"
         try:
+            lost = stated_size(clip.video, clip.part).lost_to(Size(*video_shape(self.run)[1:]))
+            if lost > MAX_CROP:
+                return f"the crop to the videos' shape would take {lost:.0%} of its picture"
             key = [setting, [_file_digest(path) for path in files_of(clip.video)], clip.part]
             if measures := self.cache.read(key):
                 return measures

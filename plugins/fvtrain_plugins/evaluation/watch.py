@@ -29,6 +29,8 @@ class Summary(NamedTuple):
 def vital_signs(summaries: Sequence[Summary], seeds: int) -> dict[str, float]:
     """Means over videos that come prompt by prompt, and the spread across each prompt's seeds."""
     signs = {n: sum(s.signs[n] for s in summaries) / len(summaries) for n in summaries[0].signs}
+    if seeds == 1:
+        return signs
     thumbnails = torch.stack([s.thumbnail for s in summaries]).unflatten(0, (-1, seeds))
     return signs | {"diversity": thumbnails.var(1).mean().sqrt().item()}
 
@@ -67,7 +69,7 @@ class CollapseWatch:
             self._check_without_validation(run)
             return
         self.validation = run.get(VALIDATION)
-        if len(self.validation.options.seeds) < 2:
+        if len(self.validation.options.seeds) < 2 and run.recipe.is_own(TABLE):
             raise run.recipe.error(TABLE, "diversity needs two or more plugins.validation.seeds")
         given = self.options.model_dump(include={*TeacherOptions.model_fields}, exclude_none=True)
         self.teacher = teacher_options(run, **given)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fvtrain import Run
 from fvtrain_plugins.api import family_of, sampler_of
 from fvtrain_plugins.data.buckets import Sides
-from fvtrain_plugins.data.cues import Cue, read_images
+from fvtrain_plugins.data.cues import Cue, note_cut_prompts, read_images
 from fvtrain_plugins.sampling import media
 from fvtrain_plugins.sampling.growing import GrowingVideo
 from fvtrain_plugins.sampling.long_video import LongVideo
@@ -38,6 +38,7 @@ class Job:
     def write(self, batches: Sequence[Batch], path: Path) -> None:
         """Under torchrun or the Slurm script, the ranks take the batches in turns."""
         rank, world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        note_cut_prompts(self.run, [cue.prompt for cue in self.asked])
         with numbered_folder(path, self._digest(rank, world, batches)) as folder:
             if folder.done:
                 self.run.note(f"an interrupted job has made {len(folder.done)} of these already")

@@ -2,8 +2,6 @@
 
 import hashlib
 import html
-import json
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -14,16 +12,18 @@ import torch
 from torch import Tensor
 
 from fvtrain import Download, UsageError
-from fvtrain_plugins.api import CONFIGS, load_pretrained
+from fvtrain_plugins.api import (
+    CONFIGS,
+    fingerprint_of_encoder,
+    fingerprint_of_vocabulary,
+    load_pretrained,
+)
 from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.wan.streaming import StreamingDecoder
-from fvtrain_plugins.weights.files import read_tensors
 
 TEXT_LENGTH = 512
 PARTS = ("vae", "text_encoder", "tokenizer")
-FINGERPRINTED_VALUES = 2**16  # of each tensor, so that some 50 MB of UMT5's 23 GB are read
-NOT_FOR_ENCODING = re.compile(r"decoder\.|post_quant_conv|lm_head|visual_projection")
 
 
 def clean_prompt(prompt: str) -> str:
@@ -44,19 +44,6 @@ def load_tokenizer(folder: Path) -> Any:
     tokenizer.no_padding()
     tokenizer.enable_truncation(TEXT_LENGTH)
     return tokenizer
-
-
-def _digests_of_weights(folder: Path) -> list[str]:
-    """Neither a tensor's name nor its file counts, nor a cast to bf16, nor a tied copy."""
-    digests = set()
-    for path in folder.glob("*.safetensors"):
-        if "." in path.stem:  # a variant, such as model.fp16, is not loaded
-            continue
-        for name, tensor in read_tensors(path).items():
-            if not NOT_FOR_ENCODING.match(name) and "position_ids" not in name:
-                values = tensor.flatten()[:FINGERPRINTED_VALUES].bfloat16().float()
-                digests.add(hashlib.sha256(values.numpy().tobytes()).hexdigest())
-    return sorted(digests)
 
 
 class WanCodec:
@@ -171,20 +158,14 @@ class WanCodec:
 
     def fingerprint_of(self, part: str, download: bool) -> str | None:
         """Of the weights that encode, or of the vocabulary. None if the part is not there."""
-        if part == "image_encoder" and not self.folder.read_json(f"{part}/config.json"):
-            return None
-        files = self.folder.download(f"{part}/*")
-        if files and not download and not files.cached():
+        if not self.folder.offers(part, download):
             return None
         folder = self.part(part)
         if part != "tokenizer":
-            contents = _digests_of_weights(folder)
-        elif (folder / "tokenizer.json").is_file():
-            vocabulary = load_tokenizer(folder).get_vocab()
-            contents = sorted(vocabulary, key=vocabulary.get)
-        else:
-            contents = []
-        return hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16] if contents else None
+            return fingerprint_of_encoder(folder)
+        if not (folder / "tokenizer.json").is_file():
+            return None
+        return fingerprint_of_vocabulary(load_tokenizer(folder).get_vocab())
 
     @cached_property
     def _statistics(self) -> Tensor:

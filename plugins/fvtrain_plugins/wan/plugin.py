@@ -168,11 +168,11 @@ class WanFamily:
 
     @hookimpl(specname="check", trylast=True)
     def check_stage(self, run: Run) -> None:
-        if not run.training or run.resuming or is_dry(run) or run.find(SAMPLER) is None:
+        if run.resuming or is_dry(run) or run.find(SAMPLER) is None:
             return
-        if not self.options.allow_bidirectional_start:
+        if run.training and not self.options.allow_bidirectional_start:
             stages.refuse_bidirectional_start(run, self.weights)
-        if not self.options.allow_other_sampler:
+        if run.training and not self.options.allow_other_sampler:
             stages.refuse_other_sampler(run, self.weights)
         if self._replaces_first_frame and not self.options.allow_text_model:
             stages.refuse_frozen_text_model(run, self.weights)

@@ -18,9 +18,8 @@ from fvtrain_plugins.sampling.plugin import StudentSampler
 from fvtrain_plugins.wan.published import PUBLISHED
 from fvtrain_plugins.wan.role_weights import RoleWeights
 from fvtrain_plugins.wan.sources import ModelFolder
-from fvtrain_plugins.weights.files import header_of, is_here
-from fvtrain_plugins.weights.starts import EXPORT_RECIPE, STORED_WEIGHTS, Trained, start_of
-from fvtrain_plugins.weights.verifying import checkpoint_of
+from fvtrain_plugins.weights.files import header_of
+from fvtrain_plugins.weights.starts import STORED_WEIGHTS, Trained, run_that_saved, start_of
 
 # The sampler's keys that decide what a causal model sees, and those that decide its steps.
 ATTENTION_KEYS = ("chunk_frames", "window", "sink", "positions")
@@ -69,11 +68,13 @@ def refuse_other_sampler(run: Run, weights: RoleWeights) -> None:
 def refuse_frozen_text_model(run: Run, weights: RoleWeights) -> None:
     """For a recipe whose images replace the first frame, which any Wan has the channels for."""
     for role in Denoiser.roles_of(run):
-        if not role.trainable and (start := _text_model(run, weights, role)):
+        is_frozen = not role.trainable if run.training else role.kind == "teacher"
+        if is_frozen and (start := _text_model(run, weights, role)):
             raise UsageError(
                 f"role '{role.name}' is frozen and would be given images, but {start} has learned "
                 "from text alone. Fine-tune it with plugins.wan.images first, and name that as "
                 f"plugins.wan.roles.{role.kind}.model or .weights. "
+                f"{'' if run.training else 'For eval, --clips needs no teacher. '}"
                 "If you mean it, --set plugins.wan.allow_text_model=true"
             )
 
@@ -134,7 +135,7 @@ def _stock_wan(run: Run, weights: RoleWeights, role: Role) -> str | None:
 
 def _learned_in(run: Run, weights: RoleWeights, role: Role) -> Trained | None:
     """The run whose student the role's uppermost weights are, if that can be told."""
-    if earlier := _run_that_saved(_places(run, weights, role)[0]):
+    if earlier := run_that_saved(_places(run, weights, role)[0]):
         return earlier
     stored = run.find(STORED_WEIGHTS)
     if role.kind == "student" and isinstance(stored, StoredWeights):
@@ -156,22 +157,10 @@ def _places(run: Run, weights: RoleWeights, role: Role) -> list[Location]:
 
 def _is_bidirectional_adapter(place: Location) -> bool:
     """Such as a style, which leaves the model under it as causal as it was."""
-    earlier = _run_that_saved(place)
+    earlier = run_that_saved(place)
     if earlier is None or earlier.checkpoint is None or _is_causal(earlier):
         return False
     return header_of(place.path).get("whole") == "False"
-
-
-def _run_that_saved(place: Location) -> Trained | None:
-    if not is_here(place):
-        return None
-    path = place.path
-    if path.name.startswith("student") and (checkpoint := checkpoint_of(path)):
-        return Trained.saved(checkpoint, raw=False)
-    for folder in (path, *path.parents[:2]):
-        if (folder / EXPORT_RECIPE).is_file():
-            return Trained.at(folder)
-    return None
 
 
 def _is_causal(earlier: Trained) -> bool:

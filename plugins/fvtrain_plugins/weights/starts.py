@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fvtrain import Checkpoint, Hook, Location, Role, Run, Service, UsageError, walk
-from fvtrain_plugins.weights.files import header_of, is_there, is_whole
+from fvtrain_plugins.weights.files import header_of, is_here, is_there, is_whole
+from fvtrain_plugins.weights.verifying import checkpoint_of
 
 EXPORT_RECIPE, EXPORT_VERSION = "fvtrain.json", 1
 
@@ -159,6 +160,19 @@ class Trained:
     def __str__(self) -> str:
         step = f", step {self.checkpoint.state['student_step']}" if self.checkpoint else ""
         return f"{self.path}{step}"
+
+
+def run_that_saved(place: Location) -> Trained | None:
+    """The run whose student lies at `place`, in a checkpoint or an export."""
+    if not is_here(place):
+        return None
+    path = place.path
+    if path.name.startswith("student") and (checkpoint := checkpoint_of(path)):
+        return Trained.saved(checkpoint, raw=False)
+    for folder in (path, *path.parents[:2]):
+        if (folder / EXPORT_RECIPE).is_file():
+            return Trained.at(folder)
+    return None
 
 
 def _base_v1(state: dict[str, Any], role: str, top: Location | None) -> dict[str, Any]:

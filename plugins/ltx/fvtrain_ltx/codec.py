@@ -11,7 +11,13 @@ from torch import Tensor
 from transformers import AutoTokenizer, T5Config, T5EncoderModel
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import PipelineFolder, load_pretrained, read_folder
+from fvtrain_plugins.api import (
+    PipelineFolder,
+    fingerprint_of_encoder,
+    fingerprint_of_vocabulary,
+    load_pretrained,
+    read_folder,
+)
 
 TEXT_LENGTH = 128
 
@@ -90,6 +96,15 @@ class LtxCodec:
         telling = ("latents_mean", "latents_std", "encoder.conv_out.conv.weight")
         values = torch.cat([self._vae_weights[name].flatten().bfloat16() for name in telling])
         return "ltx-" + hashlib.sha256(values.float().numpy().tobytes()).hexdigest()[:16]
+
+    def fingerprint_of(self, part: str, download: bool) -> str | None:
+        if not self.folder.offers(part, download):
+            return None
+        folder = self.folder.part(part)
+        if part != "tokenizer":
+            return fingerprint_of_encoder(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return fingerprint_of_vocabulary(tokenizer.get_vocab())
 
     def _statistics(self, device: torch.device) -> tuple[Tensor, Tensor]:
         mean, deviation = (

@@ -51,7 +51,7 @@ class LtxFamily:
         width: Pixels = 704
         """In pixels."""
         fps: Annotated[float, Field(gt=0, le=1000)] = 25.0
-        """The frame rate, which the model is told."""
+        """The frame rate, which the model is told. A run on preprocessed clips takes theirs."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -98,7 +98,7 @@ class LtxFamily:
         time, rows, columns = self.codec.stride
         config = self._config(role) | {"num_layers": depth}
         with torch.device("meta"):
-            model = Ltx.build(config, token_size=(time / self.options.fps, rows, columns))
+            model = Ltx.build(config, token_size=(time / self.codec.fps, rows, columns))
         return Blueprint(model, blocks=model.transformer_blocks)
 
     def text_encoder(self) -> TextEncoder:
@@ -140,7 +140,7 @@ class LtxFamily:
         # LTXPipeline spaces its steps evenly, and the scheduler shifts them.
         is_even = list(timesteps) == spaced_timesteps(len(timesteps), shift)
         scheduler = {"shift": shift, "stochastic_sampling": renoises} if is_even else None
-        return Clients("LTXPipeline", scheduler, {"frame_rate": self.options.fps})
+        return Clients("LTXPipeline", scheduler, {"frame_rate": self.codec.fps})
 
     def _config(self, role: Role) -> dict[str, Any]:
         config = config_of(PipelineFolder(self.origin(role)), "transformer")

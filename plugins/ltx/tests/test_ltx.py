@@ -1,6 +1,7 @@
 """Every tool on a tiny random stock pipeline, which is also the oracle."""
 
 import json
+import shutil
 import string
 import subprocess
 import sys
@@ -280,3 +281,19 @@ def test_the_plan_has_a_real_steps_flops(lab):
 def test_what_it_cannot_do_is_refused_by_name(lab, capsys, setting, message):
     lab.run("check", DMD, settings=[setting], status=2)
     assert message in capsys.readouterr().err
+
+
+def test_the_model_is_told_its_datas_rate_and_knows_its_encoder(lab, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    preprocess = ("preprocess", lab.folder / "clips", "--recipe", FINETUNE, "--output", "fast")
+    lab.run(*preprocess, "--fps", 50)
+    fast = "plugins.parquet.path=fast"
+    lab.run(FINETUNE, "--output", "run", settings=[fast])
+    lab.run("export", "run", "--output", "export")
+    assert "frame_rate=50" in Path("export/README.md").read_text()
+
+    shutil.copytree(lab.model, "other")
+    (path,) = Path("other/text_encoder").glob("*.safetensors")
+    save_file({name: tensor * 2 for name, tensor in load_file(path).items()}, path)
+    lab.run(FINETUNE, "--output", "next", settings=[fast, "plugins.ltx.model=./other"], status=2)
+    assert "other_encoders" in capsys.readouterr().err
