@@ -63,6 +63,7 @@ def _run(folder, words, hub, fault, pipe):
 
     gc.freeze()
     os.chdir(folder)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # pytest's is a file, which would be full too
     os.environ["PATH"] = f"{folder}/bin:{os.environ['PATH']}"
     constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = words[0] != "fetch", f"{folder}/cache"
     constants.ENDPOINT = hub

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -190,6 +191,9 @@ def test_an_update_is_taken_only_once_it_is_whole_and_keeps_what_other_recipes_n
     fetch(PROMPTS, status=2)
     assert prompts(PROMPTS) == "a cat\na dog\n"
     hub.refusals.clear()
+    noting = "huggingface_hub._snapshot_download._cache_commit_hash_for_specific_revision"
+    with patch(noting, side_effect=OSError(28, "No space left on device")):
+        assert "could not record" in fetch(PROMPTS, status=1).err
     fetch(PROMPTS), fetch(new)
     assert list(map(prompts, (PROMPTS, other, new))) == [
         "a fox\na hen\na cow\n",

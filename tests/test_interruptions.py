@@ -125,12 +125,15 @@ def contents(folder):
     for checkpoint in folder.glob("*/[cw]*/checksums.json"):
         Checkpoint(checkpoint.parent).verify()
     files = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
-    return {str(path.relative_to(folder)): content(path) for path in files if not is_spent(path)}
+    names = (path.relative_to(folder) for path in files)
+    return {str(name): content(folder / name) for name in names if matters(folder, name)}
 
 
-def is_spent(path):
-    """A kill can leave an empty lock file, and the Hub's library leaves its drafts in its cache."""
-    return path.suffix == ".incomplete" or (path.name.endswith(".lock") and not path.read_bytes())
+def matters(folder, name):
+    if name.parts[0] == "cache":  # the Hub's library leaves drafts beside what it reads
+        return name.parts[2:3] in [("refs",), ("snapshots",)] or re.fullmatch(r"\w{40}", name.name)
+    # A kill can leave an empty lock file, which locks nothing.
+    return not name.name.endswith(".lock") or (folder / name).read_bytes()
 
 
 def content(path):
@@ -178,7 +181,7 @@ def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, nam
     print(name, fault, broken.status, broken.said)
     assert "Traceback" not in broken.said
     if kind == "full disk" and broken.status:
-        assert re.search("No space left|File too large", broken.said)
+        assert re.search("[Nn]o space left|File too large", broken.said)
     for path, before in workplace.before.items():
         if unbroken.get(path) == before:
             assert content(workplace.path / path) == before, path

@@ -88,7 +88,7 @@ def write_config(run: Run) -> None:
     config: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "recipe": run.resolved_recipe(),
-        "held": run.held,
+        "held": run.recipe.held,
         "versions": _versions(run),
         "world_size": run.ranks.world,
         "parameter_groups": {

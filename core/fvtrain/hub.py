@@ -12,7 +12,7 @@ from glob import escape
 from pathlib import Path
 from typing import Any, Self
 
-from fvtrain.errors import UsageError
+from fvtrain.errors import RunError, UsageError
 from fvtrain.streams import NO_ROOM
 
 SCHEME = "hf://"
@@ -119,6 +119,11 @@ class Download:
             self._from_hub(commit, patterns + kept)
         if Path(self._from_hub(self.revision, patterns)).name != commit:
             raise UsageError(f"{self.repository} changed during the download; fetch it again")
+        if self.commit_in_cache() != commit:  # the library only logs a failure to note it
+            raise RunError(
+                f"the Hub's cache could not record the new commit of {self.repository}: "
+                "it is read-only, or has no space left"
+            )
 
     def _commit(self) -> str:
         """Or only the revision, if the cache has nothing of the repository."""

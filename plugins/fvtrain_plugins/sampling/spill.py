@@ -1,6 +1,8 @@
 """Keeps tensors in a temporary file, so that memory does not grow with their number."""
 
+import errno
 import mmap
+import os
 import tempfile
 from collections.abc import Hashable
 from contextlib import suppress
@@ -11,7 +13,11 @@ from torch import Tensor
 
 class Spill:
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  # it goes when this object does
+        try:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115  # it goes when this object does
+        except FileNotFoundError as error:  # how `tempfile` says that every folder is full
+            name = "a temporary file (TMPDIR names another folder)"
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), name) from error
         self._places: dict[Hashable, tuple[int, torch.Size, torch.dtype]] = {}
 
     def __setitem__(self, key: Hashable, tensor: Tensor) -> None:

@@ -119,12 +119,19 @@ def _begin(folder: Path, record: dict[str, Any], names: set[str]) -> None:
             # That of a missing video may be in use. If not, making the video will clear it away.
             if not any(missing.endswith(draft[1]) for missing in names - there):
                 (folder / name).unlink(missing_ok=True)
+    if any((path := _record_of(folder)).parent.glob(".*.part")):  # a killed job's, or one in use
+        with writing(path) as copy:
+            copy.write_bytes(path.read_bytes())
+
+
+def _record_of(folder: Path) -> Path:
+    return make_folder(folder.with_name(f"{folder.name}.fvtrain")) / "record.json"
 
 
 @contextmanager
 def _holding(folder: Path, record: dict[str, Any]) -> Iterator[None]:
     """The folder belongs to the first job that puts a video there. Until then, jobs take turns."""
-    path = make_folder(folder.with_name(f"{folder.name}.fvtrain")) / "record.json"
+    path = _record_of(folder)
     while not _has_videos(folder):
         with writing(path) as draft:
             if _has_videos(folder):  # since we began to wait
