@@ -66,6 +66,18 @@ def cli(capsys):
     return run
 
 
+@pytest.fixture
+def videos(monkeypatch):
+    """The pixels of each video that goes to the mp4 encoder, in order."""
+    from fvtrain_plugins.sampling import media
+
+    seen, encode = [], media.as_mp4
+    monkeypatch.setattr(
+        media, "as_mp4", lambda video, *rest: seen.append(video) or encode(video, *rest)
+    )
+    return seen
+
+
 def _unpacked(name, folder):
     with tarfile.open(Path(__file__).with_name("released") / name) as archive:
         archive.extractall(folder, filter="data")

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from fvtrain import Random
 from fvtrain_plugins.api import spaced_timesteps
-from fvtrain_plugins.sampling import media
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.scheduler import scheduler_config
 from helpers import MAIN, flags, identical, quick, relative_error, train
@@ -24,16 +23,9 @@ PROMPT = "a cat"
 
 
 @pytest.fixture
-def sample(cli, monkeypatch):
-    """The pixels that `fvtrain sample` hands to the mp4 encoder."""
-    videos, write = [], media.write_video
-    monkeypatch.setattr(
-        media,
-        "write_video",
-        lambda path, video, *rest: videos.append(video) or write(path, video, *rest),
-    )
-
+def sample(cli, videos):
     def run(source, *options):
+        videos.clear()
         cli("sample", source, "--prompt", PROMPT, "--seed", 7, "--output", "videos", *options)
         return videos[-1]
 

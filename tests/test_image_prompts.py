@@ -17,7 +17,6 @@ from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.nano import swerve, world
 from fvtrain_plugins.nano.image_judge import SwerveImages
-from fvtrain_plugins.sampling import media
 from fvtrain_plugins.sampling.source import open_source
 from helpers import build, flags, train
 from made_data import noise_clip, noise_image, write_clip
@@ -130,11 +129,7 @@ def recipe(image_pipeline):
     return write
 
 
-def test_sample_keeps_each_images_shape_unless_a_size_is_set(cli, recipe, monkeypatch):
-    videos = []
-    monkeypatch.setattr(
-        media, "write_video", lambda path, video, *_: path.touch() or videos.append(video)
-    )
+def test_sample_keeps_each_images_shape_unless_a_size_is_set(cli, recipe, videos):
     for name, (height, width) in {"tall": (400, 100), "wide": (50, 200)}.items():
         noise_image(f"{name}.png", 0, height, width)
     Path("a.csv").write_text("image,prompt\ntall.png,a\ntall.png,b\nwide.png,c\n")
@@ -179,17 +174,14 @@ def test_validation_shows_the_image_beside_its_video():
 
 
 @pytest.mark.slow
-def test_eval_scores_how_well_the_images_are_kept(cli, recipe, features, monkeypatch):
+def test_eval_scores_how_well_the_images_are_kept(cli, recipe, features, videos):
     for number in range(4):
         noise_image(f"{number}.png", number, 64, 64)
     Path("a.csv").write_text("image,last_image,prompt\n0.png,1.png,a cat\n2.png,3.png,a cat\n")
-    videos, source = [], recipe("first_and_last")
+    source = recipe("first_and_last")
     settings = flags([*features, "plugins.scores.teacher_steps=1", "plugins.scores.dino_size=70"])
     arguments = ("eval", source, "--prompts", "a.csv", "--schedule", "FF", *settings, "--json")
     rows = json.loads(cli(*arguments, "--samples", 4).out)
-    monkeypatch.setattr(
-        media, "write_video", lambda path, video, *_: path.touch() or videos.append(video)
-    )
     Path("twice.csv").write_text(Path("a.csv").read_text() * 2)
     cli("sample", source, "--prompts", "twice.csv", "--output", "out")
 

@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from fvtrain import Random, UsageError
 from fvtrain.step import train_step
 from fvtrain_plugins.api import condition_of
-from fvtrain_plugins.sampling import media
 from helpers import MAIN, assert_close_logs, build, flags, quick, read_log, relative_error, train
 from made_data import (
     noise_clip,
@@ -61,7 +60,7 @@ def write_cues(count=4):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_from_clips_of_any_shape_to_the_stock_pipeline(cli, model, monkeypatch, kind):
+def test_from_clips_of_any_shape_to_the_stock_pipeline(cli, model, videos, kind):
     write_clips([(32, 128), (64, 64), (128, 32)] * 2)
     noise_image("clips/still.png", height=64, width=64)
     Path("clips/still.txt").write_text("a still")
@@ -80,10 +79,8 @@ def test_from_clips_of_any_shape_to_the_stock_pipeline(cli, model, monkeypatch, 
     assert Path("run/samples/contact_sheet.png").exists()
     cli("export", "run", "--output", "export")
 
-    videos, image = [], noise_image("tall.png", 9, 128, 32)
-    monkeypatch.setattr(
-        media, "write_video", lambda path, video, *_: path.touch() or videos.append(video)
-    )
+    videos.clear()
+    image = noise_image("tall.png", 9, 128, 32)
     cli("sample", "run", "--prompt", "a cat", "--image", "tall.png", "--output", "videos")
     stock = DiffusionPipeline.from_pretrained("export")
     assert isinstance(stock, WanImageToVideoPipeline)

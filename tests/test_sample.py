@@ -15,6 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from fvtrain import RunError, write_file
+from fvtrain.signals import interrupting
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.sampling import growing, media, numbered
 from fvtrain_plugins.sampling.growing import GrowingVideo
@@ -159,7 +160,7 @@ def test_a_signal_in_the_middle_of_a_write_repeats_no_frame(monkeypatch):
 
     monkeypatch.setattr(growing, "append_file", signalled)
     made = 0
-    with pytest.raises(KeyboardInterrupt), video.appending(6, "") as append:
+    with pytest.raises(KeyboardInterrupt), interrupting(), video.appending(6, "") as append:
         while made < 600:
             made += 6
             append(torch.zeros(3, 6, 16, 16))
