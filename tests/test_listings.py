@@ -30,6 +30,8 @@ def outcomes(items):
     [
         ("start,end", "1.5,4", Part(1.5, 4)),
         ("Start Time,endTime", '0:01:01.5,"1:10,5"', Part(61.5, 70.5)),
+        ("start,end", "1e-05,1.5E+01", Part(0.00001, 15)),
+        ("crop", '"[0.0, 30.0, 2.0, 20.0]"', Part(box=(0, 30, 2, 20))),
         ("start_ms,end_ms", "500,2000", Part(0.5, 2)),
         ("start_sec,duration", "2,3", Part(2, 5)),
         ("start_frame,end_frame", "8,24", Part(8, 24, in_frames=True)),
@@ -62,6 +64,7 @@ def test_a_row_may_have_a_caption_for_each_of_its_ranges():
         ("start_frame\na.mp4,one,1.5", "must be a frame's number"),
         ("start,start_time\na.mp4,one,1,2", "differ"),
         ('crop\na.mp4,one,"[9, 0, 0, 9]"', "crop must be"),
+        ('crop\na.mp4,one,"[0.1, 0.9, 0.1, 0.9]"', "in pixels"),
         ("from,to\na.mp4,one,0,1\na.mp4,two,1,2", "line 3 names a.mp4 again, with another 'from'"),
     ],
 )

@@ -15,7 +15,7 @@ _EDGE = re.compile(
 )
 PAIRS_IN_SECONDS = ("timestamp", "timestamps", "time_range", "segment")
 PAIRS_IN_FRAMES = ("cut", "frame_range")  # `cut` is Open-Sora-Plan's
-_CLOCK = re.compile(r"(?:\d+:){0,2}(?:\d+(?:[.,]\d*)?|\.\d+)")
+_CLOCK = re.compile(r"(?:\d+:){0,2}(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
 
 
 class Part(NamedTuple):
@@ -105,10 +105,10 @@ def _box(row: dict[str, Any], where: str) -> tuple[int, ...]:
     box = as_list(row.get("crop"))
     if not box:
         return ()
-    is_four = len(box) == 4 and all(isinstance(edge, int) for edge in box)
+    is_four = len(box) == 4 and all(isinstance(edge, int | float) and edge % 1 == 0 for edge in box)
     if not (is_four and 0 <= box[0] < box[1] and 0 <= box[2] < box[3]):
         raise UsageError(
             f"{where}: crop must be [left, right, top, bottom] in pixels, not {box!r:.60}; "
             "rename it if it is something else"
         )
-    return tuple(box)
+    return tuple(map(int, box))
