@@ -58,6 +58,16 @@ def grey(level):
     return rgb(np.full((32, 32, 3), level, np.uint8))
 
 
+def test_a_tag_that_is_no_utf8_does_not_stop_a_clip():
+    encode(
+        "a.mp4", [grey(90)], prepare=lambda stream: stream.container.metadata.update(title="cafX")
+    )
+    stored = Path("a.mp4").read_bytes()
+    assert stored.count(b"cafX") == 1
+    Path("a.mp4").write_bytes(stored.replace(b"cafX", "café".encode("latin-1")))
+    assert levels("a.mp4", (1, 32, 32)) == pytest.approx(90, abs=2)
+
+
 @pytest.mark.parametrize("start", [0, 900])
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
 def test_frames_are_chosen_by_their_timestamps(suffix, start):

@@ -14,7 +14,14 @@ from torch import Tensor
 
 from fvtrain_plugins.data.media_files import files_of, is_picture
 from fvtrain_plugins.data.parts import WHOLE, Part
-from fvtrain_plugins.data.pictures import Size, as_shown, colour_tags, fitted, upright_size
+from fvtrain_plugins.data.pictures import (
+    Size,
+    as_shown,
+    colour_tags,
+    fitted,
+    open_container,
+    upright_size,
+)
 from fvtrain_plugins.data.video_frames import Frame, Video
 from fvtrain_plugins.data.video_frames import UnusableClip as UnusableClip
 
@@ -133,7 +140,7 @@ def _folder_of_frames(folder: Path, part: Part) -> Footage:
 
 @contextmanager
 def _video(file: BinaryIO, part: Part) -> Iterator[Footage]:
-    with av.open(file, "r", metadata_errors="replace") as container:
+    with open_container(file) as container:
         video = Video(container)
         part = _fitting(part, video.seconds, video.rate)
         frames = _within(video.frames(0 if part.in_frames else part.start), part)

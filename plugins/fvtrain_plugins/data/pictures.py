@@ -1,7 +1,7 @@
 """Pictures as a viewer shows them, and their crop to a model's size."""
 
 import io
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
@@ -16,6 +16,13 @@ NOTABLE_CROP = 0.1  # the share of a picture whose loss is worth telling
 HEAVY_CROP = 1 / 3  # and beyond which its caption may describe what is gone
 
 register_heif_opener()
+
+
+def open_container(file: BinaryIO) -> av.container.InputContainer:
+    """Old cameras write tags that are no UTF-8. PyAV 19, which needs Python 3.12, allows that."""
+    is_strict = int(av.__version__.partition(".")[0]) < 19
+    options: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
+    return av.open(file, "r", **options)
 
 
 class Size(NamedTuple):
@@ -45,7 +52,7 @@ def colour_tags(image: Image.Image, file: BinaryIO) -> tuple[int, int] | None:
     if image.format != "AVIF":
         return None
     file.seek(0)
-    with av.open(file, "r", metadata_errors="replace") as container:  # Pillow does not tell them
+    with open_container(file) as container:  # Pillow does not tell them
         codec = container.streams.video[0].codec_context
         return codec.color_primaries, codec.color_trc
 

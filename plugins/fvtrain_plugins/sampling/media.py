@@ -47,16 +47,16 @@ def encoding(
         container.metadata["title"] = caption.encode(errors="replace").decode()
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate=rate, options={"crf": "16"})
-        stream.pix_fmt = "yuv420p"
+        codec = stream.codec_context
+        codec.pix_fmt = "yuv420p"
         # Untagged, a player would guess the colours by the size.
-        tags = stream.codec_context
-        tags.colorspace = tags.color_primaries = tags.color_trc = BT_709
-        tags.color_range = ColorRange.MPEG
+        codec.colorspace = codec.color_primaries = codec.color_trc = BT_709
+        codec.color_range = ColorRange.MPEG
 
         def append(video: Tensor) -> None:
             frames = _for_h264(video)
-            if not tags.is_open:
-                stream.height, stream.width = frames.shape[1:3]
+            if not codec.is_open:
+                codec.height, codec.width = frames.shape[1:3]
             for pixels in frames.numpy():
                 frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
                     format="yuv420p",
@@ -68,7 +68,7 @@ def encoding(
         try:
             yield append
         finally:
-            if tags.is_open:
+            if codec.is_open:
                 container.mux(stream.encode())
 
 
