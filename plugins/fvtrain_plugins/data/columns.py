@@ -70,7 +70,8 @@ def unpack(data: Any, shape: list[int], dtype: str | None) -> Tensor:
     fits = isinstance(kind, torch.dtype) and len(data) == kind.itemsize * count
     if not fits or len(data) == 0:
         raise ValueError(f"{len(data)} bytes do not make a {dtype} tensor of shape {shape}")
-    return torch.frombuffer(data, dtype=kind).view(shape)
+    # PyTorch first asks to write, and pyarrow before 26 refuses in a way that it does not expect.
+    return torch.frombuffer(memoryview(data), dtype=kind).view(shape)
 
 
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)

@@ -22,7 +22,8 @@ def open_container(file: BinaryIO) -> av.container.InputContainer:
     """Old cameras write tags that are no UTF-8. PyAV 19, which needs Python 3.12, allows that."""
     is_strict = int(av.__version__.partition(".")[0]) < 19
     options: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
-    return av.open(file, "r", **options)
+    container: av.container.InputContainer = av.open(file, "r", **options)
+    return container
 
 
 class Size(NamedTuple):
