@@ -6,12 +6,12 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from torch.nn.functional import softplus
+from torch.nn.functional import avg_pool3d, softplus
 
 from causal_oracle import gradient_error, stock_copy, velocity
 from fvtrain import Random, UsageError, train_step
 from fvtrain_plugins.data.columns import tensor_columns, unpack
-from fvtrain_plugins.methods.gan.heads import AttentionHead, ConvolutionHead
+from fvtrain_plugins.methods.gan.heads import AttentionHead, ConvolutionHead, pooled
 from helpers import build, read_log, relative_error, train
 from shallow import shallow
 
@@ -119,6 +119,16 @@ def test_a_videos_logits_are_its_own_and_depend_on_every_token(head):
     head(*hidden)[1].sum().backward()
     assert hidden.grad[:, 1].abs().sum(-1).min() > 0
     assert not hidden.grad[:, [0, 2]].any()
+
+
+@pytest.mark.parametrize("scale", [1, 2, 4, 6])
+def test_pooling_is_pytorchs_with_part_cells_at_the_edges(scale):
+    volume = torch.randn(2, 3, 5, 7, 9, requires_grad=True)
+    ours = pooled(volume, scale)
+    theirs = avg_pool3d(volume, (min(scale, 5), scale, scale), ceil_mode=True)
+    direction = torch.randn_like(theirs)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, volume, direction) for y in (ours, theirs)))
 
 
 def test_mistakes_are_named():

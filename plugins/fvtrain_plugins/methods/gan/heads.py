@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool3d, layer_norm, scaled_dot_product_attention
+from torch.nn.functional import avg_pool2d, layer_norm, scaled_dot_product_attention
 
 from fvtrain_plugins.api import Work
 
@@ -65,10 +65,17 @@ class _Scale(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         volume = self.before(rearrange(self.narrow(states), "b f h w c -> b c f h w"))
-        # A video that is shorter or narrower than the scale is pooled whole along that axis.
-        cell = [min(self.scale, size) for size in volume.shape[2:]]
-        pooled: Tensor = self.after(avg_pool3d(volume, cell, ceil_mode=True))
-        return pooled.mean((2, 3, 4))
+        features: Tensor = self.after(pooled(volume, self.scale))
+        return features.mean((2, 3, 4))
+
+
+def pooled(volume: Tensor, scale: int) -> Tensor:
+    """Means over cubes of [B, C, F, H, W]. `avg_pool3d` has no deterministic backward on a GPU."""
+    # A video that is shorter or narrower than the scale is pooled whole along that axis.
+    frames, *cell = (min(scale, size) for size in volume.shape[2:])
+    in_space = avg_pool2d(volume.flatten(1, 2), cell, ceil_mode=True)
+    by_frame = in_space.reshape(*volume.shape[:3], -1)
+    return torch.unflatten(avg_pool2d(by_frame, (frames, 1), ceil_mode=True), 3, in_space.shape[2:])
 
 
 class AttentionHead(nn.Module):
