@@ -246,6 +246,7 @@ def test_the_time_includes_adding_up_offloaded_gradients():
     one, four = report(1), report(4)
     size = sum(each.nbytes for each in build(shallow("dmd")).roles["critic"].parameters.values())
     assert one["seconds_offloading"] == 0
-    assert four["seconds_offloading"] == pytest.approx(2 * 3 * size / 3e9)
+    assert four["seconds_offloading"] == pytest.approx(2 * 3 * size / 20e9)
+    assert (four["host_gib"] - one["host_gib"]) * 2**30 == pytest.approx(1.1 * size)
     added = four["seconds_per_step"] - 4 * one["seconds_per_step"]
     assert added == pytest.approx(four["seconds_offloading"])

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fvtrain.ranks import Ranks
+from fvtrain.ranks import Ranks, local
 from fvtrain.roles import Role
 
 BUCKET_VALUES = 2**24  # in one reduction, which needs a copy of them
@@ -42,6 +42,24 @@ def drop_gathered(roles: Iterable[Role]) -> None:
     """Before weights change, or a gathered copy would go on being used."""
     for unit in _units(role for role in roles if role.options.keep_gathered):
         unit.reshard()
+
+
+@contextmanager
+def adding_on_the_host(roles: Iterable[Role], ranks: Ranks) -> Iterator[None]:
+    """Around a backward, so that FSDP finds no gradient of an offloaded role to add to.
+
+    It would bring each new one to pageable memory while the GPU waits, at a fortieth of the rate.
+    """
+    offloaded = [role for role in roles if role.options.offload and ranks.device.type == "cuda"]
+    parameters = (each for role in offloaded for each in role.parameters.values())
+    sums = {each: each.grad for each in parameters if each.grad is not None}
+    for parameter in sums:
+        parameter.grad = None
+    yield
+    for parameter, total in sums.items():
+        if parameter.grad is not None:
+            local(total).add_(local(parameter.grad))
+        parameter.grad = total
 
 
 def average_over_replicas(roles: Iterable[Role], ranks: Ranks) -> None:

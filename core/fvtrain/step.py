@@ -100,7 +100,7 @@ def _backward(run: Run, batch: Batch, weight: float) -> dict[str, Tensor | float
             raise UsageError(f"{hook}: the term '{name}' must be a scalar tensor")
     run.loss_names |= dict.fromkeys(terms)
     if live := [term for term in terms.values() if term.requires_grad]:
-        with run.region("backward"):
+        with run.region("backward"), sharding.adding_on_the_host(_trainable(run), run.ranks):
             torch.autograd.backward(torch.stack(live).sum() * weight)
     batch.release()
     # Not `requires_grad = False`: FSDP fixes its types for good by what it finds at the first call.

@@ -11,7 +11,6 @@ from weakref import WeakSet
 from fvtrain import Run
 
 UPDATES = ("critic_update", "student_update")
-OFFLOADING = ("torch/distributed/fsdp/", "fvtrain/sharding.py")
 
 
 class Wait(NamedTuple):
@@ -63,10 +62,15 @@ def install() -> None:
     Run.region = watched  # type: ignore[method-assign, assignment]
 
 
+def _is_for_offloaded_gradients(wait: Wait) -> bool:
+    """They have to reach the host, but FSDP must not copy them while the device waits."""
+    awaits_copies = wait.cause == "synchronize" and "torch/distributed/fsdp/" in wait.place
+    return awaits_copies or "fvtrain/sharding.py" in wait.place
+
+
 def _judge(run: Run, update: str, waits: list[Wait]) -> None:
     if any(role.options.offload for role in run.roles.values()):
-        # Offloaded gradients have to reach the host.
-        waits = [wait for wait in waits if not any(file in wait.place for file in OFFLOADING)]
+        waits = [wait for wait in waits if not _is_for_offloaded_gradients(wait)]
     if run not in _under_way:  # the first update may load the text encoder
         waits = [wait for wait in waits if "transformers/core_model_loading" not in wait.place]
         _under_way.add(run)

@@ -29,9 +29,8 @@ GIB = 2**30
 # Allowances for what is no tensor: the allocator's slack, and CUDA's and NCCL's own memory.
 SLACK, RESERVE_GIB = 0.10, 3.0
 PROCESS_GIB = 16.0  # of host memory, for the libraries, the data and the loading of weights
-# FSDP brings a later micro-batch's gradients to pageable memory and adds them on the CPU, while the
-# GPU waits. This rate is an assumption.
-ACCUMULATED_BYTES_PER_SECOND = 3e9
+# The CPU adds up an offloaded role's gradients while the GPU waits. 16 Xeon cores reach 35 GB/s.
+ACCUMULATED_BYTES_PER_SECOND = 20e9
 ROLLED_OUT = ("student", "predictor")
 
 
@@ -185,14 +184,17 @@ class Planner:
 
 def _offload_seconds(run: Run, cost: Cost) -> float:
     """In each step. An update's first micro-batch sends its gradients while the GPU works."""
-    options = run.settings.run
-    later = options.global_batch // (run.micro_batch * run.ranks.data_ranks) - 1
+    options, later = run.settings.run, _later_micro_batches(run)
     shares = {e.role.name: e.share for each in Denoiser.all_of(run) for e in each.experts}
     sent = 0.0
     for name, size in cost.offloaded.items():
         updates = options.critic_updates if run.roles[name].learns_in == "critic" else 1
         sent += size * later * updates * shares.get(name, 1)
     return sent / ACCUMULATED_BYTES_PER_SECOND
+
+
+def _later_micro_batches(run: Run) -> int:
+    return run.settings.run.global_batch // (run.micro_batch * run.ranks.data_ranks) - 1
 
 
 def _if_gathered(cost: Cost, peak_gib: float) -> float:
@@ -248,8 +250,11 @@ def _encoder_of(recipe: Recipe) -> _Encoder:
 
 def _host_gib(recipe: Recipe, gpus: int, cost: Cost) -> float:
     data, held = _with_data(recipe).find(DATA), cost.host
+    run = Run(sketched(recipe, {}), world=gpus, check=False)
     if isinstance(data, CachesText):
-        held += data.cache_bytes(Run(sketched(recipe, {}), world=gpus, check=False))
+        held += data.cache_bytes(run)
+    if _later_micro_batches(run):  # its gradients lie beside their sum
+        held += sum(cost.offloaded.values())
     return (held / GIB + _encoder_of(recipe).host_gib) * (1 + SLACK) + PROCESS_GIB
 
 
