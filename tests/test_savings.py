@@ -5,6 +5,7 @@ import torch
 
 import step as step_benchmark
 from fvtrain import train_step
+from fvtrain_plugins.methods.rollout import Rollout
 from helpers import MAIN, PLAIN_FORM, assert_close_logs, build, train
 from shallow import shallow
 from test_monitor import CPU_ATTENTION, operator_counter
@@ -32,6 +33,17 @@ def test_batched_critic_rollouts_change_nothing_but_the_calls(recipe, extra):
     ]
     assert_close_logs("false", "true")
     assert calls[1] < calls[0]
+
+
+@pytest.mark.parametrize(("reuse", "sizes"), [(1, [2, 2, 1]), (2, [2, 1])])
+def test_a_limit_splits_the_critics_rollouts_into_batches(reuse, sizes, monkeypatch):
+    recipe, found, roll = shallow("self_forcing_dmd"), [], Rollout._roll
+    settings = [*FIVE, "run.steps=1", f"plugins.rollout.reuse={reuse}"]
+    train(recipe, "whole", *settings)
+    monkeypatch.setattr(Rollout, "_roll", lambda *a: found.append(len(a[2])) or roll(*a))
+    train(recipe, "limited", *settings, "plugins.rollout.batch_critic_limit=2")
+    assert found == [*sizes, 1]  # the last is the student's
+    assert_close_logs("whole", "limited")
 
 
 def test_reused_rollouts_keep_their_prompts_and_get_new_noise():

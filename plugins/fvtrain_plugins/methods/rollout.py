@@ -45,7 +45,7 @@ class Rollout:
 
     provides = (SAMPLE, ROLLOUT)
     needs = (SAMPLER, DATA)
-    free_keys = ("batch_critic",)
+    free_keys = ("batch_critic", "batch_critic_limit")
 
     class Options(Options):
         start: Literal["noise", "data"] = "noise"
@@ -60,6 +60,8 @@ class Rollout:
         """Let gradient reach earlier chunks through their keys and values, as Self-Forcing does."""
         batch_critic: bool = False
         """Make all of a step's critic rollouts in one batch: fewer calls, more memory."""
+        batch_critic_limit: PositiveInt | None = None
+        """The most updates whose rollouts are in that batch, where all would not fit."""
         reuse: PositiveInt = 1
         """Critic updates that share one rollout and its prompts. Above 1, results change."""
 
@@ -110,6 +112,8 @@ class Rollout:
             )
         if options.batch_critic and not self.batches_critic:
             run.note_unused((*TABLE, "batch_critic"), "from data there is only one step")
+        if not options.batch_critic:
+            run.note_unused((*TABLE, "batch_critic_limit"), "batch_critic is false")
         if options.reuse > max(1, run.settings.run.critic_updates):
             raise run.recipe.error((*TABLE, "reuse"), "exceeds run.critic_updates")
 
@@ -212,7 +216,7 @@ class Rollout:
             if (each.indices, each.update_size) == (batch.indices, batch.update_size)
         ]
         coming = [batch, *later]
-        fresh = coming[::reuse] if self.batches_critic else [batch]
+        fresh = coming[::reuse][: self.options.batch_critic_limit if self.batches_critic else 1]
         for source, sample in zip(fresh, self._roll(run, fresh), strict=True):
             first = coming.index(source)
             for user in coming[first : first + reuse]:
