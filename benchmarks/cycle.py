@@ -58,13 +58,14 @@ def cycle_recipe(size: str, device: torch.device, folder: Path) -> Recipe:
     with Random(size).seeded(), device:
         save_transformer(folder / "transformer", config, Wan.build(config).state_dict())
     shape = {"frames": 21, "height": height, "width": width}
+    start = {"model": str(folder), "allow_bidirectional_start": True}
     plugins = {
         "nano": {"enabled": False},
         "random_text": {"shape": [length, config["text_dim"]]},
-        "wan": {"model": str(folder), "roles": {"student": {"weights": False}}, **shape},
+        "wan": {**start, "roles": {"student": {"weights": False}}, **shape},
         "sampler": {"chunk_frames": 3},
         # Beside the whole training state, one GPU has no room for five 1.3B rollouts at once.
-        "rollout": {"batch_critic": size != "wan"},
+        "rollout": {"batch_critic_limit": 3} if size == "wan" else {},
     }
     recipe.merge({"run": {"global_batch": 1}, "plugins": plugins}, size, folder)
     recipe.classes["random_text"] = RandomText

@@ -1,4 +1,4 @@
-"""Wan's VAE decoding in fp32 and channels first, as fvtrain does, against bf16 and channels last.
+"""Wan's VAE decoding as fvtrain does on a GPU, against diffusers' own, and against bf16.
 
 Its weights are random unless --model names a pipeline, so only then is the error a real one.
 """
@@ -16,22 +16,8 @@ from torch import Tensor, nn
 
 from fvtrain import Random
 from fvtrain_plugins.api import load_pretrained
+from fvtrain_plugins.wan.vae import streamlined
 from measuring import default_device, hardware, median_seconds, peak_bytes
-
-FORMS = {
-    "fp32": (torch.float32, False),
-    "fp32, channels last": (torch.float32, True),
-    "bf16": (torch.bfloat16, False),
-    "bf16, channels last": (torch.bfloat16, True),
-}
-
-
-def in_form(vae: Any, dtype: torch.dtype, channels_last: bool) -> Any:
-    vae = nn.Module.to(deepcopy(vae), dtype)
-    if channels_last:
-        nn.utils.convert_conv3d_weight_memory_format(vae, torch.channels_last_3d)
-        nn.utils.convert_conv2d_weight_memory_format(vae, torch.channels_last)
-    return vae
 
 
 @torch.no_grad()
@@ -53,15 +39,17 @@ def main() -> None:
     with Random("vae").seeded():
         vae = load_pretrained(AutoencoderKLWan, model / "vae") if model else AutoencoderKLWan()
     latents = Random("latents").normal((1, 16, *options.shape), device)
-    work = {
-        name: partial(decode, in_form(vae, *form).to(device), latents)
-        for name, form in FORMS.items()
+    forms = {
+        "diffusers": vae,
+        "fvtrain": streamlined(deepcopy(vae)),
+        "fvtrain in bf16": streamlined(nn.Module.to(deepcopy(vae), torch.bfloat16)),
     }
-    times, expected = median_seconds(work, device, options.rounds), work["fp32"]()
+    work = {name: partial(decode, form.to(device), latents) for name, form in forms.items()}
+    times, expected = median_seconds(work, device, options.rounds), work["diffusers"]()
     found = {
         name: {
             "seconds": times[name],
-            "speedup": times["fp32"] / times[name],
+            "speedup": times["diffusers"] / times[name],
             "peak_gib": peak_bytes(each, device) / 2**30,
             "relative_error": float((each() - expected).norm() / expected.norm()),
         }

@@ -20,10 +20,11 @@ from typing import Any, NamedTuple
 CHECKOUT = Path(__file__).resolve().parents[1]
 LIMIT_SECONDS = 290
 KEPT_CHARACTERS = 6000  # of a part's output
+PYTEST = "-m pytest -q -p no:cacheprovider --numprocesses 4 --dist worksteal -m gpu"
 DESCRIBE = """
 import json, torch, triton
 from fvtrain_plugins.wan import plugin, transformer  # and so all that they need
-import av, ftfy, peft, rapidjson, tomli_w
+import av, ftfy, peft, rapidjson, tomli_w, xdist
 if not torch.cuda.is_available():
     raise SystemExit("PyTorch finds no GPU")
 versions = {"torch": torch.__version__, "triton": triton.__version__, "cuda": torch.version.cuda}
@@ -40,8 +41,8 @@ class Part(NamedTuple):
 
 PARTS = {
     "kernels": Part(
-        "the Triton kernels against their oracles and plain paths",
-        "-m pytest -q -p no:cacheprovider -m gpu tests/test_operators.py tests/test_vsa_kernels.py",
+        "the kernels against their oracles and plain paths",
+        f"{PYTEST} tests/test_operators.py tests/test_vsa_kernels.py tests/test_gpu_operators.py",
     ),
     "main_job": Part(
         "the main job in bf16, through a save, an exact resume, a sample and an export",
@@ -57,6 +58,14 @@ PARTS = {
         "benchmarks/peak.py --size wan",
         {"plan_error": (0, 0.1)},
     ),
+    "recipes": Part(
+        "each small recipe's exact resume, offload, compiling, and the commands",
+        f"{PYTEST} tests/test_gpu_training.py tests/test_gpu_commands.py",
+    ),
+    "full_size": Part(
+        "both stages of the real main job for one GPU, and sampling, with random weights",
+        "scripts/full_size.py",
+    ),
     "attention": Part(
         "each attention back end, matrix products and a 1.3B block, checked and timed",
         "-m fvtrain doctor --json",
@@ -65,7 +74,7 @@ PARTS = {
         "sparse attention, against dense attention and flex_attention",
         "benchmarks/vsa.py --json",
     ),
-    "vae": Part("the VAE in bf16 and channels-last", "benchmarks/vae.py"),
+    "vae": Part("the VAE, against diffusers' own and against bf16", "benchmarks/vae.py"),
     "vsa_tuning": Part(
         "the fastest launch settings for the sparse kernels",
         "benchmarks/vsa.py --tune --json",

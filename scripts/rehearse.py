@@ -12,7 +12,6 @@ blocks.
 import os
 import re
 import shlex
-import string
 import subprocess
 import sys
 import sysconfig
@@ -23,13 +22,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
-from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
+from diffusers import WanPipeline
 
 import simulated_gpu
 from fvtrain import Location
 from fvtrain_plugins.wan.files import save_self_forcing
 from local_hub import serving
+from stand_ins import transformer, write_pipeline
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 # What a job says as it starts on the GPU's path. These attention kernels do not take fp32.
@@ -42,27 +41,13 @@ SMALLER = [
 ]
 
 
-def transformer(seed: int) -> WanTransformer3DModel:
-    torch.manual_seed(seed)
-    return WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=2)
-
-
 def write_repositories(root: Path) -> None:
-    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]
-    shape = {"d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240, "num_layers": 1}
-    torch.manual_seed(0)
-    WanPipeline(
-        tokenizer=T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
-        text_encoder=UMT5EncoderModel(UMT5Config(vocab_size=len(pieces), **shape)),
-        vae=AutoencoderKLWan(),
-        scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
-        transformer=transformer(1),
-    ).save_pretrained(root / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", max_shard_size="300MB")
+    write_pipeline(root / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", blocks=2)
     teacher = root / "Wan-AI/Wan2.1-T2V-14B-Diffusers/transformer"
-    transformer(2).save_pretrained(teacher, max_shard_size="300MB")
+    transformer(2, blocks=2).save_pretrained(teacher, max_shard_size="300MB")
     checkpoints = root / "gdhe17/Self-Forcing/checkpoints"
     checkpoints.mkdir(parents=True)
-    full = {"generator_ema": transformer(3).state_dict()}
+    full = {"generator_ema": transformer(3, blocks=2).state_dict()}
     save_self_forcing(checkpoints / "self_forcing_dmd.pt", full)
 
 

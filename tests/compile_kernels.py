@@ -31,7 +31,7 @@ def build(name, head_size, dtype, architecture, settings):
 
 
 def build_operator(name, width, dtype, architecture):
-    kernel, constants = getattr(operator_kernels, name), operator_launch.settings(name, width)
+    kernel, constants = getattr(operator_kernels, name), operator_launch.settings(width)
     options = {"num_warps": constants.pop("num_warps")}
     constants |= {"WIDEN": False, "HEAD": 128, "ROWS": operator_launch.ROWS}
     constants = {key: value for key, value in constants.items() if key in kernel.arg_names}

@@ -13,6 +13,7 @@ from io import StringIO
 from pathlib import Path
 
 import pytest
+import torch
 
 import simulated_gpu
 from fvtrain.cli import main
@@ -38,6 +39,15 @@ def on_simulated_gpu(test):
             pytest.fail(failure, pytrace=False)
 
     return outside
+
+
+def on_any_gpu(test):
+    """On the real one under `make gpu`, and else on the simulated one."""
+    return pytest.mark.gpu(test) if os.environ.get("FVTRAIN_TEST_GPU") else on_simulated_gpu(test)
+
+
+def take_the_last_gpu():
+    os.environ["LOCAL_RANK"] = str(torch.cuda.device_count() - 1)
 
 
 @cache

@@ -19,7 +19,7 @@ def test_a_wrong_kernel_fails_it_and_the_rest_is_still_examined(cli, monkeypatch
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "8")
     lines = cli("doctor", status=1).out.splitlines()
     failed = [line[8:36].strip() for line in lines if line.startswith("FAILED")]
-    assert failed == ["the GPU", "cpu gelu", "a Wan 1.3B block"]
+    assert failed == ["the GPU", "cpu gelu", "cpu linear_gelu", "a Wan 1.3B block"]
     assert any(line.startswith("ok      products in float32") for line in lines)
     assert "  --set plugins.wan.operators=plain" in lines
 

@@ -13,6 +13,7 @@ import cycle
 import gpu_checks
 import step as step_benchmark
 from fvtrain_plugins.planning.plan import changed
+from fvtrain_plugins.wan import stages
 from gpu_checks import Part
 from simulated import on_simulated_gpu
 
@@ -76,6 +77,9 @@ def test_on_a_gpu_the_cycles_two_sides_agree_and_do_not_share_its_memory(size, t
     step_benchmark.Baseline.cycle = watched
     narrow = {"num_attention_heads": 1, "num_layers": 2, "ffn_dim": 64, "text_dim": 16}
     cycle.RANDOM_MODELS["wide"] = cycle.WIDE | narrow, 4, 4, 8
+    stages.PUBLISHED = {
+        "so that it is of Wan's size": {"transformer/config.json": cycle.WIDE | narrow}
+    }
     shorter = ["run={global_batch=2, critic_updates=1}"]
     step_benchmark.cycle_recipe = lambda *a: changed(cycle.cycle_recipe(*a), shorter)
     found = step_benchmark.compare(size, torch.device("cuda"), 1)

@@ -14,7 +14,14 @@ from fvtrain_plugins.planning import plan
 from helpers import build, flags, quick, read_log, relative_error
 from made_data import noise_clip, read_rows, write_clip
 from shallow import shallow
-from simulated import FORK, on_both_gpus, on_simulated_gpu, run_command
+from simulated import (
+    FORK,
+    on_any_gpu,
+    on_both_gpus,
+    on_simulated_gpu,
+    run_command,
+    take_the_last_gpu,
+)
 from test_gpu_training import stock
 
 
@@ -49,9 +56,9 @@ def test_ranks_that_never_connect_launch_on_their_own_gpu(command):
     assert len(list(Path("out").glob("*.mp4"))) == 10 or len(read_rows("out")) == 2
 
 
-@on_simulated_gpu
+@on_any_gpu
 def test_from_clips_to_an_export(gpu_pipeline, features):
-    os.environ["LOCAL_RANK"] = "1"
+    take_the_last_gpu()
     for number, animal in enumerate(["cat", "dog", "bird", "fish"]):
         write_clip(f"clips/{number}.mp4", noise_clip(number, 5, 32, 32))
         Path(f"clips/{number}.txt").write_text(f"a {animal}")
@@ -69,9 +76,9 @@ def test_from_clips_to_an_export(gpu_pipeline, features):
     assert json.loads(Path("run/eval/eval_000.json").read_text())["scores"]["FF"]
 
 
-@on_simulated_gpu
+@on_any_gpu
 def test_a_causal_model_streams_and_is_judged():
-    os.environ["LOCAL_RANK"] = "1"
+    take_the_last_gpu()
     switch = ["--switch", 1, "a blue ring moving up", "--frames", 14]
     recipe = shallow("predictor_v4_joint")
     run_command("sample", recipe, "--prompt", "a red disc moving left", *switch, "--output", "long")

@@ -22,11 +22,16 @@ from helpers import (
     train,
 )
 from shallow import shallow
-from simulated import on_both_gpus, on_simulated_gpu
+from simulated import on_any_gpu, on_both_gpus, on_simulated_gpu
 
 SHORT = ["run.steps=2", "run.global_batch=2"]
 EXACT = "run.deterministic=true"
 FP32 = "precision.compute=float32"
+STUDENTS = {
+    "dense": [],
+    "sparse": ["plugins.vsa={}"],
+    "causal": ["plugins.sampler.chunk_frames=2"],
+}
 
 
 def stock(pipeline, frames=5):
@@ -54,7 +59,7 @@ def test_the_main_job_gives_a_cpus_losses():
     assert_close_logs("cpu", "gpu", 1e-3)
 
 
-@on_simulated_gpu
+@on_any_gpu
 def test_the_main_job_validates_profiles_and_ends_with_its_table():
     observers = [
         "plugins.before_after={enabled=true, samples=48, teacher_steps=2}",
@@ -88,7 +93,7 @@ def test_a_deterministic_run_resumes_exactly_and_another_does_not(gpu_pipeline):
         train("dmd", "refused", *settings, EXACT, "plugins.wan.attention=cudnn")
 
 
-@on_simulated_gpu
+@on_any_gpu
 def test_offloaded_roles_give_a_resident_runs_results_across_a_resume():
     settings = [*SHORT, EXACT, "run={micro_batch=1, critic_updates=1}", "plugins.ema.start=0"]
     offloaded = [f"roles.{name}.offload=true" for name in ("student", "critic", "teacher")]
@@ -96,7 +101,12 @@ def test_offloaded_roles_give_a_resident_runs_results_across_a_resume():
     train(shallow("dmd"), "offloaded", *settings, *offloaded, stop_after=1)
     run = train(shallow("dmd"), "offloaded", *settings, *offloaded, resume=True)
     assert all(each.to_local().is_pinned() for each in run.roles["critic"].parameters.values())
-    assert_same_run("resident", "offloaded")
+    train(shallow("dmd"), "unbroken", *settings, *offloaded)
+    assert_same_run("unbroken", "offloaded")
+    if os.environ.get("FVTRAIN_TEST_GPU"):  # its AdamW rounds otherwise than the CPU's
+        assert_close_logs("resident", "offloaded", 1e-2)
+    else:
+        assert_same_run("resident", "offloaded")
 
 
 @on_simulated_gpu
@@ -115,7 +125,7 @@ def test_two_ranks_each_keep_to_their_own_gpu_and_give_one_ranks_losses():
         assert_close_logs("alone", layout, 1e-3)
 
 
-@on_simulated_gpu
+@on_any_gpu
 def test_muon_trains_in_bf16_as_in_fp32_and_resumes():
     settings = [*SHORT, EXACT, "plugins.muon={}", "roles.student={optimizer='muon', warmup=0}"]
     name = "student/blocks.0.attn1.to_v.weight"
@@ -146,12 +156,32 @@ def test_sparse_attention_takes_its_kernels_and_a_wrong_one_stops_the_start(gpu_
         build("dmd", *settings)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", SMALL_RECIPES)
+def test_on_a_real_gpu_each_recipe_resumes_exactly(recipe):
+    train(shallow(recipe), "whole", *SHORT, EXACT)
+    train(shallow(recipe), "parts", *SHORT, EXACT, stop_after=1)
+    train(shallow(recipe), "parts", *SHORT, EXACT, resume=True)
+    assert_same_run("whole", "parts")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", STUDENTS)
+@pytest.mark.parametrize("saving", ["recompute_every=1", "compile=true, recompute_every=1"])
+def test_on_a_real_gpu_recomputed_and_compiled_blocks_give_the_same(kind, saving, gpu_pipeline):
+    short = ["run={steps=1, global_batch=1, critic_updates=1}", "plugins.rollout.exit_step=0"]
+    settings = [*stock(gpu_pipeline, frames=13), *short, *STUDENTS[kind]]
+    train("dmd", "plain", *settings)
+    train("dmd", "saving", *settings, f"roles.student={{{saving}}}")
+    assert_close_logs("plain", "saving", 2e-2)
+
+
 @pytest.mark.parametrize("kind", ["clip", "replacing"])
 def test_image_models_train_from_a_prompt_file(kind, image_pipeline):
     train_from_images(pipeline=image_pipeline(kind))
 
 
-@on_simulated_gpu
+@on_any_gpu
 def train_from_images(pipeline):
     from made_data import noise_image
 
@@ -162,7 +192,7 @@ def train_from_images(pipeline):
     assert read_log("out")[0]["student_grad_norm"] > 0
 
 
-@on_simulated_gpu
+@on_any_gpu
 def test_long_tuning_takes_a_stock_vae_and_cached_prompts(gpu_pipeline):
     own = ["plugins.wan.roles={student.weights=false, critic.weights=false}"]
     own += ["plugins.prompts.cache=true", "run={steps=1, global_batch=1}"]

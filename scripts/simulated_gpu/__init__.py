@@ -23,9 +23,10 @@ def start() -> None:
         raise RuntimeError("the simulated GPU must start before torch is imported")
     library = ctypes.CDLL(str(build()))
 
-    from simulated_gpu import attention, runtime, triton_kernels, waits
+    from simulated_gpu import attention, products, runtime, triton_kernels, waits
 
     runtime.install(library)
     attention.install()
+    products.install()
     triton_kernels.install()
     waits.install()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fvtrain import Random, RunError
 from fvtrain_plugins.operators.plain import PLAIN, Operators
@@ -11,6 +11,7 @@ from fvtrain_plugins.operators.plain import PLAIN, Operators
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of the relative error
 SAMPLES, GROUPS, EPS = 2, 2, 1e-6
 GROUP_TOKENS = 19  # the rows of one backward program, and part of another
+NARROW = 16  # the outputs of a linear layer
 KEY_COUNTS = (200, 192)  # the second is of the kind at which cuDNN can fail
 Call = Callable[..., Tensor]
 
@@ -30,6 +31,7 @@ def errors(
         draw("table", SAMPLES, GROUPS, 6, width),
         draw("angles", tokens, head_size // 2),
     )
+    matrix = (draw("matrix", NARROW, width) / width**0.5).to(dtype)
     rotation = torch.polar(torch.ones_like(angles), angles)
     calls: dict[str, tuple[Call, list[Tensor]]] = {
         "modulate": (lambda ops, x, t: ops.modulate(x, *t.unbind(2)[:2], EPS), [x, table]),
@@ -41,12 +43,19 @@ def errors(
         ),
         "add_gated": (lambda ops, x, u, t: ops.add_gated(x, u, t.unbind(2)[2]), [x, update, table]),
         "gelu": (lambda ops, x: ops.gelu(x), [x]),
+        "linear_gelu": (_linear_gelu, [x, matrix, draw("offset", NARROW).to(dtype)]),
     }
     found = {}
     for name, (call, inputs) in calls.items():
         ours = outcomes(call, operators, inputs)
         found[name] = largest_error(ours, outcomes(call, PLAIN, [x.float() for x in inputs]))
     return found
+
+
+def _linear_gelu(operators: Operators, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer._parameters = {"weight": weight, "bias": bias}  # type: ignore[dict-item]
+    return operators.linear_gelu(layer, x)
 
 
 def outcomes(call: Call, subject: object, inputs: list[Tensor]) -> list[Tensor]:

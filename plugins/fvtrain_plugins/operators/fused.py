@@ -1,9 +1,10 @@
 """The Triton kernels as PyTorch operators, which `plan`, checkpointing and compiling understand."""
 
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, TypeGuard, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fvtrain_plugins.operators import launch
 from fvtrain_plugins.operators.plain import Operators
@@ -15,24 +16,48 @@ class Fused(Operators):
     name = "triton"
 
     def modulate(self, x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-        return _call("norm", x, shift, scale, 1.0, eps)
+        return _forward("norm", x, shift, scale, 1.0, eps)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return _call("norm", x, bias, weight, 0.0, eps)
+        return _forward("norm", x, bias, weight, 0.0, eps)
 
     def rms_rope(self, x: Tensor, weight: Tensor, angles: Tensor | None, eps: float) -> Tensor:
-        return _call("rms_rope", x, weight, angles, eps)
+        return _forward("rms_rope", x, weight, angles, eps)
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-        return _call("add_gated", x, update, gate)
+        return _forward("add_gated", x, update, gate)
+
+    def linear_gelu(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """cuBLAS can apply the GELU as it writes the product, but that has no backward."""
+        is_direct = x.is_cuda and not (torch.is_grad_enabled() or _is_traced(x))
+        if not (is_direct and _is_bare(layer) and x.dtype == layer.weight.dtype == torch.bfloat16):
+            return super().linear_gelu(layer, x)
+        rows = torch._addmm_activation(layer.bias, x.flatten(0, 1), layer.weight.T, use_gelu=True)
+        return rows.view(*x.shape[:2], layer.out_features)
 
 
-def _call(name: str, x: Tensor, *rest: Tensor | float | None) -> Tensor:
+def _is_bare(layer: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether nothing is missed if its weights are read, and it is not called."""
+    is_watched = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return type(layer) is nn.Linear and layer.bias is not None and not is_watched
+
+
+def _is_traced(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta
+
+
+def _forward(name: str, x: Tensor, *rest: Tensor | float | None) -> Tensor:
+    return cast(Tensor, _call(name, x, *rest))
+
+
+def _call(name: str, x: Tensor, *rest: Tensor | float | None) -> Any:
     """A short chunk waits for the host, so the dispatcher is left out where it has no work."""
-    is_traced = torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta
-    if is_traced or torch.is_grad_enabled():
-        return cast(Tensor, getattr(torch.ops.fvtrain, name).default(x, *rest))
-    return cast(Tensor, getattr(launch, name)(x, *rest))
+    is_traced = _is_traced(x)
+    if not (is_traced or torch.is_grad_enabled()):
+        return getattr(launch, name)(x, *rest)
+    if not is_traced and name in _WITH_GRADIENT:
+        return _WITH_GRADIENT[name](x, *rest)
+    return getattr(torch.ops.fvtrain, name).default(x, *rest)
 
 
 @torch.library.custom_op("fvtrain::norm", mutates_args=())
@@ -97,7 +122,7 @@ def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate_norm(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, scale = ctx.saved_tensors
-    of_x, sums = norm_backward(x, scale, gradient, ctx.offset, ctx.eps)
+    of_x, sums = _call("norm_backward", x, scale, gradient, ctx.offset, ctx.eps)
     of_shift, of_scale = (each.reshape(scale.shape) for each in sums.to(scale.dtype).unbind(1))
     return of_x, of_shift, of_scale, None, None
 
@@ -109,7 +134,7 @@ def _keep_for_rms_rope(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 def _differentiate_rms_rope(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, angles = ctx.saved_tensors
-    of_x, of_weight = rms_rope_backward(x, weight, angles, gradient, ctx.eps)
+    of_x, of_weight = _call("rms_rope_backward", x, weight, angles, gradient, ctx.eps)
     return of_x, of_weight.to(weight.dtype), None, None
 
 
@@ -119,10 +144,31 @@ def _keep_for_add_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> No
 
 def _differentiate_add_gated(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
     update, gate = ctx.saved_tensors
-    of_update, of_gate = add_gated_backward(update, gate, gradient)
+    of_update, of_gate = _call("add_gated_backward", update, gate, gradient)
     return gradient, of_update, of_gate.to(gate.dtype).view(gate.shape)
 
 
-norm.register_autograd(_differentiate_norm, setup_context=_keep_for_norm)
-rms_rope.register_autograd(_differentiate_rms_rope, setup_context=_keep_for_rms_rope)
-add_gated.register_autograd(_differentiate_add_gated, setup_context=_keep_for_add_gated)
+def _with_gradient(
+    name: str, operator: Any, keep: Callable[..., None], differentiate: Callable[..., Any]
+) -> Callable[..., Tensor]:
+    """Gives the operator its backward, and returns the same as a function that is quick to call."""
+    operator.register_autograd(differentiate, setup_context=keep)
+
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output: Tensor = getattr(launch, name)(*inputs)
+        keep(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    return cast(Callable[..., Tensor], function.apply)
+
+
+_WITH_GRADIENT = {
+    name: _with_gradient(name, *parts)
+    for name, parts in {
+        "norm": (norm, _keep_for_norm, _differentiate_norm),
+        "rms_rope": (rms_rope, _keep_for_rms_rope, _differentiate_rms_rope),
+        "add_gated": (add_gated, _keep_for_add_gated, _differentiate_add_gated),
+    }.items()
+}

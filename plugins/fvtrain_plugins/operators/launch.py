@@ -4,6 +4,8 @@
 """
 
 import math
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +13,10 @@ from torch import Tensor
 ROWS = 16  # of a backward program: enough programs to fill a GPU, and few sums to write
 
 
-def settings(kernel: str, width: int) -> dict[str, int]:
-    """Few enough values for each thread that no kernel spills a register."""
+def settings(width: int) -> dict[str, int]:
+    """On an H100, 4 warps are faster than 8 or 16 at both of Wan's widths."""
     block = 2 ** math.ceil(math.log2(width))
-    # With 16 warps, Triton 3.8 spills in this one to fit a third program on each multiprocessor.
-    most_warps = 8 if kernel == "norm_forward" else 16
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(most_warps, max(1, block // 256))}
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(4, max(1, block // 256))}
 
 
 def norm(x: Tensor, shift: Tensor, scale: Tensor, offset: float, eps: float) -> Tensor:
@@ -109,12 +109,17 @@ def _programs(sums: Tensor) -> int:
 def _launch(
     name: str, programs: int, arguments: tuple[Tensor | float, ...], **constants: int
 ) -> None:
+    first = arguments[0]
+    assert isinstance(first, Tensor)
+    kernel, fixed = _kernel(name, first.shape[2])
+    if programs:  # a rank may own no token of a very short chunk
+        kernel[(programs,)](*arguments, **constants, **fixed)
+
+
+@cache
+def _kernel(name: str, width: int) -> tuple[Any, dict[str, int]]:
     import triton  # late, as macOS has none, and `plan` runs there too
 
     from fvtrain_plugins.operators import kernels
 
-    first = arguments[0]
-    assert isinstance(first, Tensor)
-    constants |= settings(name, first.shape[2]) | {"WIDEN": triton.knobs.runtime.interpret}
-    if programs:  # a rank may own no token of a very short chunk
-        getattr(kernels, name)[(programs,)](*arguments, **constants)
+    return getattr(kernels, name), settings(width) | {"WIDEN": triton.knobs.runtime.interpret}

@@ -1,7 +1,7 @@
 """Each operator in ordinary PyTorch. The faster forms are checked against these."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
@@ -61,6 +61,9 @@ class Operators:
 
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x, approximate="tanh")
+
+    def linear_gelu(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return self.gelu(layer(x))
 
     def text_keys(self, key: Tensor, value: Tensor, heads: int) -> tuple[Tensor, Tensor]:
         """What `attend_to_text` takes, and a rollout caches. Here [B, heads, tokens, head size]."""

@@ -36,6 +36,11 @@ class Call:
         """Apply a linear layer with this call's LoRA adapter."""
         return with_adapter(layer, x, layer(x), self.adapter)
 
+    def project_with_gelu(self, layer: nn.Module, x: Tensor) -> Tensor:
+        if self.adapter is None:
+            return self.operators.linear_gelu(layer, x)
+        return self.operators.gelu(self.project(layer, x))
+
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
     """Adaptive layer norm, where `shift` and `scale` are [B, groups, 1, D]."""
@@ -73,7 +78,7 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         x = x + self._attend_to_text(x, text, call)
         normed = operators.modulate(x, ffn_shift, ffn_scale, eps)
         widen, _, narrow = self.ffn.net
-        inner = operators.gelu(call.project(widen.proj, normed))
+        inner = call.project_with_gelu(widen.proj, normed)
         return operators.add_gated(x, call.project(narrow, inner), ffn_gate), own, text
 
     def _own_keys(self, normed: Tensor, call: Call) -> KeyValue:

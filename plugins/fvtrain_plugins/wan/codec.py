@@ -21,6 +21,7 @@ from fvtrain_plugins.api import (
 from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.wan.streaming import StreamingDecoder
+from fvtrain_plugins.wan.vae import streamlined
 
 TEXT_LENGTH = 512
 PARTS = ("vae", "text_encoder", "tokenizer")
@@ -83,8 +84,9 @@ class WanCodec:
     def vae(self) -> Any:
         from diffusers import AutoencoderKLWan
 
-        vae = load_pretrained(AutoencoderKLWan, self.part("vae"))
-        return vae.requires_grad_(False).to(self.device, non_blocking=True)
+        vae = load_pretrained(AutoencoderKLWan, self.part("vae")).requires_grad_(False)
+        vae = vae.to(self.device, non_blocking=True)
+        return streamlined(vae) if self.device.type == "cuda" else vae
 
     @cached_property
     def _text_models(self) -> tuple[Any, Any]:
@@ -125,7 +127,7 @@ class WanCodec:
     def encode(self, videos: Tensor) -> Tensor:
         videos = videos.to(self.device, non_blocking=True)
         latents: Tensor = self.vae.encode(videos).latent_dist.mode()
-        return latents
+        return latents.contiguous()
 
     def normalise(self, latents: Tensor) -> Tensor:
         mean, deviation = self._statistics.to(latents.device, non_blocking=True)
@@ -138,7 +140,8 @@ class WanCodec:
         return raw
 
     def decode(self, latents: Tensor) -> Tensor:
-        return torch.cat([self.vae.decode(one[None]).sample for one in self.denormalise(latents)])
+        videos = [self.vae.decode(one[None]).sample for one in self.denormalise(latents)]
+        return torch.cat(videos).contiguous()
 
     def decoder(self) -> Callable[[Tensor], Tensor]:
         vae = self.vae
@@ -146,7 +149,7 @@ class WanCodec:
 
         def decode(latents: Tensor) -> Tensor:
             rows = enumerate(self.denormalise(latents))
-            return torch.cat([by_row[row](one[None]) for row, one in rows])
+            return torch.cat([by_row[row](one[None]) for row, one in rows]).contiguous()
 
         return decode
 
