@@ -58,7 +58,8 @@ def cycle_recipe(size: str, device: torch.device, folder: Path) -> Recipe:
     with Random(size).seeded(), device:
         save_transformer(folder / "transformer", config, Wan.build(config).state_dict())
     shape = {"frames": 21, "height": height, "width": width}
-    start = {"model": str(folder), "allow_bidirectional_start": True}
+    # The text is random, so `plan` must not count an encoder on the GPU.
+    start = {"model": str(folder), "allow_bidirectional_start": True, "text_encoder": "cpu"}
     plugins = {
         "nano": {"enabled": False},
         "random_text": {"shape": [length, config["text_dim"]]},

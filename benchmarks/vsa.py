@@ -49,8 +49,10 @@ def flex_rival(tiling: Tiling, kept: int) -> Attend:
     slots = tiling.tokens.flatten().long()
     real = (torch.arange(side, device=slots.device) < tiling.sizes[:, None]).flatten()
     places = slots.masked_fill(~real, len(slots)).argsort()[: len(tiling.tile_of_token)]
-    blocks = {f"BLOCK_{name}": side for name in ("M", "N", "M1", "N1", "M2", "N2")}
-    flex = cast(Callable[..., Tensor], torch.compile(flex_attention))
+    blocks = {"fwd_BLOCK_M": side, "fwd_BLOCK_N": side}
+    # Its default backward on Hopper takes blocks that are larger than a tile.
+    compiled = torch.compile(flex_attention, mode="max-autotune-no-cudagraphs")
+    flex = cast(Callable[..., Tensor], compiled)
 
     def listed(keeps: Tensor) -> tuple[Tensor, Tensor]:
         return keeps.sum(3).int(), keeps.int().argsort(dim=3, descending=True, stable=True).int()
@@ -152,7 +154,7 @@ def main() -> None:
         try:
             results = work[name]()
         except RuntimeError as error:
-            print(f"{name} cannot run here, and is left out: {error}", file=sys.stderr)
+            print(f"{name} cannot run here, and is left out: {error!s:.300}", file=sys.stderr)
             del work[name]
             continue
         if name == "flex_attention":

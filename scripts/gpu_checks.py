@@ -50,7 +50,7 @@ PARTS = {
     ),
     "cycle": Part(
         "a 1.3B cycle with random weights: its time and MFU, against the baseline",
-        "benchmarks/step.py --sizes wan --cycles 1 --json",
+        "benchmarks/step.py --sizes wan --cycles 2 --json",
         {"wan.mfu": (0.45, 1), "wan.speedup": (1.4, 1000)},
     ),
     "peak": Part(

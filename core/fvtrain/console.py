@@ -39,11 +39,11 @@ def progress(run: Run) -> Iterator[Callable[[bool], None]]:
     columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
     bar = Progress(*columns, disable=not live)
     task = bar.add_task("", total=total, completed=run.step)
-    pace = 0.0  # seconds a step, as a moving average
+    pace, first = 0.0, run.step + 1  # seconds a step, as a moving average
 
     def show(logged: bool) -> None:
         nonlocal pace
-        if pace:
+        if run.step > first + 1:  # the first step also compiles kernels, and is soon forgotten
             pace += 0.1 * (run.metrics["step_time_s"] - pace)
         else:
             pace = run.metrics["step_time_s"]
