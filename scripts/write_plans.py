@@ -17,9 +17,10 @@ from fvtrain_plugins.planning.plan import Planner
 PAGE = Path(__file__).parents[1] / "docs" / "plans.md"
 INTRODUCTION = """# Plans of the real-size recipes
 
-`make plans` writes this page with [`fvtrain plan`](performance.md#plan), on fake tensors. No figure
-here has been measured on a GPU. Memory is in GiB for each GPU: the peak of its tensors, that with
-overheads, and what it needs of the host's. GPU-hours are for the whole run, at 40% MFU.
+`make plans` writes this page with [`fvtrain plan`](performance.md#plan), on fake tensors. Only the
+two `_1gpu` recipes have been [measured](performance.md#on-an-h100). Memory is in GiB for each GPU:
+the peak of its tensors, that with overheads, and what it needs of the host's. GPU-hours are for
+the whole run, at 40% MFU.
 
 | Recipe | GPUs | Peak | Needed | Host | TFLOP per step and sample | GPU-hours |
 |---|---|---|---|---|---|---|

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fvtrain import devices, hookimpl
+from fvtrain import console, devices, hookimpl
 from fvtrain.cli import main
 from fvtrain.testing import train_on_nano
 from fvtrain_plugins.evaluation import scores as scoring
@@ -269,3 +269,13 @@ def test_ranks_that_cannot_connect_are_told_what_to_set():
 def _command_with_no_interface():
     os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
     command(*FINETUNE)
+
+
+def test_a_slow_first_step_is_left_out_of_the_time_that_remains(capsys):
+    run = build("finetune", "run.steps=12")
+    with console.progress(run) as show:
+        for seconds in (60.0, 3.0):
+            run.step += 1
+            run.metrics["step_time_s"] = seconds
+            show(True)
+    assert capsys.readouterr().out.endswith("3.00 s/step  0:00:30 left\n")
