@@ -19,7 +19,7 @@ import torch
 
 from fvtrain import Batch, Location, Random, Run, load_recipe
 from fvtrain_plugins.api import condition_of, family_of, sampler_of, shape_of
-from stand_ins import BLOCKS, write_pipeline
+from random_pipeline import BLOCKS, write_pipeline
 
 STAGE1, JOINT = "wan/predictor_v4_stage1_1gpu", "wan/predictor_v4_joint_1gpu"
 REPORTED = ("step_time_s", "perf/estimated_mfu", "peak_memory_gib", "peak_reserved_gib")

@@ -28,7 +28,7 @@ import simulated_gpu
 from fvtrain import Location
 from fvtrain_plugins.wan.files import save_self_forcing
 from local_hub import serving
-from stand_ins import transformer, write_pipeline
+from random_pipeline import transformer, write_pipeline
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 # What a job says as it starts on the GPU's path. These attention kernels do not take fp32.

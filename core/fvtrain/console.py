@@ -39,11 +39,12 @@ def progress(run: Run) -> Iterator[Callable[[bool], None]]:
     columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
     bar = Progress(*columns, disable=not live)
     task = bar.add_task("", total=total, completed=run.step)
-    pace, first = 0.0, run.step + 1  # seconds a step, as a moving average
+    pace = 0.0  # seconds a step, as a moving average
+    second_step = run.step + 2  # it starts there, as the first also compiles kernels
 
     def show(logged: bool) -> None:
         nonlocal pace
-        if run.step > first + 1:  # the first step also compiles kernels, and is soon forgotten
+        if run.step > second_step:
             pace += 0.1 * (run.metrics["step_time_s"] - pace)
         else:
             pace = run.metrics["step_time_s"]

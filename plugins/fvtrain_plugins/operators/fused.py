@@ -47,17 +47,16 @@ def _is_traced(x: Tensor) -> bool:
 
 
 def _forward(name: str, x: Tensor, *rest: Tensor | float | None) -> Tensor:
+    if torch.is_grad_enabled() and not _is_traced(x):
+        return _WITH_GRADIENT[name](x, *rest)
     return cast(Tensor, _call(name, x, *rest))
 
 
 def _call(name: str, x: Tensor, *rest: Tensor | float | None) -> Any:
     """A short chunk waits for the host, so the dispatcher is left out where it has no work."""
-    is_traced = _is_traced(x)
-    if not (is_traced or torch.is_grad_enabled()):
-        return getattr(launch, name)(x, *rest)
-    if not is_traced and name in _WITH_GRADIENT:
-        return _WITH_GRADIENT[name](x, *rest)
-    return getattr(torch.ops.fvtrain, name).default(x, *rest)
+    if _is_traced(x) or torch.is_grad_enabled():
+        return getattr(torch.ops.fvtrain, name).default(x, *rest)
+    return getattr(launch, name)(x, *rest)
 
 
 @torch.library.custom_op("fvtrain::norm", mutates_args=())

@@ -146,7 +146,7 @@ class Planner:
         return {
             "peak_gib": peak,
             "needed_gib": _needed_gib(peak),
-            "host_gib": _host_gib(recipe, self.gpus, cost),
+            "host_gib": _host_gib(recipe, run, cost),
             "tflop_per_step_per_sample": cost.flops / 1e12,
             "seconds_per_step": step_seconds,
             "seconds_offloading": offloading,
@@ -248,12 +248,11 @@ def _encoder_of(recipe: Recipe) -> _Encoder:
     return _Encoder(encoder.size / GIB, 0.0, stays)
 
 
-def _host_gib(recipe: Recipe, gpus: int, cost: Cost) -> float:
+def _host_gib(recipe: Recipe, run: Run, cost: Cost) -> float:
     data, held = _with_data(recipe).find(DATA), cost.host
-    run = Run(sketched(recipe, {}), world=gpus, check=False)
     if isinstance(data, CachesText):
         held += data.cache_bytes(run)
-    if _later_micro_batches(run):  # its gradients lie beside their sum
+    if _later_micro_batches(run):  # a micro-batch's gradients lie beside their sum
         held += sum(cost.offloaded.values())
     return (held / GIB + _encoder_of(recipe).host_gib) * (1 + SLACK) + PROCESS_GIB
 
