@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fvtrain import Batch, Run, hookimpl, load_recipe, train_step
+from fvtrain import Batch, Run, hookimpl, load_recipe
+from fvtrain.training.step import train_step
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.doctor.visit import this_machine
 from fvtrain_plugins.planning.fake_step import fake_job

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fvtrain import Options, Random, Recipe, Run, hookimpl, load_recipe
+from fvtrain import Options, Recipe, Run, hookimpl, load_recipe
+from fvtrain.randomness import Random
 from fvtrain_plugins.wan.files import save_transformer
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.wan.transformer import Wan

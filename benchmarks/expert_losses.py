@@ -5,8 +5,10 @@ from argparse import ArgumentParser
 
 import torch
 
-from fvtrain import Run, add_overrides, load_recipe, train
-from fvtrain_plugins.api import flow, sampler_of
+from fvtrain import Run, load_recipe, train
+from fvtrain.cli.arguments import add_overrides
+from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.model import flow
 
 UNSEEN_STEPS = range(10**6, 10**6 + 120)  # nano's videos never repeat
 

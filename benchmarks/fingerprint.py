@@ -11,8 +11,9 @@ from typing import TypeVar
 import torch
 from safetensors.torch import load_file
 
-from fvtrain import Ranks, Settings, fingerprint, write_tensors
-from fvtrain.settings import RunOptions
+from fvtrain import fingerprint, write_tensors
+from fvtrain.config.settings import RunOptions, Settings
+from fvtrain.parallel.ranks import Ranks
 
 WIDTH, FFN, BLOCKS = 5120, 13824, 40
 

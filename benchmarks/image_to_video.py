@@ -10,7 +10,8 @@ from sys import stderr
 
 import torch
 
-from fvtrain import Run, add_overrides, load_recipe, train
+from fvtrain import Run, load_recipe, train
+from fvtrain.cli.arguments import add_overrides
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.evaluation.scores import evaluate, score_table
 from fvtrain_plugins.nano.image_judge import SwerveImages

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from cycle import SIZES, cycle_recipe
-from fvtrain import Run, train_step
+from fvtrain import Run
+from fvtrain.training.step import train_step
 from fvtrain_plugins.performance.devices import Device
 from fvtrain_plugins.planning.plan import GIB, Planner
 from measuring import default_device, hardware, peak_bytes

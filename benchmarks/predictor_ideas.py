@@ -11,9 +11,10 @@ from torch.nn.functional import layer_norm, mse_loss
 import fvtrain
 from fvtrain import Batch, Run, hookimpl
 from fvtrain_plugins import api
-from fvtrain_plugins.api import Step, flow
+from fvtrain_plugins.api import Step
 from fvtrain_plugins.methods.predictor_v4.designs import V4, Design, Network, Refiner
 from fvtrain_plugins.methods.predictor_v4.plugin import PredictorV4
+from fvtrain_plugins.model import flow
 
 
 class Squared(Refiner):
@@ -26,7 +27,7 @@ class Anchored(Squared):
 
     sees_previous = True
 
-    def parts(self, run: Run, full: api.Loaded, blocks: Sequence[int]) -> api.PredictorParts:
+    def parts(self, run: Run, full: api.LoadedModel, blocks: Sequence[int]) -> api.PredictorParts:
         return V4().parts(run, full, blocks)
 
     def predict(

@@ -22,8 +22,10 @@ import torch
 
 from baseline import Baseline, Draws, stock_model
 from cycle import BETAS, RATE, SIZES, cycle_recipe
-from fvtrain import Run, local, train_step
-from fvtrain.threads import threads_for, using_threads
+from fvtrain import Run
+from fvtrain.parallel.ranks import local
+from fvtrain.training.step import train_step
+from fvtrain.training.threads import threads_for, using_threads
 from fvtrain_plugins.api import ROLLOUT, family_of, sampler_of
 from fvtrain_plugins.performance.devices import peak_tflops
 from fvtrain_plugins.performance.memory import Peak, measuring_peak

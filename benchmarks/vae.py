@@ -14,7 +14,7 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
 
-from fvtrain import Random
+from fvtrain.randomness import Random
 from fvtrain_plugins.api import load_pretrained
 from fvtrain_plugins.wan.vae import streamlined
 from measuring import default_device, hardware, median_seconds, peak_bytes

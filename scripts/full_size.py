@@ -17,7 +17,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from fvtrain import Batch, Location, Random, Run, load_recipe
+from fvtrain import Batch, Location, Run, load_recipe
+from fvtrain.randomness import Random
 from fvtrain_plugins.api import condition_of, family_of, sampler_of, shape_of
 from random_pipeline import BLOCKS, write_pipeline
 

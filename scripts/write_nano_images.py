@@ -4,7 +4,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fvtrain import Random
+from fvtrain.randomness import Random
 from fvtrain_plugins import nano
 from fvtrain_plugins.nano.image_judge import SwerveImages, drawn
 from fvtrain_plugins.sampling.media import to_bytes

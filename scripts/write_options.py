@@ -6,8 +6,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fvtrain import RoleOptions, Settings, shipped_recipes
-from fvtrain.plugins import Selection
+from fvtrain.config.recipe import shipped_recipes
+from fvtrain.config.settings import RoleOptions, Settings
+from fvtrain.plugins.loading import Selection
 from fvtrain_plugins.commands.recipes import heading
 from fvtrain_plugins.describe import options_of, summary_of
 

@@ -9,7 +9,8 @@ import re
 from argparse import ArgumentParser
 from pathlib import Path
 
-from fvtrain import load_recipe, shipped_recipes
+from fvtrain import load_recipe
+from fvtrain.config.recipe import shipped_recipes
 from fvtrain_plugins.commands.recipes import heading
 from fvtrain_plugins.performance.devices import DEVICES
 from fvtrain_plugins.planning.plan import Planner

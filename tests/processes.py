@@ -10,7 +10,12 @@ from pathlib import Path
 
 # Only installed modules: the server does not see this folder, and passes over what it cannot find.
 SLOW_IMPORTS = [
-    *("fvtrain.loop", "fvtrain_plugins.wan.transformer", "torch.distributed.fsdp", "pytest"),
+    *(
+        "fvtrain.training.loop",
+        "fvtrain_plugins.wan.transformer",
+        "torch.distributed.fsdp",
+        "pytest",
+    ),
     *("diffusers.pipelines.wan.pipeline_wan_i2v", "diffusers.pipelines.wan.pipeline_wan"),
     *(entry.module for entry in entry_points(group="fvtrain.plugins")),
     *(entry.module for entry in entry_points(group="fvtrain.commands")),

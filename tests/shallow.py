@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fvtrain_plugins
-from fvtrain import shipped_recipes
+from fvtrain.config.recipe import shipped_recipes
 from fvtrain_plugins.api import read_metadata
 
 NANO = Path(fvtrain_plugins.__file__).parent / "nano"

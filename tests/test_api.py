@@ -7,7 +7,6 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -16,10 +15,11 @@ import torch
 from diffusers import WanTransformer3DModel
 
 import fvtrain
-import fvtrain_plugins.moved
+import fvtrain_plugins
 from fvtrain import Random, UsageError, train_step
 from fvtrain_plugins import api
-from fvtrain_plugins.api import Condition, Stream, flow, sampler_of
+from fvtrain_plugins.api import Condition, Stream, sampler_of
+from fvtrain_plugins.model import flow
 from helpers import PLAIN_FORM, ROOT, build, flags, relative_error
 from made_data import noise_clip, write_clip
 from shallow import shallow
@@ -220,23 +220,6 @@ width = 16
     assert "has only prompts" in said and "corner" in said
 
 
-def test_old_paths_give_the_objects_that_moved(monkeypatch):
-    from fvtrain_plugins.models import flow as old_flow
-    from fvtrain_plugins.models.denoiser import Denoiser, Expert
-    from fvtrain_plugins.sampling.sampler import Sampler
-
-    assert (old_flow, Denoiser, Expert, Sampler) == (flow, api.Denoiser, api.Expert, api.Sampler)
-    monkeypatch.setattr("fvtrain_plugins.sampling.generate.EVAL_BATCH", 7)
-    assert import_module("fvtrain_plugins.evaluation.scores").EVAL_BATCH == 7
-    for old, homes in fvtrain_plugins.moved.MOVED.items():
-        module = import_module(f"fvtrain_plugins.{old}")
-        for home in (import_module(f"fvtrain_plugins.{name}") for name in homes):
-            own = {
-                n: v for n, v in vars(home).items() if getattr(v, "__module__", 0) == home.__name__
-            }
-            assert all(getattr(module, n) is v for n, v in own.items() if n[0] != "_"), old
-
-
 def public_annotations(value):
     """Those of a function, or of a class's fields and public methods, as source text."""
     for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(value)))):
@@ -262,13 +245,14 @@ def test_any_stands_only_for_the_values_of_a_free_form_table():
         for text in public_annotations(value)
         if "Any" in text.replace("[str, Any]", "").replace("AnyRun", "")
     ]
-    assert found == ["walk: table: dict[str, Any], at: Key=()Iterator[tuple[Key, Any]]"]
+    assert found == []
 
 
 MISUSE = """
 from torch import Tensor
 
 import fvtrain
+import fvtrain_plugins
 from fvtrain import Batch, Run
 from fvtrain_plugins import api
 

@@ -12,9 +12,8 @@ import torch
 from diffusers import AutoencoderKLWan
 
 import fvtrain
-from fvtrain import UsageError
-from fvtrain.step import train_step
-from fvtrain.stretches import Stretch
+from fvtrain import UsageError, train_step
+from fvtrain.data_position import Stretch
 from fvtrain_plugins.data.buckets import buckets, nearest
 from fvtrain_plugins.data.pictures import Size
 from fvtrain_plugins.performance.devices import DEVICES

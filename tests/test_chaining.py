@@ -143,7 +143,7 @@ def test_a_lora_keeps_the_stored_model_that_it_was_trained_on(cli, tuned):
     }
     state.write_text(json.dumps(old | {"format_version": 1}))
     sums = Path("lora/latest/checksums.json")
-    resealed = {"state.json": fvtrain.checkpoint.checksum(state)}
+    resealed = {"state.json": fvtrain.formats.checkpoint.checksum(state)}
     sums.write_text(json.dumps(json.loads(sums.read_text()) | resealed))
     assert torch.equal(sample_of("lora"), sample_of("a"))
 

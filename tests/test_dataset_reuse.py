@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-import fvtrain
+from fvtrain.system.outputs import claimed
 from fvtrain_plugins.data import reuse
 from fvtrain_plugins.nano.plugin import Nano
 from made_data import noise_clip, read_rows, write_clip, write_rows
@@ -97,7 +97,7 @@ def test_lost_and_damaged_shards_are_made_again(cli):
 
 @both
 def test_a_folder_in_use_and_files_of_others_are_left_alone(cli, command):
-    with fvtrain.claimed(Path("data")):
+    with claimed(Path("data")):
         assert "another fvtrain command" in cli(*command, "--output", "data", status=2).err
     for name, text in (("preprocess.json", "{}"), ("preprocess.json", ""), ("skipped.jsonl", "a")):
         Path("data", name).write_text(text)

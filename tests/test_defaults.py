@@ -9,17 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from fvtrain import (
-    Run,
-    RunError,
-    Settings,
-    UsageError,
-    hookimpl,
-    load_plugins,
-    load_recipe,
-    shipped_recipes,
-    train,
-)
+from fvtrain import Run, RunError, UsageError, hookimpl, load_recipe, train
+from fvtrain.config.recipe import shipped_recipes
+from fvtrain.config.settings import Settings
+from fvtrain.plugins.loading import load_plugins
 from fvtrain_plugins.evaluation.watch import Summary, vital_signs
 from fvtrain_plugins.nano import world
 from fvtrain_plugins.nano.plugin import Nano

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fvtrain import Hook, Location, hooks, shipped_recipes
+from fvtrain import Hook, Location, hooks
+from fvtrain.config.recipe import shipped_recipes
 from fvtrain_plugins import api
 from helpers import ROOT, flags, quick, read_log
 from write_plans import rows_on_page

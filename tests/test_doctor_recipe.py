@@ -11,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fvtrain import load_recipe, resume
+from fvtrain import load_recipe
+from fvtrain.training import resume
 from fvtrain_plugins.doctor.against_plan import Comparison
 from fvtrain_plugins.doctor.trial import trial_of
 from helpers import flags
@@ -110,7 +111,7 @@ def test_state_that_is_restored_wrongly_fails_the_resume(cli, monkeypatch):
         resume.restore(run, checkpoint)
         next(iter(run.roles["student"].optimizer.state.values()))["exp_avg"].zero_()
 
-    monkeypatch.setattr("fvtrain.loop.restore", without_momentum)
+    monkeypatch.setattr("fvtrain.training.loop.restore", without_momentum)
     assert "are not the saved ones" in problems_of(cli, *FINETUNE)["resume"]
 
 

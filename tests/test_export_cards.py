@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from fvtrain_plugins.api import images_of, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
-from fvtrain_plugins.data.cues import read_images
+from fvtrain_plugins.data.image_prompts import read_images
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source
 from helpers import flags, relative_error

@@ -8,7 +8,8 @@ import torch
 from diffusers import DiffusionPipeline, WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
-from fvtrain import LazyTensor, write_tensors
+from fvtrain import write_tensors
+from fvtrain.tensors.lazy import LazyTensor
 from fvtrain_plugins.api import read_metadata
 from fvtrain_plugins.exporting.extraction import Extraction
 from fvtrain_plugins.sampling.source import open_source

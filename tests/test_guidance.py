@@ -7,7 +7,8 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import Expert, flow, sampler_of
+from fvtrain_plugins.api import Expert, sampler_of
+from fvtrain_plugins.model import flow
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import sampling_run
 from helpers import relative_error, train

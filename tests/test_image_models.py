@@ -12,8 +12,9 @@ from diffusers import (
 from safetensors.torch import save_file
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import Cache, Causal, Condition, sampler_of
-from fvtrain_plugins.data.cues import read_images
+from fvtrain_plugins.api import Cache, Condition, sampler_of
+from fvtrain_plugins.data.image_prompts import read_images
+from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import sampling_run
 from fvtrain_plugins.wan.keys import to_original

@@ -12,7 +12,12 @@ from transformers import Dinov2Model
 
 import write_nano_images
 from fvtrain import Location, UsageError
-from fvtrain_plugins.data.cues import Cue, cues_in, cues_of_clips, read_images
+from fvtrain_plugins.data.image_prompts import (
+    PromptWithImages,
+    prompts_in,
+    prompts_of_clips,
+    read_images,
+)
 from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.nano import swerve, world
@@ -44,8 +49,8 @@ def run():
 def test_images_are_found_from_the_file_that_names_them(run, name, text):
     Path("set").mkdir()
     Path("set", name).write_text(text)
-    found = cues_in(run, PromptFile(Path("set", name)))
-    assert found == [Cue("one; two", (Path("set/pictures/a b.png"),))]
+    found = prompts_in(run, PromptFile(Path("set", name)))
+    assert found == [PromptWithImages("one; two", (Path("set/pictures/a b.png"),))]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +97,7 @@ def test_a_listings_clips_start_from_their_ranges_or_else_only_lend_their_captio
     write_clip("a.mp4", frames)
     Path("a.csv").write_text("video_path,start_frame,caption\na.mp4,0,one\na.mp4,4,two\n")
     file, expected = PromptFile(Path("a.csv")), torch.from_numpy(frames[[0, 4]]) / 127.5 - 1
-    for cues in (cues_in(run, file), cues_of_clips(run, list_items(file.path, False))):
+    for cues in (prompts_in(run, file), prompts_of_clips(run, list_items(file.path, False))):
         found = torch.cat([read_images(cue.images, (16, 16)) for cue in cues], dim=1)
         torch.testing.assert_close(found.permute(1, 2, 3, 0), expected)
     assert build("dmd", "plugins.prompts.path=a.csv").facts["samples"] == 2

@@ -9,8 +9,7 @@ import torch
 from diffusers import AutoencoderKLWan, DiffusionPipeline, WanImageToVideoPipeline
 from safetensors.torch import load_file
 
-from fvtrain import Random, UsageError
-from fvtrain.step import train_step
+from fvtrain import Random, UsageError, train_step
 from fvtrain_plugins.api import condition_of
 from helpers import MAIN, assert_close_logs, build, flags, quick, read_log, relative_error, train
 from made_data import (
@@ -52,7 +51,7 @@ def write_clips(sizes, frames=5):
         Path(f"clips/{number}.txt").write_text(f"clip {'abcdefgh'[number]}")
 
 
-def write_cues(count=4):
+def write_prompts(count=4):
     for number in range(count):
         noise_image(f"images/{number}.png", number)
     lines = [f"images/{number}.png,clip {'abcdefgh'[number]}\n" for number in range(count)]
@@ -140,7 +139,7 @@ def test_parquet_that_fastvideo_wrote_trains_as_it_is(model):
 
 @pytest.mark.parametrize("kind", ["clip", "replacing"])
 def test_first_frames_in_parquet_are_the_prompt_files_images(cli, model, kind):
-    write_cues()
+    write_prompts()
     arguments = ("--recipe", "dmd", *flags(model(kind)), "--first-frames", "--output", "data")
     cli("preprocess", "cues.csv", *arguments)
     assert "vae_latent_bytes" not in read_rows("data")[0]
@@ -154,7 +153,7 @@ def test_first_frames_in_parquet_are_the_prompt_files_images(cli, model, kind):
 
 @pytest.mark.parametrize("kind", ["clip", "replacing"])
 def test_student_critic_and_both_teacher_branches_see_the_same_image(model, image_pipeline, kind):
-    write_cues(1)
+    write_prompts(1)
     own = [
         "run.global_batch=1",
         "plugins.dmd.batch_guidance=false",
@@ -226,7 +225,7 @@ def test_every_method_takes_the_image_on_one_rank_and_split_over_two(cli, model,
             "--output",
             "data",
         )
-    write_cues(2)
+    write_prompts(2)
     train(recipe, "one", *overrides)
     on_ranks(2, train, recipe, "two", *overrides, "parallel.sequence=2")
     assert_close_logs("one", "two")
@@ -237,7 +236,7 @@ def test_every_method_takes_the_image_on_one_rank_and_split_over_two(cli, model,
 
 
 def test_an_adapter_on_the_image_layers_loads_in_the_stock_pipeline(cli, model, image_pipeline):
-    write_cues()
+    write_prompts()
     lora = ["plugins.lora.targets=['add_k_proj', 'add_v_proj']", "roles.student.lr=0.05"]
     train("dmd_lora", "run", *model("clip"), *PROMPTS, *lora, "run.steps=2")
     cli("export", "run", "--output", "export")

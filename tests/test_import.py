@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fvtrain import UsageError
-from fvtrain.roles import schedule_factor
-from fvtrain.settings import RoleOptions
+from fvtrain.config.settings import RoleOptions
+from fvtrain.roles.role import schedule_factor
 from fvtrain_plugins.importing import fastvideo, self_forcing
 from fvtrain_plugins.importing.shell import Script
 from fvtrain_plugins.importing.trial import refusal_of

@@ -18,7 +18,7 @@ import av
 import pytest
 
 from fvtrain import Checkpoint
-from fvtrain.shards import Shards
+from fvtrain.formats.shards import Shards
 from helpers import flags, quick, read_log
 from interruptions import KINDS, Fault, run_command
 from local_hub import serving

@@ -5,8 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from fvtrain import local
-from fvtrain.step import train_step
+from fvtrain import local, train_step
 from helpers import (
     MAIN,
     OUTSIDE_LOSSES,

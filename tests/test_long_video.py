@@ -9,8 +9,9 @@ import torch
 
 from causal_oracle import in_window, stock_copy, velocity
 from fvtrain import Location
-from fvtrain_plugins.api import Cache, Causal, Past, family_of, sampler_of
+from fvtrain_plugins.api import Cache, Past, family_of, sampler_of
 from fvtrain_plugins.evaluation.scores import evaluate
+from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.sampling.long_video import LongVideo
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source

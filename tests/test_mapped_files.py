@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-import fvtrain
+from fvtrain.tensors.mapped_files import read_rows
 from fvtrain_plugins.api import read_folder
 from fvtrain_plugins.weights.files import read_file
 from helpers import build
@@ -50,7 +50,7 @@ def test_the_bytes_that_are_read_are_those_of_the_rows(name):
     stored, _ = read_file(Path(name), preferred=["generator"])
     for key in "ab":
         with recording():
-            rows = fvtrain.read_rows(stored[key], slice(2, 7))
+            rows = read_rows(stored[key], slice(2, 7))
         assert torch.equal(rows, tensors[key][2:7])
         assert Recorded.reads == [tensors[key][2:7].view(torch.uint8).numpy().tobytes()]
 
@@ -60,9 +60,9 @@ def test_an_edit_in_place_holds_and_so_does_a_file_that_is_gone():
     save_file({"weight": torch.ones(4, 2)}, "model/weights.safetensors")
     weight = read_folder(Path("model"))["weight"]
     weight[1].zero_()
-    assert fvtrain.read_rows(weight, slice(0, 2)).tolist() == [[1, 1], [0, 0]]
+    assert read_rows(weight, slice(0, 2)).tolist() == [[1, 1], [0, 0]]
     Path("model/weights.safetensors").unlink()
-    assert fvtrain.read_rows(weight, slice(2, 4)).sum() == 4
+    assert read_rows(weight, slice(2, 4)).sum() == 4
 
 
 def note_bytes_read(recipe):

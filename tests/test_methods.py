@@ -7,8 +7,7 @@ import torch
 from diffusers import WanTransformer3DModel
 from diffusers.training_utils import compute_density_for_timestep_sampling
 
-from fvtrain import Location, UsageError
-from fvtrain.step import train_step
+from fvtrain import Location, UsageError, train_step
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.sampling.request import Request
 from helpers import (

@@ -6,7 +6,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from fvtrain import train_step
-from fvtrain_plugins.api import Causal, sampler_of
+from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.performance.devices import peak_tflops
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-import fvtrain.outputs as outputs
-from fvtrain import RunError, UsageError, claimed, write_file, writing, writing_folder, writing_new
-from fvtrain.signals import Stopped, interrupting
+import fvtrain.system.outputs as outputs
+from fvtrain import RunError, UsageError, write_file, writing
+from fvtrain.system.outputs import claimed, writing_folder, writing_new
+from fvtrain.system.signals import Stopped, interrupting
 from processes import CONTEXT
 
 

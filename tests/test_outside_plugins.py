@@ -164,8 +164,9 @@ def test_installed_outside_the_checkout_the_main_job_runs_by_name(source, tmp_pa
     python("-m", "pip", "install", *offline, "--target", "site", *packages)
     run = """
 import sys, fvtrain.cli, fvtrain_plugins, fvtrain_example
+from fvtrain.config.recipe import shipped_recipes
 paths = [fvtrain.__file__, fvtrain_plugins.__file__, fvtrain_example.__file__]
-assert all(str(p).startswith(sys.argv[1]) for p in [*paths, *fvtrain.shipped_recipes().values()])
+assert all(str(p).startswith(sys.argv[1]) for p in [*paths, *shipped_recipes().values()])
 sys.exit(fvtrain.cli.main(sys.argv[2:]))
 """
     site, settings = str(tmp_path / "site"), flags(quick("run.steps=1", "plugins.motion={}"))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fvtrain import UsageError
-from fvtrain_plugins.api.flow import shifted
+from fvtrain_plugins.model.flow import shifted
 from helpers import assert_close_logs, assert_same_run, build, flags, train
 from made_data import video_rows, write_rows
 from processes import on_ranks

@@ -5,8 +5,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from fvtrain import UsageError
-from fvtrain.step import train_step
+from fvtrain import UsageError, train_step
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.sampling.request import Request
 from helpers import (

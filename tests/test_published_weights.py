@@ -9,7 +9,8 @@ import torch
 from peft import LoHaConfig, LoKrConfig, LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 
-from fvtrain import UsageError, read_rows
+from fvtrain import UsageError
+from fvtrain.tensors.mapped_files import read_rows
 from fvtrain_plugins.wan.keys import to_diffusers
 from fvtrain_plugins.weights.files import read_file
 from fvtrain_plugins.weights.mapping import one_tensor_at_a_time

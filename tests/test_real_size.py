@@ -5,8 +5,9 @@ from contextlib import nullcontext
 
 import pytest
 
-from fvtrain import Run, UsageError, load_plugins, load_recipe
-from fvtrain.recipe import walk
+from fvtrain import Run, UsageError, load_recipe
+from fvtrain.config.recipe import walk
+from fvtrain.plugins.loading import load_plugins
 from processes import one_worker
 from write_plans import REAL_SIZE, digest_of, named_gpus, planner_of, rows_on_page
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fvtrain import Recipe, UsageError, load_plugins, load_recipe
+from fvtrain import Recipe, UsageError, load_recipe
+from fvtrain.plugins.loading import load_plugins
 from helpers import MAIN, SMALL_RECIPES, flags, plugin
 
 TABLES = st.recursive(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fvtrain.step import train_step
+from fvtrain import train_step
 from fvtrain_plugins.api import Cache, read_metadata, sampler_of
 from fvtrain_plugins.sampling.request import Request
 from helpers import (

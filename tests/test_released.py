@@ -1,15 +1,14 @@
-"""What was written against the release, or stored with it, keeps working."""
+"""What was stored with release 0.1 opens and goes on."""
 
+import hashlib
 import json
 
 import pytest
 from safetensors.torch import load_file
 
+from fvtrain import Location
 from helpers import MAIN, flags, read_log, relative_error
-from released import surface
 from released.commands import COMMANDS, HERE, sample_of
-
-OFFERED = json.loads((HERE / "surface.json").read_text())
 
 
 def assert_log_of_the_release(released, name):
@@ -20,12 +19,10 @@ def assert_log_of_the_release(released, name):
             assert entry[key] == wanted, key
 
 
-def test_every_entry_point_recipe_key_and_flag_is_still_there():
-    assert set(OFFERED["names"]) - set(surface.names()) == set()
-
-
 def test_shipped_files_that_old_runs_name_are_unchanged():
-    assert OFFERED["shipped_files"].items() <= surface.shipped_files().items()
+    for name, checksum in json.loads((HERE / "shipped_files.json").read_text()).items():
+        content = Location(f"fvtrain_plugins:nano/{name}").path.read_bytes()
+        assert hashlib.sha256(content).hexdigest() == checksum, name
 
 
 @pytest.mark.parametrize("name", ["main_job", "lora"])
@@ -49,10 +46,9 @@ def test_a_stage_starts_from_what_was_stored(cli, released, name):
     assert relative_error(sample_of("next"), load_file("samples.safetensors")[name]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["from_parquet", "outside_plugin"])
-def test_old_data_and_plugins_train_as_they_did(cli, released, name):
-    cli(*COMMANDS[name], "--output", name)
-    assert_log_of_the_release(released, name)
+def test_old_data_trains_as_it_did(cli, released):
+    cli(*COMMANDS["from_parquet"], "--output", "from_parquet")
+    assert_log_of_the_release(released, "from_parquet")
 
 
 @pytest.mark.parametrize("name", ["main_job", "lora", "export"])

@@ -12,7 +12,7 @@ import pytest
 from torch.distributed.checkpoint import BytesStorageMetadata
 
 from fvtrain import RunError, UsageError
-from fvtrain.checkpoint import checksum
+from fvtrain.formats.checkpoint import checksum
 from helpers import MAIN, SMALL_RECIPES, assert_same_run, flags, plugin, quick, read_log, train
 from shallow import shallow
 

@@ -15,9 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fvtrain import console, devices, hookimpl
+from fvtrain import hookimpl
 from fvtrain.cli import main
+from fvtrain.parallel import devices
 from fvtrain.testing import train_on_nano
+from fvtrain.training import console
 from fvtrain_plugins.evaluation import scores as scoring
 from fvtrain_plugins.sampling.source import open_source
 from helpers import (

@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from fvtrain import RunError, write_file
-from fvtrain.signals import interrupting
+from fvtrain.system.signals import interrupting
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.sampling import growing, media, numbered
 from fvtrain_plugins.sampling.growing import GrowingVideo

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from fvtrain import Checkpoint, Random, RunError, UsageError
-from fvtrain.roles import schedule_factor
-from fvtrain.settings import RoleOptions
-from fvtrain.step import train_step
+from fvtrain import Checkpoint, Random, RunError, UsageError, train_step
+from fvtrain.config.settings import RoleOptions
+from fvtrain.roles.role import schedule_factor
 from helpers import (
     MAIN,
     build,
@@ -214,7 +213,7 @@ def test_garbage_is_collected_at_the_interval_only(line):
 
 
 def test_muon_equals_pytorchs(line):
-    from fvtrain_plugins.muon import MuonWithAdam
+    from fvtrain_plugins.optim.muon import MuonWithAdam
 
     torch.manual_seed(0)
     start, gradients = torch.randn(2, 24, 8), torch.randn(3, 2, 24, 8)

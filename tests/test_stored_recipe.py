@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-import fvtrain.recipe
+import fvtrain.config.recipe
 from helpers import MAIN, ROOT, assert_same_run, flags, plugin, quick, read_log, train
 from released.commands import TINY, UNTRAINED, sample_of
 from shallow import shallow
@@ -80,7 +80,7 @@ def test_resume_names_what_is_no_run(cli, runs):
 def retune(monkeypatch, tmp_path):
     """Changes the shipped recipes, as a later release would."""
     folder = shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
-    monkeypatch.setattr(fvtrain.recipe, "_shipped_folder", lambda: folder)
+    monkeypatch.setattr(fvtrain.config.recipe, "_shipped_folder", lambda: folder)
 
     def change(name, old, new):
         text = (folder / f"{name}.toml").read_text()

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fvtrain import UsageError, open_recipe
+from fvtrain import UsageError
+from fvtrain.training.queued_recipe import open_recipe
 from fvtrain_plugins.launch.slurm import Job, Nodes, value_of
 from fvtrain_plugins.planning import plan
 from helpers import ROOT, assert_same_run, flags, quick, train

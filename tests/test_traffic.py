@@ -14,10 +14,13 @@ from torch.utils.checkpoint import CheckpointError
 
 import block as block_benchmark
 import fvtrain
-from fvtrain import Blueprint, Random, RoleOptions, hookimpl, train_step
-from fvtrain.recompute import checkpoint_blocks
-from fvtrain.threads import threads_for, using_threads
-from fvtrain_plugins.api import Cache, Causal, RollingCache, Stream, sampler_of
+from fvtrain import Blueprint, Random, hookimpl, train_step
+from fvtrain.config.settings import RoleOptions
+from fvtrain.roles.recompute import checkpoint_blocks
+from fvtrain.training.threads import threads_for, using_threads
+from fvtrain_plugins.api import Cache, Stream, sampler_of
+from fvtrain_plugins.model.causal import Causal
+from fvtrain_plugins.model.rolling_cache import RollingCache
 from helpers import MAIN, build, identical, relative_error, saved_weights
 from processes import on_ranks
 from shallow import shallow

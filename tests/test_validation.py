@@ -6,7 +6,8 @@ import av
 import pytest
 import torch
 
-from fvtrain import UsageError, load_plugins, load_recipe
+from fvtrain import UsageError, load_recipe
+from fvtrain.plugins.loading import load_plugins
 from fvtrain_plugins.evaluation.watch import CollapseWatch, vital_signs
 from fvtrain_plugins.nano import world
 from helpers import MAIN, build, identical, plugin, read_log, saved_weights, train

@@ -6,8 +6,7 @@ import torch
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from fvtrain import UsageError
-from fvtrain.step import train_step
+from fvtrain import UsageError, train_step
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source

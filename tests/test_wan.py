@@ -11,7 +11,8 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from safetensors.torch import save_file
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import Cache, Causal
+from fvtrain_plugins.api import Cache
+from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.sampling.source import sampling_run
 from fvtrain_plugins.wan.keys import to_original
 from fvtrain_plugins.wan.transformer import Wan

@@ -12,7 +12,8 @@ from diffusers import WanPipeline, WanTransformer3DModel
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from fvtrain import LazyTensor, UsageError, write_tensors
+from fvtrain import UsageError, write_tensors
+from fvtrain.tensors.lazy import LazyTensor
 from fvtrain_plugins.sampling.source import sampling_run
 from fvtrain_plugins.wan.keys import to_original
 from helpers import flags, identical, relative_error, train

@@ -7,15 +7,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from fvtrain.data_position import first_position
 from fvtrain.errors import UsageError
-from fvtrain.host import Host
-from fvtrain.stretches import first_position
+from fvtrain.plugins.host import RunView
 
 
 class Batch:
     def __init__(
         self,
-        run: Host,
+        run: RunView,
         step: int,
         phase: int,
         indices: range,

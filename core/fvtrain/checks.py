@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from fvtrain.config.recipe import Key, Recipe
+from fvtrain.config.settings import RoleOptions, Settings
 from fvtrain.errors import UsageError, listed, suggest
-from fvtrain.plugins import KINDS, Plugin
-from fvtrain.recipe import Key, Recipe
-from fvtrain.roles import Role
-from fvtrain.settings import RoleOptions, Settings
+from fvtrain.plugins.loading import KINDS, Plugin
+from fvtrain.roles.role import Role
 
 # These matter to a frozen model too, as a gradient may pass through it.
 OF_THE_MODEL = {"offload", "compile", "recompute_every", "keep_attention", "keep_gathered"}

@@ -12,20 +12,21 @@ import torch
 from torch import Tensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
-from fvtrain import checks, sharding
+from fvtrain import checks
 from fvtrain.batch import Batch
-from fvtrain.checkpoint import Checkpoint
+from fvtrain.config.recipe import Key, Recipe, walk
+from fvtrain.config.settings import RoleOptions, Settings
+from fvtrain.data_position import Stretch
 from fvtrain.errors import UsageError, listed
-from fvtrain.placement import Blueprint, compute_dtype, copy_of, named_tensors, place
-from fvtrain.plugins import connect_services, load_plugins
+from fvtrain.formats.checkpoint import Checkpoint
+from fvtrain.parallel.ranks import Ranks, local
+from fvtrain.plugins.loading import connect_services, load_plugins
+from fvtrain.plugins.registration import register_plugins
+from fvtrain.plugins.services import Service
 from fvtrain.randomness import Random
-from fvtrain.ranks import Ranks, local
-from fvtrain.recipe import Key, Recipe, walk
-from fvtrain.registration import register_plugins
-from fvtrain.roles import MakeOptimizer, Phase, Role, adamw
-from fvtrain.services import Service
-from fvtrain.settings import RoleOptions, Settings
-from fvtrain.stretches import Stretch
+from fvtrain.roles import sharding
+from fvtrain.roles.placement import Blueprint, compute_dtype, copy_of, named_tensors, place
+from fvtrain.roles.role import MakeOptimizer, Phase, Role, adamw
 
 T = TypeVar("T")
 LossHook = Literal["critic_loss", "student_loss"]
@@ -50,6 +51,7 @@ class Run:
             world, rank = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
         self.ranks = Ranks(self.settings, world, rank)
         self.device, self.is_main = self.ranks.device, self.ranks.is_main
+        self.shows_notes = self.is_main
         self.random = Random(self.settings.run.seed)
         self.micro_batch = self._micro_batch()
         self.roles: dict[str, Role] = {}
@@ -158,8 +160,17 @@ class Run:
 
     def note(self, message: str) -> None:
         """Tell the user something, once per job."""
-        if self.is_main:
+        if self.shows_notes:
             print(message, file=sys.stderr, flush=True)
+
+    def key_of(self, plugin: object, *key: str) -> Key:
+        """The recipe key of an option, under whatever name the recipe selects its plugin.
+
+        `plugin` is the plugin itself, or a service that it provides.
+        """
+        instance = self.get(plugin) if isinstance(plugin, Service) else plugin
+        name = next(name for name, entry in self.plugins.items() if entry.instance is instance)
+        return ("plugins", name, *key)
 
     def note_unused(self, key: Key, reason: str) -> None:
         """Warn if the user has set `key`, which has no effect for `reason`."""

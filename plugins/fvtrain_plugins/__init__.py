@@ -1,5 +1,1 @@
-"""The plugins that ship with fvtrain. They use the same API as any other package."""
-
-from fvtrain_plugins.moved import keep_old_paths
-
-keep_old_paths()
+"""The plugins that ship with fvtrain. Methods among them use only the API that outsiders have."""

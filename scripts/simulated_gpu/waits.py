@@ -65,7 +65,7 @@ def install() -> None:
 def _is_for_offloaded_gradients(wait: Wait) -> bool:
     """They have to reach the host, but FSDP must not copy them while the device waits."""
     awaits_copies = wait.cause == "synchronize" and "torch/distributed/fsdp/" in wait.place
-    return awaits_copies or "fvtrain/sharding.py" in wait.place
+    return awaits_copies or "fvtrain/roles/sharding.py" in wait.place
 
 
 def _judge(run: Run, update: str, waits: list[Wait]) -> None:

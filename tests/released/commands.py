@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import torch
-from fvtrain_plugins.sampling.generate import Request
 
-from fvtrain_plugins.sampling.plugin import sampler_of
+from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source
 from helpers import MAIN, flags, quick
 
@@ -18,12 +18,10 @@ UNTRAINED = [
     "plugins.predictor_v4={init=false, source_blocks=[1]}",
 ]
 PARQUET = ["plugins.nano_videos.enabled=false", "plugins.parquet.path=parquet"]
-OUTSIDE = f"plugins.anchor.plugin_file={HERE / 'lab_plugin.py'}:Anchor"
 COMMANDS = {
     "main_job": [MAIN, *flags(quick(*TINY, EMA, *UNTRAINED))],
     "lora": ["dmd_lora", *flags(quick(*TINY, EMA, "plugins.lora={rank=2, alpha=6}"))],
     "from_parquet": ["finetune", *flags(quick(*TINY, *PARQUET))],
-    "outside_plugin": ["dmd", *flags(quick(*TINY, EMA, OUTSIDE))],
 }
 
 

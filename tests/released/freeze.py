@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 from fvtrain.cli import main
 from helpers import read_log
 from made_data import noise_clip, write_clip
-from released import surface
 from released.commands import COMMANDS, HERE, STOP, sample_of
 from tiny_pipeline import stock_transformer
 
@@ -43,12 +42,6 @@ def freeze():
         for name in KEPT:
             archive.add(name)
     shutil.move("stored.tar.xz", HERE / "stored.tar.xz")
-
-    offered = {
-        "names": surface.names(),
-        "shipped_files": surface.shipped_files(),
-    }
-    (HERE / "surface.json").write_text(json.dumps(offered, indent=1) + "\n")
 
 
 if __name__ == "__main__":

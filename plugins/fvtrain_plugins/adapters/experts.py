@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 import fvtrain
-from fvtrain import Run, hookimpl, suggest
+from fvtrain import Run, hookimpl
+from fvtrain.errors import suggest
 from fvtrain_plugins.api import EXPERTS, Denoiser
 
 

@@ -10,25 +10,25 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fvtrain import Blueprint, Options, Role, Run, hookimpl, suggest
+from fvtrain import Blueprint, Options, Role, Run, hookimpl
+from fvtrain.errors import suggest
 from fvtrain_plugins.api import (
     LORA,
     Denoiser,
     Expert,
     Export,
-    Loaded,
+    LoadedModel,
     TakesLora,
     family_of,
     is_dry,
     load_denoiser_role,
     load_start,
-    name_of_family,
     on_export,
-    prepare_role,
-    say_what_is_laid_over,
     stored_path,
     unsupported,
 )
+from fvtrain_plugins.protocols.family import name_of_family
+from fvtrain_plugins.weights.loading import prepare_role, say_what_is_laid_over
 from fvtrain_plugins.weights.overlays import Factors, Overlay
 from fvtrain_plugins.weights.starts import start_of
 
@@ -179,7 +179,7 @@ class Lora:
         overlay = Overlay("the adapter", factors, replacements=split_adapter(adapter)[1])
         return {name: tensor[...] for name, tensor in overlay.applied(base).items()}
 
-    def _beside(self, first: Loaded, role: Role) -> Loaded:
+    def _beside(self, first: LoadedModel, role: Role) -> LoadedModel:
         """The start of a role that shares the model of `first`."""
         if start_of(first.run, role).layers:
             loaded = load_start(first.run, role)
@@ -197,7 +197,7 @@ class Lora:
         role.base = first.role.base
         return loaded
 
-    def _starting_values(self, loaded: Loaded, adapter: str | None) -> dict[str, Tensor]:
+    def _starting_values(self, loaded: LoadedModel, adapter: str | None) -> dict[str, Tensor]:
         """A new adapter, which changes nothing, with the stored one in its first rows."""
         role, stored, rank = loaded.role, loaded.adapter, self.options.rank
         values = dict(stored.replacements) if stored else {}
@@ -227,7 +227,7 @@ class Lora:
         ]
         return sorted(found, key=lambda expert: expert.role.kind != "student")
 
-    def _add_adapter(self, expert: Expert, blueprint: Blueprint, loaded: Loaded) -> list[str]:
+    def _add_adapter(self, expert: Expert, blueprint: Blueprint, loaded: LoadedModel) -> list[str]:
         """Add `expert`'s adapter and its starting weights, and return its parameters' names."""
         from peft import LoraConfig, inject_adapter_in_model
 
@@ -245,7 +245,7 @@ class Lora:
         return [name for name in names if name.endswith(f".{adapter}.weight")]
 
 
-def _merged_files(loaded: Loaded) -> list[str]:
+def _merged_files(loaded: LoadedModel) -> list[str]:
     return [file for file, overlay in loaded.overlays if overlay is not loaded.adapter]
 
 

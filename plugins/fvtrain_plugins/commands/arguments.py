@@ -7,7 +7,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import fvtrain
-from fvtrain import Recipe, Settings, UsageError, add_overrides, make_folder, writing_new
+from fvtrain import Recipe, UsageError
+from fvtrain.cli.arguments import add_overrides
+from fvtrain.config.recipe import shipped_recipes
+from fvtrain.config.settings import Settings
+from fvtrain.system.outputs import make_folder, writing_new
 
 MAX_FRAMES = 10**7  # of a streamed video: a week, at 16 a second
 
@@ -26,7 +30,7 @@ def source_parser(command: str, description: str | None) -> ArgumentParser:
 def run_named(options: Namespace) -> Path | None:
     """The run folder that stands in the place of RECIPE, if one does."""
     given = Path(options.recipe).expanduser()
-    if not given.is_dir() or options.recipe in fvtrain.shipped_recipes():
+    if not given.is_dir() or options.recipe in shipped_recipes():
         return None
     if options.overlay or options.starts or getattr(options, "output", None):
         raise UsageError(f"{given} is a run, which takes no --output, --overlay or --from")

@@ -8,7 +8,8 @@ from argparse import ArgumentParser
 from contextlib import redirect_stdout
 
 import fvtrain
-from fvtrain import add_recipe, at_most
+from fvtrain.cli.arguments import add_recipe, at_most
+from fvtrain.errors import listed
 from fvtrain_plugins.commands.arguments import outline_of
 
 
@@ -34,12 +35,13 @@ def main(arguments: list[str]) -> None:
 
 
 def _check(run: fvtrain.Run) -> None:
-    from fvtrain_plugins.api import Denoiser, check_weights
+    from fvtrain_plugins.api import Denoiser
     from fvtrain_plugins.downloads import missing_downloads
+    from fvtrain_plugins.weights.loading import check_weights
 
     run.check()
     if missing := missing_downloads(run):
-        absent = fvtrain.listed(dict.fromkeys(download.repository for download in missing))
+        absent = listed(dict.fromkeys(download.repository for download in missing))
         run.note(f"the weights are not checked until `fvtrain fetch` has got {absent}")
     else:
         check_weights(run, Denoiser.roles_of(run))

@@ -6,15 +6,17 @@ export. `fvtrain submit doctor` runs either on a cluster's nodes.
 """
 
 import json
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from fvtrain import UsageError, add_nproc, add_recipe, handling_stop_signals, open_recipe
-from fvtrain_plugins.launch.local import launch
+from fvtrain import UsageError
+from fvtrain.cli.arguments import add_nproc, add_recipe
+from fvtrain.cli.relaunch import relaunch_on_ranks
+from fvtrain.system.signals import handling_stop_signals
+from fvtrain.training.queued_recipe import open_recipe
 
 FORMATS = {
     "error": "error {:.1e}",
@@ -47,8 +49,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not options.recipe and (options.set or options.overlay or options.output):
         raise UsageError("--set, --from, --overlay and --output go with a RECIPE")
-    if options.nproc > 1 and "RANK" not in os.environ:
-        return launch(["doctor", *arguments], options.nproc)
+    relaunch_on_ranks(["doctor", *arguments], options.nproc)
     return _try_recipe(options) if options.recipe else _examine_machine(options.json)
 
 

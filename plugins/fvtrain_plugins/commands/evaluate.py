@@ -13,11 +13,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import fvtrain
-from fvtrain import RunError, UsageError, add_nproc, at_most, make_folder, positive
+from fvtrain import RunError, UsageError
+from fvtrain.cli.arguments import add_nproc, at_most, positive
+from fvtrain.cli.relaunch import relaunch_on_ranks
+from fvtrain.system.outputs import make_folder
 from fvtrain_plugins.commands.arguments import MAX_FRAMES, source_parser
 from fvtrain_plugins.data.prompt_files import PromptFile
-from fvtrain_plugins.launch.local import launch
 
 if TYPE_CHECKING:
     from fvtrain import Run
@@ -28,9 +29,11 @@ RECORDED = ("source", "raw", "prompts", "clips", "limit", "against", "samples", 
 
 
 def main(arguments: list[str]) -> int:
+    from fvtrain.parallel.devices import refuse_idle_gpus
+    from fvtrain.training.threads import using_threads
+
     options = _parse(arguments)
-    if options.nproc > 1 and "RANK" not in os.environ:
-        return launch(["eval", *arguments], options.nproc)
+    relaunch_on_ranks(["eval", *arguments], options.nproc)
     prompts = PromptFile(options.prompts.expanduser()) if options.prompts else None
 
     from fvtrain_plugins.api import sampler_of
@@ -40,7 +43,7 @@ def main(arguments: list[str]) -> int:
     clips = json.dumps(str(options.clips), ensure_ascii=False)
     overrides = options.set + ([f"plugins.scores.clips={clips}"] if options.clips else [])
     run = open_for_scoring(options.source, options.raw, overrides, by_features)
-    fvtrain.refuse_idle_gpus(run.settings.run.device)
+    refuse_idle_gpus(run.settings.run.device)
     sampler = sampler_of(run).sampler
     schedules = list(dict.fromkeys(options.schedule or sampler.usual_schedules))
     for schedule in schedules:
@@ -50,7 +53,7 @@ def main(arguments: list[str]) -> int:
     folder = _folder_for_records(run, options)
     if run.ranks.world > 1:
         run.ranks.connect()
-    with fvtrain.using_threads(run.settings.run.threads):
+    with using_threads(run.settings.run.threads):
         if by_features:
             rows, inputs = _by_features(run, options, prompts, schedules)
         else:
@@ -115,7 +118,7 @@ def _by_features(
 ) -> tuple[Rows, dict[str, Any]]:
     """The scores, and for their record what the options leave open."""
     from fvtrain_plugins.api import sampler_of
-    from fvtrain_plugins.data import cues
+    from fvtrain_plugins.data import image_prompts
     from fvtrain_plugins.evaluation.sample_set import SampleSet, images_in
     from fvtrain_plugins.evaluation.scores import batch_size, evaluate_by_features
     from fvtrain_plugins.evaluation.scoring import SCORES
@@ -123,18 +126,20 @@ def _by_features(
 
     scores, sampler = run.get(SCORES), sampler_of(run).sampler
     if file is None:
-        listed = cues.cues_of_clips(run, scores.clips)
+        listed = image_prompts.prompts_of_clips(run, scores.clips)
     elif options.ignore_images:
-        listed = [cues.Cue(prompt) for prompt in file.prompts]
+        listed = [image_prompts.PromptWithImages(prompt) for prompt in file.prompts]
     else:
-        listed = cues.cues_in(run, file, "--ignore-images")
+        listed = image_prompts.prompts_in(run, file, "--ignore-images")
     asked = list(dict.fromkeys(listed))
     if file and len(asked) < len(listed):
         run.note(f"{len(listed) - len(asked)} repeated prompts count once")
     asked = asked[: options.limit]
     samples = options.samples or SEEDS * len(asked)
     scores.check_size(asked, samples)
-    cues.check(run, asked, str(options.prompts or options.clips), "--prompts with their columns")
+    image_prompts.check(
+        run, asked, str(options.prompts or options.clips), "--prompts with their columns"
+    )
     refuse_unlearned_images(run, max(len(cue.images) for cue in asked))
     against = options.against or sampler.full_schedule
     if options.against:
@@ -142,7 +147,7 @@ def _by_features(
         schedules = list(dict.fromkeys([*schedules, against]))
     run.call("setup")
     prompts, images = [cue.prompt for cue in asked], images_in(run, asked)
-    cues.note_cut_prompts(run, prompts)
+    image_prompts.note_cut_prompts(run, prompts)
     wanted = SampleSet.cycling(run, prompts, samples, options.seed, batch_size(run), images)
     rows = evaluate_by_features(wanted, schedules, against, options.frames)
     inputs: dict[str, Any] = {

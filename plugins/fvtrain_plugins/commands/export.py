@@ -4,7 +4,9 @@ from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fvtrain import RunError, UsageError, at_most, writing_folder
+from fvtrain import RunError, UsageError
+from fvtrain.cli.arguments import at_most
+from fvtrain.system.outputs import writing_folder
 from fvtrain_plugins.commands.arguments import source_parser
 
 if TYPE_CHECKING:

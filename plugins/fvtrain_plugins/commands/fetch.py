@@ -11,7 +11,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import fvtrain
-from fvtrain import Commits, Download, UsageError, add_recipe
+from fvtrain import Download, UsageError
+from fvtrain.cli.arguments import add_recipe
+from fvtrain.config.hub import Commits
 from fvtrain_plugins.commands.arguments import outline_of, run_named
 
 
@@ -38,6 +40,8 @@ class NewestCommits(Commits):
 
 
 def main(arguments: list[str]) -> None:
+    from fvtrain.training.stored_recipe import recipe_of_run
+
     parser = ArgumentParser("fvtrain fetch", description=__doc__)
     add_recipe(parser)
     text = "list the downloads and their sizes, and get none of them"
@@ -45,7 +49,7 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     newest = NewestCommits()
     if folder := run_named(options):
-        recipe = fvtrain.recipe_of_run(folder, options.set)
+        recipe = recipe_of_run(folder, options.set)
     else:
         recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
         recipe.commits = newest

@@ -6,7 +6,9 @@ from argparse import ArgumentParser
 from contextlib import redirect_stdout
 from typing import Any
 
-from fvtrain import UsageError, add_recipe, at_most, load_recipe, suggest
+from fvtrain import UsageError, load_recipe
+from fvtrain.cli.arguments import add_recipe, at_most
+from fvtrain.errors import suggest
 from fvtrain_plugins.performance.devices import DEVICES, Device
 from fvtrain_plugins.planning.flags import as_flags
 

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser
 from importlib.metadata import EntryPoint, entry_points
 
-from fvtrain import UsageError, suggest
+from fvtrain import UsageError
+from fvtrain.errors import suggest
 from fvtrain_plugins.describe import hooks_of, options_of, summary_of
 
 

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fvtrain
-from fvtrain import UsageError, add_nproc, add_overrides, positive
-from fvtrain_plugins.launch.local import launch
+from fvtrain import UsageError
+from fvtrain.cli.arguments import add_nproc, add_overrides, positive
+from fvtrain.cli.relaunch import relaunch_on_ranks
+from fvtrain.plugins.loading import load_plugins
 
 if TYPE_CHECKING:
     from fvtrain import Recipe, Run
@@ -27,6 +29,8 @@ SIZES = ("frames", "height", "width")
 
 
 def main(arguments: list[str]) -> int:
+    from fvtrain.parallel.devices import refuse_idle_gpus
+
     parser = ArgumentParser("fvtrain preprocess", description=__doc__)
     add = parser.add_argument
     add("input", type=Path, help="a folder of clips, a listing of them, or a file of prompts")
@@ -58,8 +62,7 @@ def main(arguments: list[str]) -> int:
     if options.family and options.recipe:
         raise UsageError("--family goes with --model; a recipe selects its own")
     _check_cutting(options)
-    if options.nproc > 1 and "RANK" not in os.environ:
-        return launch(["preprocess", *arguments], options.nproc)
+    relaunch_on_ranks(["preprocess", *arguments], options.nproc)
 
     from fvtrain_plugins.data.clips import list_items
 
@@ -69,7 +72,7 @@ def main(arguments: list[str]) -> int:
     if not items[0].video and (flags := _cutting_flags(options)):
         raise UsageError(f"{flags[0]} needs clips or images, and here there are only prompts")
     run = _open_model(options)
-    fvtrain.refuse_idle_gpus(run.settings.run.device)
+    refuse_idle_gpus(run.settings.run.device)
     do_own_share(_job(run, items, options), update=options.update)
     return 0
 
@@ -144,21 +147,17 @@ def _providers(recipe: "Recipe", service: str) -> dict[str, dict[str, Any]]:
     """The table of each plugin that provides `service`."""
     return {
         name: plugin.table
-        for name, plugin in fvtrain.load_plugins(recipe).items()
+        for name, plugin in load_plugins(recipe).items()
         if service in getattr(plugin.instance, "provides", ())
     }
 
 
 def _job(run: "Run", items: list["Item"], options: Namespace) -> "Preprocessor":
-    from fvtrain_plugins.api import (
-        family_fields,
-        family_of,
-        images_of,
-        name_of_family,
-        require_of_codec,
-    )
+    from fvtrain_plugins.api import family_of, images_of, require_of_codec
     from fvtrain_plugins.data.preprocess import Preprocessor
     from fvtrain_plugins.data.reuse import earlier_release
+    from fvtrain_plugins.protocols.data import family_fields
+    from fvtrain_plugins.protocols.family import name_of_family
 
     require_of_codec(run, "preprocess", "encode_text", "stride", "fps")
     if items[0].video:

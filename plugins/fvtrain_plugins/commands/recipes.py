@@ -6,7 +6,9 @@ from pathlib import Path
 
 import tomli_w
 
-from fvtrain import UsageError, load_recipe, shipped_recipes, suggest
+from fvtrain import UsageError, load_recipe
+from fvtrain.config.recipe import shipped_recipes
+from fvtrain.errors import suggest
 from fvtrain_plugins.commands.arguments import write_new_file
 
 

@@ -4,7 +4,8 @@ import errno
 from argparse import ArgumentParser
 from pathlib import Path
 
-from fvtrain import UsageError, make_folder, refuse_foreign, writing
+from fvtrain import UsageError, writing
+from fvtrain.system.outputs import make_folder, refuse_foreign
 from fvtrain_plugins.report.page import is_report, render
 from fvtrain_plugins.report.runs import read_runs
 

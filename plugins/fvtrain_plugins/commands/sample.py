@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import redirect_stderr, suppress
@@ -12,22 +11,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fvtrain
-from fvtrain import UsageError, add_nproc, at_most, make_folder
+from fvtrain import UsageError
+from fvtrain.cli.arguments import add_nproc, at_most
+from fvtrain.cli.relaunch import relaunch_on_ranks
+from fvtrain.system.outputs import make_folder
 from fvtrain_plugins.commands.arguments import MAX_FRAMES, source_parser
 from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, PromptFile, read_prompts
-from fvtrain_plugins.launch.local import launch
 
 if TYPE_CHECKING:
     from fvtrain import Run
     from fvtrain_plugins.data.buckets import Sides
-    from fvtrain_plugins.data.cues import Cue
+    from fvtrain_plugins.data.image_prompts import PromptWithImages
     from fvtrain_plugins.sampling.long_video import LongVideo
 
 
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
-    if options.nproc > 1 and "RANK" not in os.environ:
-        return launch(["sample", *arguments], options.nproc)
+    relaunch_on_ranks(["sample", *arguments], options.nproc)
     if options.vbench:
         _for_vbench(options)
     else:
@@ -85,7 +85,9 @@ def _seconds(text: str) -> float:
 
 def _open(options: Namespace) -> tuple[Run, str]:
     """The model, not yet loaded, and the schedule."""
-    from fvtrain_plugins.api import require_of_codec, require_text_and_images_alone, sampler_of
+    from fvtrain.parallel.devices import refuse_idle_gpus
+    from fvtrain_plugins.api import require_of_codec, sampler_of
+    from fvtrain_plugins.protocols.data import require_text_and_images_alone
     from fvtrain_plugins.sampling.long_video import can_stream
     from fvtrain_plugins.sampling.source import open_for_command
 
@@ -94,7 +96,7 @@ def _open(options: Namespace) -> tuple[Run, str]:
         overrides = [*options.set, *_length_overrides(run, options.frames)]
         with redirect_stderr(StringIO()):  # it has just said where its weights come from
             run = open_for_command("sample", options.source, options.raw, overrides)
-    fvtrain.refuse_idle_gpus(run.settings.run.device)
+    refuse_idle_gpus(run.settings.run.device)
     require_of_codec(run, "sample", "encode_text", "decode", "fps")
     require_text_and_images_alone(run, "sample")
     sampler = sampler_of(run).sampler
@@ -105,7 +107,8 @@ def _open(options: Namespace) -> tuple[Run, str]:
 
 def _length_overrides(run: Run, frames: int) -> list[str]:
     """For a model that makes its video in one piece."""
-    from fvtrain_plugins.api import family_of, name_of_family, sampler_of
+    from fvtrain_plugins.api import family_of, sampler_of
+    from fvtrain_plugins.protocols.family import name_of_family
 
     overrides, causal = [f"plugins.{name_of_family(run)}.frames={frames}"], sampler_of(run).causal
     if causal and causal.window is None:
@@ -133,8 +136,9 @@ def _long_video(run: Run, options: Namespace) -> tuple[LongVideo | None, dict[in
 
 
 def _for_vbench(options: Namespace) -> None:
+    from fvtrain.training.threads import using_threads
     from fvtrain_plugins.api import require_text_alone
-    from fvtrain_plugins.data.cues import note_cut_prompts
+    from fvtrain_plugins.data.image_prompts import note_cut_prompts
     from fvtrain_plugins.sampling import vbench
 
     entries = []
@@ -147,12 +151,14 @@ def _for_vbench(options: Namespace) -> None:
     require_text_alone(run, "sample --vbench")
     run.call("setup")
     note_cut_prompts(run, extended or [entry.prompt for entry in entries])
-    with fvtrain.using_threads(run.settings.run.threads):
+    with using_threads(run.settings.run.threads):
         folder = make_folder(options.output).resolve()
         vbench.write_missing(run, videos, folder, schedule, options.seed, options.batch)
 
 
 def _numbered(options: Namespace) -> None:
+    from fvtrain.training.threads import using_threads
+
     file = PromptFile(options.prompts.expanduser()) if options.prompts else None
 
     from fvtrain_plugins.sampling.job import Job
@@ -164,33 +170,33 @@ def _numbered(options: Namespace) -> None:
     batches = list(_batches(_sizes(run, asked, options.set), options.batch))
     listed = {key: given for key in ("frames", "switch") if (given := getattr(options, key))}
     run.call("setup")
-    with fvtrain.using_threads(run.settings.run.threads):
+    with using_threads(run.settings.run.threads):
         job = Job(run, asked, schedule, options.seed, long, switches, listed)
         job.write(batches, make_folder(options.output))
 
 
-def _cues(run: Run, options: Namespace, file: PromptFile | None) -> list[Cue]:
-    from fvtrain_plugins.data import cues
+def _cues(run: Run, options: Namespace, file: PromptFile | None) -> list[PromptWithImages]:
+    from fvtrain_plugins.data import image_prompts
     from fvtrain_plugins.sampling.source import refuse_unlearned_images
 
     if file and not (options.image or options.ignore_images):
-        asked = cues.cues_in(run, file, "--ignore-images")
+        asked = image_prompts.prompts_in(run, file, "--ignore-images")
     elif file and not options.ignore_images and any(row.images for row in file.rows):
         raise UsageError(f"{file.path} names its own images, so it takes no --image")
     else:
         given = options.image, options.last_image
         columns = ([path.expanduser().absolute() for path in each] for each in given)
-        asked = cues.cues_given(file.prompts if file else options.prompt, *columns)
+        asked = image_prompts.pair_with_images(file.prompts if file else options.prompt, *columns)
     how = "--image and any --last-image, or --prompts with their columns"
-    cues.check_count(run, asked, str(file.path) if file else "this command", how)
+    image_prompts.check_count(run, asked, str(file.path) if file else "this command", how)
     refuse_unlearned_images(run, len(asked[0].images))
     return asked
 
 
-def _sizes(run: Run, asked: list[Cue], overrides: list[str]) -> list[Sides | None]:
+def _sizes(run: Run, asked: list[PromptWithImages], overrides: list[str]) -> list[Sides | None]:
     """The bucket of each one's image, unless --set gives a size. None where there is no image."""
-    from fvtrain_plugins.api import name_of_family
-    from fvtrain_plugins.data import buckets, cues
+    from fvtrain_plugins.data import buckets, image_prompts
+    from fvtrain_plugins.protocols.family import name_of_family
 
     if not asked[0].images:
         return [None] * len(asked)
@@ -199,9 +205,9 @@ def _sizes(run: Run, asked: list[Cue], overrides: list[str]) -> list[Sides | Non
     for assignment in overrides:
         given.override(assignment)
     if len(sizes) == 1 or keys & set(given.overridden()):
-        cues.check_files(run, asked)
+        image_prompts.check_files(run, asked)
         return [buckets.video_shape(run)[1:]] * len(asked)
-    shown = {path: cues.size_of(path) for cue in asked for path in cue.images}
+    shown = {path: image_prompts.size_of(path) for cue in asked for path in cue.images}
     return [buckets.nearest(sizes, shown[cue.images[0]]) for cue in asked]
 
 

@@ -18,7 +18,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import fvtrain
-from fvtrain import Recipe, UsageError, add_recipe, at_most, make_folder, positive
+from fvtrain import Recipe, UsageError
+from fvtrain.cli.arguments import add_recipe, at_most, positive
+from fvtrain.errors import listed
+from fvtrain.system.outputs import make_folder
+from fvtrain.training.queued_recipe import write_job
 from fvtrain_plugins.commands.arguments import outline_of, run_named
 from fvtrain_plugins.commands.plan import add_device, chosen_device, verdict
 from fvtrain_plugins.launch import nsys, slurm
@@ -94,6 +98,8 @@ def _training_job(
     options: Namespace, for_sbatch: list[str], nodes: slurm.Nodes | None
 ) -> _Checked | None:
     """None if the run is finished."""
+    from fvtrain.training.loop import is_finished
+
     recipe, folder, own = _recipe_and_command(options)
     job = slurm.Job(recipe.name, options.nodes, options.gpus_per_node, for_sbatch, folder, own)
     world = options.nodes * options.gpus_per_node
@@ -101,7 +107,7 @@ def _training_job(
     with redirect_stdout(sys.stderr):
         run = _checked_run(recipe, world, folder, options)
     print(f"{recipe.name} is valid for {world} ranks")
-    if fvtrain.is_finished(run):
+    if is_finished(run):
         print(f"{folder} is finished; nothing to submit")
         return None
     if run.resuming:
@@ -136,9 +142,11 @@ def _take(spare: list[str], job: slurm.Job, recipe: Recipe) -> None:
 
 def _name_a_copy(job: slurm.Job, recipe: Recipe, run: fvtrain.Run, *, is_doctor: bool) -> None:
     """Its files may be edited for the next job, and its start rotated away, while it waits."""
+    from fvtrain.training.own_copies import hold_for_job
+
     waits_for_a_job = slurm.value_of(job.options, "--dependency", "-d") is not None
-    resolved, recipe.held = fvtrain.hold_for_job(run, job.folder, waits=waits_for_a_job)
-    copy = fvtrain.write_job(recipe, resolved, job.folder, job.logs)
+    resolved, recipe.held = hold_for_job(run, job.folder, waits=waits_for_a_job)
+    copy = write_job(recipe, resolved, job.folder, job.logs)
     kept = [each for each in job.arguments if each.startswith(JOB_FLAGS)]
     command = ["doctor"] if is_doctor else []
     job.arguments = [*command, str(copy), "--output", str(job.folder), *kept]
@@ -164,8 +172,10 @@ def _parser(is_doctor: bool) -> ArgumentParser:
 
 def _recipe_and_command(options: Namespace) -> tuple[Recipe, Path, list[str]]:
     """The recipe, the run folder and the job's arguments. RECIPE may be a run to go on with."""
+    from fvtrain.training.stored_recipe import recipe_of_run
+
     if folder := run_named(options):
-        recipe, own = fvtrain.recipe_of_run(folder, options.set), ["resume", str(folder)]
+        recipe, own = recipe_of_run(folder, options.set), ["resume", str(folder)]
     else:
         recipe = fvtrain.load_recipe(options.recipe, options.set, options.overlay)
         folder = (options.output or Path("runs", recipe.name)).expanduser().resolve()
@@ -199,27 +209,32 @@ def _fit_layout(recipe: Recipe, world: int) -> list[str]:
 
 def _checked_run(recipe: Recipe, world: int, folder: Path, options: Namespace) -> fvtrain.Run:
     """Makes the checks that the job would make on starting."""
+    from fvtrain.training.folder import check_stop, refuse_used_folder
+    from fvtrain.training.resume import newest_checkpoint
+    from fvtrain.training.stored_recipe import resumed
+
     run = outline_of(deepcopy(recipe), world)
     run.directory = folder
-    fvtrain.check_stop(run, options.stop_after)
+    check_stop(run, options.stop_after)
     if options.nsys:
         nsys.profiled_ranks(recipe)
     if fvtrain.Checkpoint.all_in(folder):
-        run = fvtrain.resumed(run, fvtrain.newest_checkpoint(folder), options.allow_changes)
+        run = resumed(run, newest_checkpoint(folder), options.allow_changes)
     else:
         run.check()
-        fvtrain.refuse_used_folder(run)
+        refuse_used_folder(run)
     _check_files(run)
     return run
 
 
 def _check_files(run: fvtrain.Run) -> None:
-    from fvtrain_plugins.api import Denoiser, check_weights
+    from fvtrain_plugins.api import Denoiser
     from fvtrain_plugins.downloads import missing_downloads
+    from fvtrain_plugins.weights.loading import check_weights
 
     if missing := missing_downloads(run):
         raise UsageError(
-            f"the job cannot download {fvtrain.listed(map(str, missing))}; "
+            f"the job cannot download {listed(map(str, missing))}; "
             "first run `fvtrain fetch` with this recipe"
         )
     check_weights(run, Denoiser.roles_of(run))

@@ -3,16 +3,15 @@
 Run it again to resume. Under --nproc, torchrun or the Slurm script, the ranks share the work.
 """
 
-import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import fvtrain
-from fvtrain import UsageError, add_nproc, add_overrides, at_most
+from fvtrain import UsageError
+from fvtrain.cli.arguments import add_nproc, add_overrides, at_most, positive
+from fvtrain.cli.relaunch import relaunch_on_ranks
 from fvtrain_plugins.commands.preprocess import do_own_share
 from fvtrain_plugins.data.prompt_files import read_prompts
-from fvtrain_plugins.launch.local import launch
 
 if TYPE_CHECKING:
     from fvtrain import Run
@@ -22,9 +21,11 @@ SOLVER_FLAGS = {"steps": (int, 48, 16), "shift": (float, 5, 3)}
 
 
 def main(arguments: list[str]) -> int:
+    from fvtrain.parallel.devices import refuse_idle_gpus
+    from fvtrain.training.threads import using_threads
+
     options = _parse(arguments)
-    if options.nproc > 1 and "RANK" not in os.environ:
-        return launch(["teacher-videos", *arguments], options.nproc)
+    relaunch_on_ranks(["teacher-videos", *arguments], options.nproc)
     prompts = read_prompts(options.prompts.expanduser())[: options.limit]
 
     from fvtrain_plugins.api import require_of_codec, require_text_alone
@@ -34,7 +35,7 @@ def main(arguments: list[str]) -> int:
     from fvtrain_plugins.sampling.source import open_for_teacher
 
     run = open_for_teacher(options.source, options.set)
-    fvtrain.refuse_idle_gpus(run.settings.run.device)
+    refuse_idle_gpus(run.settings.run.device)
     require_text_alone(run, "teacher-videos")
     require_of_codec(run, "teacher-videos", "encode_text", "denormalise", "fingerprint", "fps")
     maker = TeacherRows(
@@ -42,7 +43,7 @@ def main(arguments: list[str]) -> int:
     )
     items, output = [Item(prompt) for prompt in prompts], options.output.expanduser()
     job = Preprocessor(items, maker.codec, maker.shape, maker.codec.fps, output, maker=maker)
-    with fvtrain.using_threads(run.settings.run.threads):
+    with using_threads(run.settings.run.threads):
         do_own_share(job, prepare=lambda: _load_teacher_alone(run))
     return 0
 
@@ -53,7 +54,7 @@ def _parse(arguments: list[str]) -> Namespace:
     add("source", metavar="SOURCE", help="a recipe or a run, for its teacher and the videos' size")
     add("--prompts", type=Path, required=True, metavar="FILE")
     add("--output", type=Path, required=True, metavar="DIR")
-    add("--limit", type=fvtrain.positive, metavar="N", help="take only the first N prompts")
+    add("--limit", type=positive, metavar="N", help="take only the first N prompts")
     add("--samples-per-prompt", type=at_most(10**6), default=1, metavar="N")
     add("--seed", type=int, default=0, metavar="N")
     for name, (kind, usual, on_nano) in SOLVER_FLAGS.items():
@@ -91,7 +92,8 @@ def _solver_options(run: "Run", options: Namespace) -> "TeacherOptions":
 
 def _load_teacher_alone(run: "Run") -> None:
     """A student would only take up memory."""
-    from fvtrain_plugins.api import name_of_family, teacher_of
+    from fvtrain_plugins.api import teacher_of
+    from fvtrain_plugins.protocols.family import name_of_family
 
     if setup := run.implementers("setup").get(name_of_family(run)):
         setup()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from fvtrain import UsageError, listed
+from fvtrain import UsageError
+from fvtrain.errors import listed
 
 MANIFEST = "preprocess.json"
 SKIPPED, CROPPED = "skipped.jsonl", "cropped.jsonl"  # the first marks a dataset as finished

@@ -16,14 +16,10 @@ from fvtrain import Batch, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import (
     DATA,
     FAMILY,
-    FIRST_FRAME,
     Shape,
-    family_fields,
     family_of,
-    fields_in_use,
     image_fields,
     images_of,
-    name_of_family,
     require_of_codec,
 )
 from fvtrain_plugins.data.bucket_order import BucketOrder, Update
@@ -32,6 +28,9 @@ from fvtrain_plugins.data.frame_rate import FPS, play_at
 from fvtrain_plugins.data.parquet_origins import Origins, refuse_incomplete, way_out
 from fvtrain_plugins.data.parquet_rows import TENSORS, RowFormat
 from fvtrain_plugins.data.parquet_store import Footers, RowStore, find_files, record_of
+from fvtrain_plugins.protocols.data import family_fields, fields_in_use
+from fvtrain_plugins.protocols.family import name_of_family
+from fvtrain_plugins.protocols.images import FIRST_FRAME
 
 __all__ = ["TENSORS", "ParquetData"]
 

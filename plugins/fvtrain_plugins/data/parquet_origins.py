@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import Codec
 from fvtrain_plugins.data.columns import fingerprints
 from fvtrain_plugins.data.dataset_folder import MANIFEST, SHARDS, DatasetFolder
 from fvtrain_plugins.data.media_files import visible_files
 from fvtrain_plugins.data.parquet_store import Footers, record_of
+from fvtrain_plugins.protocols.family import Codec
 
 SIZES = ["num_frames", "height", "width"]
 

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from fvtrain import Run
 from fvtrain_plugins.api import (
-    FIRST_FRAME,
     SAMPLER,
     Shape,
     TakesAnySize,
-    family_fields,
     family_of,
     image_fields,
     images_of,
@@ -21,6 +19,8 @@ from fvtrain_plugins.data.bucket_order import Sorting
 from fvtrain_plugins.data.columns import tensor_columns, unpack
 from fvtrain_plugins.data.prompts import padded
 from fvtrain_plugins.data.trajectories import states_at
+from fvtrain_plugins.protocols.data import family_fields
+from fvtrain_plugins.protocols.images import FIRST_FRAME
 
 TENSORS = {
     "text": ("text_embedding",),

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fvtrain import UsageError, write_file, writing
-from fvtrain_plugins.api import Codec, DataField, ImageInput
+from fvtrain_plugins.api import DataField
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.clips import READER_VERSION, WHOLE, Item, files_of
 from fvtrain_plugins.data.dataset_folder import (
@@ -27,6 +27,8 @@ from fvtrain_plugins.data.dataset_folder import (
 )
 from fvtrain_plugins.data.encoding import Cutting, Encoder, Losses, Row, skip_of
 from fvtrain_plugins.data.parquet_store import opened
+from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.images import ImageInput
 
 FEWEST_SHARDS = 256  # where there are that many clips, so that every rank of a large job has work
 GROUP_BYTES = 4 * 2**20  # small row groups make a random read cheap

@@ -23,9 +23,9 @@ from fvtrain_plugins.api import (
     memory_remedies,
     require_of_codec,
 )
-from fvtrain_plugins.data import cues
+from fvtrain_plugins.data import image_prompts
 from fvtrain_plugins.data.buckets import video_shape
-from fvtrain_plugins.data.cues import Cue
+from fvtrain_plugins.data.image_prompts import PromptWithImages
 from fvtrain_plugins.data.parts import WHOLE
 from fvtrain_plugins.data.prompt_files import PromptFile
 
@@ -62,7 +62,7 @@ class Prompts:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.keeps_text_encoder = not options.cache
-        self.images: list[tuple[cues.Image, ...]] = []  # of each prompt, if they have any
+        self.images: list[tuple[image_prompts.Image, ...]] = []  # of each prompt, if they have any
         self.cached: dict[str, Tensor] = {}
 
     @hookimpl(specname="configure", trylast=True)
@@ -78,7 +78,7 @@ class Prompts:
         digest = hashlib.sha256()
         for prompt, images in found:
             digest.update(prompt.encode(errors="replace") + b"\0")
-            for path, part in map(cues.scene_of, images):
+            for path, part in map(image_prompts.scene_of, images):
                 digest.update(repr((path.name, _bytes_of(path))).encode())
                 if part != WHOLE:
                     digest.update(repr(tuple(part)).encode())
@@ -87,26 +87,27 @@ class Prompts:
     def _file(self) -> PromptFile:
         return PromptFile(self.options.path.path, self.options.verbatim)
 
-    def _read(self, run: Run, file: PromptFile) -> list[Cue]:
+    def _read(self, run: Run, file: PromptFile) -> list[PromptWithImages]:
         images, key = images_of(run), "plugins.prompts.ignore_images"
         if not (images and images.count):
             if self.options.ignore_images:
-                return [Cue(prompt) for prompt in file.prompts]
+                return [PromptWithImages(prompt) for prompt in file.prompts]
             reason = "the recipe does not set the model's `images`"
-            return cues.without_images(
-                run, file, reason if images else cues.TEXT_ALONE, f"{key} = true"
+            return image_prompts.without_images(
+                run, file, reason if images else image_prompts.TEXT_ALONE, f"{key} = true"
             )
         if self.options.ignore_images:
             raise run.recipe.error(tuple(key.split(".")), "the recipe's videos start from images")
-        found = cues.cues_in(run, file)
+        found = image_prompts.prompts_in(run, file)
         if (count := len(found[0].images)) != images.count:
             raise UsageError(
-                f"{file.path} has {cues.IN_WORDS[count]} for each prompt, but the recipe takes "
-                f"{cues.IN_WORDS[images.count]}. Their columns are image and last_image"
+                f"{file.path} has {image_prompts.IN_WORDS[count]} for each prompt, but the recipe "
+                f"takes {image_prompts.IN_WORDS[images.count]}. "
+                "Their columns are image and last_image"
             )
         # A resume compares the images' names and sizes in bytes, and need not open them again.
         if not run.resuming:
-            cues.check_files(run, found, self.options.max_crop, LESS_CROP)
+            image_prompts.check_files(run, found, self.options.max_crop, LESS_CROP)
         return found
 
     @hookimpl(specname="check")
@@ -117,7 +118,7 @@ class Prompts:
     @hookimpl
     def on_start(self, run: Run) -> None:
         if run.is_main and not run.resuming:
-            cues.note_cut_prompts(run, self.prompts)
+            image_prompts.note_cut_prompts(run, self.prompts)
         if self.options.cache:
             self._encode_into_cache(run, self._prompts_to_draw(run))
 
@@ -160,8 +161,8 @@ class Prompts:
         data = {"prompts": prompts, "text": self._text(run, prompts)}
         if self.images:
             sides = video_shape(run)[1:]
-            pixels = [cues.read_images(self.images[number], sides) for number in numbers]
-            data |= cues.encode_images(run, pixels)
+            pixels = [image_prompts.read_images(self.images[number], sides) for number in numbers]
+            data |= image_prompts.encode_images(run, pixels)
         return data
 
     def _text(self, run: Run, prompts: list[str]) -> Tensor:

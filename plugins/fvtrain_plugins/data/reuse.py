@@ -14,7 +14,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fvtrain import RunError, UsageError, claimed, listed, make_folder, write_file
+from fvtrain import RunError, UsageError, write_file
+from fvtrain.errors import listed
+from fvtrain.system.outputs import claimed, make_folder
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.dataset_folder import CROPPED, MANIFEST, SHARDS, SKIPPED, DatasetFolder
 from fvtrain_plugins.data.parquet_store import opened

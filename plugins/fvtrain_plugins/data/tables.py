@@ -14,7 +14,8 @@ from typing import Any
 import rapidjson
 import tomli
 
-from fvtrain import UsageError, read_text_file
+from fvtrain import UsageError
+from fvtrain.system.text_files import read_text_file
 
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_TEXT_BYTES = 10**9

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from fvtrain import Recipe, Settings, UsageError, host_peak_bytes
+from fvtrain import Recipe, UsageError
+from fvtrain.config.settings import Settings
+from fvtrain.parallel.devices import host_peak_bytes
 from fvtrain_plugins.doctor.examinations import products
 from fvtrain_plugins.doctor.machine import Finding, Machine
 from fvtrain_plugins.performance.devices import Device, peak_tflops

@@ -14,17 +14,9 @@ from time import perf_counter, sleep
 
 import torch
 
-from fvtrain import (
-    Checkpoint,
-    Recipe,
-    Run,
-    RunError,
-    UsageError,
-    claimed,
-    make_folder,
-    refuse_idle_gpus,
-    train,
-)
+from fvtrain import Checkpoint, Recipe, Run, RunError, UsageError, train
+from fvtrain.parallel.devices import refuse_idle_gpus
+from fvtrain.system.outputs import claimed, make_folder
 from fvtrain_plugins.doctor import uses
 from fvtrain_plugins.doctor.against_plan import Comparison
 from fvtrain_plugins.doctor.machine import Finding, Machine

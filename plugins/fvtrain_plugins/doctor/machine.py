@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fvtrain import Ranks
+from fvtrain.parallel.ranks import Ranks
 from fvtrain_plugins.performance.devices import peak_tflops
 
 ROUNDS = 5

@@ -11,7 +11,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fvtrain import Recipe, Run, Settings, fingerprint, hookimpl, local
+from fvtrain import Recipe, Run, fingerprint, hookimpl, local
+from fvtrain.config.settings import Settings
 from fvtrain_plugins.api import EMA, ROLLOUT, trial_options
 from fvtrain_plugins.performance.memory import measuring_peak
 from fvtrain_plugins.planning.dry_run import worst_first

@@ -9,19 +9,19 @@ from fvtrain import Random, Run, RunError, UsageError
 from fvtrain_plugins.api import (
     Denoiser,
     Exports,
-    check_weights,
     family_of,
     images_of,
     require_of_codec,
-    require_text_and_images_alone,
     sampler_of,
     unsupported,
 )
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.exporting import export as write_export
+from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.sampling.media import write_video
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source
+from fvtrain_plugins.weights.loading import check_weights
 from fvtrain_plugins.weights.mapping import one_tensor_at_a_time
 
 PROMPTS = ("a red disc moving left", "a blue ring moving up")

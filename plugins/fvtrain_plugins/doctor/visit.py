@@ -8,7 +8,11 @@ from typing import Any
 
 import torch
 
-from fvtrain import Ranks, Settings, UsageError, compute_dtype, refuse_idle_gpus
+from fvtrain import UsageError
+from fvtrain.config.settings import Settings
+from fvtrain.parallel.devices import refuse_idle_gpus
+from fvtrain.parallel.ranks import Ranks
+from fvtrain.roles.placement import compute_dtype
 from fvtrain_plugins.doctor.machine import Finding, Machine
 
 STRAGGLER = 1.25  # times the median rank's time

@@ -10,21 +10,21 @@ from torch import Tensor
 from fvtrain import Location, Run, RunError, UsageError, hookimpl, write_file
 from fvtrain_plugins.api import (
     EMA,
-    FIRST_FRAME,
     SAMPLER,
     Denoiser,
     Shape,
     family_of,
     image_fields,
-    require_text_and_images_alone,
     sampler_of,
     shape_of,
 )
-from fvtrain_plugins.api.schedule import file_label
-from fvtrain_plugins.data import cues
+from fvtrain_plugins.data import image_prompts
 from fvtrain_plugins.evaluation.sample_set import images_in
 from fvtrain_plugins.evaluation.scores import Rows, evaluate, judge_of, judges_images, score_table
 from fvtrain_plugins.evaluation.teacher import GivenTeacherOptions, teacher_sampler
+from fvtrain_plugins.model.schedule import file_label
+from fvtrain_plugins.protocols.data import require_text_and_images_alone
+from fvtrain_plugins.protocols.images import FIRST_FRAME
 from fvtrain_plugins.report import closing
 from fvtrain_plugins.report.cost_chart import cost_chart
 from fvtrain_plugins.report.score_rows import for_json
@@ -73,8 +73,10 @@ class BeforeAfter:
         require_text_and_images_alone(run, "plugins.before_after")
         if self.options.images and not self.options.prompts:
             raise run.recipe.error(("plugins", "before_after", "images"), "go with `prompts`")
-        self.asked = cues.cues_given(self.options.prompts, [x.path for x in self.options.images])
-        cues.check(run, self.asked, "plugins.before_after", "`images`, or no `prompts`")
+        self.asked = image_prompts.pair_with_images(
+            self.options.prompts, [x.path for x in self.options.images]
+        )
+        image_prompts.check(run, self.asked, "plugins.before_after", "`images`, or no `prompts`")
         judge = judge_of(run)
         if judge and self.options.samples < 2 * len(judge.prompts):
             problem = f"diversity needs two for each caption: at least {2 * len(judge.prompts)}"
@@ -158,7 +160,9 @@ class BeforeAfter:
             return _first_of_the_data(run)
         if images is None:
             return Examples(prompts, {})
-        return Examples(prompts, cues.encode_images(run, [*map(images, range(len(prompts)))]))
+        return Examples(
+            prompts, image_prompts.encode_images(run, [*map(images, range(len(prompts)))])
+        )
 
     def _write(
         self, run: Run, videos: dict[str, Tensor], examples: Examples, table: Rows

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, cosine_similarity, normalize
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import FrameFeatures, PromptFeatures
+from fvtrain_plugins.model.services import FrameFeatures, PromptFeatures
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.spill import Spill
 

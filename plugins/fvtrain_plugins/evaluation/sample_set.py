@@ -11,7 +11,7 @@ from torch import Tensor
 from fvtrain import Run
 from fvtrain_plugins.api import family_of, images_of
 from fvtrain_plugins.data.buckets import video_shape
-from fvtrain_plugins.data.cues import Cue, encode_images, read_images
+from fvtrain_plugins.data.image_prompts import PromptWithImages, encode_images, read_images
 from fvtrain_plugins.data.prompts import padded, without_padding
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.spill import Spill
@@ -102,7 +102,7 @@ class SampleSet:
         return torch.stack([self.images(prompt) for prompt in self.prompts_of(numbers)])
 
 
-def images_in(run: Run, cues: Sequence[Cue]) -> Images | None:
+def images_in(run: Run, cues: Sequence[PromptWithImages]) -> Images | None:
     """They are read when they are needed, at the recipe's size."""
     if not cues[0].images:
         return None

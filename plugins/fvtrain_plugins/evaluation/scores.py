@@ -12,22 +12,13 @@ from typing import TypeVar
 from torch import Tensor
 
 from fvtrain import Run, UsageError
-from fvtrain_plugins.api import (
-    IMAGE_JUDGE,
-    JUDGE,
-    ImageJudge,
-    Judge,
-    MeasuringJudge,
-    Sampler,
-    family_of,
-    images_of,
-    sampler_of,
-)
+from fvtrain_plugins.api import IMAGE_JUDGE, JUDGE, Sampler, family_of, images_of, sampler_of
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.drift import start_and_end, with_drift
 from fvtrain_plugins.evaluation.measuring import Measured
 from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, in_order, reports
 from fvtrain_plugins.evaluation.scoring import SCORES
+from fvtrain_plugins.model.services import ImageJudge, Judge, MeasuringJudge
 from fvtrain_plugins.report.score_rows import END
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.long_video import LongVideo

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fvtrain import Download, Location, Run, Service, UsageError, hookimpl, listed
+from fvtrain import Download, Location, Run, Service, UsageError, hookimpl
+from fvtrain.errors import listed
 from fvtrain_plugins.api import (
     FRAME_FEATURES,
     PROMPT_FEATURES,
@@ -14,7 +15,6 @@ from fvtrain_plugins.api import (
     Denoiser,
     family_of,
     require_of_codec,
-    require_text_and_images_alone,
     sampler_of,
     teacher_of,
 )
@@ -27,6 +27,7 @@ from fvtrain_plugins.evaluation.measuring import Measured, Measurer
 from fvtrain_plugins.evaluation.references import References
 from fvtrain_plugins.evaluation.sample_set import SampleSet
 from fvtrain_plugins.evaluation.teacher import GivenTeacherOptions, TeacherOptions, teacher_sampler
+from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.report.score_rows import END
 
 TABLE = ("plugins", "scores")

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from fvtrain import Options, Run, UsageError
 from fvtrain_plugins.api import Denoiser, Sampler, family_of, image_fields, spaced_timesteps
-from fvtrain_plugins.api.flow import Guidance, Shift
+from fvtrain_plugins.model.flow import Guidance, Shift
 
 
 class TeacherOptions(Options):

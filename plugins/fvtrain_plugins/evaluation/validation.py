@@ -19,18 +19,18 @@ from fvtrain_plugins.api import (
     SAMPLER,
     Sampler,
     family_of,
-    require_text_and_images_alone,
     sampler_of,
     spaced_timesteps,
     trial_options,
 )
-from fvtrain_plugins.api.schedule import file_label
-from fvtrain_plugins.data import cues
+from fvtrain_plugins.data import image_prompts
 from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, PromptFile
 from fvtrain_plugins.evaluation.data_samples import DataSamples
 from fvtrain_plugins.evaluation.measuring import Measured
 from fvtrain_plugins.evaluation.sample_set import Job, SampleSet, images_in, in_order, reports
 from fvtrain_plugins.evaluation.scoring import SCORES
+from fvtrain_plugins.model.schedule import file_label
+from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.media import beside, write_video
 
@@ -141,16 +141,22 @@ class Validation:
 
     def _read_prompts(self, run: Run) -> None:
         options = self.options
-        given = cues.cues_given(options.prompts, [image.path for image in options.images])
+        given = image_prompts.pair_with_images(
+            options.prompts, [image.path for image in options.images]
+        )
         listed = []
         if options.path:
             file = PromptFile(options.path.path, options.verbatim)
             if options.ignore_images:
-                listed = [cues.Cue(prompt) for prompt in file.prompts]
+                listed = [image_prompts.PromptWithImages(prompt) for prompt in file.prompts]
             else:
-                listed = cues.cues_in(run, file, "plugins.validation.ignore_images = true")
+                listed = image_prompts.prompts_in(
+                    run, file, "plugins.validation.ignore_images = true"
+                )
         asked = [*given, *listed][: options.limit]
-        cues.check(run, asked, "plugins.validation", "`images`, or a `path` with their columns")
+        image_prompts.check(
+            run, asked, "plugins.validation", "`images`, or a `path` with their columns"
+        )
         prompts = [cue.prompt for cue in asked]
         if len(prompts) * len(options.seeds) > MAX_VIDEOS:
             problem = f"prompts × seeds may be at most {MAX_VIDEOS:,}; set `limit`"

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool3d
 
 from fvtrain import Options, Run, hookimpl
-from fvtrain_plugins.api import Denoiser, flow, sampler_of
+from fvtrain_plugins.api import Denoiser, sampler_of
 from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_options, teacher_sampler
 from fvtrain_plugins.evaluation.validation import VALIDATION, WATCH
+from fvtrain_plugins.model import flow
 
 TABLE = ("plugins", "collapse_watch")
 THUMBNAIL = (8, 16, 16)

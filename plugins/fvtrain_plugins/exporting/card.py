@@ -7,21 +7,14 @@ import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fvtrain import Run
-from fvtrain_plugins.api import (
-    CHECKPOINT,
-    Clients,
-    HasClients,
-    Loaded,
-    family_of,
-    name_of_family,
-    sampler_of,
-)
+from fvtrain_plugins.api import CHECKPOINT, Clients, HasClients, LoadedModel, family_of, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.exporting import comfy, snippets
 from fvtrain_plugins.exporting.paths import public_name, without_folders
 from fvtrain_plugins.exporting.snippets import File, quoted
 from fvtrain_plugins.exporting.steps import guidances, is_distilled, renoises, visited_timesteps
 from fvtrain_plugins.exporting.students import added_layers
+from fvtrain_plugins.protocols.family import name_of_family
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 # Users' text appears only as JSON or Python strings within indented code, where it is literal.
@@ -37,7 +30,7 @@ TEMPLATES.filters["quoted"] = quoted
 
 class Card:
     def __init__(
-        self, run: Run, form: str, students: list[Loaded], dtype: torch.dtype | None
+        self, run: Run, form: str, students: list[LoadedModel], dtype: torch.dtype | None
     ) -> None:
         """`form` is "diffusers" or "comfy", and then "model" or "adapter"."""
         self.run, self.form, self.students, self.dtype = run, form, students, dtype
@@ -49,7 +42,7 @@ class Card:
         self.has_own_code = False  # a scheduler's, which diffusers runs only if it is trusted
         self.left_out: dict[str, str] = {}  # local plugins and their folders, by key
 
-    def add_file(self, name: str, student: Loaded, base: str | None = None) -> None:
+    def add_file(self, name: str, student: LoadedModel, base: str | None = None) -> None:
         """`base` is what an adapter must be laid over."""
         self.files.append(File(name, student.role.name, base and public_name(base)))
 

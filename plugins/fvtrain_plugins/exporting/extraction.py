@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fvtrain import LazyTensor, Random, UsageError, listed
+from fvtrain import Random, UsageError
+from fvtrain.errors import listed
+from fvtrain.tensors.lazy import LazyTensor
 from fvtrain_plugins.weights.overlays import Factors, Overlay
 
 # Of the randomised SVD (Halko et al., arXiv 0909.4061). An exact one of a 14B layer takes minutes.

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fvtrain import Location, Run, write_values
+from fvtrain import Location, Run
+from fvtrain.tensors.tensor_files import write_values
 from fvtrain_plugins.api import (
     CHECKPOINT,
     LORA,
@@ -18,16 +19,13 @@ from fvtrain_plugins.api import (
     Export,
     Exports,
     HasClients,
-    Loaded,
+    LoadedModel,
     as_type,
-    earlier,
     family_of,
-    name_of_family,
     on_export,
     read_tensors,
     sampler_of,
     unsupported,
-    write_adapter,
     write_json,
 )
 from fvtrain_plugins.exporting.card import Card
@@ -41,7 +39,9 @@ from fvtrain_plugins.exporting.students import (
     source_of,
     students_of,
 )
+from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.sampling.source import model_tables
+from fvtrain_plugins.weights.pipelines import write_adapter
 from fvtrain_plugins.weights.starts import EXPORT_RECIPE, EXPORT_VERSION, start_of
 
 
@@ -80,16 +80,15 @@ def export(
     if isinstance(family, HasClients) and job.is_distilled and job.scheduler is None:
         write_listed_scheduler(run, folder)
         card.has_own_code = True
-    for answers in (earlier.on_export(run), on_export.by_plugin(run, job)):
-        for name, options in answers.items():
-            changes[name] = changes.get(name, {}) | options
+    for name, options in on_export.by_plugin(run, job).items():
+        changes[name] = changes.get(name, {}) | options
     _write_recipe(run, job, changes, card)
     _check_other_weights(folder)
     strip_paths_in(folder)
     card.write(folder)
 
 
-def _add_with_adapter(job: Export, student: Loaded, file: str) -> None:
+def _add_with_adapter(job: Export, student: LoadedModel, file: str) -> None:
     lora, source = student.run.get(LORA), source_of(student)
     factors, in_full = lora.to_export(student.run, student.role)
     factors = as_type(factors, job.dtype, source)
@@ -114,7 +113,7 @@ class _WholeModels:
 
     NAMES = ("student", "student_ema", "critic")
 
-    def __init__(self, student: Loaded, dtype: torch.dtype | None) -> None:
+    def __init__(self, student: LoadedModel, dtype: torch.dtype | None) -> None:
         self.student, self.run, self.dtype = student, student.run, dtype
 
     def __call__(self, name: str) -> dict[str, Tensor] | None:

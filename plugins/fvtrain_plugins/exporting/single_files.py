@@ -11,14 +11,12 @@ from fvtrain import Run, UsageError, write_tensors
 from fvtrain_plugins.api import (
     LORA,
     PREDICTOR,
-    Loaded,
+    LoadedModel,
     WritesSingleFiles,
     as_type,
     family_of,
     load_start,
-    name_of_family,
     unsupported,
-    write_adapter,
 )
 from fvtrain_plugins.exporting import comfy
 from fvtrain_plugins.exporting.card import Card
@@ -33,7 +31,9 @@ from fvtrain_plugins.exporting.students import (
     source_of,
     students_of,
 )
+from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.weights.overlays import Factors, Overlay
+from fvtrain_plugins.weights.pipelines import write_adapter
 
 PREFIX = "diffusion_model."  # of an adapter's keys, for ComfyUI
 HEADER = {"format": "pt"}
@@ -115,7 +115,7 @@ class SingleFiles:
         )
         card.write(self.folder)
 
-    def _base_of(self, student: Loaded) -> Loaded:
+    def _base_of(self, student: LoadedModel) -> LoadedModel:
         """What a role with no weights of its own starts from: the model that others have."""
         side = student.role.name.removeprefix(student.role.kind)
         role = self.run.declare_role(f"base{side}", trainable=False, kind="base")
@@ -131,7 +131,10 @@ class SingleFiles:
         return family
 
     def _write(
-        self, student: Loaded, tensors: Mapping[str, Tensor], header: dict[str, str] | None = None
+        self,
+        student: LoadedModel,
+        tensors: Mapping[str, Tensor],
+        header: dict[str, str] | None = None,
     ) -> str:
         expert = expert_of(student)
         file = f"{self.stem}_{expert}_noise.safetensors" if expert else f"{self.stem}.safetensors"
@@ -139,7 +142,7 @@ class SingleFiles:
         write_tensors(self.folder / file, tensors, HEADER | (header or {}))
         return file
 
-    def _card(self, form: str, students: list[Loaded]) -> Card:
+    def _card(self, form: str, students: list[LoadedModel]) -> Card:
         """With all that such a file cannot express. What would change the videos is refused."""
         run, card, losses = self.run, Card(self.run, form, students, self.dtype), []
         if layers := added_layers(students):

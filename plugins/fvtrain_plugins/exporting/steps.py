@@ -4,8 +4,9 @@ import shutil
 from pathlib import Path
 
 from fvtrain import Run
-from fvtrain_plugins.api import CHECKPOINT, read_json, sampler_of, spaced_timesteps, write_json
-from fvtrain_plugins.api.schedule import taken
+from fvtrain_plugins.api import CHECKPOINT, sampler_of, spaced_timesteps, write_json
+from fvtrain_plugins.model.schedule import taken
+from fvtrain_plugins.weights.pipelines import read_json
 
 LISTED_MODULE, LISTED_CLASS = "listed_scheduler", "ListedScheduler"
 

@@ -124,6 +124,6 @@ def _index_of(model: str) -> dict[str, object]:
     folder = local_folder(model)
     if folder is None:
         return {}
-    from fvtrain_plugins.api import read_json  # which imports torch
+    from fvtrain_plugins.weights.pipelines import read_json
 
     return read_json(folder / "model_index.json") or {}

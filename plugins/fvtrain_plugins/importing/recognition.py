@@ -6,7 +6,9 @@ from typing import Any
 
 import yaml
 
-from fvtrain import UsageError, listed, with_plain_spaces
+from fvtrain import UsageError
+from fvtrain.errors import listed
+from fvtrain.system.text_files import with_plain_spaces
 from fvtrain_plugins.importing.shell import Script
 
 MARKERS = ("--pretrained_model_name_or_path", "--model_path")

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from fvtrain import UsageError, listed
+from fvtrain import UsageError
+from fvtrain.errors import listed
 from fvtrain_plugins.importing.draft import Draft, count, integer, number, numbers, switch, text
 from fvtrain_plugins.importing.models import allow_bidirectional_start
 from fvtrain_plugins.importing.recognition import read_yaml, refuse_other_configs

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from fvtrain import handling_stop_signals, hold_stop_signals
+from fvtrain.system.signals import handling_stop_signals, hold_stop_signals
 
 GRACE = 3.0  # seconds for the other ranks to report, once one has failed
 # A rank waits on its standard input, a pipe that closes when the launcher dies.

@@ -5,7 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from fvtrain import Recipe, UsageError, load_plugins
+from fvtrain import Recipe, UsageError
+from fvtrain.plugins.loading import load_plugins
 
 UNDER_NSYS = "FVTRAIN_UNDER_NSYS"
 

@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from fvtrain import Options, UsageError, hookimpl, make_folder, write_file
+from fvtrain import Options, UsageError, hookimpl, write_file
+from fvtrain.system.outputs import make_folder
 from fvtrain_plugins.loggers.history import (
     Message,
     finite_numbers,

@@ -141,7 +141,7 @@ class Dmd:
         if "dmd_pass" not in batch.scratch:
             noising = self.noising(batch)
             with torch.enable_grad():
-                velocity, hidden = self._watched.at(noising.side).with_features(
+                velocity, hidden = self._watched.at(noising.routing_timestep).with_features(
                     noising.applied(batch.sample),
                     noising.timesteps,
                     condition_of(batch),
@@ -157,7 +157,7 @@ class Dmd:
             return self._watched_pass(batch)[0]
         noising = self.noising(batch)
         noisy = noising.applied(batch.sample.detach())
-        return denoiser.at(noising.side)(noisy, noising.timesteps, condition_of(batch))
+        return denoiser.at(noising.routing_timestep)(noisy, noising.timesteps, condition_of(batch))
 
     def _guided(self, batch: Batch, noisy: Tensor) -> Tensor:
         if self.negative is None:

@@ -7,10 +7,11 @@ from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.api import CODEC, DATA, FAMILY, FIRST_FRAME, family_of, images_of
+from fvtrain_plugins.api import CODEC, DATA, FAMILY, family_of, images_of
 from fvtrain_plugins.nano import swerve, world
 from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.nano.world import Scene
+from fvtrain_plugins.protocols.images import FIRST_FRAME
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -13,19 +13,12 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fvtrain import Batch, Recipe, Role, Run, local, train_step
-from fvtrain_plugins.api import (
-    DRY_RUN,
-    EMA,
-    ROLLOUT,
-    STREAMS,
-    Rollouts,
-    condition_of,
-    sampler_of,
-    shape_of,
-)
+from fvtrain_plugins.api import EMA, ROLLOUT, STREAMS, condition_of, sampler_of, shape_of
+from fvtrain_plugins.model.services import RolloutService
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.sketch import Sketch, sketched
+from fvtrain_plugins.protocols.planning import DRY_RUN
 
 # Figures by a key whose first part is "flops", "peak", "state", "gathered", "host" or "offloaded".
 Figures = dict[tuple[Any, ...], float]
@@ -64,7 +57,7 @@ def measure_step(
     return figures | {("peak", *place): peak for place, peak in peaks.items()}
 
 
-def pin_exit(rollout: Rollouts, student_exits: list[int], exit_step: int) -> None:
+def pin_exit(rollout: RolloutService, student_exits: list[int], exit_step: int) -> None:
     """Make every update exit there, or the student's at the nearest of `student_exits`."""
     rollout.exits = [exit_step]
     rollout.student_exits = [min(student_exits, key=lambda each: abs(each - exit_step))]
@@ -97,7 +90,7 @@ def fake_job(run: Run) -> Iterator[Meter]:
     try:
         _ = run.ranks.fsdp_mesh, run.ranks.sequence_group  # these read real tensors
         run.ranks.read_sum = lambda values: [0.0] * len(values)  # type: ignore[method-assign]
-        run.is_main = False  # no notes
+        run.shows_notes = False
         gc.disable()  # as in training
         with fake_tensors() as mode, Meter(Replay(mode)).watching() as meter:
             yield meter

@@ -8,22 +8,16 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
-from fvtrain import Recipe, Run, Settings, load_plugins
-from fvtrain_plugins.api import (
-    DATA,
-    ROLLOUT,
-    CachesText,
-    Denoiser,
-    EncodesPrompts,
-    HasBuckets,
-    family_of,
-    images_of,
-    name_of_family,
-)
+from fvtrain import Recipe, Run
+from fvtrain.config.settings import Settings
+from fvtrain.plugins.loading import load_plugins
+from fvtrain_plugins.api import DATA, ROLLOUT, Denoiser, HasBuckets, family_of, images_of
 from fvtrain_plugins.performance.devices import Device
 from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
 from fvtrain_plugins.planning.remedies import ladder, other_ways
 from fvtrain_plugins.planning.sketch import configured_alone, sketched, sketching_family
+from fvtrain_plugins.protocols.family import name_of_family
+from fvtrain_plugins.protocols.planning import CachesText, EncodesPrompts
 
 GIB = 2**30
 # Allowances for what is no tensor: the allocator's slack, and CUDA's and NCCL's own memory.

@@ -8,21 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fvtrain import Batch, Recipe, Run, UsageError, hookimpl, load_plugins
+from fvtrain import Batch, Recipe, Run, UsageError, hookimpl
+from fvtrain.plugins.loading import load_plugins
 from fvtrain_plugins.api import (
     DATA,
-    DRY_RUN,
     FAMILY,
-    STANDARD_FIELDS,
-    Codec,
     Sketches,
     dry_run_options,
-    family_fields,
     family_of,
-    fields_in_use,
     image_fields,
     unsupported,
 )
+from fvtrain_plugins.protocols.data import STANDARD_FIELDS, family_fields, fields_in_use
+from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.planning import DRY_RUN
 
 
 class Sketch:

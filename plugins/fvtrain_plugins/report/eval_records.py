@@ -6,7 +6,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fvtrain import write_file, writing_new
+from fvtrain import write_file
+from fvtrain.system.outputs import writing_new
 from fvtrain_plugins.report.cost_chart import cost_chart
 from fvtrain_plugins.report.score_rows import at_the_end, for_json, from_json
 

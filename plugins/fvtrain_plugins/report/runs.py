@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fvtrain import UsageError, walk
+from fvtrain import UsageError
+from fvtrain.config.recipe import walk
 from fvtrain_plugins.loggers.log_file import LOG, entries_of
 from fvtrain_plugins.report import closing, eval_records
 from fvtrain_plugins.report.chart import Points, points_per_curve, thinned

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import av
 from torch import Tensor
 
-from fvtrain import append_file, deferring_stop_signals, writing_new
+from fvtrain.system.outputs import append_file, writing_new
+from fvtrain.system.signals import deferring_stop_signals
 from fvtrain_plugins.sampling.media import encoding
 
 # A plain mp4 has its index at the end. Here each second of video comes with its own.

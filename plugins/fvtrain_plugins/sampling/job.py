@@ -12,7 +12,7 @@ from torch import Tensor
 from fvtrain import Run
 from fvtrain_plugins.api import family_of, sampler_of
 from fvtrain_plugins.data.buckets import Sides
-from fvtrain_plugins.data.cues import Cue, note_cut_prompts, read_images
+from fvtrain_plugins.data.image_prompts import PromptWithImages, note_cut_prompts, read_images
 from fvtrain_plugins.sampling import media
 from fvtrain_plugins.sampling.growing import GrowingVideo
 from fvtrain_plugins.sampling.long_video import LongVideo
@@ -28,7 +28,7 @@ Batch = tuple[list[int], Sides | None]
 @dataclass
 class Job:
     run: Run
-    asked: Sequence[Cue]
+    asked: Sequence[PromptWithImages]
     schedule: str
     seed: int
     long: LongVideo | None  # if the videos are streamed

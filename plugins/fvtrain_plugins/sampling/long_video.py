@@ -12,11 +12,9 @@ from torch import Tensor
 from fvtrain import Run, UsageError
 from fvtrain_plugins.api import (
     CHECKPOINT,
-    Causal,
     Describes,
     Past,
     Stream,
-    StreamingCodec,
     family_of,
     image_fields,
     images_of,
@@ -24,6 +22,8 @@ from fvtrain_plugins.api import (
     sampler_of,
 )
 from fvtrain_plugins.data.buckets import video_shape
+from fvtrain_plugins.model.causal import Causal
+from fvtrain_plugins.protocols.family import StreamingCodec
 from fvtrain_plugins.sampling.finite import finite_latents
 from fvtrain_plugins.sampling.request import Request
 

@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fvtrain import append_file, claimed, refuse_foreign, writing_new
+from fvtrain.system.outputs import append_file, claimed, refuse_foreign, writing_new
 
 LISTING, JOURNAL = "prompts.jsonl", "journal.jsonl"
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib.metadata import entry_points
 
-from fvtrain import Recipe, Run, UsageError, walk
+from fvtrain import Recipe, Run, UsageError
+from fvtrain.config.recipe import walk
 from fvtrain_plugins.api import sampler_of
 
 Key = tuple[str, ...]

@@ -12,21 +12,20 @@ from fvtrain_plugins.api import (
     FAMILY,
     PREDICTOR,
     SAMPLER,
-    Causal,
     Conditions,
     Denoiser,
     Describes,
-    Family,
     Sampler,
-    check_fields,
     family_of,
-    flow,
     is_dry,
-    name_of_family,
     sampler_of,
     spaced_timesteps,
     unsupported,
 )
+from fvtrain_plugins.model import flow
+from fvtrain_plugins.model.causal import Causal
+from fvtrain_plugins.protocols.data import check_fields
+from fvtrain_plugins.protocols.family import Family, name_of_family
 
 __all__ = ["StudentSampler", "Timestep", "sampler_of", "spaced_timesteps"]
 

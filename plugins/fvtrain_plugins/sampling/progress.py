@@ -19,7 +19,7 @@ def progress(
 ) -> Iterator[Callable[[int], None]]:
     """Yield what to call with each count that is finished: a bar on a terminal, else lines."""
     # Training has a bar of its own.
-    live = run.is_main and not run.training and sys.stderr.isatty()
+    live = run.shows_notes and not run.training and sys.stderr.isatty()
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=not live)
     task, done, last_line = bar.add_task(what, total=total), 0, time.monotonic()

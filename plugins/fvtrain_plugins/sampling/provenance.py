@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from fvtrain import Run, fingerprint, walk
+from fvtrain import Run, fingerprint
+from fvtrain.config.recipe import walk
 from fvtrain_plugins.api import FAMILY, SAMPLER, family_of, sampler_of
 from fvtrain_plugins.data.columns import fingerprints
 from fvtrain_plugins.weights.starts import STORED_WEIGHTS

@@ -7,29 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fvtrain import (
-    Checkpoint,
-    Recipe,
-    Run,
-    Service,
-    Settings,
-    UsageError,
-    load_plugins,
-    load_recipe,
-    refuse_stored_code,
-    shipped_recipes,
-    walk,
-)
-from fvtrain_plugins.api import (
-    CHECKPOINT,
-    Denoiser,
-    family_of,
-    images_of,
-    name_of_family,
-    sampler_of,
-    teacher_of,
-)
+from fvtrain import Checkpoint, Recipe, Run, Service, UsageError, load_recipe
+from fvtrain.config.recipe import shipped_recipes, walk
+from fvtrain.config.settings import Settings
+from fvtrain.plugins.loading import load_plugins
+from fvtrain.training.stored_recipe import refuse_stored_code
+from fvtrain_plugins.api import CHECKPOINT, Denoiser, family_of, images_of, sampler_of, teacher_of
 from fvtrain_plugins.data.frame_rate import play_at, stored_rate
+from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.sampling.overrides import refuse_training_keys, refuse_unused_keys
 from fvtrain_plugins.weights.files import is_whole
 from fvtrain_plugins.weights.role_names import check_role_names

@@ -12,13 +12,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fvtrain import Run, UsageError, make_folder, writing, writing_new
-from fvtrain_plugins.api import family_of, read_json, sampler_of
+from fvtrain import Run, UsageError, writing
+from fvtrain.system.outputs import make_folder, writing_new
+from fvtrain_plugins.api import family_of, sampler_of
 from fvtrain_plugins.data.prompt_files import PromptFile, read_rows
 from fvtrain_plugins.sampling.media import as_mp4
 from fvtrain_plugins.sampling.progress import progress
 from fvtrain_plugins.sampling.provenance import digest, made_from
 from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.weights.pipelines import read_json
 
 SEEDS, FLICKER_SEEDS = 5, 25  # the tool drops the flicker prompts' videos that move
 NAME_BYTES = 255
@@ -91,7 +93,7 @@ def write_missing(
     _begin(folder, record, {video.name for video in videos})
     codec, sampler = family_of(run).codec, sampler_of(run).sampler
     missing = [video for video in videos[rank::world] if not (folder / video.name).exists()]
-    run.is_main = rank == 0  # one bar for the job
+    run.shows_notes = rank == 0  # one bar for the job
     with progress(run, "sampling", len(missing)) as advance:
         for first in range(0, len(missing), batch):
             some = missing[first : first + batch]

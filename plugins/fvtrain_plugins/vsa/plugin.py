@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from fvtrain import Blueprint, Options, Role, Run, UsageError, hookimpl, suggest
+from fvtrain import Blueprint, Options, Role, Run, UsageError, hookimpl
+from fvtrain.errors import suggest
 from fvtrain_plugins.api import (
     CHECKPOINT,
-    GATE,
     LORA,
     SAMPLER,
     AttendsSparsely,
@@ -26,6 +26,7 @@ from fvtrain_plugins.api import (
     unsupported,
 )
 from fvtrain_plugins.operators.checking import TOLERANCE, verify
+from fvtrain_plugins.protocols.abilities import GATE
 from fvtrain_plugins.vsa.attention import SparseAttention
 from fvtrain_plugins.vsa.checking import REMEDY, sparse_error
 from fvtrain_plugins.vsa.tiles import Grid, Tiling

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from fvtrain_plugins.api import Causal, KeyValue
+from fvtrain_plugins.model.causal import Causal, KeyValue
 
 ROPE_THETA = 10_000.0
 

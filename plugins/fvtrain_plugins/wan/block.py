@@ -7,9 +7,10 @@ from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from fvtrain import keeping_attention
-from fvtrain_plugins.api import Context, KeyValue, Room, with_adapter
+from fvtrain_plugins.model.causal import Context, KeyValue, KvSlots
 from fvtrain_plugins.operators.plain import PLAIN, Operators
 from fvtrain_plugins.wan.sequence import TokenSplit
+from fvtrain_plugins.weights.lora_layers import with_adapter
 
 
 class Call:
@@ -54,7 +55,7 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         modulation: Tensor,
         text: Tensor | Context,
         call: Call,
-        history: Sequence[KeyValue] | Room = (),
+        history: Sequence[KeyValue] | KvSlots = (),
         keys_only: bool = False,
         image: Tensor | None = None,
     ) -> tuple[Tensor, KeyValue, Context]:
@@ -68,7 +69,7 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
 
         normed = operators.modulate(x, shift, scale, eps)
         own = self._own_keys(normed, call)
-        if isinstance(history, Room):
+        if isinstance(history, KvSlots):
             own = history.fill(own)
         if isinstance(text, Tensor):
             text = self._context(text, image, call)
@@ -99,7 +100,7 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         return of_text + call.operators.text_keys(key, value, attention.heads)
 
     def _attend_to_video(
-        self, normed: Tensor, own: KeyValue, history: Sequence[KeyValue] | Room, call: Call
+        self, normed: Tensor, own: KeyValue, history: Sequence[KeyValue] | KvSlots, call: Call
     ) -> Tensor:
         attention, split = self.attn1, call.split
         query = _normed(call, attention.norm_q, call.project(attention.to_q, normed), call.angles)
@@ -134,8 +135,8 @@ def _by_head(x: Tensor, attention: nn.Module) -> Tensor:
     return x.view(batch, tokens, heads, width // heads)
 
 
-def _joined(history: Sequence[KeyValue] | Room, own: KeyValue) -> KeyValue:
-    if isinstance(history, Room):
+def _joined(history: Sequence[KeyValue] | KvSlots, own: KeyValue) -> KeyValue:
+    if isinstance(history, KvSlots):
         return history.keys, history.values
     if not history:
         return own

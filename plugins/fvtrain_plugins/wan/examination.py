@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random
-from fvtrain_plugins.api import Causal, RollingCache
 from fvtrain_plugins.doctor.machine import Finding, Machine, compared
+from fvtrain_plugins.model.causal import Causal
+from fvtrain_plugins.model.rolling_cache import RollingCache
 from fvtrain_plugins.operators.attention import Gpu, first_that_loads
 from fvtrain_plugins.operators.checking import TOLERANCE, largest_error
 from fvtrain_plugins.operators.fused import Fused

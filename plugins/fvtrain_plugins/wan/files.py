@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from fvtrain import write_values
+from fvtrain.tensors.tensor_files import write_values
 from fvtrain_plugins.api import write_model
 from fvtrain_plugins.wan.keys import to_original
 

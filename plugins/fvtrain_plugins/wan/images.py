@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import FIRST_FRAME, Codec, Condition, Shape, load_pretrained
+from fvtrain_plugins.api import Condition, Shape, load_pretrained
+from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.images import FIRST_FRAME
 from fvtrain_plugins.wan.sources import ModelFolder
 
 CLIP_FEATURE = "clip_feature"  # FastVideo's name

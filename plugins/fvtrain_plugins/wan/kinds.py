@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from fvtrain import Run
-from fvtrain_plugins.api import Codec, ImageInput
+from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.images import ImageInput
 from fvtrain_plugins.wan.images import Clip, Concatenation, Replacement
 from fvtrain_plugins.wan.sources import ModelFolder
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from fvtrain import add_overrides
+from fvtrain.cli.arguments import add_overrides
 
 
 def main(arguments: list[str]) -> None:

@@ -11,26 +11,14 @@ import torch.distributed as dist
 from pydantic import Field
 from torch import Tensor, nn
 
-from fvtrain import (
-    Blueprint,
-    Download,
-    Location,
-    Options,
-    Role,
-    Run,
-    UsageError,
-    hookimpl,
-    suggest,
-)
+from fvtrain import Blueprint, Download, Location, Options, Role, Run, UsageError, hookimpl
+from fvtrain.errors import suggest
 from fvtrain_plugins.api import (
     CODEC,
     FAMILY,
-    GATE,
-    GENERATOR_KEYS,
     SAMPLER,
     Architecture,
     Clients,
-    Codec,
     Denoiser,
     Export,
     PredictorParts,
@@ -44,6 +32,8 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.operators.attention import Backend
 from fvtrain_plugins.operators.plain import PLAIN, Operators
+from fvtrain_plugins.protocols.abilities import GATE
+from fvtrain_plugins.protocols.family import Codec
 from fvtrain_plugins.wan import stages
 from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
@@ -58,6 +48,7 @@ from fvtrain_plugins.wan.published import (
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights, entry_of
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.weights.files import header_of
+from fvtrain_plugins.weights.loading import GENERATOR_KEYS
 
 __all__ = ["GENERATOR_KEYS", "RoleSource", "WanFamily"]
 

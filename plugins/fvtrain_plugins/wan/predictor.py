@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from fvtrain import Blueprint
-from fvtrain_plugins.api import KvCache, PredictorParts, Work
+from fvtrain_plugins.api import PredictorParts, Work
+from fvtrain_plugins.model.causal import KvCache
 from fvtrain_plugins.wan import transformer as wan
 from fvtrain_plugins.wan.block import Call
 from fvtrain_plugins.wan.sequence import TokenSplit

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
-from fvtrain_plugins.api import KvCache, Work
+from fvtrain_plugins.api import Work
+from fvtrain_plugins.model.causal import KvCache
 from fvtrain_plugins.wan import transformer as wan
 from fvtrain_plugins.wan.predictor import BlocksOfFull, zeros
 

@@ -7,18 +7,14 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from fvtrain import Download, Location, Options, Role, Run, UsageError, fingerprint, listed
-from fvtrain_plugins.api import (
-    CAUSAL_TEACHER,
-    CONFIGS,
-    EXPERTS,
-    GENERATOR_KEYS,
-    added_layers,
-    is_dry,
-)
+from fvtrain import Download, Location, Options, Role, Run, UsageError, fingerprint
+from fvtrain.errors import listed
+from fvtrain_plugins.api import CONFIGS, EXPERTS, added_layers, is_dry
+from fvtrain_plugins.model.causal_teacher import CAUSAL_TEACHER
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.sources import ModelFolder, read_weights, weight_patterns
 from fvtrain_plugins.weights.files import header_of, is_here, is_pickle, is_there, names_in
+from fvtrain_plugins.weights.loading import GENERATOR_KEYS
 from fvtrain_plugins.weights.lora_files import Names, download_of, holds_adapter, read_overlay
 from fvtrain_plugins.weights.lora_folders import adapter_file
 from fvtrain_plugins.weights.starts import refuse_other_base, start_of

@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import PipelineFolder, read_json
+from fvtrain_plugins.api import PipelineFolder
 from fvtrain_plugins.wan.keys import to_diffusers
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.weights.files import STOCK_NAME, read_file, read_folder, renamed
 from fvtrain_plugins.weights.formats import refuse_gguf_in, refuse_other_formats
+from fvtrain_plugins.weights.pipelines import read_json
 
 # Where the high-noise (or only) and the low-noise transformer may lie, in order of preference.
 SUBFOLDERS = (("transformer/", "high_noise_model/", ""), ("transformer_2/", "low_noise_model/"))

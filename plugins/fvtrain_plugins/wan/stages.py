@@ -5,15 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fvtrain import Location, Role, Run, UsageError
-from fvtrain_plugins.adapters.stored_weights import StoredWeights
-from fvtrain_plugins.api import (
-    CAUSAL_TEACHER,
-    PREDICTOR,
-    ROLLOUT,
-    Denoiser,
-    sampler_of,
-    spaced_timesteps,
-)
+from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, sampler_of, spaced_timesteps
+from fvtrain_plugins.chaining.plugin import StoredWeights
+from fvtrain_plugins.model.causal_teacher import CAUSAL_TEACHER
 from fvtrain_plugins.sampling.plugin import StudentSampler
 from fvtrain_plugins.wan.published import PUBLISHED
 from fvtrain_plugins.wan.role_weights import RoleWeights

@@ -12,7 +12,8 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from fvtrain_plugins.api import Causal, Context, Features, KeyValue, KvCache, Room, Work
+from fvtrain_plugins.api import Work
+from fvtrain_plugins.model.causal import Causal, Context, Features, KeyValue, KvCache, KvSlots
 from fvtrain_plugins.operators.plain import PLAIN, Operators, in_force
 from fvtrain_plugins.wan.attention import BlockCausal, rotations, with_sink_moved
 from fvtrain_plugins.wan.block import Block, Call
@@ -257,7 +258,7 @@ def known_text(model: Any, cache: KvCache | None, rows: int) -> list[Context]:
 
 def _history(
     model: Any, cache: KvCache, layer: int, tokens: Tensor, call: Call
-) -> Sequence[KeyValue] | Room:
+) -> Sequence[KeyValue] | KvSlots:
     causal, rows = cache.causal, len(tokens)
     if not (frames := causal.sink_moves(cache.start)):
         return cache.room(layer, rows) or cache.history(layer, rows)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from fvtrain_plugins.api import Causal, Work
+from fvtrain_plugins.api import Work
+from fvtrain_plugins.model.causal import Causal
 
 
 class _Tiling(Protocol):

@@ -11,10 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fvtrain import Checkpoint, Location, UsageError, listed, suggest
-from fvtrain_plugins.weights.earlier import reads_as_0_2
+from fvtrain import Checkpoint, Location, UsageError
+from fvtrain.errors import listed, suggest
 from fvtrain_plugins.weights.formats import refuse_gguf_in, refuse_other_formats
 from fvtrain_plugins.weights.mapping import mapped, tensors_in
+from fvtrain_plugins.weights.migrations import reads_as_0_2
 from fvtrain_plugins.weights.quantised import dequantised
 from fvtrain_plugins.weights.verifying import verify
 

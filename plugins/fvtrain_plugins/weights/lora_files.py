@@ -8,7 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fvtrain import Download, Location, UsageError, listed
+from fvtrain import Download, Location, UsageError
+from fvtrain.errors import listed
 from fvtrain_plugins.weights.files import read_file
 from fvtrain_plugins.weights.lora_scales import (
     KOHYA_PREFIX,

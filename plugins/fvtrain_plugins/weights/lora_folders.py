@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from fvtrain import UsageError, listed
-from fvtrain_plugins.weights.earlier import reads_as_0_2
+from fvtrain import UsageError
+from fvtrain.errors import listed
 from fvtrain_plugins.weights.files import header_of
+from fvtrain_plugins.weights.migrations import reads_as_0_2
 
 STOCK_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
 SECOND_STOCK_FILE = "pytorch_lora_weights_2.safetensors"  # the low-noise expert's

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain import Checkpoint, UsageError
-from fvtrain_plugins.weights.earlier import reads_as_0_2
 from fvtrain_plugins.weights.files import header_of
+from fvtrain_plugins.weights.migrations import reads_as_0_2
 
 PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
 KOHYA_PREFIX = re.compile(r"lora_(unet|transformer)_+")

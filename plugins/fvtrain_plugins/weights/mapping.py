@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from fvtrain import LazyTensor, note_file_offset, read_rows
+from fvtrain.tensors.lazy import LazyTensor
+from fvtrain.tensors.mapped_files import note_file_offset, read_rows
 
 Load = Callable[[], dict[str, Any]]  # maps a file, and returns its tensors
 

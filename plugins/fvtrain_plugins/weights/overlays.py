@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fvtrain import LazyTensor, UsageError, listed, read_rows
+from fvtrain import UsageError
+from fvtrain.errors import listed
+from fvtrain.tensors.lazy import LazyTensor
+from fvtrain.tensors.mapped_files import read_rows
 
 
 class Factors(NamedTuple):

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fvtrain import LazyTensor, UsageError, listed, read_rows
-from fvtrain_plugins.weights.earlier import reads_as_0_2
+from fvtrain import UsageError
+from fvtrain.errors import listed
+from fvtrain.tensors.lazy import LazyTensor
+from fvtrain.tensors.mapped_files import read_rows
+from fvtrain_plugins.weights.migrations import reads_as_0_2
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")  # all of them multiply

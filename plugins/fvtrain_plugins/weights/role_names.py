@@ -2,10 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from fvtrain import Run, suggest
+from fvtrain import Run
+from fvtrain.errors import suggest
 
 SIDES = ("_high", "_low")
 OF_COMMANDS = ("teacher", "base")  # which `eval` and `export` declare once the model is open
+
+
+def is_low_noise(role_name: str) -> bool:
+    """Whether the role is the low-noise one of two experts."""
+    return role_name.endswith("_low")
 
 
 def check_role_names(run: Run, family: str, trained_roles: Callable[[], Iterable[str]]) -> None:

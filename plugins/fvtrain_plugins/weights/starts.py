@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from fvtrain import Checkpoint, Hook, Location, Role, Run, Service, UsageError, walk
+from fvtrain import Checkpoint, Hook, Location, Role, Run, Service, UsageError
+from fvtrain.config.recipe import walk
 from fvtrain_plugins.weights.files import header_of, is_here, is_there, is_whole
 from fvtrain_plugins.weights.verifying import checkpoint_of
 

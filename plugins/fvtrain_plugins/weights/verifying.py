@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from fvtrain import Checkpoint, Ranks
+from fvtrain import Checkpoint
+from fvtrain.parallel.ranks import Ranks
 
 
 def checkpoint_of(path: Path) -> Checkpoint | None:

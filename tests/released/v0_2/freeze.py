@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from fvtrain import loop
+from fvtrain.training import loop
 from helpers import read_log
 from made_data import noise_clip, noise_image, write_clip
 from processes import command, on_ranks

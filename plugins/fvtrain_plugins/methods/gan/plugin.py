@@ -130,7 +130,7 @@ class Gan:
 
     def _logits(self, batch: Batch, noising: Noising, others: list[Tensor]) -> tuple[Tensor, ...]:
         """Those of the student's sample, then of the `others`, which are noised already."""
-        expert, passes = self.backbone.at(noising.side), []
+        expert, passes = self.backbone.at(noising.routing_timestep), []
         if (of_dmd := self.dmd.hidden_states(batch)) is not None:
             passes.append(of_dmd)
         else:

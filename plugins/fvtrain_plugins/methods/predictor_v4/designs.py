@@ -13,7 +13,7 @@ from torch.nn.functional import mse_loss
 
 from fvtrain import Run
 from fvtrain_plugins.api import (
-    Loaded,
+    LoadedModel,
     MakesPredictor,
     MakesRefiner,
     PredictorParts,
@@ -41,7 +41,7 @@ class V4:
             raise unsupported(run, MakesPredictor, "plugins.predictor_v4")
         return family
 
-    def parts(self, run: Run, full: Loaded, source_blocks: Sequence[int]) -> PredictorParts:
+    def parts(self, run: Run, full: LoadedModel, source_blocks: Sequence[int]) -> PredictorParts:
         return self.family(run).predictor(full.blueprint, full.merged(), source_blocks)
 
     def predict(
@@ -81,7 +81,7 @@ class Refiner:
             raise unsupported(run, MakesRefiner, "plugins.predictor_v4.design = 'refiner'")
         return family
 
-    def parts(self, run: Run, full: Loaded, source_blocks: Sequence[int]) -> PredictorParts:
+    def parts(self, run: Run, full: LoadedModel, source_blocks: Sequence[int]) -> PredictorParts:
         return self.family(run).refiner(full.blueprint, full.merged(), source_blocks)
 
     def predict(

@@ -7,8 +7,15 @@ from typing import cast
 
 import torch
 
-from fvtrain import Download, Ranks, Role, Run, Settings, UsageError, fingerprint
-from fvtrain_plugins.api import Loaded, as_type, header_of, load_start, read_metadata, read_tensors
+from fvtrain import Download, Role, Run, UsageError, fingerprint
+from fvtrain_plugins.api import (
+    LoadedModel,
+    as_type,
+    header_of,
+    load_start,
+    read_metadata,
+    read_tensors,
+)
 
 # The Predictor that ships with nano is older than these headers, and old runs need it unchanged.
 _SHIPPED = {
@@ -24,7 +31,7 @@ def record(fingerprints: list[str], source: str) -> dict[str, str]:
     return {"full_fingerprints": json.dumps(fingerprints), "full_source": source}
 
 
-def fingerprints_of(run: Run, full: Loaded) -> list[str]:
+def fingerprints_of(run: Run, full: LoadedModel) -> list[str]:
     """Full's own, then, if it learned as an adapter, that of the adapter's file."""
     found = [fingerprint(full.merged(), run.ranks)]
     top = full.start.layers[-1:]
@@ -64,12 +71,12 @@ def check_alone(run: Run, predictor: Path, role: Role) -> None:
         return
     full = load_start(run, role)
     alone = copy(run)
-    alone.ranks = Ranks(Settings(run=run.settings.run), 1, 0)
+    alone.ranks = run.ranks.alone()
     check_pair(alone, predictor, fingerprints_of(alone, full), full.blueprint.source, strict=True)
 
 
 def header_for_export(
-    run: Run, predictor: Path, full: Loaded, dtype: torch.dtype | None, strict: bool
+    run: Run, predictor: Path, full: LoadedModel, dtype: torch.dtype | None, strict: bool
 ) -> dict[str, str]:
     """Its own header. If it was trained on `full`, that also names the form in which Full goes."""
     header, own = read_metadata(predictor), fingerprints_of(run, full)

@@ -32,7 +32,7 @@ from fvtrain_plugins.api import (
     SAMPLER,
     Expert,
     Export,
-    Loaded,
+    LoadedModel,
     Schedule,
     Step,
     architecture_of,
@@ -192,7 +192,7 @@ class PredictorV4:
             return full.parameters.keys() >= {*self.frozen}
         return full.learned and full.metadata["whole"] == "True"
 
-    def _pair_with(self, run: Run, full: Loaded, start: Path | None) -> dict[str, str]:
+    def _pair_with(self, run: Run, full: LoadedModel, start: Path | None) -> dict[str, str]:
         if is_dry(run):
             return {}
         own = pairing.fingerprints_of(run, full)

@@ -1,0 +1,24 @@
+"""`--nproc`, for every command that has it."""
+
+import os
+
+from fvtrain.errors import UsageError
+
+
+class Relaunched(Exception):
+    """The command has run in other processes, and ends with their exit status."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+
+def relaunch_on_ranks(arguments: list[str], count: int) -> None:
+    """Run `fvtrain ARGUMENTS` on `count` ranks. Only such a rank returns from this."""
+    if count > 1 and "RANK" not in os.environ:
+        from importlib.metadata import entry_points  # late, as in `fvtrain.cli`
+
+        launch = entry_points(group="fvtrain.launchers")["local"].load()
+        raise Relaunched(launch(arguments, count))
+    if count not in (1, int(os.environ.get("WORLD_SIZE", "1"))):
+        raise UsageError("--nproc starts ranks itself; leave it out under torchrun or srun")

@@ -1,0 +1,38 @@
+"""A run's place in its data, which holds when a resume changes how much a step takes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fvtrain.config.settings import RunOptions
+
+
+class Stretch(NamedTuple):
+    """Steps that a run took before such a change."""
+
+    steps: int
+    updates: int  # in each step
+    batch: int
+
+
+def stretches_until(saved: dict[str, Any], options: RunOptions) -> list[Stretch]:
+    """For a run that goes on with `options` from the checkpoint whose state is `saved`."""
+    stretches = [Stretch(*each) for each in saved.get("stretches", ())]
+    before = saved["recipe"]["run"]
+    steps = saved["student_step"] - sum(stretch.steps for stretch in stretches)
+    last = Stretch(steps, before["critic_updates"] + 1, before["global_batch"])
+    if (last.updates, last.batch) != (options.critic_updates + 1, options.global_batch):
+        stretches.append(last)
+    return stretches
+
+
+def first_position(stretches: Sequence[Stretch], options: RunOptions, step: int, phase: int) -> int:
+    """How many samples come before an update."""
+    position, steps = 0, step - 1
+    updates, batch = options.critic_updates + 1, options.global_batch
+    for stretch in stretches:
+        if steps < stretch.steps:
+            updates, batch = stretch.updates, stretch.batch
+            break
+        position += stretch.steps * stretch.updates * stretch.batch
+        steps -= stretch.steps
+    return position + (steps * updates + phase) * batch

@@ -1,0 +1,229 @@
+"""The checkpoint format: what a folder holds, and how it is checked and read."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fvtrain.errors import UsageError
+from fvtrain.formats.shards import Shards
+from fvtrain.parallel.ranks import Ranks
+from fvtrain.plugins.host import RunView
+from fvtrain.roles.role import Role
+from fvtrain.system import leases
+from fvtrain.system.outputs import claimed, write_file, writing
+from fvtrain.tensors.tensor_files import write_tensors
+
+FORMAT_VERSION = 2
+WEIGHTS_VERSION = 1  # of a weight file's header
+STATE, CHECKSUMS, RESUMABLE, FINAL = "state.json", "checksums.json", "resume", "checkpoint_final"
+WEIGHT_FILES = "weight_files.json"
+BASES = "bases"  # in a run folder: its copies of other runs' checkpoints
+# Every reader verifies what it opens, but a job hashes a file only once.
+_VERIFIED: set[tuple[object, ...]] = set()
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def counters(run: RunView) -> dict[str, int]:
+    updates = {f"{role.name}_step": role.updates for role in run.roles.values() if role.trainable}
+    return updates | {"student_step": run.step}
+
+
+def weights_header(run: RunView, role: Role) -> dict[str, str]:
+    header = {"format": "pt", "format_version": WEIGHTS_VERSION} | counters(run) | role.metadata
+    return {key: str(value) for key, value in header.items()}
+
+
+def save_weights(run: RunView, role: Role, tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Write whole tensors under `role`'s metadata. Call it on all ranks; only rank 0 keeps them.
+
+    Training waits for this. For a large model, `run.save_as` is better.
+    """
+    whole = {}
+    for name, tensor in tensors.items():
+        tensor = tensor.detach()
+        if hasattr(tensor, "full_tensor"):
+            tensor = tensor.to(run.device).full_tensor()  # type: ignore[attr-defined]
+        if run.is_main:
+            whole[name] = tensor.cpu()
+    if run.is_main:
+        with writing(path) as draft:
+            write_tensors(draft, whole, weights_header(run, role))
+
+
+class Checkpoint:
+    """A saved step, resumable or weights-only. Its weight files are whole, or still in shards."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        leases.take(path / STATE)
+        self.state = self._read(STATE)
+        version = self.state.get("format_version")
+        if not isinstance(version, int):
+            raise self._damaged(f"{STATE} has no format_version")
+        if version > FORMAT_VERSION:
+            raise UsageError(
+                f"{path} has format_version {version}, and this fvtrain reads up to "
+                f"{FORMAT_VERSION}; upgrade fvtrain"
+            )
+        self.checksums: dict[str, str] = self._read(CHECKSUMS)
+        self.verify([STATE])
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in self.checksums):
+            raise self._damaged(f"{CHECKSUMS} names a file outside it")
+        # Files that the run names, and that have been moved together with it.
+        self.moved: dict[str, str] = {}
+        if "directory" in self.state:
+            self.state |= {key: self._relocated(self.state[key]) for key in ("recipe", "bases")}
+
+    @staticmethod
+    def all_in(folder: Path) -> list[Path]:
+        """A run folder's resumable checkpoints, oldest first. Unfinished ones have other names."""
+        step_of = {}
+        for path in folder.glob("checkpoint_*"):
+            if numbered := re.fullmatch(r"checkpoint_step_(\d+)", path.name):
+                step_of[path] = int(numbered[1])
+        steps = sorted(step_of, key=step_of.__getitem__)
+        if (folder / FINAL).is_dir():
+            steps.append(folder / FINAL)
+        return steps
+
+    @classmethod
+    def at(cls, path: Path) -> "Checkpoint":
+        """The checkpoint `path`, or the newest one in the run folder `path`."""
+        if (path / STATE).exists():
+            return cls(path)
+        if saved := cls.all_in(path):
+            return cls(saved[-1])
+        raise UsageError(f"{path} is not a checkpoint or an export, and holds no checkpoint")
+
+    @cached_property
+    def in_shards(self) -> dict[str, Any]:
+        """The weight files that have not been written whole, each with its header and keys."""
+        if WEIGHT_FILES not in self.checksums:
+            return {}
+        self.verify([WEIGHT_FILES])
+        listed = self._read(WEIGHT_FILES)
+        return {name: entry for name, entry in listed.items() if name not in self.checksums}
+
+    def holds(self, name: str) -> bool:
+        return name in self.checksums or name in self.in_shards
+
+    def has_files_of(self, name: str) -> bool:
+        """As `holds`, unless someone has deleted them since."""
+        files = self.files_of([name]) if self.holds(name) else []
+        return bool(files) and all((self.path / file).is_file() for file in files)
+
+    def read_shards(self, name: str) -> dict[str, Tensor]:
+        """The tensors of a weight file that is `in_shards`. They are read when they are used."""
+        self.verify([f"{RESUMABLE}/.metadata"])
+        return Shards(self.path / RESUMABLE).tensors(self.in_shards[name]["keys"])
+
+    def consolidate(self) -> list[str]:
+        """Write whole files for those that are in shards, and return their names."""
+        names = list(self.in_shards)
+        self.verify(names)
+        with claimed(self.path) if names else nullcontext():
+            for name in names:
+                if Path(name).name != name:
+                    raise self._damaged(f"{WEIGHT_FILES} names a file outside it: {name}")
+                with writing(self.path / name) as draft:
+                    write_tensors(draft, self.read_shards(name), self.in_shards[name]["header"])
+                    self.checksums[name] = checksum(draft)
+                listing = json.dumps(self.checksums, indent=1, sort_keys=True)
+                write_file(self.path / CHECKSUMS, listing)
+        del self.in_shards
+        return names
+
+    def files_of(self, names: Iterable[str]) -> list[str]:
+        """`names`, with the shards in place of any weight file that is not whole."""
+        wanted = set(names)
+        if not wanted <= self.checksums.keys() and wanted & self.in_shards.keys():
+            wanted -= self.in_shards.keys()
+            wanted |= {name for name in self.checksums if name.startswith(f"{RESUMABLE}/")}
+        return sorted(wanted)
+
+    def verify(self, files: Iterable[str] | None = None, ranks: Ranks | None = None) -> None:
+        """Check some files, or all, against their checksums. Given `ranks`, they share the work."""
+        names = self.files_of(self.checksums if files is None else files)
+        own = names[ranks.rank :: ranks.world] if ranks else names
+        bad = [name for name in own if not self._is_intact(name)]
+        if ranks:
+            bad = [name for found in ranks.gather(bad) for name in found]
+        if bad:
+            raise self._damaged(f"{', '.join(bad)} is missing, truncated or altered (checksum)")
+        _VERIFIED.update(map(self._identity, names))
+
+    def _is_intact(self, name: str) -> bool:
+        path = self.path / name
+        if not path.is_file():
+            return False
+        return self._identity(name) in _VERIFIED or checksum(path) == self.checksums.get(name)
+
+    def _identity(self, name: str) -> tuple[object, ...]:
+        """Changes when the file is written to or replaced."""
+        stat = (self.path / name).stat()
+        times = stat.st_mtime_ns, stat.st_ctime_ns
+        return stat.st_dev, stat.st_ino, stat.st_size, times, self.checksums.get(name)
+
+    def _relocated(self, value: Any) -> Any:
+        """`value`, with each path that is gone looked for where it lay relative to the run."""
+        if isinstance(value, dict):
+            return {key: self._relocated(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._relocated(item) for item in value]
+        # Not pathlib, which raises for a long prompt that happens to start with a slash.
+        exists = os.path.exists
+        if not isinstance(value, str) or not value.startswith("/"):
+            return value
+        if copy := self._stand_in(value):
+            return copy
+        if exists(value):
+            return value
+        way = os.path.relpath(value, self.state["directory"])
+        moved = os.path.normpath(self.path.resolve().parent / way)
+        return self.moved.setdefault(value, moved) if exists(moved) else value
+
+    def _stand_in(self, named: str) -> str | None:
+        """The run's own copy of another run's file, if that is gone or has been replaced."""
+        original = Path(named)
+        place = self.state.get("held", {}).get(named)
+        if original.parent.parent.name == BASES:
+            place = Path(*original.parts[-3:])
+        if place is None or Path(place).name != original.name:
+            return None
+        # This checkpoint may itself be a copy, in the `bases` of a queued run.
+        for folder in (*self.path.resolve().parents[:2], Path(self.state["directory"])):
+            if (copy := folder / place).with_name(STATE).is_file():
+                return None if _is_as_good(original, copy) else str(copy)
+        return None
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.path / name).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise self._damaged(f"cannot read {name}: {error}") from None
+
+    def _damaged(self, problem: str) -> "DamagedCheckpoint":
+        return DamagedCheckpoint(f"{self.path} is damaged: {problem}")
+
+
+class DamagedCheckpoint(UsageError):
+    pass
+
+
+def _is_as_good(original: Path, copy: Path) -> bool:
+    """Of two weight files in checkpoints. Either may still be in shards."""
+    state, needed = original.with_name(STATE), original.name if copy.exists() else RESUMABLE
+    is_there = state.is_file() and original.with_name(needed).exists()
+    return is_there and state.read_bytes() == copy.with_name(STATE).read_bytes()

@@ -1,0 +1,1 @@
+"""A job's processes and their devices."""

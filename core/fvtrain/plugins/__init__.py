@@ -1,0 +1,1 @@
+"""Loads the plugins of a recipe, and connects their hooks and services."""

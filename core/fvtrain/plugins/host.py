@@ -1,0 +1,39 @@
+"""What the parts that a `Run` is made of may ask of it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeVar
+
+import torch
+
+from fvtrain.config.settings import Settings
+from fvtrain.data_position import Stretch
+from fvtrain.plugins.loading import Plugin
+from fvtrain.plugins.services import Service
+from fvtrain.randomness import Random
+from fvtrain.roles.role import Role
+
+T = TypeVar("T")
+
+
+class RunView(Protocol):
+    settings: Settings
+    plugins: dict[str, Plugin]
+    roles: dict[str, Role]
+    random: Random
+    device: torch.device
+    is_main: bool
+    step: int
+    stretches: list[Stretch]
+
+    def get(self, service: Service[T]) -> T: ...
+
+    def find(self, service: Service[T]) -> T | None: ...
+
+    def knows_hook(self, hook: str) -> bool: ...
+
+    def call(self, hook: str, **arguments: object) -> object: ...
+
+    def implementers(self, hook: str) -> dict[str, Callable[..., object]]: ...
+
+    def region(self, name: str) -> AbstractContextManager[None]: ...

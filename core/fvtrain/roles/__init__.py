@@ -1,0 +1,1 @@
+"""Roles: named models with their optimizers, sharding and activation checkpointing."""

@@ -1,0 +1,84 @@
+"""Activation checkpointing that can keep attention outputs, the dearest thing to recompute."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+
+from fvtrain.config.settings import RoleOptions
+from fvtrain.roles.recomputed_call import RecomputedCall
+
+KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+_keeper: ContextVar["_Keeper | None"] = ContextVar("keeper", default=None)
+
+
+def keeping_attention() -> AbstractContextManager[object]:
+    """A model puts this around its attention calls, to let `keep_attention` see them.
+
+    PyTorch's selective checkpointing would pass all of a block's operators through Python.
+    """
+    if torch.compiler.is_compiling():
+        return nullcontext()
+    return _keeper.get() or nullcontext()
+
+
+class _Keeper(TorchDispatchMode):
+    """Stores some operators' results in the forward, or hands them back in the recomputation."""
+
+    def __init__(self, operators: list[Any], results: deque[Any], recomputing: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operators, self.results, self.recomputing = operators, results, recomputing
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self.operators and self.recomputing and self.results:
+            return self.results.popleft()
+        result = func(*args, **kwargs or {})
+        if func in self.operators and not self.recomputing:
+            self.results.append(tree_map_only(Tensor, Tensor.detach, result))
+        return result
+
+    @contextmanager
+    def offered(self) -> Iterator[None]:
+        token = _keeper.set(self)
+        try:
+            yield
+        finally:
+            _keeper.reset(token)
+
+
+def checkpoint_blocks(blocks: nn.ModuleList, options: RoleOptions, more_ops: list[Any]) -> None:
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    kept = [getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default for name in KERNELS]
+    kept += more_ops
+
+    def when_compiled() -> tuple[Any, ...]:
+        return tuple(create_selective_checkpoint_contexts(kept))
+
+    contexts = when_compiled if options.keep_attention else noop_context_fn
+
+    def call(block: nn.Module, *inputs: Any, **named: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return block(*inputs, **named)
+        if options.compile or torch.compiler.is_compiling():
+            return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts, **named)
+        results: deque[Any] = deque()
+
+        def surrounding(again: bool) -> AbstractContextManager[object]:
+            if not options.keep_attention:
+                return nullcontext()
+            return _Keeper(kept, results, again).offered()
+
+        tensors = [each for each in (*inputs, *named.values()) if isinstance(each, Tensor)]
+        return RecomputedCall(partial(block, *inputs, **named), tensors, surrounding)()
+
+    for index in range(0, len(blocks), options.recompute_every):
+        blocks[index] = checkpoint_wrapper(blocks[index], checkpoint_fn=call)

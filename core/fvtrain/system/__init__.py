@@ -1,0 +1,1 @@
+"""Files, signals and the terminal: what every command needs of the operating system."""

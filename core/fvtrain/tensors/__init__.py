@@ -1,0 +1,1 @@
+"""Reads, writes and fingerprints tensors without holding a whole model in memory."""

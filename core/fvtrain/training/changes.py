@@ -1,0 +1,147 @@
+"""Compares a run's recipe and data with those that a checkpoint was made with."""
+
+import os
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fvtrain.config.recipe import Key, walk
+from fvtrain.formats.checkpoint import Checkpoint
+from fvtrain.plugins.loading import file_and_class
+from fvtrain.run import Run
+
+# Keys that change how a run is carried out, but not what it computes.
+FREE_KEYS = (
+    "checkpoint.*",
+    "parallel.*",
+    "roles.*.offload",
+    "roles.*.recompute_every",
+    "roles.*.keep_attention",
+    "roles.*.compile",
+    "roles.*.keep_gathered",
+    "run.threads",
+    "run.device",
+    "run.deterministic",
+    "run.gc_every",
+    "run.log_every",
+    "run.micro_batch",
+    "run.skip_nonfinite",
+)
+ABSENT = object()
+_CHECKPOINT = re.compile(r"/checkpoint_(final|step_\d+)(?=/|$)")
+
+
+class Difference(NamedTuple):
+    key: Key
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"  {'.'.join(self.key)}: {_shown(self.old)} -> {_shown(self.new)}"
+
+
+def _shown(value: Any) -> Any:
+    if value is ABSENT:
+        return "absent"
+    return "selected" if isinstance(value, dict) else value
+
+
+def observers_of(run: Run, saved: dict[str, Any]) -> set[str]:
+    """The plugins, on either side, that may come, go or change."""
+    before = {name for name, kind in saved["plugin_kinds"].items() if kind == "observer"}
+    now = {name for name, plugin in run.plugins.items() if plugin.kind == "observer"}
+    return before | now
+
+
+def changes(run: Run, saved: dict[str, Any]) -> list[str]:
+    """How the recipe and data differ from the saved run's, where that would alter the result."""
+    return [str(difference) for difference in differences(run, saved)]
+
+
+def differences(run: Run, saved: dict[str, Any], with_free: bool = False) -> list[Difference]:
+    """Each table comes before its keys."""
+    free = [] if with_free else _free_keys(run, saved)
+    old = dict(walk(saved["recipe"] | {"data": saved["facts"]}))
+    new = dict(walk(run.resolved_recipe() | {"data": run.facts}))
+    # A key that the saved recipe lacks, left at its default, comes from a later release.
+    keys = old.keys() | (new.keys() & run.recipe.origins.keys())
+    compared = (Difference(key, old.get(key, ABSENT), new.get(key, ABSENT)) for key in sorted(keys))
+    return [
+        each
+        for each in compared
+        if _comparable(each.old) != _comparable(each.new)
+        and not _is_same_lost_file(each.old, each.new)
+        and not any(fnmatchcase(".".join(each.key), glob) for glob in free)
+    ]
+
+
+def held_copies(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> list[Difference]:
+    """Where the recipe still names another run's weights, for which the run now has its copy."""
+    held = checkpoint.state.get("held", {})
+    written = dict(walk(run.recipe.values))
+
+    def is_copy(old: Any, new: Any, key: Key) -> bool:
+        if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+            return all(a == b or is_copy(a, b, key) for a, b in zip(old, new, strict=True))
+        if not (isinstance(old, str) and isinstance(new, str)):
+            return False
+        originals = [named for named, place in held.items() if old.endswith(f"/{place}")]
+        if "latest" in str(written.get(key)):  # which has moved on, or is gone
+            originals, new = [*map(_as_latest, originals)], _as_latest(new)
+        return any(named.endswith(f"/{new.removeprefix('/')}") for named in originals)
+
+    found = differences(run, checkpoint.state, with_free=True) if held else []
+    return [
+        each
+        for each in found
+        if is_copy(each.old, each.new, each.key) and not (allow_changes and _is_there(each.new))
+    ]
+
+
+def _as_latest(path: str) -> str:
+    return _CHECKPOINT.sub("/latest", path)
+
+
+def _is_there(paths: str | list[str]) -> bool:
+    return all(
+        Path(path).parent.exists() for path in ([paths] if isinstance(paths, str) else paths)
+    )
+
+
+def _comparable(value: Any) -> Any:
+    return None if value is ABSENT else _shown(value)
+
+
+def _is_same_lost_file(old: Any, new: Any) -> bool:
+    """Paths are stored resolved. Once a file is gone, the same words may resolve otherwise.
+
+    If the run still needs it, the lack of it or its fingerprint will say so.
+    """
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return all(a == b or _is_same_lost_file(a, b) for a, b in zip(old, new, strict=True))
+    if not (isinstance(old, str) and isinstance(new, str) and old.startswith("/")):
+        return False
+    before, now = _as_latest(old), _as_latest(new)
+    return before.endswith(f"/{now.removeprefix('/')}") and not os.path.exists(old)  # noqa: PTH110
+
+
+def _free_keys(run: Run, saved: dict[str, Any]) -> list[str]:
+    free = list(FREE_KEYS)
+    for name in observers_of(run, saved):
+        free += [f"plugins.{name}", f"plugins.{name}.*"]
+    for name, plugin in run.plugins.items():
+        free += [f"plugins.{name}.{glob}" for glob in getattr(plugin.instance, "free_keys", ())]
+        if _is_same_class(saved["recipe"]["plugins"].get(name, {}), plugin.table):
+            free.append(f"plugins.{name}.plugin_file")
+    schedules = [role.options for role in run.roles.values() if role.trainable]
+    if all(options.schedule == "constant" or options.schedule_updates for options in schedules):
+        free.append("run.steps")
+    return free
+
+
+def _is_same_class(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Of a plugin's file, it is the checksum that counts, and not where it lies."""
+    if "plugin_sha256" not in old or "plugin_sha256" not in new:
+        return False
+    return file_and_class(old["plugin_file"])[1] == file_and_class(new["plugin_file"])[1]

@@ -1,0 +1,222 @@
+"""Writes checkpoints so that, whenever the job dies, each is either whole or absent.
+
+Each rank writes its own shards. Whole weight files are then made from those, a tensor at a time,
+so that no rank gathers a model and no GPU takes part.
+"""
+
+import json
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
+
+from fvtrain.errors import RunError, listed
+from fvtrain.formats import rotation
+from fvtrain.formats.checkpoint import (
+    CHECKSUMS,
+    RESUMABLE,
+    STATE,
+    WEIGHT_FILES,
+    Checkpoint,
+    checksum,
+    save_weights,
+)
+from fvtrain.formats.shards import Shards
+from fvtrain.parallel.ranks import local
+from fvtrain.run import Run
+from fvtrain.system import leases
+from fvtrain.system.outputs import flushed
+from fvtrain.tensors.tensor_files import write_tensors
+from fvtrain.training.snapshot import Snapshot
+
+T = TypeVar("T")
+
+
+class Saver:
+    def __init__(self, run: Run) -> None:
+        self.run, self.options = run, run.settings.checkpoint
+        self.staging = run.directory / ".saving"
+        self._background = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._buffers: dict[str, dict[str, Tensor]] = {"checkpoint": {}, "weights": {}}
+        self._kept_steps = set(run.kept_steps)  # as of the newest save
+
+    def save(self, *, resumable: bool, whole: bool = False, last: bool = False) -> None:
+        """`whole` adds whole weight files. The `last` save has no training to overlap with."""
+        run = self.run
+        _ = run.ranks.saving_group  # made here, by all ranks at once, and not in the background
+        self.wait()
+        kind = "checkpoint" if resumable else "weights"
+        target = run.directory / f"{kind}_step_{run.step:05d}"
+        with run.region("save"):
+            with self._reporting(target):
+                self.staging = run.ranks.on_main(lambda: self._begin(target))
+                snapshot = self._snapshot(resumable)
+            leases.give_back()
+            self._kept_steps = set(run.kept_steps)
+            work = (snapshot, target, resumable, whole or not resumable)
+            if self.options.background and not last:
+                snapshot.move_to_host(self._buffers[kind])
+                self._pending = self._background.submit(self._write, *work)
+            else:
+                self._write(*work)
+
+    def wait(self, block: bool = True) -> None:
+        """Let a background save end, and raise its error if it failed."""
+        if self._pending and (block or self._pending.done()):
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    def close(self) -> None:
+        """`wait`, and end the thread, which could else keep the run's models in memory."""
+        self._background.shutdown()
+        self.wait()
+
+    def tidy(self) -> None:
+        """What follows a save, and so what a job that was killed in one has left undone."""
+        folder = self.run.directory
+        for unfinished in folder.glob(".saving*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        if Checkpoint.all_in(folder):
+            rotation.point_latest(folder)
+            rotation.rotate(folder, self.options.keep, self._kept_steps)
+
+    def _begin(self, target: Path) -> Path:
+        # On NFS, a node that has seen a name before may still find the last save under it.
+        staging = self.run.directory / f".saving-{uuid.uuid4().hex[:8]}"
+        with self._reporting(target):
+            staging.mkdir()
+        return staging
+
+    def _snapshot(self, resumable: bool) -> Snapshot:
+        run = self.run
+        run.weight_files = {}
+        for role in run.roles.values():
+            if role.trainable:
+                run.save_as(f"{role.name}.safetensors", role, role.weights)
+        if any(run.ranks.gather(self._plugins_miss_a_weight_file())):
+            run.note("a plugin's on_save reads a weight file, so training waits for whole ones")
+            for name, (role, tensors) in run.weight_files.items():
+                save_weights(run, role, tensors, self.staging / name)
+            run.ranks.gather(None)
+            run.call("on_save", directory=self.staging)
+        return Snapshot.of(run, resumable)
+
+    def _plugins_miss_a_weight_file(self) -> bool:
+        """Call `on_save`. In fvtrain 0.1 that found whole weight files, which a plugin may read."""
+        try:
+            self.run.call("on_save", directory=self.staging)
+        except FileNotFoundError as error:
+            if not any(name in str(error) for name in self.run.weight_files):
+                raise
+            return True
+        return False
+
+    def _write(self, snapshot: Snapshot, target: Path, resumable: bool, whole: bool) -> None:
+        ranks = self.run.ranks
+        with self._reporting(target):
+            self._refuse_non_finite(snapshot)
+            if resumable or ranks.world > 1:
+                self._write_shards(snapshot)
+            if whole:
+                self._all(lambda: self._write_whole(snapshot))
+            files = self._all(lambda: self._describe(snapshot, resumable))[0]
+            checksums = self._checksums(files)
+            self._all(lambda: self._commit(target, checksums))
+
+    def _refuse_non_finite(self, snapshot: Snapshot) -> None:
+        by_rank = self._all(snapshot.non_finite)
+        if broken := sorted({key for keys in by_rank for key in keys}):
+            raise _NonFinite(f"the weights are not finite ({listed(broken, 3)})")
+
+    def _checksums(self, files: list[str]) -> dict[str, str]:
+        """Each rank flushes and reads its share of the files."""
+        ranks = self.run.ranks
+        own = files[ranks.rank :: ranks.world]
+        by_rank = self._all(lambda: {name: checksum(flushed(self.staging / name)) for name in own})
+        return {name: digest for part in by_rank for name, digest in part.items()}
+
+    def _write_shards(self, snapshot: Snapshot) -> None:
+        group = self.run.ranks.saving_group
+        # Copying ahead would make every rank's thread open a CUDA context on GPU 0.
+        writer = FileSystemWriter(self.staging / RESUMABLE, per_thread_copy_ahead=0)
+        dcp.save(
+            snapshot.tensors, storage_writer=writer, process_group=group, no_dist=group is None
+        )
+
+    def _write_whole(self, snapshot: Snapshot) -> None:
+        ranks = self.run.ranks
+        for name, entry in list(snapshot.weight_files.items())[ranks.rank :: ranks.world]:
+            if ranks.world > 1:
+                tensors = Shards(self.staging / RESUMABLE).tensors(entry["keys"])
+            else:
+                tensors = {n: local(snapshot.tensors[key]) for n, key in entry["keys"].items()}
+            write_tensors(self.staging / name, tensors, entry["header"])
+
+    def _describe(self, snapshot: Snapshot, resumable: bool) -> list[str]:
+        """Rank 0 writes the records, and lists the checkpoint's files."""
+        if not self.run.is_main:
+            return []
+        (self.staging / STATE).write_text(snapshot.state)
+        if resumable:
+            (self.staging / WEIGHT_FILES).write_text(json.dumps(snapshot.weight_files))
+        else:
+            shutil.rmtree(self.staging / RESUMABLE, ignore_errors=True)
+        files = (path for path in self.staging.rglob("*") if path.is_file())
+        return sorted(path.relative_to(self.staging).as_posix() for path in files)
+
+    def _commit(self, target: Path, checksums: dict[str, str]) -> None:
+        if not self.run.is_main:
+            return
+        (self.staging / CHECKSUMS).write_text(json.dumps(checksums, indent=1, sort_keys=True))
+        flushed(self.staging / CHECKSUMS)
+        rotation.make_way(target)
+        flushed(self.staging).rename(target)
+        flushed(target.parent)
+        self.tidy()
+
+    def _all(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. If the disk fails one of them, it fails them all."""
+        outcome: Any
+        try:
+            outcome = work()
+        except OSError as error:
+            outcome = error
+        outcomes = self.run.ranks.gather(outcome, self.run.ranks.saving_group)
+        for each in outcomes:
+            if isinstance(each, OSError):
+                raise each
+        return outcomes
+
+    @contextmanager
+    def _reporting(self, target: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError, _NonFinite, CheckpointException) as error:
+            shutil.rmtree(self.staging, ignore_errors=True)
+            raise RunError(
+                f"could not save {target}: {_cause(error)}. Earlier checkpoints are intact"
+            ) from error
+
+
+def _cause(error: BaseException) -> BaseException:
+    """PyTorch buries a full disk under errors of its own."""
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__context__
+    return cause or error
+
+
+class _NonFinite(Exception):
+    pass

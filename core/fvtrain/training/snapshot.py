@@ -1,0 +1,71 @@
+"""All that one save writes, taken at one moment."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fvtrain.formats.checkpoint import FORMAT_VERSION, counters, weights_header
+from fvtrain.parallel.ranks import local
+from fvtrain.run import Run
+from fvtrain.training.resume import collect_state
+
+
+@dataclass
+class Snapshot:
+    tensors: dict[str, Tensor]  # by their keys in the checkpoint
+    weight_files: dict[str, Any]  # by file name: its header, and each tensor's key
+    learned: list[str]  # the keys of the weights that training has changed
+    state: str
+
+    @classmethod
+    def of(cls, run: Run, resumable: bool) -> "Snapshot":
+        """It shares the run's tensors, until `move_to_host`."""
+        tensors, values = collect_state(run) if resumable else ({}, {})
+        keys = {id(tensor): key for key, tensor in tensors.items()}
+        files, learned = {}, []
+        for file, (role, weights) in run.weight_files.items():
+            own = {n: keys.get(id(tensor), f"files/{file}/{n}") for n, tensor in weights.items()}
+            tensors |= {own[name]: tensor for name, tensor in weights.items()}
+            files[file] = {"header": weights_header(run, role), "keys": own}
+            learned += [own[name] for name in weights if name in role.parameters]
+        tensors = {key: tensor.detach() for key, tensor in tensors.items()}
+        return cls(tensors, files, learned, json.dumps(_state(run, values), indent=1))
+
+    def move_to_host(self, buffers: dict[str, Tensor]) -> None:
+        """Copy this rank's shards, so that training can go on. `buffers` serve every save."""
+        for key in buffers.keys() - self.tensors.keys():
+            del buffers[key]
+        for key, tensor in self.tensors.items():
+            kept = buffers.get(key)
+            if kept is not None and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype):
+                local(kept).copy_(local(tensor))
+            else:
+                buffers[key] = tensor.to("cpu", copy=True)
+        self.tensors = dict(buffers)
+
+    def non_finite(self) -> list[str]:
+        return [key for key in self.learned if not local(self.tensors[key]).isfinite().all()]
+
+
+def _state(run: Run, plugin_values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **run.facts,
+        "format_version": FORMAT_VERSION,
+        **counters(run),
+        "final": run.step == run.settings.run.steps,
+        "updates": {role.name: role.updates for role in run.roles.values() if role.trainable},
+        "skipped_updates": run.skipped_updates,
+        "plugins": plugin_values,
+        "plugin_kinds": {name: plugin.kind for name, plugin in run.plugins.items()},
+        "facts": run.facts,
+        "bases": {role.name: role.base for role in run.roles.values() if role.base},
+        "held": run.held,
+        "stretches": run.stretches,
+        "directory": str(run.directory),
+        "commits": run.recipe.commits,
+        "recipe_name": run.recipe.name,
+        "provenance": run.recipe.provenance(),
+        "recipe": run.resolved_recipe(),
+    }

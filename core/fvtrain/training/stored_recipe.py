@@ -1,0 +1,203 @@
+"""Goes on with the recipe that a checkpoint holds, in whole or where a shipped one has changed."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from fvtrain.config.recipe import Key, Recipe, nested, walk
+from fvtrain.config.settings import RoleOptions, Settings
+from fvtrain.data_position import stretches_until
+from fvtrain.errors import UsageError
+from fvtrain.formats.checkpoint import STATE, Checkpoint, DamagedCheckpoint
+from fvtrain.plugins.loading import as_it_was
+from fvtrain.run import Run
+from fvtrain.training.changes import (
+    ABSENT,
+    Difference,
+    changes,
+    differences,
+    held_copies,
+    observers_of,
+)
+
+HIDDEN = "**********"  # what pydantic stores for a secret
+
+
+def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """The recipe of the newest checkpoint in the run folder `folder`."""
+    folder = folder.expanduser().resolve()
+    checkpoint = _newest_readable(folder)
+    state = checkpoint.state
+    values = deepcopy(state["recipe"])
+    values["roles"] = {name: _without_defaults(table) for name, table in values["roles"].items()}
+    _fold_roles(values["roles"], _roles_named_in(overrides))
+    recipe = Recipe(state.get("recipe_name", folder.name))
+    recipe.merge_stored(values, checkpoint.path, state.get("provenance", {}))
+    recipe.commits.update(state.get("commits", {}))
+    for assignment in overrides:
+        recipe.override(assignment)
+    refuse_stored_code(recipe, folder)
+    for name in values["plugins"]:  # a resume compares these as it does all else
+        recipe.remove(("plugins", name, "plugin_sha256"))
+    for key, value in walk(recipe.values):
+        if value == HIDDEN:
+            raise recipe.error(key, "is a secret, so it was not stored; repeat it with --set")
+    return recipe
+
+
+def _without_defaults(role: dict[str, Any]) -> dict[str, Any]:
+    defaults = RoleOptions().model_dump(mode="json")
+    return {key: value for key, value in role.items() if value != defaults[key]}
+
+
+def _newest_readable(folder: Path) -> Checkpoint:
+    if (folder / STATE).exists():
+        raise UsageError(f"{folder} is a checkpoint; name the run folder that holds it")
+    saved = Checkpoint.all_in(folder)
+    if not saved:
+        raise UsageError(f"nothing to resume: {folder} holds no complete checkpoint")
+    for path in reversed(saved[1:]):
+        with suppress(DamagedCheckpoint):  # the resume itself will report it
+            return Checkpoint(path)
+    return Checkpoint(saved[0])
+
+
+def refuse_stored_code(recipe: Recipe, folder: Path) -> None:
+    for name, table in recipe.validate(Settings, recipe.values).plugins.items():
+        key = ("plugins", name, "plugin_file")
+        if table.get("enabled", True) and "plugin_file" in table and key not in recipe.overridden():
+            file = as_it_was(folder.parent if (folder / STATE).exists() else folder, table)
+            raise UsageError(
+                f"{folder} needs a local plugin, and stored files never choose code to run. "
+                f"If you trust it, pass --set {'.'.join(key)}={file}"
+            )
+
+
+def _roles_named_in(overrides: Sequence[str]) -> Iterable[str]:
+    scratch = Recipe("overrides")
+    for assignment in overrides:
+        if not assignment.startswith("!"):
+            scratch.override(assignment)
+    roles = scratch.values.get("roles")
+    return roles if isinstance(roles, dict) else ()
+
+
+def _fold_roles(roles: dict[str, Any], kinds: Iterable[str]) -> None:
+    """Move what the roles `KIND_…` share back into the table `KIND`, for an override to replace."""
+    for kind in kinds:
+        tables = [table for name, table in roles.items() if name.startswith(f"{kind}_")]
+        if kind in roles or not tables:
+            continue
+        shared = [key for key in tables[0] if all(t.get(key) == tables[0][key] for t in tables)]
+        roles[kind] = {key: tables[0][key] for key in shared}
+        for table in tables:
+            for key in shared:
+                del table[key]
+
+
+def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
+    """The checked run that goes on from `checkpoint`: `run`, unless its recipe has been retuned."""
+    saved = checkpoint.state
+    has_other_commits = run.recipe.commits.adopt(saved.get("commits", {}))
+    kept = [*_earlier_defaults(run, saved), *held_copies(run, checkpoint, allow_changes)]
+    if kept or has_other_commits:
+        recipe = _reverted(run.recipe, checkpoint, kept) if kept else run.recipe
+        run = Run(recipe, world=run.given_world, check=False)
+    if not allow_changes and (changed := _retuned(run, saved)):
+        heading = (
+            f"{run.recipe.name} has changed since this run began; using the stored recipe, on the "
+            "left (--allow-changes would take the new one):"
+        )
+        run.note("\n".join([heading, *map(str, changed)]))
+        recipe = _reverted(run.recipe, checkpoint, changed)
+        run = Run(recipe, world=run.given_world, check=False)
+    if saved["student_step"] > run.settings.run.steps:
+        raise UsageError(f"{checkpoint.path} is past run.steps = {run.settings.run.steps}")
+    for old, new in checkpoint.moved.items():
+        run.note(f"{old} has moved with the run, to {new}")
+    run.resuming, run.allow_changes = checkpoint, allow_changes
+    run.held = saved.get("held", {}) | run.held
+    run.stretches = stretches_until(saved, run.settings.run)
+    run.check()
+    if lines := changes(run, saved):
+        report = "\n".join([f"the recipe or its data has changed since {checkpoint.path}:", *lines])
+        if not allow_changes:
+            raise UsageError(
+                f"{report}\nUndo that, pass --allow-changes to go on with it, or go on with the "
+                f"stored recipe: fvtrain resume {checkpoint.path.parent}"
+            )
+        run.note(report)
+    return run
+
+
+def _retuned(run: Run, saved: dict[str, Any]) -> list[Difference]:
+    """The differences from the saved run that come from a shipped recipe or a new default."""
+    if not _is_same_recipe(run, saved):
+        return []
+    earlier = saved.get("provenance", {})
+    own = {*run.recipe.provenance()["own_keys"], *earlier.get("own_keys", ())}
+    found = []
+    settled = set(run.recipe.unset_keys)  # a table among these settles all of its keys
+    # Version 1 does not say which keys the user set, so a free key may be one that was dropped.
+    for difference in differences(run, saved, with_free=bool(earlier)):
+        spellings = _spellings(run, difference.key)
+        enclosing_tables = {key[:length] for key in spellings for length in range(len(key))}
+        if difference.key[0] == "data" or enclosing_tables & settled:
+            continue
+        settled.add(difference.key)
+        is_own = any(".".join(key) in own for key in spellings)
+        is_default = bool(earlier) and difference.new is not ABSENT
+        if (run.recipe.shipped_sources or is_default) and not (is_own or _chooses_code(difference)):
+            found.append(difference)
+    return found
+
+
+def _earlier_defaults(run: Run, saved: dict[str, Any]) -> list[Difference]:
+    """The options that are newer than the run, and that its recipe does not set."""
+    own = saved.get("provenance", {}).get("own_keys", ())
+    found = []
+    for name in run.plugins.keys() & saved["recipe"]["plugins"].keys():
+        plugin, stored = run.plugins[name], saved["recipe"]["plugins"][name]
+        for option, value in plugin.earlier_defaults.items():
+            key = ("plugins", name, option)
+            is_set = key in run.recipe.origins or ".".join(key) in own
+            if stored.setdefault(option, value) == value and not is_set:
+                found.append(Difference(key, value, plugin.table[option]))
+    return found
+
+
+def _chooses_code(difference: Difference) -> bool:
+    if difference.key[-1] in ("plugin_file", "plugin_sha256"):
+        return True
+    return isinstance(difference.old, dict) and "plugin_file" in difference.old
+
+
+def _reverted(recipe: Recipe, checkpoint: Checkpoint, changed: list[Difference]) -> Recipe:
+    """`recipe` with the checkpoint's values for the keys in `changed`."""
+    recipe, source = deepcopy(recipe), str(checkpoint.path)
+    recipe.stored_sources.add(source)
+    for key, old, _ in changed:
+        if old is ABSENT:
+            recipe.remove(key)
+        else:
+            recipe.merge(nested(key, old), source, checkpoint.path)
+    plugins, order = recipe.values["plugins"], checkpoint.state["recipe"]["plugins"]
+    recipe.values["plugins"] = {name: plugins[name] for name in order if name in plugins} | plugins
+    return recipe
+
+
+def _is_same_recipe(run: Run, saved: dict[str, Any]) -> bool:
+    if named := saved.get("provenance", {}).get("recipes"):
+        return bool(named == run.recipe.provenance()["recipes"])
+    # A run that began in version 1 does not say which recipe it was.
+    added_or_removed = set(saved["plugin_kinds"]) ^ set(run.plugins)
+    return added_or_removed <= observers_of(run, saved)
+
+
+def _spellings(run: Run, key: Key) -> list[Key]:
+    """The keys that can set `key`. A role takes its kind's table too."""
+    if key[0] == "roles" and key[1] in run.roles:
+        return [key, ("roles", run.roles[key[1]].kind, *key[2:])]
+    return [key]

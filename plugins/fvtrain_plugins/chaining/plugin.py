@@ -1,0 +1,211 @@
+"""The `stored_weights` plugin, which also carries out `--from`."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fvtrain import Blueprint, Download, Location, Options, Role, Run, UsageError, hookimpl
+from fvtrain.config.recipe import walk
+from fvtrain.errors import listed, suggest
+from fvtrain_plugins.api import Denoiser, dry_run_options, is_dry
+from fvtrain_plugins.chaining.selection import Taken, take
+from fvtrain_plugins.data.frame_rate import inherit_rate
+from fvtrain_plugins.weights.files import is_here, is_whole, read_tensors
+from fvtrain_plugins.weights.lora_files import download_of
+from fvtrain_plugins.weights.starts import (
+    STORED_WEIGHTS,
+    Start,
+    Trained,
+    default_start,
+    keys_on_command_line,
+    run_that_saved,
+    weight_keys,
+)
+from fvtrain_plugins.weights.verifying import verify
+
+T = TypeVar("T")
+
+
+class Base(Options):
+    files: list[Location] = []
+    """What the role's adapter lies on, lowest first: a whole model, and adapters to merge."""
+    source: dict[str, Any] | None = None
+    """The family's keys for the role, in place of the recipe's. A checkpoint fills this in."""
+    fingerprint: str | None = None
+    """What the base must be. A checkpoint fills this in."""
+    strict: bool = True
+    """False lets an adapter lie on another base than it was trained on, with a warning."""
+
+
+class StoredWeights:
+    """Starts roles from earlier runs and weight files. `sample`, `eval` and `export` use it too."""
+
+    kind = "model"
+    provides = (STORED_WEIGHTS,)
+    free_keys = ("bases", "bases.*")  # they may say where a base has gone, as its fingerprint holds
+
+    class Options(Options):
+        runs: list[Path] = []
+        """Runs, checkpoints or exports to start each role from; the last wins. `--from` sets it."""
+        roles: dict[str, Location] = {}
+        """For each role, a file such as `runs/a/latest/student_ema.safetensors`, or a LoRA."""
+        bases: dict[str, Base] = {}
+        """For each role, what that file lies on."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def start_of(self, run: Run, role: Role) -> Start:
+        taken = self._taken(run, role)
+        start = taken.start if taken else Start(top=self._named(self.options.roles, role))
+        base = self._named(self.options.bases, role) or Base()
+        start = Start(
+            start.top,
+            tuple(base.files) or start.files,
+            base.source or start.source,
+            base.fingerprint or start.fingerprint,
+            base.strict,
+        )
+        if not run.training and _names_other_weights(run, role):
+            # A frozen role may be given other weights. An adapter stays bound to its base.
+            start = replace(start, strict=start.strict and start.top is not None)
+            if keys_on_command_line(run, role):
+                start = replace(start, source=None, files=_adapters_of(start))
+        # A whole model replaces a checkpoint's base, but not the adapters that the user has named.
+        key = ("plugins", "stored_weights", "bases", role.name, "files")
+        is_users = not run.recipe.is_filled_in(key)
+        if start.top and _is_whole(start.top) and is_users and (adapters := _adapters_of(start)):
+            return Start(files=(start.top, *adapters), strict=start.strict)
+        return start
+
+    def earlier_run_of(self, run: Run, role: Role) -> Trained | None:
+        """The `--from` that `role` takes its weights from."""
+        taken = self._taken(run, role)
+        return taken.earlier if taken else None
+
+    @hookimpl
+    def downloads(self) -> list[Download]:
+        in_bases = (file for base in self.options.bases.values() for file in base.files)
+        found = map(download_of, (*self.options.roles.values(), *in_bases))
+        return [download for download in found if download]
+
+    @hookimpl(tryfirst=True)
+    def check(self, run: Run) -> None:
+        known = {name for role in run.roles.values() for name in (role.name, role.kind)}
+        for table in ("roles", "bases"):
+            unknown = sorted(getattr(self.options, table).keys() - known)
+            if unknown and run.training:
+                key = ("plugins", "stored_weights", table, unknown[0])
+                raise run.recipe.error(key, f"no such role. {suggest(unknown[0], known)}")
+        if run.resuming:
+            return
+        for role in run.roles.values():
+            self._refuse_hidden_keys(run, role)
+        if self.options.runs:
+            self._say_what_is_taken(run)
+
+    @hookimpl(specname="check", tryfirst=True)
+    def keep_frame_rate(self, run: Run) -> dict[str, float]:
+        if not run.training or is_dry(run):
+            return {}
+        return inherit_rate(run, None if run.resuming else self._run_that_sets_the_rate(run))
+
+    def _run_that_sets_the_rate(self, run: Run) -> Trained | None:
+        """A student that is distilled comes to move as its teacher does."""
+        teacher = Denoiser.find(run, "teacher")
+        if teacher is None:
+            students = (role for role in run.roles.values() if role.kind == "student")
+            found = (self.earlier_run_of(run, role) for role in students)
+            return next(filter(None, found), None)
+        role = teacher.experts[0].role
+        start, values = self.start_of(run, role), dict(walk(run.resolved_recipe()))
+        named = [*reversed(start.named), *(start.source or {}).values()]
+        named += [values.get(key) for key in weight_keys(run, role)]
+        found = (run_that_saved(Location(place)) for place in named if isinstance(place, str))
+        return next(filter(None, found), None)
+
+    @hookimpl(tryfirst=True)
+    def setup(self, run: Run) -> None:
+        if run.resuming or is_dry(run):
+            return
+        tops = (self.start_of(run, role).top for role in run.roles.values())
+        verify((top.path for top in tops if top), run.ranks)
+
+    @hookimpl(trylast=True)
+    def before_load(self, run: Run, role: Role, blueprint: Blueprint) -> None:
+        """Denoisers have their weights by now. This is for roles that other plugins build."""
+        if run.resuming or is_dry(run) or Denoiser.find(run, role.kind):
+            return
+        for file in self.start_of(run, role).layers:
+            weights = blueprint.weights or blueprint.module.state_dict()
+            blueprint.weights, blueprint.source = {**weights, **read_tensors(file.path)}, str(file)
+
+    @dry_run_options.impl
+    def dry_run_options(self) -> dict[str, Any]:
+        """A stored model has its own size, but need not exist yet."""
+        files = {role: file for role, file in self.options.roles.items() if is_here(file)}
+        return {"roles": files, "bases": {}}
+
+    @cached_property
+    def _earlier(self) -> list[Trained]:
+        return [Trained.at(path) for path in self.options.runs]
+
+    def _named(self, table: dict[str, T], role: Role) -> T | None:
+        return table.get(role.name) or table.get(role.kind)
+
+    def _taken(self, run: Run, role: Role) -> Taken | None:
+        if self._named(self.options.roles, role):
+            return None
+        for earlier in reversed(self._earlier):
+            if taken := take(run, role, earlier):
+                run.recipe.commits.update(earlier.commits_under(taken.start))
+                return taken
+        return None
+
+    def _refuse_hidden_keys(self, run: Run, role: Role) -> None:
+        whole = self.start_of(run, role).whole
+        if whole is None:
+            return
+        for key in keys_on_command_line(run, role):
+            problem = (
+                f"would not be used, as {whole} is a whole model. To replace that, or to lay a "
+                f"LoRA over it, name the file as plugins.stored_weights.roles.{role.name}"
+            )
+            raise run.recipe.error(key, problem)
+
+    def _say_what_is_taken(self, run: Run) -> None:
+        taken = {role.name: self._taken(run, role) for role in run.roles.values()}
+        if not any(taken.values()):
+            runs = listed(map(str, self._earlier))
+            raise UsageError(f"--from: no role of this recipe takes anything from {runs}")
+        if is_dry(run) or not run.training:
+            return
+        for name, each in taken.items():
+            role = run.roles[name]
+            if (
+                each is None
+                and default_start(role.kind) in run.services
+                and not weight_keys(run, role)
+            ):
+                continue  # it follows another role, whose start is named
+            if each is None:
+                run.note(f"{name}: not from an earlier run, but as the recipe says")
+                continue
+            under = [*map(str, (each.start.source or {}).values()), *each.start.files]
+            base = f" ({', '.join(under)})" if under else ""
+            run.note(f"{name}: {each.description} from {each.earlier}{base}")
+
+
+def _is_whole(file: Location) -> bool:
+    return is_here(file) and is_whole(file.path)
+
+
+def _adapters_of(start: Start) -> tuple[Location, ...]:
+    """The files of its base that are no whole models."""
+    return tuple(file for file in start.files if not _is_whole(file))
+
+
+def _names_other_weights(run: Run, role: Role) -> bool:
+    names_a_model = any(key[2:] == ("model",) for key in run.recipe.overridden())
+    return names_a_model or bool(keys_on_command_line(run, role))

@@ -1,0 +1,224 @@
+"""Prompts with the images that their videos start from, and may end in."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fvtrain import Run, UsageError
+from fvtrain_plugins.api import family_of, images_of
+from fvtrain_plugins.data.buckets import Sides, video_shape
+from fvtrain_plugins.data.footage import UnusableClip, open_footage, stated_size
+from fvtrain_plugins.data.listings import Item
+from fvtrain_plugins.data.media_files import locate
+from fvtrain_plugins.data.parts import WHOLE, Part
+from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size
+from fvtrain_plugins.data.prompt_files import (
+    IMAGE_COLUMNS,
+    LAST_IMAGE_COLUMNS,
+    OTHER_IMAGE_COLUMNS,
+    OTHER_PATH_COLUMNS,
+    PATH_COLUMNS,
+    PromptFile,
+    PromptRow,
+)
+from fvtrain_plugins.data.tables import pick
+
+MOST_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
+IN_WORDS = ("no image", "a first image", "a first and a last image")
+TEXT_ALONE = "this model makes videos from text alone"
+FIRST_COLUMNS = (*IMAGE_COLUMNS, *OTHER_IMAGE_COLUMNS, *PATH_COLUMNS, *OTHER_PATH_COLUMNS)
+
+
+class Scene(NamedTuple):
+    """The part of a clip whose first frame is an image."""
+
+    path: Path
+    part: Part
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+Image = Path | Scene
+
+
+class PromptWithImages(NamedTuple):
+    prompt: str
+    images: tuple[Image, ...] = ()  # the first frame's, and then the last's
+
+
+def prompts_in(run: Run, file: PromptFile, ignore_with: str = "") -> list[PromptWithImages]:
+    """With their images. `ignore_with` is the caller's key or flag for leaving them unused."""
+    if images_of(run) is None:
+        return without_images(run, file, TEXT_ALONE, ignore_with)
+    cues: list[PromptWithImages] = []
+    for row in file.rows:
+        where = f"{file.path}, {row.place}"
+        cues.append(PromptWithImages(row.prompt, _images_in(row, file.path.parent, where)))
+        if not row.prompt:
+            raise UsageError(f"{where} has an image but no prompt")
+        if len(cues[-1].images) != len(cues[0].images):
+            own, first = IN_WORDS[len(cues[-1].images)], IN_WORDS[len(cues[0].images)]
+            raise UsageError(f"{where} has {own}, but {file.rows[0].place} has {first}")
+    return cues
+
+
+def prompts_of_clips(run: Run, clips: Sequence[Item]) -> list[PromptWithImages]:
+    """Each caption once. If the recipe's videos start from an image, with its first clip."""
+    images, found = images_of(run), {}
+    for clip in clips:
+        if not clip.caption or clip.caption in found:
+            continue
+        if not (images and images.count and clip.video):
+            found[clip.caption] = PromptWithImages(clip.caption)
+            continue
+        # The reference names those that are left out.
+        with suppress(UnusableClip), open_footage(clip.video, clip.part) as footage:
+            next(footage.frames(1, 1, 1))
+            found[clip.caption] = PromptWithImages(clip.caption, (_image(clip.video, clip.part),))
+    return list(found.values())
+
+
+def pair_with_images(prompts: Sequence[str], *columns: Sequence[Path]) -> list[PromptWithImages]:
+    """Each column, of first or of last images, has none, one for all, or one for each prompt."""
+    filled = [column for column in columns if column]
+    if odd := [column for column in filled if len(column) not in (1, len(prompts))]:
+        raise UsageError(
+            f"there are {len(odd[0])} images for {len(prompts)} prompts; give one, or one for each"
+        )
+    return [
+        PromptWithImages(prompt, tuple(column[number % len(column)] for column in filled))
+        for number, prompt in enumerate(prompts)
+    ]
+
+
+def without_images(
+    run: Run, file: PromptFile, reason: str, ignore_with: str = ""
+) -> list[PromptWithImages]:
+    """The clips that a listing names are no images to start from, so it may serve as prompts."""
+    if not run.resuming:
+        file.refuse_images(reason, ignore_with and f"give {ignore_with}")
+    return [PromptWithImages(prompt) for prompt in file.prompts]
+
+
+def _images_in(row: PromptRow, folder: Path, where: str) -> tuple[Image, ...]:
+    if isinstance(row.part, str):
+        raise UsageError(row.part)
+    cells = dict(row.images or row.files)
+    first, last = (
+        pick(cells, columns, where) if cells.keys() & set(columns) else None
+        for columns in (FIRST_COLUMNS, LAST_IMAGE_COLUMNS)
+    )
+    if last is not None and first is None:
+        raise UsageError(f"{where} has a last image but no first")
+    if cells and first is None:
+        raise UsageError(
+            f"{where} names a picture under '{next(iter(cells))}'. Rename that column to image "
+            "if the video starts from it, or else remove it"
+        )
+    names = [name for name in (first, last) if name is not None]
+    if odd := [name for name in names if not isinstance(name, str)]:
+        raise UsageError(f"{where}: an image is given as its file's name, not {odd[0]!r:.60}")
+    folders = (folder / "videos", folder) if row.files else (folder,)
+    return tuple(_image(locate(name, *folders), row.part) for name in names)
+
+
+def _image(path: Path, part: Part) -> Image:
+    return path if part == WHOLE else Scene(path, part)
+
+
+def scene_of(image: Image) -> Scene:
+    return image if isinstance(image, Scene) else Scene(image, WHOLE)
+
+
+def check(run: Run, cues: Sequence[PromptWithImages], source: str, how: str) -> None:
+    """For videos of the recipe's size."""
+    check_count(run, cues, source, how)
+    check_files(run, cues)
+
+
+def check_count(run: Run, cues: Sequence[PromptWithImages], source: str, how: str) -> None:
+    """Refuse cues that the model cannot take. `how` says where a user gives images."""
+    images = images_of(run)
+    taken, found = sorted(images.counts) if images else [0], {len(cue.images) for cue in cues}
+    if len(found) > 1:
+        raise UsageError(f"{source}: all prompts must have the same number of images")
+    for count in found - set(taken):
+        wanted = " or ".join(IN_WORDS[each] for each in taken)
+        advice = f"; give {how}" if count < taken[0] else ""
+        raise UsageError(f"{source} has {IN_WORDS[count]}, but the model takes {wanted}{advice}")
+
+
+def check_files(
+    run: Run, cues: Sequence[PromptWithImages], max_crop: float = 1, way_out: str = ""
+) -> None:
+    """Refuse a missing image now, or one that loses over `max_crop`. Tell of lesser crops."""
+    images = dict.fromkeys(image for cue in cues for image in cue.images)
+    if not images:
+        return
+    size, lost = Size(*video_shape(run)[1:]), {}
+    for image in images:
+        with _refused_if_unusable(image):
+            lost[image] = stated_size(*scene_of(image)).lost_to(size)
+
+    def over(share: float) -> str:
+        if not (found := [image for image in images if lost[image] > share]):
+            return ""
+        return (
+            f"{len(found)} of {len(images)} images lose over {share:.0%} to the crop to "
+            f"{size.height}×{size.width}, such as {found[0]}"
+        )
+
+    if problem := over(max_crop):
+        raise UsageError(f"{problem}. {way_out}")
+    if problem := over(NOTABLE_CROP):
+        run.note(f"warning: {problem}")
+
+
+def note_cut_prompts(run: Run, prompts: Sequence[str]) -> None:
+    codec = family_of(run).codec
+    if not hasattr(codec, "tokens_cut"):
+        return
+    stride = -(-len(prompts) // MOST_TOKENIZED)
+    if cut := [prompt for prompt in prompts[::stride] if codec.tokens_cut(prompt)]:
+        count = min(len(cut) * stride, len(prompts))
+        run.note(
+            f"{'about ' * (stride > 1)}{count:,} of {len(prompts):,} prompts are cut at "
+            f"the text encoder's {codec.text_shape[0]} tokens, such as '{cut[0]:.60}'"
+        )
+
+
+def size_of(image: Image) -> Size:
+    with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
+        return footage.size
+
+
+def read_images(images: Sequence[Image], sides: Sides) -> Tensor:
+    """[3, count, H, W] in [-1, 1]. A clip gives its first frame."""
+    frames = []
+    for image in images:
+        with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
+            frames.append(next(footage.frames(1, *sides)))
+    return torch.stack(frames, dim=1)
+
+
+def encode_images(run: Run, images: Sequence[Tensor]) -> dict[str, Tensor]:
+    """A batch's fields, from each sample's `read_images`."""
+    model, frames = images_of(run), family_of(run).latent_shape[1]
+    assert model is not None
+    with run.region("encode_image"):
+        each = [model.encode(own, frames) for own in images]
+    stacked = {name: torch.stack([own[name] for own in each]) for name in each[0]}
+    return {name: field.to(run.device, non_blocking=True) for name, field in stacked.items()}
+
+
+@contextmanager
+def _refused_if_unusable(image: Image) -> Iterator[None]:
+    try:
+        yield
+    except UnusableClip as reason:
+        raise UsageError(f"the image {image} is of no use, as {reason}") from None

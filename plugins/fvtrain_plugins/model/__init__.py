@@ -1,0 +1,1 @@
+"""Denoisers, the sampler and its caches, for any model family."""

@@ -1,0 +1,154 @@
+"""What a causal model may look at, and the cache that holds it between chunks."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+# Keys and values of one layer, each [B, heads, tokens, head size].
+KeyValue = tuple[Tensor, Tensor]
+# What one layer's cross-attention reads: the text's keys and values, and then any image's.
+Context = tuple[Tensor, ...]
+
+
+def first_rows(pair: KeyValue, rows: int) -> KeyValue:
+    """Where rollouts are batched, those that have exited drop off the batch's end."""
+    return pair if len(pair[0]) == rows else (pair[0][:rows], pair[1][:rows])
+
+
+@dataclass(frozen=True)
+class Causal:
+    """Frames come in chunks. `window` counts the current chunk and the `sink` first frames.
+
+    With `relative`, the sink is seen as if it lay just before the window's other frames.
+    """
+
+    chunk_frames: int
+    window: int | None = None
+    sink: int = 0
+    relative: bool = False
+
+    def evicted(self, start: int) -> int:
+        """How many frames after the sink the chunk beginning at frame `start` no longer sees."""
+        return 0 if self.window is None else max(0, start + self.chunk_frames - self.window)
+
+    def history(self, start: int) -> list[range]:
+        """The earlier frames that the chunk beginning at frame `start` sees."""
+        if not (evicted := self.evicted(start)):
+            return [range(start)] if start else []
+        recent = range(self.sink + evicted, start)
+        return [frames for frames in (range(self.sink), recent) if frames]
+
+    def sink_moves(self, start: int) -> int:
+        """By how many frames the sink's positions move on, for that chunk."""
+        return self.evicted(start) if self.relative and self.sink else 0
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a forward over one chunk leaves behind. The next may overwrite `layers`."""
+
+    hidden: Tensor
+    layers: list[KeyValue]
+
+
+class KvSlots:
+    """A layer's keys and values, with places kept free for the current chunk's. A plain class."""
+
+    def __init__(self, keys: Tensor, values: Tensor, places: list[tuple[slice, slice]]) -> None:
+        """Each of `places` pairs some of the room's tokens with the chunk's that go there."""
+        self.keys, self.values = keys, values
+        self._parts = [((keys[:, :, at], values[:, :, at]), tokens) for at, tokens in places]
+
+    def fill(self, own: KeyValue) -> KeyValue:
+        """Write the chunk's. Returns them, as a view if it can, so that `own` may be freed."""
+        if len(self._parts) > 1:
+            for part, tokens in self._parts:
+                part[0].copy_(own[0][:, :, tokens])
+                part[1].copy_(own[1][:, :, tokens])
+            return own
+        ((whole, _),) = self._parts
+        if own is not whole:
+            whole[0].copy_(own[0])
+            whole[1].copy_(own[1])
+        return whole
+
+
+class KvCache(Protocol):
+    """One model's memory of one rollout, as the sampler and a causal model use it.
+
+    It must be a plain class, because FSDP copies dicts and dataclasses on entry.
+    """
+
+    causal: Causal
+    start: int  # the current chunk's first frame
+    latest: Features | None  # set by each forward
+    text: dict[object, list[Context]]  # by model
+
+    def take_features(self) -> Features:
+        """Hand over `latest`."""
+
+    def append(self, layers: list[KeyValue]) -> None:
+        """Store the current chunk, move on to the next, and evict what it cannot see."""
+
+    def history(self, layer: int, rows: int) -> list[KeyValue]:
+        """What the current chunk sees of the earlier ones, for the first `rows` samples."""
+
+    def room(self, layer: int, rows: int) -> KvSlots | None:
+        """The same with no copy, if this cache can offer that now."""
+
+    def detach(self) -> None:
+        """Keep the chunks as constants, and forget the text, which may be another from now on."""
+
+
+class Cache:
+    """A `KvCache` that never writes to a tensor, so recomputation finds what its forward saw.
+
+    `start` may be moved on. The frames that are passed over are then simply not seen.
+    """
+
+    def __init__(self, causal: Causal) -> None:
+        self.causal = causal
+        self.start = 0
+        self.latest: Features | None = None
+        self.text: dict[object, list[Context]] = {}
+        self._chunks: dict[int, list[KeyValue]] = {}
+
+    def take_features(self) -> Features:
+        features, self.latest = self.latest, None
+        assert features is not None, "no forward has used this cache"
+        return features
+
+    def append(self, layers: list[KeyValue]) -> None:
+        self._chunks[self.start] = layers
+        self.start += self.causal.chunk_frames
+        self._chunks = {first: self._chunks[first] for first, _ in self._visible()}
+
+    def history(self, layer: int, rows: int) -> list[KeyValue]:
+        pieces = []
+        for first, frames in self._visible():
+            key, value = first_rows(self._chunks[first][layer], rows)
+            if len(frames) < self.causal.chunk_frames:
+                per_frame = key.shape[2] // self.causal.chunk_frames
+                tokens = slice(frames.start * per_frame, frames.stop * per_frame)
+                key, value = key[:, :, tokens], value[:, :, tokens]
+            pieces.append((key, value))
+        return pieces
+
+    def room(self, layer: int, rows: int) -> None:
+        return None
+
+    def detach(self) -> None:
+        self.text = {}
+        for first, layers in self._chunks.items():
+            self._chunks[first] = [(key.detach(), value.detach()) for key, value in layers]
+
+    def _visible(self) -> list[tuple[int, range]]:
+        """Each visible chunk's first frame, with the frames within it that are visible."""
+        size = self.causal.chunk_frames
+        return [
+            (first, range(max(frames.start - first, 0), min(frames.stop - first, size)))
+            for frames in self.causal.history(self.start)
+            for first in range(frames.start // size * size, frames.stop, size)
+            if first in self._chunks
+        ]

@@ -1,0 +1,179 @@
+"""The denoiser of a role: one network, or two experts that a timestep chooses between."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from fvtrain import Batch, Role, Run, Service, UsageError
+from fvtrain.roles.role import Phase
+from fvtrain_plugins.model.expert import Expert
+from fvtrain_plugins.model.flow import Guidance
+from fvtrain_plugins.weights.loading import load_role
+
+# The timestep below which a given share of all draws falls. It never decreases.
+Quantile = Callable[[float], float]
+
+
+class Denoiser:
+    """Build one in `configure`, which declares its roles, and `load` it in `setup`.
+
+    Plugins that ask for the same name share the model. `updates` is how many it can expect, where
+    that is not one for each step, and `learns_in` is as in `run.declare_role`.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        name: str,
+        *,
+        trainable: bool,
+        updates: int | None = None,
+        learns_in: Phase | None = None,
+    ) -> None:
+        self.run, self.name = run, name
+        self.updates = run.settings.run.steps if updates is None else updates
+        self.boundary: float | None = None
+        self.experts: list[Expert]  # the high-noise one first
+        self._asked = {"trainable": trainable, "updates": self.updates, "learns_in": learns_in}
+        if first := Denoiser.find(run, name):
+            self._share_with(first)
+            return
+        parts = {name: True}
+        mixture = run.find(EXPERTS)
+        if mixture and mixture.splits(name):
+            self.boundary, parts = mixture.boundary, mixture.parts(name)
+        self.experts = []
+        for part, may_learn in parts.items():
+            learns = trainable and may_learn
+            role = run.declare_role(
+                part, trainable=learns, kind=name, updates=updates, learns_in=learns_in
+            )
+            self.experts.append(Expert(run, role))
+        run.provide(_service(name), self)
+
+    @staticmethod
+    def find(run: Run, name: str) -> "Denoiser | None":
+        """The one that some plugin has built. From `check` on, all of them are there."""
+        return run.find(_service(name))
+
+    @staticmethod
+    def all_of(run: Run) -> list["Denoiser"]:
+        return [service for service in run.services.values() if isinstance(service, Denoiser)]
+
+    @staticmethod
+    def roles_of(run: Run) -> list[Role]:
+        return [expert.role for denoiser in Denoiser.all_of(run) for expert in denoiser.experts]
+
+    def at(self, timestep: float) -> Expert:
+        """The high-noise expert owns the boundary itself."""
+        if self.boundary is None:
+            return self.experts[0]
+        high_noise, low_noise = self.experts
+        return high_noise if timestep >= self.boundary else low_noise
+
+    def guidance_at(self, timestep: float, guidance: Guidance) -> float:
+        """The scale of the expert that owns `timestep`."""
+        if not isinstance(guidance, tuple):
+            return guidance
+        self.check_guidance(guidance)
+        return guidance[self.experts.index(self.at(timestep))]
+
+    def check_guidance(self, guidance: Guidance, key: tuple[str, ...] = ()) -> None:
+        """Refuse two scales for one network. `key` is where the recipe gives them."""
+        if isinstance(guidance, tuple) and self.boundary is None:
+            problem = (
+                f"the guidance {list(guidance)} is for two experts, and '{self.name}' is one "
+                "network; give one number, or split it with plugins.moe_boundary"
+            )
+            raise self.run.recipe.error(key, problem) if key else UsageError(problem)
+
+    def load(self) -> None:
+        """Load the weights, unless another plugin has asked already."""
+        for expert in self.experts:
+            load_role(self.run, expert.role)
+
+    def expect(self, quantile: Quantile) -> None:
+        """Say, in `check`, at which timesteps it learns, to give each expert its share."""
+        if self.boundary is None:
+            return
+        low = self.share_below(quantile)
+        self.run.get(EXPERTS).refuse_starved(self, (1 - low, low))
+        both_learn = all(expert.role.trainable for expert in self.experts)
+        for expert, share in zip(self.experts, (1 - low, low), strict=True):
+            if both_learn:
+                expert.share = share
+            else:
+                expert.share = 1.0 if expert.role.trainable else 0.0
+            planned = max(1, round(self.updates * expert.share))
+            expert.role.schedule_updates = expert.role.options.schedule_updates or planned
+
+    def share_below(self, quantile: Quantile) -> float:
+        assert self.boundary is not None
+        below, above = 0.0, 1.0
+        for _ in range(50):
+            middle = (below + above) / 2
+            if quantile(middle) < self.boundary:
+                below = middle
+            else:
+                above = middle
+        return above
+
+    def draw_timesteps(
+        self, batch: Batch, purpose: str, quantile: Quantile, count: int = 1
+    ) -> list[list[float]]:
+        """`count` timesteps per sample. In one update, all fall to the same expert."""
+        first, last = 0.0, 1.0
+        if self.boundary is not None:
+            split = self.share_below(quantile)
+            high_learns, low_learns = (expert.role.trainable for expert in self.experts)
+            is_low = batch.shared.at(purpose, "side").uniform() < split
+            if high_learns != low_learns:
+                is_low = low_learns
+            first, last = (0.0, split - 2**-50) if is_low else (split, 1.0)
+        draws = zip(*(batch.uniform(f"{purpose}.{n}") for n in range(count)), strict=True)
+        return [[quantile(first + (last - first) * draw) for draw in row] for row in draws]
+
+    def _share_with(self, first: "Denoiser") -> None:
+        if first._asked != self._asked:
+            raise UsageError(
+                f"two plugins ask for the denoiser '{self.name}' in different ways: "
+                f"{first._asked} and {self._asked}. teacher_of(run) and critic_of(run) ask alike"
+            )
+        self.boundary, self.experts = first.boundary, first.experts
+
+
+class ExpertsService(Protocol):
+    boundary: float  # a timestep
+    ratio: float  # the same, as a share of 1000
+
+    def splits(self, name: str) -> bool: ...
+
+    def parts(self, name: str) -> dict[str, bool]:
+        """Each expert's role, and whether it may learn."""
+
+    def refuse_starved(self, denoiser: Denoiser, shares: tuple[float, float]) -> None: ...
+
+
+EXPERTS = Service[ExpertsService]("experts")
+
+
+def _service(name: str) -> Service[Denoiser]:
+    return Service(f"denoiser.{name}")
+
+
+def teacher_of(run: Run) -> Denoiser:
+    """The one frozen teacher. Ask in `configure`, and `load` it in `setup`."""
+    Denoiser(run, "teacher", trainable=False)
+    return run.get(_service("teacher"))
+
+
+def critic_of(run: Run) -> Denoiser:
+    """The one critic, which learns in the critic's updates alone."""
+    updates = run.settings.run.steps * run.settings.run.critic_updates
+    Denoiser(run, "critic", trainable=True, updates=updates, learns_in="critic")
+    return run.get(_service("critic"))
+
+
+def quantile_of(timesteps: list[float]) -> Quantile:
+    """The distribution that picks evenly from a list."""
+    rising = sorted(timesteps)
+    return lambda share: rising[min(int(share * len(rising)), len(rising) - 1)]

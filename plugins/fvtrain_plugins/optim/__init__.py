@@ -1,0 +1,1 @@
+"""Moving averages of weights, and optimizers besides AdamW."""

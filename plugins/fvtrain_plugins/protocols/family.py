@@ -1,0 +1,136 @@
+"""What a model family and its codec provide. Methods know models only through these."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol, TypeVar, cast
+
+from torch import Tensor
+from typing_extensions import get_protocol_members
+
+from fvtrain import Blueprint, Role, Run, Service, UsageError
+from fvtrain.plugins.host import RunView
+
+Shape = tuple[int, int, int, int]  # of one sample's latents: C, F, H, W
+Ability = TypeVar("Ability")
+
+
+class Codec(Protocol):
+    """Text to embeddings, and pixels to latents and back."""
+
+    channels: int
+    stride: tuple[int, int, int]  # pixels to a latent: frames, rows and columns
+    text_shape: tuple[int, int]
+    fps: float
+    negative_prompt: str
+
+    def encode_text(self, prompts: Sequence[str]) -> Tensor:
+        """[B, *text_shape], padded with zeros."""
+
+    def release_text_encoder(self) -> None:
+        """Free the encoder's memory until it is needed again."""
+
+    def encode(self, videos: Tensor) -> Tensor:
+        """Pixels [B, 3, F, H, W] in [-1, 1] to raw latents, as datasets store them."""
+
+    def normalise(self, latents: Tensor) -> Tensor:
+        """Raw latents to those that the denoisers see."""
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """Normalised latents to pixels."""
+
+    def fingerprint(self) -> str:
+        """Tells this VAE's latents from another's."""
+
+
+class StreamingCodec(Protocol):
+    """What a codec adds for videos of any length."""
+
+    def decoder(self) -> Callable[[Tensor], Tensor]:
+        """As `decode`, for one batch of videos whose latents come a few frames at a time."""
+
+
+class InvertibleCodec(Protocol):
+    """What a codec adds for `teacher-videos`."""
+
+    def denormalise(self, latents: Tensor) -> Tensor:
+        """The inverse of `normalise`."""
+
+
+class Family(Protocol):
+    """All that training needs. `abilities.py` has what a family may add to it.
+
+    Its modules are called as `module(latents, timesteps, text, **extras)`, and return the
+    velocity. The extras are the condition's, and those of the abilities that it claims.
+    """
+
+    @property
+    def codec(self) -> Codec: ...
+
+    @property
+    def latent_shape(self) -> Shape: ...
+
+    def blueprint(self, run: Run, role: Role, weights: Path | None) -> Blueprint:
+        """The role's model, with the family's own weights.
+
+        `weights` is a whole model that the loader will put in their place, so it may be ignored.
+        """
+
+
+FAMILY = Service[Family]("family")
+CODEC = Service[Codec]("codec")  # stands in for the family's own
+
+
+def family_of(run: RunView) -> Family:
+    return run.get(FAMILY)
+
+
+def family_with(run: Run, ability: Callable[..., Ability], needed_by: str) -> Ability:
+    """Return the family, or refuse it if it does not follow the protocol `ability`."""
+    # Typed as a callable, since mypy takes no protocol for a `type[Ability]`.
+    family, protocol = family_of(run), cast(type, ability)
+    if not isinstance(family, protocol):
+        raise unsupported(run, protocol, needed_by)
+    return cast(Ability, family)
+
+
+def name_of_family(run: Run) -> str:
+    """Its plugin's name in the recipe."""
+    family = family_of(run)
+    return next(name for name, plugin in run.plugins.items() if plugin.instance is family)
+
+
+def unsupported(run: Run, ability: type, needed_by: str) -> UsageError:
+    """The error for a family that is no instance of the protocol `ability`."""
+    family = family_of(run)
+    lacking = sorted(name for name in get_protocol_members(ability) if not hasattr(family, name))
+    return UsageError(
+        f"{needed_by} does not work with the model family '{name_of_family(run)}', which lacks "
+        f"{', '.join(lacking)} (see fvtrain_plugins.api.{ability.__name__})"
+    )
+
+
+def require_of_codec(run: Run, needed_by: str, *members: str) -> None:
+    """A codec needs only the members that the tools in use call."""
+    codec = family_of(run).codec
+    if lacking := [name for name in members if not hasattr(codec, name)]:
+        raise UsageError(
+            f"{needed_by} does not work with the model family '{name_of_family(run)}', whose codec "
+            f"lacks {', '.join(lacking)} (see fvtrain_plugins.api.Codec)"
+        )
+
+
+def pixel_frames(codec: Codec, latent_frames: int) -> int:
+    """The first latent frame stands for one frame, and each later one for a stride of them."""
+    return (latent_frames - 1) * codec.stride[0] + 1
+
+
+def pixel_size(codec: Codec, shape: Shape) -> tuple[int, int, int]:
+    """The frames, height and width of the video that latents of `shape` decode to."""
+    _, frames, height, width = shape
+    return pixel_frames(codec, frames), height * codec.stride[1], width * codec.stride[2]
+
+
+def latent_shape(codec: Codec, frames: int, height: int, width: int) -> Shape:
+    """The inverse of `pixel_size`."""
+    time, rows, columns = codec.stride
+    return codec.channels, (frames - 1) // time + 1, height // rows, width // columns
