@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -19,8 +20,10 @@ from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.downloads import downloads_of
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.features import Dino, Siglip
+from fvtrain_plugins.evaluation.scores import evaluate
 from fvtrain_plugins.report.cost_chart import cost_chart
 from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.sampling.source import open_source
 from helpers import MAIN, PLAIN_FORM, build, flags, plugin, quick, read_log, train
 from made_data import noise_clip, write_clip
 from processes import command, on_ranks
@@ -122,6 +125,13 @@ def test_the_teachers_features_are_cached_until_anything_changes(cli, arguments,
     ):
         count, changed = teacher_batches(*change)
         assert count == 2 and changed != first, change
+
+
+def test_a_judge_with_only_score_is_refused_before_any_sampling():
+    run = open_source(shallow("dmd"))  # never set up, so it could not sample
+    run.services["judge"] = SimpleNamespace(prompts=PROMPTS, score=lambda videos, prompts: {})
+    with pytest.raises(UsageError, match=r"needs `measure\(.*`summarise\("):
+        evaluate(run, ["F"], 10)
 
 
 def write_clips(count=5):

@@ -214,7 +214,8 @@ def test_eval_scores_the_start_the_end_and_the_drift(cli):
     short, judge = evaluate(run, ["F"], 48)["F"], run.services["judge"]
     prompts = [*judge.prompts] * 2
     chunks = LongVideo(run, 14).latents(Request.of(run, prompts, seed=0), "F")
-    end = judge.score(judge.decode(torch.cat(list(chunks), dim=2)[:, :, 8:]), prompts)
+    last_clip = judge.decode(torch.cat(list(chunks), dim=2)[:, :, 8:])
+    end = judge.summarise(judge.measure(last_clip, prompts), prompts)
     assert list(rows) == ["F", "F end", "F drift"]
     assert rows["F"]["error"] == pytest.approx(short["error"])
     assert rows["F end"]["error"] == pytest.approx(end["error"])

@@ -12,13 +12,13 @@ from typing import TypeVar
 from torch import Tensor
 
 from fvtrain import Run, UsageError
-from fvtrain_plugins.api import IMAGE_JUDGE, JUDGE, Sampler, family_of, images_of, sampler_of
+from fvtrain_plugins.api import IMAGE_JUDGE, JUDGE, family_of, images_of, sampler_of
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.drift import start_and_end, with_drift
 from fvtrain_plugins.evaluation.measuring import Measured
 from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, in_order, reports
 from fvtrain_plugins.evaluation.scoring import SCORES
-from fvtrain_plugins.model.services import ImageJudge, Judge, MeasuringJudge
+from fvtrain_plugins.model.services import ImageJudge, Judge
 from fvtrain_plugins.report.score_rows import END
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.long_video import LongVideo
@@ -33,14 +33,16 @@ T = TypeVar("T")
 Rows = dict[str, dict[str, float]]  # by schedule
 
 
-def usual_schedules(sampler: Sampler) -> list[str]:
-    return sampler.usual_schedules
-
-
-def judge_of(run: Run) -> Judge | MeasuringJudge | ImageJudge | None:
-    """The one that suits the recipe's videos."""
+def judge_of(run: Run) -> Judge | ImageJudge | None:
+    """Return the judge for the recipe's videos: those from an image, or those from text."""
     images = images_of(run)
-    return run.find(IMAGE_JUDGE) if images and images.count else run.find(JUDGE)
+    judge = run.find(IMAGE_JUDGE) if images and images.count else run.find(JUDGE)
+    if judge and not (hasattr(judge, "measure") and hasattr(judge, "summarise")):
+        raise UsageError(
+            f"the judge {type(judge).__name__} needs `measure(videos, prompts)`, which gives a row "
+            "of numbers for each video, and `summarise(rows, prompts)`, which gives the scores"
+        )
+    return judge
 
 
 def judges_images(run: Run) -> Images | None:
@@ -73,16 +75,13 @@ def evaluate(
         own, videos = prompts[numbers.start : numbers.stop], finite_pixels(videos)
         if (given := wanted.images_for(numbers)) is not None:
             return run.get(IMAGE_JUDGE).measure(videos.cpu(), own, given[:, :, 0])
-        if isinstance(judge, MeasuringJudge):
-            return judge.measure(videos.cpu(), own)
-        return videos.cpu()
+        return run.get(JUDGE).measure(videos.cpu(), own)
 
     def keep(label: str, numbers: range, measures: Tensor) -> None:
         kept[label][numbers] = measures
 
     costs = _sample(wanted, schedules, frames, measure, keep)
-    score = judge.summarise if isinstance(judge, MeasuringJudge | ImageJudge) else judge.score
-    rows = {label: dict(score(measures.joined(), prompts)) for label, measures in kept.items()}
+    rows = {label: dict(judge.summarise(spill.joined(), prompts)) for label, spill in kept.items()}
     return {label: row | costs.get(label, {}) for label, row in with_drift(rows).items()}
 
 
