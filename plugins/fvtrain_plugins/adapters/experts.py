@@ -43,7 +43,7 @@ class MoeBoundary:
         for expert, share in zip(denoiser.experts, shares, strict=True):
             if expert.role.trainable and share < (1e-9 if alone else self.options.min_share):
                 raise denoiser.run.recipe.error(
-                    ("plugins", "moe_boundary", "boundary"),
+                    denoiser.run.key_of(self, "boundary"),
                     f"{self.options.boundary} starves '{expert.role.name}', which gets "
                     f"{share:.1%} of the timesteps; move the boundary, change the shift or steps, "
                     "freeze it with `train`, or lower min_share",
@@ -55,9 +55,9 @@ class MoeBoundary:
         unknown = sorted(set(self.options.roles or ()) - names)
         if unknown and run.training:
             problem = f"no denoiser is named '{unknown[0]}'. {suggest(unknown[0], names)}"
-            raise run.recipe.error(("plugins", "moe_boundary", "roles"), problem)
+            raise run.recipe.error(run.key_of(self, "roles"), problem)
         if self.options.train != "both" and not self.splits("student"):
-            raise run.recipe.error(("plugins", "moe_boundary", "train"), "needs a split student")
+            raise run.recipe.error(run.key_of(self, "train"), "needs a split student")
         ranges = ((self.boundary, 1000.0), (0.0, self.boundary))
         self.experts = [
             (denoiser, expert, span)

@@ -19,33 +19,25 @@ from fvtrain_plugins.api import (
     Export,
     LoadedModel,
     TakesLora,
-    family_of,
+    family_with,
     is_dry,
     load_denoiser_role,
     load_start,
     on_export,
     stored_path,
-    unsupported,
 )
 from fvtrain_plugins.protocols.family import name_of_family
-from fvtrain_plugins.weights.loading import prepare_role, say_what_is_laid_over
-from fvtrain_plugins.weights.overlays import Factors, Overlay
+from fvtrain_plugins.weights.overlays import Overlay
 from fvtrain_plugins.weights.starts import start_of
 
 _OF_THE_MODEL = {"offload", "recompute_every", "keep_attention", "keep_gathered", "compile"}
-_ADAPTER = re.compile(r"(\.lora_[AB])(\.\w+)?(\.weight)$")
+_FACTOR = re.compile(r"(\.lora_[AB])(\.\w+)?(\.weight)$")
 
 
 def rename_adapter(name: str, adapter: str | None) -> str:
-    """A stored parameter's name under another adapter, or under none, as diffusers stores it."""
+    """Put a factor's name under `adapter`, or under none, as diffusers stores it."""
     infix = f".{adapter}" if adapter else ""
-    return _ADAPTER.sub(rf"\1{infix}\3", name.removeprefix("transformer."))
-
-
-def split_adapter(stored: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The low-rank factors, and whatever learned in full beside them."""
-    factors = {name: tensor for name, tensor in stored.items() if _ADAPTER.search(name)}
-    return factors, {name: tensor for name, tensor in stored.items() if name not in factors}
+    return _FACTOR.sub(rf"\1{infix}\3", name.removeprefix("transformer."))
 
 
 class Lora:
@@ -75,16 +67,12 @@ class Lora:
     def has_adapter(self, role: Role) -> bool:
         return bool({role.name, role.kind} & {*self.options.roles})
 
-    def adapts(self, role: Role) -> bool:
-        """Whether this plugin is the one that loads `role`."""
-        return self.has_adapter(role) or self.options.share_base
-
     @hookimpl
     def check(self, run: Run) -> None:
-        at, offered = ("plugins", "lora"), _family(run).lora_targets
+        offered = family_with(run, TakesLora, "plugins.lora").lora_targets
         if unknown := [target for target in self.options.targets if target not in offered]:
             problem = f"the model's blocks have no '{unknown[0]}'. {suggest(unknown[0], offered)}"
-            raise run.recipe.error((*at, "targets"), problem)
+            raise run.recipe.error(run.key_of(self, "targets"), problem)
         if not run.training:
             return
         roles = Denoiser.roles_of(run)
@@ -92,21 +80,22 @@ class Lora:
         names = {name for role in adaptable for name in (role.name, role.kind)}
         if unknown := sorted(set(self.options.roles) - names):
             problem = f"'{unknown[0]}' is no denoiser that learns. {suggest(unknown[0], names)}"
-            raise run.recipe.error((*at, "roles"), problem)
+            raise run.recipe.error(run.key_of(self, "roles"), problem)
         if self.options.share_base:
             for role in roles:
                 self._check_sharing(run, role)
 
     def _check_sharing(self, run: Run, role: Role) -> None:
-        at, first = ("plugins", "lora"), self._sharing(run, role)[0].role
+        first = self._sharing(run, role)[0].role
         if role.trainable and not self.has_adapter(role):
-            raise run.recipe.error((*at, "roles"), f"must hold '{role.kind}' to share a base")
+            problem = f"must hold '{role.kind}' to share a base"
+            raise run.recipe.error(run.key_of(self, "roles"), problem)
         if _origin(run, role) != _origin(run, first):
             problem = (
                 f"'{role.name}' and '{first.name}' start from different weights. To distil a model "
                 f"of your own, export it, and name that as plugins.{name_of_family(run)}.model"
             )
-            raise run.recipe.error((*at, "share_base"), problem)
+            raise run.recipe.error(run.key_of(self, "share_base"), problem)
         for key in sorted(role.options.model_fields_set & _OF_THE_MODEL):
             if getattr(role.options, key) != getattr(first.options, key):
                 problem = f"must equal that of '{first.name}', whose model it shares"
@@ -114,7 +103,7 @@ class Lora:
 
     @load_denoiser_role.impl
     def load_if_adapted(self, run: Run, role: Role) -> bool | None:
-        if role.is_loaded or not self.adapts(role):
+        if role.is_loaded or not (self.has_adapter(role) or self.shares_base):
             return None
         self.load(run, role)
         return True
@@ -124,7 +113,10 @@ class Lora:
         return None if export.keeps_adapters else {"enabled": False}
 
     def to_export(self, run: Run, role: Role) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        return split_adapter(self.stored(run, role))
+        loaded = load_start(run, role)
+        values = self._starting_values(loaded, None) if loaded.adapter else {}
+        factors = {name: tensor for name, tensor in values.items() if _FACTOR.search(name)}
+        return factors, {name: tensor for name, tensor in values.items() if name not in factors}
 
     def load(self, run: Run, role: Role) -> None:
         experts = self._sharing(run, role)
@@ -132,7 +124,7 @@ class Lora:
         blueprint = first.blueprint
         blueprint.module.requires_grad_(False)
         blueprint.metadata |= {"whole": "False", "lora_alpha": str(self.alpha)}
-        prepare_role(first)
+        first.prepare()
         own: dict[Expert, list[str]] = {}  # each adapter's parameters
         for expert in experts:
             loaded = first if expert is experts[0] else self._beside(first, expert.role)
@@ -153,7 +145,7 @@ class Lora:
         targets = list(self.options.targets)
         return {"r": self.options.rank, "lora_alpha": self.alpha, "target_modules": targets}
 
-    def can_go_on_with(self, overlay: Overlay, added: Collection[str]) -> bool:
+    def can_train_further(self, overlay: Overlay, added: Collection[str]) -> bool:
         """Whether an adapter of these options can hold all of `overlay`. If not, it is merged."""
         return (
             bool(overlay.factors)
@@ -162,22 +154,6 @@ class Lora:
             and all(name.endswith(self._endings) for name in overlay.factors)
             and all(len(each.down) <= self.options.rank for each in overlay.factors.values())
         )
-
-    def stored(self, run: Run, role: Role, adapter: str | None = None) -> dict[str, Tensor]:
-        """The adapter that `role` goes on with, at this plugin's rank and alpha."""
-        loaded = load_start(run, role)
-        return self._starting_values(loaded, adapter) if loaded.adapter else {}
-
-    def merged(self, base: dict[str, Tensor], adapter: dict[str, Tensor]) -> dict[str, Tensor]:
-        """`base` with what `stored` returned."""
-        scale = self.alpha / self.options.rank
-        factors = {
-            name.replace(".lora_A", ""): Factors(down, adapter[name.replace("_A.", "_B.")], scale)
-            for name, down in adapter.items()
-            if ".lora_A." in name
-        }
-        overlay = Overlay("the adapter", factors, replacements=split_adapter(adapter)[1])
-        return {name: tensor[...] for name, tensor in overlay.applied(base).items()}
 
     def _beside(self, first: LoadedModel, role: Role) -> LoadedModel:
         """The start of a role that shares the model of `first`."""
@@ -192,8 +168,8 @@ class Lora:
                 f"'{role.name}' and '{first.role.name}' start from different weights: an adapter "
                 "of a higher rank, or on other layers, has to be merged into the base"
             )
-            raise first.run.recipe.error(("plugins", "lora", "share_base"), problem)
-        say_what_is_laid_over(loaded)
+            raise first.run.recipe.error(first.run.key_of(self, "share_base"), problem)
+        loaded.note_overlays()
         role.base = first.role.base
         return loaded
 
@@ -201,7 +177,7 @@ class Lora:
         """A new adapter, which changes nothing, with the stored one in its first rows."""
         role, stored, rank = loaded.role, loaded.adapter, self.options.rank
         values = dict(stored.replacements) if stored else {}
-        for name, weight in loaded.own.items():
+        for name, weight in loaded.bottom.items():
             if not name.endswith(self._endings):
                 continue
             layer = name.removesuffix(".weight")
@@ -246,15 +222,8 @@ class Lora:
 
 
 def _merged_files(loaded: LoadedModel) -> list[str]:
-    return [file for file, overlay in loaded.overlays if overlay is not loaded.adapter]
-
-
-def _family(run: Run) -> TakesLora:
-    family = family_of(run)
-    if not isinstance(family, TakesLora):
-        raise unsupported(run, TakesLora, "plugins.lora")
-    return family
+    return [file for file, _ in loaded.merged_overlays]
 
 
 def _origin(run: Run, role: Role) -> object:
-    return start_of(run, role).whole or _family(run).origin(role)
+    return start_of(run, role).whole or family_with(run, TakesLora, "plugins.lora").origin(role)

@@ -73,7 +73,7 @@ class StoredWeights:
             if keys_on_command_line(run, role):
                 start = replace(start, source=None, files=_adapters_of(start))
         # A whole model replaces a checkpoint's base, but not the adapters that the user has named.
-        key = ("plugins", "stored_weights", "bases", role.name, "files")
+        key = run.key_of(self, "bases", role.name, "files")
         is_users = not run.recipe.is_filled_in(key)
         if start.top and _is_whole(start.top) and is_users and (adapters := _adapters_of(start)):
             return Start(files=(start.top, *adapters), strict=start.strict)
@@ -96,7 +96,7 @@ class StoredWeights:
         for table in ("roles", "bases"):
             unknown = sorted(getattr(self.options, table).keys() - known)
             if unknown and run.training:
-                key = ("plugins", "stored_weights", table, unknown[0])
+                key = run.key_of(self, table, unknown[0])
                 raise run.recipe.error(key, f"no such role. {suggest(unknown[0], known)}")
         if run.resuming:
             return
@@ -170,7 +170,7 @@ class StoredWeights:
         for key in keys_on_command_line(run, role):
             problem = (
                 f"would not be used, as {whole} is a whole model. To replace that, or to lay a "
-                f"LoRA over it, name the file as plugins.stored_weights.roles.{role.name}"
+                f"LoRA over it, name the file as {'.'.join(run.key_of(self, 'roles', role.name))}"
             )
             raise run.recipe.error(key, problem)
 

@@ -2,34 +2,31 @@
 
 from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from fvtrain import RunError, UsageError
+from fvtrain import UsageError
 from fvtrain.cli.arguments import at_most
-from fvtrain.system.outputs import writing_folder
 from fvtrain_plugins.commands.arguments import source_parser
-
-if TYPE_CHECKING:
-    from fvtrain import Run
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def main(arguments: list[str]) -> None:
     options = _parse(arguments)
+
+    from fvtrain_plugins.exporting.model import export_model
+
     output = options.output.expanduser().resolve()
-    with writing_folder(output) as draft:
-        from safetensors import SafetensorError
-
-        from fvtrain_plugins.sampling.source import open_for_command
-        from fvtrain_plugins.weights.mapping import one_tensor_at_a_time
-
-        run = open_for_command("export", options.source, options.raw, options.set)
-        try:
-            with one_tensor_at_a_time():
-                _write(run, options, draft, output.name)
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"could not write {output}: {error}") from error
+    export_model(
+        options.source,
+        output,
+        options.form,
+        extract_rank=options.extract_lora,
+        dtype=options.dtype,
+        model_pt=options.model_pt,
+        allow_lossy=options.allow_lossy,
+        raw=options.raw,
+        overrides=options.set,
+    )
     print(f"exported to {output}")
 
 
@@ -62,28 +59,14 @@ def _parse(arguments: list[str]) -> Namespace:
         raise UsageError("--no-base goes with --adapter")
     if options.model_pt and (options.format == "comfy" or options.no_base):
         raise UsageError("--model-pt goes with a whole diffusers pipeline")
+    if options.format == "comfy":
+        options.form = "comfy_adapter" if options.adapter or options.extract_lora else "comfy"
+    elif options.adapter:
+        options.form = "adapter" if options.no_base else "pipeline_and_adapter"
+    else:
+        options.form = "pipeline"
     return options
 
 
 def _dtype(text: str) -> str:
     return DTYPES.get(text, text)
-
-
-def _write(run: "Run", options: Namespace, folder: Path, name: str) -> None:
-    import torch
-
-    from fvtrain_plugins.exporting import export
-    from fvtrain_plugins.exporting.single_files import SingleFiles
-
-    dtype = getattr(torch, options.dtype) if options.dtype else None
-    files = SingleFiles(run, folder, name.removesuffix(".safetensors"), dtype, options.allow_lossy)
-    if options.extract_lora:
-        files.extracted_for_comfy(options.extract_lora)
-    elif options.format == "comfy" and options.adapter:
-        files.adapter_for_comfy()
-    elif options.format == "comfy":
-        files.whole_for_comfy()
-    elif options.no_base:
-        files.adapter_for_diffusers()
-    else:
-        export(run, folder, options.adapter, options.model_pt, dtype)

@@ -22,10 +22,10 @@ from fvtrain_plugins.api import (
     LoadedModel,
     as_type,
     family_of,
+    family_with,
     on_export,
     read_tensors,
     sampler_of,
-    unsupported,
     write_json,
 )
 from fvtrain_plugins.exporting.card import Card
@@ -52,9 +52,7 @@ def export(
     model_pt: bool | None,
     dtype: torch.dtype | None = None,
 ) -> None:
-    family = family_of(run)
-    if not isinstance(family, Exports):
-        raise unsupported(run, Exports, "export")
+    family = family_with(run, Exports, "export")
     students = students_of(run, as_adapter)
     card = Card(run, "diffusers model", students, dtype)
     job = Export(

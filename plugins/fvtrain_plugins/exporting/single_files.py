@@ -14,9 +14,8 @@ from fvtrain_plugins.api import (
     LoadedModel,
     WritesSingleFiles,
     as_type,
-    family_of,
+    family_with,
     load_start,
-    unsupported,
 )
 from fvtrain_plugins.exporting import comfy
 from fvtrain_plugins.exporting.card import Card
@@ -47,7 +46,7 @@ class SingleFiles:
     dtype: torch.dtype | None
     allow_lossy: bool = False
 
-    def adapter_for_diffusers(self) -> None:
+    def write_diffusers_adapter(self) -> None:
         students, lora = students_of(self.run, adapters=True), self.run.get(LORA)
         card = self._card("diffusers adapter", students)
         for student, file in zip(students, ADAPTER_FILES, strict=False):
@@ -58,7 +57,7 @@ class SingleFiles:
                 card.add_file(file, student, base=student.base_of_adapter())
         card.write(self.folder)
 
-    def whole_for_comfy(self) -> None:
+    def write_comfy_model(self) -> None:
         family, students = self._family(), students_of(self.run, adapters=False)
         card = self._card("comfy model", students)
         header = card.clients.causal_header if comfy.runs_chunks(self.run, card.clients) else None
@@ -74,7 +73,7 @@ class SingleFiles:
         strip_paths_in(self.folder)
         card.write(self.folder)
 
-    def adapter_for_comfy(self) -> None:
+    def write_comfy_adapter(self) -> None:
         family, students = self._family(), students_of(self.run, adapters=True)
         card = self._card("comfy adapter", students)
         for student in students:
@@ -84,7 +83,7 @@ class SingleFiles:
                 card.add_file(self._write(student, tensors), student, student.base_of_adapter())
         card.write(self.folder)
 
-    def extracted_for_comfy(self, rank: int) -> None:
+    def write_extracted_adapter(self, rank: int) -> None:
         family, students = self._family(), students_of(self.run, adapters=False)
         card, is_changed = self._card("comfy adapter", students), False
         for student in students:
@@ -125,10 +124,7 @@ class SingleFiles:
         return f"name the base with --set plugins.{name_of_family(self.run)}.roles.base.model=MODEL"
 
     def _family(self) -> WritesSingleFiles:
-        family = family_of(self.run)
-        if not isinstance(family, WritesSingleFiles):
-            raise unsupported(self.run, WritesSingleFiles, "export --format comfy")
-        return family
+        return family_with(self.run, WritesSingleFiles, "export --format comfy")
 
     def _write(
         self,

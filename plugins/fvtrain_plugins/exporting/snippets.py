@@ -9,6 +9,7 @@ from fvtrain import Run
 from fvtrain_plugins.api import Clients, family_of, images_of, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.exporting.steps import guidances, renoises, visited_sigmas
+from fvtrain_plugins.weights.role_names import is_low_noise
 
 PROMPT, SCHEDULER = "a cat", "FlowMatchEulerDiscreteScheduler"
 IMAGES = (("image", "cat.png"), ("last_image", "last.png"))
@@ -21,7 +22,7 @@ class File(NamedTuple):
 
     @property
     def is_low(self) -> bool:
-        return self.role.endswith("_low")
+        return is_low_noise(self.role)
 
 
 def quoted(value: object) -> str:

@@ -7,26 +7,10 @@ from torch import Tensor
 
 from fvtrain_plugins.nano import world
 from fvtrain_plugins.nano.fitting import (
-    BLOB_RADIUS,
-    BLOB_SHARE,
-    BRIGHTEST,
-    COLOUR_SHARE,
-    DIMMEST,
     Templates,
     along_and_across,
 )
 from fvtrain_plugins.nano.world import Scene
-
-__all__ = [
-    "BLOB_RADIUS",
-    "BLOB_SHARE",
-    "BRIGHTEST",
-    "COLOUR_SHARE",
-    "DIMMEST",
-    "measure",
-    "score",
-    "summarise",
-]
 
 SHORTEST_TRAVEL = 0.6 * world.SLOWEST * (world.FRAMES - 1)
 WIDEST_DRIFT = 0.5  # across the motion, over the travel along it

@@ -49,7 +49,7 @@ class NanoVideos:
                 f"nano's videos have only {world.FRAMES} frames, unless plugins.nano.world is "
                 "'swerve'"
             )
-        at = ("plugins", "nano_videos", "first_frame")
+        at = run.key_of(self, "first_frame")
         if self.options.first_frame and self.frames == 1:
             raise run.recipe.error(at, "leaves nothing to learn in a video of one frame")
         if self.options.first_frame and FIRST_FRAME in self.fields:

@@ -19,11 +19,10 @@ from fvtrain_plugins.api import (
     adapt_blueprint,
     added_layers,
     dry_run_options,
-    family_of,
+    family_with,
     on_export,
     sampler_of,
     trial_options,
-    unsupported,
 )
 from fvtrain_plugins.operators.checking import TOLERANCE, verify
 from fvtrain_plugins.protocols.abilities import GATE
@@ -90,25 +89,26 @@ class Vsa:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        at, denoisers = ("plugins", "vsa"), {d.name: d for d in Denoiser.all_of(run)}
+        denoisers = {denoiser.name: denoiser for denoiser in Denoiser.all_of(run)}
         _family(run)
         causal = sampler_of(run).causal
         if causal and "student" in self.options.roles:
             for key in ("window", "sink"):
                 if (getattr(causal, key) or 0) % causal.chunk_frames:
                     problem = "must be whole chunks, as vsa's tiles are cut from those"
-                    raise run.recipe.error(("plugins", "sampler", key), problem)
+                    raise run.recipe.error(run.key_of(SAMPLER, key), problem)
         unknown = sorted(set(self.options.roles) - denoisers.keys())
         if unknown and run.training:
             problem = f"no denoiser is named '{unknown[0]}'. {suggest(unknown[0], denoisers)}"
-            raise run.recipe.error((*at, "roles"), problem)
+            raise run.recipe.error(run.key_of(self, "roles"), problem)
         if not self.options.rate:
-            run.note_unused((*at, "interval"), "rate is 0")
+            run.note_unused(run.key_of(self, "interval"), "rate is 0")
         if run.training:
             self._check_ramp(run)
         lora = run.find(LORA)
         if lora and lora.shares_base and self.options.roles != ["student"]:
-            raise run.recipe.error((*at, "roles"), "a shared LoRA base has one gate: the student's")
+            problem = "a shared LoRA base has one gate: the student's"
+            raise run.recipe.error(run.key_of(self, "roles"), problem)
         automatic = "triton" if run.device.type == "cuda" else "torch"
         self.backend = automatic if self.options.backend == "auto" else self.options.backend
         for name in denoisers.keys() & self.options.roles:
@@ -155,9 +155,6 @@ class Vsa:
     @on_export.impl
     def on_export(self, run: Run, export: Export) -> dict[str, Any]:
         export.say("this model is sparse: diffusers ignores its gates and attends densely")
-        return self.exported_options(run)
-
-    def exported_options(self, run: Run) -> dict[str, Any]:
         self._follow_checkpoint(run)
         return {"sparsity": self.sparsity} | NO_RAMP
 
@@ -166,18 +163,18 @@ class Vsa:
         reached = self.sparsity_at(steps)
         if reached >= options.sparsity or options.allow_unfinished_ramp:
             return
-        key = ("plugins", "vsa", "rate" if options.rate else "linear_steps")
+        key = run.key_of(self, "rate" if options.rate else "linear_steps")
         problem = f"reaches only the sparsity {reached:g} of {options.sparsity:g} in {steps} steps"
         # A run that is cut short on the command line is a trial.
         if run.resuming or "run.steps" in run.recipe.provenance()["command_line_keys"]:
             run.note(f"warning: {'.'.join(key)} {problem}")
             return
-        advice = "Shorten the ramp, or set plugins.vsa.allow_unfinished_ramp = true"
-        raise run.recipe.error(key, f"{problem}. {advice}")
+        allowing = ".".join(run.key_of(self, "allow_unfinished_ramp"))
+        raise run.recipe.error(key, f"{problem}. Shorten the ramp, or set {allowing} = true")
 
     def _follow_checkpoint(self, run: Run) -> None:
         """Sample a checkpoint as sparsely as its last step trained, unless --set says otherwise."""
-        is_given = ("plugins", "vsa", "sparsity") in run.recipe.overridden()
+        is_given = run.key_of(self, "sparsity") in run.recipe.overridden()
         if (checkpoint := run.find(CHECKPOINT)) and not is_given:
             self.sparsity = self.sparsity_at(checkpoint.state["student_step"])
 
@@ -196,7 +193,7 @@ class Vsa:
     def refuse_triton_without_gpu(self, run: Run) -> None:
         """Not in `check`, which people run on a login node."""
         if self.backend == "triton" and run.device.type != "cuda":
-            raise run.recipe.error(("plugins", "vsa", "backend"), "'triton' needs a GPU")
+            raise run.recipe.error(run.key_of(self, "backend"), "'triton' needs a GPU")
 
     @hookimpl(specname="setup", tryfirst=True)
     def verify_kernels(self, run: Run) -> None:
@@ -214,7 +211,4 @@ class Vsa:
 
 
 def _family(run: Run) -> AttendsSparsely:
-    family = family_of(run)
-    if not isinstance(family, AttendsSparsely):
-        raise unsupported(run, AttendsSparsely, "plugins.vsa")
-    return family
+    return family_with(run, AttendsSparsely, "plugins.vsa")

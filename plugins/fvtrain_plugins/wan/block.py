@@ -43,11 +43,6 @@ class Call:
         return self.operators.gelu(self.project(layer, x))
 
 
-def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    """Adaptive layer norm, where `shift` and `scale` are [B, groups, 1, D]."""
-    return PLAIN.modulate(x, shift.squeeze(2), scale.squeeze(2), eps)
-
-
 class Block(WanTransformerBlock):  # type: ignore[misc]
     def forward(
         self,

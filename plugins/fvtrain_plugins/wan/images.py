@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fvtrain import UsageError
 from fvtrain_plugins.api import Condition, Shape, load_pretrained
-from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.family import Codec, pixel_frames
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 from fvtrain_plugins.wan.sources import ModelFolder
 
@@ -98,7 +98,7 @@ class Concatenation:
         _, count, height, width = images.shape
         if count == 2 and frames == 1:
             raise UsageError("a video of one frame cannot end in a second image")
-        video = images.new_zeros(3, (frames - 1) * self.codec.stride[0] + 1, height, width)
+        video = images.new_zeros(3, pixel_frames(self.codec, frames), height, width)
         video[:, 0] = images[:, 0]
         if count == 2:
             video[:, -1] = images[:, 1]

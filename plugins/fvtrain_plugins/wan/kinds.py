@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from fvtrain import Run
-from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.family import FAMILY, Codec
 from fvtrain_plugins.protocols.images import ImageInput
 from fvtrain_plugins.wan.images import Clip, Concatenation, Replacement
 from fvtrain_plugins.wan.sources import ModelFolder
 
 Images = Literal["first", "first_and_last", False]
-IMAGES_KEY = ("plugins", "wan", "images")
 COUNTS = {"first": 1, "first_and_last": 2}
 
 
@@ -39,7 +38,8 @@ def image_input(
     if config and concatenates(config, codec):
         return _concatenation(run, folder, codec, config, asked)
     if asked == "first_and_last":
-        raise run.recipe.error(IMAGES_KEY, f"{folder.location} cannot end a video in an image")
+        problem = f"{folder.location} cannot end a video in an image"
+        raise run.recipe.error(run.key_of(FAMILY, "images"), problem)
     if asked is None and not folder.replaces_first_frame():
         return None
     return Replacement(codec, count=COUNTS[asked] if asked else 0)
@@ -56,7 +56,7 @@ def _concatenation(
     count = COUNTS[asked] if asked else counts[0]
     if count not in counts:
         problem = f"cannot be '{asked}', as {folder.location} is {kind_of(config, codec)}"
-        raise run.recipe.error(IMAGES_KEY, problem)
+        raise run.recipe.error(run.key_of(FAMILY, "images"), problem)
     if asked and run.training:
         counts = (count,)
     return Concatenation(codec, clip, counts, count)

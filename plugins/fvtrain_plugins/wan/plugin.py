@@ -33,12 +33,12 @@ from fvtrain_plugins.api import (
 from fvtrain_plugins.operators.attention import Backend
 from fvtrain_plugins.operators.plain import PLAIN, Operators
 from fvtrain_plugins.protocols.abilities import GATE
-from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.family import Codec, latent_shape
 from fvtrain_plugins.wan import stages
 from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
-from fvtrain_plugins.wan.kinds import IMAGES_KEY, Images, concatenates, image_input, kind_of
+from fvtrain_plugins.wan.kinds import Images, concatenates, image_input, kind_of
 from fvtrain_plugins.wan.published import (
     DEFAULTS,
     FLF2V_NEGATIVE_PROMPT,
@@ -48,9 +48,7 @@ from fvtrain_plugins.wan.published import (
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights, entry_of
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.weights.files import header_of
-from fvtrain_plugins.weights.loading import GENERATOR_KEYS
-
-__all__ = ["GENERATOR_KEYS", "RoleSource", "WanFamily"]
+from fvtrain_plugins.weights.lora_files import OverlayFile
 
 MAX_LATENT_CELLS = 2**24  # frames × height × width of the latents; 81 frames of 720p have 302,400
 UMT5_XXL_WIDTH, UMT5_XXL_PARAMETERS = 4096, 5.68e9
@@ -114,20 +112,14 @@ class WanFamily:
             self.codec.negative_prompt = (
                 FLF2V_NEGATIVE_PROMPT if ends_in_image else I2V_NEGATIVE_PROMPT
             )
-        time, height, width = self.codec.stride
+        time = self.codec.stride[0]
         if (options.frames - 1) % time:
             problem = f"must be one more than a multiple of {time}, not {options.frames}"
-            raise run.recipe.error(("plugins", "wan", "frames"), problem)
-        frames = (options.frames - 1) // time + 1
-        self.latent_shape = (
-            self.codec.channels,
-            frames,
-            options.height // height,
-            options.width // width,
-        )
+            raise run.recipe.error(run.key_of(self, "frames"), problem)
+        self.latent_shape = latent_shape(self.codec, options.frames, options.height, options.width)
         if math.prod(self.latent_shape[1:]) > MAX_LATENT_CELLS:
             problem = f"frames × height × width of the latents may be at most {MAX_LATENT_CELLS:,}"
-            raise run.recipe.error(("plugins", "wan"), problem)
+            raise run.recipe.error(run.key_of(self), problem)
 
     @property
     def side_multiple(self) -> int | None:
@@ -151,11 +143,12 @@ class WanFamily:
         known = {name for role in roles for name in (role.name, role.kind)}
         if run.training and (unknown := sorted(self.options.roles.keys() - known)):
             problem = f"no plugin uses this role. {suggest(unknown[0], known)}"
-            raise run.recipe.error(("plugins", "wan", "roles", unknown[0]), problem)
+            raise run.recipe.error(run.key_of(self, "roles", unknown[0]), problem)
         for role in roles:
             self._check_config(run, role, self.config(run, role))
         if self._replaces_first_frame and run.training and self.latent_shape[1] == 1:
-            raise run.recipe.error(IMAGES_KEY, "leaves nothing to make in a video of one frame")
+            problem = "leaves nothing to make in a video of one frame"
+            raise run.recipe.error(run.key_of(self, "images"), problem)
 
     @hookimpl(specname="check", trylast=True)
     def check_stage(self, run: Run) -> None:
@@ -182,7 +175,7 @@ class WanFamily:
     def setup(self, run: Run) -> None:
         from fvtrain_plugins.operators.choice import Choice
 
-        choice = Choice(("plugins", "wan"), self.options.operators, self.options.attention)
+        choice = Choice(run.key_of(self), self.options.operators, self.options.attention)
         for role in Denoiser.roles_of(run):
             sizes = _head_sizes(self.config(run, role))
             if sizes not in self._operators:
@@ -282,7 +275,10 @@ class WanFamily:
         return clients(run, self.config(run, role), timesteps)
 
     def check_base(self, role: Role) -> None:
-        self.weights.check_base(role)
+        self.weights.verify_file(role)
+
+    def adapter_of(self, role: Role) -> tuple[OverlayFile, str] | None:
+        return self.weights.adapter(role)
 
     def origin(self, role: Role) -> RoleSource:
         """Equal for two roles that start from the same weights."""
@@ -327,9 +323,7 @@ class WanFamily:
         for axis, name in ((1, "height"), (2, "width")):
             multiple = self.codec.stride[axis] * config["patch_size"][axis]
             if getattr(self.options, name) % multiple:
-                raise run.recipe.error(
-                    ("plugins", "wan", name), f"must be a multiple of {multiple}"
-                )
+                raise run.recipe.error(run.key_of(self, name), f"must be a multiple of {multiple}")
 
     def _check_kind(self, run: Run, config: dict[str, Any], subject: str) -> None:
         """Every role is shown the same condition, so all must take what the pipeline gives."""
@@ -338,7 +332,8 @@ class WanFamily:
             own = ModelFolder(self.options.model).own_transformer() or own
         found, wanted = kind_of(config, self.codec), kind_of(own, self.codec)
         if found != wanted and self.options.images is False:
-            raise run.recipe.error(IMAGES_KEY, f"is false, but {subject} is {found}")
+            problem = f"is false, but {subject} is {found}"
+            raise run.recipe.error(run.key_of(self, "images"), problem)
         if found != wanted:
             raise UsageError(
                 f"{subject} is {found}, but plugins.wan.model, {self.options.model}, is {wanted}. "

@@ -7,17 +7,27 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from fvtrain import Download, Location, Options, Role, Run, UsageError, fingerprint
+from fvtrain import Download, Location, Options, Role, Run, UsageError
 from fvtrain.errors import listed
-from fvtrain_plugins.api import CONFIGS, EXPERTS, added_layers, is_dry
+from fvtrain_plugins.api import CONFIGS, EXPERTS, FAMILY, added_layers, is_dry
 from fvtrain_plugins.model.causal_teacher import CAUSAL_TEACHER
-from fvtrain_plugins.wan.keys import to_diffusers, to_original
-from fvtrain_plugins.wan.sources import ModelFolder, read_weights, weight_patterns
-from fvtrain_plugins.weights.files import header_of, is_here, is_pickle, is_there, names_in
-from fvtrain_plugins.weights.loading import GENERATOR_KEYS
-from fvtrain_plugins.weights.lora_files import Names, download_of, holds_adapter, read_overlay
-from fvtrain_plugins.weights.lora_folders import adapter_file
-from fvtrain_plugins.weights.starts import refuse_other_base, start_of
+from fvtrain_plugins.wan.sources import ModelFolder, weight_patterns, with_diffusers_names
+from fvtrain_plugins.weights.files import (
+    header_of,
+    is_here,
+    is_pickle,
+    is_there,
+    names_in,
+    read_file,
+)
+from fvtrain_plugins.weights.loading import GENERATOR_KEYS, note_dropped, note_once
+from fvtrain_plugins.weights.lora_files import (
+    OverlayFile,
+    download_of,
+    holds_adapter,
+)
+from fvtrain_plugins.weights.role_names import is_low_noise
+from fvtrain_plugins.weights.starts import STORED_TABLE, start_of
 from fvtrain_plugins.weights.verifying import verify
 
 CLIP_KEYS = ("image_dim", "added_kv_proj_dim", "pos_embed_seq_len")
@@ -38,12 +48,11 @@ class RoleSource(Options):
 class RoleWeights:
     def __init__(self, run: Run, model: Location, tables: Mapping[str, RoleSource]) -> None:
         self.run, self.model, self.tables = run, model, tables
-        self._said: set[str] = set()
 
     def source(self, role: Role) -> RoleSource:
         """What an earlier run has carried through, or else the recipe's keys."""
         if carried := start_of(self.run, role).source:
-            at = ("plugins", "stored_weights", "bases", role.name, "source")
+            at = (*STORED_TABLE, "bases", role.name, "source")
             return self.run.recipe.validate(RoleSource, carried, at)
         keys = {}
         for name in (role.kind, role.name):
@@ -51,26 +60,24 @@ class RoleWeights:
             for key in table.model_fields_set:
                 # A default that was only filled in for storing must not hide the kind's value.
                 is_default = getattr(table, key) == getattr(RoleSource(), key)
-                at = ("plugins", "wan", "roles", name, key)
+                at = self.run.key_of(FAMILY, "roles", name, key)
                 if not (is_default and self.run.recipe.is_filled_in(at)):
                     keys[key] = getattr(table, key)
         return RoleSource(**keys)
 
-    def check_base(self, role: Role) -> None:
-        """Refuse `weights` if it is damaged, or an adapter of ours from another base."""
+    def verify_file(self, role: Role) -> None:
+        """Refuse the role's `weights` if they lie in a damaged checkpoint."""
         start, source = start_of(self.run, role), self.source(role)
-        if start.whole or not source.weights or start.is_pinned:
-            return
-        verify([source.weights.path], self.run.ranks)
-        if self.run.resuming or not _is_adapter(role, source):
-            return
-        expected = header_of(adapter_file(source.weights.path, role.name)).get("base_fingerprint")
-        if expected and expected != fingerprint(self._from_folder(role, source), self.run.ranks):
-            problem = (
-                f"{source.weights} was trained on another base ({expected}) than "
-                f"{source.model or self.model}"
-            )
-            refuse_other_base(self.run, role, start, problem, "--from with its run brings both")
+        if source.weights and not (start.whole or start.is_pinned):
+            verify([source.weights.path], self.run.ranks)
+
+    def adapter(self, role: Role) -> tuple[OverlayFile, str] | None:
+        """Return the role's `weights` if they are a LoRA, and the model under them."""
+        source = self.source(role)
+        if not (source.weights and _is_adapter(role, source)):
+            return None
+        file = OverlayFile(source.weights, _entries_of(role), source.key, source.strict)
+        return file, source.model or self.model
 
     def downloads(self, role: Role) -> list[Download | None]:
         start = start_of(self.run, role)
@@ -89,7 +96,7 @@ class RoleWeights:
             return self._config(role, self.source(role))
         except UsageError as error:
             if start_of(self.run, role).source:
-                key = f"plugins.wan.roles.{role.name}"
+                key = ".".join(self.run.key_of(FAMILY, "roles", role.name))
                 error.add_note(f"That comes from an earlier run. {key} can name its new place.")
             raise
 
@@ -100,7 +107,7 @@ class RoleWeights:
         folder = self._folder(source)
         if folder.subfolder(low_noise=True):
             self._check_boundary(role, folder)
-        subfolder, config = folder.transformer(role.name.endswith("_low"))
+        subfolder, config = folder.transformer(is_low_noise(role.name))
         own = ModelFolder(self.model).own_transformer() if folder.is_original(subfolder) else None
         if own and own["in_channels"] == config["in_channels"]:
             # Wan's own configs for Wan2.1 and Wan2.2 read alike, though only the first has CLIP.
@@ -116,16 +123,12 @@ class RoleWeights:
             if not source.strict:
                 tensors = self._known(role, tensors, wanted)
             return tensors, None
-        path, preferred = source.weights.path, _entries_of(role)
-        if _is_adapter(role, source):
-            file, names = adapter_file(path, role.name), Names(wanted, to_diffusers, to_original)
-            adapter = read_overlay(file, names, preferred, key=source.key, strict=source.strict)
-            self._say(f"{role.name}: the adapter {adapter} is merged into its weights")
-            self._say_dropped(role, adapter.dropped)
-            return adapter.applied(self._from_folder(role, source)), None
-        tensors, key = read_weights(path, source.key, preferred)
+        if _is_adapter(role, source):  # the loader merges it
+            return self._from_folder(role, source), None
+        tensors, key = read_file(source.weights.path, source.key, _entries_of(role))
+        tensors = with_diffusers_names(tensors, source.weights.path)
         if key and self.run.training:
-            self._say(f"{role.name}: '{key}' of {source.weights}")
+            note_once(self.run, f"{role.name}: '{key}' of {source.weights}")
         if source.strict:
             return tensors, key
         tensors = self._known(role, tensors, wanted)
@@ -134,7 +137,9 @@ class RoleWeights:
         missing = [name for name in wanted if name not in tensors]
         if not missing:
             return tensors, key
-        self._say(f"{role.name}: {len(missing)} tensors from the model: {listed(missing)}")
+        note_once(
+            self.run, f"{role.name}: {len(missing)} tensors from the model: {listed(missing)}"
+        )
         return self._from_folder(role, source) | tensors, key
 
     def _folder(self, source: RoleSource) -> ModelFolder:
@@ -154,7 +159,7 @@ class RoleWeights:
             raise UsageError(f"the weights of role '{role.name}' do not exist: {file}")
         if source.key and not is_pickle(file):
             has_own = "key" in self.tables.get(role.name, RoleSource()).model_fields_set
-            key = ("plugins", "wan", "roles", role.name if has_own else role.kind, "key")
+            key = self.run.key_of(FAMILY, "roles", role.name if has_own else role.kind, "key")
             problem = f"is for a .pt file, which {file} is not; pass --unset {'.'.join(key)}"
             raise self.run.recipe.error(key, problem)
         return file
@@ -165,12 +170,8 @@ class RoleWeights:
         """Tensors of a layer that another plugin adds, such as VSA's gates, are known too."""
         added = [f".{layer}." for layers in added_layers(self.run, role) for layer in layers]
         dropped = [n for n in tensors if n not in wanted and not any(part in n for part in added)]
-        self._say_dropped(role, dropped)
+        note_dropped(self.run, role, dropped)
         return {name: tensor for name, tensor in tensors.items() if name not in dropped}
-
-    def _say_dropped(self, role: Role, dropped: list[str]) -> None:
-        if dropped:
-            self._say(f"{role.name}: {len(dropped)} tensors dropped: {listed(dropped)}")
 
     def _check_boundary(self, role: Role, folder: ModelFolder) -> None:
         if role.name == role.kind:
@@ -183,14 +184,8 @@ class RoleWeights:
         if trained is not None and trained != wanted:
             if not role.trainable:
                 problem = f"is {wanted}, but the frozen '{role.name}' was trained for {trained}"
-                raise self.run.recipe.error(("plugins", "moe_boundary", "boundary"), problem)
-            self._say(f"{role.name}: the boundary moves from {trained} to {wanted}")
-
-    def _say(self, message: str) -> None:
-        """Once, although a role's weights may be read again, as they are for the Predictor."""
-        if message not in self._said:
-            self.run.note(message)
-        self._said.add(message)
+                raise self.run.recipe.error(self.run.key_of(EXPERTS, "boundary"), problem)
+            note_once(self.run, f"{role.name}: the boundary moves from {trained} to {wanted}")
 
 
 def entry_of(role: Role) -> str:
@@ -212,7 +207,7 @@ def _config_in_header(file: Path) -> dict[str, Any] | None:
 
 
 def _subfolder(folder: ModelFolder, role: Role) -> str:
-    return folder.transformer(role.name.endswith("_low"))[0]
+    return folder.transformer(is_low_noise(role.name))[0]
 
 
 def _is_adapter(role: Role, source: RoleSource) -> bool:

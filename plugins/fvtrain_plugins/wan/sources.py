@@ -9,7 +9,7 @@ from fvtrain import UsageError
 from fvtrain_plugins.api import PipelineFolder
 from fvtrain_plugins.wan.keys import to_diffusers
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
-from fvtrain_plugins.weights.files import STOCK_NAME, read_file, read_folder, renamed
+from fvtrain_plugins.weights.files import STOCK_NAME, read_folder, renamed
 from fvtrain_plugins.weights.formats import refuse_gguf_in, refuse_other_formats
 from fvtrain_plugins.weights.pipelines import read_json
 
@@ -75,7 +75,7 @@ class ModelFolder(PipelineFolder):
 
     def weights(self, subfolder: str) -> dict[str, Tensor]:
         folder = self.fetch(*weight_patterns(subfolder)) / subfolder
-        return own_names(read_folder(folder), folder)
+        return with_diffusers_names(read_folder(folder), folder)
 
 
 def _diffusers_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -91,14 +91,6 @@ def _diffusers_config(config: dict[str, Any]) -> dict[str, Any]:
     return known | {"attention_head_dim": config["dim"] // known["num_attention_heads"]}
 
 
-def own_names(tensors: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
+def with_diffusers_names(tensors: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
     used = {name: tensor for name, tensor in tensors.items() if UNUSED not in name}
     return renamed(used, to_diffusers, str(source))
-
-
-def read_weights(
-    path: Path, key: str | None, preferred: tuple[str, ...]
-) -> tuple[dict[str, Tensor], str | None]:
-    """A file's tensors under diffusers' names, and the top-level key that they came from."""
-    tensors, key = read_file(path, key, preferred)
-    return own_names(tensors, path), key

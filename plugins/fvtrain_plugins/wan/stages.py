@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fvtrain import Location, Role, Run, UsageError
-from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, sampler_of, spaced_timesteps
+from fvtrain_plugins.api import PREDICTOR, ROLLOUT, SAMPLER, Denoiser, sampler_of, spaced_timesteps
 from fvtrain_plugins.chaining.plugin import StoredWeights
 from fvtrain_plugins.model.causal_teacher import CAUSAL_TEACHER
 from fvtrain_plugins.sampling.plugin import StudentSampler
@@ -51,7 +51,8 @@ def refuse_other_sampler(run: Run, weights: RoleWeights) -> None:
         if _timesteps(learned) == _timesteps(asked):
             differing = [key for key in differing if key not in ("steps", "shift")]
         if differing:
-            flags = " ".join(_flag(f"plugins.sampler.{key}", learned[key]) for key in differing)
+            table = ".".join(run.key_of(SAMPLER))
+            flags = " ".join(_flag(f"{table}.{key}", learned[key]) for key in differing)
             raise UsageError(
                 f"role '{role.name}' would run with another {', '.join(differing)} than it learned "
                 f"in {earlier}. Pass {flags}\n"
@@ -91,7 +92,7 @@ def _keys_to_keep(run: Run) -> Iterator[tuple[Role, tuple[str, ...]]]:
             yield role, ATTENTION_KEYS + ROLLOUT_KEYS
         elif run.find(PREDICTOR):  # it learns, so the user may change them, but not by forgetting
             keys = ATTENTION_KEYS + ROLLOUT_KEYS
-            yield role, tuple(k for k in keys if not run.recipe.is_own(("plugins", "sampler", k)))
+            yield role, tuple(k for k in keys if not run.recipe.is_own(run.key_of(SAMPLER, k)))
 
 
 def _text_model(run: Run, weights: RoleWeights, role: Role) -> str | None:

@@ -32,15 +32,11 @@ def count_work(
     teacher_forced: bool = False,
     text_cached: bool = False,
     keys_only: bool = False,
-    tiles: tuple[int, int] | None = None,
     with_output: bool = True,
     image_tokens: int = 0,
     pattern: Pattern | None = None,
 ) -> Work:
-    """For latents of `shape`. `start` is a cached chunk's first frame.
-
-    Sparse attention is given by its `pattern`, or for a whole clip by `tiles`: (kept, all).
-    """
+    """Count a call on latents of `shape`. `start` is a cached chunk's first frame."""
     batch, channels, frames, height, width = shape
     patch = math.prod(config["patch_size"])
     copies = 2 if teacher_forced else 1
@@ -61,8 +57,6 @@ def count_work(
         count = pattern.tiling.count
         pairs *= sum(map(pattern.kept_of, chunks_seen)) / (count * sum(chunks_seen))
         sparse = 2 * tokens * d**2 + 4 * count**2 * sum(chunks_seen) * d
-    elif tiles:
-        pairs, sparse = pairs * tiles[0] / tiles[1], 2 * tokens * d**2 + 4 * tiles[1] ** 2 * d
 
     keys = 4 * tokens * d**2
     context = text_tokens + image_tokens

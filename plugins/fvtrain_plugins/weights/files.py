@@ -15,8 +15,8 @@ from fvtrain import Checkpoint, Location, UsageError
 from fvtrain.errors import listed, suggest
 from fvtrain_plugins.weights.formats import refuse_gguf_in, refuse_other_formats
 from fvtrain_plugins.weights.mapping import mapped, tensors_in
-from fvtrain_plugins.weights.migrations import reads_as_0_2
 from fvtrain_plugins.weights.quantised import dequantised
+from fvtrain_plugins.weights.rules import RULES
 from fvtrain_plugins.weights.verifying import verify
 
 FORMAT_VERSION = 1
@@ -132,13 +132,13 @@ def _chosen(
 
 
 def _holds_tensors(value: object) -> bool:
-    return isinstance(value, dict) and bool(tensors_in(value)) and not reads_as_0_2()
+    return isinstance(value, dict) and bool(tensors_in(value)) and RULES.get().nested_entries
 
 
 def _preferred_entries(keys: Sequence[str], preferred: Sequence[str]) -> list[str]:
     """LongLive keeps a model's adapter under NAME_lora, beside the model or without it."""
     for name in preferred:
-        adapter = [] if reads_as_0_2() else [f"{name.removesuffix('_ema')}_lora"]
+        adapter = [f"{name.removesuffix('_ema')}_lora"] if RULES.get().nested_entries else []
         if name in keys or f"{name}_lora" in keys:
             return [each for each in (name, *adapter) if each in keys]
     return []

@@ -1,28 +1,31 @@
 """Builds a denoiser's blueprint from its start, for training, sampling and export alike."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fvtrain import Blueprint, Hook, Location, Role, Run, Service, UsageError, fingerprint
+from fvtrain import Blueprint, Hook, Location, Role, Run, Service, UsageError
+from fvtrain.errors import listed
 from fvtrain.roles.placement import check_fit
 from fvtrain_plugins.protocols.abilities import CarriesSources, ReadsWeightFiles, Sketches
-from fvtrain_plugins.protocols.family import family_of, unsupported
+from fvtrain_plugins.protocols.family import family_of, family_with
 from fvtrain_plugins.protocols.planning import DRY_RUN, is_dry
-from fvtrain_plugins.weights.files import header_of, read_tensors
-from fvtrain_plugins.weights.lora_files import Names, read_overlay
-from fvtrain_plugins.weights.lora_folders import adapter_file
+from fvtrain_plugins.weights.files import read_tensors
+from fvtrain_plugins.weights.lora_files import Names, NamesAdapters, OverlayFile, read_overlay
 from fvtrain_plugins.weights.lora_layers import LORA
-from fvtrain_plugins.weights.migrations import reading_as_0_2
-from fvtrain_plugins.weights.overlays import Overlay
-from fvtrain_plugins.weights.starts import Start, refuse_other_base, start_of
+from fvtrain_plugins.weights.migrations import load_on_stored_base, reload_as_0_2
+from fvtrain_plugins.weights.overlays import Overlay, with_overlays
+from fvtrain_plugins.weights.rules import CURRENT_RULES, Rules, reading_by
+from fvtrain_plugins.weights.stack import Stack
+from fvtrain_plugins.weights.starts import Start, start_of
 from fvtrain_plugins.weights.verifying import verify
 
 GENERATOR_KEYS = ("generator_ema", "generator", "model")
+_NOTES = Service[set[str]]("weight_notes")  # those that `note_once` has shown
 
 
 @Hook
@@ -32,7 +35,7 @@ def adapt_blueprint(run: Run, role: Role, blueprint: Blueprint) -> None:
 
 @Hook
 def added_layers(run: Run, role: Role) -> list[str] | None:
-    """The names of the layers that `adapt_blueprint` adds, for a family that sifts a file."""
+    """Name the layers that `adapt_blueprint` adds, so that `strict = false` keeps their weights."""
 
 
 @Hook
@@ -40,138 +43,147 @@ def load_denoiser_role(run: Run, role: Role) -> bool | None:
     """Load `role` in a way of your own, if it is not loaded yet, and return True."""
 
 
-@dataclass
-class LoadedModel:
-    run: Run
-    role: Role
-    start: Start
+@dataclass(kw_only=True)
+class LoadedModel(Stack):
     blueprint: Blueprint
-    own: dict[str, Tensor]  # the family's weights, or the whole file's
-    overlays: list[tuple[Location, Overlay]] = field(default_factory=list)
-    # The last overlay, if the role's LoRA goes on with it. The blueprint then lacks it.
+    # The last overlay, if the role's LoRA trains it further. The blueprint then lacks it.
     adapter: Overlay | None = None
-    _fingerprints: dict[int, str] = field(init=False, default_factory=dict)  # by number of overlays
+    # The family's model and the LoRA that its options name, if `bottom` was merged from those.
+    family_stack: Stack | None = None
+
+    @property
+    def merged_overlays(self) -> list[tuple[Location, Overlay]]:
+        return [(file, overlay) for file, overlay in self.overlays if overlay is not self.adapter]
 
     def merged(self) -> dict[str, Tensor]:
-        """The weights that the role starts with, its adapter included."""
-        weights = self.blueprint.weights or self.own
+        """Return the weights that the role starts with, its adapter included."""
+        weights = self.blueprint.weights or self.bottom
         return self.adapter.applied(weights) if self.adapter else weights
 
     def base_of_adapter(self) -> str:
-        """In words: the model, and the files that are merged into it."""
-        merged = [each for each in self.overlays if each[1] is not self.adapter]
-        return self._describe(merged).replace(f" (role '{self.role.name}')", "")
+        """Name the model, and the files that are merged into it."""
+        return self.describe(self.merged_overlays).replace(f" (role '{self.role.name}')", "")
 
     def check_base(self) -> None:
         """Refuse a damaged file, or one that is not on its base. Call it on all ranks."""
         self.check_files()
-        start = self.start
+        run, role, start = self.run, self.role, self.start
         if start.fingerprint is None or (start.top and not self.overlays):
-            return  # a whole model stands on nothing
-        found = self._fingerprint(self._base_overlays())
-        if found == start.fingerprint or self._take_base_of_release_0_2():
+            return  # a whole model has no base
+        if self.base_fingerprint() == start.fingerprint:
             return
+        load = partial(_load, run, role, start)
+        if older := reload_as_0_2(run, load, start.fingerprint, Stack.base_fingerprint):
+            self.bottom, self.overlays, self.adapter = older.bottom, older.overlays, older.adapter
+            self.blueprint.weights = older.blueprint.weights
+            self._fingerprints = older._fingerprints
+            run.note(f"{role.name}: its base is read as release 0.2 did, which trained on it")
+            return
+        base = self.describe(self.overlays[: self.base_height])
         problem = (
-            f"the base of role '{self.role.name}' has changed: "
-            f"{self._describe(self._base_overlays())} has the fingerprint {found}, but "
-            f"{start.top or 'the run'} was trained on {start.fingerprint}"
+            f"the base of role '{role.name}' has changed: {base} has the fingerprint "
+            f"{self.base_fingerprint()}, but {start.top or 'the run'} was trained on "
+            f"{start.fingerprint}"
         )
-        refuse_other_base(self.run, self.role, start, problem, "Put those weights back")
+        self.refuse_other_base(problem, "Put those weights back")
 
     def check_files(self) -> None:
-        """The part of `check_base` that is about files which no stored fingerprint covers."""
+        """Check the files that no stored fingerprint covers. Call it on all ranks."""
         run, start, family = self.run, self.start, family_of(self.run)
         files = [file for file in start.layers if file == start.top or not start.is_pinned]
         verify((file.path for file in files), run.ranks)
         if isinstance(family, ReadsWeightFiles):
             family.check_base(self.role)
-        for index, (file, _) in enumerate(self.overlays):
-            if not run.resuming and (file == start.top or start.fingerprint is None):
-                self._check_adapter(index)
-
-    def _check_adapter(self, index: int) -> None:
-        """fvtrain's adapters name their base. It may lie under further ones, as LoRAs add up."""
-        file = self.overlays[index][0]
-        expected = header_of(file.path).get("base_fingerprint")
-        if expected in (None, self.start.fingerprint):
+        if run.resuming:
             return
-        stacks = (self.overlays[:height] for height in range(index, -1, -1))
-        if not any(self._fingerprint(stack) == expected for stack in stacks):
-            problem = (
-                f"{file} was trained on another base ({expected}) than "
-                f"{self._describe(self.overlays[:index])}"
-            )
-            remedy = "--from with its run brings both"
-            refuse_other_base(self.run, self.role, self.start, problem, remedy)
-
-    def _base_overlays(self) -> list[tuple[Location, Overlay]]:
-        return self.overlays[:-1] if self.start.top else self.overlays
-
-    def _take_base_of_release_0_2(self) -> bool:
-        """Whether the files, as that release read them, are the base. If so, they are read so."""
-        try:
-            then = _load_start(self.run, self.role, self.start, base_as_0_2=True)
-        except UsageError:
-            return False
-        if then._fingerprint(then._base_overlays()) != self.start.fingerprint:
-            return False
-        self.own, self.overlays, self.adapter = then.own, then.overlays, then.adapter
-        self.blueprint.weights, self._fingerprints = then.blueprint.weights, then._fingerprints
-        self.run.services[_base_of_release_0_2(self.start)] = True
-        self.run.note(f"{self.role.name}: its base is read as release 0.2 did, which trained on it")
-        return True
+        if self.family_stack and not start.is_pinned:
+            self.family_stack.check_adapter(0)
+        for index, (file, _) in enumerate(self.overlays):
+            if file == start.top or start.fingerprint is None:
+                self.check_adapter(index)
 
     def record_base(self) -> None:
-        """Say, for checkpoints, what the role needs besides its own file. Call it on all ranks."""
+        """Tell checkpoints what the role needs besides its own file. Call it on all ranks."""
         role, metadata = self.role, self.blueprint.metadata
         if role.trainable and metadata["whole"] == "True":
             return
-        files, under = self.start.layers, self.overlays
-        if role.trainable and under and (self.adapter or self.run.resuming):
-            files, under = files[:-1], under[:-1]  # the role's own file takes its place
-        metadata["base_fingerprint"] = found = self._fingerprint(under)
-        role.base = Start(None, tuple(files), self.start.source, found).base_table()
+        files, height = self.start.layers, len(self.overlays)
+        if role.trainable and height and (self.adapter or self.run.resuming):
+            files, height = files[:-1], height - 1  # the role's next file replaces the last one
+        metadata["base_fingerprint"] = fingerprint = self.fingerprint(height)
+        role.base = Start(None, tuple(files), self.start.source, fingerprint).base_table()
 
-    def _fingerprint(self, overlays: Sequence[tuple[Location, Overlay]]) -> str:
-        if len(overlays) not in self._fingerprints:
-            weights = _applied(self.own, [overlay for _, overlay in overlays])
-            self._fingerprints[len(overlays)] = fingerprint(weights, self.run.ranks)
-        return self._fingerprints[len(overlays)]
+    def note_overlays(self) -> None:
+        run, name = self.run, self.role.name
+        if not run.training or run.resuming:
+            return
+        for file, overlay in self.overlays:
+            if overlay is self.adapter:
+                run.note(f"{name}: its adapter starts as {overlay}")
+            elif overlay.is_adapter:
+                run.note(f"{name}: the adapter {overlay} is merged into its weights")
+            else:
+                share = f"{len(overlay.replacements)} of {len(self.bottom)}"
+                run.note(f"{name}: {share} tensors from {file}")
 
-    def _describe(self, overlays: Sequence[tuple[Location, Overlay]]) -> str:
-        return " with ".join([self._source, *(file for file, _ in overlays)])
+    def prepare(self) -> None:
+        """Do what comes between `load_start` and `run.load_role`. Call it on all ranks."""
+        if is_dry(self.run):
+            return
+        self.note_overlays()
+        self.check_base()
+        if self.run.training:
+            self.record_base()
 
-    def __post_init__(self) -> None:
-        self._source = self.blueprint.source
+
+def load_role(run: Run, role: Role) -> None:
+    """Give a denoiser's role its model. Call it on all ranks."""
+    if role.is_loaded or any(load_denoiser_role(run, role)):
+        return
+    loaded = load_start(run, role)
+    loaded.prepare()
+    run.load_role(role, loaded.blueprint)
+
+
+def check_weights(run: Run, roles: Sequence[Role]) -> None:
+    """Compare each role's model with the names and shapes in its files. No value is read."""
+    for role in roles:
+        load_start(run, role)
 
 
 def load_start(run: Run, role: Role, start: Start | None = None) -> LoadedModel:
-    """The family's model for `role`, as plugins adapt it, under the files that it starts from."""
+    """Build the family's model for `role`, as plugins adapt it, with its starting weights."""
     start = start or start_of(run, role)
-    if run.find(_base_of_release_0_2(start)):
-        return _load_start(run, role, start, base_as_0_2=True)
-    try:
-        return _load_start(run, role, start)
-    except UsageError:
-        if start.is_pinned:  # a run may stand on a file that is refused today
-            with suppress(UsageError):
-                return _load_start(run, role, start, base_as_0_2=True)
-        raise
+    load = partial(_load, run, role, start)
+    return load_on_stored_base(run, load, start.fingerprint, start.is_pinned)
 
 
-def _base_of_release_0_2(start: Start) -> Service[bool]:
-    return Service(f"base_of_release_0_2.{start.fingerprint}")
+def note_once(run: Run, message: str) -> None:
+    """A role's weights may be read several times, as they are for the Predictor."""
+    notes = run.services.setdefault(_NOTES, set())
+    if message not in notes:
+        run.note(message)
+    notes.add(message)
 
 
-def _load_start(run: Run, role: Role, start: Start, base_as_0_2: bool = False) -> LoadedModel:
+def note_dropped(run: Run, role: Role, names: list[str]) -> None:
+    if names:
+        note_once(run, f"{role.name}: {len(names)} tensors dropped: {listed(names)}")
+
+
+def _load(run: Run, role: Role, start: Start, base_rules: Rules) -> LoadedModel:
     if is_dry(run):
-        blueprint, files = _sketch(run, role), []
+        blueprint, family_stack, files = _sketch(run, role), None, []
     else:
-        with reading_as_0_2(base_as_0_2):
+        with reading_by(base_rules):
             blueprint = _with_whole_weights(run, role, start)
+            family_stack = _merge_family_adapter(run, role, start, blueprint)
         files = start.layers[1:] if start.whole else start.layers
     before = blueprint.module.state_dict()
-    loaded = LoadedModel(run, role, start, blueprint, dict(blueprint.weights or before))
+    bottom = dict(blueprint.weights or before)
+    loaded = LoadedModel(
+        run, role, start, blueprint.source, bottom, blueprint=blueprint, family_stack=family_stack
+    )
 
     adapt_blueprint(run, role, blueprint)
     wanted = blueprint.module.state_dict()
@@ -179,16 +191,14 @@ def _load_start(run: Run, role: Role, start: Start, base_as_0_2: bool = False) -
     blueprint.metadata["added"] = json.dumps(added)
     blueprint.metadata["whole"] = str(all(p.requires_grad for p in blueprint.module.parameters()))
     if files:
-        _lay_over(loaded, files, wanted, added, base_as_0_2)
+        _lay_over(loaded, files, wanted, added, base_rules)
     if blueprint.weights is not None:
         check_fit(wanted, blueprint.weights, blueprint.source)
     return loaded
 
 
 def _sketch(run: Run, role: Role) -> Blueprint:
-    family = family_of(run)
-    if not isinstance(family, Sketches):
-        raise unsupported(run, Sketches, "plan")
+    family = family_with(run, Sketches, "plan")
     depth = family.describe(run, role).depth
     blueprint = family.sketch(run, role, run.get(DRY_RUN).depths.get(depth, depth))
     wanted = blueprint.module.state_dict()
@@ -199,9 +209,13 @@ def _sketch(run: Run, role: Role) -> Blueprint:
 def _with_whole_weights(run: Run, role: Role, start: Start) -> Blueprint:
     family, whole = family_of(run), start.whole
     if whole is None:
-        if start.source and not isinstance(family, CarriesSources):
-            raise unsupported(run, CarriesSources, f"starting from {start.source}")
-        return _checked(family.blueprint(run, role, None))
+        if start.source:
+            family_with(run, CarriesSources, f"starting from {start.source}")
+        blueprint = family.blueprint(run, role, None)
+        if not isinstance(blueprint, Blueprint):
+            kind = type(blueprint).__name__
+            raise UsageError(f"the family returns a {kind}, and not a Blueprint")
+        return blueprint
     if isinstance(family, ReadsWeightFiles):
         return family.blueprint(run, role, whole)
     # A family may open the file itself, and could not read one that is still in shards.
@@ -210,10 +224,19 @@ def _with_whole_weights(run: Run, role: Role, start: Start) -> Blueprint:
     return blueprint
 
 
-def _checked(blueprint: object) -> Blueprint:
-    if not isinstance(blueprint, Blueprint):
-        raise UsageError(f"the family returns a {type(blueprint).__name__}, and not a Blueprint")
-    return blueprint
+def _merge_family_adapter(run: Run, role: Role, start: Start, blueprint: Blueprint) -> Stack | None:
+    """Merge the LoRA that the family's options name for `role`, if there is one."""
+    family = family_of(run)
+    if start.whole or not isinstance(family, NamesAdapters):
+        return None
+    if (named := family.adapter_of(role)) is None:
+        return None
+    (file, model), wanted = named, blueprint.module.state_dict()
+    overlay, weights = read_overlay(file, role.name, _names(run, wanted)), blueprint.weights or {}
+    note_once(run, f"{role.name}: the adapter {overlay} is merged into its weights")
+    note_dropped(run, role, overlay.dropped)
+    blueprint.weights = overlay.applied(weights)
+    return Stack(run, role, start, model, weights, [(file.location, overlay)])
 
 
 def _lay_over(
@@ -221,23 +244,19 @@ def _lay_over(
     files: list[Location],
     wanted: dict[str, Tensor],
     added: list[str],
-    base_as_0_2: bool,
+    base_rules: Rules,
 ) -> None:
     run, role, blueprint = loaded.run, loaded.role, loaded.blueprint
-    family, lora = family_of(run), run.find(LORA)
-    names = Names(wanted.keys())
-    if isinstance(family, ReadsWeightFiles):
-        names = Names(wanted.keys(), family.own_name, family.original_name)
+    lora, names, preferred = run.find(LORA), _names(run, wanted), (role.kind, *GENERATOR_KEYS)
     alpha = lora.alpha if lora else None
     overlays = []
     for file in files:
-        with reading_as_0_2(base_as_0_2 and file != loaded.start.top):
-            path = adapter_file(file.path, role.name)
-            overlays.append(read_overlay(path, names, (role.kind, *GENERATOR_KEYS), alpha))
+        with reading_by(CURRENT_RULES if file == loaded.start.top else base_rules):
+            overlays.append(read_overlay(OverlayFile(file, preferred), role.name, names, alpha))
     loaded.overlays = list(zip(files, overlays, strict=True))
-    weights = _applied(blueprint.weights or wanted, overlays[:-1])
-    if lora and lora.has_adapter(role) and lora.can_go_on_with(overlays[-1], added):
-        loaded.adapter = overlays.pop()
+    weights = with_overlays(blueprint.weights or wanted, overlays[:-1])
+    if lora and lora.has_adapter(role) and lora.can_train_further(overlays[-1], added):
+        loaded.adapter = overlays[-1]
         loaded.adapter.check(weights)
     else:
         weights = overlays[-1].applied(weights)
@@ -245,51 +264,8 @@ def _lay_over(
     blueprint.source = " with ".join([blueprint.source, *files])
 
 
-def say_what_is_laid_over(loaded: LoadedModel) -> None:
-    run, name = loaded.run, loaded.role.name
-    if not run.training or run.resuming:
-        return
-    for file, overlay in loaded.overlays:
-        if overlay is loaded.adapter:
-            run.note(f"{name}: its adapter starts as {overlay}")
-        elif overlay.is_adapter:
-            run.note(f"{name}: the adapter {overlay} is merged into its weights")
-        else:
-            run.note(
-                f"{name}: {len(overlay.replacements)} of {len(loaded.own)} tensors from {file}"
-            )
-
-
-def _applied(weights: Mapping[str, Tensor], overlays: Sequence[Overlay]) -> dict[str, Tensor]:
-    for overlay in overlays:
-        weights = overlay.applied(weights)
-    return dict(weights)
-
-
-def prepare_role(loaded: LoadedModel) -> None:
-    """What comes between `load_start` and `run.load_role`. Call it on all ranks."""
-    if is_dry(loaded.run):
-        return
-    say_what_is_laid_over(loaded)
-    loaded.check_base()
-    if loaded.run.training:
-        loaded.record_base()
-
-
-def load_role(run: Run, role: Role) -> None:
-    """Give a denoiser's role its model. Call it on all ranks."""
-    if role.is_loaded or any(load_denoiser_role(run, role)):
-        return
-    loaded = load_start(run, role)
-    prepare_role(loaded)
-    run.load_role(role, loaded.blueprint)
-
-
-def blueprint_of(run: Run, role: Role) -> Blueprint:
-    return load_start(run, role).blueprint
-
-
-def check_weights(run: Run, roles: Sequence[Role]) -> None:
-    """Compare each role's model with the names and shapes in its files. No value is read."""
-    for role in roles:
-        load_start(run, role)
+def _names(run: Run, wanted: dict[str, Tensor]) -> Names:
+    family = family_of(run)
+    if isinstance(family, ReadsWeightFiles):
+        return Names(wanted.keys(), family.own_name, family.original_name)
+    return Names(wanted.keys())

@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from fvtrain import Download, Location, UsageError
+from fvtrain import Download, Location, Role, UsageError
 from fvtrain.errors import listed
 from fvtrain_plugins.weights.files import read_file
+from fvtrain_plugins.weights.lora_folders import adapter_file
 from fvtrain_plugins.weights.lora_scales import (
     KOHYA_PREFIX,
     MERGE_IT,
@@ -38,6 +40,23 @@ OTHER_KINDS = {
     "LoCon": re.compile(r"\.lora_mid\b"),
     "AdaLoRA": re.compile(r"\.lora_E\b"),
 }
+
+
+class OverlayFile(NamedTuple):
+    """A file or folder to lay over a model, and how to read it."""
+
+    location: Location
+    preferred: Sequence[str]  # the entries of a .pt to look for, in order
+    key: str | None = None  # the entry that the user has chosen
+    strict: bool = True  # False drops the changes to layers that the model lacks
+
+
+@runtime_checkable
+class NamesAdapters(Protocol):
+    """A family whose options may name a LoRA, which the loader merges into the family's weights."""
+
+    def adapter_of(self, role: Role) -> tuple[OverlayFile, str] | None:
+        """Return the role's LoRA, and the name of the model under it."""
 
 
 @dataclass
@@ -92,22 +111,12 @@ def download_of(file: Location) -> Download | None:
     return replace(download, patterns=(*download.patterns, config))
 
 
-def read_overlay(
-    path: Path,
-    names: Names,
-    preferred: Sequence[str] = (),
-    alpha: float | None = None,
-    *,
-    key: str | None = None,
-    strict: bool = True,
-) -> Overlay:
-    """`alpha` is only for an adapter of fvtrain 0.1 that has been taken out of its checkpoint.
-
-    Unless `strict`, the changes to layers that the model lacks are dropped.
-    """
-    tensors = read_file(path, key, preferred)[0]
+def read_overlay(file: OverlayFile, role: str, names: Names, alpha: float | None = None) -> Overlay:
+    """`alpha` is only for an adapter of fvtrain 0.1 that has been taken out of its checkpoint."""
+    path = adapter_file(file.location.path, role)
+    tensors = read_file(path, file.key, file.preferred)[0]
     parts, unknown = _parts_by_target(tensors, names, path)
-    _check_unknown(unknown, path, may_drop=bool(parts) and not strict)
+    _check_unknown(unknown, path, may_drop=bool(parts) and not file.strict)
     overlay = Overlay(str(path), dropped=unknown)
     has_factors = any("down" in each.tensors for each in parts.values())
     scales = Scales(path, tensors, alpha) if has_factors else None

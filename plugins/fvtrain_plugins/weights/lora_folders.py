@@ -6,7 +6,7 @@ from pathlib import Path
 from fvtrain import UsageError
 from fvtrain.errors import listed
 from fvtrain_plugins.weights.files import header_of
-from fvtrain_plugins.weights.migrations import reads_as_0_2
+from fvtrain_plugins.weights.rules import RULES
 
 STOCK_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
 SECOND_STOCK_FILE = "pytorch_lora_weights_2.safetensors"  # the low-noise expert's
@@ -18,7 +18,7 @@ def adapter_file(path: Path, role: str) -> Path:
     if not path.is_dir():
         return path
     stock = _stock_file(path)
-    if stock and reads_as_0_2():
+    if stock and not RULES.get().expert_adapters:
         return stock
     by_side = _files_by_side(path, stock)
     if not by_side:

@@ -24,7 +24,7 @@ class LoraService(Protocol):
 
     def has_adapter(self, role: Role) -> bool: ...
 
-    def can_go_on_with(self, overlay: Overlay, added: Collection[str]) -> bool:
+    def can_train_further(self, overlay: Overlay, added: Collection[str]) -> bool:
         """Whether a stored adapter can be trained further. If not, it is merged."""
 
     def to_export(self, run: Run, role: Role) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

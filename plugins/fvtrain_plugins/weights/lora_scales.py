@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from fvtrain import Checkpoint, UsageError
+from fvtrain import UsageError
 from fvtrain_plugins.weights.files import header_of
-from fvtrain_plugins.weights.migrations import reads_as_0_2
+from fvtrain_plugins.weights.migrations import alpha_of_version_1
+from fvtrain_plugins.weights.rules import RULES
 
 PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
 KOHYA_PREFIX = re.compile(r"lora_(unet|transformer)_+")
@@ -28,14 +29,14 @@ class Scales:
             self.config = _config(path, keys, assumed_alpha)
         except (ValueError, TypeError, AttributeError) as error:
             raise self._damaged(error) from None
-        if not reads_as_0_2():
+        if RULES.get().foreign_configs:
             self._refuse_variants()
 
     def of(self, spellings: Sequence[str], rank: int) -> float:
         """`spellings` are the layer's names: the model's, and the file's."""
         if "lora_alpha" not in self.config:
             return 1.0
-        spellings = spellings[:1] if reads_as_0_2() else spellings
+        spellings = spellings if RULES.get().foreign_configs else spellings[:1]
         try:
             matching = (
                 alpha
@@ -73,8 +74,8 @@ def _config(path: Path, keys: Collection[str], assumed_alpha: float | None) -> d
     if "lora_alpha" in header:  # fvtrain
         return {"lora_alpha": header["lora_alpha"]}
     if "student_step" in header:
-        return {"lora_alpha": _alpha_of_release_0_1(path, assumed_alpha)}
-    if reads_as_0_2():
+        return {"lora_alpha": alpha_of_version_1(path, assumed_alpha)}
+    if not RULES.get().foreign_configs:
         return {}
     if "lora_config" in header:  # finetrainers
         return dict(json.loads(header["lora_config"]))
@@ -98,17 +99,4 @@ def _config_beside(path: Path, keys: Collection[str]) -> Path | None:
         return beside
     is_renamed = is_peft or path.stem == "pytorch_lora_weights"
     is_anothers = any(path.parent.glob("adapter_model.*"))
-    return beside if is_renamed and not is_anothers and not reads_as_0_2() else None
-
-
-def _alpha_of_release_0_1(path: Path, assumed_alpha: float | None) -> float:
-    """It was only in the checkpoint's recipe."""
-    if (path.parent / "state.json").is_file():
-        table = Checkpoint(path.parent).state["recipe"]["plugins"]["lora"]
-        return float(table["alpha"] or table["rank"])
-    if assumed_alpha is None:
-        raise UsageError(
-            f"{path} does not record its alpha; name it within its checkpoint, or set "
-            "plugins.lora.alpha to the alpha that it was trained with"
-        )
-    return assumed_alpha
+    return beside if is_renamed and not is_anothers and RULES.get().foreign_configs else None

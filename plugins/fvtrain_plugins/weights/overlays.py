@@ -1,6 +1,6 @@
 """What a file lays over a model: low-rank factors, differences, or tensors that replace others."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -70,6 +70,12 @@ class Overlay:
         ]
         if misfits:
             raise UsageError(f"{self.source} is for another model: {listed(misfits, 3)}")
+
+
+def with_overlays(weights: Mapping[str, Tensor], overlays: Sequence[Overlay]) -> dict[str, Tensor]:
+    for overlay in overlays:
+        weights = overlay.applied(weights)
+    return dict(weights)
 
 
 def _factors_fit(down: Tensor, up: Tensor, weight: Tensor) -> bool:

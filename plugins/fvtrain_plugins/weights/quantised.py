@@ -11,7 +11,7 @@ from fvtrain import UsageError
 from fvtrain.errors import listed
 from fvtrain.tensors.lazy import LazyTensor
 from fvtrain.tensors.mapped_files import read_rows
-from fvtrain_plugins.weights.migrations import reads_as_0_2
+from fvtrain_plugins.weights.rules import RULES
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")  # all of them multiply
@@ -28,7 +28,7 @@ MX_PIECE = 32  # the values of a row that share a scale
 def dequantised(
     tensors: dict[str, Tensor], source: str, headers: Iterable[Mapping[str, str]]
 ) -> dict[str, Tensor]:
-    formats = set() if reads_as_0_2() else _named_formats(tensors, headers, source)
+    formats = _named_formats(tensors, headers, source) if RULES.get().named_formats else set()
     if unknown := sorted(formats - FORMATS):
         raise UsageError(f"{source} is quantised as {listed(unknown)}: {ONLY_FP8}")
     # By layer. A layer's name keeps its last dot.
@@ -40,7 +40,7 @@ def dequantised(
     scales = {
         layer: layer + name for layer in weights for name in SCALES if layer + name in tensors
     }
-    if not reads_as_0_2():
+    if RULES.get().named_formats:
         _check_exponents([n for n in scales.values() if tensors[n].itemsize == 1], formats, source)
     if not fp8_layers and not scales:
         return tensors
@@ -115,7 +115,7 @@ def _is_packed(weight: Tensor) -> bool:
 
 def _scaled(weight: Tensor, scale: Tensor, subject: str) -> Tensor:
     """`scale` is one number, one for each row, or one for each equal piece of each row."""
-    if scale.itemsize == 1 and not reads_as_0_2():
+    if scale.itemsize == 1 and RULES.get().named_formats:
         return _scaled_by_tiles(weight, scale, subject)
     if scale.numel() == 1:
         return LazyTensor(

@@ -7,10 +7,14 @@ from typing import Any, Protocol
 
 from fvtrain import Checkpoint, Hook, Location, Role, Run, Service, UsageError
 from fvtrain.config.recipe import walk
-from fvtrain_plugins.weights.files import header_of, is_here, is_there, is_whole
+from fvtrain_plugins.weights.files import is_here, is_there, is_whole
+from fvtrain_plugins.weights.migrations import base_of_version_1
 from fvtrain_plugins.weights.verifying import checkpoint_of
 
 EXPORT_RECIPE, EXPORT_VERSION = "fvtrain.json", 1
+
+# `--from`, checkpoints and exports all name the plugin so, whether or not a run has selected it.
+STORED_TABLE = ("plugins", "stored_weights")
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,10 @@ class Trained:
                 stem = f"{role}_ema" if averaged else role
                 top = Location(checkpoint.path / f"{stem}.safetensors")
                 descriptions[role] = f"{'EMA' if averaged else 'raw'} weights of {role}"
-            base = state["bases"].get(role, {}) if "bases" in state else _base_v1(state, role, top)
+            if "bases" in state:
+                base = state["bases"].get(role, {})
+            else:
+                base = base_of_version_1(state, role, top)
             files = tuple(map(Location, base.get("files", ())))
             starts[role] = Start(top, files, base.get("source"), base.get("fingerprint"))
         tables = {
@@ -176,30 +183,8 @@ def run_that_saved(place: Location) -> Trained | None:
     return None
 
 
-def _base_v1(state: dict[str, Any], role: str, top: Location | None) -> dict[str, Any]:
-    """Version 1 has only the recipe to say what a role was trained on top of."""
-    file = state["recipe"]["plugins"].get("stored_weights", {}).get("roles", {}).get(role)
-    # Only a denoiser's header says whether it is whole, and only a denoiser has a base.
-    if file is None or (top and header_of(top.path).get("whole") != "False"):
-        return {}
-    # An adapter that the role went on with is in `top`. A file that is gone will be named.
-    if top and is_there(Path(file)) and not is_whole(Path(file)):
-        return {}
-    return {"files": [file]}
-
-
 def start_of(run: Run, role: Role) -> Start:
     return _resumed_start(run, role, run.resuming) if run.resuming else asked_start(run, role)
-
-
-def refuse_other_base(run: Run, role: Role, start: Start, problem: str, remedy: str) -> None:
-    """An adapter still loads on another base, and then makes worse videos with no error."""
-    if not start.strict:
-        run.note(f"warning: {problem}")
-        return
-    flag = f"--set plugins.stored_weights.bases.{role.name}.strict=false"
-    flag = "--allow-changes" if run.resuming else flag
-    raise UsageError(f"{problem}. {remedy}; if you mean it, pass {flag}")
 
 
 def stored_path(run: Run, role: Role) -> Path | None:
@@ -230,14 +215,13 @@ def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
         """The key's new value, if it has one."""
         return new.get(key) if new.get(key) != old.get(key) else None
 
-    table = ("plugins", "stored_weights")
-    base = (*table, "bases", role.name)
+    base = (*STORED_TABLE, "bases", role.name)
     start = replace(start, strict=not run.allow_changes and new.get((*base, "strict"), True))
     if any(changed(*key) for key in weight_keys(run, role)):
         start = replace(start, source=None)
     if files := changed(*base, "files"):
         return replace(start, files=tuple(map(Location, files)))
-    keys = ((*table, "runs"), (*table, "roles"))
+    keys = ((*STORED_TABLE, "runs"), (*STORED_TABLE, "roles"))
     if not run.allow_changes or all((old.get(k) or None) == (new.get(k) or None) for k in keys):
         return start
     asked = asked_start(run, role)

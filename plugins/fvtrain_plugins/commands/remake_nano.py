@@ -14,11 +14,6 @@ def main(arguments: list[str]) -> None:
     add_overrides(parser)
     options = parser.parse_args(arguments)
 
-    from fvtrain_plugins.wan.nano_weights import remake
+    from fvtrain_plugins.nano.remake import remake
 
-    is_glide = options.world == "glide"
-    output = options.output or Path("runs", "nano" if is_glide else options.world)
-    output = output.expanduser().resolve()
-    weights = output / ("weights" if is_glide else "swerve_weights")
-    remake(weights, output, options.set, options.world)
-    print(f"nano's weights are in {weights}")
+    print(f"nano's weights are in {remake(options.world, options.output, options.set)}")

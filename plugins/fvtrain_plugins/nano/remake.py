@@ -1,7 +1,9 @@
 """Trains nano's weights with the recipes under `recipes/nano/` and `recipes/swerve/`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import torch
 from safetensors.torch import load_file
@@ -46,18 +48,23 @@ def initial_weights() -> dict[str, torch.Tensor]:
     return dict(model.state_dict())
 
 
-def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide") -> None:
-    """Write the weights into `weights`. Stages that are finished in `work` are not run again."""
+def remake(
+    world: Literal["glide", "swerve"], output: Path | None = None, overrides: Sequence[str] = ()
+) -> Path:
+    """Run each stage that is not yet finished in `output`, and return the folder of the weights."""
     recipes = "nano" if world == "glide" else world
+    work = (output or Path("runs", recipes)).expanduser().resolve()
+    weights = work / ("weights" if world == "glide" else "swerve_weights")
     if weights.exists() and not (work / "teacher" / "checkpoint_final").is_dir():
         raise UsageError(f"{weights} was not made by remake-nano; choose another --output")
 
     def stage(name: str, **paths: Path) -> dict[str, dict[str, torch.Tensor]]:
         settings = {"plugins.wan.model": weights} | paths
-        written = [
+        assignments = [
             f"{key}={json.dumps(str(path), ensure_ascii=False)}" for key, path in settings.items()
         ]
-        run = train(load_recipe(f"{recipes}/{name}", written + overrides), work / name, resume=None)
+        recipe = load_recipe(f"{recipes}/{name}", [*assignments, *overrides])
+        run = train(recipe, work / name, resume=None)
         if not (run.directory / "checkpoint_final").is_dir():
             run.note("that would finish this stage alone; for all, repeat the remake-nano command")
             raise KeyboardInterrupt
@@ -91,6 +98,7 @@ def remake(weights: Path, work: Path, overrides: list[str], world: str = "glide"
         tensors = stage("i2v_teacher")["student"]
         halved = {name: tensor.half() for name, tensor in tensors.items()}  # for the wheel's size
         _save_teacher(weights / "i2v", halved, takes_an_image=True)
+    return weights
 
 
 def _save_teacher(folder: Path, tensors: dict[str, torch.Tensor], takes_an_image: bool) -> None:
