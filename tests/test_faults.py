@@ -61,7 +61,7 @@ def test_the_main_job_survives_kills_at_random_moments():
         time.sleep(chance.uniform(0.2, 2.5))
         rank.kill()
         rank.join()
-    train(MAIN, "out", *overrides, resume=None)
+    train(MAIN, "out", *overrides, resume="auto")
     assert_same_run("whole", "out")
 
 

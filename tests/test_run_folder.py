@@ -38,7 +38,7 @@ def put(name):
         "train_log.jsonl",
     ],
 )
-@pytest.mark.parametrize("resume", [False, None])
+@pytest.mark.parametrize("resume", [False, "auto"])
 def test_a_run_does_not_start_over_files_that_it_would_replace(name, resume):
     own = put(f"out/{name}")
     with pytest.raises(UsageError, match="another --output"):
@@ -196,7 +196,7 @@ def test_a_resume_with_another_batch_goes_on_from_its_place_in_the_data():
         recipe = fvtrain.load_recipe(shallow("dmd"), quick(*sizes, "plugins.spy={}"))
         recipe.values["plugins"] = {"spy": {}} | recipe.values["plugins"]
         recipe.classes["spy"] = Spy
-        fvtrain.train(recipe, "out", resume=None, stop_after=stop, allow_changes=True)
+        fvtrain.train(recipe, "out", resume="auto", stop_after=stop, allow_changes=True)
     assert Spy.seen == list(range(6 + 2 + 2 + 6))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 from fvtrain import Checkpoint, RunError, hookimpl
@@ -176,15 +176,40 @@ def test_each_save_is_staged_under_a_new_name():
     assert json.loads(Path("out/latest/state.json").read_text())["format_version"] == 2
 
 
-def test_a_plugin_that_reads_the_weights_in_on_save_still_finds_them():
+class WeightReader:
+    @hookimpl
+    def on_save(self, run, directory):
+        if run.step == 2 and run.is_main:
+            load_file(directory / "student.safetensors")
+
+
+def _read_weights_in_on_save():
+    problem = "student.safetensors was opened before .*plugin 'WeightReader'.*run.save_as"
+    with pytest.raises(RunError, match=problem):
+        train_on_nano(WeightReader, "out", recipe="finetune", overrides=[*TINY, "checkpoint.every=1"])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_plugin_that_opens_a_weight_file_in_on_save_is_told_what_to_do(ranks):
+    on_ranks(ranks, _read_weights_in_on_save)
+    assert [path.name for path in Checkpoint.all_in(Path("out"))] == ["checkpoint_step_00001"]
+    assert not any(Path("out").glob(".saving*"))
+
+
+def test_a_plugin_adds_a_weight_file_in_one_call_of_on_save():
     class HalfCopy:
+        steps = []
+
         @hookimpl
-        def on_save(self, directory):
-            weights = load_file(directory / "student.safetensors")
-            save_file({n: t.half() for n, t in weights.items()}, directory / "half.safetensors")
+        def on_save(self, run):
+            self.steps.append(run.step)
+            role = run.roles["student"]
+            run.save_as("half.safetensors", role, {n: t.half() for n, t in role.weights.items()})
 
     train_on_nano(HalfCopy, "out", recipe="finetune", overrides=[*TINY, "checkpoint.every=2"])
+    assert HalfCopy.steps == [2, 4]
     for folder in Checkpoint.all_in(Path("out")):
+        Checkpoint(folder).consolidate()
         Checkpoint(folder).verify()
         halved = {n: t.half() for n, t in load_file(folder / "student.safetensors").items()}
         assert identical(load_file(folder / "half.safetensors"), halved)

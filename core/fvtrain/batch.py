@@ -72,3 +72,23 @@ class Batch:
         if answer is None:
             raise UsageError(f"the recipe selects no plugin that implements {hook}")
         return answer
+
+
+def micro_batches(run: RunView, step: int, phase: int) -> list[Batch]:
+    """This rank's micro-batches in one update."""
+    options, micro, ranks = run.settings.run, run.micro_batch, run.ranks
+    number = (step - 1) * (options.critic_updates + 1) + phase
+    size = cast(int | None, run.call("update_size", number=number))
+    if size is None or size == options.global_batch:
+        per_rank = options.global_batch // ranks.data_ranks
+        starts = range(ranks.data_rank * per_rank, (ranks.data_rank + 1) * per_rank, micro)
+        return [Batch(run, step, phase, range(start, start + micro)) for start in starts]
+    if not 0 < size < options.global_batch:
+        raise UsageError(f"update_size: {size} is not from 1 to {options.global_batch}")
+    # A short update is dealt round-robin, so that it takes as few micro-steps as it can.
+    batches = []
+    for turn in range(0, size, micro * ranks.data_ranks):
+        start = turn + ranks.data_rank * micro
+        indices = range(start, min(start + micro, size))
+        batches.append(Batch(run, step, phase, indices or range(1), size, is_filler=not indices))
+    return batches

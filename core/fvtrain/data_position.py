@@ -16,7 +16,7 @@ class Stretch(NamedTuple):
 
 def stretches_until(saved: dict[str, Any], options: RunOptions) -> list[Stretch]:
     """For a run that goes on with `options` from the checkpoint whose state is `saved`."""
-    stretches = [Stretch(*each) for each in saved.get("stretches", ())]
+    stretches = [Stretch(*fields) for fields in saved["stretches"]]
     before = saved["recipe"]["run"]
     steps = saved["student_step"] - sum(stretch.steps for stretch in stretches)
     last = Stretch(steps, before["critic_updates"] + 1, before["global_batch"])

@@ -4,29 +4,29 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, overload
 
 import pluggy
 import torch
 from torch import Tensor
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 from fvtrain import checks
-from fvtrain.batch import Batch
+from fvtrain.batch import Batch, micro_batches
 from fvtrain.config.recipe import Key, Recipe, walk
 from fvtrain.config.settings import RoleOptions, Settings
-from fvtrain.data_position import Stretch
-from fvtrain.errors import UsageError, listed
+from fvtrain.data_position import Stretch, stretches_until
+from fvtrain.errors import UsageError
 from fvtrain.formats.checkpoint import Checkpoint
-from fvtrain.parallel.ranks import Ranks, local
+from fvtrain.parallel.ranks import Ranks
 from fvtrain.plugins.loading import connect_services, load_plugins
 from fvtrain.plugins.registration import register_plugins
 from fvtrain.plugins.services import Service
 from fvtrain.randomness import Random
-from fvtrain.roles import sharding
 from fvtrain.roles.placement import Blueprint, compute_dtype, copy_of, named_tensors, place
 from fvtrain.roles.role import MakeOptimizer, Phase, Role, adamw
+from fvtrain.roles.swapping import swapped_weights
 
 T = TypeVar("T")
 LossHook = Literal["critic_loss", "student_loss"]
@@ -35,13 +35,22 @@ LossHook = Literal["critic_loss", "student_loss"]
 class Run:
     """Building one validates the recipe and its data; it loads no weights and writes nothing."""
 
-    directory: Path  # the run folder, once training has claimed it
-
     def __init__(
-        self, recipe: Recipe, *, training: bool = True, world: int | None = None, check: bool = True
+        self,
+        recipe: Recipe,
+        *,
+        training: bool = True,
+        world: int | None = None,
+        directory: Path | None = None,
+        check: bool = True,
     ) -> None:
-        """With `check=False` it has plugins and roles, and has not looked at data or weights."""
+        """With `check=False` it has plugins and roles, and has not looked at data or weights.
+
+        `directory` is the run folder. A run that only samples or plans has no such attribute.
+        """
         self.recipe, self.training, self.given_world = recipe, training, world
+        if directory is not None:
+            self.directory = directory
         recipe.commits.pin()
         self.settings = recipe.validate(Settings, recipe.values)
         self.plugins = load_plugins(recipe)
@@ -64,16 +73,16 @@ class Run:
         # Set these on all ranks in `after_step`, to log or save a step that is not due.
         self.log_requested = self.save_requested = False
         self.kept_steps: set[int] = set()  # whose checkpoints rotation spares
-        # The checkpoint that training goes on from, and whether it may though things have changed.
+        # `resume_from` sets these.
         self.resuming: Checkpoint | None = None
         self.allow_changes = False
         self.stretches: list[Stretch] = []
-        # For each file of another run that it stands on, the place of its copy in the run folder.
+        # For each file of another run that this run needs, the path of its copy in the run folder.
         self.held = dict(recipe.held)
         self.weight_files: dict[str, tuple[Role, Mapping[str, Tensor]]] = {}  # of the current save
         self.facts: dict[str, Any] = {}
         self._batches: list[list[Batch]] = []
-        # The open regions, outermost first, and how many have been entered: signs of life.
+        # The open regions, outermost first, and how many were ever entered, for the watchdog.
         self.regions: list[str] = []
         self.regions_entered = 0
         self._hooks = register_plugins(self)
@@ -86,13 +95,27 @@ class Run:
     def compute_dtype(self) -> torch.dtype:
         return compute_dtype(self.settings.precision, self.device)
 
+    @property
+    def accumulation_steps(self) -> int:
+        """How many micro-batches each rank has in an update of the full global batch."""
+        return self.settings.run.global_batch // (self.micro_batch * self.ranks.data_ranks)
+
+    def resume_from(self, checkpoint: Checkpoint, allow_changes: bool = False) -> None:
+        """Make this the run that continues `checkpoint`. Call it before `check`; it loads nothing.
+
+        `allow_changes` lets the recipe and the data differ from the checkpoint's.
+        """
+        self.resuming, self.allow_changes = checkpoint, allow_changes
+        self.held = checkpoint.state["held"] | self.held
+        self.stretches = stretches_until(checkpoint.state, self.settings.run)
+
     def check(self) -> None:
         if not self.resuming:
-            checks.check_kinds(self.plugins)
-        checks.check_role_names(self.recipe, self.settings, self.roles.values())
+            checks.check_kinds(self)
+        checks.check_role_names(self)
         if self.training:
-            self._check_role_tables()
-            self._check_losses()
+            checks.check_role_tables(self)
+            checks.check_losses(self)
         self.facts = {key: value for facts in self.call("check") for key, value in facts.items()}
         if self.training and not self.resuming:
             checks.check_facts(self.recipe, self.facts)
@@ -214,7 +237,7 @@ class Run:
             if is_new and not role.trainable:
                 module.requires_grad_(False)
         if role.trainable:
-            checks.check_groups_are_filled(self.recipe, self.settings, role, trained)
+            checks.check_groups_are_filled(self, role, trained)
         if is_new:
             self.call("before_load", role=role, blueprint=blueprint)
             learned = {*trained} if role.learned else set()
@@ -243,58 +266,21 @@ class Run:
         """
         self.weight_files[name] = role, tensors
 
-    @contextmanager
-    def use_weights(self, role: Role, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    def use_weights(
+        self, role: Role, weights: Mapping[str, Tensor]
+    ) -> AbstractContextManager[None]:
         """Swap in other values for a role's parameters, sharded as they are, for a while."""
-
-        def swap() -> None:
-            sharding.drop_gathered(self.roles.values())
-            if role.options.offload and self.device.type == "cuda":
-                torch.cuda.synchronize()  # copies to the GPU may still be reading the host's values
-            for name, tensor in weights.items():
-                own, other = local(role.parameters[name]), local(tensor)
-                kept = own.clone()
-                own.copy_(other)
-                other.copy_(kept)
-            self.call("on_weights_replaced", role=role)
-
-        # Every value is put back, so a graph that was built earlier is as good as it was. One that
-        # is built in here, on the other values, is still refused by the backward.
-        loaded = [each for each in self.roles.values() if each.is_loaded]
-        every = [tensor for each in loaded for tensor in each.module.parameters()]
-        with _unsafe_preserve_version_counter(tuple(every)):
-            swap()
-            try:
-                yield
-            finally:
-                swap()
+        notify = partial(self.call, "on_weights_replaced", role=role)
+        return swapped_weights(role, weights, self.roles.values(), self.device, notify)
 
     def batches(self, step: int) -> list[list[Batch]]:
         """This rank's micro-batches in each update of `step`, the student's last."""
         if self._batches and self._batches[0][0].step == step:
             return self._batches
         phases = range(self.settings.run.critic_updates + 1)
-        batches = [self._micro_batches(step, phase) for phase in phases]
-        if step == self.step:  # the very ones that the step uses, so a plugin can fill them early
+        batches = [micro_batches(self, step, phase) for phase in phases]
+        if step == self.step:  # the step uses these same objects, so a plugin can fill them early
             self._batches = batches
-        return batches
-
-    def _micro_batches(self, step: int, phase: int) -> list[Batch]:
-        options, micro, ranks = self.settings.run, self.micro_batch, self.ranks
-        number = (step - 1) * (options.critic_updates + 1) + phase
-        size = cast(int | None, self.call("update_size", number=number))
-        if size is None or size == options.global_batch:
-            share = options.global_batch // ranks.data_ranks
-            starts = range(ranks.data_rank * share, (ranks.data_rank + 1) * share, micro)
-            return [Batch(self, step, phase, range(start, start + micro)) for start in starts]
-        if not 0 < size < options.global_batch:
-            raise UsageError(f"update_size: {size} is not from 1 to {options.global_batch}")
-        # A short update is dealt in turns, so that it takes as few micro-steps as it can.
-        batches = []
-        for turn in range(0, size, micro * ranks.data_ranks):
-            start = turn + ranks.data_rank * micro
-            own = range(start, min(start + micro, size))
-            batches.append(Batch(self, step, phase, own or range(1), size, is_filler=not own))
         return batches
 
     def resolved_recipe(self) -> dict[str, Any]:
@@ -321,23 +307,6 @@ class Run:
             raise self.recipe.error(("roles", role.name, "optimizer"), problem)
         make: MakeOptimizer = self.services[f"optimizer.{name}"].make_optimizer
         return make
-
-    def _check_role_tables(self) -> None:
-        for name, options in self.settings.roles.items():
-            roles = [role for role in self.roles.values() if name in (role.name, role.kind)]
-            checks.check_group_names(self.recipe, name, options, roles)
-            checks.note_idle_keys(name, options, roles, self.note, self.note_unused)
-
-    def _check_losses(self) -> None:
-        if not self.implementers("student_loss"):
-            raise UsageError(f"{self.recipe.name}: no selected plugin has a student_loss")
-        key, updates = ("run", "critic_updates"), self.settings.run.critic_updates
-        if bool(updates) != bool(self.implementers("critic_loss")):
-            problem = "must be above 0 if a selected plugin has a critic_loss, and 0 if none has"
-            raise self.recipe.error(key, problem)
-        critics = [r.name for r in self.roles.values() if r.trainable and r.learns_in == "critic"]
-        if critics and not updates:
-            raise self.recipe.error(key, f"is 0, so {listed(critics)} would never learn")
 
     def seed_torch(self) -> None:
         """Address torch's global generators too, so that plugins that use them resume exactly."""

@@ -1,12 +1,11 @@
 """The flags that training and other commands share."""
 
-import json
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import Any
 
 MAX_LOCAL_RANKS = 256
-START_KEY = "plugins.stored_weights"  # the plugin that carries out --from
 
 
 def positive(text: str) -> int:
@@ -52,7 +51,9 @@ def add_recipe(parser: ArgumentParser, optional: bool = False) -> None:
 
 
 class _From(Action):
+    """Adds the override that carries out `--from`, in its place among the `--set` flags."""
+
     def __call__(self, parser: Any, options: Namespace, value: Any, flag: Any = None) -> None:
         options.starts = [*options.starts, value]
-        runs = json.dumps(options.starts, ensure_ascii=False)
-        options.set = [*options.set, f"{START_KEY}={{enabled = true, runs = {runs}}}"]
+        override_for = entry_points(group="fvtrain.flags")["from"].load()
+        options.set = [*options.set, override_for(options.starts)]

@@ -8,7 +8,7 @@ import fvtrain
 from fvtrain.cli.arguments import add_nproc, add_overrides, add_recipe, positive
 from fvtrain.cli.relaunch import relaunch_on_ranks
 from fvtrain.config.recipe import Recipe, shipped_recipes
-from fvtrain.config.settings import Settings
+from fvtrain.config.settings import Resume, Settings
 from fvtrain.errors import UsageError, suggest
 from fvtrain.training.queued_recipe import open_recipe
 
@@ -32,9 +32,7 @@ def start(arguments: list[str], commands: list[str]) -> int:
     options = parser.parse_args(arguments)
     recipe = open_recipe(options.recipe, options.set, options.overlay)
     output = options.output or Path("runs", recipe.name)
-    resuming: bool | None = options.resume
-    if options.auto_resume and not options.resume:
-        resuming = None  # only if there is a checkpoint
+    resuming: Resume = "auto" if options.auto_resume and not options.resume else options.resume
     return _train(recipe, output, resuming, options, arguments)
 
 
@@ -67,7 +65,7 @@ def _add_training_flags(parser: ArgumentParser) -> None:
 
 
 def _train(
-    recipe: Recipe, output: Path, resuming: bool | None, options: Namespace, arguments: list[str]
+    recipe: Recipe, output: Path, resuming: Resume, options: Namespace, arguments: list[str]
 ) -> int:
     recipe.validate(Settings, recipe.values)  # before torch's import, which takes seconds
     relaunch_on_ranks(arguments, options.nproc)

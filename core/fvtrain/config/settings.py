@@ -2,16 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from fvtrain.config.options import Options as Options
+from fvtrain.config.options import Options
 
+Resume = bool | Literal["auto"]  # "auto": only if there is a checkpoint
 Dtype = Literal["float32", "bfloat16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, le=1000)]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from fvtrain.errors import UsageError
+from fvtrain.formats.migrations import migrate_state
 from fvtrain.formats.shards import Shards
 from fvtrain.parallel.ranks import Ranks
-from fvtrain.plugins.host import RunView
-from fvtrain.roles.role import Role
 from fvtrain.system import leases
 from fvtrain.system.outputs import claimed, write_file, writing
 from fvtrain.tensors.tensor_files import write_tensors
@@ -35,41 +34,14 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def counters(run: RunView) -> dict[str, int]:
-    updates = {f"{role.name}_step": role.updates for role in run.roles.values() if role.trainable}
-    return updates | {"student_step": run.step}
-
-
-def weights_header(run: RunView, role: Role) -> dict[str, str]:
-    header = {"format": "pt", "format_version": WEIGHTS_VERSION} | counters(run) | role.metadata
-    return {key: str(value) for key, value in header.items()}
-
-
-def save_weights(run: RunView, role: Role, tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Write whole tensors under `role`'s metadata. Call it on all ranks; only rank 0 keeps them.
-
-    Training waits for this. For a large model, `run.save_as` is better.
-    """
-    whole = {}
-    for name, tensor in tensors.items():
-        tensor = tensor.detach()
-        if hasattr(tensor, "full_tensor"):
-            tensor = tensor.to(run.device).full_tensor()  # type: ignore[attr-defined]
-        if run.is_main:
-            whole[name] = tensor.cpu()
-    if run.is_main:
-        with writing(path) as draft:
-            write_tensors(draft, whole, weights_header(run, role))
-
-
 class Checkpoint:
     """A saved step, resumable or weights-only. Its weight files are whole, or still in shards."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         leases.take(path / STATE)
-        self.state = self._read(STATE)
-        version = self.state.get("format_version")
+        state = self._read(STATE)
+        version = state.get("format_version")
         if not isinstance(version, int):
             raise self._damaged(f"{STATE} has no format_version")
         if version > FORMAT_VERSION:
@@ -81,10 +53,12 @@ class Checkpoint:
         self.verify([STATE])
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in self.checksums):
             raise self._damaged(f"{CHECKSUMS} names a file outside it")
-        # Files that the run names, and that have been moved together with it.
+        self.state = migrate_state(state, path)
+        # The new path of each file that the run names, and that has been moved together with it.
         self.moved: dict[str, str] = {}
-        if "directory" in self.state:
-            self.state |= {key: self._relocated(self.state[key]) for key in ("recipe", "bases")}
+        for key in ("recipe", "bases"):
+            if key in state:
+                self.state[key] = self._relocated(state[key])
 
     @staticmethod
     def all_in(folder: Path) -> list[Path]:
@@ -197,7 +171,7 @@ class Checkpoint:
     def _stand_in(self, named: str) -> str | None:
         """The run's own copy of another run's file, if that is gone or has been replaced."""
         original = Path(named)
-        place = self.state.get("held", {}).get(named)
+        place = self.state["held"].get(named)
         if original.parent.parent.name == BASES:
             place = Path(*original.parts[-3:])
         if place is None or Path(place).name != original.name:

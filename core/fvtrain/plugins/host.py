@@ -1,4 +1,4 @@
-"""What the parts that a `Run` is made of may ask of it."""
+"""The interface of `Run`, for the modules that it imports and that cannot import it back."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,8 +6,10 @@ from typing import Protocol, TypeVar
 
 import torch
 
+from fvtrain.config.recipe import Key, Recipe
 from fvtrain.config.settings import Settings
 from fvtrain.data_position import Stretch
+from fvtrain.parallel.ranks import Ranks
 from fvtrain.plugins.loading import Plugin
 from fvtrain.plugins.services import Service
 from fvtrain.randomness import Random
@@ -17,10 +19,13 @@ T = TypeVar("T")
 
 
 class RunView(Protocol):
+    recipe: Recipe
     settings: Settings
     plugins: dict[str, Plugin]
     roles: dict[str, Role]
     random: Random
+    ranks: Ranks
+    micro_batch: int
     device: torch.device
     is_main: bool
     step: int
@@ -37,3 +42,7 @@ class RunView(Protocol):
     def implementers(self, hook: str) -> dict[str, Callable[..., object]]: ...
 
     def region(self, name: str) -> AbstractContextManager[None]: ...
+
+    def note(self, message: str) -> None: ...
+
+    def note_unused(self, key: Key, reason: str) -> None: ...

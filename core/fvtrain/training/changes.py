@@ -78,7 +78,7 @@ def differences(run: Run, saved: dict[str, Any], with_free: bool = False) -> lis
 
 def held_copies(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> list[Difference]:
     """Where the recipe still names another run's weights, for which the run now has its copy."""
-    held = checkpoint.state.get("held", {})
+    held = checkpoint.state["held"]
     written = dict(walk(run.recipe.values))
 
     def is_copy(old: Any, new: Any, key: Key) -> bool:

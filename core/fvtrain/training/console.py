@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
 
 from fvtrain.run import Run
+from fvtrain.system.progress import progress_bar
 
 
 def print_summary(run: Run) -> None:
@@ -22,10 +23,9 @@ def print_summary(run: Run) -> None:
         trained = sum(parameter.numel() for parameter in role.parameters.values())
         state = f"{trained:,} trainable" if trained else "frozen"
         print(f"  {role.name:<13} {total:>14,} parameters, {state}")
-    accumulation = options.global_batch // (run.micro_batch * ranks.data_ranks)
     print(
         f"  batch {options.global_batch} = micro-batch {run.micro_batch} × accumulation "
-        f"{accumulation} × data ranks {ranks.data_ranks}; replicate {ranks.replicate} × "
+        f"{run.accumulation_steps} × data ranks {ranks.data_ranks}; replicate {ranks.replicate} × "
         f"shard {ranks.shard} × sequence {ranks.sequence}",
         flush=True,
     )
@@ -37,10 +37,8 @@ def progress(run: Run) -> Iterator[Callable[[bool], None]]:
     total = run.settings.run.steps
     live = run.is_main and sys.stdout.isatty()
     columns = BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}")
-    bar = Progress(*columns, disable=not live)
-    task = bar.add_task("", total=total, completed=run.step)
     pace = 0.0  # seconds a step, as a moving average
-    second_step = run.step + 2  # it starts there, as the first also compiles kernels
+    second_step = run.step + 2  # the average starts there, as the first step compiles kernels
 
     def show(logged: bool) -> None:
         nonlocal pace
@@ -54,14 +52,9 @@ def progress(run: Run) -> Iterator[Callable[[bool], None]]:
         left = timedelta(seconds=round(min(pace * (total - run.step), 1e12)))
         text = f"{losses}  {pace:.2f} s/step  {left} left"
         if live:
-            bar.update(task, completed=run.step, description=text)
+            update_bar(completed=run.step, description=text)
         elif logged and run.is_main:
             print(f"step {run.step}/{total}  {text}", flush=True)
 
-    if live:
-        bar.start()
-    try:
+    with progress_bar("", total, shown=live, done=run.step, columns=columns) as update_bar:
         yield show
-    finally:
-        if live:
-            bar.stop()

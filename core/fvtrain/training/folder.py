@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain.config.recipe import replaced
+from fvtrain.config.settings import Resume
 from fvtrain.errors import UsageError, listed
 from fvtrain.formats import rotation
 from fvtrain.formats.checkpoint import FINAL, FORMAT_VERSION, Checkpoint
+from fvtrain.formats.migrations import migrate_config
 from fvtrain.roles.role import Role
 from fvtrain.run import Run
 from fvtrain.system.outputs import claimed, write_file
@@ -19,10 +21,10 @@ CONFIG = "train_config.json"
 RESULT_TABLES = ("run", "precision", "roles", "plugins")
 
 
-def claim(run: Run, resume: bool | None, held: ExitStack) -> bool:
+def claim(run: Run, resume: Resume, held: ExitStack) -> bool:
     """Lock the folder for as long as `held` lasts. True if the run goes on from a checkpoint."""
     folder = run.directory
-    if resume and not Checkpoint.all_in(folder):
+    if resume is True and not Checkpoint.all_in(folder):
         raise UsageError(f"nothing to resume: {folder} holds no complete checkpoint")
     held.enter_context(claimed(folder))
     if resume is not False and Checkpoint.all_in(folder):
@@ -65,8 +67,8 @@ def _matches(folder: Path, pattern: str) -> list[Path]:
 def _can_start_over(run: Run) -> bool:
     """The same run, killed before its first checkpoint, will only write the same again."""
     try:
-        config = json.loads((run.directory / CONFIG).read_bytes())
-        before = _without_copies(config["recipe"], config.get("held", {}), run.directory)
+        config = migrate_config(json.loads((run.directory / CONFIG).read_bytes()))
+        before = _without_copies(config["recipe"], config["held"], run.directory)
         saves = before["checkpoint"]["enabled"] and run.settings.checkpoint.enabled
         before["run"]["device"] = run.settings.run.device
     except (OSError, ValueError, KeyError, TypeError):

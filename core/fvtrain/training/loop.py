@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from fvtrain.config.recipe import Recipe
+from fvtrain.config.settings import Resume
 from fvtrain.errors import UsageError, listed
 from fvtrain.formats import rotation
 from fvtrain.formats.checkpoint import FINAL, Checkpoint
@@ -23,7 +24,6 @@ from fvtrain.training.step import train_step
 from fvtrain.training.stored_recipe import resumed
 from fvtrain.training.threads import threads_for, using_threads
 
-STOP_SIGNALS = signals.STOP_SIGNALS
 IDLE_STEPS = 100  # by then, even an expert with a small share has had an update
 
 
@@ -31,15 +31,15 @@ def train(
     recipe: Recipe,
     output: str | Path,
     *,
-    resume: bool | None = False,
+    resume: Resume = False,
     stop_after: int | None = None,
     allow_changes: bool = False,
 ) -> Run:
-    """Train into the folder `output`. With `resume=None`, resume only if there is a checkpoint."""
+    """Train into the folder `output`. With `resume="auto"`, resume if it has a checkpoint."""
     directory = Path(output).expanduser().resolve()
-    # A run that goes on is checked once its checkpoint is known, as that replaces its weights.
-    run = Run(recipe, check=resume is False or not Checkpoint.all_in(directory))
-    run.directory = directory
+    # A resumed run is checked later, once the checkpoint that replaces its weights is known.
+    is_new = resume is False or not Checkpoint.all_in(directory)
+    run = Run(recipe, directory=directory, check=is_new)
     refuse_idle_gpus(run.settings.run.device)
     folder.check_stop(run, stop_after)
     with ExitStack() as held:
@@ -48,7 +48,6 @@ def train(
             run.ranks.connect()
         if run.ranks.on_main(lambda: folder.claim(run, resume, held)):
             run = resumed(run, newest_checkpoint(directory, run.ranks), allow_changes)
-            run.directory = directory
             if is_finished(run):
                 run.ranks.on_main(lambda: rotation.point_latest(directory))
                 run.note(f"{run.directory} is finished; nothing to do")
@@ -97,8 +96,7 @@ def _start(run: Run) -> Saver:
         run.note(f"resumed after step {run.step}")
     run.ranks.on_main(lambda: folder.write_config(run))
     if run.settings.checkpoint.enabled:
-        run.ranks.on_main(lambda: own_copies.hold_code(run, run.directory))
-        run.held |= run.ranks.on_main(lambda: own_copies.hold_bases(run, run.directory))
+        own_copies.copy_dependencies(run)
     leases.give_back()
     if run.is_main:
         console.print_summary(run)

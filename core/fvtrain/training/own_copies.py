@@ -17,7 +17,14 @@ from fvtrain.system.outputs import make_folder, write_file, writing
 from fvtrain.training.folder import CONFIG
 
 
-def hold_code(run: Run, folder: Path) -> None:
+def copy_dependencies(run: Run) -> None:
+    """Copy the plugin files and checkpoint weights that `run` names. Call it on all ranks."""
+    run.ranks.on_main(lambda: _copy_code(run, run.directory))
+    tables = [run.resolved_recipe(), *(role.base for role in run.roles.values())]
+    run.held |= run.ranks.on_main(lambda: _hold_files(tables, run.directory))
+
+
+def _copy_code(run: Run, folder: Path) -> None:
     for plugin in run.plugins.values():
         if plugin.code is not None:
             copy = code_copy(folder, plugin.table)
@@ -25,17 +32,12 @@ def hold_code(run: Run, folder: Path) -> None:
             write_file(copy, plugin.code)
 
 
-def hold_bases(run: Run, folder: Path) -> dict[str, str]:
-    """Copy the weight files of checkpoints that `run` names. Returns the place of each copy."""
-    return _hold_files([run.resolved_recipe(), *(role.base for role in run.roles.values())], folder)
-
-
 def hold_for_job(run: Run, folder: Path, *, waits: bool) -> tuple[dict[str, Any], dict[str, str]]:
     """For a job that starts later: the resolved recipe with copies in it, and their places.
 
     One that `waits` for another job is to read what that leaves, so only its plugins are fixed.
     """
-    hold_code(run, folder)
+    _copy_code(run, folder)
     resolved = run.resolved_recipe()
     if waits or run.resuming:
         plugins = {name: each.table for name, each in run.plugins.items() if each.code is not None}

@@ -67,8 +67,10 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
         listed = ", ".join(sorted(unmatched)[:5])
         raise UsageError(f"{checkpoint.path} and this run do not hold the same state: {listed}")
     for role in run.roles.values():
-        earlier = saved["recipe"]["roles"].get(role.name, {}).get("optimizer", "adamw")
-        if role.trainable and earlier != role.options.optimizer:
+        if not role.trainable:
+            continue
+        earlier = saved["recipe"]["roles"][role.name]["optimizer"]
+        if earlier != role.options.optimizer:
             raise UsageError(
                 f"role '{role.name}' has the state of {earlier} in {checkpoint.path}, which "
                 f"{role.options.optimizer} cannot take; start a new run --from this one"

@@ -21,15 +21,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
 from fvtrain.errors import RunError, listed
 from fvtrain.formats import rotation
-from fvtrain.formats.checkpoint import (
-    CHECKSUMS,
-    RESUMABLE,
-    STATE,
-    WEIGHT_FILES,
-    Checkpoint,
-    checksum,
-    save_weights,
-)
+from fvtrain.formats.checkpoint import CHECKSUMS, RESUMABLE, STATE, WEIGHT_FILES, Checkpoint, checksum
 from fvtrain.formats.shards import Shards
 from fvtrain.parallel.ranks import local
 from fvtrain.run import Run
@@ -103,23 +95,24 @@ class Saver:
         for role in run.roles.values():
             if role.trainable:
                 run.save_as(f"{role.name}.safetensors", role, role.weights)
-        if any(run.ranks.gather(self._plugins_miss_a_weight_file())):
-            run.note("a plugin's on_save reads a weight file, so training waits for whole ones")
-            for name, (role, tensors) in run.weight_files.items():
-                save_weights(run, role, tensors, self.staging / name)
-            run.ranks.gather(None)
-            run.call("on_save", directory=self.staging)
+        if problems := [problem for problem in run.ranks.gather(self._call_on_save()) if problem]:
+            raise _SaveRefused(problems[0])
         return Snapshot.of(run, resumable)
 
-    def _plugins_miss_a_weight_file(self) -> bool:
-        """Call `on_save`. In fvtrain 0.1 that found whole weight files, which a plugin may read."""
+    def _call_on_save(self) -> str | None:
+        """Returns a message if a plugin has tried to open one of the checkpoint's weight files."""
         try:
             self.run.call("on_save", directory=self.staging)
         except FileNotFoundError as error:
-            if not any(name in str(error) for name in self.run.weight_files):
-                raise
-            return True
-        return False
+            for name in self.run.weight_files:
+                if name in str(error):
+                    where = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
+                    return (
+                        f"{name} was opened before it is written{where}. In on_save, take the "
+                        "tensors from role.weights, and add a weight file with run.save_as"
+                    )
+            raise
+        return None
 
     def _write(self, snapshot: Snapshot, target: Path, resumable: bool, whole: bool) -> None:
         ranks = self.run.ranks
@@ -136,7 +129,7 @@ class Saver:
     def _refuse_non_finite(self, snapshot: Snapshot) -> None:
         by_rank = self._all(snapshot.non_finite)
         if broken := sorted({key for keys in by_rank for key in keys}):
-            raise _NonFinite(f"the weights are not finite ({listed(broken, 3)})")
+            raise _SaveRefused(f"the weights are not finite ({listed(broken, 3)})")
 
     def _checksums(self, files: list[str]) -> dict[str, str]:
         """Each rank flushes and reads its share of the files."""
@@ -201,7 +194,7 @@ class Saver:
     def _reporting(self, target: Path) -> Iterator[None]:
         try:
             yield
-        except (OSError, SafetensorError, _NonFinite, CheckpointException) as error:
+        except (OSError, SafetensorError, _SaveRefused, CheckpointException) as error:
             shutil.rmtree(self.staging, ignore_errors=True)
             raise RunError(
                 f"could not save {target}: {_cause(error)}. Earlier checkpoints are intact"
@@ -218,5 +211,5 @@ def _cause(error: BaseException) -> BaseException:
     return cause or error
 
 
-class _NonFinite(Exception):
-    pass
+class _SaveRefused(Exception):
+    """The disk is fine, but the checkpoint would be wrong or incomplete."""

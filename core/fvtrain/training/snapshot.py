@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fvtrain.formats.checkpoint import FORMAT_VERSION, counters, weights_header
+from fvtrain.formats.checkpoint import FORMAT_VERSION, WEIGHTS_VERSION
 from fvtrain.parallel.ranks import local
+from fvtrain.roles.role import Role
 from fvtrain.run import Run
 from fvtrain.training.resume import collect_state
 
@@ -28,7 +29,7 @@ class Snapshot:
         for file, (role, weights) in run.weight_files.items():
             own = {n: keys.get(id(tensor), f"files/{file}/{n}") for n, tensor in weights.items()}
             tensors |= {own[name]: tensor for name, tensor in weights.items()}
-            files[file] = {"header": weights_header(run, role), "keys": own}
+            files[file] = {"header": _weights_header(run, role), "keys": own}
             learned += [own[name] for name in weights if name in role.parameters]
         tensors = {key: tensor.detach() for key, tensor in tensors.items()}
         return cls(tensors, files, learned, json.dumps(_state(run, values), indent=1))
@@ -49,11 +50,21 @@ class Snapshot:
         return [key for key in self.learned if not local(self.tensors[key]).isfinite().all()]
 
 
+def _counters(run: Run) -> dict[str, int]:
+    updates = {f"{role.name}_step": role.updates for role in run.roles.values() if role.trainable}
+    return updates | {"student_step": run.step}
+
+
+def _weights_header(run: Run, role: Role) -> dict[str, str]:
+    header = {"format": "pt", "format_version": WEIGHTS_VERSION} | _counters(run) | role.metadata
+    return {key: str(value) for key, value in header.items()}
+
+
 def _state(run: Run, plugin_values: dict[str, Any]) -> dict[str, Any]:
     return {
         **run.facts,
         "format_version": FORMAT_VERSION,
-        **counters(run),
+        **_counters(run),
         "final": run.step == run.settings.run.steps,
         "updates": {role.name: role.updates for role in run.roles.values() if role.trainable},
         "skipped_updates": run.skipped_updates,

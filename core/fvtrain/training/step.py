@@ -79,12 +79,13 @@ def _accumulate(run: Run, batches: list[Batch]) -> dict[str, Tensor | float]:
     means: dict[str, Tensor | float] = {}
     for batch in batches:
         # A sample weighs the same in every update, so a short update has a smaller gradient.
-        samples = 0 if batch.is_filler else len(batch) * run.ranks.data_ranks
+        samples = len(batch) * run.ranks.data_ranks
+        share = 0.0 if batch.is_filler else 1.0
         with run.region("micro_batch"):
-            logged = _backward(run, batch, samples / run.settings.run.global_batch)
-        parts = batch.update_size * run.ranks.world / samples if samples else math.inf
+            logged = _backward(run, batch, share * samples / run.settings.run.global_batch)
+        parts = batch.update_size * run.ranks.world / samples
         for name, value in logged.items():
-            means[name] = means.get(name, 0.0) + value / parts
+            means[name] = means.get(name, 0.0) + share * value / parts
     return means
 
 

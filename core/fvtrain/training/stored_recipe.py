@@ -8,8 +8,8 @@ from typing import Any
 
 from fvtrain.config.recipe import Key, Recipe, nested, walk
 from fvtrain.config.settings import RoleOptions, Settings
-from fvtrain.data_position import stretches_until
 from fvtrain.errors import UsageError
+from fvtrain.formats import migrations
 from fvtrain.formats.checkpoint import STATE, Checkpoint, DamagedCheckpoint
 from fvtrain.plugins.loading import as_it_was
 from fvtrain.run import Run
@@ -33,9 +33,9 @@ def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
     values = deepcopy(state["recipe"])
     values["roles"] = {name: _without_defaults(table) for name, table in values["roles"].items()}
     _fold_roles(values["roles"], _roles_named_in(overrides))
-    recipe = Recipe(state.get("recipe_name", folder.name))
-    recipe.merge_stored(values, checkpoint.path, state.get("provenance", {}))
-    recipe.commits.update(state.get("commits", {}))
+    recipe = Recipe(state["recipe_name"])
+    recipe.merge_stored(values, checkpoint.path, state["provenance"])
+    recipe.commits.update(state["commits"])
     for assignment in overrides:
         recipe.override(assignment)
     refuse_stored_code(recipe, folder)
@@ -100,26 +100,22 @@ def _fold_roles(roles: dict[str, Any], kinds: Iterable[str]) -> None:
 def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
     """The checked run that goes on from `checkpoint`: `run`, unless its recipe has been retuned."""
     saved = checkpoint.state
-    has_other_commits = run.recipe.commits.adopt(saved.get("commits", {}))
+    has_other_commits = run.recipe.commits.adopt(saved["commits"])
     kept = [*_earlier_defaults(run, saved), *held_copies(run, checkpoint, allow_changes)]
     if kept or has_other_commits:
-        recipe = _reverted(run.recipe, checkpoint, kept) if kept else run.recipe
-        run = Run(recipe, world=run.given_world, check=False)
+        run = _rebuilt(run, _reverted(run.recipe, checkpoint, kept) if kept else run.recipe)
     if not allow_changes and (changed := _retuned(run, saved)):
         heading = (
             f"{run.recipe.name} has changed since this run began; using the stored recipe, on the "
             "left (--allow-changes would take the new one):"
         )
         run.note("\n".join([heading, *map(str, changed)]))
-        recipe = _reverted(run.recipe, checkpoint, changed)
-        run = Run(recipe, world=run.given_world, check=False)
+        run = _rebuilt(run, _reverted(run.recipe, checkpoint, changed))
     if saved["student_step"] > run.settings.run.steps:
         raise UsageError(f"{checkpoint.path} is past run.steps = {run.settings.run.steps}")
     for old, new in checkpoint.moved.items():
         run.note(f"{old} has moved with the run, to {new}")
-    run.resuming, run.allow_changes = checkpoint, allow_changes
-    run.held = saved.get("held", {}) | run.held
-    run.stretches = stretches_until(saved, run.settings.run)
+    run.resume_from(checkpoint, allow_changes)
     run.check()
     if lines := changes(run, saved):
         report = "\n".join([f"the recipe or its data has changed since {checkpoint.path}:", *lines])
@@ -132,40 +128,41 @@ def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
     return run
 
 
+def _rebuilt(run: Run, recipe: Recipe) -> Run:
+    return Run(recipe, world=run.given_world, directory=run.directory, check=False)
+
+
 def _retuned(run: Run, saved: dict[str, Any]) -> list[Difference]:
     """The differences from the saved run that come from a shipped recipe or a new default."""
     if not _is_same_recipe(run, saved):
         return []
-    earlier = saved.get("provenance", {})
-    own = {*run.recipe.provenance()["own_keys"], *earlier.get("own_keys", ())}
-    found = []
+    user_keys = {*run.recipe.provenance()["own_keys"], *saved["provenance"].get("own_keys", ())}
+    # Without that list, a key that is now at its default may be one that the user has dropped.
+    knows_user_keys = migrations.lists_user_keys(saved)
+    retuned = []
     settled = set(run.recipe.unset_keys)  # a table among these settles all of its keys
-    # Version 1 does not say which keys the user set, so a free key may be one that was dropped.
-    for difference in differences(run, saved, with_free=bool(earlier)):
+    for difference in differences(run, saved, with_free=knows_user_keys):
         spellings = _spellings(run, difference.key)
         enclosing_tables = {key[:length] for key in spellings for length in range(len(key))}
         if difference.key[0] == "data" or enclosing_tables & settled:
             continue
         settled.add(difference.key)
-        is_own = any(".".join(key) in own for key in spellings)
-        is_default = bool(earlier) and difference.new is not ABSENT
-        if (run.recipe.shipped_sources or is_default) and not (is_own or _chooses_code(difference)):
-            found.append(difference)
-    return found
+        if any(".".join(key) in user_keys for key in spellings) or _chooses_code(difference):
+            continue
+        is_default = knows_user_keys and difference.new is not ABSENT
+        if run.recipe.shipped_sources or is_default:
+            retuned.append(difference)
+    return retuned
 
 
 def _earlier_defaults(run: Run, saved: dict[str, Any]) -> list[Difference]:
     """The options that are newer than the run, and that its recipe does not set."""
-    own = saved.get("provenance", {}).get("own_keys", ())
-    found = []
-    for name in run.plugins.keys() & saved["recipe"]["plugins"].keys():
-        plugin, stored = run.plugins[name], saved["recipe"]["plugins"][name]
-        for option, value in plugin.earlier_defaults.items():
-            key = ("plugins", name, option)
-            is_set = key in run.recipe.origins or ".".join(key) in own
-            if stored.setdefault(option, value) == value and not is_set:
-                found.append(Difference(key, value, plugin.table[option]))
-    return found
+    user_keys = saved["provenance"].get("own_keys", ())
+    return [
+        Difference(key, value, run.plugins[key[1]].table[key[2]])
+        for key, value in migrations.add_newer_options(saved, run.plugins).items()
+        if key not in run.recipe.origins and ".".join(key) not in user_keys
+    ]
 
 
 def _chooses_code(difference: Difference) -> bool:
@@ -189,11 +186,9 @@ def _reverted(recipe: Recipe, checkpoint: Checkpoint, changed: list[Difference])
 
 
 def _is_same_recipe(run: Run, saved: dict[str, Any]) -> bool:
-    if named := saved.get("provenance", {}).get("recipes"):
-        return bool(named == run.recipe.provenance()["recipes"])
-    # A run that began in version 1 does not say which recipe it was.
-    added_or_removed = set(saved["plugin_kinds"]) ^ set(run.plugins)
-    return added_or_removed <= observers_of(run, saved)
+    if names := saved["provenance"].get("recipes"):
+        return bool(names == run.recipe.provenance()["recipes"])
+    return migrations.has_same_plugins(saved, run.plugins, observers_of(run, saved))
 
 
 def _spellings(run: Run, key: Key) -> list[Key]:
