@@ -10,7 +10,9 @@ import statistics
 import subprocess
 import sys
 import time
+import tomllib
 from argparse import ArgumentParser
+from configparser import ConfigParser
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -35,7 +37,7 @@ plugins.ema = {{}}
 
 
 class Stack:
-    """Trains a stack of matrices, and notes what happens between its steps."""
+    """Trains a stack of matrices, and records what happens between its steps."""
 
     def __init__(self) -> None:
         self.gaps: dict[int, float] = {}
@@ -101,6 +103,21 @@ def _peak_bytes() -> int:
     return 1024 * int(next(line for line in lines if line.startswith("VmHWM")).split()[1])
 
 
+def unpack(commit: str, folder: Path) -> None:
+    """Extract a commit with its own entry points, as the installed ones name today's modules."""
+    git = ["git", "-C", str(CHECKOUT), "archive", commit]
+    archive = subprocess.run(git, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+    entry_points = ConfigParser()
+    entry_points.read_dict(project["entry-points"])
+    metadata = folder / "core" / "fvtrain-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: fvtrain\nVersion: 0\n")
+    with (metadata / "entry_points.txt").open("w") as file:
+        entry_points.write(file)
+
+
 def measure(code: Path, **environment: str) -> list[dict[str, Any]]:
     with TemporaryDirectory() as scratch:
         Path(scratch, "stack.toml").write_text(RECIPE)
@@ -134,18 +151,16 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=2)
     options = parser.parse_args()
     with TemporaryDirectory() as earlier:
-        git = ["git", "-C", str(CHECKOUT), "archive", options.against]
-        archive = subprocess.run(git, capture_output=True, check=True).stdout
-        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+        unpack(options.against, Path(earlier))
         sides = {options.against: Path(earlier), "now": CHECKOUT}
         turns = [
             {name: measure(code) for name, code in sides.items()} for _ in range(options.turns)
         ]
-        # A turn in which malloc gives back what is freed, so that memory is not lost in its noise.
+        # A turn in which malloc returns freed memory at once, so that peaks are not lost in noise.
         exact = {n: measure(code, MALLOC_MMAP_THRESHOLD_="65536") for n, code in sides.items()}
-    found: dict[str, Any] = {n: summary([turn[n] for turn in turns], exact[n]) for n in sides}
-    found["ratio"] = found["now"]["held_up_s"] / found[options.against]["held_up_s"]
-    print(json.dumps(found | {"torch": torch.__version__}, indent=1))
+    report: dict[str, Any] = {n: summary([turn[n] for turn in turns], exact[n]) for n in sides}
+    report["ratio"] = report["now"]["held_up_s"] / report[options.against]["held_up_s"]
+    print(json.dumps(report | {"torch": torch.__version__}, indent=1))
 
 
 if __name__ == "__main__":

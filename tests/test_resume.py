@@ -48,7 +48,9 @@ def test_a_resumed_run_is_bit_identical(recipe):
     recipe = recipe if recipe == MAIN else shallow(recipe)
     train(recipe, "whole", *overrides)
     for stop in (1, 2, 3, None):
-        assert train(recipe, "parts", *overrides, resume="auto", stop_after=stop).step == (stop or 4)
+        assert train(recipe, "parts", *overrides, resume="auto", stop_after=stop).step == (
+            stop or 4
+        )
     assert_same_run("whole", "parts")
     assert Path("parts/latest/note.txt").read_text() == "step 4"
 

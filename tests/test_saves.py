@@ -186,7 +186,9 @@ class WeightReader:
 def _read_weights_in_on_save():
     problem = "student.safetensors was opened before .*plugin 'WeightReader'.*run.save_as"
     with pytest.raises(RunError, match=problem):
-        train_on_nano(WeightReader, "out", recipe="finetune", overrides=[*TINY, "checkpoint.every=1"])
+        train_on_nano(
+            WeightReader, "out", recipe="finetune", overrides=[*TINY, "checkpoint.every=1"]
+        )
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -30,7 +30,7 @@ class Batch:
         self.indices = indices  # within the global batch
         self.update = (step - 1) * (options.critic_updates + 1) + phase  # within the whole run
         self.update_size = update_size or options.global_batch  # over all ranks
-        # It counts for nothing. It keeps a rank in step with others that still have samples.
+        # A filler has weight 0. It keeps this rank in step with ranks that still have samples.
         self.is_filler = is_filler
         first = first_position(run.stretches, options, step, phase)
         self.positions = range(first + indices.start, first + indices.stop)  # within the whole run
@@ -53,20 +53,20 @@ class Batch:
 
     @cached_property
     def data(self) -> dict[str, Any]:
-        """What the data plugin has for these samples, such as `prompts`, `text` and `latents`."""
-        return cast(dict[str, Any], self._ask("load_data", with_gradient=False))
+        """The data plugin's fields for these samples, such as `prompts`, `text` and `latents`."""
+        return cast(dict[str, Any], self._call_required("load_data", with_gradient=False))
 
     @cached_property
     def sample(self) -> Tensor:
         """The student's output, made on first use. It has gradient in the student's update."""
-        return cast(Tensor, self._ask("make_sample", with_gradient=self.is_student))
+        return cast(Tensor, self._call_required("make_sample", with_gradient=self.is_student))
 
     def release(self) -> None:
         self.scratch.clear()
         for name in ("data", "sample"):
             self.__dict__.pop(name, None)
 
-    def _ask(self, hook: str, with_gradient: bool) -> object:
+    def _call_required(self, hook: str, with_gradient: bool) -> object:
         with torch.set_grad_enabled(with_gradient):
             answer = self.run.call(hook, batch=self)
         if answer is None:

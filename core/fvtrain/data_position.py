@@ -1,4 +1,4 @@
-"""A run's place in its data, which holds when a resume changes how much a step takes."""
+"""A run's position in its data, which stays right when a resume changes the samples per step."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from fvtrain.config.settings import RunOptions
 
 
 class Stretch(NamedTuple):
-    """Steps that a run took before such a change."""
+    """Consecutive past steps that had the same number of updates and the same global batch."""
 
     steps: int
     updates: int  # in each step
@@ -15,7 +15,7 @@ class Stretch(NamedTuple):
 
 
 def stretches_until(saved: dict[str, Any], options: RunOptions) -> list[Stretch]:
-    """For a run that goes on with `options` from the checkpoint whose state is `saved`."""
+    """The stretches of a run that resumes with `options` from the checkpoint state `saved`."""
     stretches = [Stretch(*fields) for fields in saved["stretches"]]
     before = saved["recipe"]["run"]
     steps = saved["student_step"] - sum(stretch.steps for stretch in stretches)

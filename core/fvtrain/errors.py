@@ -1,4 +1,4 @@
-"""Failures that the command reports in words."""
+"""Errors that the command reports with a message, and helpers for such messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,14 +9,14 @@ class UsageError(Exception):
 
 
 class RunError(Exception):
-    """A run that cannot go on. The command exits 1, without a traceback."""
+    """A run that cannot continue. The command exits 1, without a traceback."""
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
-    """The names for a message: all of them, or the first few and how many are left."""
-    every = list(names)
-    more = f"; and {len(every) - most} more" if len(every) > most else ""
-    return "; ".join(every[:most]) + more
+    """Join names for a message: all of them, or the first `most` and a count of the rest."""
+    items = list(names)
+    more = f"; and {len(items) - most} more" if len(items) > most else ""
+    return "; ".join(items[:most]) + more
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

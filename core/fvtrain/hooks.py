@@ -44,7 +44,7 @@ def before_load(run: Run, role: Role, blueprint: Blueprint) -> None:
 
 @hookspec
 def on_start(run: Run) -> None:
-    """Training begins, or goes on after `run.step`."""
+    """Training begins, or resumes after `run.step`."""
 
 
 @hookspec
@@ -104,7 +104,7 @@ def log_video(run: Run, name: str, path: Path, caption: str) -> None:
 
 @hookspec
 def around_region(run: Run, name: str) -> AbstractContextManager[object] | None:
-    """What to enter for a region that begins now. It is the last of `run.regions`."""
+    """A context manager to enter for the region `name`, the last of `run.regions`."""
 
 
 @hookspec
@@ -119,7 +119,7 @@ def state_dict(run: Run) -> dict[str, Any] | None:
 
 @hookspec
 def load_state_dict(run: Run, state: dict[str, Any]) -> None:
-    """Take back what this plugin's `state_dict` returned."""
+    """Restore what this plugin's `state_dict` returned."""
 
 
 @hookspec

@@ -38,8 +38,8 @@ class Random:
         A Feistel network permutes the indices, so memory does not grow with the data.
         """
         epoch, index = divmod(position, size)
-        half_of_the_bits = ((size - 1).bit_length() + 1) // 2
-        side: int = 2**half_of_the_bits
+        half_bits = ((size - 1).bit_length() + 1) // 2
+        side: int = 2**half_bits
         while True:
             left, right = divmod(index, side)
             for round_ in range(4):

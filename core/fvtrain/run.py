@@ -33,7 +33,7 @@ LossHook = Literal["critic_loss", "student_loss"]
 
 
 class Run:
-    """Building one validates the recipe and its data; it loads no weights and writes nothing."""
+    """Constructing a run validates the recipe and its data, but loads and writes nothing."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Run:
         directory: Path | None = None,
         check: bool = True,
     ) -> None:
-        """With `check=False` it has plugins and roles, and has not looked at data or weights.
+        """`check=False` builds the plugins and roles without looking at data or weights.
 
         `directory` is the run folder. A run that only samples or plans has no such attribute.
         """
@@ -72,7 +72,7 @@ class Run:
         self.stop_requested = False
         # Set these on all ranks in `after_step`, to log or save a step that is not due.
         self.log_requested = self.save_requested = False
-        self.kept_steps: set[int] = set()  # whose checkpoints rotation spares
+        self.kept_steps: set[int] = set()  # rotation never deletes these steps' checkpoints
         # `resume_from` sets these.
         self.resuming: Checkpoint | None = None
         self.allow_changes = False
@@ -122,17 +122,17 @@ class Run:
 
     def get(self, service: Service[T]) -> T:
         """The plugin that provides `service`."""
-        found = self.find(service)
-        if found is None:
+        provider = self.find(service)
+        if provider is None:
             raise UsageError(f"the recipe selects no plugin that provides '{service}'")
-        return found
+        return provider
 
     def find(self, service: Service[T]) -> T | None:
-        """As `get`, for a service that a recipe may lack."""
+        """The plugin that provides `service`, or None if the recipe selects none."""
         return self.services.get(service)
 
     def provide(self, service: Service[T], value: T) -> None:
-        """Offer something that is no plugin, such as a model that several plugins share."""
+        """Provide an object that is not a plugin, such as a model that several plugins share."""
         if service in self.services:
             raise UsageError(f"'{service}' is provided twice")
         self.services[service] = value
@@ -153,23 +153,20 @@ class Run:
         return hasattr(self._hooks, hook)
 
     def implementers(self, hook: str) -> dict[str, Callable[..., object]]:
-        """The plugins that have `hook`, each with a function that calls it alone."""
+        """For each plugin that implements `hook`, a function that calls only that plugin."""
         if not self.knows_hook(hook):
             return {}
 
-        def alone(impl: pluggy.HookImpl) -> Callable[..., object]:
-            def call(**given: object) -> object:
-                available = {"run": self, **given}
-                return impl.function(*(available[name] for name in impl.argnames))
+        def call(impl: pluggy.HookImpl, /, **arguments: object) -> object:
+            available = {"run": self, **arguments}
+            return impl.function(*(available[name] for name in impl.argnames))
 
-            return call
-
-        found = getattr(self._hooks, hook).get_hookimpls()
-        return {impl.plugin_name: alone(impl) for impl in reversed(found)}
+        impls = getattr(self._hooks, hook).get_hookimpls()
+        return {impl.plugin_name: partial(call, impl) for impl in reversed(impls)}
 
     @contextmanager
     def region(self, name: str) -> Iterator[None]:
-        """Name a stretch of work, for profilers and for reports of where a run is."""
+        """Name a span of work, for profilers and for the watchdog's report."""
         self.regions.append(name)
         self.regions_entered += 1
         try:
@@ -182,7 +179,7 @@ class Run:
             self.regions.pop()
 
     def note(self, message: str) -> None:
-        """Tell the user something, once per job."""
+        """Print a message to standard error, on one rank only."""
         if self.shows_notes:
             print(message, file=sys.stderr, flush=True)
 
@@ -209,31 +206,32 @@ class Run:
         updates: float | None = None,
         learns_in: Phase | None = None,
     ) -> Role:
-        """Announce a role in `configure`. It takes the options of `kind`, then those of `name`.
+        """Declare a role in `configure`. It takes the options of `kind`, then those of `name`.
 
-        `updates` is how many it can expect, where that is not one for each step. With `learns_in`,
-        only that kind of update trains it, and the other kind's gradient just passes through.
+        `updates` is the expected number of its updates, if that is not one per step. With
+        `learns_in`, only that kind of update trains it; the other kind's gradient passes through.
         """
         if name in self.roles:
             raise UsageError(f"two plugins declare the role '{name}'")
         if learns_in not in (None, "critic", "student"):
             raise UsageError(f"role '{name}' learns in 'critic' or 'student', not '{learns_in}'")
         tables = (self.settings.roles.get(key, RoleOptions()) for key in (kind or name, name))
-        written = {key: getattr(t, key) for t in tables for key in t.model_fields_set}
+        values = {key: getattr(table, key) for table in tables for key in table.model_fields_set}
         expected = max(1, round(self.settings.run.steps if updates is None else updates))
         role = self.roles[name] = Role(
-            name, kind or name, RoleOptions(**written), trainable and self.training, expected
+            name, kind or name, RoleOptions(**values), trainable and self.training, expected
         )
         role.learned, role.learns_in = trainable, learns_in
         self._optimizer(role)
         return role
 
     def load_role(self, role: Role, blueprint: Blueprint, trained: list[str] | None = None) -> None:
-        """Give `role` its model in `setup`. Roles may share a blueprint, each naming its part."""
+        """Give `role` its model in `setup`. Roles that share a model each name their `trained`."""
         module = blueprint.module
-        is_new = not any(each.is_loaded and each.module is module for each in self.roles.values())
+        is_new = all(other.module is not module for other in self.roles.values() if other.is_loaded)
         if trained is None:
-            trained = [name for name, each in named_tensors(module).items() if each.requires_grad]
+            tensors = named_tensors(module)
+            trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
             if is_new and not role.trainable:
                 module.requires_grad_(False)
         if role.trainable:
@@ -245,13 +243,13 @@ class Run:
         role.attach(blueprint, trained, self._optimizer(role))
 
     def copy_of(self, blueprint: Blueprint) -> Blueprint:
-        """In `before_load`: keep a blueprint for `frozen_twin`, as loading uses up this one."""
+        """In `before_load`: copy a blueprint for `frozen_twin`, as loading consumes it."""
         return copy_of(blueprint, self.ranks)
 
     def frozen_twin(self, role: Role, blueprint: Blueprint, name: str) -> Role:
         """A second model from a copy of `role`'s blueprint, with the same shards and types.
 
-        It is not among `self.roles`: whoever asked for it sets its values, and saves them.
+        It is not among `self.roles`: the caller sets its values, and saves them.
         """
         place(blueprint, role.options, self.settings.precision, self.ranks)
         blueprint.module.requires_grad_(False)
@@ -309,7 +307,7 @@ class Run:
         return make
 
     def seed_torch(self) -> None:
-        """Address torch's global generators too, so that plugins that use them resume exactly."""
+        """Seed torch's global generators by step, so that plugins using them resume exactly."""
         seed = self.random.at("torch", self.step, self.ranks.data_rank if self.step else 0).bits()
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":

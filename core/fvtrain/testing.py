@@ -1,4 +1,4 @@
-"""For plugin authors' tests. These need a model, so their bodies come from a plugin."""
+"""Helpers for plugin authors' tests. They need a model, so a plugin implements them."""
 
 from importlib.metadata import entry_points
 

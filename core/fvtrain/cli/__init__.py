@@ -17,18 +17,18 @@ from fvtrain.system import leases, signals, streams
 def main(argv: Sequence[str] | None = None) -> int:
     signals.hold_stop_signals()
     try:
-        return _reporting_errors(list(sys.argv[1:] if argv is None else argv), argv is None)
+        return _run_reporting_errors(list(sys.argv[1:] if argv is None else argv), argv is None)
     finally:
-        leases.give_back()
+        leases.release_all()
         if argv is None:  # the process only has to exit now, and that takes torch a second
             signals.ignore()
         signals.release()
 
 
-def _reporting_errors(arguments: list[str], owns_process: bool) -> int:
-    streams.forgive(streams.NOBODY_READS)
+def _run_reporting_errors(arguments: list[str], owns_process: bool) -> int:
+    streams.ignore_errors(streams.READER_GONE)
     if "OMP_WAIT_POLICY" not in os.environ:
-        # By default a thread spins for milliseconds, keeping the one it awaits off a busy core.
+        # By default a waiting OpenMP thread spins for milliseconds, and starves the one it awaits.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     try:
         return _dispatch(arguments, owns_process)
@@ -67,7 +67,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     if first in commands.names:
         with signals.interrupting():
             return int(commands[first].load()(arguments[1:]) or 0)
-    streams.forgive(streams.NOBODY_READS + streams.NO_ROOM)
+    streams.ignore_errors(streams.READER_GONE + streams.NO_ROOM)
     if owns_process:
         signals.disarm()
     if first == "resume":

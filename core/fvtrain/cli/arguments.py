@@ -13,7 +13,7 @@ def positive(text: str) -> int:
 
 
 def at_most(limit: int) -> Callable[[str], int]:
-    """The type of an argument that counts something."""
+    """An argparse type for a whole number from 1 to `limit`."""
 
     def count(text: str) -> int:
         if not text.isdecimal() or not text.strip("0"):
@@ -26,7 +26,7 @@ def at_most(limit: int) -> Callable[[str], int]:
 
 
 def add_overrides(parser: ArgumentParser) -> None:
-    """Both flags fill `set`, the overrides that `load_recipe` takes."""
+    """Add `--set` and `--unset`. Both append to `set`, the overrides that `load_recipe` takes."""
     text = "override a recipe key, with a TOML value or a bare string"
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
     text = "take back a recipe key, so that its default applies"

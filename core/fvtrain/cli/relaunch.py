@@ -14,7 +14,7 @@ class Relaunched(Exception):
 
 
 def relaunch_on_ranks(arguments: list[str], count: int) -> None:
-    """Run `fvtrain ARGUMENTS` on `count` ranks. Only such a rank returns from this."""
+    """Run `fvtrain ARGUMENTS` on `count` ranks. The launching process raises `Relaunched`."""
     if count > 1 and "RANK" not in os.environ:
         from importlib.metadata import entry_points  # late, as in `fvtrain.cli`
 

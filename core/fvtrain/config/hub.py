@@ -31,12 +31,12 @@ class Commits(dict[str, str]):
         return download.commit_in_cache()
 
     def pin(self) -> None:
-        """Read at these commits from now on. A `Location` knows no run, so the process does."""
+        """Read at these commits from now on. They are global, as a `Location` knows no run."""
         global _pinned
         _pinned = self
 
     def adopt(self, stored: dict[str, str]) -> bool:
-        """Take a stored run's commits. True if something has been read at another one."""
+        """Take a stored run's commits. True if a repository was already read at another commit."""
         differs = any(self.get(source, commit) != commit for source, commit in stored.items())
         self.update(stored)
         return differs
@@ -69,14 +69,14 @@ class Download:
         if folder is None:
             return None
         names = _matching(folder, self.patterns)
-        # A cache with no list of the repository's files cannot say that some are missing. There,
-        # a part's config proves nothing, as all configs are fetched first.
+        # Without the repository's file list, the cache cannot tell that files are missing. A
+        # component's config.json is no proof of its weights, as all configs are fetched first.
         if not self.patterns[0].endswith("config.json"):
             names = [name for name in names if not name.endswith("config.json")]
         return folder if names else None
 
     def sizes_in_cache(self) -> dict[str, tuple[int, bool]]:
-        """As `sizes`, for the files that the cache holds."""
+        """Like `sizes`, but only for the cached files, and without asking the Hub."""
         folder = self._in_cache(self._commit(), ignore_patterns="*")
         if folder is None:
             return {}
@@ -102,31 +102,32 @@ class Download:
     def commit_on_hub(self) -> str:
         from huggingface_hub import HfApi
 
-        with self._explaining():
+        with self._explaining_errors():
             info = HfApi().repo_info(self.repository, repo_type=self.kind, revision=self.revision)
         return str(info.sha)
 
     def make_current(self) -> None:
         """After `fetch` of the Hub's newest commit: let new runs take it.
 
-        This comes last, so that a download that breaks off leaves them the earlier one.
+        This comes last, so that after an interrupted download they still take the earlier commit.
         """
         commit, patterns = self._commit(), list(self.patterns)
         earlier = self._in_cache(self.revision, ignore_patterns="*")
-        if earlier and (held := list(map(escape, _matching(earlier, ("*",))))):
-            # Other recipes need those. What has not changed is only linked.
-            kept = [escape(file.filename) for file in self._listing(commit, held) if file.is_cached]
-            self._from_hub(commit, patterns + kept)
+        if earlier and (cached := list(map(escape, _matching(earlier, ("*",))))):
+            # Other recipes need the files that were cached. Unchanged ones are only linked.
+            files = self._listing(commit, cached)
+            unchanged = [escape(file.filename) for file in files if file.is_cached]
+            self._from_hub(commit, patterns + unchanged)
         if Path(self._from_hub(self.revision, patterns)).name != commit:
             raise UsageError(f"{self.repository} changed during the download; fetch it again")
-        if self.commit_in_cache() != commit:  # the library only logs a failure to note it
+        if self.commit_in_cache() != commit:  # the library only logs a failure to record it
             raise RunError(
                 f"the Hub's cache could not record the new commit of {self.repository}: "
                 "it is read-only, or has no space left"
             )
 
     def _commit(self) -> str:
-        """Or only the revision, if the cache has nothing of the repository."""
+        """The pinned commit, or the revision if the cache has nothing of the repository."""
         if self.source not in _pinned and (commit := _pinned.choose(self)):
             _pinned[self.source] = commit
         return _pinned.get(self.source, self.revision)
@@ -146,7 +147,7 @@ class Download:
             return self._from_hub(revision, patterns, dry_run=True)
 
     def _from_hub(self, revision: str, patterns: list[str], **options: Any) -> Any:
-        with self._explaining():
+        with self._explaining_errors():
             return self._snapshot(revision, allow_patterns=patterns, **options)
 
     def _snapshot(self, revision: str, **options: Any) -> Any:
@@ -155,7 +156,7 @@ class Download:
         return snapshot_download(self.repository, repo_type=self.kind, revision=revision, **options)
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the client raises its own, its HTTP library's and OSError

@@ -40,13 +40,13 @@ class Location(str):
         return Path(self).expanduser()
 
     def exists(self) -> bool:
-        """Whether it is on this machine now."""
+        """Whether the file or folder is on this machine now."""
         if download := self.download:
             return download.cached() is not None
         return self.path.exists()
 
     def anchored(self, folder: Path) -> "Location":
-        """Made absolute, unless it is in a package, or reads `owner/name` with no such folder."""
+        """The absolute path. A package path, an `hf://` file and a Hub id stay as they are."""
         if re.match(r"\w{2,}:", self):
             return self
         full = (folder / self.path).resolve()

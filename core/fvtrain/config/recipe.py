@@ -26,7 +26,7 @@ Model = TypeVar("Model", bound=BaseModel)
 class Recipe:
     name: str
     values: dict[str, Any] = field(default_factory=dict)
-    # For each key: what to call the place that set it, and the folder its paths start from.
+    # For each key: the name of the source that set it, and the folder its paths start from.
     origins: dict[Key, tuple[str, Path]] = field(default_factory=dict)
     # Plugin classes by name, for a program that has them at hand and not installed.
     classes: dict[str, type] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Recipe:
     # recipes that fvtrain stored, in which every default is filled in.
     shipped_sources: set[str] = field(default_factory=set)
     stored_sources: set[str] = field(default_factory=set)
-    # What `provenance` gave for the recipe that those were stored from.
+    # The `provenance` of the recipe that the stored sources were made from.
     inherited: dict[str, list[str]] = field(default_factory=dict)
     # The shipped recipes that the user named, on the command line or in `extends`.
     named: list[str] = field(default_factory=list)
@@ -64,16 +64,16 @@ class Recipe:
                 raise self.error(key, "is too large")
 
     def unset(self, key: str, source: str) -> None:
-        """Take back a key or a table, so that its default applies."""
+        """Remove a dotted key or table, so that its default applies."""
         parts = tuple(part.strip() for part in key.split("."))
         if not self.remove(parts):
-            known = (".".join(each) for each, _ in walk(self.values))
+            known = (".".join(known_key) for known_key, _ in walk(self.values))
             raise UsageError(f"{source}: cannot unset {key}: it is not set. {suggest(key, known)}")
         self.origins[parts] = (source, Path.cwd())
         self.unset_keys.append(parts)
 
     def remove(self, key: Key) -> bool:
-        """False if it was not there."""
+        """Remove a key or table. Returns False if it was not there."""
         tables = {(): self.values, **dict(walk(self.values))}
         table = tables.get(key[:-1])
         if not isinstance(table, dict) or key[-1] not in table:
@@ -85,7 +85,7 @@ class Recipe:
     def merge_stored(
         self, values: dict[str, Any], folder: Path, provenance: dict[str, list[str]]
     ) -> None:
-        """`merge` for a recipe that has been resolved before."""
+        """Merge a resolved recipe that a checkpoint or an export has stored."""
         self.merge(values, str(folder), folder)
         self.stored_sources.add(str(folder))
         self.inherited = provenance
@@ -96,15 +96,15 @@ class Recipe:
 
     def provenance(self) -> dict[str, list[str]]:
         """What the user chose, which the values alone cannot show. A checkpoint stores it."""
-        not_own = self.shipped_sources | self.stored_sources
+        other_sources = self.shipped_sources | self.stored_sources
         sources = {".".join(key): source for key, (source, _) in self.origins.items()}
-        found = {
+        chosen = {
             "recipes": self.named,
-            "own_keys": [key for key, source in sources.items() if source not in not_own],
+            "own_keys": [key for key, source in sources.items() if source not in other_sources],
             "command_line_keys": [".".join(key) for key in self.overridden()],
         }
         return {
-            kind: sorted({*self.inherited.get(kind, ()), *each}) for kind, each in found.items()
+            kind: sorted({*self.inherited.get(kind, ()), *names}) for kind, names in chosen.items()
         }
 
     def is_own(self, key: Key) -> bool:
@@ -211,7 +211,7 @@ def nested(key: Key, value: Any) -> dict[str, Any]:
 
 
 def replaced(value: Any, substitutes: dict[str, str]) -> Any:
-    """Nested tables and lists, with some of their strings exchanged."""
+    """A copy of nested tables and lists, with the strings in `substitutes` replaced."""
     if isinstance(value, dict):
         return {key: replaced(item, substitutes) for key, item in value.items()}
     if isinstance(value, list):
@@ -230,7 +230,7 @@ def _shipped_folder() -> Path:
 
 
 def _shipped_name(path: Path) -> str | None:
-    """In a checkout, people keep their own recipes among the shipped ones, so there is a list."""
+    """A shipped recipe's name. A checkout has users' recipes too, so `shipped.txt` decides."""
     folder = _shipped_folder()
     if folder not in path.parents:
         return None

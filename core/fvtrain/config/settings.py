@@ -20,7 +20,7 @@ class RunOptions(Options):
     steps: Annotated[int, Field(gt=0, le=10**12)] = 100
     """Student updates."""
     seed: NonNegativeInt = 0
-    """With the step and a purpose, it decides every random draw."""
+    """Seed of all random draws. A draw depends only on the seed, the step and its purpose."""
     global_batch: Samples = 1
     """Samples per update, over all ranks."""
     micro_batch: Samples | None = None
@@ -32,7 +32,7 @@ class RunOptions(Options):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one, and refuses if PyTorch cannot use it."""
     deterministic: bool = False
-    """On a GPU, take only kernels whose results repeat, so that a resume is exact. It is slower."""
+    """On a GPU, use only deterministic kernels, so that a resume is exact. They are slower."""
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     """A rank's CPU threads. Unset: `OMP_NUM_THREADS`, or in training what the models can use."""
     skip_nonfinite: NonNegativeInt = 0
@@ -59,7 +59,7 @@ class CheckpointOptions(Options):
     weights_every: NonNegativeInt = 0
     """Steps between weights-only saves, which are never rotated. 0: none."""
     background: bool = True
-    """Write while training goes on, from a copy of each rank's shards in host memory."""
+    """Write while training continues, from a copy of each rank's shards in host memory."""
 
 
 class ParallelOptions(Options):
@@ -90,9 +90,9 @@ class PrecisionOptions(Options):
 
 class GroupOptions(Options):
     lr: Rate | None = None
-    """Peak learning rate. Unset: the role's."""
+    """The group's peak learning rate. Unset: the role's."""
     weight_decay: Rate | None = None
-    """Unset: the role's."""
+    """The group's weight decay. Unset: the role's."""
     match: list[str] = []
     """Glob patterns of the parameters to put in this group. Not needed for a model's own groups."""
 
@@ -111,13 +111,13 @@ class RoleOptions(Options):
     optimizer: str = "adamw"
     """`adamw`, or a plugin that provides `optimizer.NAME`."""
     groups: dict[str, GroupOptions] = {}
-    """Parameter groups with rates of their own."""
+    """Parameter groups, each with its own learning rate and weight decay."""
     schedule: Literal[
         "constant", "linear", "cosine", "cosine_restarts", "cosine_clamped", "polynomial"
     ] = "constant"
     """How the rate falls after the warm-up. `cosine_clamped` heads for 0, and stops at `floor`."""
     warmup: NonNegativeInt = 0
-    """The role's own updates over which the rate rises, as (n + 1) / warmup."""
+    """Warm-up length in the role's updates. Update n has (n + 1) / warmup of the peak rate."""
     schedule_updates: PositiveInt | None = None
     """Updates until the schedule ends. Unset: as many as the role can expect in this run."""
     floor: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -133,7 +133,7 @@ class RoleOptions(Options):
     compile: bool = False
     """Apply `torch.compile` to each block."""
     keep_gathered: bool = False
-    """Gather or cast the weights once for each update, not for each call. It holds a whole copy."""
+    """Gather or cast the weights once per update, not per call, at the cost of a whole copy."""
     offload: bool = False
     """Keep weights, gradients and optimizer state on the CPU between uses."""
 

@@ -87,14 +87,14 @@ class Checkpoint:
         if WEIGHT_FILES not in self.checksums:
             return {}
         self.verify([WEIGHT_FILES])
-        listed = self._read(WEIGHT_FILES)
-        return {name: entry for name, entry in listed.items() if name not in self.checksums}
+        entries = self._read(WEIGHT_FILES)
+        return {name: entry for name, entry in entries.items() if name not in self.checksums}
 
     def holds(self, name: str) -> bool:
         return name in self.checksums or name in self.in_shards
 
     def has_files_of(self, name: str) -> bool:
-        """As `holds`, unless someone has deleted them since."""
+        """Whether the checkpoint holds `name`, and its files have not been deleted since."""
         files = self.files_of([name]) if self.holds(name) else []
         return bool(files) and all((self.path / file).is_file() for file in files)
 
@@ -104,7 +104,7 @@ class Checkpoint:
         return Shards(self.path / RESUMABLE).tensors(self.in_shards[name]["keys"])
 
     def consolidate(self) -> list[str]:
-        """Write whole files for those that are in shards, and return their names."""
+        """Write each weight file that is still in shards as a whole file, and return the names."""
         names = list(self.in_shards)
         self.verify(names)
         with claimed(self.path) if names else nullcontext():
@@ -121,19 +121,19 @@ class Checkpoint:
 
     def files_of(self, names: Iterable[str]) -> list[str]:
         """`names`, with the shards in place of any weight file that is not whole."""
-        wanted = set(names)
-        if not wanted <= self.checksums.keys() and wanted & self.in_shards.keys():
-            wanted -= self.in_shards.keys()
-            wanted |= {name for name in self.checksums if name.startswith(f"{RESUMABLE}/")}
-        return sorted(wanted)
+        files = set(names)
+        if not files <= self.checksums.keys() and files & self.in_shards.keys():
+            files -= self.in_shards.keys()
+            files |= {name for name in self.checksums if name.startswith(f"{RESUMABLE}/")}
+        return sorted(files)
 
     def verify(self, files: Iterable[str] | None = None, ranks: Ranks | None = None) -> None:
         """Check some files, or all, against their checksums. Given `ranks`, they share the work."""
         names = self.files_of(self.checksums if files is None else files)
-        own = names[ranks.rank :: ranks.world] if ranks else names
-        bad = [name for name in own if not self._is_intact(name)]
+        local_names = names[ranks.rank :: ranks.world] if ranks else names
+        bad = [name for name in local_names if not self._is_intact(name)]
         if ranks:
-            bad = [name for found in ranks.gather(bad) for name in found]
+            bad = [name for rank_names in ranks.gather(bad) for name in rank_names]
         if bad:
             raise self._damaged(f"{', '.join(bad)} is missing, truncated or altered (checksum)")
         _VERIFIED.update(map(self._identity, names))
@@ -145,13 +145,13 @@ class Checkpoint:
         return self._identity(name) in _VERIFIED or checksum(path) == self.checksums.get(name)
 
     def _identity(self, name: str) -> tuple[object, ...]:
-        """Changes when the file is written to or replaced."""
+        """A value that changes when the file is written to or replaced."""
         stat = (self.path / name).stat()
         times = stat.st_mtime_ns, stat.st_ctime_ns
         return stat.st_dev, stat.st_ino, stat.st_size, times, self.checksums.get(name)
 
     def _relocated(self, value: Any) -> Any:
-        """`value`, with each path that is gone looked for where it lay relative to the run."""
+        """`value`, with each missing path looked up at its old place relative to the run."""
         if isinstance(value, dict):
             return {key: self._relocated(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -160,18 +160,18 @@ class Checkpoint:
         exists = os.path.exists
         if not isinstance(value, str) or not value.startswith("/"):
             return value
-        if copy := self._stand_in(value):
+        if copy := self._copy_to_use(value):
             return copy
         if exists(value):
             return value
-        way = os.path.relpath(value, self.state["directory"])
-        moved = os.path.normpath(self.path.resolve().parent / way)
+        relative = os.path.relpath(value, self.state["directory"])
+        moved = os.path.normpath(self.path.resolve().parent / relative)
         return self.moved.setdefault(value, moved) if exists(moved) else value
 
-    def _stand_in(self, named: str) -> str | None:
-        """The run's own copy of another run's file, if that is gone or has been replaced."""
-        original = Path(named)
-        place = self.state["held"].get(named)
+    def _copy_to_use(self, stored_path: str) -> str | None:
+        """The run's copy of another run's file, if the original is gone or has been replaced."""
+        original = Path(stored_path)
+        place = self.state["held"].get(stored_path)
         if original.parent.parent.name == BASES:
             place = Path(*original.parts[-3:])
         if place is None or Path(place).name != original.name:
@@ -179,7 +179,7 @@ class Checkpoint:
         # This checkpoint may itself be a copy, in the `bases` of a queued run.
         for folder in (*self.path.resolve().parents[:2], Path(self.state["directory"])):
             if (copy := folder / place).with_name(STATE).is_file():
-                return None if _is_as_good(original, copy) else str(copy)
+                return None if _matches_copy(original, copy) else str(copy)
         return None
 
     def _read(self, name: str) -> dict[str, Any]:
@@ -196,8 +196,8 @@ class DamagedCheckpoint(UsageError):
     pass
 
 
-def _is_as_good(original: Path, copy: Path) -> bool:
-    """Of two weight files in checkpoints. Either may still be in shards."""
+def _matches_copy(original: Path, copy: Path) -> bool:
+    """Whether a weight file still exists, from the same save as its copy. Either may be shards."""
     state, needed = original.with_name(STATE), original.name if copy.exists() else RESUMABLE
-    is_there = state.is_file() and original.with_name(needed).exists()
-    return is_there and state.read_bytes() == copy.with_name(STATE).read_bytes()
+    exists = state.is_file() and original.with_name(needed).exists()
+    return exists and state.read_bytes() == copy.with_name(STATE).read_bytes()

@@ -14,19 +14,19 @@ LATEST = "latest"
 
 
 def rotate(folder: Path, keep: int, kept_steps: Collection[int]) -> None:
-    """One that is being read waits for the next save. A link to other storage is the user's."""
+    """Delete old checkpoints, except those that are being read, are links or have added files."""
     kept = {f"checkpoint_step_{step:05d}" for step in kept_steps}
     rotating = [path for path in Checkpoint.all_in(folder) if path.name not in kept]
     for old in rotating[: -max(1, keep)]:
-        if _is_as_saved(old):
+        if _is_untouched(old):
             with leases.unless_leased(old / STATE) as is_free:
                 if is_free:
                     remove(old)
 
 
-def make_way(target: Path) -> None:
-    """For a step that an earlier attempt has saved already."""
-    if _is_as_saved(target):
+def move_aside(target: Path) -> None:
+    """Free the name `target`, if an earlier attempt has already saved that step."""
+    if _is_untouched(target):
         remove(target)
     elif target.exists() or target.is_symlink():
         target.rename(target.with_name(f"earlier_{target.name}_{uuid.uuid4().hex[:4]}"))
@@ -51,21 +51,21 @@ def point_latest(folder: Path) -> None:
 
 
 def check_latest(folder: Path) -> None:
-    """`latest` is a link, or else a duplicate, where a copy of the run has followed the link."""
+    """Refuse a `latest` that is neither a link nor a duplicate made by copying the run."""
     latest = folder / LATEST
     is_emptied = latest.is_dir() and not any(latest.iterdir())  # by zip
     if latest.is_symlink() or not latest.exists() or is_emptied:
         return
-    if not (_is_as_saved(latest) and _files(latest) in map(_files, Checkpoint.all_in(folder))):
+    if not (_is_untouched(latest) and _files(latest) in map(_files, Checkpoint.all_in(folder))):
         raise UsageError(f"{latest} is not this run's link to its newest checkpoint; move it away")
 
 
-def _is_as_saved(path: Path) -> bool:
-    """Whether it is a checkpoint's own folder, to which the user has added nothing."""
-    own = {Path(name).parts[0] for name in _files(path)}
-    if path.is_symlink() or not own:
+def _is_untouched(path: Path) -> bool:
+    """Whether `path` is a real checkpoint folder, to which the user has added nothing."""
+    saved = {Path(name).parts[0] for name in _files(path)}
+    if path.is_symlink() or not saved:
         return False
-    return all(each.name in {*own, CHECKSUMS} or each.name[0] == "." for each in path.iterdir())
+    return all(file.name in {*saved, CHECKSUMS} or file.name[0] == "." for file in path.iterdir())
 
 
 def _files(path: Path) -> dict[str, str]:

@@ -25,35 +25,35 @@ class Shards:
 
     def tensors(self, keys: Mapping[str, str]) -> dict[str, Tensor]:
         """For each name, the tensor that is stored under its key."""
-        found: dict[str, Tensor] = {}
+        tensors: dict[str, Tensor] = {}
         for name, key in keys.items():
             entry = self.index.state_dict_metadata[key]
-            found[name] = LazyTensor(entry.size, entry.properties.dtype, partial(self._read, key))
-        return found
+            tensors[name] = LazyTensor(entry.size, entry.properties.dtype, partial(self._read, key))
+        return tensors
 
     def _read(self, key: str, rows: Any) -> Tensor:
         entry = self.index.state_dict_metadata[key]
         if not entry.size:
             return self._load_chunk(key, entry.chunks[0].offsets)
-        wanted = range(entry.size[0]) if rows is ... else range(rows.start, rows.stop)
-        result = torch.empty(len(wanted), *entry.size[1:], dtype=entry.properties.dtype)
+        row_range = range(entry.size[0]) if rows is ... else range(rows.start, rows.stop)
+        result = torch.empty(len(row_range), *entry.size[1:], dtype=entry.properties.dtype)
         for chunk in entry.chunks:
             start = chunk.offsets[0]
-            first = max(start, wanted.start)
-            last = min(start + chunk.sizes[0], wanted.stop)
+            first = max(start, row_range.start)
+            last = min(start + chunk.sizes[0], row_range.stop)
             if first < last:
-                place = [slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True)]
-                place[0] = slice(first - wanted.start, last - wanted.start)
-                result[tuple(place)] = self._chunk(key, chunk.offsets)[first - start : last - start]
+                index = [slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True)]
+                index[0] = slice(first - row_range.start, last - row_range.start)
+                result[tuple(index)] = self._chunk(key, chunk.offsets)[first - start : last - start]
         return result
 
     def _load_chunk(self, key: str, offsets: torch.Size) -> Tensor:
-        place = self.index.storage_data[MetadataIndex(key, offsets)]
-        path = self.folder / Path(place.relative_path).name
+        location = self.index.storage_data[MetadataIndex(key, offsets)]
+        path = self.folder / Path(location.relative_path).name
         try:
             with path.open("rb") as file:
-                file.seek(place.offset)
-                stored = io.BytesIO(file.read(place.length))
+                file.seek(location.offset)
+                stored = io.BytesIO(file.read(location.length))
             chunk: Tensor = torch.load(stored, map_location="cpu", weights_only=True)
         except (OSError, RuntimeError, EOFError) as error:
             raise UsageError(f"cannot read {key} from {path}: {error}") from None

@@ -13,14 +13,14 @@ import torch
 
 from fvtrain.errors import UsageError
 
-GRANTS = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+SLURM_GPU_VARIABLES = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 DEVICE_FILES = Path("/dev")
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
-def choose_device(wanted: str) -> torch.device:
-    """A GPU also becomes the current device, which is where Triton launches its kernels."""
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+def choose_device(setting: str) -> torch.device:
+    """This rank's device. A GPU is also made current, as Triton launches its kernels there."""
+    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
@@ -37,11 +37,11 @@ def choose_device(wanted: str) -> torch.device:
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """In here PyTorch takes kernels whose results repeat, and refuses an operator that has none."""
+    """Make PyTorch use deterministic kernels, and refuse an operator that has none."""
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     flags: Any = torch.utils.deterministic
-    # That would also fill every new tensor, at the cost of a kernel each.
+    # By default that mode also fills every new tensor, at the cost of a kernel each.
     filled, flags.fill_uninitialized_memory = flags.fill_uninitialized_memory, False
     torch.use_deterministic_algorithms(True)
     try:
@@ -57,9 +57,9 @@ def host_peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def refuse_idle_gpus(wanted: str) -> None:
+def refuse_idle_gpus(setting: str) -> None:
     """`auto` means the CPU only where there is no GPU, not where PyTorch cannot use one."""
-    if wanted != "auto" or torch.cuda.is_available():
+    if setting != "auto" or torch.cuda.is_available():
         return
     if sign := _sign_of_gpus():
         raise UsageError(
@@ -69,7 +69,7 @@ def refuse_idle_gpus(wanted: str) -> None:
 
 
 def _sign_of_gpus() -> str | None:
-    for name in GRANTS:
+    for name in SLURM_GPU_VARIABLES:
         value = os.environ.get(name, "")
         if value and (name, value) != ("SLURM_GPUS_ON_NODE", "0"):
             return f"this job was granted GPUs ({name}={value})"

@@ -1,4 +1,4 @@
-"""The processes of a job: their devices, their layout and the few things they agree on."""
+"""The processes of a job: their devices, their layout and their collectives."""
 
 import atexit
 import math
@@ -102,7 +102,7 @@ class Ranks:
             )
         # The groups that a mesh makes for itself would ignore `parallel.timeout`.
         grid = torch.arange(self.world).view(self.replicate, -1)
-        groups = [self._own_group(lines.tolist()) for lines in (grid.T, grid)]
+        groups = [self._subgroup(lines.tolist()) for lines in (grid.T, grid)]
         return DeviceMesh.from_group(
             groups, self.device.type, grid, mesh_dim_names=("replicate", "shard")
         )
@@ -114,9 +114,9 @@ class Ranks:
         group = self.mesh.get_group("shard")
         return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shard",))
 
-    def _own_group(self, members: list[list[int]]) -> dist.ProcessGroup:
-        own, _ = dist.new_subgroups_by_enumeration(members, timeout=self.timeout)
-        return cast(dist.ProcessGroup, own)
+    def _subgroup(self, members: list[list[int]]) -> dist.ProcessGroup:
+        group, _ = dist.new_subgroups_by_enumeration(members, timeout=self.timeout)
+        return cast(dist.ProcessGroup, group)
 
     @cached_property
     def sequence_group(self) -> dist.ProcessGroup | None:
@@ -127,7 +127,7 @@ class Ranks:
 
     @cached_property
     def saving_group(self) -> dist.ProcessGroup | None:
-        """A second channel, so that a save in the background cannot cross training's traffic."""
+        """A separate group, so that a background save's collectives never mix with training's."""
         if self.world == 1:
             return None
         return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout))
@@ -146,7 +146,7 @@ class Ranks:
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Do `work` on rank 0. Every rank gets its result, or the error that it met."""
+        """Do `work` on rank 0. Every rank gets its result, or raises its error."""
         outcome: Any = None
         if self.is_main:
             try:

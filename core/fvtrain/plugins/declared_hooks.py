@@ -37,25 +37,25 @@ class Hook(Generic[Arguments, Answer]):
         self._names = [parameter.name for parameter in parameters[1:]]
 
     def impl(self, method: Method) -> Method:
-        """The declaration travels with the method, so a run needs no other list of hooks."""
+        """Mark `method` as an implementation. It carries the hook, so none has to be registered."""
         vars(method)["fvtrain_hook"] = self
         return hookimpl(specname=self.name)(method)
 
     def __call__(
-        self, run: RunView, *positional: Arguments.args, **named: Arguments.kwargs
+        self, run: RunView, *positional: Arguments.args, **keywords: Arguments.kwargs
     ) -> list[Answer]:
         """The answers that are not None, in recipe order."""
         if not run.knows_hook(self.name):
             return []
-        return cast(list[Answer], run.call(self.name, **self._by_name(positional), **named))
+        return cast(list[Answer], run.call(self.name, **self._by_name(positional), **keywords))
 
     def by_plugin(
-        self, run: RunView, *positional: Arguments.args, **named: Arguments.kwargs
+        self, run: RunView, *positional: Arguments.args, **keywords: Arguments.kwargs
     ) -> dict[str, Answer]:
-        """The same answers, each under its plugin's name."""
+        """The answers that are not None, by plugin name."""
         answers = {}
-        for plugin, ask in run.implementers(self.name).items():
-            answer = ask(**self._by_name(positional), **named)
+        for plugin, call in run.implementers(self.name).items():
+            answer = call(**self._by_name(positional), **keywords)
             if answer is not None:
                 answers[plugin] = cast(Answer, answer)
         return answers

@@ -25,7 +25,7 @@ class Selection(Options):
     plugin_file: Path | None = None
     """`file.py:Class`, to use a local file in place of an installed package."""
     plugin_sha256: str | None = None
-    """What that file must be. A run fills this in."""
+    """The SHA-256 that the `plugin_file` must have. A run fills this in."""
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Plugin:
 
     @property
     def earlier_defaults(self) -> dict[str, Any]:
-        """For options that older runs lack, the value under which they go on as they began."""
+        """For options that older runs lack, the value that keeps those runs' behaviour."""
         return getattr(self.instance, "earlier_defaults", {})
 
     @property
@@ -55,7 +55,7 @@ def load_plugins(recipe: Recipe) -> dict[str, Plugin]:
     for name, table in recipe.values.get("plugins", {}).items():
         at = ("plugins", name)
         common = {key: value for key, value in table.items() if key in Selection.model_fields}
-        own = {key: value for key, value in table.items() if key not in common}
+        specific = {key: value for key, value in table.items() if key not in common}
         selection = recipe.validate(Selection, common, at)
         if not selection.enabled:
             continue
@@ -63,7 +63,7 @@ def load_plugins(recipe: Recipe) -> dict[str, Plugin]:
         code = _read_code(name, file, selection.plugin_sha256) if file else None
         plugin_class = recipe.classes.get(name) or _import_class(recipe, name, file, installed)
         schema: type[BaseModel] | None = getattr(plugin_class, "Options", None)
-        options = recipe.validate(schema or Options, own, at)
+        options = recipe.validate(schema or Options, specific, at)
         resolved = selection.model_dump(mode="json", exclude_defaults=True)
         if code is not None:
             resolved["plugin_sha256"] = sha256(code).hexdigest()
@@ -96,13 +96,22 @@ def file_and_class(plugin_file: str | Path) -> tuple[Path, str]:
     return Path(plugin_file).parent / file, class_name
 
 
+def plugin_file_keys(resolved: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """The file and checksum of each plugin that the `resolved` recipe loads from a file."""
+    return {
+        name: {key: table[key] for key in ("plugin_file", "plugin_sha256")}
+        for name, table in resolved["plugins"].items()
+        if "plugin_sha256" in table
+    }
+
+
 def code_copy(folder: Path, table: dict[str, Any]) -> Path:
-    """Where the run folder `folder` keeps the file of the plugin that has the resolved `table`."""
+    """The path of the run folder's copy of the `plugin_file` in the resolved `table`."""
     file, _ = file_and_class(table["plugin_file"])
     return folder / "code" / str(table["plugin_sha256"])[:12] / file.name
 
 
-def as_it_was(folder: Path, table: dict[str, Any]) -> str:
+def original_plugin_file(folder: Path, table: dict[str, Any]) -> str:
     """The `plugin_file` of `table`, or the run's copy if the file is gone or has been edited."""
     file, class_name = file_and_class(table["plugin_file"])
     if "plugin_sha256" not in table or not (copy := code_copy(folder, table)).is_file():
@@ -126,15 +135,15 @@ def _read_code(name: str, plugin_file: Path, expected: str | None) -> bytes | No
 
 def _import_class(recipe: Recipe, name: str, file: Path | None, installed: EntryPoints) -> Any:
     at = ("plugins", name)
-    found = {entry.value: entry for entry in installed.select(name=name)}
-    if file is None and not found:
+    entries = {entry.value: entry for entry in installed.select(name=name)}
+    if file is None and not entries:
         raise recipe.error(at, f"no such plugin is installed. {suggest(name, installed.names)}")
-    if file is None and len(found) > 1:
-        raise recipe.error(at, f"several packages claim this name: {', '.join(found)}")
+    if file is None and len(entries) > 1:
+        raise recipe.error(at, f"several packages claim this name: {', '.join(entries)}")
     try:
         if file:
             return _import_file(file, name)
-        (entry,) = found.values()
+        (entry,) = entries.values()
         return entry.load()
     except Exception as error:
         raise recipe.error(at, f"cannot be imported: {type(error).__name__}: {error}") from error

@@ -43,7 +43,7 @@ def _kernel_hooks() -> list[str]:
 
 
 def _declared_hooks(run: RunView) -> Declared:
-    """Those that a selected plugin implements. Any other has no answers."""
+    """The plugin-declared hooks that a selected plugin implements."""
     declared: Declared = {}
     for name, plugin in run.plugins.items():
         for _, method in inspect.getmembers(type(plugin.instance), inspect.isfunction):

@@ -41,11 +41,11 @@ class Blueprint:
 
 
 def copy_of(blueprint: Blueprint, ranks: Ranks) -> Blueprint:
-    """A blueprint with a module of its own, to be filled from the same weights."""
+    """A blueprint with a copy of the module, to be filled from the same weights."""
     shared: list[object] = [blueprint.weights, blueprint.attention_ops]
     if dist.is_initialized():
         shared.append(ranks.sequence_group)
-    copies = {id(each): each for each in shared}
+    copies = {id(item): item for item in shared}
     # By hand, as a deep copy of one of the planner's fake tensors would copy its mode too.
     for parameter in blueprint.module.parameters():
         copies[id(parameter)] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
@@ -72,7 +72,10 @@ def place(
     ranks: Ranks,
     learned: Collection[str] = (),
 ) -> nn.Module:
-    """`learned` names parameters that are frozen now, but must compute as they did in training."""
+    """Cast, wrap, shard and fill the model.
+
+    `learned` names parameters that are frozen now, but must compute as they did in training.
+    """
     module, weights = blueprint.module, blueprint.weights
     if weights is not None:
         check_fit(named_tensors(module), weights, blueprint.source)
@@ -111,11 +114,11 @@ def place(
 
 
 def _refuse_non_finite(blueprint: Blueprint, ranks: Ranks) -> None:
-    """Each rank looks at its own rows where they now lie, so no file is read again."""
-    shards = {name: local(each).detach() for name, each in blueprint.module.named_parameters()}
+    """Each rank checks the shards that it has loaded, so no file is read again."""
+    shards = {name: local(weight) for name, weight in blueprint.module.named_parameters()}
     if any(map(is_fake, shards.values())):  # a plan has no values
         return
-    own = [
+    broken = [
         name
         for name, shard in shards.items()
         # Unlike `isfinite` this allocates nothing. It has no kernel for types of one byte.
@@ -123,7 +126,7 @@ def _refuse_non_finite(blueprint: Blueprint, ranks: Ranks) -> None:
         and shard.itemsize > 1
         and not torch.stack(shard.aminmax()).isfinite().all()
     ]
-    if names := sorted({name for found in ranks.gather(own) for name in found}):
+    if names := sorted({name for rank_names in ranks.gather(broken) for name in rank_names}):
         raise UsageError(
             f"{blueprint.source}: these weights are not finite (NaN or infinity): {listed(names)}. "
             "Use an earlier checkpoint, or another copy of the file"
@@ -132,12 +135,12 @@ def _refuse_non_finite(blueprint: Blueprint, ranks: Ranks) -> None:
 
 def _unsaved_buffers(blueprint: Blueprint) -> list[tuple[nn.Module, str, Tensor]]:
     """Non-persistent buffers, each with its module and name. No weight file holds their values."""
-    saved, found, empty = named_tensors(blueprint.module), [], []
+    saved, buffers, empty = named_tensors(blueprint.module), [], []
     for path, buffer in blueprint.module.named_buffers(remove_duplicate=False):
         if path in saved:
             continue
         owner, _, name = path.rpartition(".")
-        found.append((blueprint.module.get_submodule(owner), name, buffer.detach()))
+        buffers.append((blueprint.module.get_submodule(owner), name, buffer.detach()))
         if buffer.is_meta:
             empty.append(path)
     if empty:
@@ -145,7 +148,7 @@ def _unsaved_buffers(blueprint: Blueprint) -> list[tuple[nn.Module, str, Tensor]
             f"{blueprint.source}: non-persistent buffers are on the meta device, and no weights "
             f"fill them: {listed(empty)}. Make them on the CPU, or compute them in the forward"
         )
-    return found
+    return buffers
 
 
 def compute_dtype(precision: PrecisionOptions, device: torch.device) -> torch.dtype:
@@ -224,7 +227,7 @@ def _shard(
 
 
 def check_fit(wanted: Mapping[str, Tensor], weights: Mapping[str, Tensor], source: str) -> None:
-    """Refuse weights that are not, name for name and shape for shape, those that are wanted."""
+    """Refuse `weights` unless they have exactly the names and shapes of `wanted`."""
     problems = {
         "missing": [name for name in wanted if name not in weights],
         "not in the model": [name for name in weights if name not in wanted],
@@ -234,6 +237,6 @@ def check_fit(wanted: Mapping[str, Tensor], weights: Mapping[str, Tensor], sourc
             if name in weights and weights[name].shape != tensor.shape
         ],
     }
-    found = [f"{len(names)} {kind} ({listed(names)})" for kind, names in problems.items() if names]
-    if found:
-        raise UsageError(f"{source}: the weights do not fit the model's config: {', '.join(found)}")
+    parts = [f"{len(names)} {kind} ({listed(names)})" for kind, names in problems.items() if names]
+    if parts:
+        raise UsageError(f"{source}: the weights do not fit the model's config: {', '.join(parts)}")

@@ -1,4 +1,4 @@
-"""Activation checkpointing that can keep attention outputs, the dearest thing to recompute."""
+"""Activation checkpointing that can keep attention outputs, which cost most to recompute."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from fvtrain.config.settings import RoleOptions
 from fvtrain.roles.recomputed_call import RecomputedCall
 
-KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
-_keeper: ContextVar["_Keeper | None"] = ContextVar("keeper", default=None)
+SDPA_OPS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+_active_store: ContextVar["_AttentionStore | None"] = ContextVar("attention_store", default=None)
 
 
 def keeping_attention() -> AbstractContextManager[object]:
@@ -27,10 +27,10 @@ def keeping_attention() -> AbstractContextManager[object]:
     """
     if torch.compiler.is_compiling():
         return nullcontext()
-    return _keeper.get() or nullcontext()
+    return _active_store.get() or nullcontext()
 
 
-class _Keeper(TorchDispatchMode):
+class _AttentionStore(TorchDispatchMode):
     """Stores some operators' results in the forward, or hands them back in the recomputation."""
 
     def __init__(self, operators: list[Any], results: deque[Any], recomputing: bool) -> None:
@@ -46,39 +46,39 @@ class _Keeper(TorchDispatchMode):
         return result
 
     @contextmanager
-    def offered(self) -> Iterator[None]:
-        token = _keeper.set(self)
+    def activated(self) -> Iterator[None]:
+        token = _active_store.set(self)
         try:
             yield
         finally:
-            _keeper.reset(token)
+            _active_store.reset(token)
 
 
 def checkpoint_blocks(blocks: nn.ModuleList, options: RoleOptions, more_ops: list[Any]) -> None:
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-    kept = [getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default for name in KERNELS]
-    kept += more_ops
+    kept_ops = [getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default for name in SDPA_OPS]
+    kept_ops += more_ops
 
-    def when_compiled() -> tuple[Any, ...]:
-        return tuple(create_selective_checkpoint_contexts(kept))
+    def selective_contexts() -> tuple[Any, ...]:
+        return tuple(create_selective_checkpoint_contexts(kept_ops))
 
-    contexts = when_compiled if options.keep_attention else noop_context_fn
+    contexts = selective_contexts if options.keep_attention else noop_context_fn
 
-    def call(block: nn.Module, *inputs: Any, **named: Any) -> Any:
+    def call(block: nn.Module, *inputs: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
-            return block(*inputs, **named)
+            return block(*inputs, **keywords)
         if options.compile or torch.compiler.is_compiling():
-            return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts, **named)
+            return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts, **keywords)
         results: deque[Any] = deque()
 
-        def surrounding(again: bool) -> AbstractContextManager[object]:
+        def make_context(recomputing: bool) -> AbstractContextManager[object]:
             if not options.keep_attention:
                 return nullcontext()
-            return _Keeper(kept, results, again).offered()
+            return _AttentionStore(kept_ops, results, recomputing).activated()
 
-        tensors = [each for each in (*inputs, *named.values()) if isinstance(each, Tensor)]
-        return RecomputedCall(partial(block, *inputs, **named), tensors, surrounding)()
+        tensors = [value for value in (*inputs, *keywords.values()) if isinstance(value, Tensor)]
+        return RecomputedCall(partial(block, *inputs, **keywords), tensors, make_context)()
 
     for index in range(0, len(blocks), options.recompute_every):
         blocks[index] = checkpoint_wrapper(blocks[index], checkpoint_fn=call)

@@ -1,6 +1,6 @@
-"""One call whose activations are dropped, and made again when the backward asks for them.
+"""One call whose activations are dropped, and recomputed when the backward asks for them.
 
-It does what `torch.utils.checkpoint` does without re-entry. That spends some ten microseconds of
+It does what `torch.utils.checkpoint` does without re-entry. PyTorch spends about 10 µs of
 Python on each saved tensor, three times over, which is as long as a small block takes to run.
 """
 
@@ -12,20 +12,20 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointError
 
-# What to enter around the function. Its argument says whether this is the recomputation.
-Surrounding = Callable[[bool], AbstractContextManager[object]]
+# Returns the context for a call of the function. The argument is True in the recomputation.
+MakeContext = Callable[[bool], AbstractContextManager[object]]
 
 
-class _HasAll(Exception):
+class _StopRecomputation(Exception):
     """Ends a recomputation at its last saved tensor."""
 
 
 class RecomputedCall:
     def __init__(
-        self, function: Callable[[], object], inputs: list[Tensor], surrounding: Surrounding
+        self, function: Callable[[], object], inputs: list[Tensor], make_context: MakeContext
     ) -> None:
         """`inputs` are the tensors that `function` reads, and that must not change meanwhile."""
-        self.function, self.surrounding = function, surrounding
+        self.function, self.make_context = function, make_context
         self.versions = [(tensor, tensor._version) for tensor in inputs]
         self.gpus = list({tensor.device for tensor in inputs if tensor.is_cuda})
         self.random_states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self.gpus)]
@@ -35,7 +35,7 @@ class RecomputedCall:
         self.recomputed: dict[int, Tensor] = {}
 
     def __call__(self) -> object:
-        with saved_tensors_hooks(self._drop, self._fetch), self.surrounding(False):
+        with saved_tensors_hooks(self._drop, self._fetch), self.make_context(False):
             return self.function()
 
     def _drop(self, tensor: Tensor) -> int:
@@ -50,23 +50,24 @@ class RecomputedCall:
     def _recompute(self) -> None:
         if any(tensor._version != version for tensor, version in self.versions):
             raise CheckpointError("an input of a recomputed block has been changed in place")
-        found: list[Tensor] = []
+        saved: list[Tensor] = []
 
         def keep(tensor: Tensor) -> None:
-            found.append(tensor.detach())
-            if len(found) == len(self.shapes):
-                raise _HasAll
+            saved.append(tensor.detach())
+            if len(saved) == len(self.shapes):
+                raise _StopRecomputation
 
-        hooks = saved_tensors_hooks(keep, lambda nothing: nothing)
-        with self._as_it_was(), hooks, self.surrounding(True), suppress(_HasAll):
+        hooks = saved_tensors_hooks(keep, lambda packed: packed)
+        with self._forward_state(), hooks, self.make_context(True), suppress(_StopRecomputation):
             self.function()
-        if [tensor.shape for tensor in found] != self.shapes:
+        if [tensor.shape for tensor in saved] != self.shapes:
             raise CheckpointError("a block saved other tensors in its recomputation than at first")
-        self.recomputed = dict(enumerate(found))
-        found.clear()  # the graph that was just built holds `keep`, and so this list
+        self.recomputed = dict(enumerate(saved))
+        saved.clear()  # the graph that was just built holds `keep`, and so this list
 
     @contextmanager
-    def _as_it_was(self) -> Iterator[None]:
+    def _forward_state(self) -> Iterator[None]:
+        """Restore the random state and autocast of the original forward."""
         with torch.random.fork_rng(self.gpus), torch.enable_grad(), torch.autocast(*self.autocast):
             torch.set_rng_state(self.random_states[0])
             for gpu, state in zip(self.gpus, self.random_states[1:], strict=True):

@@ -53,7 +53,7 @@ class Role:
         self.schedule_updates = options.schedule_updates or expected_updates
         self.updates = 0
         self.learns_in: Phase | None = None  # None: from any loss whose gradient reaches it
-        # The model's own optimizer groups, as glob patterns of names. Set them in `configure`.
+        # The optimizer groups that the model defines, as globs of names. Set them in `configure`.
         self.groups: dict[str, list[str]] = {}
         self.parameters: dict[str, Tensor] = {}  # those that this role trains
         self.buffers: dict[str, Tensor] = {}
@@ -61,14 +61,14 @@ class Role:
         self.metadata: dict[str, str] = {}
         # In a run that only samples, no role is trainable. This says whether it was in training.
         self.learned = trainable
-        # JSON that says what the role was built on and its checkpoint leaves out. It is saved.
+        # JSON that describes the base weights, which a checkpoint leaves out. It is saved.
         self.base: dict[str, Any] = {}
 
     def attach(self, blueprint: Blueprint, trained: list[str], optimizer: MakeOptimizer) -> None:
         """Take a placed model, of which this role trains the parameters named in `trained`."""
         self.module, self.metadata = blueprint.module, dict(blueprint.metadata)
         self.blocks = blueprint.blocks
-        self.sharded_units = [each for each in self.module.modules() if hasattr(each, "reshard")]
+        self.sharded_units = [unit for unit in self.module.modules() if hasattr(unit, "reshard")]
         if not self.trainable:
             return
         tensors = named_tensors(self.module)

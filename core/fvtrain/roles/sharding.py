@@ -1,4 +1,4 @@
-"""Spares FSDP the traffic that an update does not need."""
+"""Avoids FSDP communication that an update does not need."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -24,10 +24,10 @@ def staying_gathered(roles: Iterable[Role]) -> Iterator[None]:
     """Roles with `keep_gathered` gather each weight once. Their weights must not change in here."""
     units = _units(role for role in roles if role.options.keep_gathered)
 
-    def set_resharding(wanted: bool) -> None:
+    def set_resharding(enabled: bool) -> None:
         for unit in units:
-            unit.set_reshard_after_forward(wanted, recurse=False)
-            unit.set_reshard_after_backward(wanted, recurse=False)
+            unit.set_reshard_after_forward(enabled, recurse=False)
+            unit.set_reshard_after_backward(enabled, recurse=False)
 
     set_resharding(False)
     try:
@@ -39,20 +39,20 @@ def staying_gathered(roles: Iterable[Role]) -> Iterator[None]:
 
 
 def drop_gathered(roles: Iterable[Role]) -> None:
-    """Before weights change, or a gathered copy would go on being used."""
+    """Reshard before weights change, or a stale gathered copy would be used."""
     for unit in _units(role for role in roles if role.options.keep_gathered):
         unit.reshard()
 
 
 @contextmanager
-def adding_on_the_host(roles: Iterable[Role], ranks: Ranks) -> Iterator[None]:
-    """Around a backward, so that FSDP finds no gradient of an offloaded role to add to.
+def accumulating_on_host(roles: Iterable[Role], ranks: Ranks) -> Iterator[None]:
+    """Hide offloaded roles' gradients from FSDP during a backward, and add them up afterwards.
 
-    It would bring each new one to pageable memory while the GPU waits, at a fortieth of the rate.
+    To accumulate, FSDP would copy to pageable memory while the GPU waits, 40 times more slowly.
     """
     offloaded = [role for role in roles if role.options.offload and ranks.device.type == "cuda"]
-    parameters = (each for role in offloaded for each in role.parameters.values())
-    sums = {each: each.grad for each in parameters if each.grad is not None}
+    parameters = (weight for role in offloaded for weight in role.parameters.values())
+    sums = {weight: weight.grad for weight in parameters if weight.grad is not None}
     for parameter in sums:
         parameter.grad = None
     yield
@@ -63,15 +63,15 @@ def adding_on_the_host(roles: Iterable[Role], ranks: Ranks) -> Iterator[None]:
 
 
 def average_over_replicas(roles: Iterable[Role], ranks: Ranks) -> None:
-    """For `ranks.reduces_once`, when each replica has added up its own gradients.
+    """Average the gradients that the replicas have accumulated, for `ranks.reduces_once`.
 
     FSDP's `set_requires_all_reduce` adds up flat buffers, which mixes up parameters when two
     backward passes reach different ones.
     """
     bucket: list[Tensor] = []
-    for gradient in (each for role in roles for each in role.local_gradients()):
+    for gradient in (grad for role in roles for grad in role.local_gradients()):
         bucket.append(gradient)
-        if sum(each.numel() for each in bucket) >= BUCKET_VALUES:
+        if sum(grad.numel() for grad in bucket) >= BUCKET_VALUES:
             _average(bucket, ranks)
             bucket = []
     if bucket:

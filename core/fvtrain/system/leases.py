@@ -14,30 +14,30 @@ _open_files: dict[Path, BinaryIO] = {}
 
 
 def take(path: Path) -> None:
-    """Lease the file `path`, until `give_back`."""
+    """Lease the file `path`, until `release_all`."""
     with suppress(OSError):  # not every file system has locks
         _close(path)
         _open_files[path] = path.open("rb")
         fcntl.flock(_open_files[path], fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
-def give_back() -> None:
+def release_all() -> None:
     for path in list(_open_files):
         _close(path)
 
 
 def lost() -> list[Path]:
-    """The leased files that are gone all the same."""
+    """The leased files that have been deleted or renamed despite the lease."""
     return [path for path in _open_files if not path.exists()]
 
 
 @contextmanager
 def unless_leased(path: Path) -> Iterator[bool]:
-    """Whether nobody has leased `path`. If so, nobody can until the block ends."""
+    """Yield whether `path` is free of leases. If so, it stays free until the block ends."""
     is_free = True
-    with ExitStack() as held:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(held.enter_context(path.open("rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(stack.enter_context(path.open("rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             is_free = not isinstance(error, BlockingIOError)
         yield is_free

@@ -24,52 +24,52 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # such as Lustre wit
 
 
 def write_file(path: Path, content: str | bytes) -> None:
-    """`writing`, for content that is at hand. Text is written as UTF-8."""
+    """Replace `path` atomically with `content`. Text is written as UTF-8."""
     with writing(path) as draft:
         draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
 def append_file(path: Path, content: bytes) -> None:
     """Add all of `content` to the file, or none of it."""
-    with ExitStack() as held:
-        with suppress(Timeout):  # its holder is suspended. Only across nodes is the lock needed
-            held.enter_context(_locked(_beside(path, "lock"), APPEND_SECONDS))
-        with _naming(path), path.open("ab", buffering=0) as file:
-            left = memoryview(content)
+    with ExitStack() as stack:
+        with suppress(Timeout):  # the holder is suspended; the lock only matters across nodes
+            stack.enter_context(_locked(_hidden_sibling(path, "lock"), APPEND_SECONDS))
+        with _naming_in_errors(path), path.open("ab", buffering=0) as file:
+            remaining = memoryview(content)
             try:
-                while left:
-                    left = left[file.write(left) :]
+                while remaining:
+                    remaining = remaining[file.write(remaining) :]
                 os.fsync(file.fileno())
             except BaseException:
-                if written := len(content) - len(left):
+                if written := len(content) - len(remaining):
                     file.truncate(file.tell() - written)
                 raise
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Yield a draft, which replaces `path` if the block ends well. Writers of a path take turns."""
-    with ExitStack() as held:
+    """Yield a draft, which replaces `path` if the block succeeds. Writers of a path take turns."""
+    with ExitStack() as stack:
         try:
-            held.enter_context(_locked(_beside(path, "lock"), WRITE_SECONDS))
+            stack.enter_context(_locked(_hidden_sibling(path, "lock"), WRITE_SECONDS))
         except Timeout:
             raise RunError(f"another command has been writing {path} for too long") from None
-        yield held.enter_context(_drafting(path))
+        yield stack.enter_context(_drafting(path))
 
 
 @contextmanager
 def writing_new(candidates: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
-    """`writing` to the first candidate that is free. Yields that path, and its draft."""
+    """Write to the first candidate that is free. Yields that path, and its draft."""
     for path in candidates:
         if os.path.lexists(path):
             continue
-        with ExitStack() as held:
+        with ExitStack() as stack:
             try:
-                held.enter_context(_locked(_beside(path, "lock"), 0))
+                stack.enter_context(_locked(_hidden_sibling(path, "lock"), 0))
             except Timeout:
                 continue
             if not os.path.lexists(path):  # another job may have finished it meanwhile
-                yield path, held.enter_context(_drafting(path))
+                yield path, stack.enter_context(_drafting(path))
                 return
     raise UsageError(f"{path} exists, and is never replaced; choose another name")
 
@@ -77,9 +77,9 @@ def writing_new(candidates: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
 @contextmanager
 def claimed(folder: Path) -> Iterator[Path]:
     """Create `folder` if need be, and keep other commands from claiming it meanwhile."""
-    with ExitStack() as held:
+    with ExitStack() as stack:
         try:
-            held.enter_context(_locked(make_folder(folder) / LOCK, 0))
+            stack.enter_context(_locked(make_folder(folder) / LOCK, 0))
         except Timeout:
             raise UsageError(f"another fvtrain command is using {folder}") from None
         except OSError as error:
@@ -91,7 +91,7 @@ def claimed(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing_folder(folder: Path) -> Iterator[Path]:
-    """Yield a draft, whose contents fill the new or empty `folder` if the block ends well.
+    """Yield a draft, whose contents fill the new or empty `folder` if the block succeeds.
 
     The draft lies inside, as `folder` may be a mount point, which cannot be renamed over.
     """
@@ -100,12 +100,12 @@ def writing_folder(folder: Path) -> Iterator[Path]:
         _refuse_filled(folder)
     try:
         with claimed(folder):
-            _move_up(folder / _WHOLE)  # of a command that was killed at its very end
+            _move_up(folder / _WHOLE)  # finish for a command that was killed at its very end
             _refuse_filled(folder)
             try:
                 remove(draft)
                 draft.mkdir()
-                with _naming(folder):
+                with _naming_in_errors(folder):
                     yield draft
                     for path in [*draft.rglob("*"), draft]:
                         flushed(path)
@@ -121,7 +121,7 @@ def writing_folder(folder: Path) -> Iterator[Path]:
 
 
 def refuse_foreign(path: Path, is_ours: Callable[[Path], bool], what: str) -> None:
-    """Before `path` is replaced: it must be absent, or `what`, as `is_ours` tells."""
+    """Refuse to replace an existing `path` unless `is_ours`. `what` describes such a file."""
     if os.path.lexists(path) and not (path.is_file() and is_ours(path)):
         raise UsageError(f"{path} exists and is not {what}; move it, or choose another --output")
 
@@ -148,7 +148,7 @@ def remove(path: Path) -> None:
 
 
 def flushed(path: Path) -> Path:
-    """`path`, once it is on the disk."""
+    """Flush `path` to the disk, and return it."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -157,7 +157,7 @@ def flushed(path: Path) -> Path:
     return path
 
 
-def _beside(path: Path, suffix: str) -> Path:
+def _hidden_sibling(path: Path, suffix: str) -> Path:
     # The end of a long name tells it from its neighbours. A name has 255 bytes at most.
     name = os.fsencode(path.name)[-240:].decode(errors="ignore")
     return path.with_name(f".{name}.{suffix}")
@@ -165,10 +165,10 @@ def _beside(path: Path, suffix: str) -> Path:
 
 @contextmanager
 def _drafting(path: Path) -> Iterator[Path]:
-    draft = _beside(path, "part")
+    draft = _hidden_sibling(path, "part")
     try:
         draft.unlink(missing_ok=True)
-        with _naming(path):
+        with _naming_in_errors(path):
             yield draft
             flushed(draft).replace(path)
             flushed(path.parent)
@@ -177,8 +177,8 @@ def _drafting(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """A failed `write` names no file, and a failed `open` names the draft."""
+def _naming_in_errors(path: Path) -> Iterator[None]:
+    """Name `path` in a full-disk error: a failed `write` names no file, and `open` the draft."""
     try:
         yield
     except OSError as error:
@@ -207,8 +207,8 @@ def _locked(path: Path, seconds: float) -> Iterator[None]:
 
 
 def _refuse_filled(folder: Path) -> None:
-    ours = {LOCK, _DRAFT, ".removing", "lost+found"}  # a fresh volume has the last
-    if not folder.is_dir() or {path.name for path in folder.iterdir()} - ours:
+    ignored = {LOCK, _DRAFT, ".removing", "lost+found"}  # a fresh volume has the last
+    if not folder.is_dir() or {path.name for path in folder.iterdir()} - ignored:
         raise UsageError(f"{folder} is not empty; choose another --output")
 
 

@@ -6,28 +6,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
-_DEADLY = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)  # Ctrl-C ends a start-up cleanly
+_FATAL = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)  # Ctrl-C ends a start-up cleanly
 
 
 def hold_stop_signals() -> None:
-    """Keep them waiting until `handling_stop_signals` takes them. Child processes inherit this."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, _DEADLY)
+    """Block stop signals until `handling_stop_signals` is entered. Child processes inherit it."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FATAL)
 
 
 def release() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _DEADLY)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _FATAL)
 
 
 def disarm() -> None:
-    """So that one does no harm after a run has put its handlers back. Held ones keep waiting."""
-    for number in _DEADLY:
+    """Make stop signals harmless once a run has removed its handlers. Blocked ones still wait."""
+    for number in _FATAL:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda *_: None)
 
 
 def ignore() -> None:
-    """For a process that has saved, and has only to exit."""
-    for number in _DEADLY:
+    """Ignore stop signals, in a process that has saved and has only to exit."""
+    for number in _FATAL:
         signal.signal(number, signal.SIG_IGN)
 
 

@@ -22,5 +22,5 @@ def read_text_file(path: Path) -> str:
 
 
 def with_plain_spaces(text: str) -> str:
-    """Text pasted from a web page has no-break spaces; those before a line's strings are layout."""
+    """Replace no-break spaces, as pasted from a web page, up to each line's first quote."""
     return re.sub("(?m)^[^\"'\n]+", lambda layout: layout[0].replace("\xa0", " "), text)

@@ -15,23 +15,23 @@ from fvtrain.parallel.ranks import Ranks, first_row, local
 from fvtrain.tensors.mapped_files import read_rows
 
 PRIME = 2**31 - 1
-PIECE = 2**20  # values at a time, which a CPU's cache holds
+PIECE_VALUES = 2**20  # few enough for a CPU's cache
 
 
 def fingerprint(tensors: Mapping[str, Tensor], ranks: Ranks) -> str:
-    """Call it on all ranks, with whole tensors or with sharded ones."""
+    """A short digest of whole or sharded tensors. Call it on all ranks."""
     names = sorted(tensors)
-    own = [_own_sum(tensors[name], ranks) for name in names]
+    local_sums = [_local_sum(tensors[name], ranks) for name in names]
     if ranks.world > 1:
         ranks.connect()
-    parts = ranks.gather(torch.stack(own).tolist() if own else [])
+    parts = ranks.gather(torch.stack(local_sums).tolist() if local_sums else [])
     digest = hashlib.sha256()
     for name, *sums in zip(names, *parts, strict=True):
         digest.update(repr((name, tuple(tensors[name].shape), sum(sums) % PRIME)).encode())
     return digest.hexdigest()[:16]
 
 
-def _own_rows(tensor: Tensor, ranks: Ranks) -> tuple[Tensor, int]:
+def _local_rows(tensor: Tensor, ranks: Ranks) -> tuple[Tensor, int]:
     """The rows that this rank adds up, and where they begin in the whole tensor."""
     if hasattr(tensor, "device_mesh"):
         is_replica = ranks.rank >= ranks.world // ranks.replicate
@@ -47,22 +47,22 @@ def _own_rows(tensor: Tensor, ranks: Ranks) -> tuple[Tensor, int]:
     return read_rows(tensor, slice(start, start + share)), start
 
 
-def _own_sum(tensor: Tensor, ranks: Ranks) -> Tensor:
-    rows, start = _own_rows(tensor, ranks)
+def _local_sum(tensor: Tensor, ranks: Ranks) -> Tensor:
+    rows, start = _local_rows(tensor, ranks)
     if rows.numel() == 0:
         return torch.zeros((), dtype=torch.int64, device=ranks.device)
     values = rows.detach().to(ranks.device).reshape(len(rows), -1)
     # 16 bits times 16 bits: float64 adds up two million of them exactly.
-    by_column = (_weights(0, values.shape[1], ranks.device) % 2**16 | 1).double()
+    by_column = (_multipliers(0, values.shape[1], ranks.device) % 2**16 | 1).double()
     row_sums = [
         piece.bfloat16().contiguous().view(torch.int16).double() @ by_column
-        for piece in values.split(max(1, PIECE // values.shape[1]))
+        for piece in values.split(max(1, PIECE_VALUES // values.shape[1]))
     ]
-    by_row = _weights(start, len(rows), ranks.device)
+    by_row = _multipliers(start, len(rows), ranks.device)
     return (torch.cat(row_sums).long() % PRIME * by_row % PRIME).sum()
 
 
-def _weights(first: int, count: int, device: torch.device) -> Tensor:
-    """Scrambled numbers below `PRIME`, one for each place."""
+def _multipliers(first: int, count: int, device: torch.device) -> Tensor:
+    """Scrambled numbers below `PRIME`, one for each index from `first`."""
     scrambled = torch.arange(first + 1, first + count + 1, device=device) * 1_103_515_245 % PRIME
     return scrambled * scrambled % PRIME * scrambled % PRIME

@@ -14,7 +14,7 @@ REQUEST_BYTES = 2**24
 
 
 def note_file_offset(tensor: Tensor, path: Path, offset: int) -> None:
-    """Record that the mapped `tensor` begins at byte `offset` of `path`. It holds for its views."""
+    """Record that the mapped `tensor` begins at byte `offset` of `path`. Views inherit this."""
     vars(tensor.untyped_storage())["mapped_from"] = path, offset - tensor.data_ptr()
 
 

@@ -55,7 +55,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
 
 
 def write_values(file: BinaryIO, tensor: Tensor) -> None:
-    """Its bytes, a few rows at a time, since a lazy tensor takes more memory to work out."""
+    """Write a tensor's bytes a few rows at a time, as computing a lazy one takes extra memory."""
     pieces: Iterable[Tensor] = [tensor]
     if tensor.nbytes > PIECE_BYTES:
         rows = max(1, len(tensor) * PIECE_BYTES // tensor.nbytes)

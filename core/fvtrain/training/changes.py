@@ -48,7 +48,7 @@ def _shown(value: Any) -> Any:
 
 
 def observers_of(run: Run, saved: dict[str, Any]) -> set[str]:
-    """The plugins, on either side, that may come, go or change."""
+    """The observer plugins of the run and of the saved run. They may come, go or change."""
     before = {name for name, kind in saved["plugin_kinds"].items() if kind == "observer"}
     now = {name for name, plugin in run.plugins.items() if plugin.kind == "observer"}
     return before | now
@@ -60,7 +60,7 @@ def changes(run: Run, saved: dict[str, Any]) -> list[str]:
 
 
 def differences(run: Run, saved: dict[str, Any], with_free: bool = False) -> list[Difference]:
-    """Each table comes before its keys."""
+    """The keys whose values differ from the saved run's, each table before its keys."""
     free = [] if with_free else _free_keys(run, saved)
     old = dict(walk(saved["recipe"] | {"data": saved["facts"]}))
     new = dict(walk(run.resolved_recipe() | {"data": run.facts}))
@@ -68,17 +68,17 @@ def differences(run: Run, saved: dict[str, Any], with_free: bool = False) -> lis
     keys = old.keys() | (new.keys() & run.recipe.origins.keys())
     compared = (Difference(key, old.get(key, ABSENT), new.get(key, ABSENT)) for key in sorted(keys))
     return [
-        each
-        for each in compared
-        if _comparable(each.old) != _comparable(each.new)
-        and not _is_same_lost_file(each.old, each.new)
-        and not any(fnmatchcase(".".join(each.key), glob) for glob in free)
+        difference
+        for difference in compared
+        if _comparable(difference.old) != _comparable(difference.new)
+        and not _is_same_lost_file(difference.old, difference.new)
+        and not any(fnmatchcase(".".join(difference.key), glob) for glob in free)
     ]
 
 
-def held_copies(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> list[Difference]:
-    """Where the recipe still names another run's weights, for which the run now has its copy."""
-    held = checkpoint.state["held"]
+def replaced_by_copies(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> list[Difference]:
+    """The keys where the recipe names another run's weights, and the checkpoint the run's copy."""
+    places = checkpoint.state["held"]
     written = dict(walk(run.recipe.values))
 
     def is_copy(old: Any, new: Any, key: Key) -> bool:
@@ -86,16 +86,17 @@ def held_copies(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> list[D
             return all(a == b or is_copy(a, b, key) for a, b in zip(old, new, strict=True))
         if not (isinstance(old, str) and isinstance(new, str)):
             return False
-        originals = [named for named, place in held.items() if old.endswith(f"/{place}")]
-        if "latest" in str(written.get(key)):  # which has moved on, or is gone
+        originals = [original for original, place in places.items() if old.endswith(f"/{place}")]
+        if "latest" in str(written.get(key)):  # the link has moved on, or is gone
             originals, new = [*map(_as_latest, originals)], _as_latest(new)
-        return any(named.endswith(f"/{new.removeprefix('/')}") for named in originals)
+        return any(original.endswith(f"/{new.removeprefix('/')}") for original in originals)
 
-    found = differences(run, checkpoint.state, with_free=True) if held else []
+    changed = differences(run, checkpoint.state, with_free=True) if places else []
     return [
-        each
-        for each in found
-        if is_copy(each.old, each.new, each.key) and not (allow_changes and _is_there(each.new))
+        difference
+        for difference in changed
+        if is_copy(difference.old, difference.new, difference.key)
+        and not (allow_changes and _folders_exist(difference.new))
     ]
 
 
@@ -103,7 +104,7 @@ def _as_latest(path: str) -> str:
     return _CHECKPOINT.sub("/latest", path)
 
 
-def _is_there(paths: str | list[str]) -> bool:
+def _folders_exist(paths: str | list[str]) -> bool:
     return all(
         Path(path).parent.exists() for path in ([paths] if isinstance(paths, str) else paths)
     )
@@ -114,9 +115,9 @@ def _comparable(value: Any) -> Any:
 
 
 def _is_same_lost_file(old: Any, new: Any) -> bool:
-    """Paths are stored resolved. Once a file is gone, the same words may resolve otherwise.
+    """Whether both paths name one deleted file. Without it, a path may resolve differently.
 
-    If the run still needs it, the lack of it or its fingerprint will say so.
+    If the run still needs the file, loading it or checking its fingerprint will fail.
     """
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return all(a == b or _is_same_lost_file(a, b) for a, b in zip(old, new, strict=True))
@@ -141,7 +142,7 @@ def _free_keys(run: Run, saved: dict[str, Any]) -> list[str]:
 
 
 def _is_same_class(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Of a plugin's file, it is the checksum that counts, and not where it lies."""
+    """Whether two plugin files name the same class. Their checksums count, not their paths."""
     if "plugin_sha256" not in old or "plugin_sha256" not in new:
         return False
     return file_and_class(old["plugin_file"])[1] == file_and_class(new["plugin_file"])[1]

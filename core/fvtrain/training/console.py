@@ -1,4 +1,4 @@
-"""What the person at the terminal sees of a run."""
+"""A run's summary and progress on the terminal."""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -21,12 +21,12 @@ CONFIG = "train_config.json"
 RESULT_TABLES = ("run", "precision", "roles", "plugins")
 
 
-def claim(run: Run, resume: Resume, held: ExitStack) -> bool:
-    """Lock the folder for as long as `held` lasts. True if the run goes on from a checkpoint."""
+def claim(run: Run, resume: Resume, stack: ExitStack) -> bool:
+    """Lock the folder until `stack` closes. True if the run resumes from a checkpoint."""
     folder = run.directory
     if resume is True and not Checkpoint.all_in(folder):
         raise UsageError(f"nothing to resume: {folder} holds no complete checkpoint")
-    held.enter_context(claimed(folder))
+    stack.enter_context(claimed(folder))
     if resume is not False and Checkpoint.all_in(folder):
         rotation.check_latest(folder)
         return True
@@ -40,13 +40,13 @@ def check_stop(run: Run, stop_after: int | None) -> None:
 
 
 def refuse_used_folder(run: Run) -> None:
-    """For a run that starts afresh."""
+    """Refuse to start a new run in a folder that holds files which it would replace."""
     folder = run.directory
     if Checkpoint.all_in(folder):
         raise UsageError(f"{folder} already holds a run; pass --resume, or another --output")
     names = [rotation.LATEST, FINAL]
     if not (folder / CONFIG).exists():
-        names += ["weights_step_*", *(n for each in run.plugins.values() for n in each.writes)]
+        names += ["weights_step_*", *(n for plugin in run.plugins.values() for n in plugin.writes)]
     elif not _can_start_over(run):
         raise UsageError(
             f"{folder} already holds a run, which has no checkpoint; remove it, or pass another "
@@ -60,12 +60,12 @@ def refuse_used_folder(run: Run) -> None:
 
 
 def _matches(folder: Path, pattern: str) -> list[Path]:
-    # `glob` passes over a link whose target is away.
+    # `glob` skips a dangling link.
     return [folder / pattern] if (folder / pattern).is_symlink() else sorted(folder.glob(pattern))
 
 
 def _can_start_over(run: Run) -> bool:
-    """The same run, killed before its first checkpoint, will only write the same again."""
+    """Whether the folder holds this same run, killed before its first checkpoint."""
     try:
         config = migrate_config(json.loads((run.directory / CONFIG).read_bytes()))
         before = _without_copies(config["recipe"], config["held"], run.directory)
@@ -78,12 +78,14 @@ def _can_start_over(run: Run) -> bool:
 
 
 def _without_copies(recipe: dict[str, Any], held: dict[str, str], folder: Path) -> dict[str, Any]:
-    """A queued job names its copies, where the command that submitted it names the originals."""
-    plain: dict[str, Any] = replaced(recipe, {str(folder / at): path for path, at in held.items()})
-    for table in plain["plugins"].values():
+    """The recipe with the original files in place of the copies that a queued job names."""
+    original: dict[str, Any] = replaced(
+        recipe, {str(folder / at): path for path, at in held.items()}
+    )
+    for table in original["plugins"].values():
         if "plugin_sha256" in table:
             table["plugin_file"] = Path(table["plugin_file"]).name
-    return plain
+    return original
 
 
 def write_config(run: Run) -> None:

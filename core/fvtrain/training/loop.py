@@ -17,7 +17,8 @@ from fvtrain.formats.checkpoint import FINAL, Checkpoint
 from fvtrain.parallel.devices import deterministic_kernels, host_peak_bytes, refuse_idle_gpus
 from fvtrain.run import Run
 from fvtrain.system import leases, signals
-from fvtrain.training import console, folder, own_copies
+from fvtrain.training import console, folder
+from fvtrain.training.own_copies import copy_dependencies
 from fvtrain.training.resume import newest_checkpoint, restore
 from fvtrain.training.saving import Saver
 from fvtrain.training.step import train_step
@@ -42,11 +43,11 @@ def train(
     run = Run(recipe, directory=directory, check=is_new)
     refuse_idle_gpus(run.settings.run.device)
     folder.check_stop(run, stop_after)
-    with ExitStack() as held:
-        held.callback(leases.give_back)
+    with ExitStack() as stack:
+        stack.callback(leases.release_all)
         if run.ranks.world > 1:
             run.ranks.connect()
-        if run.ranks.on_main(lambda: folder.claim(run, resume, held)):
+        if run.ranks.on_main(lambda: folder.claim(run, resume, stack)):
             run = resumed(run, newest_checkpoint(directory, run.ranks), allow_changes)
             if is_finished(run):
                 run.ranks.on_main(lambda: rotation.point_latest(directory))
@@ -56,14 +57,14 @@ def train(
         def teardown(_: object, error: BaseException | None, __: object) -> None:
             run.call("teardown", error=error)
 
-        held.enter_context(_stopping_on_signals(run))
-        held.push(teardown)
+        stack.enter_context(_stopping_on_signals(run))
+        stack.push(teardown)
         if run.settings.run.deterministic:
-            held.enter_context(deterministic_kernels())
+            stack.enter_context(deterministic_kernels())
         _load(run)
-        held.enter_context(using_threads(threads_for(run)))
+        stack.enter_context(using_threads(threads_for(run)))
         saver = _start(run)
-        held.callback(saver.close)  # even after an error, the folder stays locked until it is done
+        stack.callback(saver.close)  # even after an error, the folder stays locked until it is done
         end = run.settings.run.steps
         if stop_after:
             end = min(stop_after, end)
@@ -96,8 +97,8 @@ def _start(run: Run) -> Saver:
         run.note(f"resumed after step {run.step}")
     run.ranks.on_main(lambda: folder.write_config(run))
     if run.settings.checkpoint.enabled:
-        own_copies.copy_dependencies(run)
-    leases.give_back()
+        copy_dependencies(run)
+    leases.release_all()
     if run.is_main:
         console.print_summary(run)
     run.call("on_start")
@@ -166,18 +167,18 @@ def _finish(run: Run) -> None:
             how = "saving is off, so nothing was saved"
         run.note(f"stopped after step {run.step}; {how}")
     else:
-        # The name comes last, so that a job killed during on_finish does it again on resuming.
+        # The renaming comes last, so that a job killed during on_finish repeats it on resuming.
         run.call("on_finish")
         if saving and run.is_main:
             newest = Checkpoint.at(run.directory)
-            if newest.in_shards:  # run.steps was lowered to a step that had been saved in passing
+            if newest.in_shards:  # run.steps was lowered to the step of a periodic save
                 newest.consolidate()
             rotation.rename_newest(run.directory, FINAL)
     run.ranks.gather(None)
 
 
 def _peak_bytes(device: torch.device) -> dict[str, int]:
-    """By metric. What a GPU's allocator has reserved, over what it has handed out, is its waste."""
+    """Peak memory by metric name. On a GPU, reserved minus allocated shows fragmentation."""
     if device.type == "cuda":
         return {
             "peak_memory_gib": torch.cuda.max_memory_allocated(device),
@@ -187,10 +188,10 @@ def _peak_bytes(device: torch.device) -> dict[str, int]:
 
 
 @contextmanager
-def _manual_collection(wanted: bool) -> Iterator[None]:
-    """A rank that collects garbage alone makes all the others wait."""
+def _manual_collection(enabled: bool) -> Iterator[None]:
+    """Switch off automatic garbage collection: one rank that collects makes all others wait."""
     was_automatic = gc.isenabled()
-    if wanted:
+    if enabled:
         gc.disable()
     try:
         yield

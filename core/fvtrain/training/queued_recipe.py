@@ -10,21 +10,17 @@ from typing import Any
 from fvtrain.config.hub import Commits
 from fvtrain.config.recipe import Recipe, load_recipe
 from fvtrain.errors import UsageError
-from fvtrain.plugins.loading import as_it_was
+from fvtrain.plugins.loading import original_plugin_file, plugin_file_keys
 from fvtrain.system.outputs import make_folder, refuse_foreign, writing
 
 SUFFIX, VERSION = ".job.json", 1
 
 
 def write_job(recipe: Recipe, resolved: dict[str, Any], folder: Path, into: Path) -> Path:
-    """`resolved` is the recipe as it was checked, and `folder` the run folder."""
+    """Write the job's file in `into`. `resolved` is the checked recipe; `folder` is the run's."""
     recipe = deepcopy(recipe)
     _pin_paths(recipe.values, resolved)
-    code = {
-        name: {key: table[key] for key in ("plugin_file", "plugin_sha256")}
-        for name, table in resolved["plugins"].items()
-        if "plugin_sha256" in table
-    }
+    code = plugin_file_keys(resolved)
     fields = vars(recipe) | {
         "origins": [[key, source, str(base)] for key, (source, base) in recipe.origins.items()],
         "shipped_sources": sorted(recipe.shipped_sources),
@@ -41,7 +37,7 @@ def write_job(recipe: Recipe, resolved: dict[str, Any], folder: Path, into: Path
 
 
 def open_recipe(source: str, overrides: Sequence[str], overlays: Sequence[str]) -> Recipe:
-    """As `load_recipe`, where `source` may also be what `write_job` wrote."""
+    """Load a recipe, or a job's file that `write_job` wrote."""
     if not source.endswith(SUFFIX):
         return load_recipe(source, overrides, overlays)
     if overlays:
@@ -64,19 +60,20 @@ def _read(job: dict[str, Any]) -> Recipe:
     recipe.stored_sources = set(fields["stored_sources"])
     recipe.commits = Commits(fields["commits"])
     recipe.unset_keys = [tuple(key) for key in fields["unset_keys"]]
+    folder = Path(job["folder"])
     for name, table in job["code"].items():
-        recipe.values["plugins"][name]["plugin_file"] = as_it_was(Path(job["folder"]), table)
+        recipe.values["plugins"][name]["plugin_file"] = original_plugin_file(folder, table)
     return recipe
 
 
-def _pin_paths(written: dict[str, Any], resolved: dict[str, Any]) -> None:
-    """A link, such as `latest`, may lead elsewhere by the time that the job starts."""
-    for key, value in written.items():
-        found = resolved.get(key)
-        if isinstance(value, dict) and isinstance(found, dict):
-            _pin_paths(value, found)
-        elif type(value) is type(found) and _is_path(found):
-            written[key] = found
+def _pin_paths(values: dict[str, Any], resolved: dict[str, Any]) -> None:
+    """Take the resolved paths, as a link such as `latest` may move before the job starts."""
+    for key, value in values.items():
+        resolved_value = resolved.get(key)
+        if isinstance(value, dict) and isinstance(resolved_value, dict):
+            _pin_paths(value, resolved_value)
+        elif type(value) is type(resolved_value) and _is_path(resolved_value):
+            values[key] = resolved_value
 
 
 def _is_path(value: Any) -> bool:

@@ -56,16 +56,20 @@ def newest_checkpoint(folder: Path, ranks: Ranks | None = None) -> Checkpoint:
     raise UsageError("\n".join([*map(str, damage), "No older checkpoint is intact"]))
 
 
-def restore(run: Run, checkpoint: Checkpoint) -> None:
-    saved, reader = checkpoint.state, DataOnlyReader(checkpoint.path / RESUMABLE)
-    stored = reader.read_metadata().state_dict_metadata
-    live, live_values = collect_state(run)
+def _check_state_fits(
+    run: Run,
+    checkpoint: Checkpoint,
+    stored: dict[str, Any],
+    live: dict[str, Tensor],
+    live_values: dict[str, Any],
+) -> None:
+    saved = checkpoint.state
     unmatched = [key for key in live.keys() ^ stored.keys() if key.startswith("weights/")]
     one_sided = live_values.keys() ^ saved["plugins"].keys()
     unmatched += [f"plugins/{name}" for name in one_sided - observers_of(run, saved)]
     if unmatched:
-        listed = ", ".join(sorted(unmatched)[:5])
-        raise UsageError(f"{checkpoint.path} and this run do not hold the same state: {listed}")
+        names = ", ".join(sorted(unmatched)[:5])
+        raise UsageError(f"{checkpoint.path} and this run do not hold the same state: {names}")
     for role in run.roles.values():
         if not role.trainable:
             continue
@@ -77,17 +81,23 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
             )
     for key in sorted(live.keys() & stored.keys()):
         before, now = list(stored[key].size), list(live[key].shape)
-        # A plugin's own tensor may grow, unless it is sharded as a weight is.
+        # A plugin's tensor may change shape, unless it is sharded.
         if before != now and (key.startswith("weights/") or hasattr(live[key], "device_mesh")):
             raise UsageError(
                 f"{key} has the shape {before} in {checkpoint.path}, and {now} in this run. "
                 "To change a model's shape, start a new run --from this one"
             )
 
+
+def restore(run: Run, checkpoint: Checkpoint) -> None:
+    saved, reader = checkpoint.state, DataOnlyReader(checkpoint.path / RESUMABLE)
+    stored = reader.read_metadata().state_dict_metadata
+    live, live_values = collect_state(run)
+    _check_state_fits(run, checkpoint, stored, live, live_values)
     tensors = {
         key: _destination(run, key, entry, live)
         for key, entry in stored.items()
-        if not key.startswith("files/")  # those are only for a weight file
+        if not key.startswith("files/")  # these tensors serve only a weight file
     }
     dcp.load(tensors, storage_reader=reader, no_dist=run.ranks.world == 1)
 

@@ -21,7 +21,14 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
 from fvtrain.errors import RunError, listed
 from fvtrain.formats import rotation
-from fvtrain.formats.checkpoint import CHECKSUMS, RESUMABLE, STATE, WEIGHT_FILES, Checkpoint, checksum
+from fvtrain.formats.checkpoint import (
+    CHECKSUMS,
+    RESUMABLE,
+    STATE,
+    WEIGHT_FILES,
+    Checkpoint,
+    checksum,
+)
 from fvtrain.formats.shards import Shards
 from fvtrain.parallel.ranks import local
 from fvtrain.run import Run
@@ -50,10 +57,10 @@ class Saver:
         kind = "checkpoint" if resumable else "weights"
         target = run.directory / f"{kind}_step_{run.step:05d}"
         with run.region("save"):
-            with self._reporting(target):
-                self.staging = run.ranks.on_main(lambda: self._begin(target))
+            with self._reporting_failure(target):
+                self.staging = run.ranks.on_main(lambda: self._make_staging_folder(target))
                 snapshot = self._snapshot(resumable)
-            leases.give_back()
+            leases.release_all()
             self._kept_steps = set(run.kept_steps)
             work = (snapshot, target, resumable, whole or not resumable)
             if self.options.background and not last:
@@ -69,12 +76,12 @@ class Saver:
             pending.result()
 
     def close(self) -> None:
-        """`wait`, and end the thread, which could else keep the run's models in memory."""
+        """Wait, and end the thread, which could otherwise keep the run's models in memory."""
         self._background.shutdown()
         self.wait()
 
     def tidy(self) -> None:
-        """What follows a save, and so what a job that was killed in one has left undone."""
+        """Clear staging folders, point `latest` and rotate: after a save, or a kill during one."""
         folder = self.run.directory
         for unfinished in folder.glob(".saving*"):
             shutil.rmtree(unfinished, ignore_errors=True)
@@ -82,10 +89,10 @@ class Saver:
             rotation.point_latest(folder)
             rotation.rotate(folder, self.options.keep, self._kept_steps)
 
-    def _begin(self, target: Path) -> Path:
-        # On NFS, a node that has seen a name before may still find the last save under it.
+    def _make_staging_folder(self, target: Path) -> Path:
+        # The name is new each time: on NFS, a node's cache may map an old name to the last save.
         staging = self.run.directory / f".saving-{uuid.uuid4().hex[:8]}"
-        with self._reporting(target):
+        with self._reporting_failure(target):
             staging.mkdir()
         return staging
 
@@ -100,7 +107,7 @@ class Saver:
         return Snapshot.of(run, resumable)
 
     def _call_on_save(self) -> str | None:
-        """Returns a message if a plugin has tried to open one of the checkpoint's weight files."""
+        """Return a message if a plugin has tried to open one of the checkpoint's weight files."""
         try:
             self.run.call("on_save", directory=self.staging)
         except FileNotFoundError as error:
@@ -116,26 +123,26 @@ class Saver:
 
     def _write(self, snapshot: Snapshot, target: Path, resumable: bool, whole: bool) -> None:
         ranks = self.run.ranks
-        with self._reporting(target):
+        with self._reporting_failure(target):
             self._refuse_non_finite(snapshot)
             if resumable or ranks.world > 1:
                 self._write_shards(snapshot)
             if whole:
-                self._all(lambda: self._write_whole(snapshot))
-            files = self._all(lambda: self._describe(snapshot, resumable))[0]
+                self._on_all_ranks(lambda: self._write_whole(snapshot))
+            files = self._on_all_ranks(lambda: self._write_records(snapshot, resumable))[0]
             checksums = self._checksums(files)
-            self._all(lambda: self._commit(target, checksums))
+            self._on_all_ranks(lambda: self._commit(target, checksums))
 
     def _refuse_non_finite(self, snapshot: Snapshot) -> None:
-        by_rank = self._all(snapshot.non_finite)
+        by_rank = self._on_all_ranks(snapshot.non_finite)
         if broken := sorted({key for keys in by_rank for key in keys}):
             raise _SaveRefused(f"the weights are not finite ({listed(broken, 3)})")
 
     def _checksums(self, files: list[str]) -> dict[str, str]:
         """Each rank flushes and reads its share of the files."""
         ranks = self.run.ranks
-        own = files[ranks.rank :: ranks.world]
-        by_rank = self._all(lambda: {name: checksum(flushed(self.staging / name)) for name in own})
+        paths = {name: self.staging / name for name in files[ranks.rank :: ranks.world]}
+        by_rank = self._on_all_ranks(lambda: {n: checksum(flushed(p)) for n, p in paths.items()})
         return {name: digest for part in by_rank for name, digest in part.items()}
 
     def _write_shards(self, snapshot: Snapshot) -> None:
@@ -155,7 +162,7 @@ class Saver:
                 tensors = {n: local(snapshot.tensors[key]) for n, key in entry["keys"].items()}
             write_tensors(self.staging / name, tensors, entry["header"])
 
-    def _describe(self, snapshot: Snapshot, resumable: bool) -> list[str]:
+    def _write_records(self, snapshot: Snapshot, resumable: bool) -> list[str]:
         """Rank 0 writes the records, and lists the checkpoint's files."""
         if not self.run.is_main:
             return []
@@ -172,26 +179,26 @@ class Saver:
             return
         (self.staging / CHECKSUMS).write_text(json.dumps(checksums, indent=1, sort_keys=True))
         flushed(self.staging / CHECKSUMS)
-        rotation.make_way(target)
+        rotation.move_aside(target)
         flushed(self.staging).rename(target)
         flushed(target.parent)
         self.tidy()
 
-    def _all(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`. If the disk fails one of them, it fails them all."""
+    def _on_all_ranks(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. An OSError on one rank is raised on all."""
         outcome: Any
         try:
             outcome = work()
         except OSError as error:
             outcome = error
         outcomes = self.run.ranks.gather(outcome, self.run.ranks.saving_group)
-        for each in outcomes:
-            if isinstance(each, OSError):
-                raise each
+        for outcome in outcomes:
+            if isinstance(outcome, OSError):
+                raise outcome
         return outcomes
 
     @contextmanager
-    def _reporting(self, target: Path) -> Iterator[None]:
+    def _reporting_failure(self, target: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, SafetensorError, _SaveRefused, CheckpointException) as error:
@@ -202,7 +209,7 @@ class Saver:
 
 
 def _cause(error: BaseException) -> BaseException:
-    """PyTorch buries a full disk under errors of its own."""
+    """The OSError, such as a full disk, that PyTorch has wrapped in `error`; else `error`."""
     if isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
     cause: BaseException | None = error

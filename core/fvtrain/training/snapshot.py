@@ -1,4 +1,4 @@
-"""All that one save writes, taken at one moment."""
+"""Everything that one save writes, captured at one step."""
 
 import json
 from dataclasses import dataclass
@@ -22,26 +22,26 @@ class Snapshot:
 
     @classmethod
     def of(cls, run: Run, resumable: bool) -> "Snapshot":
-        """It shares the run's tensors, until `move_to_host`."""
+        """Capture the run's state. The tensors are shared with the run until `move_to_host`."""
         tensors, values = collect_state(run) if resumable else ({}, {})
-        keys = {id(tensor): key for key, tensor in tensors.items()}
+        key_by_id = {id(tensor): key for key, tensor in tensors.items()}
         files, learned = {}, []
         for file, (role, weights) in run.weight_files.items():
-            own = {n: keys.get(id(tensor), f"files/{file}/{n}") for n, tensor in weights.items()}
-            tensors |= {own[name]: tensor for name, tensor in weights.items()}
-            files[file] = {"header": _weights_header(run, role), "keys": own}
-            learned += [own[name] for name in weights if name in role.parameters]
+            keys = {n: key_by_id.get(id(t), f"files/{file}/{n}") for n, t in weights.items()}
+            tensors |= {keys[name]: tensor for name, tensor in weights.items()}
+            files[file] = {"header": _weights_header(run, role), "keys": keys}
+            learned += [keys[name] for name in weights if name in role.parameters]
         tensors = {key: tensor.detach() for key, tensor in tensors.items()}
         return cls(tensors, files, learned, json.dumps(_state(run, values), indent=1))
 
     def move_to_host(self, buffers: dict[str, Tensor]) -> None:
-        """Copy this rank's shards, so that training can go on. `buffers` serve every save."""
+        """Copy this rank's shards, so that training can continue. Saves reuse `buffers`."""
         for key in buffers.keys() - self.tensors.keys():
             del buffers[key]
         for key, tensor in self.tensors.items():
-            kept = buffers.get(key)
-            if kept is not None and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype):
-                local(kept).copy_(local(tensor))
+            buffer = buffers.get(key)
+            if buffer is not None and (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype):
+                local(buffer).copy_(local(tensor))
             else:
                 buffers[key] = tensor.to("cpu", copy=True)
         self.tensors = dict(buffers)

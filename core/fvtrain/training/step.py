@@ -51,7 +51,7 @@ def _update(run: Run, phase: Phase, batches: list[Batch], readings: dict[str, li
     if run.ranks.reduces_once:
         sharding.average_over_replicas(_trainable(run), run.ranks)
 
-    learning = {role: found for role in run.roles.values() if (found := role.local_gradients())}
+    learning = {role: grads for role in run.roles.values() if (grads := role.local_gradients())}
     squares = [
         torch.stack(torch._foreach_norm(gradients)).double().square().sum() / run.ranks.replicate
         for gradients in learning.values()
@@ -75,7 +75,7 @@ def _update(run: Run, phase: Phase, batches: list[Batch], readings: dict[str, li
 
 
 def _accumulate(run: Run, batches: list[Batch]) -> dict[str, Tensor | float]:
-    """Leaves the gradients in place, and returns this rank's part of each logged mean."""
+    """Accumulate the gradients, and return this rank's part of each logged mean."""
     means: dict[str, Tensor | float] = {}
     for batch in batches:
         # A sample weighs the same in every update, so a short update has a smaller gradient.
@@ -101,10 +101,10 @@ def _backward(run: Run, batch: Batch, weight: float) -> dict[str, Tensor | float
             raise UsageError(f"{hook}: the term '{name}' must be a scalar tensor")
     run.loss_names |= dict.fromkeys(terms)
     if live := [term for term in terms.values() if term.requires_grad]:
-        with run.region("backward"), sharding.adding_on_the_host(_trainable(run), run.ranks):
+        with run.region("backward"), sharding.accumulating_on_host(_trainable(run), run.ranks):
             torch.autograd.backward(torch.stack(live).sum() * weight)
     batch.release()
-    # Not `requires_grad = False`: FSDP fixes its types for good by what it finds at the first call.
+    # Not `requires_grad = False`: FSDP chooses its dtypes once, from the flags at the first call.
     for role in _trainable(run):
         if not role.learns_from(run.phase):
             role.optimizer.zero_grad()

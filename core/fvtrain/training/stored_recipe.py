@@ -1,4 +1,4 @@
-"""Goes on with the recipe that a checkpoint holds, in whole or where a shipped one has changed."""
+"""Resumes with a checkpoint's recipe: all of it, or the keys that a later release has retuned."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,18 +11,18 @@ from fvtrain.config.settings import RoleOptions, Settings
 from fvtrain.errors import UsageError
 from fvtrain.formats import migrations
 from fvtrain.formats.checkpoint import STATE, Checkpoint, DamagedCheckpoint
-from fvtrain.plugins.loading import as_it_was
+from fvtrain.plugins.loading import original_plugin_file
 from fvtrain.run import Run
 from fvtrain.training.changes import (
     ABSENT,
     Difference,
     changes,
     differences,
-    held_copies,
     observers_of,
+    replaced_by_copies,
 )
 
-HIDDEN = "**********"  # what pydantic stores for a secret
+MASKED_SECRET = "**********"  # what pydantic stores for a secret
 
 
 def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -39,10 +39,10 @@ def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
     for assignment in overrides:
         recipe.override(assignment)
     refuse_stored_code(recipe, folder)
-    for name in values["plugins"]:  # a resume compares these as it does all else
+    for name in values["plugins"]:  # a resume reports an edited file like any other change
         recipe.remove(("plugins", name, "plugin_sha256"))
     for key, value in walk(recipe.values):
-        if value == HIDDEN:
+        if value == MASKED_SECRET:
             raise recipe.error(key, "is a secret, so it was not stored; repeat it with --set")
     return recipe
 
@@ -68,7 +68,8 @@ def refuse_stored_code(recipe: Recipe, folder: Path) -> None:
     for name, table in recipe.validate(Settings, recipe.values).plugins.items():
         key = ("plugins", name, "plugin_file")
         if table.get("enabled", True) and "plugin_file" in table and key not in recipe.overridden():
-            file = as_it_was(folder.parent if (folder / STATE).exists() else folder, table)
+            run_folder = folder.parent if (folder / STATE).exists() else folder
+            file = original_plugin_file(run_folder, table)
             raise UsageError(
                 f"{folder} needs a local plugin, and stored files never choose code to run. "
                 f"If you trust it, pass --set {'.'.join(key)}={file}"
@@ -98,12 +99,13 @@ def _fold_roles(roles: dict[str, Any], kinds: Iterable[str]) -> None:
 
 
 def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
-    """The checked run that goes on from `checkpoint`: `run`, unless its recipe has been retuned."""
+    """The checked run that resumes `checkpoint`: `run`, or a new one with some stored values."""
     saved = checkpoint.state
     has_other_commits = run.recipe.commits.adopt(saved["commits"])
-    kept = [*_earlier_defaults(run, saved), *held_copies(run, checkpoint, allow_changes)]
-    if kept or has_other_commits:
-        run = _rebuilt(run, _reverted(run.recipe, checkpoint, kept) if kept else run.recipe)
+    to_revert = _earlier_defaults(run, saved) + replaced_by_copies(run, checkpoint, allow_changes)
+    if to_revert or has_other_commits:
+        recipe = _reverted(run.recipe, checkpoint, to_revert) if to_revert else run.recipe
+        run = _rebuilt(run, recipe)
     if not allow_changes and (changed := _retuned(run, saved)):
         heading = (
             f"{run.recipe.name} has changed since this run began; using the stored recipe, on the "
@@ -142,12 +144,12 @@ def _retuned(run: Run, saved: dict[str, Any]) -> list[Difference]:
     retuned = []
     settled = set(run.recipe.unset_keys)  # a table among these settles all of its keys
     for difference in differences(run, saved, with_free=knows_user_keys):
-        spellings = _spellings(run, difference.key)
-        enclosing_tables = {key[:length] for key in spellings for length in range(len(key))}
+        keys = _equivalent_keys(run, difference.key)
+        enclosing_tables = {key[:length] for key in keys for length in range(len(key))}
         if difference.key[0] == "data" or enclosing_tables & settled:
             continue
         settled.add(difference.key)
-        if any(".".join(key) in user_keys for key in spellings) or _chooses_code(difference):
+        if any(".".join(key) in user_keys for key in keys) or _chooses_code(difference):
             continue
         is_default = knows_user_keys and difference.new is not ABSENT
         if run.recipe.shipped_sources or is_default:
@@ -191,7 +193,7 @@ def _is_same_recipe(run: Run, saved: dict[str, Any]) -> bool:
     return migrations.has_same_plugins(saved, run.plugins, observers_of(run, saved))
 
 
-def _spellings(run: Run, key: Key) -> list[Key]:
+def _equivalent_keys(run: Run, key: Key) -> list[Key]:
     """The keys that can set `key`. A role takes its kind's table too."""
     if key[0] == "roles" and key[1] in run.roles:
         return [key, ("roles", run.roles[key[1]].kind, *key[2:])]
