@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_leaves
 from fvtrain import Batch, Run, hookimpl, load_recipe
 from fvtrain.training.step import train_step
 from fvtrain_plugins.api import sampler_of
-from fvtrain_plugins.doctor.visit import this_machine
+from fvtrain_plugins.doctor.check_machine import this_machine
 from fvtrain_plugins.planning.fake_step import fake_job
-from fvtrain_plugins.planning.sketch import sketched
+from fvtrain_plugins.planning.stand_ins import dry_run_recipe
 from fvtrain_plugins.wan import examination
 
 RANKS, DEPTH, CHUNK = 64, 30, 3
@@ -44,9 +44,9 @@ class Counting(TorchDispatchMode):
             return result
         self.kernels[name] += 1
         if not (name in PRODUCTS or PRODUCTS[-1] in name):
-            read = args[1:] if name == "copy_" else (args, kwargs)  # it only writes its first
-            moved = (each for each in tree_leaves((read, result)) if isinstance(each, Tensor))
-            self.bytes[name] += sum(each.nbytes for each in moved)
+            read = args[1:] if name == "copy_" else (args, kwargs)  # copy_ only writes to its first
+            moved = (leaf for leaf in tree_leaves((read, result)) if isinstance(leaf, Tensor))
+            self.bytes[name] += sum(tensor.nbytes for tensor in moved)
         return result
 
 
@@ -74,12 +74,14 @@ class CountedRollout:
 
 
 def count(overrides: list[str], depth: int = DEPTH) -> dict[str, Any]:
-    alone = ["plugins.dmd.enabled=false", "run.critic_updates=0", "!roles.critic"]
-    alone += ["!plugins.wan.roles.teacher", "plugins.rollout.exit_step=3"]
-    recipe = load_recipe("wan/self_forcing_dmd", [*alone, "precision.compute=bfloat16", *overrides])
+    rollout_only = ["plugins.dmd.enabled=false", "run.critic_updates=0", "!roles.critic"]
+    rollout_only += ["!plugins.wan.roles.teacher", "plugins.rollout.exit_step=3"]
+    recipe = load_recipe(
+        "wan/self_forcing_dmd", [*rollout_only, "precision.compute=bfloat16", *overrides]
+    )
     recipe.override("plugins.counted={}")
     recipe.classes["counted"] = CountedRollout
-    run = Run(sketched(recipe, {DEPTH: depth}), world=RANKS)
+    run = Run(dry_run_recipe(recipe, {DEPTH: depth}), world=RANKS)
     with fake_job(run):
         run.call("setup")
         train_step(run)
@@ -101,19 +103,19 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    found = count(options.set)
+    report = count(options.set)
     if torch.cuda.is_available():
         machine = this_machine()
         (timed,) = examination.block(machine)
         if timed.problem:
             raise SystemExit(timed.problem)
-        found["timed"] = timed.figures | {"hardware": machine.name}
+        report["timed"] = timed.figures | {"hardware": machine.name}
     if options.json:
-        print(json.dumps(found))
+        print(json.dumps(report))
         return
-    for name, each in found.pop("by_operator").items():
-        print(f"{name:<48}{each['kernels']:>4}{each['megabytes']:>9.1f} MB")
-    for name, value in found.items():
+    for name, counts in report.pop("by_operator").items():
+        print(f"{name:<48}{counts['kernels']:>4}{counts['megabytes']:>9.1f} MB")
+    for name, value in report.items():
         print(f"{name}: {value}")
 
 

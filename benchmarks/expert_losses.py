@@ -24,7 +24,7 @@ def held_out_losses(run: Run) -> dict[str, float]:
         noise, timesteps = batch.normal("noise", clean.shape[1:]), flow.as_timesteps(drawn, clean)
         velocity = expert(flow.add_noise(clean, noise, timesteps), timesteps, batch.data["text"])
         losses[expert.role.name].append((velocity - (noise - clean)).square().mean().item())
-    return {name: sum(each) / len(each) for name, each in losses.items()}
+    return {name: sum(values) / len(values) for name, values in losses.items()}
 
 
 def main() -> None:

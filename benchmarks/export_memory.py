@@ -54,13 +54,13 @@ def make_model(folder: Path, depth: int) -> None:
 def peaks_in_mib(depth: int) -> dict[str, float]:
     peaks = {}
     with TemporaryDirectory() as scratch:
-        # Elsewhere, as a child's peak starts at the size of the process that forked it.
+        # In another process, as a child's peak starts at the size of the process that forked it.
         with ProcessPoolExecutor(1) as pool:
             pool.submit(make_model, Path(scratch), depth).result()
         for name, flags in FORMS.items():
-            own = [each.replace("HERE", scratch) for each in flags]
+            arguments = [flag.replace("HERE", scratch) for flag in flags]
             model, output = f"--set=plugins.wan.model={scratch}", Path(scratch, "export")
-            peak = peak_of(["export", "causal_init", model, *own, f"--output={output}"])
+            peak = peak_of(["export", "causal_init", model, *arguments, f"--output={output}"])
             peaks[name] = peak / (2**20 if sys.platform == "darwin" else 2**10)
             shutil.rmtree(output)
     return peaks

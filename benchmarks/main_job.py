@@ -67,7 +67,7 @@ class Job:
 
 
 def install(commit: str, folder: Path) -> Path:
-    """With entry points of its own, which name its own modules."""
+    """Install that commit with its entry points, which name its modules and not today's."""
     source = f"git+{CHECKOUT.as_uri()}@{commit}"
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--quiet"]
     subprocess.run(
@@ -100,13 +100,13 @@ def main() -> None:
                 busy = [new.step() for _ in range(options.steps // 2 + 1)]
     before, now = (sum(times) / len(times) for times in zip(*turns, strict=True))
     ratios = sorted(ours / theirs for theirs, ours in turns)
-    found = {
+    report = {
         "seconds": {options.against: before, "now": now, "now, busy": sum(busy) / len(busy)},
         "ratio": now / before,
         "middle_half": [ratios[len(ratios) // 4], ratios[3 * len(ratios) // 4]],
         "busy_over_quiet": sum(busy) / len(busy) / now,
     }
-    print(json.dumps(found, indent=1))
+    print(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

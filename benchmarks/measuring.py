@@ -1,9 +1,7 @@
-"""Timing and memory measurement that the benchmarks share."""
+"""Hardware names and memory measurement that the benchmarks share."""
 
 import platform
-import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 
@@ -20,28 +18,8 @@ def hardware(device: torch.device) -> str:
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    def wait() -> None:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-
-    wait()
-    started = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - started
-
-
-def median_seconds(
-    rivals: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
-) -> dict[str, float]:
-    """The rivals take turns, so that a busy machine slows them alike. A first round warms up."""
-    times = [[seconds(work, device) for work in rivals.values()] for _ in range(rounds + 1)]
-    return dict(zip(rivals, map(statistics.median, zip(*times[1:], strict=True)), strict=True))
-
-
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most that `work` adds to what the allocator has handed out."""
+    """Return the peak of allocated memory during `work`, above the level before it."""
     with measuring_peak(device) as peak:
         work()
     return peak.added_bytes

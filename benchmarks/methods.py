@@ -23,10 +23,10 @@ def for_each_seed(trials: dict[str, Trial]) -> dict[str, Trial]:
     seeded = {}
     for name, trial in trials.items():
         for seed in SEEDS[:1] if trial.get("untrained") or trial.get("one_seed") else SEEDS:
-            own = trial | {"set": [*trial.get("set", []), f"run.seed={seed}"]}
+            variant = trial | {"set": [*trial.get("set", []), f"run.seed={seed}"]}
             if "from" in trial:
-                own["from"] = f"{trial['from']}/seed_{seed}"
-            seeded[f"{name}/seed_{seed}"] = own
+                variant["from"] = f"{trial['from']}/seed_{seed}"
+            seeded[f"{name}/seed_{seed}"] = variant
     return seeded
 
 
@@ -43,7 +43,7 @@ def main() -> None:
         errors.setdefault(name.rpartition("/")[0], []).append(row["error"])
     print(score_table(rows))
     for method, rivals in RIVALS.items():
-        for rival in (each for each in rivals if {method, each} <= errors.keys()):
+        for rival in (name for name in rivals if {method, name} <= errors.keys()):
             ratio = fmean(errors[method]) / fmean(errors[rival])
             print(f"{method} has {ratio:.2f} of the error of {rival}")
 

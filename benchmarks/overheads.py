@@ -18,12 +18,12 @@ import torch
 from fvtrain import Run, hookimpl, load_recipe, train
 from fvtrain_plugins.data import columns
 
-# Regions whose own time is the method's work. All other time counts as overhead.
+# Regions whose self time is the method's work. All other time counts as overhead.
 WORK = (".forward", "backward", ".optimizer", "_loss", "_score", ".make_sample", ".load_data")
 AVERAGING = (".after_optimizer",)
 
 
-class OwnTime:
+class SelfTime:
     """The seconds in which each region is the innermost one, from the second step on."""
 
     kind = "observer"
@@ -32,7 +32,7 @@ class OwnTime:
         self.seconds: dict[str, float] = defaultdict(float)
         self.since = time.perf_counter()
 
-    def book(self, run: Run, name: str) -> None:
+    def record(self, run: Run, name: str) -> None:
         now = time.perf_counter()
         if 1 < run.step < run.settings.run.steps:
             self.seconds[name] += now - self.since
@@ -52,17 +52,17 @@ class OwnTime:
     @hookimpl
     @contextmanager
     def around_region(self, run: Run) -> Iterator[None]:
-        self.book(run, run.regions[-2] if len(run.regions) > 1 else "loop")
+        self.record(run, run.regions[-2] if len(run.regions) > 1 else "loop")
         yield
-        self.book(run, run.regions[-1])
+        self.record(run, run.regions[-1])
 
 
-def own_times(recipe: str, output: Path, *overrides: str) -> dict[str, float]:
+def self_times(recipe: str, output: Path, *overrides: str) -> dict[str, float]:
     quiet = [f"plugins.{name}.enabled=false" for name in ("before_after", "validation")]
-    settings = ["checkpoint.enabled=false", "plugins.own_time={}", *quiet, *overrides]
+    settings = ["checkpoint.enabled=false", "plugins.self_time={}", *quiet, *overrides]
     loaded = load_recipe(recipe, settings)
-    loaded.classes["own_time"] = OwnTime
-    seconds: dict[str, float] = train(loaded, output).plugins["own_time"].instance.seconds
+    loaded.classes["self_time"] = SelfTime
+    seconds: dict[str, float] = train(loaded, output).plugins["self_time"].instance.seconds
     return seconds
 
 
@@ -87,16 +87,18 @@ def main() -> None:
         for rows in (10_000, 100_000):
             write_dataset(folder / str(rows), rows)
             data = ["plugins.nano_videos.enabled=false", f"plugins.parquet.path={folder}/{rows}"]
-            settings = [part for each in (*data, "run.steps=200") for part in ("--set", each)]
+            settings = [
+                part for override in (*data, "run.steps=200") for part in ("--set", override)
+            ]
             # Each size gets a process, and first of all, because a child inherits our own peak.
             command = [sys.executable, "-m", "fvtrain", "finetune", *settings, "--output", "out"]
             subprocess.run(command, cwd=folder / str(rows), stdout=sys.stderr, check=True)
             last = (folder / str(rows) / "out" / "train_log.jsonl").read_text().splitlines()[-1]
             report[f"peak_gib_with_{rows}_rows"] = json.loads(last)["peak_memory_gib"]
-        seconds = own_times("predictor_v4_joint", folder / "joint", "run.steps=22")
+        seconds = self_times("predictor_v4_joint", folder / "joint", "run.steps=22")
         outside = sum(s for region, s in seconds.items() if not region.endswith(WORK + AVERAGING))
         report["kernel_hooks_and_monitor_share"] = outside / sum(seconds.values())
-        seconds = own_times("finetune", folder / "parquet", *data, "run.steps=200")
+        seconds = self_times("finetune", folder / "parquet", *data, "run.steps=200")
         reading = sum(s for region, s in seconds.items() if region.startswith("parquet."))
         report["waiting_for_data_share"] = reading / sum(seconds.values())
     print(json.dumps(report, indent=1), file=stdout)

@@ -29,22 +29,22 @@ def main() -> None:
         plan = Planner(recipe, 1, Device(tflops=1, gib=float("inf"))).report(mfu=1)
 
         def two_steps() -> None:
-            """The optimizers' state is there only in the second."""
+            """The optimizers have their state only in the second step."""
             run.call("setup")
             train_step(run)
             train_step(run)
 
         true_gib = peak_bytes(two_steps, device) / GIB
-    found = {
+    report = {
         "planned_gib": plan["peak_gib"],
         "true_gib": true_gib,
         "plan_error": abs(plan["peak_gib"] / true_gib - 1),
         "hardware": hardware(device),
     }
     if device.type == "cuda":
-        found["planned_with_overheads_gib"] = plan["needed_gib"]
-        found["reserved_gib"] = torch.cuda.max_memory_reserved() / GIB
-    print(json.dumps(found))
+        report["planned_with_overheads_gib"] = plan["needed_gib"]
+        report["reserved_gib"] = torch.cuda.max_memory_reserved() / GIB
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ from fvtrain.training.threads import threads_for, using_threads
 from fvtrain_plugins.api import ROLLOUT, family_of, sampler_of
 from fvtrain_plugins.performance.devices import peak_tflops
 from fvtrain_plugins.performance.memory import Peak, measuring_peak
-from measuring import default_device, hardware, seconds
+from fvtrain_plugins.performance.timing import seconds
+from measuring import default_device, hardware
 
 SIDES = ("baseline", "fvtrain")
 
@@ -40,16 +41,16 @@ class Cost(NamedTuple):
 
 
 class Cycle(NamedTuple):
-    """One of fvtrain's, for the baseline to repeat."""
+    """A cycle that fvtrain has run, for the baseline to repeat."""
 
     draws: list[Draws]
-    is_weighed: bool
+    measures_memory: bool
     cost: Cost
     metrics: dict[str, float]
 
 
 def baseline_like(run: Run) -> Baseline:
-    """Its models are in host memory."""
+    """Build a baseline with the run's weights, in host memory."""
     shape, sampler = family_of(run).latent_shape, sampler_of(run)
     models = []
     for name in ("student", "critic", "teacher"):
@@ -89,25 +90,27 @@ def draws_of_next_step(run: Run) -> list[Draws]:
     return draws
 
 
-def cost_of(work: Callable[[], object], device: torch.device, is_weighed: bool) -> Cost:
-    with measuring_peak(device) if is_weighed else nullcontext(Peak()) as peak:
-        spent = seconds(work, device)
-    return Cost(spent, peak.added_bytes)
+def cost_of(work: Callable[[], object], device: torch.device, measures_memory: bool) -> Cost:
+    with measuring_peak(device) if measures_memory else nullcontext(Peak()) as peak:
+        elapsed = seconds(work, device)
+    return Cost(elapsed, peak.added_bytes)
 
 
-def cycles_of(run: Run, weighed: list[bool]) -> Iterator[Cycle]:
-    for is_weighed in weighed:
+def cycles_of(run: Run, memory_cycles: list[bool]) -> Iterator[Cycle]:
+    for measures_memory in memory_cycles:
         draws = draws_of_next_step(run)
-        cost = cost_of(partial(train_step, run), run.device, is_weighed)
+        cost = cost_of(partial(train_step, run), run.device, measures_memory)
         run.metrics["step_time_s"] = 1  # so that the monitor's rate is the cycle's work
         run.call("after_step")
-        yield Cycle(draws, is_weighed, cost, run.metrics)
+        yield Cycle(draws, measures_memory, cost, run.metrics)
 
 
-def repeated(cycle: Cycle, baseline: Baseline, device: torch.device) -> dict[str, Any]:
-    """Both sides' costs. It ends the program if their losses differ."""
+def repeat_on_baseline(cycle: Cycle, baseline: Baseline, device: torch.device) -> dict[str, Any]:
+    """Return both sides' costs, or exit if their losses differ."""
     losses: dict[str, float] = {}
-    cost = cost_of(lambda: losses.update(baseline.cycle(cycle.draws)), device, cycle.is_weighed)
+    cost = cost_of(
+        lambda: losses.update(baseline.cycle(cycle.draws)), device, cycle.measures_memory
+    )
     gaps = {name: abs(cycle.metrics[name] / value - 1) for name, value in losses.items()}
     for name, gap in gaps.items():
         if not gap < (5e-2 if baseline.mixed else 1e-4):
@@ -121,17 +124,17 @@ def compare(size: str, device: torch.device, count: int) -> dict[str, Any]:
         run = Run(cycle_recipe(size, device, Path(folder)))
         run.call("setup")
     baseline, on_gpu = baseline_like(run), device.type == "cuda"
-    # The first warms up. Weighing slows a CPU down, so there it takes a further cycle.
-    weighed = [False] * (count if on_gpu else count + 1) + [True]
+    # The first cycle warms up. Measuring memory slows a CPU down, so there it gets an extra cycle.
+    memory_cycles = [False] * (count if on_gpu else count + 1) + [True]
     with using_threads(threads_for(run)):  # for both, as many as training would take
-        cycles: Iterable[Cycle] = cycles_of(run, weighed)
+        cycles: Iterable[Cycle] = cycles_of(run, memory_cycles)
         if on_gpu:
             cycles = list(cycles)
             del run
             gc.collect()
             for model in (baseline.student, baseline.critic, baseline.teacher):
                 model.to(device)
-        turns = [repeated(cycle, baseline, device) for cycle in cycles]
+        turns = [repeat_on_baseline(cycle, baseline, device) for cycle in cycles]
     return _summary(turns, turns[1 : count + 1], device)
 
 
@@ -169,13 +172,13 @@ def main() -> None:
     if options.json:
         print(json.dumps(results))
         return
-    for size, found in results.items():
-        (low, high), hardware_used = found["spread"], found["hardware"]
-        print(f"{size}: {found['speedup']:.2f}×, from {low:.2f} to {high:.2f} ({hardware_used})")
-        if "mfu" in found:
-            print(f"  MFU {found['mfu']:.0%}")
+    for size, result in results.items():
+        (low, high), hardware_used = result["spread"], result["hardware"]
+        print(f"{size}: {result['speedup']:.2f}×, from {low:.2f} to {high:.2f} ({hardware_used})")
+        if "mfu" in result:
+            print(f"  MFU {result['mfu']:.0%}")
         for side in SIDES:
-            print(f"  {side}: {found['seconds'][side]:.2f} s, {found['peak_mib'][side]:.1f} MiB")
+            print(f"  {side}: {result['seconds'][side]:.2f} s, {result['peak_mib'][side]:.1f} MiB")
 
 
 if __name__ == "__main__":

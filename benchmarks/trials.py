@@ -40,52 +40,54 @@ def scores(
 
 def training_tflop(folder: Path) -> float:
     log = [json.loads(line) for line in (folder / "train_log.jsonl").read_text().splitlines()]
-    mean = fmean(each["perf/estimated_tflops_per_gpu"] / each["perf/steps_per_sec"] for each in log)
+    mean = fmean(row["perf/estimated_tflops_per_gpu"] / row["perf/steps_per_sec"] for row in log)
     return mean * int(log[-1]["student_step"])
 
 
 def best_checkpoint(folder: Path, trial: Trial) -> Path:
-    """By the first schedule, and on other noise than it is then scored on."""
+    """Choose by the first schedule, on other noise than the final score uses."""
     first = trial | {"schedules": trial.get("schedules", ["FPPP"])[:1]}
     row = first["schedules"][0] + (END if "frames" in trial else "")
 
     def error(path: Path) -> float:
-        found = scores(path, first, CHOOSING_SAMPLES, seed=1)[row]
-        print(path.name, found)  # into the trial's log
-        return found["error"]
+        score = scores(path, first, CHOOSING_SAMPLES, seed=1)[row]
+        print(path.name, score)  # into the trial's log
+        return score["error"]
 
     return min(Checkpoint.all_in(folder), key=error)
 
 
-def result_of(trials: dict[str, Trial], name: str, output: Path, more: list[str]) -> dict[str, Any]:
+def result_of(
+    trials: dict[str, Trial], name: str, output: Path, overrides: list[str]
+) -> dict[str, Any]:
     trial, folder = trials[name], output / name
     stored = folder.with_name(f"{folder.name}.json")
     if stored.exists():
         return dict(json.loads(stored.read_text()))
     if trial.get("untrained"):
-        found = scores(trial["recipe"], trial, SAMPLES, 0, trial.get("set", []))
+        rows = scores(trial["recipe"], trial, SAMPLES, 0, trial.get("set", []))
         folder.parent.mkdir(parents=True, exist_ok=True)
-        stored.write_text(json.dumps({"training_tflop": 0.0, "scores": found}, indent=1))
-        return result_of(trials, name, output, more)
+        stored.write_text(json.dumps({"training_tflop": 0.0, "scores": rows}, indent=1))
+        return result_of(trials, name, output, overrides)
     settings = ["run.threads=1", "run.log_every=1", *(f"plugins.{n}.enabled=false" for n in QUIET)]
-    spent = 0.0
+    earlier_tflop = 0.0
     if "from" in trial:
-        earlier = result_of(trials, trial["from"], output, more)
-        spent = earlier["training_tflop"]
+        earlier = result_of(trials, trial["from"], output, overrides)
+        earlier_tflop = earlier["training_tflop"]
         settings.append(f"plugins.stored_weights.runs={json.dumps([earlier['checkpoint']])}")
-    settings += [each.replace("HERE", str(HERE)) for each in trial.get("set", [])]
+    settings += [setting.replace("HERE", str(HERE)) for setting in trial.get("set", [])]
     if "best_of_every" in trial:
         settings.append(f"checkpoint={{every={trial['best_of_every']}, keep=1000}}")
     recipe = trial["recipe"].replace("HERE", str(HERE))
     folder.parent.mkdir(parents=True, exist_ok=True)
     printed = stored.with_suffix(".log")
     with printed.open("a") as log, redirect_stdout(log), redirect_stderr(log):
-        train(load_recipe(recipe, settings + more), folder, resume=None)
+        train(load_recipe(recipe, settings + overrides), folder, resume=None)
         chosen = best_checkpoint(folder, trial) if "best_of_every" in trial else folder / "latest"
-        code = [each for each in settings if ".plugin_file=" in each]
+        code = [setting for setting in settings if ".plugin_file=" in setting]
         result = {
             "checkpoint": str(chosen.resolve()),
-            "training_tflop": spent + training_tflop(folder),
+            "training_tflop": earlier_tflop + training_tflop(folder),
             "scores": scores(chosen, trial, SAMPLES, 0, code),
         }
     stored.write_text(json.dumps(result, indent=1))
@@ -97,14 +99,14 @@ def read_trials(name: str) -> dict[str, Trial]:
 
 
 def parse(description: str | None, trials: dict[str, Trial], output: str) -> Namespace:
-    """The command line, with the `names` of the trials that it asks for."""
+    """Parse the command line, and add the `names` of the trials that it asks for."""
     parser = ArgumentParser(description=description)
     parser.add_argument("patterns", nargs="*", default=["*"], help="of the trials' names")
     parser.add_argument("--output", type=Path, default=Path(output), metavar="DIR")
     parser.add_argument("--set", action="append", default=[], help="for every trial")
     options = parser.parse_args()
     options.names = [
-        name for each in options.patterns for name in trials if fnmatchcase(name, each)
+        name for pattern in options.patterns for name in trials if fnmatchcase(name, pattern)
     ]
     if not options.names:
         parser.error(f"no trial matches; there are {', '.join(trials)}")

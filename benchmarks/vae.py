@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from fvtrain.randomness import Random
 from fvtrain_plugins.api import load_pretrained
+from fvtrain_plugins.performance.timing import median_seconds
 from fvtrain_plugins.wan.vae import streamlined
-from measuring import default_device, hardware, median_seconds, peak_bytes
+from measuring import default_device, hardware, peak_bytes
 
 
 @torch.no_grad()
@@ -46,16 +47,16 @@ def main() -> None:
     }
     work = {name: partial(decode, form.to(device), latents) for name, form in forms.items()}
     times, expected = median_seconds(work, device, options.rounds), work["diffusers"]()
-    found = {
+    results = {
         name: {
             "seconds": times[name],
             "speedup": times["diffusers"] / times[name],
-            "peak_gib": peak_bytes(each, device) / 2**30,
-            "relative_error": float((each() - expected).norm() / expected.norm()),
+            "peak_gib": peak_bytes(call, device) / 2**30,
+            "relative_error": float((call() - expected).norm() / expected.norm()),
         }
-        for name, each in work.items()
+        for name, call in work.items()
     }
-    print(json.dumps({"forms": found, "real_weights": bool(model), "hardware": hardware(device)}))
+    print(json.dumps({"forms": results, "real_weights": bool(model), "hardware": hardware(device)}))
 
 
 if __name__ == "__main__":

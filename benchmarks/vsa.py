@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from fvtrain_plugins.performance.timing import median_seconds
 from fvtrain_plugins.vsa.attention import SparseAttention
 from fvtrain_plugins.vsa.tiles import Tiling
-from measuring import default_device, hardware, median_seconds, peak_bytes
+from measuring import default_device, hardware, peak_bytes
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 GPU_BACKENDS = ("FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION")
@@ -42,7 +43,7 @@ def masked(tiling: Tiling, kept: int, q: Tensor, k: Tensor, v: Tensor, gate: Ten
     return scaled_dot_product_attention(q, k, v, mask) + gate * coarse
 
 
-def flex_rival(tiling: Tiling, kept: int) -> Attend:
+def flex_baseline(tiling: Tiling, kept: int) -> Attend:
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
     side = tiling.tokens.shape[1]
@@ -72,7 +73,7 @@ def flex_rival(tiling: Tiling, kept: int) -> Attend:
     return attend
 
 
-def dense_rival(backend: str | None) -> Attend:
+def dense_baseline(backend: str | None) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
         with sdpa_kernel(getattr(SDPBackend, backend or "FLASH_ATTENTION")):
             return scaled_dot_product_attention(q, k, v)
@@ -80,7 +81,7 @@ def dense_rival(backend: str | None) -> Attend:
     return attend
 
 
-def both_ways(attend: Attend, inputs: list[Tensor], gradient: Tensor) -> list[Tensor]:
+def forward_and_backward(attend: Attend, inputs: list[Tensor], gradient: Tensor) -> list[Tensor]:
     output = attend(*inputs)
     return [output, *torch.autograd.grad(output, inputs, gradient, allow_unused=True)]
 
@@ -138,17 +139,22 @@ def main() -> None:
         for _ in range(5)
     )
     sparse = SparseAttention(tiling, options.sparsity, "triton" if gpu else "torch")
-    rivals: dict[str, Attend] = {"vsa": sparse}
+    variants: dict[str, Attend] = {"vsa": sparse}
     if gpu:
-        rivals["flex_attention"] = flex_rival(tiling, sparse.kept)
+        variants["flex_attention"] = flex_baseline(tiling, sparse.kept)
     for backend in GPU_BACKENDS if gpu else (None,):
-        rivals[f"dense {backend or 'sdpa'}".lower()] = dense_rival(backend)
-    work = {name: partial(both_ways, attend, inputs, gradient) for name, attend in rivals.items()}
+        variants[f"dense {backend or 'sdpa'}".lower()] = dense_baseline(backend)
+    work = {
+        name: partial(forward_and_backward, attend, inputs, gradient)
+        for name, attend in variants.items()
+    }
 
     if options.tune:
         tune(work["vsa"], options.head_size, device)
     first_head = [x[:, :1].detach().float().requires_grad_() for x in inputs]
-    expected = both_ways(partial(masked, tiling, sparse.kept), first_head, gradient[:, :1].float())
+    expected = forward_and_backward(
+        partial(masked, tiling, sparse.kept), first_head, gradient[:, :1].float()
+    )
     check("vsa", work["vsa"](), expected, 2e-2 if gpu else 1e-4)
     for name in list(work)[1:]:
         try:
@@ -162,7 +168,7 @@ def main() -> None:
 
     times = median_seconds(work, device, options.rounds)
     dense = min((name for name in times if name.startswith("dense")), key=times.__getitem__)
-    peaks = {name: peak_bytes(each, device) / 2**20 for name, each in work.items()}
+    peaks = {name: peak_bytes(call, device) / 2**20 for name, call in work.items()}
     report = {
         "speedup": times[dense] / times["vsa"],
         "memory_ratio": peaks["vsa"] / peaks[dense],
@@ -183,8 +189,8 @@ def main() -> None:
         print(json.dumps(report))
         return
     print(f"{report['hardware']}; [B, tokens, heads, D] = {shape}; results checked")
-    for name, spent in times.items():
-        print(f"{name:<26}{spent * 1000:>10.1f} ms{peaks[name]:>10.0f} MiB above the inputs")
+    for name, elapsed in times.items():
+        print(f"{name:<26}{elapsed * 1000:>10.1f} ms{peaks[name]:>10.0f} MiB above the inputs")
     print(f"{report['speedup']:.2f}× {dense}, in {report['memory_ratio']:.2f}× its memory")
 
 

@@ -8,9 +8,7 @@ and decoded.
 import json
 import subprocess
 import sys
-import time
 from argparse import ArgumentParser
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,15 +18,16 @@ import torch
 from fvtrain import Batch, Location, Run, load_recipe
 from fvtrain.randomness import Random
 from fvtrain_plugins.api import condition_of, family_of, sampler_of, shape_of
+from fvtrain_plugins.performance.timing import median_seconds
 from random_pipeline import BLOCKS, write_pipeline
 
 STAGE1, JOINT = "wan/predictor_v4_stage1_1gpu", "wan/predictor_v4_joint_1gpu"
 REPORTED = ("step_time_s", "perf/estimated_mfu", "peak_memory_gib", "peak_reserved_gib")
 
 
-def last_step(recipe: str, folder: Path, settings: list[str], *more: str) -> dict[str, float]:
-    overrides = [part for each in settings for part in ("--set", each)]
-    command = [sys.executable, "-m", "fvtrain", recipe, *overrides, *more, "--output", str(folder)]
+def last_step(recipe: str, folder: Path, settings: list[str], *flags: str) -> dict[str, float]:
+    overrides = [part for setting in settings for part in ("--set", setting)]
+    command = [sys.executable, "-m", "fvtrain", recipe, *overrides, *flags, "--output", str(folder)]
     subprocess.run(command, check=True)
     logged = json.loads((folder / "train_log.jsonl").read_text().splitlines()[-1])
     return {name: logged.get(name) for name in REPORTED}
@@ -40,17 +39,10 @@ def sampling_seconds(settings: list[str]) -> dict[str, float]:
     run.call("setup")
     sampler, batch = sampler_of(run).sampler, Batch(run, 1, 0, range(1))
     noise = Random("noise").normal((1, *shape_of(batch)), run.device)
-    generate = partial(sampler.generate, condition_of(batch).or_bare_text(), lambda _: noise)
+    generate = partial(sampler.generate, condition_of(batch), lambda _: noise)
     work = {schedule: partial(generate, schedule) for schedule in sampler.usual_schedules}
     work["decoding"] = partial(family_of(run).codec.decode, noise)
-    return {name: _seconds_when_warm(each) for name, each in work.items()}
-
-
-def _seconds_when_warm(work: Callable[[], torch.Tensor]) -> float:
-    work().sum().item()
-    started = time.perf_counter()
-    work().sum().item()
-    return time.perf_counter() - started
+    return median_seconds(work, run.device, rounds=1)
 
 
 def measure(folder: Path, blocks: int, changes: list[str]) -> dict[str, dict[str, float]]:
@@ -66,7 +58,7 @@ def measure(folder: Path, blocks: int, changes: list[str]) -> dict[str, dict[str
         f"plugins.predictor_v4.source_blocks=[{blocks - 2}, {blocks - 1}]",
         *changes,
     ]
-    of_joint = [
+    joint_settings = [
         "checkpoint.enabled=false",
         f"plugins.wan.roles.teacher.model={model}",
         "plugins.rollout.exit_step=3",
@@ -76,7 +68,9 @@ def measure(folder: Path, blocks: int, changes: list[str]) -> dict[str, dict[str
     stage1 = folder / "stage1"
     return {
         "stage1": last_step(STAGE1, stage1, settings),
-        "joint": last_step(JOINT, folder / "joint", settings + of_joint, "--from", str(stage1)),
+        "joint": last_step(
+            JOINT, folder / "joint", settings + joint_settings, "--from", str(stage1)
+        ),
         "seconds_per_video": sampling_seconds(settings),
     }
 

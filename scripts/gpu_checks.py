@@ -87,7 +87,7 @@ PARTS = {
 
 
 def environment_for_checkout(site: Path, wheels: Path | None) -> dict[str, str]:
-    """`site` gets the checkout's entry points, and the libraries in `wheels`."""
+    """Install the checkout's entry points and `wheels` into `site`, and return the environment."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
     record = site / "fvtrain-0.dist-info"
     record.mkdir(parents=True)
@@ -100,8 +100,10 @@ def environment_for_checkout(site: Path, wheels: Path | None) -> dict[str, str]:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
         subprocess.run([*pip, "--no-compile", "--target", site, *wheels.glob("*.whl")], check=True)
     paths = [CHECKOUT / "core", CHECKOUT / "plugins", site, os.environ.get("PYTHONPATH")]
-    own = {"FVTRAIN_TEST_GPU": "1", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    return os.environ | own | {"PYTHONPATH": os.pathsep.join(str(each) for each in paths if each)}
+    settings = {"FVTRAIN_TEST_GPU": "1", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    return (
+        os.environ | settings | {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
+    )
 
 
 def run_python(arguments: list[str], environment: dict[str, str], limit: float) -> dict[str, Any]:
@@ -134,14 +136,14 @@ def run_python(arguments: list[str], environment: dict[str, str], limit: float) 
 
 
 def against_targets(part: Part, figures: dict[str, Any]) -> dict[str, Any]:
-    found = {}
+    results = {}
     for name, (low, high) in part.targets.items():
         value: Any = figures
         for key in name.split("."):
             value = (value or {}).get(key)
         is_met = value is not None and low <= value <= high
-        found[name] = {"value": value, "target": [low, high], "met": is_met}
-    return found
+        results[name] = {"value": value, "target": [low, high], "met": is_met}
+    return results
 
 
 def run_part(part: Part, environment: dict[str, str], limit: float) -> dict[str, Any]:
@@ -183,8 +185,10 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _show(result: dict[str, Any]) -> None:
     print(f"  {result['outcome']} in {result['seconds']:.0f} s")
-    for name, each in result["targets"].items():
-        print(f"  {name} is {each['value']}: its target is {'met' if each['met'] else 'missed'}")
+    for name, target in result["targets"].items():
+        print(
+            f"  {name} is {target['value']}: its target is {'met' if target['met'] else 'missed'}"
+        )
     if result["outcome"] != "passed":
         print(*(f"  | {line}" for line in result["output"].splitlines()[-15:]), sep="\n")
 

@@ -34,8 +34,8 @@ class LocalHub(ThreadingHTTPServer):
 
     def files_of(self, repository: str, commit: str) -> dict[str, Path]:
         folder = self.earlier.get(commit, self.root) / repository
-        found = (path for path in sorted(folder.rglob("*")) if path.is_file())
-        return {path.relative_to(folder).as_posix(): path for path in found}
+        files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+        return {path.relative_to(folder).as_posix(): path for path in files}
 
 
 @contextmanager
@@ -55,20 +55,20 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, path))
         api = re.fullmatch(rf"/api/models/{REPOSITORY}(/(?P<what>revision|tree)/.*)?", path)
-        asked = api or re.fullmatch(rf"/{REPOSITORY}/resolve/[^/]+/(?P<file>.+)", path)
+        request = api or re.fullmatch(rf"/{REPOSITORY}/resolve/[^/]+/(?P<file>.+)", path)
         self.commit = next((old for old in self.server.earlier if old in path), self.server.commit)
-        files = self.server.files_of(asked["repository"], self.commit) if asked else {}
-        if not asked or not files:
+        files = self.server.files_of(request["repository"], self.commit) if request else {}
+        if not request or not files:
             self._begin(404, {"X-Error-Code": "RepoNotFound"})
         elif api and api["what"] == "tree":
-            self._send_json([_described(name, file) for name, file in files.items()])
+            self._send_json([_tree_entry(name, file) for name, file in files.items()])
         elif api:
             siblings = [{"rfilename": name} for name in files]
             self._send_json({"id": api["repository"], "sha": self.commit, "siblings": siblings})
-        elif refusal := self.server.refusals.get(asked["repository"]):
+        elif refusal := self.server.refusals.get(request["repository"]):
             self._begin(*refusal)
-        elif asked["file"] in files:
-            self._send_file(files[asked["file"]])
+        elif request["file"] in files:
+            self._send_file(files[request["file"]])
         else:
             self._begin(404, {"X-Error-Code": "EntryNotFound"})
 
@@ -80,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def _send_file(self, path: Path) -> None:
-        self._begin(200, {"ETag": f'"{_identity(path)}"'}, path.stat().st_size)
+        self._begin(200, {"ETag": f'"{_etag(path)}"'}, path.stat().st_size)
         if self.command == "GET":
             with path.open("rb") as file:
                 shutil.copyfileobj(file, self.wfile)
@@ -96,13 +96,13 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _identity(path: Path) -> str:
-    """The same in a commit's kept copy. Hashing a real model's content would take minutes."""
+def _etag(path: Path) -> str:
+    """Hash only a file's start, size and time, as a real model's content would take minutes."""
     stat = path.stat()
     with path.open("rb") as file:
         described = f"{path.name} {stat.st_size} {stat.st_mtime_ns}".encode() + file.read(2**16)
     return hashlib.sha1(described).hexdigest()
 
 
-def _described(name: str, path: Path) -> dict[str, Any]:
-    return {"type": "file", "path": name, "size": path.stat().st_size, "oid": _identity(path)}
+def _tree_entry(name: str, path: Path) -> dict[str, Any]:
+    return {"type": "file", "path": name, "size": path.stat().st_size, "oid": _etag(path)}

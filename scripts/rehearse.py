@@ -64,7 +64,7 @@ def install(work: Path) -> Path:
     return work / "venv/bin/fvtrain"
 
 
-class Lab:
+class Installation:
     def __init__(self, work: Path, prompts: Path) -> None:
         self.work, self.program = work, install(work)
         self.environment = os.environ | {"HF_HOME": str(work / "hf"), "OMP_NUM_THREADS": "1"}
@@ -79,22 +79,22 @@ class Lab:
 
     def fvtrain(self, *arguments: str, **environment: str) -> str:
         print(f"\n$ fvtrain {shlex.join(arguments)}", flush=True)
-        done = subprocess.run(
+        result = subprocess.run(
             [self.program, *arguments],
             cwd=self.work,
             env=self.environment | environment,
             stdout=subprocess.PIPE,
             text=True,
         )
-        print(done.stdout, end="", flush=True)
-        if done.returncode:
-            sys.exit(f"that failed, with status {done.returncode}")
-        return done.stdout
+        print(result.stdout, end="", flush=True)
+        if result.returncode:
+            sys.exit(f"that failed, with status {result.returncode}")
+        return result.stdout
 
     def submit(self, folder: str, *arguments: str) -> str:
         """Waits for the job that writes to `folder`, and returns its log."""
-        said = self.fvtrain("submit", *arguments, "--nodes", self.nodes, "--gpus-per-node", "1")
-        job = re.findall(r"submitted job (\d+)", said)[0]
+        output = self.fvtrain("submit", *arguments, "--nodes", self.nodes, "--gpus-per-node", "1")
+        job = re.findall(r"submitted job (\d+)", output)[0]
         while subprocess.run(["squeue", "--noheader", "--jobs", job], capture_output=True).stdout:
             time.sleep(2)
         log = (self.work / folder / "slurm" / f"{job}.out").read_text()
@@ -114,19 +114,23 @@ def expect(condition: object, problem: str) -> None:
 
 def rehearse(work: Path, prompts: Path) -> None:
     write_repositories(work / "hub")
-    lab = Lab(work, prompts)
+    installation = Installation(work, prompts)
     with serving(work / "hub") as hub:
-        lab.fvtrain("fetch", "wan/predictor_v4_joint", *lab.smaller, HF_ENDPOINT=hub.address)
+        installation.fvtrain(
+            "fetch", "wan/predictor_v4_joint", *installation.smaller, HF_ENDPOINT=hub.address
+        )
     stage1, run = "runs/predictor_v4_stage1", "runs/predictor_v4_joint"
-    lab.train(stage1, "checkpoint_final", "wan/predictor_v4_stage1", *lab.smaller)
-    main_job = ["wan/predictor_v4_joint", "--from", stage1, *lab.smaller]
-    report = lab.submit("runs/doctor", "doctor", *main_job)
+    installation.train(stage1, "checkpoint_final", "wan/predictor_v4_stage1", *installation.smaller)
+    main_job = ["wan/predictor_v4_joint", "--from", stage1, *installation.smaller]
+    report = installation.submit("runs/doctor", "doctor", *main_job)
     expect("\nok      step time" in report and "FAILED" not in report, "doctor found a fault")
-    lab.train(run, "checkpoint_step_00001", *main_job, "--stop-after", "1")
-    lab.train(run, "checkpoint_final", run)
+    installation.train(run, "checkpoint_step_00001", *main_job, "--stop-after", "1")
+    installation.train(run, "checkpoint_final", run)
     offline = {"HF_ENDPOINT": hub.address}  # now a closed port
-    lab.fvtrain("sample", run, "--prompt", "a cat on a skateboard", "--output", "videos", **offline)
-    lab.fvtrain("export", run, "--output", "exported", **offline)
+    installation.fvtrain(
+        "sample", run, "--prompt", "a cat on a skateboard", "--output", "videos", **offline
+    )
+    installation.fvtrain("export", run, "--output", "exported", **offline)
     WanPipeline.from_pretrained(work / "exported")
     place = "a GPU" if torch.cuda.is_available() else "the simulated GPU"
     print(f"\nevery command worked on {place}, and stock diffusers loads the export")
@@ -134,9 +138,9 @@ def rehearse(work: Path, prompts: Path) -> None:
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    nanos = Location("fvtrain_plugins:nano/captions.txt").path
+    nano_prompts = Location("fvtrain_plugins:nano/captions.txt").path
     text = "any file of prompts (default: nano's)"
-    parser.add_argument("prompts", nargs="?", type=Path, default=nanos, help=text)
+    parser.add_argument("prompts", nargs="?", type=Path, default=nano_prompts, help=text)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="work in this new folder")
     options = parser.parse_args()
     if not options.prompts.is_file():

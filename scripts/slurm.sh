@@ -27,6 +27,7 @@ trap 'cancelled=1' TERM INT HUP
 set -euo pipefail
 
 MOST_IDLE_STARTS=3
+SAVE_SECONDS=600
 
 fail() {
     echo "slurm.sh: $*" >&2
@@ -182,7 +183,7 @@ read_limit() {
     stop_at='' give_up_at=''
     start=$(field StartTime) end=$(field EndTime)
     [[ $start =~ ^[0-9]+$ && $end =~ ^[0-9]+$ ]] || return 0
-    margin=$(((end - start) / 3 < 600 ? (end - start) / 3 : 600))
+    margin=$(((end - start) / 3 < SAVE_SECONDS ? (end - start) / 3 : SAVE_SECONDS))
     margin=${FVTRAIN_SAVE_SECONDS:-$margin}
     stop_at=$((end - margin))
     give_up_at=$((end - (margin / 4 < 30 ? margin / 4 : 30)))

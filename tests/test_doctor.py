@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fvtrain_plugins.doctor import machine, visit
+from fvtrain_plugins.doctor import check_machine, machine
 from fvtrain_plugins.doctor.machine import Finding
 from fvtrain_plugins.operators.on_cpu import OnCpu
 from processes import command, on_ranks
@@ -45,7 +45,7 @@ def test_a_rank_that_fails_or_lags_is_named():
     def rank(ms, problem=None):
         return [Finding("products", {"ms": ms, "tflops": 1 / ms}), Finding("gelu", problem=problem)]
 
-    products, gelu = visit._merged([rank(1), rank(1.1, "it differs"), rank(2)], has_gpu=True)
+    products, gelu = check_machine._merge([rank(1), rank(1.1, "it differs"), rank(2)], has_gpu=True)
     assert "the ranks [2] lag" in products.advice and gelu.problem == "on the ranks [1], it differs"
 
 

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from fvtrain import load_recipe
 from fvtrain.training import resume
-from fvtrain_plugins.doctor.against_plan import Comparison
-from fvtrain_plugins.doctor.trial import trial_of
+from fvtrain_plugins.doctor.plan_comparison import PlanComparison
+from fvtrain_plugins.doctor.trial_run import trial_recipe
 from helpers import flags
 from processes import command, finish, start
 from shallow import shallow
@@ -124,7 +124,7 @@ def test_a_family_that_lacks_a_stage_has_it_skipped(cli):
 
 
 def doctor_into_a_file(*arguments):
-    Comparison.plan, Comparison.way_to_fit = None, lambda self: "a remedy"
+    PlanComparison.plan, PlanComparison.advice_to_fit = None, lambda self: "a remedy"
     with Path(f"{os.environ['RANK']}.json").open("w") as file, contextlib.redirect_stdout(file):
         command("doctor", *arguments, "--json")
 
@@ -154,7 +154,7 @@ def test_the_trial_keeps_the_models_and_the_video_but_not_the_batch(
     recipe, world, batch, replicate
 ):
     whole = load_recipe(recipe)
-    trial = trial_of(whole, world)[0].values
+    trial = trial_recipe(whole, world)[0].values
     assert trial["plugins"]["wan"] == whole.values["plugins"]["wan"]
     assert (trial["run"]["global_batch"], trial["parallel"]["replicate"]) == (batch, replicate)
 

@@ -12,7 +12,7 @@ import torch
 import cycle
 import gpu_checks
 import step as step_benchmark
-from fvtrain_plugins.planning.plan import changed
+from fvtrain_plugins.planning.layout import with_overrides
 from fvtrain_plugins.wan import stages
 from gpu_checks import Part
 from simulated import on_simulated_gpu
@@ -81,7 +81,7 @@ def test_on_a_gpu_the_cycles_two_sides_agree_and_do_not_share_its_memory(size, t
         "so that it is of Wan's size": {"transformer/config.json": cycle.WIDE | narrow}
     }
     shorter = ["run={global_batch=2, critic_updates=1}"]
-    step_benchmark.cycle_recipe = lambda *a: changed(cycle.cycle_recipe(*a), shorter)
+    step_benchmark.cycle_recipe = lambda *a: with_overrides(cycle.cycle_recipe(*a), shorter)
     found = step_benchmark.compare(size, torch.device("cuda"), 1)
     assert found["largest_loss_difference"] < tolerance and found["mfu"] > 0
     assert 1 < held[0] < 1.5

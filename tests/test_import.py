@@ -15,7 +15,7 @@ from fvtrain.config.settings import RoleOptions
 from fvtrain.roles.role import schedule_factor
 from fvtrain_plugins.importing import fastvideo, self_forcing
 from fvtrain_plugins.importing.shell import Script
-from fvtrain_plugins.importing.trial import refusal_of
+from fvtrain_plugins.importing.validation import validation_error
 from fvtrain_plugins.methods.flow_matching import FlowMatching
 from helpers import flags
 from made_data import video_rows, write_rows
@@ -264,7 +264,7 @@ def script_recipe(trainer, words, model="Wan2.1-T2V-1.3B", before=""):
         "--data_path data --max_train_steps 40 --learning_rate 1e-5 --dmd_denoising_steps 1000,500 "
     )
     tables = fastvideo.translate(script + words, "jobs/a.sh").tables
-    assert refusal_of(tables) is None
+    assert validation_error(tables) is None
     return tables
 
 

@@ -6,13 +6,14 @@ import torch
 
 from fvtrain import Run, UsageError, load_recipe, train_step
 from fvtrain_plugins.api import sampler_of
-from fvtrain_plugins.commands.plan import verdict
 from fvtrain_plugins.performance.devices import DEVICES, Device
-from fvtrain_plugins.planning import plan, remedies
+from fvtrain_plugins.planning import plan, savings
 from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
+from fvtrain_plugins.planning.layout import layout_overrides, with_overrides
 from fvtrain_plugins.planning.meter import Meter
-from fvtrain_plugins.planning.plan import changed, fitted_layout
+from fvtrain_plugins.planning.stand_ins import models_and_data
+from fvtrain_plugins.planning.text import verdict
 from fvtrain_plugins.sampling.request import Request
 from helpers import MAIN, OUTSIDE_LOSSES, PLAIN_FORM, build, flags, quick
 from measuring import peak_bytes
@@ -97,7 +98,7 @@ def test_a_deeper_teacher_that_passes_gradient_has_its_activations_counted():
     recipe = load_recipe(shallow("dmd"), overrides)
     with plan.workers() as pool:
         planned = dry_run(recipe, 1, pool)
-    peak, _ = measure_real_run(changed(recipe, ["plugins.rollout.exit_step=1"]))
+    peak, _ = measure_real_run(with_overrides(recipe, ["plugins.rollout.exit_step=1"]))
     assert planned.peak == pytest.approx(peak, rel=0.01)
 
 
@@ -139,7 +140,7 @@ def test_flops_are_the_mean_over_exits():
         mean = dry_run(recipe, 1, pool).flops
     each = []
     for exit_step in range(3):
-        run = Run(changed(recipe, [f"plugins.rollout.exit_step={exit_step}", PLAIN_FORM]))
+        run = Run(with_overrides(recipe, [f"plugins.rollout.exit_step={exit_step}", PLAIN_FORM]))
         run.call("setup")
         with operator_counter() as counter:
             train_step(run)
@@ -203,8 +204,8 @@ def test_a_remedy_comes_with_its_own_needs(monkeypatch):
 def test_nothing_is_advised_that_is_on_already_or_cannot_help():
     def advice(name, gpus, *overrides):
         planner = plan.Planner(load_recipe(name, overrides), gpus, None)
-        rungs = remedies.ladder(planner.outline, plan._with_data(planner.recipe))
-        return rungs, remedies.other_ways(planner.outline)[2:]
+        rungs = savings.savings_by_price(planner.outline, models_and_data(planner.recipe))
+        return rungs, savings.last_resorts(planner.outline)[2:]
 
     rungs, ways = advice("wan/finetune", 1)
     assert ways == ["a multiple of 6 GPUs, to split each video over them", "LoRA for the student"]
@@ -219,7 +220,7 @@ def test_the_layout_is_fitted_to_the_gpus(name, gpus):
     recipe = load_recipe(name)
     planner = plan.Planner(recipe, gpus, None)
     assert planner.outline.ranks.world == gpus
-    assert name == "predictor_v4_joint" or (fitted_layout(recipe, gpus) == []) == (gpus == 64)
+    assert name == "predictor_v4_joint" or (layout_overrides(recipe, gpus) == []) == (gpus == 64)
 
 
 def test_there_is_room_to_stay_gathered_only_if_the_copy_fits_too():

@@ -21,8 +21,8 @@ def summary_of(plugin: type) -> str:
 
 
 def hooks_of(plugin: type) -> list[str]:
-    marked = inspect.getmembers(plugin, lambda member: hasattr(member, "fvtrain_impl"))
-    return sorted({member.fvtrain_impl["specname"] or name for name, member in marked})
+    methods = inspect.getmembers(plugin, lambda member: hasattr(member, "fvtrain_impl"))
+    return sorted({member.fvtrain_impl["specname"] or name for name, member in methods})
 
 
 def options_of(model: type[BaseModel] | None, prefix: str = "") -> Iterator[Option]:
@@ -53,7 +53,7 @@ def _text_of(field: FieldInfo) -> str:
 
 
 def _upper_limit(field: FieldInfo) -> float | None:
-    """The largest value that is allowed, also where the option may be unset or a list."""
+    """Return the largest value allowed, also for an option that may be unset or a list."""
     rules, annotations = list(field.metadata), [field.annotation]
     while annotations:
         annotation = annotations.pop()

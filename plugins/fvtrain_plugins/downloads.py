@@ -7,15 +7,15 @@ from fvtrain import Download, Location, Run
 
 
 def downloads_of(run: Run) -> list[Download]:
-    """`run` need not be checked, as its data may be among them."""
-    listing = run.implementers("downloads")
-    found: list[Download] = []
+    """List every plugin's files on the Hub. `run` may be unchecked, as its data may be missing."""
+    hooks = run.implementers("downloads")
+    downloads: list[Download] = []
     for name, plugin in run.plugins.items():
-        if name in listing:
-            found += cast(list[Download] | None, listing[name]()) or []
+        if name in hooks:
+            downloads += cast(list[Download] | None, hooks[name]()) or []
         else:
-            found += _hub_files(plugin.table)
-    return list(dict.fromkeys(found))
+            downloads += _hub_files(plugin.table)
+    return list(dict.fromkeys(downloads))
 
 
 def missing_downloads(run: Run) -> list[Download]:

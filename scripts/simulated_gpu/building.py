@@ -18,7 +18,7 @@ class Unavailable(Exception):
 
 
 def build() -> Path:
-    """The library, compiled once for each source and torch. A compiler's error is a fault."""
+    """Return the library, compiled once for each source and torch. A failed compile raises."""
     spec = find_spec("torch")
     assert spec and spec.origin
     torch, compiler = Path(spec.origin).parent, shutil.which("g++")

@@ -131,7 +131,7 @@ def _cuda_functions() -> dict[str, Any]:
         "mem_get_info": lambda device=None: _free_and_total(),
         "default_generators": generators,
         "manual_seed": lambda seed: generators[_index(None)].manual_seed(seed),
-        "manual_seed_all": lambda seed: [each.manual_seed(seed) for each in generators],
+        "manual_seed_all": lambda seed: [generator.manual_seed(seed) for generator in generators],
         "get_rng_state": lambda device=None: generators[_index(device)].get_state(),
         "set_rng_state": lambda state, device=None: generators[_index(device)].set_state(state),
     }

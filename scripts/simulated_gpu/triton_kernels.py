@@ -79,7 +79,7 @@ def _rotated(x: Tensor, a: Arguments, backwards: bool = False) -> Tensor:
 
 def _norm_forward(a: Arguments) -> None:
     normed, _ = _unit_rms(_centred(_rows(a.X, a.group_rows)), a.eps)
-    shift, scale = (_per_group(each, a.stride, normed) for each in (a.Shift, a.Scale))
+    shift, scale = (_per_group(tensor, a.stride, normed) for tensor in (a.Shift, a.Scale))
     _write(a.Output, normed * (a.offset + scale) + shift)
 
 
@@ -104,12 +104,12 @@ def _rms_rope_backward(a: Arguments) -> None:
 
 
 def _add_gated_forward(a: Arguments) -> None:
-    x, update = (_rows(each, a.group_rows) for each in (a.X, a.Update))
+    x, update = (_rows(tensor, a.group_rows) for tensor in (a.X, a.Update))
     _write(a.Output, x + update * _per_group(a.Gate, a.stride, x))
 
 
 def _add_gated_backward(a: Arguments) -> None:
-    gradient, update = (_rows(each, a.group_rows) for each in (a.Gradient, a.Update))
+    gradient, update = (_rows(tensor, a.group_rows) for tensor in (a.Gradient, a.Update))
     _write(a.OfUpdate, gradient * _per_group(a.Gate, a.stride, gradient))
     _write_sums(a.Sums, gradient * update)
 
@@ -165,7 +165,9 @@ def _sparse_forward(a: Arguments) -> None:
 
 
 def _query_gradient(a: Arguments) -> None:
-    output, gradient = (_gathered(each, a, a.Chosen.shape[2]) for each in (a.Output, a.Gradient))
+    output, gradient = (
+        _gathered(tensor, a, a.Chosen.shape[2]) for tensor in (a.Output, a.Gradient)
+    )
     _write(a.Deltas, (output * gradient).sum(3))
     of_logits = _of_logits(_weights(_chosen_logits(a), a), gradient, _by_head(a.TiledValue), a)
     _scatter(a.OfQuery, of_logits @ _by_head(a.TiledKey), a)

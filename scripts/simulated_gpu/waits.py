@@ -23,7 +23,7 @@ class ExtraWaits(AssertionError):
 
 
 _recording: list[Wait] | None = None
-_under_way: WeakSet[Run] = WeakSet()
+_past_first_update: WeakSet[Run] = WeakSet()
 
 
 def record(cause: str) -> None:
@@ -57,23 +57,23 @@ def install() -> None:
         waits: list[Wait] = []
         with recording_into(waits), region(run, name):
             yield
-        _judge(run, name, waits)
+        _check_waits(run, name, waits)
 
     Run.region = watched  # type: ignore[method-assign, assignment]
 
 
 def _is_for_offloaded_gradients(wait: Wait) -> bool:
-    """They have to reach the host, but FSDP must not copy them while the device waits."""
+    """Offloaded gradients must reach the host, but not by a blocking copy in FSDP."""
     awaits_copies = wait.cause == "synchronize" and "torch/distributed/fsdp/" in wait.place
     return awaits_copies or "fvtrain/roles/sharding.py" in wait.place
 
 
-def _judge(run: Run, update: str, waits: list[Wait]) -> None:
+def _check_waits(run: Run, update: str, waits: list[Wait]) -> None:
     if any(role.options.offload for role in run.roles.values()):
         waits = [wait for wait in waits if not _is_for_offloaded_gradients(wait)]
-    if run not in _under_way:  # the first update may load the text encoder
+    if run not in _past_first_update:  # the first update may load the text encoder
         waits = [wait for wait in waits if "transformers/core_model_loading" not in wait.place]
-        _under_way.add(run)
+        _past_first_update.add(run)
     if len(waits) > 1:
         lines = [f"{n} × {cause} at {place}" for (cause, place), n in Counter(waits).items()]
         heading = f"the {update} of step {run.step} waits for the device {len(waits)} times:"

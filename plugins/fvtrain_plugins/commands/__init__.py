@@ -1,1 +1,1 @@
-"""Commands. Each imports torch late, so that `--help` answers at once."""
+"""Argument parsing. Each command imports torch late, so that `--help` answers at once."""

@@ -1,17 +1,14 @@
-"""What several commands share."""
-
-from __future__ import annotations
+"""Arguments and output that several commands share."""
 
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-import fvtrain
-from fvtrain import Recipe, UsageError
+from fvtrain import UsageError
 from fvtrain.cli.arguments import add_overrides
 from fvtrain.config.recipe import shipped_recipes
-from fvtrain.config.settings import Settings
 from fvtrain.system.outputs import make_folder, writing_new
+from fvtrain_plugins.performance.devices import DEVICES
 
 MAX_FRAMES = 10**7  # of a streamed video: a week, at 16 a second
 
@@ -27,22 +24,21 @@ def source_parser(command: str, description: str | None) -> ArgumentParser:
     return parser
 
 
-def run_named(options: Namespace) -> Path | None:
-    """The run folder that stands in the place of RECIPE, if one does."""
-    given = Path(options.recipe).expanduser()
-    if not given.is_dir() or options.recipe in shipped_recipes():
+def add_device(parser: ArgumentParser, default: str | None, default_text: str) -> None:
+    text = f"{', '.join(DEVICES)} (default: {default_text})"
+    parser.add_argument("--device", default=default, help=text)
+    text = "a GPU's memory (default: the device's)"
+    parser.add_argument("--memory", type=float, metavar="GIB", help=text)
+
+
+def run_folder_of(options: Namespace) -> Path | None:
+    """Return RECIPE as a path if it names a run folder."""
+    folder = Path(options.recipe).expanduser()
+    if not folder.is_dir() or options.recipe in shipped_recipes():
         return None
     if options.overlay or options.starts or getattr(options, "output", None):
-        raise UsageError(f"{given} is a run, which takes no --output, --overlay or --from")
-    return given.resolve()
-
-
-def outline_of(recipe: Recipe, world: int | None = None) -> fvtrain.Run:
-    """The recipe's run as a login node sees it, not yet checked. By default, at its least size."""
-    layout = recipe.validate(Settings, recipe.values).parallel
-    world = world or layout.replicate * (layout.shard or 1) * layout.sequence
-    recipe.override("run.device=cpu")
-    return fvtrain.Run(recipe, world=world, check=False)
+        raise UsageError(f"{folder} is a run, which takes no --output, --overlay or --from")
+    return folder.resolve()
 
 
 def write_new_file(path: Path | None, text: str) -> None:

@@ -29,12 +29,12 @@ def _describe(entry: EntryPoint, in_full: bool) -> list[str]:
         return [f"{heading}: cannot be imported: {type(error).__name__}: {error}"]
     options = list(options_of(getattr(plugin, "Options", None)))
     lines = [f"{heading}: {summary_of(plugin)}"]
-    listed = {"hooks": hooks_of(plugin)}
+    sections = {"hooks": hooks_of(plugin)}
     if in_full:
-        listed |= {key: list(getattr(plugin, key, ())) for key in ("provides", "needs")}
+        sections |= {key: list(getattr(plugin, key, ())) for key in ("provides", "needs")}
     else:
-        listed["options"] = [f"{option.key}={option.default}" for option in options]
-    lines += [f"  {key}: {', '.join(values)}" for key, values in listed.items() if values]
+        sections["options"] = [f"{option.key}={option.default}" for option in options]
+    lines += [f"  {key}: {', '.join(values)}" for key, values in sections.items() if values]
     if in_full:
         for option in options:
             lines += [f"  {option.key} = {option.default}", f"      {option.text}"]

@@ -1,1 +1,1 @@
-"""`fvtrain doctor`. Each examination of the machine is an entry point in `fvtrain.doctor`."""
+"""`fvtrain doctor`. Each check of the machine is an entry point in the group `fvtrain.doctor`."""

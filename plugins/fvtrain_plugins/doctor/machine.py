@@ -1,14 +1,14 @@
-"""What an examination gets, and what it reports."""
+"""The `Machine` that a check gets, and the `Finding`s that it yields."""
 
-import statistics
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 
 from fvtrain.parallel.ranks import Ranks
 from fvtrain_plugins.performance.devices import peak_tflops
+from fvtrain_plugins.performance.timing import median_seconds
 
 ROUNDS = 5
 
@@ -43,16 +43,14 @@ class Machine:
         return f"CPU, {torch.get_num_threads()} threads"
 
     def seconds(self, work: Callable[[], object]) -> float:
-        """The median time of one call. On a GPU the host may run ahead, as it does in training."""
-        calls, times = 10 if self.has_gpu else 1, []
-        for _ in range(1 + ROUNDS):  # the first warms up
-            self._wait()
-            started = time.perf_counter()
+        """Return a call's median time. On a GPU the host may run ahead, as in training."""
+        calls = 10 if self.has_gpu else 1
+
+        def repeat() -> None:
             for _ in range(calls):
                 work()
-            self._wait()
-            times.append((time.perf_counter() - started) / calls)
-        return statistics.median(times[1:])
+
+        return median_seconds({"work": repeat}, self.device, ROUNDS)["work"] / calls
 
     def rate(self, flops: float, seconds: float) -> dict[str, float]:
         figures = {"ms": 1000 * seconds, "tflops": flops / seconds / 1e12}
@@ -60,12 +58,18 @@ class Machine:
             figures["share_of_peak"] = figures["tflops"] / peak
         return figures
 
-    def _wait(self) -> None:
-        if self.has_gpu:
-            torch.cuda.synchronize(self.device)
+    def report(self, findings: list[Finding]) -> dict[str, Any]:
+        return {
+            "device": self.name,
+            "ranks": self.ranks.world,
+            "torch": torch.__version__,
+            "sound": not any(finding.problem for finding in findings),
+            "findings": [asdict(finding) for finding in findings],
+        }
 
 
 def compared(name: str, error: float, tolerance: float, remedy: str) -> Finding:
+    """Report a kernel's error against the plain path, as a problem if it is too large."""
     if error <= tolerance:
         return Finding(name, {"error": error})
     problem = f"it differs from the plain path by {error:.2g}, and {tolerance:g} is allowed"

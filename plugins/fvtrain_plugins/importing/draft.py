@@ -1,4 +1,4 @@
-"""A recipe in the making, which knows what it has and has not used of its source."""
+"""A recipe under construction, which records what became of each setting of its source."""
 
 import json
 import math
@@ -20,13 +20,17 @@ class Draft:
     def __init__(self, source: str, settings: Mapping[str, Any]) -> None:
         self.source, self.unused = source, dict(settings)
         self.tables: dict[str, Any] = {}
-        # Each setting that was not carried over, and why: those that matter, and the others.
+        # Settings that were not carried over, with the reason. Only dropped ones affect training.
         self.dropped: dict[str, str] = {}
-        self.discarded: dict[str, str] = {}
+        self.ignored: dict[str, str] = {}
         self.notes: list[str] = []
-        self.needs: list[str] = []  # what the user must change
+        self.required_changes: list[str] = []
 
     def take(self, name: str, read: Callable[[Any], Any], default: Any) -> Any:
+        """Use up a source setting, and return it as `read` parses it.
+
+        In an error, the docstring of `read` says what kind of value was expected.
+        """
         value = self.unused.pop(name, None)
         if isinstance(value, Unresolved):
             self.drop(name, value, "its value is known only when the script runs")
@@ -34,13 +38,14 @@ class Draft:
             try:
                 return read(value)
             except (ValueError, TypeError, OverflowError):
-                wanted = KINDS.get(read.__name__, read.__doc__)
+                expected = KINDS.get(read.__name__, read.__doc__)
                 raise UsageError(
-                    f"{self.source}: {name} must be {wanted}, not {_shown(value)}"
+                    f"{self.source}: {name} must be {expected}, not {_abbreviated(value)}"
                 ) from None
         return default
 
-    def carry(self, name: str, read: Callable[[Any], Any], *keys: str, default: Any = None) -> None:
+    def copy(self, name: str, read: Callable[[Any], Any], *keys: str, default: Any = None) -> None:
+        """Take a source setting, and put it under each of the recipe's `keys`."""
         value = self.take(name, read, default)
         if value is None:
             return
@@ -48,24 +53,25 @@ class Draft:
             self.put(key, value)
 
     def expect(
-        self, name: str, read: Callable[[Any], Any], ours: Any, why: str, default: Any
+        self, name: str, read: Callable[[Any], Any], supported: Any, reason: str, default: Any
     ) -> None:
-        """A setting of which fvtrain has only one value."""
-        if (value := self.take(name, read, default)) != ours:
-            self.drop(name, value, why)
+        """Take a setting of which fvtrain supports only one value, and report any other."""
+        if (value := self.take(name, read, default)) != supported:
+            self.drop(name, value, reason)
 
-    def discard(self, names: str, why: str) -> None:
-        """For settings that have no bearing on what is learned."""
+    def ignore(self, names: str, reason: str) -> None:
+        """Use up settings that do not affect what is learned. `names` is separated by spaces."""
         for name in names.split():
             if name in self.unused:
-                self.discarded[f"{name} = {_shown(self.unused.pop(name))}"] = why
+                self.ignored[f"{name} = {_abbreviated(self.unused.pop(name))}"] = reason
 
     def note(self, line: str) -> None:
         if line not in self.notes:
             self.notes.append(line)
 
-    def drop(self, name: str, value: Any, why: str) -> None:
-        self.dropped[f"{name} = {_shown(value)}"] = why
+    def drop(self, name: str, value: Any, reason: str) -> None:
+        """Report a setting that affects training and is not carried over."""
+        self.dropped[f"{name} = {_abbreviated(value)}"] = reason
 
     def put(self, key: str, value: Any) -> None:
         *parents, last = key.split(".")
@@ -79,10 +85,10 @@ class Draft:
             self.drop(name, self.unused.pop(name), "import knows no counterpart")
         # What matters most comes last, where a terminal leaves it in view.
         sections = {
-            "Of no bearing on what is learned:": _listed(self.discarded),
+            "Of no bearing on what is learned:": _setting_lines(self.ignored),
             "Notes:": self.notes,
-            "Training may differ from the source's:": _listed(self.dropped),
-            "Change this before training:": self.needs,
+            "Training may differ from the source's:": _setting_lines(self.dropped),
+            "Change this before training:": self.required_changes,
         }
         lines = []
         for heading, section in sections.items():
@@ -97,16 +103,16 @@ class Draft:
         return f"{header}\n{tomli_w.dumps(tables)}"
 
 
-def _listed(settings: dict[str, str]) -> list[str]:
-    return [f"not carried over: {setting}: {why}" for setting, why in settings.items()]
+def _setting_lines(settings: dict[str, str]) -> list[str]:
+    return [f"not carried over: {setting}: {reason}" for setting, reason in settings.items()]
 
 
 def _printable(line: str) -> str:
-    """Escaped, if a character in it could end a TOML comment."""
+    """Escape the line if a character in it could end a TOML comment."""
     return line if line.isprintable() else json.dumps(line)[1:-1]
 
 
-def _shown(value: Any) -> str:
+def _abbreviated(value: Any) -> str:
     # YAML's aliases can make a small file hold a vast list.
     is_nested = isinstance(value, list) and any(isinstance(item, list | dict) for item in value)
     if is_nested or isinstance(value, dict):
@@ -115,21 +121,21 @@ def _shown(value: Any) -> str:
 
 
 def number(value: Any) -> float:
-    if isinstance(value, bool) or not math.isfinite(found := float(value)):
+    if isinstance(value, bool) or not math.isfinite(result := float(value)):
         raise ValueError
-    return found
+    return result
 
 
 def integer(value: Any) -> int:
-    if (found := number(value)) % 1:
+    if (result := number(value)) % 1:
         raise ValueError
-    return int(found)
+    return int(result)
 
 
 def count(value: Any) -> int:
-    if (found := integer(value)) < 1:
+    if (result := integer(value)) < 1:
         raise ValueError
-    return found
+    return result
 
 
 def text(value: Any) -> str:
@@ -146,21 +152,21 @@ def word(value: Any) -> str:
 
 def switch(value: Any) -> bool:
     """true or false"""
-    spelt = str(value).lower() if isinstance(value, bool | int | str) else ""
-    if spelt not in ("true", "false", "1", "0", "yes", "no"):
+    spelling = str(value).lower() if isinstance(value, bool | int | str) else ""
+    if spelling not in ("true", "false", "1", "0", "yes", "no"):
         raise ValueError
-    return spelt in ("true", "1", "yes")
+    return spelling in ("true", "1", "yes")
 
 
 def numbers(value: Any) -> list[float]:
     """a list of numbers"""
     parts = value if isinstance(value, list) else text(value).replace(",", " ").split()
-    found = [number(part) for part in parts]
-    return [int(each) if each.is_integer() else each for each in found]
+    values = [number(part) for part in parts]
+    return [int(item) if item.is_integer() else item for item in values]
 
 
 def texts(value: Any) -> list[str]:
     """a list of names"""
     if isinstance(value, list):
-        return [text(each) for each in value]
+        return [text(item) for item in value]
     return text(value).replace(",", " ").split()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fvtrain import UsageError
-from fvtrain_plugins.importing import shared
+from fvtrain_plugins.importing import common
 from fvtrain_plugins.importing.draft import (
     Draft,
     count,
@@ -26,7 +26,7 @@ from fvtrain_plugins.importing.schedules import Schedules
 
 WAN_CLASSES = ("WanModel", "WanCausalModel")
 WHOLE_VALUES = ("training.data.data_path",)  # a mapping that is one setting
-MOST_SETTINGS, DEEPEST = 10_000, 4
+MAX_SETTINGS, MAX_DEPTH = 10_000, 4
 CALLBACKS = {
     "GradNormClipCallback": "grad_clip",
     "EMACallback": "ema",
@@ -40,12 +40,12 @@ training.vsa.decay_interval_steps training.data.num_frames method.attn_kind"""
 
 def translate(config: dict[str, Any], name: str) -> Draft:
     draft = Draft(name, {})
-    _flatten(_with_usual_callback_names(config), "", draft)
+    _flatten(_with_standard_callback_names(config), "", draft)
     method = _method_of(draft, config)
     interval = 1
     if method.has_critic:
         interval = max(1, draft.take("method.generator_update_interval", integer, 1))
-    learners = ["student", "critic"] if method.has_critic else ["student"]
+    trained_roles = ["student", "critic"] if method.has_critic else ["student"]
     preset = _models(draft, method)
     job = Job(
         preset,
@@ -53,40 +53,40 @@ def translate(config: dict[str, Any], name: str) -> Draft:
         pipeline_shift=draft.take("pipeline.flow_shift", number, preset.shift),
         interval=interval,
     )
-    total = shared.put_steps(draft, "training.loop.max_train_steps", interval)
+    total = common.put_steps(draft, "training.loop.max_train_steps", interval)
     _run(draft, interval)
     _data(draft)
-    _optimizers(draft, learners, total)
-    _lora(draft, learners)
+    _optimizers(draft, trained_roles, total)
+    _lora(draft, trained_roles)
     _attention(draft, method)
     method.translate(draft, job)
-    shared.fit_to_chunks(draft, "training.data.num_latent_t")
+    common.fit_to_chunks(draft, "training.data.num_latent_t")
     allow_bidirectional_start(draft)
-    shared.put_negative_prompt(draft, preset)
-    has_average = _average(draft, interval)
+    common.put_negative_prompt(draft, preset)
+    has_ema = _ema(draft, interval)
     _trackers(draft)
-    _validation(draft, interval, method, has_average)
-    _leftovers(draft)
+    _validation(draft, interval, method, has_ema)
+    _remaining_settings(draft)
     return draft
 
 
-def _with_usual_callback_names(config: dict[str, Any]) -> dict[str, Any]:
-    """A callback is known by its class, under whatever name."""
+def _with_standard_callback_names(config: dict[str, Any]) -> dict[str, Any]:
+    """Rename each stock callback after its class, as a config may give it any name."""
     if not isinstance(config.get("callbacks"), dict):
         return config
     callbacks = {}
     for name, table in config["callbacks"].items():
         target = table.get("_target_") if isinstance(table, dict) else None
         is_stock = isinstance(target, str) and target.startswith("fastvideo.")
-        usual = CALLBACKS.get(str(target).rpartition(".")[2]) if is_stock else None
-        callbacks[usual if usual and usual not in config["callbacks"] else name] = table
+        standard = CALLBACKS.get(str(target).rpartition(".")[2]) if is_stock else None
+        callbacks[standard if standard and standard not in config["callbacks"] else name] = table
     return config | {"callbacks": callbacks}
 
 
 def _flatten(table: dict[Any, Any], prefix: str, draft: Draft) -> None:
     for key, value in table.items():
         name = f"{prefix}{key}"
-        if isinstance(value, dict) and name.count(".") < DEEPEST and name not in WHOLE_VALUES:
+        if isinstance(value, dict) and name.count(".") < MAX_DEPTH and name not in WHOLE_VALUES:
             _flatten(value, f"{name}.", draft)
             if name.startswith("callbacks.") and name.count(".") == 1:
                 draft.unused.setdefault(f"{name}._target_", "")  # it is on, even with no keys
@@ -94,8 +94,8 @@ def _flatten(table: dict[Any, Any], prefix: str, draft: Draft) -> None:
             draft.unused[name] = value
         elif prefix == "callbacks.":
             draft.unused[f"{name}._target_"] = ""
-        if len(draft.unused) > MOST_SETTINGS:
-            raise UsageError(f"{draft.source} has more than {MOST_SETTINGS:,} settings")
+        if len(draft.unused) > MAX_SETTINGS:
+            raise UsageError(f"{draft.source} has more than {MAX_SETTINGS:,} settings")
 
 
 def _method_of(draft: Draft, config: dict[str, Any]) -> Method:
@@ -121,19 +121,21 @@ def _models(draft: Draft, method: Method) -> Preset:
         raise UsageError(f"{draft.source} lacks models.student.init_from")
     pipeline = draft.take("training.model_path", text, "") or student
     models = {"student": student}
-    for theirs, ours in method.roles.items():
-        if ours not in models and f"models.{theirs}.init_from" not in draft.unused:
-            draft.needs.append(f"set plugins.wan.roles.{ours}.model: the source names none")
-        models[ours] = draft.take(f"models.{theirs}.init_from", text, student)
+    for source_role, role in method.roles.items():
+        if role not in models and f"models.{source_role}.init_from" not in draft.unused:
+            draft.required_changes.append(
+                f"set plugins.wan.roles.{role}.model: the source names none"
+            )
+        models[role] = draft.take(f"models.{source_role}.init_from", text, student)
     put_models(draft, pipeline, models)
-    for theirs, ours in method.roles.items():
-        table = f"models.{theirs}."
+    for source_role, role in method.roles.items():
+        table = f"models.{source_role}."
         key = f"{table}transformer_override_safetensor"
         if draft.take(f"{table}disable_custom_init_weights", switch, False):
-            draft.discard(key, "disable_custom_init_weights turns it off")
+            draft.ignore(key, "disable_custom_init_weights turns it off")
         elif weights := draft.take(key, text, ""):
-            put_weights(draft, ours, weights)
-        learns = theirs != "teacher"
+            put_weights(draft, role, weights)
+        learns = source_role != "teacher"
         draft.expect(f"{table}trainable", switch, learns, "the method decides what learns", learns)
     # The student's name decides the shift, and model_path how it is guided.
     return preset_of(draft, pipeline)._replace(shift=preset_of(draft, student).shift)
@@ -141,12 +143,12 @@ def _models(draft: Draft, method: Method) -> Preset:
 
 def _attention(draft: Draft, method: Method) -> None:
     sparsity = draft.take("training.vsa.sparsity", number, 0.0)
-    usual = SPARSE if sparsity else DENSE[0]
+    default = SPARSE if sparsity else DENSE[0]
     if "turbowan" in draft.tables["plugins"]["wan"]["model"].lower() and not sparsity:
-        usual = "SLA_ATTN"
+        default = "SLA_ATTN"
     for role in method.roles:
         key = f"models.{role}.attention_backend"
-        backend = draft.take(key, text, usual if role == "student" else DENSE[0]).upper()
+        backend = draft.take(key, text, default if role == "student" else DENSE[0]).upper()
         if backend == SPARSE and role == "student":
             draft.put("plugins.vsa.sparsity", sparsity)
         elif backend not in DENSE:
@@ -156,26 +158,26 @@ def _attention(draft: Draft, method: Method) -> None:
 
 
 def _run(draft: Draft, interval: int) -> None:
-    micro = draft.take("training.data.train_batch_size", count, 1)
+    micro_batch = draft.take("training.data.train_batch_size", count, 1)
     accumulation = draft.take("training.loop.gradient_accumulation_steps", count, 1)
-    shared.put_layout(draft, "training.distributed.", None, micro, accumulation)
-    draft.carry("training.data.seed", integer, "run.seed", default=0)
+    common.put_layout(draft, "training.distributed.", None, micro_batch, accumulation)
+    draft.copy("training.data.seed", integer, "run.seed", default=0)
     table = "training.checkpoint."
-    shared.put_every(
+    common.put_step_count(
         draft, f"{table}training_state_checkpointing_steps", "checkpoint.every", interval
     )
     keep = draft.take(f"{table}checkpoints_total_limit", integer, 0)
-    draft.put("checkpoint.keep", keep if keep > 0 else shared.ALL_CHECKPOINTS)
+    draft.put("checkpoint.keep", keep if keep > 0 else common.ALL_CHECKPOINTS)
 
 
 def _data(draft: Draft) -> None:
-    shared.put_data(draft, "training.data.data_path")
+    common.put_data(draft, "training.data.data_path")
     if dropout := draft.take("training.data.training_cfg_rate", number, 0):
         draft.put("plugins.parquet.caption_dropout", dropout)
-    for theirs, ours in (("num_height", "height"), ("num_width", "width")):
-        if size := draft.take(f"training.data.{theirs}", integer, 0):
-            draft.put(f"plugins.wan.{ours}", size)
-    frames = 4 * ((draft.take("training.data.num_latent_t", integer, 0) or 21) - 1) + 1
+    for source_key, key in (("num_height", "height"), ("num_width", "width")):
+        if size := draft.take(f"training.data.{source_key}", integer, 0):
+            draft.put(f"plugins.wan.{key}", size)
+    frames = common.video_frames(draft.take("training.data.num_latent_t", integer, 0) or 21)
     draft.put("plugins.wan.frames", frames)
     if draft.unused.get("training.data.num_frames") == frames:
         del draft.unused["training.data.num_frames"]
@@ -183,41 +185,41 @@ def _data(draft: Draft) -> None:
         raise UsageError(f"{draft.source} trains on {kind} data, with sound, which Wan lacks")
 
 
-def _optimizers(draft: Draft, learners: list[str], total: int | None) -> None:
+def _optimizers(draft: Draft, trained_roles: list[str], total: int | None) -> None:
     table = "training.optimizer."
     clips = draft.take("callbacks.grad_clip._target_", text, None) is not None
-    common = shared.take_rate(draft, f"{table}learning_rate") | {
+    role_options = common.take_learning_rate(draft, f"{table}learning_rate") | {
         "betas": draft.take(f"{table}betas", numbers, [0.9, 0.999]),
         "weight_decay": draft.take(f"{table}weight_decay", number, 0.0),
         "clip": draft.take("callbacks.grad_clip.max_grad_norm", number, 1.0) if clips else 0.0,
     }
     recomputes = draft.take("training.model.enable_gradient_checkpointing_type", text, None)
-    for role in learners:
-        draft.put(f"roles.{role}", dict(common))
+    for role in trained_roles:
+        draft.put(f"roles.{role}", dict(role_options))
         if draft.take(f"models.{role}.enable_gradient_checkpointing_type", text, recomputes):
             draft.put(f"roles.{role}.recompute_every", 1)
     schedules = Schedules(draft, table, total, warmup=0)
     schedules.put("student", f"{table}lr_scheduler")
-    if "critic" in learners:
-        draft.carry("method.fake_score_learning_rate", number, "roles.critic.lr")
-        draft.carry("method.fake_score_betas", numbers, "roles.critic.betas")
+    if "critic" in trained_roles:
+        draft.copy("method.fake_score_learning_rate", number, "roles.critic.lr")
+        draft.copy("method.fake_score_betas", numbers, "roles.critic.betas")
         schedules.put("critic", "method.fake_score_lr_scheduler")
 
 
-def _lora(draft: Draft, learners: list[str]) -> None:
-    found = {role: options for role in learners if (options := _lora_of(draft, role))}
-    if not found:
+def _lora(draft: Draft, trained_roles: list[str]) -> None:
+    by_role = {role: options for role in trained_roles if (options := _lora_of(draft, role))}
+    if not by_role:
         return
-    first = next(iter(found.values()))
-    draft.put("plugins.lora", {"roles": list(found)} | first)
-    for role, options in found.items():
+    first = next(iter(by_role.values()))
+    draft.put("plugins.lora", {"roles": list(by_role)} | first)
+    for role, options in by_role.items():
         if options != first:
             draft.drop(f"models.{role}.lora", options, "all adapters have the student's shape")
 
 
 def _lora_of(draft: Draft, role: str) -> dict[str, Any] | None:
     table = f"models.{role}.lora."
-    if f"models.{role}.lora_rank" in draft.unused:  # as earlier versions spell it
+    if f"models.{role}.lora_rank" in draft.unused:  # as earlier FastVideo versions spell it
         table = f"models.{role}.lora_"
     elif not draft.take(f"{table}enable", switch, False):
         return None
@@ -226,80 +228,78 @@ def _lora_of(draft: Draft, role: str) -> dict[str, Any] | None:
     return lora_options(draft, rank, alpha, f"{table}target_modules")
 
 
-def _average(draft: Draft, interval: int) -> bool:
-    """Whether validation takes one. Theirs moves at every step, and ours at each student update."""
+def _ema(draft: Draft, interval: int) -> bool:
+    """Return whether there is an EMA callback. It moves at every step, ours at student updates."""
     if draft.take("callbacks.ema._target_", text, None) is None:
         return False
-    if "ema" not in draft.tables["plugins"]:  # else the method has its own, which serves for both
+    if "ema" not in draft.tables["plugins"]:  # else the method's EMA serves for both
         decay = draft.take("callbacks.ema.decay", number, 0.9999)
         if not 0 <= decay < 1:
             raise UsageError(f"{draft.source}: callbacks.ema.decay must be from 0 to below 1")
         draft.put("plugins.ema.decay", round(decay**interval, 12))
-        shared.put_every(draft, "callbacks.ema.start_iter", "plugins.ema.start", interval)
+        common.put_step_count(draft, "callbacks.ema.start_iter", "plugins.ema.start", interval)
     return True
 
 
 def _trackers(draft: Draft) -> None:
-    shared.put_usual_observers(draft)
+    common.put_default_observers(draft)
     table = "training.tracker."
-    unless_named = ["wandb"] if any(key.startswith(table) for key in draft.unused) else []
-    asked = draft.take(f"{table}trackers", texts, []) or unless_named
-    if others := [name for name in asked if name not in ("wandb", "swanlab", "none")]:
+    default = ["wandb"] if any(key.startswith(table) for key in draft.unused) else []
+    trackers = draft.take(f"{table}trackers", texts, []) or default
+    if others := [name for name in trackers if name not in ("wandb", "swanlab", "none")]:
         draft.drop(f"{table}trackers", ", ".join(others), "import knows no such tracker")
-    ours = [f"plugins.{name}" for name in ("wandb", "swanlab") if name in asked]
-    if not ours:
-        draft.discard(f"{table}project_name {table}run_name {table}entity", "there is no tracker")
+    tables = [f"plugins.{name}" for name in ("wandb", "swanlab") if name in trackers]
+    if not tables:
+        draft.ignore(f"{table}project_name {table}run_name {table}entity", "there is no tracker")
         return
-    draft.carry(f"{table}project_name", text, *(f"{t}.project" for t in ours), default="fastvideo")
-    draft.carry(f"{table}run_name", text, *(f"{each}.name" for each in ours))
-    if "wandb" in asked:
-        draft.carry(f"{table}entity", text, "plugins.wandb.entity")
+    draft.copy(f"{table}project_name", text, *(f"{t}.project" for t in tables), default="fastvideo")
+    draft.copy(f"{table}run_name", text, *(f"{t}.name" for t in tables))
+    if "wandb" in trackers:
+        draft.copy(f"{table}entity", text, "plugins.wandb.entity")
     draft.note("a tracker stays offline until you set its mode = 'online'")
 
 
-def _validation(draft: Draft, interval: int, method: Method, has_average: bool) -> None:
+def _validation(draft: Draft, interval: int, method: Method, has_ema: bool) -> None:
     table = "callbacks.validation."
     if draft.take(f"{table}_target_", text, None) is None:
         return
-    path, every = (
-        draft.take(f"{table}dataset_file", text, ""),
-        draft.take(f"{table}every_steps", integer, 100),
-    )
+    path = draft.take(f"{table}dataset_file", text, "")
+    every = draft.take(f"{table}every_steps", integer, 100)
     if not path or every < 1:
-        draft.discard(
+        draft.ignore(
             " ".join(key for key in draft.unused if key.startswith(table)), "validation is off"
         )
         return
     draft.put("plugins.validation", {"path": path, "seeds": [0], "every": -(-every // interval)})
-    draft.carry(f"{table}run_at_start", switch, "plugins.validation.at_start")
-    if "ema" in draft.tables["plugins"] and not has_average:
+    draft.copy(f"{table}run_at_start", switch, "plugins.validation.at_start")
+    if "ema" in draft.tables["plugins"] and not has_ema:
         draft.put("plugins.validation.weights", "raw")
     if method.has_critic or "dmd" in str(draft.unused.get(f"{table}pipeline_target")).lower():
-        draft.discard(f"{table}sampling_steps", "a distilled student takes its own steps")
+        draft.ignore(f"{table}sampling_steps", "a distilled student takes its own steps")
     else:
-        draft.carry(f"{table}sampling_steps", numbers, "plugins.validation.steps", default=[40])
-    draft.discard(
+        draft.copy(f"{table}sampling_steps", numbers, "plugins.validation.steps", default=[40])
+    draft.ignore(
         f"{table}num_frames {table}sampling_timesteps",
         "validation has the length and the timesteps of training",
     )
-    draft.discard(f"{table}guidance_scale", "a distilled student takes no guidance")
-    draft.discard(
+    draft.ignore(f"{table}guidance_scale", "a distilled student takes no guidance")
+    draft.ignore(
         f"{table}pipeline_target {table}output_dir", "the run's sampler and folder are used"
     )
 
 
-def _leftovers(draft: Draft) -> None:
-    draft.discard(NO_EFFECT, "it has no effect in FastVideo")
-    draft.discard("training.checkpoint.output_dir", "pass it to fvtrain as --output")
-    draft.discard("training.data.dataloader_num_workers", "data is read ahead by one thread")
-    draft.discard(
+def _remaining_settings(draft: Draft) -> None:
+    draft.ignore(NO_EFFECT, "it has no effect in FastVideo")
+    draft.ignore("training.checkpoint.output_dir", "pass it to fvtrain as --output")
+    draft.ignore("training.data.dataloader_num_workers", "data is read ahead by one thread")
+    draft.ignore(
         "training.distributed.pin_cpu_memory training.vsa.cache_tile_buf", "it only affects speed"
     )
-    draft.discard("callbacks.grad_clip.log_grad_norms", "they are always logged")
+    draft.ignore("callbacks.grad_clip.log_grad_norms", "they are always logged")
     key = "training.checkpoint.resume_from_checkpoint"
     if draft.unused.get(key) in ("", "latest"):
-        draft.discard(key, "pass --auto-resume to fvtrain, for its own checkpoints")
-    why = "FastVideo's optimizer state is not read; name the weights in plugins.wan.roles"
-    draft.expect(key, text, "", why, "")
+        draft.ignore(key, "pass --auto-resume to fvtrain, for its own checkpoints")
+    reason = "FastVideo's optimizer state is not read; name the weights in plugins.wan.roles"
+    draft.expect(key, text, "", reason, "")
     draft.expect("training.distributed.tp_size", integer, 1, "it splits only the text encoder", 1)
     draft.expect("training.dit_precision", text, "fp32", "master weights are always fp32", "fp32")

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fvtrain import UsageError
-from fvtrain_plugins.importing import shared
+from fvtrain_plugins.importing import common
 from fvtrain_plugins.importing.draft import (
     Draft,
     count,
@@ -34,7 +34,7 @@ class Job(NamedTuple):
 
 class Method(NamedTuple):
     translate: Callable[[Draft, Job], None]
-    roles: dict[str, str]  # theirs to ours
+    roles: dict[str, str]  # from FastVideo's name for each role to ours
 
     @property
     def has_critic(self) -> bool:
@@ -46,12 +46,12 @@ def _fine_tuning(draft: Draft, job: Job) -> None:
     for key in ("training.model.logit_std", "training.model.mode_scale"):
         if draft.unused.get(key) == 0:  # which FastVideo takes for unset
             del draft.unused[key]
-    shared.put_timestep_draw(draft, "training.model.", mode_scale=1.0)
+    common.put_timestep_distribution(draft, "training.model.", mode_scale=1.0)
 
 
 def _flow_matching(draft: Draft, job: Job) -> None:
     key = "callbacks.validation.guidance_scale"
-    shared.put_many_steps(draft, job.preset, job.pipeline_shift, key)
+    common.put_multistep_sampler(draft, job.preset, job.pipeline_shift, key)
     draft.put("plugins.flow_matching.shift", job.role_shift)
     if draft.take("training.model.precondition_outputs", switch, False):
         draft.put("plugins.flow_matching.target", "x0")
@@ -61,9 +61,9 @@ def _causal_fine_tuning(teacher_forcing: bool, draft: Draft, job: Job) -> None:
     _flow_matching(draft, job)
     _chunks(draft, "method.chunk_size")
     draft.put("plugins.flow_matching.teacher_forcing", teacher_forcing)
-    for end, whole in (("min", 0), ("max", 1)):
+    for end, limit in (("min", 0), ("max", 1)):
         draft.expect(
-            f"method.{end}_timestep_ratio", number, whole, "all timesteps are drawn", whole
+            f"method.{end}_timestep_ratio", number, limit, "all timesteps are drawn", limit
         )
     draft.dropped["weighting by a bell over timesteps"] = "all frames weigh alike"
 
@@ -74,22 +74,22 @@ def _chunks(draft: Draft, key: str) -> None:
     draft.expect("models.student.num_frames_per_block", count, size, f"{key} decides", size)
     if (window := draft.take("pipeline.dit_config.local_attn_size", integer, -1)) > 0:
         draft.put("plugins.sampler.window", window)
-        draft.carry("pipeline.dit_config.sink_size", integer, "plugins.sampler.sink")
+        draft.copy("pipeline.dit_config.sink_size", integer, "plugins.sampler.sink")
     else:
         draft.expect("pipeline.dit_config.sink_size", integer, 0, "there is no window", 0)
 
 
 def _dmd(draft: Draft, job: Job) -> None:
-    _matching(draft, job, warp=job.role_shift)
-    shared.put_score_range(draft, "method.", 0.0, 1.0)
+    _distribution_matching(draft, job, warp=job.role_shift)
+    common.put_score_range(draft, "method.", 0.0, 1.0)
     if (mode := draft.take("method.rollout_mode", word, None)) not in STARTS:
         raise UsageError(f"{draft.source}: method.rollout_mode must be simulate or data_latent")
     draft.put("plugins.rollout.start", STARTS[mode])
 
 
-def _matching(draft: Draft, job: Job, warp: float) -> None:
+def _distribution_matching(draft: Draft, job: Job, warp: float) -> None:
     key = "method.dmd_denoising_steps"
-    steps = shared.from_noise(draft, key, draft.take(key, numbers, []))
+    steps = common.timesteps_from_noise(draft, key, draft.take(key, numbers, []))
     warps = draft.take("method.warp_denoising_step", switch, False)
     draft.put("plugins.sampler", {"steps": steps, "shift": warp if warps else 1.0})
     draft.put("run.critic_updates", job.interval)
@@ -101,20 +101,20 @@ def _matching(draft: Draft, job: Job, warp: float) -> None:
     elif unconditional != "negative_prompt" and guidance != 1:
         draft.put("plugins.sampler.negative_prompt", "")
         draft.drop("method.cfg_uncond.text", unconditional, "the negative prompt is an empty text")
-    draft.discard("method.cfg_uncond.on_missing", "text is the only condition")
+    draft.ignore("method.cfg_uncond.on_missing", "text is the only condition")
     draft.put("plugins.dmd", {"guidance": guidance, "shift": job.pipeline_shift})
 
 
 def _self_forcing(draft: Draft, job: Job) -> None:
     ratios = "method.min_timestep_ratio method.max_timestep_ratio"
-    draft.discard(ratios, "FastVideo's SelfForcingMethod scores at all timesteps")
-    _causal_matching(draft, job)
+    draft.ignore(ratios, "FastVideo's SelfForcingMethod scores at all timesteps")
+    _causal_dmd(draft, job)
     draft.expect("method.start_gradient_frame", integer, 0, "every chunk gets gradient", 0)
 
 
-def _causal_matching(draft: Draft, job: Job) -> None:
-    _matching(draft, job, warp=job.pipeline_shift)
-    shared.put_score_range(draft, "method.", 0.0, 1.0)
+def _causal_dmd(draft: Draft, job: Job) -> None:
+    _distribution_matching(draft, job, warp=job.pipeline_shift)
+    common.put_score_range(draft, "method.", 0.0, 1.0)
     _chunks(draft, "method.chunk_size")
     draft.put("plugins.rollout.start", "noise")
     if STARTS.get(mode := draft.take("method.rollout_mode", word, "simulate")) != "noise":
@@ -126,20 +126,20 @@ def _causal_matching(draft: Draft, job: Job) -> None:
     key = "method.same_step_across_blocks"
     if draft.take("method.last_step_only", switch, False):
         draft.put("plugins.rollout.exit_step", len(draft.tables["plugins"]["sampler"]["steps"]) - 1)
-        draft.discard(key, "every chunk exits at the last step")
+        draft.ignore(key, "every chunk exits at the last step")
     else:
         draft.expect(key, switch, True, "all chunks share one exit", False)
-    why = "every chunk gets gradient"
-    draft.expect("method.enable_gradient_in_rollout", switch, True, why, True)
+    reason = "every chunk gets gradient"
+    draft.expect("method.enable_gradient_in_rollout", switch, True, reason, True)
 
 
 def _long_tuning(draft: Draft, job: Job) -> None:
     if not draft.take("method.real_score_cfg", switch, True):
-        draft.discard("method.real_score_guidance_scale", "real_score_cfg turns it off")
-    _causal_matching(draft, job)
+        draft.ignore("method.real_score_guidance_scale", "real_score_cfg turns it off")
+    _causal_dmd(draft, job)
     wan, sampler = (draft.tables["plugins"][name] for name in ("wan", "sampler"))
     _take_streaming_stage(draft, job.interval)
-    longest = (wan["frames"] - 1) // 4 + 1
+    longest = common.latent_frames(wan["frames"])
     clip = draft.take("method.streaming_chunk_size", count, 21)
     options = {
         "frames": draft.take("method.streaming_max_length", count, longest),
@@ -147,35 +147,35 @@ def _long_tuning(draft: Draft, job: Job) -> None:
         "switch_share": 0.0,
     }
     draft.put("plugins.long_tuning", options)
-    wan["frames"] = 4 * (clip - 1) + 1
+    wan["frames"] = common.video_frames(clip)
     if "window" not in sampler:
         sampler["window"] = clip
         draft.note(f"long tuning needs a window here, so a chunk sees {clip} latent frames")
-    why = "a clip's first frame is encoded anew"
-    draft.expect("method.streaming_reencode_overlap_anchor", switch, True, why, True)
-    draft.expect("method.streaming_anchor_inject_k", integer, 1, why, 1)
-    draft.discard(
+    reason = "a clip's first frame is encoded anew"
+    draft.expect("method.streaming_reencode_overlap_anchor", switch, True, reason, True)
+    draft.expect("method.streaming_anchor_inject_k", integer, 1, reason, 1)
+    draft.ignore(
         "method.streaming_training method.train_first_chunk method.start_gradient_frame",
         "it has no effect in FastVideo",
     )
 
 
 def _overlap(draft: Draft, clip: int, chunk: int) -> int:
-    """Theirs may be none, part of a chunk, or drawn anew for each clip."""
+    """Round FastVideo's overlap up to whole chunks. There it may be 0, any size, or random."""
     key, fewest_key = "method.streaming_fixed_overlap_latents", "method.streaming_min_new_frame"
-    theirs = draft.take(key, integer, None)
+    requested = draft.take(key, integer, None)
     fewest = draft.take(fewest_key, count, clip)
-    if theirs is None:
-        key, theirs = fewest_key, clip - fewest
-    overlap: int = max(1, -(-theirs // chunk)) * chunk
-    if overlap != theirs or (key == fewest_key and overlap > chunk):
-        given = fewest if key == fewest_key else theirs
-        draft.drop(key, given, f"each clip overlaps the one before by {overlap} latent frames")
+    if requested is None:
+        key, requested = fewest_key, clip - fewest
+    overlap: int = max(1, -(-requested // chunk)) * chunk
+    if overlap != requested or (key == fewest_key and overlap > chunk):
+        value = fewest if key == fewest_key else requested
+        draft.drop(key, value, f"each clip overlaps the one before by {overlap} latent frames")
     return overlap
 
 
 def _take_streaming_stage(draft: Draft, interval: int) -> None:
-    """A run here has one stage, so the last one's keys take the place of the method's."""
+    """Keep only the last stage, as a run here has one. Its keys replace the method's."""
     key = "method.multi_phased_distill_schedule"
     if not (stages := draft.take(key, _stages, None)):
         return
@@ -183,17 +183,21 @@ def _take_streaming_stage(draft: Draft, interval: int) -> None:
     name = last.pop("stage", last.pop("name", ""))
     if not last.get("streaming_training", name in STREAMING_STAGES):
         raise UsageError(f"{draft.source}: the last stage of {key} does not stream")
-    draft.discard("method.streaming_max_length", "each stage has its own")
+    draft.ignore("method.streaming_max_length", "each stage has its own")
     for other_name in ("num_latent_t", "max_length"):
         length = last.pop(other_name, None)
         last["streaming_max_length"] = last.get("streaming_max_length") or length
-    draft.unused |= {f"method.{each}": value for each, value in last.items() if value is not None}
+    draft.unused |= {
+        f"method.{option}": value for option, value in last.items() if value is not None
+    }
     draft.unused.setdefault("method.start_step", earlier[-1].get("end_step", 0) if earlier else 0)
     start = draft.take("method.start_step", integer, 0)
     draft.take("method.end_step", integer, None)  # the last stage lasts until max_train_steps
     if earlier:
         draft.drop(key, f"the stages before step {start}", "a run here has one stage")
-        draft.needs.append("train the earlier stages first, and start this recipe --from that run")
+        draft.required_changes.append(
+            "train the earlier stages first, and start this recipe --from that run"
+        )
     if "steps" in draft.tables["run"]:
         draft.tables["run"]["steps"] -= start // interval
 
@@ -211,7 +215,9 @@ def _stages(value: Any) -> list[dict[str, Any]]:
 
 def _ode_regression(causal: bool, draft: Draft, job: Job) -> None:
     # The last entry is where the trajectory ends.
-    steps = shared.from_noise(draft, "method.t_list", draft.take("method.t_list", numbers, [])[:-1])
+    steps = common.timesteps_from_noise(
+        draft, "method.t_list", draft.take("method.t_list", numbers, [])[:-1]
+    )
     draft.put("plugins.sampler", {"steps": steps, "shift": 1.0})
     draft.expect("method.student_sample_steps", count, len(steps), "t_list decides", len(steps))
     if causal:
@@ -223,13 +229,13 @@ def _ode_regression(causal: bool, draft: Draft, job: Job) -> None:
     draft.note("the teacher's steps are even between those of t_list, and not shifted")
     if guidance != 1:
         draft.note("FastVideo ignores teacher_guidance_scale, but here the teacher follows it")
-    draft.discard("method.teacher_path_cache", "the teacher makes trajectories during training")
+    draft.ignore("method.teacher_path_cache", "the teacher makes trajectories during training")
 
 
 def _consistency(draft: Draft, job: Job) -> None:
     draft.put("plugins.sampler", {"steps": [1000, 750, 500, 250], "shift": job.pipeline_shift})
     _chunks(draft, "models.student.num_frames_per_block")
-    draft.discard("method.chunk_size", "it has no effect in FastVideo")
+    draft.ignore("method.chunk_size", "it has no effect in FastVideo")
     options = {
         "steps": draft.take("method.discrete_cd_N", count, 48),
         "shift": job.pipeline_shift,
@@ -238,23 +244,23 @@ def _consistency(draft: Draft, job: Job) -> None:
     }
     draft.put("plugins.causal_cd", options)
     draft.note("like FastVideo, this leaves out the step to t = 0; see causal_cd's last_step")
-    draft.carry("method.ema_decay", number, "plugins.ema.decay", default=0.99)
+    draft.copy("method.ema_decay", number, "plugins.ema.decay", default=0.99)
     draft.expect("method.ema_start_step", integer, 0, "the target follows from the first step", 200)
-    draft.discard("models.ema.init_from models.ema.trainable", "the average starts as the student")
+    draft.ignore("models.ema.init_from models.ema.trainable", "the average starts as the student")
 
 
 _STUDENT = {"student": "student"}
-_TAUGHT = _STUDENT | {"teacher": "teacher"}
-_MATCHED = _TAUGHT | {"critic": "critic"}
+_WITH_TEACHER = _STUDENT | {"teacher": "teacher"}
+_WITH_CRITIC = _WITH_TEACHER | {"critic": "critic"}
 METHODS = {
     "FineTuneMethod": Method(_fine_tuning, _STUDENT),
     "DiffusionForcingSFTMethod": Method(partial(_causal_fine_tuning, False), _STUDENT),
     "TeacherForcingSFTMethod": Method(partial(_causal_fine_tuning, True), _STUDENT),
-    "DMD2Method": Method(_dmd, _MATCHED),
-    "SelfForcingMethod": Method(_self_forcing, _MATCHED),
-    "StreamingLongTuningMethod": Method(_long_tuning, _MATCHED),
-    "KDMethod": Method(partial(_ode_regression, False), _TAUGHT),
-    "KDCausalMethod": Method(partial(_ode_regression, True), _TAUGHT),
+    "DMD2Method": Method(_dmd, _WITH_CRITIC),
+    "SelfForcingMethod": Method(_self_forcing, _WITH_CRITIC),
+    "StreamingLongTuningMethod": Method(_long_tuning, _WITH_CRITIC),
+    "KDMethod": Method(partial(_ode_regression, False), _WITH_TEACHER),
+    "KDCausalMethod": Method(partial(_ode_regression, True), _WITH_TEACHER),
     "CausalConsistencyDistillationMethod": Method(
         _consistency, _STUDENT | {"teacher": "causal_teacher"}
     ),

@@ -18,7 +18,7 @@ EIGHT_STEPS = (1000, 850, 700, 550, 350, 275, 200, 125)
 
 
 class Preset(NamedTuple):
-    architecture: str  # the published Wan model that it is built like
+    architecture: str  # the published Wan model of the same shape
     shift: float
     guidance: float
     negative_prompt: str
@@ -66,9 +66,9 @@ BY_CLASS = {
 
 
 def preset_of(draft: Draft, model: str) -> Preset:
-    if preset := known_by_name(model):
+    if preset := preset_by_name(model):
         return preset
-    index = _index_of(model)
+    index = _model_index(model)
     name = str(index.get("_class_name"))
     if name in BY_CLASS:
         draft.note(f"FastVideo does not know {model} by name, and gives it a {name}'s defaults")
@@ -82,24 +82,24 @@ def preset_of(draft: Draft, model: str) -> Preset:
 
 
 def architecture_of(model: str) -> str:
-    """The published model that `model` is built like, as far as its name tells."""
+    """Return the published model with `model`'s architecture, as far as its name tells."""
     hinted = (
         preset
         for preset in BY_NAME.values()
         if preset.architecture.partition("-")[2].lower() in model.lower()
     )
-    preset = known_by_name(model) or next(hinted, _EXPERTS if "a14b" in model.lower() else _SMALL)
+    preset = preset_by_name(model) or next(hinted, _EXPERTS if "a14b" in model.lower() else _SMALL)
     return f"Wan-AI/Wan{preset.architecture}-Diffusers"
 
 
 def is_causal(model: str) -> bool:
     name = model.rpartition("/")[2].lower()
-    return name.startswith("sfwan") or "Causal" in str(_index_of(model).get("_class_name"))
+    return name.startswith("sfwan") or "Causal" in str(_model_index(model).get("_class_name"))
 
 
 def boundary_of(model: str) -> float | None:
-    """Where its two experts meet at inference. None for one transformer."""
-    if index := _index_of(model):
+    """Return the boundary between the model's two experts, or None if it has one transformer."""
+    if index := _model_index(model):
         boundary = index.get("boundary_ratio")
         return boundary if isinstance(boundary, float) else None
     architecture = architecture_of(model)
@@ -108,7 +108,7 @@ def boundary_of(model: str) -> float | None:
     return 0.9 if "I2V" in architecture else 0.875
 
 
-def known_by_name(model: str) -> Preset | None:
+def preset_by_name(model: str) -> Preset | None:
     return BY_NAME.get(model.rpartition("/")[2].lower())
 
 
@@ -120,7 +120,7 @@ def local_folder(model: str) -> Path | None:
         return None
 
 
-def _index_of(model: str) -> dict[str, object]:
+def _model_index(model: str) -> dict[str, object]:
     folder = local_folder(model)
     if folder is None:
         return {}

@@ -10,7 +10,7 @@ SCHEDULES = {
     "cosine_with_min_lr": "cosine_clamped",
     **{name: name for name in ("constant", "linear", "cosine", "polynomial")},
 }
-POLYNOMIAL_END = 1e-7  # the rate itself, and no share of the peak
+POLYNOMIAL_END = 1e-7  # an absolute rate, not a share of the peak
 
 
 class Schedules:
@@ -24,9 +24,9 @@ class Schedules:
         self.floor = draft.take(f"{table}min_lr_ratio", number, 0.5)
 
     def put(self, role: str, key: str, pace: int = 1) -> None:
-        """`pace` is how many steps the source's schedule moves on for each update of `role`.
+        """Set a role's schedule. The source's advances by `pace` steps at each of its updates.
 
-        It is max_train_steps long even for a role with fewer updates, which never reaches its end.
+        The source's lasts max_train_steps, so a role with fewer updates never reaches its end.
         """
         name = self.draft.take(key, str, "constant")
         if name not in SCHEDULES:

@@ -5,16 +5,20 @@ from typing import Any
 
 from fvtrain import UsageError
 from fvtrain.errors import listed
+from fvtrain_plugins.importing.common import (
+    put_default_observers,
+    timesteps_from_noise,
+    video_frames,
+)
+from fvtrain_plugins.importing.detection import read_yaml, refuse_other_configs
 from fvtrain_plugins.importing.draft import Draft, count, integer, number, numbers, switch, text
 from fvtrain_plugins.importing.models import allow_bidirectional_start
-from fvtrain_plugins.importing.recognition import read_yaml, refuse_other_configs
-from fvtrain_plugins.importing.shared import from_noise, put_usual_observers
 
 GPUS = 64  # of the published run; its config does not say
 UNUSED = """discriminator_lr_multiplier ckpt_step prompt_name prompt_path eval_first_n num_samples
 height width num_frames warmup_step disable_wandb no_visualize logdir wandb_save_dir config_name
 no_save"""
-ONLY_VALUE = {
+FIXED_SETTINGS = {
     "same_step_across_blocks": (True, "all chunks share one exit"),
     "causal": (True, "the student is causal"),
     "independent_first_frame": (False, "all chunks have the same length"),
@@ -38,7 +42,7 @@ def translate(source: str, name: str) -> Draft:
     _models(draft)
     _method(draft, ratio)
     allow_bidirectional_start(draft)
-    _leftovers(draft)
+    _remaining_settings(draft)
     if draft.unused:
         raise UsageError(
             f"{name} has keys that Self-Forcing does not know: {listed(sorted(draft.unused))}. "
@@ -47,20 +51,20 @@ def translate(source: str, name: str) -> Draft:
     return draft
 
 
-def _leftovers(draft: Draft) -> None:
-    for key, (ours, why) in ONLY_VALUE.items():
-        draft.expect(key, switch, ours, why, ours)
-    draft.expect("ts_schedule", switch, False, ONLY_VALUE["ts_schedule_max"][1], default=True)
+def _remaining_settings(draft: Draft) -> None:
+    for key, (supported, reason) in FIXED_SETTINGS.items():
+        draft.expect(key, switch, supported, reason, supported)
+    draft.expect("ts_schedule", switch, False, FIXED_SETTINGS["ts_schedule_max"][1], default=True)
     draft.expect("num_train_timestep", count, 1000, "timesteps run to 1000", 1000)
     draft.expect("min_score_timestep", integer, 0, "use plugins.dmd.min_timestep, a clamp", 0)
     draft.expect("denoising_loss_type", text, "flow", "the critic learns the velocity", "flow")
     draft.expect("fake_guidance_scale", number, 0, "the critic takes no guidance", 0)
     draft.expect("model_kwargs.sink_size", integer, 0, "there is no window", 0)
-    draft.discard(UNUSED, "Self-Forcing's DMD does not use it")
+    draft.ignore(UNUSED, "Self-Forcing's DMD does not use it")
     for secret in ("wandb_key", "wandb_host"):
         if draft.unused.pop(secret, None) is not None:
-            draft.discarded[f"{secret} = (not shown)"] = "wandb takes it from the environment"
-    draft.discard("wandb_entity wandb_project", "add [plugins.wandb] if you want it")
+            draft.ignored[f"{secret} = (not shown)"] = "wandb takes it from the environment"
+    draft.ignore("wandb_entity wandb_project", "add [plugins.wandb] if you want it")
 
 
 def _settings(source: str, name: str) -> dict[str, Any]:
@@ -73,9 +77,9 @@ def _settings(source: str, name: str) -> dict[str, Any]:
 
 
 def _run(draft: Draft, ratio: int) -> None:
-    micro = draft.take("batch_size", count, 1)
-    batch = draft.take("total_batch_size", count, micro * GPUS)
-    run = {"steps": math.ceil(600 / ratio), "global_batch": batch, "micro_batch": micro}
+    micro_batch = draft.take("batch_size", count, 1)
+    batch = draft.take("total_batch_size", count, micro_batch * GPUS)
+    run = {"steps": math.ceil(600 / ratio), "global_batch": batch, "micro_batch": micro_batch}
     draft.put("run", run | {"critic_updates": ratio})
     draft.notes += [
         f"a step here is one student update, so iteration counts are divided by {ratio}",
@@ -83,20 +87,18 @@ def _run(draft: Draft, ratio: int) -> None:
         f"the batch is {batch} on any number of GPUs; Self-Forcing's follows their number",
     ]
     if not (seed := draft.take("seed", integer, 0)):
-        draft.notes.append(
-            "seed 0 means a random one in Self-Forcing; here it is a seed like any other"
-        )
+        draft.note("seed 0 means a random one in Self-Forcing; here it is a seed like any other")
     draft.put("run.seed", seed)
     draft.put("run.gc_every", math.ceil(draft.take("gc_interval", count, 100) / ratio))
     every = math.ceil(draft.take("log_iters", count, 50) / ratio)
-    draft.put("checkpoint", {"every": every, "weights_every": every})  # it keeps all its saves
+    draft.put("checkpoint", {"every": every, "weights_every": every})  # it keeps every save
     if not draft.take("mixed_precision", switch, True):
         draft.put("precision.compute", "float32")
     if draft.unused.get("sharding_strategy") == "full":
         del draft.unused["sharding_strategy"]
-    draft.discard("sharding_strategy", "set parallel.replicate to the number of nodes")
+    draft.ignore("sharding_strategy", "set parallel.replicate to the number of nodes")
     for part in ("generator", "real_score", "fake_score", "text_encoder"):
-        draft.discard(f"{part}_fsdp_wrap_strategy", "each block is a unit of sharding")
+        draft.ignore(f"{part}_fsdp_wrap_strategy", "each block is a unit of sharding")
 
 
 def _optimizers(draft: Draft) -> None:
@@ -117,7 +119,7 @@ def _optimizers(draft: Draft) -> None:
 
 
 def _as_path(name: str) -> str:
-    """A recipe would take a bare `folder/file` for a Hub id."""
+    """Mark `name` as a path, as a recipe would take a bare `folder/file` for a Hub id."""
     return name if name.startswith(("/", ".", "~")) else f"./{name}"
 
 
@@ -135,38 +137,38 @@ def _models(draft: Draft) -> None:
     if len(shape) != 5:
         raise UsageError(f"{draft.source}: image_or_video_shape must be [B, F, C, H, W]")
     _, frames, _, height, width = shape  # of the latents
-    sizes = {"frames": 4 * (frames - 1) + 1, "height": 8 * height, "width": 8 * width}
+    sizes = {"frames": video_frames(frames), "height": 8 * height, "width": 8 * width}
     draft.tables["plugins"]["wan"] |= sizes
-    why = "rollouts are as long as the scored clip"
-    draft.expect("num_training_frames", number, frames, why, frames)
+    reason = "rollouts are as long as the scored clip"
+    draft.expect("num_training_frames", number, frames, reason, frames)
     if draft.take("text_encoder_cpu_offload", switch, False):
         draft.put("plugins.wan.text_encoder", "cpu")
     draft.put("plugins.prompts.path", _as_path(draft.take("data_path", text, "prompts.txt")))
 
 
 def _method(draft: Draft, ratio: int) -> None:
-    steps = from_noise(draft, "denoising_step_list", draft.take("denoising_step_list", numbers, []))
+    steps = timesteps_from_noise(
+        draft, "denoising_step_list", draft.take("denoising_step_list", numbers, [])
+    )
     shift = max(1.0, draft.take("timestep_shift", number, 1.0))  # it ignores one below 1
     warp = draft.take("model_kwargs.timestep_shift", number, 8.0)
     warps = draft.take("warp_denoising_step", switch, False)
     draft.put("plugins.sampler", {"steps": steps, "shift": warp if warps else 1.0})
-    draft.carry("num_frame_per_block", count, "plugins.sampler.chunk_frames", default=1)
-    draft.carry("context_noise", number, "plugins.sampler.context_noise")
-    draft.carry("negative_prompt", text, "plugins.sampler.negative_prompt")
+    draft.copy("num_frame_per_block", count, "plugins.sampler.chunk_frames", default=1)
+    draft.copy("context_noise", number, "plugins.sampler.context_noise")
+    draft.copy("negative_prompt", text, "plugins.sampler.negative_prompt")
     if (window := draft.take("model_kwargs.local_attn_size", integer, -1)) > 0:
         draft.put("plugins.sampler.window", window)
-        draft.carry("model_kwargs.sink_size", integer, "plugins.sampler.sink")
+        draft.copy("model_kwargs.sink_size", integer, "plugins.sampler.sink")
     draft.put("plugins.rollout.history_gradient", True)
     if steps == [1000, 800, 600, 400, 200]:
-        draft.notes.append("these are Rolling Forcing's steps, but the recipe is Self-Forcing")
+        draft.note("these are Rolling Forcing's steps, but the recipe is Self-Forcing")
     if draft.take("last_step_only", switch, False):
         draft.put("plugins.rollout.exit_step", len(steps) - 1)
     guidance = draft.take("real_guidance_scale", number, draft.take("guidance_scale", number, 3.0))
     draft.put("plugins.dmd", {"guidance": guidance + 1, "shift": shift})
-    draft.notes.append(
-        "guidance is uncond + w·(cond − uncond) here, so it is 1 above Self-Forcing's"
-    )
+    draft.note("guidance is uncond + w·(cond − uncond) here, so it is 1 above Self-Forcing's")
     start = draft.take("ema_start_step", integer, 0)
     if decay := draft.take("ema_weight", number, 0):
         draft.put("plugins.ema", {"decay": decay, "start": math.ceil(start / ratio)})
-    put_usual_observers(draft)
+    put_default_observers(draft)

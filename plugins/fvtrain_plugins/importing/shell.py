@@ -8,7 +8,7 @@ from pathlib import PurePath
 from fvtrain import UsageError
 from fvtrain_plugins.importing.draft import Unresolved
 
-MOST_WORDS, LONGEST_WORD = 10_000, 100_000
+MAX_WORDS, MAX_CHARACTERS = 10_000, 100_000
 _EXPANSION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|\$\{[^}]*+\}|`[^`]*+`"
 _QUOTED = rf"""'[^']*+'|"(?:{_EXPANSION}|\\.|[^"\\])*+\""""
 _TOKEN = re.compile(
@@ -20,7 +20,7 @@ _IN_QUOTES = re.compile(rf"{_EXPANSION}|\$[\w@*#]+|\\[$`\"\\\n]|[\s\S]")
 _VARIABLE = re.compile(r"\$\{?(\w+)(?:\[[@*]\])?(?::?[-=](.*))?\}?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _NODES = re.compile(r"^#SBATCH.*?\s(?:--nodes[= ]|-N ?)([1-9]\d{0,5})(?!\S)", re.MULTILINE)
-_OWN_FOLDER = re.compile(r"""\$\(dirname "?\$\{?(0|BASH_SOURCE(\[0\])?)\}?"?\)""")
+_SCRIPT_FOLDER = re.compile(r"""\$\(dirname "?\$\{?(0|BASH_SOURCE(\[0\])?)\}?"?\)""")
 _OPENERS, _CLOSERS = ("if", "case", "for", "while", "until"), ("fi", "esac", "done")
 _PREFIXES = ("export", "local", "declare", "readonly", "then", "else", "do", "{")
 
@@ -49,22 +49,22 @@ class Script:
                 words = []
 
     def _tokens(self, source: str) -> Iterator[tuple[str, str]]:
-        """Each token's kind and text, without spaces and comments."""
+        """Yield each token's kind and text, without spaces and comments."""
         source += "\n"
-        place = 0
-        while place < len(source):
-            if found := _TOKEN.match(source, place):
-                place = found.end()
-                if found.lastgroup:
-                    yield found.lastgroup, found[0]
-            elif source[place].isspace():
-                place += 1
+        position = 0
+        while position < len(source):
+            if match := _TOKEN.match(source, position):
+                position = match.end()
+                if match.lastgroup:
+                    yield match.lastgroup, match[0]
+            elif source[position].isspace():
+                position += 1
             else:
-                line = source.count("\n", 0, place) + 1
+                line = source.count("\n", 0, position) + 1
                 raise UsageError(f"{self.name}, line {line}: a quote is never closed")
 
     def _array_items(self, tokens: Iterator[tuple[str, str]]) -> list[str]:
-        """Takes tokens up to the closing bracket."""
+        """Consume the tokens up to the closing bracket."""
         items = []
         for kind, token in tokens:
             if kind == "word":
@@ -115,13 +115,13 @@ class Script:
         self.variables[name] = self._bounded(words)
 
     def _bounded(self, words: list[str], others: int = 0) -> list[str]:
-        """`others` counts the words that these are added to."""
-        if len(words) + others > MOST_WORDS or sum(map(len, words)) > LONGEST_WORD:
+        """Refuse an expansion that is too large, together with `others` earlier words."""
+        if len(words) + others > MAX_WORDS or sum(map(len, words)) > MAX_CHARACTERS:
             raise UsageError(f"{self.name}: a command or variable expands to too much text")
         return words
 
     def _expand(self, word: str, split: bool = True, quoted: bool = False) -> list[str]:
-        """The words that `word` becomes."""
+        """Return the words that `word` expands to."""
         fields: list[list[str]] = [[]]
         pattern = _IN_QUOTES if quoted else _PIECE
         for piece in pattern.findall(word):
@@ -149,9 +149,9 @@ class Script:
     def _value(self, expansion: str) -> list[str]:
         if expansion in ("$@", "${@}", "$*"):
             return []
-        if expansion.startswith("$((") and (found := self._arithmetic(expansion[3:-2])):
-            return [found]
-        if _OWN_FOLDER.fullmatch(expansion):
+        if expansion.startswith("$((") and (result := self._arithmetic(expansion[3:-2])):
+            return [result]
+        if _SCRIPT_FOLDER.fullmatch(expansion):
             return [str(PurePath(self.name).parent)]
         variable = _VARIABLE.fullmatch(expansion.removesuffix("}"))
         if variable is None:
@@ -166,7 +166,7 @@ class Script:
         return [Unresolved(expansion)]
 
     def _arithmetic(self, formula: str) -> str | None:
-        """Products and quotients, such as nodes × GPUs, which is all that launch scripts use."""
+        """Evaluate products and quotients, such as nodes × GPUs. Launch scripts use no more."""
         result = 1
         bare = re.sub(r"[\s${}]", "", formula)
         for operator, term in re.findall(r"([*/])([^*/]*)", f"*{bare}"):
@@ -190,6 +190,6 @@ def _split_at_spaces(values: list[str]) -> list[str]:
     return words
 
 
-def _joined(parts: list[str], between: str) -> str:
-    whole = between.join(parts)
-    return Unresolved(whole) if any(isinstance(part, Unresolved) for part in parts) else whole
+def _joined(parts: list[str], separator: str) -> str:
+    text = separator.join(parts)
+    return Unresolved(text) if any(isinstance(part, Unresolved) for part in parts) else text

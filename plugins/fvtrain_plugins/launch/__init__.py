@@ -1,1 +1,1 @@
-"""Starting ranks, and ending a job that has stalled."""
+"""Starts ranks, queues jobs on Slurm, and ends a job that has stalled."""

@@ -14,7 +14,7 @@ from fvtrain.system.signals import handling_stop_signals, hold_stop_signals
 
 GRACE = 3.0  # seconds for the other ranks to report, once one has failed
 # A rank waits on its standard input, a pipe that closes when the launcher dies.
-RANK = """
+RANK_PROGRAM = """
 import os, runpy, threading
 threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
 runpy.run_module("fvtrain", run_name="__main__")
@@ -33,11 +33,11 @@ def launch(arguments: list[str], count: int) -> int:
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(count),
     }
-    hold_stop_signals()  # a rank then keeps a signal waiting until it can save
-    # In sessions of their own, the ranks get a Ctrl-C once, from here, and not twice.
+    hold_stop_signals()  # the ranks inherit this, and defer a signal until they can save
+    # In separate sessions, the ranks get a Ctrl-C only from here, and not from the terminal too.
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-P", "-c", RANK, *arguments],
+            [sys.executable, "-P", "-c", RANK_PROGRAM, *arguments],
             env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
             stdin=subprocess.PIPE,
             start_new_session=True,

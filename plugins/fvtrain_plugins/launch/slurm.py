@@ -6,11 +6,13 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fvtrain import RunError, UsageError
 
+SAVE_SECONDS = 600  # how long before the time limit the batch script asks for a save
 CPUS_PER_GPU = 8
 UNPLANNED_GIB_PER_GPU = 48
 GPU_OPTIONS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
@@ -20,72 +22,72 @@ _GPUS = re.compile(r"gpu(?::([^:,(]+))?:(\d+)")
 
 
 def script() -> Path:
-    """`scripts/slurm.sh`, which a wheel holds beside this file."""
+    """Return `scripts/slurm.sh`, which a wheel holds beside this file."""
     here = Path(__file__).resolve()
     packaged = here.with_name("slurm.sh")
     return packaged if packaged.is_file() else here.parents[3] / "scripts" / "slurm.sh"
 
 
-def value_of(options: list[str], *names: str) -> str | None:
-    """The last value given for any of `names` among sbatch's options: "" for a bare flag."""
-    found = None
+def value_of(options: Sequence[str], *names: str) -> str | None:
+    """Return the last value of any of `names` among sbatch's options, or "" for a bare flag."""
+    last_value = None
     for option, following in zip(options, [*options[1:], ""], strict=False):
         name, equals, value = option.partition("=")
         if not option.startswith("--"):
             name, value = option[:2], option[2:]
         if name in names:
-            found = value if value or equals else following
-    return found
+            last_value = value if value or equals else following
+    return last_value
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """What the nodes on offer have."""
+    """The resources of the nodes that a job could get."""
 
-    cpus: int  # the least
+    cpus: int  # of the node that has the fewest
     mib: frozenset[int]
     gpu_types: frozenset[str]
 
     @classmethod
-    def with_gpus(cls, gpus: int, options: list[str]) -> "Nodes | None":
-        """None where Slurm cannot be asked, as on a laptop."""
+    def with_gpus(cls, gpus: int, options: Sequence[str]) -> "Nodes | None":
+        """Ask Slurm for the nodes with `gpus` GPUs. Return None if there is no Slurm to ask."""
         if shutil.which("sinfo") is None:
             return None
         command = ["sinfo", "--noheader", "--exact", "--format=%c %m %G %P"]
         partition = value_of(options, "--partition", "-p") or os.environ.get("SBATCH_PARTITION")
         if partition:
             command.append(f"--partition={partition}")
-        answer = subprocess.run(command, capture_output=True, text=True, check=False)
-        rows = re.findall(r"^(\d+)\+? (\d+)\+? (\S+) ?(.*)$", answer.stdout, re.MULTILINE)
+        sinfo = subprocess.run(command, capture_output=True, text=True, check=False)
+        rows = re.findall(r"^(\d+)\+? (\d+)\+? (\S+) ?(.*)$", sinfo.stdout, re.MULTILINE)
         if not rows:
             return None
         # sinfo lists every partition, and marks the one that sbatch takes if none is named.
         if not partition and (default := [row for row in rows if row[3].endswith("*")]):
             rows, partition = default, f"the default partition, {default[0][3][:-1]},"
-        wanted = _gpu_type(options)
-        able = []
+        gpu_type = _gpu_type(options)
+        suitable = []
         for cpus, mib, resources, _ in rows:
-            offered = [each for each in _GPUS.findall(resources) if wanted in ("", each[0])]
+            offered = [gres for gres in _GPUS.findall(resources) if gpu_type in ("", gres[0])]
             if sum(int(count) for _, count in offered) >= gpus:
-                able.append((int(cpus), int(mib), [kind for kind, _ in offered]))
-        if not able:
-            what = f"{gpus} {wanted} GPUs" if wanted else f"{gpus} GPUs"
+                suitable.append((int(cpus), int(mib), [kind for kind, _ in offered]))
+        if not suitable:
+            request = f"{gpus} {gpu_type} GPUs" if gpu_type else f"{gpus} GPUs"
             raise UsageError(
-                f"no node of {partition or 'this cluster'} has {what}; "
+                f"no node of {partition or 'this cluster'} has {request}; "
                 "name another partition with: -- --partition NAME"
             )
         return cls(
-            cpus=min(cpus for cpus, _, _ in able),
-            mib=frozenset(mib for _, mib, _ in able),
-            gpu_types=frozenset(kind for _, _, kinds in able for kind in kinds),
+            cpus=min(cpus for cpus, _, _ in suitable),
+            mib=frozenset(mib for _, mib, _ in suitable),
+            gpu_types=frozenset(kind for _, _, kinds in suitable for kind in kinds),
         )
 
 
-def _gpu_type(options: list[str]) -> str:
-    """The one that sbatch's options ask for, if they do."""
+def _gpu_type(options: Sequence[str]) -> str:
+    """Return the type of GPU that sbatch's options ask for, or ""."""
     gres, count = value_of(options, "--gres") or "", value_of(options, *GPU_OPTIONS) or ""
-    asked = _GPUS.search(f"{gres},gpu:{count}")
-    return (asked[1] or "") if asked else ""
+    match = _GPUS.search(f"{gres},gpu:{count}")
+    return (match[1] or "") if match else ""
 
 
 @dataclass
@@ -93,9 +95,9 @@ class Job:
     name: str
     nodes: int
     gpus_per_node: int
-    options: list[str]  # the user's own, for sbatch
-    folder: Path  # the run's
-    arguments: list[str]  # fvtrain's
+    options: Sequence[str]  # the user's options for sbatch
+    folder: Path  # the run folder
+    arguments: list[str] = field(default_factory=list)  # for fvtrain
 
     def __post_init__(self) -> None:
         if value_of(self.options, "--nodes", "-N") is not None:
@@ -109,7 +111,7 @@ class Job:
         from huggingface_hub.constants import HF_HUB_CACHE
 
         output = str(self.logs).replace("%", "%%") + "/%j.out"
-        own = [f"--job-name={self.name}", f"--nodes={self.nodes}", f"--output={output}"]
+        job_options = [f"--job-name={self.name}", f"--nodes={self.nodes}", f"--output={output}"]
         # As arguments, these reach the job also where the environment is not exported.
         settings = {
             "FVTRAIN_PYTHON": sys.executable,
@@ -121,7 +123,7 @@ class Job:
         return [
             "sbatch",
             "--parsable",
-            *own,
+            *job_options,
             *self._resources(host_gib_per_gpu, nodes),
             *self.options,
             str(script()),
@@ -130,7 +132,7 @@ class Job:
         ]
 
     def _resources(self, host_gib_per_gpu: float | None, nodes: Nodes | None) -> list[str]:
-        """Each is left to the user's own option, if there is one."""
+        """Ask for GPUs, CPUs and memory, except where the user's options already do."""
         cpus = CPUS_PER_GPU
         if nodes:
             cpus = max(1, min(cpus, nodes.cpus // self.gpus_per_node))
@@ -157,12 +159,12 @@ class Job:
         return mib
 
 
-def submit(command: list[str]) -> str:
-    """The job's id."""
-    answer = subprocess.run(command, capture_output=True, text=True, check=False)
-    if answer.returncode:
-        raise UsageError(f"Slurm did not take the job: {answer.stderr.strip()}")
-    print(answer.stderr, end="", file=sys.stderr)
-    if number := re.search(r"\b\d+\b", answer.stdout):
-        return number[0]
-    raise RunError(f"sbatch named no job: {answer.stdout.strip() or 'it printed nothing'}")
+def sbatch(command: list[str]) -> str:
+    """Queue the job, and return its id."""
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise UsageError(f"Slurm did not take the job: {result.stderr.strip()}")
+    print(result.stderr, end="", file=sys.stderr)
+    if job_id := re.search(r"\b\d+\b", result.stdout):
+        return job_id[0]
+    raise RunError(f"sbatch named no job: {result.stdout.strip() or 'it printed nothing'}")

@@ -46,12 +46,12 @@ class Watchdog:
         return {}
 
     def _watch(self, run: Run) -> None:
-        # It counts its own waits, as the clock runs on while a job is suspended.
-        seen, idle, tick = -1, 0.0, min(self.timeout / 4, GRACE / 4)
+        # Count ticks and not the clock, which runs on while a job is suspended.
+        entered, idle, tick = -1, 0.0, min(self.timeout / 4, GRACE / 4)
         while not self.finished.wait(tick):
             idle += tick
-            if run.regions_entered != seen:
-                seen, idle = run.regions_entered, 0.0
+            if run.regions_entered != entered:
+                entered, idle = run.regions_entered, 0.0
             elif idle > self.timeout:
                 print(
                     f"fvtrain: rank {run.ranks.rank} stalled for {self.timeout:g} s at step "

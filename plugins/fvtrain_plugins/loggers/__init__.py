@@ -1,1 +1,1 @@
-"""Where metrics go."""
+"""Plugins that log metrics and videos."""

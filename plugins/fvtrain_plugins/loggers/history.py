@@ -15,7 +15,7 @@ Message = tuple[Any, ...]  # a back end's method, the step, and the method's oth
 
 
 def messages_until(folder: Path, step: int) -> Iterator[Message]:
-    """In the order of a live run, in which a step's videos come before its numbers."""
+    """Yield the messages up to `step` as a live run sends them: a step's videos come first."""
     messages = heapq.merge(_videos(folder), _scalars(folder), key=lambda message: message[1])
     return takewhile(lambda message: message[1] <= step, messages)
 

@@ -1,4 +1,4 @@
-"""The run folder's own log: one JSON object per logged step."""
+"""The `jsonl` plugin: the run folder's log, with one JSON object per logged step."""
 
 import json
 import math
@@ -35,7 +35,7 @@ class JsonlLog:
             last_entry = start
         text = path.read_bytes()
         last_line = text.rfind(b"\n") + 1
-        if last_entry == last_line:  # it is sound, and an editor has dropped its line end
+        if last_entry == last_line:  # the entry is valid, and an editor has dropped its newline
             self.unwritten = b"\n"
             return len(text)
         return last_line
@@ -64,7 +64,7 @@ class JsonlLog:
 
     @hookimpl(trylast=True)
     def teardown(self, run: Run, error: BaseException | None) -> None:
-        """A run that saves nothing must not end well while lines are still in memory."""
+        """Fail a run that would end with lines still unwritten, as one with no saves could."""
         if self.unwritten and error is None:
             self._write(run, durably=True)
 

@@ -27,14 +27,14 @@ class SwanLabBackend:
         # This process's command line and output are not the run's.
         probe = {"runtime": False, "git": False, "monitor": options["mode"] == "online"}
         settings = swanlab.Settings(terminal={"proxy_type": "none"}, probe=probe)
-        given = {name: value for name, value in options.items() if value}
+        chosen = {name: value for name, value in options.items() if value}
         self.run = swanlab.init(
             log_dir=str(folder),
             id=run_id,
             resume="allow",
             config=config,
             settings=settings,
-            **given,
+            **chosen,
         )
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
@@ -55,17 +55,17 @@ class SwanLab(Tracker):
 
     class Options(TrackerOptions):
         mode: Literal["offline", "online", "local", "disabled"] = "offline"
-        """Only `online` connects. `local` needs the swanboard package."""
+        """Only `online` connects to the service. `local` needs the swanboard package."""
         project: str = "fvtrain"
         """The project: letters, digits and `_-+.`."""
         workspace: str | None = None
-        """Unset: your own."""
+        """The workspace. Unset: your personal one."""
         name: str | None = None
-        """Unset: the run folder's name."""
+        """The run's name. Unset: the run folder's name."""
         description: str | None = None
-        """Shown with the run."""
+        """A text that is shown with the run."""
         tags: list[str] = []
-        """Shown with the run."""
+        """Labels that are shown with the run."""
 
     def problem_with(self, key: str, value: object) -> str | None:
         if (key, value) == ("mode", "local") and find_spec("swanboard") is None:

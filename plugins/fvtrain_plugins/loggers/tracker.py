@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from fvtrain import Run
 
 BACKLOG = 10_000  # messages
-# In a tracker's folder. The second is empty unless the tracker took all that the last start sent.
+# Files in a tracker's folder. LAST_STEP is empty unless the tracker got every message.
 RUN_ID, LAST_STEP = "run_id", "last_step"
 
 
@@ -67,14 +67,14 @@ class Tracker:
     def check(self, run: "Run") -> None:
         if find_spec(self.library) is None:
             raise UsageError(f"the logger '{self.library}' needs: pip install {self.library}")
-        name = next(name for name, plugin in run.plugins.items() if plugin.instance is self)
+        _, name = run.key_of(self)
         stored = run.resuming.state["recipe"]["plugins"].get(name, {}) if run.resuming else {}
         for key, value in self.options.model_dump(mode="json").items():
             if value and value != stored.get(key) and (problem := self.problem_with(key, value)):
-                raise run.recipe.error(("plugins", name, key), problem)
+                raise run.recipe.error(run.key_of(self, key), problem)
 
     def problem_with(self, key: str, value: object) -> str | None:
-        """Why the back end would not start with this option."""
+        """Return why the back end would not start with this option, or None."""
         try:
             TypeAdapter(self.limits.get(key, object)).validate_python(value)
         except ValidationError as error:
@@ -107,13 +107,13 @@ class Tracker:
         self.relay.start()
 
     def _run_to_continue(self) -> str | None:
-        """Its id, unless that run may hold steps past the checkpoint, or lack some before it."""
+        """Return the tracker's run id, unless that run's steps may not end at the checkpoint."""
         run, last_step = self.run, self.folder / LAST_STEP
         if not run.step or not (self.folder / RUN_ID).is_file():
             return None
         try:
             if self.keeps_first_value:
-                is_recorded = last_step.exists()  # an older run has only its log to tell
+                is_recorded = last_step.exists()  # an earlier release did not write it
                 last = (
                     int(last_step.read_text()) if is_recorded else last_logged_step(run.directory)
                 )
@@ -132,7 +132,7 @@ class Tracker:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            start_new_session=True,  # a Ctrl-C is for the run, which then ends this in order
+            start_new_session=True,  # a Ctrl-C goes to the run, which then ends the worker
         )
 
     @hookimpl

@@ -56,14 +56,14 @@ class WandB(Tracker):
 
     class Options(TrackerOptions):
         mode: Literal["offline", "online"] = "offline"
-        """Only `online` connects."""
+        """Only `online` connects to the service."""
         project: str = "fvtrain"
-        """The project."""
+        """The project that the run is logged to."""
         entity: str | None = None
         """The user or team. Unset: your default."""
         name: str | None = None
-        """Unset: the run folder's name."""
+        """The run's name. Unset: the run folder's name."""
         notes: str | None = None
-        """Shown with the run."""
+        """A text that is shown with the run."""
         tags: list[str] = []
-        """Shown with the run."""
+        """Labels that are shown with the run."""

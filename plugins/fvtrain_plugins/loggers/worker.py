@@ -20,7 +20,7 @@ def main() -> None:
         backend = resolve_name(sys.argv[1])(Path(folder), *opening)
     except Exception as error:
         sys.exit(f"could not start, and training goes on without it: {error!r}")
-    failed = set()
+    failed_methods = set()
     reason = "the training process was killed"  # unless it says otherwise
     for line in messages:
         if not line.endswith("\n"):
@@ -32,9 +32,9 @@ def main() -> None:
         try:
             getattr(backend, method)(*arguments)
         except Exception as error:
-            if method not in failed:
+            if method not in failed_methods:
                 print(f"could not log {method}, and training goes on: {error!r}", flush=True)
-            failed.add(method)
+            failed_methods.add(method)
     backend.finish(reason)
 
 

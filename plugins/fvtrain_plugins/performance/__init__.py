@@ -1,1 +1,1 @@
-"""Where a run's time goes."""
+"""Measures a run's time and memory."""

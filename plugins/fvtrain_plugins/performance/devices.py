@@ -3,6 +3,10 @@
 import re
 from typing import NamedTuple
 
+from fvtrain.errors import UsageError, suggest
+
+ASSUMED_DEVICE, ASSUMED_MFU = "H100", 0.4  # in a plan, unless the user gives others
+
 
 class Device(NamedTuple):
     tflops: float  # dense bf16
@@ -25,8 +29,18 @@ DEVICES = {
 SLOWER_BOARDS = {("H100", "PCIE"): 756.5, ("H100", "NVL"): 835.5, ("H200", "NVL"): 835.5}
 
 
+def look_up_device(name: str, gib: float | None = None) -> tuple[str, Device]:
+    """Return the key and the figures for `--device NAME --memory GIB`."""
+    key = name.upper()
+    if key not in DEVICES:
+        raise UsageError(f"--device: '{name}' is unknown. {suggest(key, DEVICES)}")
+    if gib is not None and not 0 < gib < 1e6:
+        raise UsageError(f"--memory must be a number of GiB above 0, not {gib}")
+    return key, DEVICES[key]._replace(gib=gib or DEVICES[key].gib)
+
+
 def device_named(name: str) -> str | None:
-    """By whole words of a driver's or a cluster's name for it, so that an A4000 is no A40."""
+    """Match a driver's or a cluster's name for a GPU by whole words, so an A4000 is no A40."""
     words = re.findall("[A-Z0-9]+", re.sub(r"RTX[ _-]", "RTX", name.upper()))
     if {"A100", "40GB"} <= {*words}:
         return "A100-40GB"

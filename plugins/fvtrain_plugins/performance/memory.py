@@ -17,7 +17,7 @@ class Peak:
 
 @contextmanager
 def measuring_peak(device: torch.device) -> Iterator[Peak]:
-    """The most that the work in here adds to what the allocator had handed out before it."""
+    """Measure the peak of allocated memory within the block, above the level at its start."""
     peak = Peak()
     gc.collect()
     if device.type == "cuda":

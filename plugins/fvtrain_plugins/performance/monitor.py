@@ -45,45 +45,45 @@ class Perf:
             return
         total, passes = self.totals[role.name], self._passes(role, inputs)
         total.update(forward_calls=1, backward_forwards=int(passes > 1))
-        with self._harmless():
+        with self._never_failing():
             module: Any = role.module
             work = module.work(*inputs, **extras)
             work.flops *= passes
             total.update(vars(work))
 
     def _passes(self, role: Role, inputs: tuple[Any, ...]) -> int:
-        """A call's useful work in forwards: its own, its inputs' gradient, and its weights'."""
+        """Count a call's work in forward passes: itself, and the input and weight gradients."""
         if not torch.is_grad_enabled():
             return 1
         if role.learns_from(self.run.phase):
             return 3
-        return 2 if any(getattr(each, "requires_grad", False) for each in inputs) else 1
+        return 2 if any(getattr(tensor, "requires_grad", False) for tensor in inputs) else 1
 
     @hookimpl(tryfirst=True)
     def after_step(self, run: Run) -> None:
         totals, self.totals = self.totals or {}, None
-        with self._harmless():
-            found = self._metrics(run, {name: Counter[str]() for name in run.roles} | totals)
-            run.metrics |= {f"perf/{name}": value for name, value in found.items()}
+        with self._never_failing():
+            metrics = self._metrics(run, {name: Counter[str]() for name in run.roles} | totals)
+            run.metrics |= {f"perf/{name}": value for name, value in metrics.items()}
 
     def _metrics(self, run: Run, totals: dict[str, Counter[str]]) -> dict[str, float]:
-        seconds, whole = run.metrics["step_time_s"], sum(totals.values(), Counter())
+        seconds, overall = run.metrics["step_time_s"], sum(totals.values(), Counter())
         per_second = run.ranks.data_ranks / seconds
         to_tflops = per_second / run.ranks.world / 1e12
         metrics = {
             "steps_per_sec": 1 / seconds,
             "samples_per_sec": run.batches(run.step)[-1][0].update_size / seconds,
-            "model_forward_calls": whole["forward_calls"],
-            "causal_chunks": whole["chunks"],
-            "query_latent_frames_per_sec": whole["frames"] * per_second,
-            "query_tokens_per_sec": whole["tokens"] * per_second,
+            "model_forward_calls": overall["forward_calls"],
+            "causal_chunks": overall["chunks"],
+            "query_latent_frames_per_sec": overall["frames"] * per_second,
+            "query_tokens_per_sec": overall["tokens"] * per_second,
         }
-        if whole["flops"]:
-            metrics["attention_density"] = whole["pairs"] / max(1, whole["dense_pairs"])
-            metrics["estimated_tflops_per_gpu"] = whole["flops"] * to_tflops
-        if whole["flops"] and self.peak:
+        if overall["flops"]:
+            metrics["attention_density"] = overall["pairs"] / max(1, overall["dense_pairs"])
+            metrics["estimated_tflops_per_gpu"] = overall["flops"] * to_tflops
+        if overall["flops"] and self.peak:
             metrics["peak_tflops_per_gpu"] = self.peak
-            metrics["estimated_mfu"] = whole["flops"] * to_tflops / self.peak
+            metrics["estimated_mfu"] = overall["flops"] * to_tflops / self.peak
         for name, total in totals.items():
             metrics |= {
                 f"role/{name}/forward_calls": total["forward_calls"],
@@ -91,15 +91,15 @@ class Perf:
                 f"role/{name}/causal_chunks": total["chunks"],
                 f"role/{name}/estimated_tflops_per_gpu": total["flops"] * to_tflops,
             }
-        if self.incomplete:  # a sum that lacks some calls would pass for the whole
+        if self.incomplete:  # a sum that lacks some calls would be mistaken for the total
             return {name: value for name, value in metrics.items() if name.endswith(ALWAYS_KNOWN)}
         return metrics
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _never_failing(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # no figure is worth a run
+        except Exception as error:  # a fault in a metric must not stop training
             if not self.warned:
                 self.run.note(f"perf: its figures are incomplete, and training goes on: {error!r}")
             self.warned = self.incomplete = True

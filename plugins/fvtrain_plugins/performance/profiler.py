@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from fvtrain import Options, Run, hookimpl, write_file, writing
-from fvtrain_plugins.launch.nsys import UNDER_NSYS
+from fvtrain_plugins.performance.nsys import UNDER_NSYS
 from fvtrain_plugins.performance.regions import RegionTimes, region_table
 
 FOLDER = "profile"
@@ -59,40 +59,42 @@ class Profiler:
     def check(self, run: Run) -> None:
         if max(self.options.ranks) >= run.ranks.world:
             problem = f"must stay below the world size, {run.ranks.world}"
-            raise run.recipe.error(("plugins", "profiler", "ranks"), problem)
+            raise run.recipe.error(run.key_of(self, "ranks"), problem)
         self._check_window(run)
 
     def _check_window(self, run: Run) -> None:
+        """Refuse a window that this start never reaches, or move it if it is the default."""
         state, (first, last) = run.resuming.state if run.resuming else None, self.window
-        if state and state["recipe"]["plugins"].get("profiler", {}).get("steps") == [first, last]:
+        _, name = run.key_of(self)
+        if state and state["recipe"]["plugins"].get(name, {}).get("steps") == [first, last]:
             return
         done, end = state["student_step"] if state else 0, run.settings.run.steps
         if first == 0 or (first <= end and last > done):
             return
         if "steps" in self.options.model_fields_set:
             problem = f"would record nothing, as this start takes steps {done + 1} to {end}"
-            raise run.recipe.error(("plugins", "profiler", "steps"), problem)
+            raise run.recipe.error(run.key_of(self, "steps"), problem)
         self.window = min(done + first, end), done + last
 
     @hookimpl(wrapper=True)
     def setup(self, run: Run) -> Any:
-        self._follow(run)
+        self._update_window(run)
         return (yield)
 
     @hookimpl(wrapper=True)
     def before_step(self, run: Run) -> Any:
-        """As a wrapper it is no region itself, and comes before every other plugin."""
-        self._follow(run)
+        """A wrapper is not timed as a region, and runs before every other plugin."""
+        self._update_window(run)
         return (yield)
 
     @hookimpl(wrapper=True)
     def on_finish(self, run: Run) -> Any:
-        self._close(run)
+        self._close_window(run)
         return (yield)
 
     @hookimpl(wrapper=True)
     def teardown(self, run: Run) -> Any:
-        self._close(run)
+        self._close_window(run)
         return (yield)
 
     @hookimpl
@@ -113,10 +115,10 @@ class Profiler:
             stack.enter_context(times.timing(tuple(run.regions)))
             yield
 
-    def _follow(self, run: Run) -> None:
+    def _update_window(self, run: Run) -> None:
         options, gpu = self.options, run.device.type == "cuda"
         if not self.window[0] <= run.step <= self.window[1]:
-            self._close(run)
+            self._close_window(run)
         elif self.times is None and run.ranks.rank in options.ranks:
             self.times = RegionTimes(run.device)
             if self.under_nsys and gpu:
@@ -134,7 +136,7 @@ class Profiler:
                 )
                 self.recording.start()
 
-    def _close(self, run: Run) -> None:
+    def _close_window(self, run: Run) -> None:
         if self.times is None:
             return
         rows, recording = self.times.rows(), self.recording
@@ -168,6 +170,6 @@ class Profiler:
 def _write_trace(recording: Any, path: Path) -> None:
     with writing(path) as draft:
         recording.export_chrome_trace(str(draft))
-        if not draft.exists():  # PyTorch only logs a failure, and leaves its own draft
+        if not draft.exists():  # PyTorch only logs a failure, and leaves a temporary file
             Path(f"{draft}.tmp").unlink(missing_ok=True)
             raise OSError(f"PyTorch could not write {path}")

@@ -11,7 +11,7 @@ RegionPath = tuple[str, ...]
 
 
 class RegionTimes:
-    """On a GPU it marks the stream with events, so that timing does not make the host wait."""
+    """On a GPU it records events on the stream, so that timing does not make the host wait."""
 
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"
@@ -26,22 +26,26 @@ class RegionTimes:
             spans.append((start, self._mark()))
 
     def rows(self) -> list[dict[str, Any]]:
-        """Each region's path, calls and seconds, under its parent in the order first entered."""
+        """Return each region's path, calls and seconds. A region follows its parent."""
         if self.on_gpu:
             torch.cuda.synchronize()
-        rank = {path: number for number, path in enumerate(self.spans)}
+        first_entered = {path: number for number, path in enumerate(self.spans)}
 
-        def place(path: RegionPath) -> list[int]:
-            return [rank[path[:n]] for n in range(1, len(path) + 1) if path[:n] in rank]
+        def sort_key(path: RegionPath) -> list[int]:
+            return [
+                first_entered[path[:n]]
+                for n in range(1, len(path) + 1)
+                if path[:n] in first_entered
+            ]
 
         return [
             {
                 "path": list(path),
-                "depth": len(place(path)) - 1,
+                "depth": len(sort_key(path)) - 1,
                 "calls": len(self.spans[path]),
                 "seconds": sum(self._seconds(*span) for span in self.spans[path]),
             }
-            for path in sorted(self.spans, key=place)
+            for path in sorted(self.spans, key=sort_key)
         ]
 
     def _mark(self) -> Any:

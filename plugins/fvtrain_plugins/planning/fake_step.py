@@ -14,10 +14,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fvtrain import Batch, Recipe, Role, Run, local, train_step
 from fvtrain_plugins.api import EMA, ROLLOUT, STREAMS, condition_of, sampler_of, shape_of
-from fvtrain_plugins.model.services import RolloutService
+from fvtrain_plugins.model.services import RolloutService, negative_for
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
-from fvtrain_plugins.planning.sketch import Sketch, sketched
+from fvtrain_plugins.planning.stand_ins import DryRunPlugin, dry_run_recipe
 from fvtrain_plugins.protocols.planning import DRY_RUN
 
 # Figures by a key whose first part is "flops", "peak", "state", "gathered", "host" or "offloaded".
@@ -27,65 +27,67 @@ Figures = dict[tuple[Any, ...], float]
 def measure_step(
     recipe: Recipe, world: int, depths: Mapping[int, int], exit_step: int, for_memory: bool
 ) -> Figures:
-    recipe = sketched(recipe, depths)
-    whole = Run(recipe, world=world)
-    options, rollout = whole.settings.run, whole.find(ROLLOUT)
+    recipe = dry_run_recipe(recipe, depths)
+    full_run = Run(recipe, world=world)
+    options, rollout = full_run.settings.run, full_run.find(ROLLOUT)
     # Critic updates that share no rollout are all alike, and so is every micro-batch but the first.
     updates = min(1, options.critic_updates)
     if rollout and (rollout.reuses or (rollout.batches_critic and for_memory)):
         updates = options.critic_updates
     micro_batches = 2 if for_memory else 1
-    if whole.find(STREAMS):  # each micro-batch holds a cache from one update to the next
+    if full_run.find(STREAMS):  # each micro-batch holds a cache from one update to the next
         updates = options.critic_updates
         micro_batches = options.global_batch if for_memory else 1
-    samples = min(micro_batches * whole.micro_batch, options.global_batch // whole.ranks.data_ranks)
+    samples = min(
+        micro_batches * full_run.micro_batch, options.global_batch // full_run.ranks.data_ranks
+    )
     recipe.values["run"] |= {
         "critic_updates": updates,
-        "global_batch": samples * whole.ranks.data_ranks,
-        "micro_batch": whole.micro_batch,
+        "global_batch": samples * full_run.ranks.data_ranks,
+        "micro_batch": full_run.micro_batch,
     }
     run = Run(recipe, world=world)
     if rollout := run.find(ROLLOUT):
         pin_exit(rollout, rollout.student_exits, exit_step)
     with fake_job(run) as meter:
         run.call("setup")
-        figures = _make_state(run, meter)
-        peaks, spent = _step(run, meter)
+        figures = _measure_state(run, meter)
+        peaks, flops = _metered_step(run, meter)
     per_sample = run.ranks.sequence / samples
     repeats = {"critic_update": options.critic_updates / max(1, updates), "student_update": 1}
-    figures |= {("flops", phase): spent[phase] * n * per_sample for phase, n in repeats.items()}
+    figures |= {("flops", phase): flops[phase] * n * per_sample for phase, n in repeats.items()}
     return figures | {("peak", *place): peak for place, peak in peaks.items()}
 
 
 def pin_exit(rollout: RolloutService, student_exits: list[int], exit_step: int) -> None:
-    """Make every update exit there, or the student's at the nearest of `student_exits`."""
+    """Make every update exit at `exit_step`, or the student's at the nearest of its exits."""
     rollout.exits = [exit_step]
-    rollout.student_exits = [min(student_exits, key=lambda each: abs(each - exit_step))]
+    rollout.student_exits = [min(student_exits, key=lambda step: abs(step - exit_step))]
 
 
 def measure_sampling(recipe: Recipe, world: int, depths: Mapping[int, int]) -> dict[str, float]:
-    """The FLOPs of one video, by schedule."""
-    run = Run(sketched(recipe, depths), world=world)
+    """Return the FLOPs of one video, by schedule."""
+    run = Run(dry_run_recipe(recipe, depths), world=world)
     sampler, batch = sampler_of(run).sampler, Batch(run, 1, 0, range(1))
-    ways = {schedule: (sampler, schedule) for schedule in sampler.usual_schedules}
+    variants = {schedule: (sampler, schedule) for schedule in sampler.usual_schedules}
     if not sampler.context_pass:
         full = sampler.full_schedule
-        ways[f"{full} with the context pass"] = replace(sampler, context_pass=True), full
+        variants[f"{full} with the context pass"] = replace(sampler, context_pass=True), full
     flops = {}
     with fake_job(run) as meter, torch.no_grad():
         run.call("setup")
-        condition, noise = condition_of(batch).or_bare_text(), torch.empty(1, *shape_of(batch))
-        negative = sampler_of(run).negative if sampler.guidance != 1 else None
-        for name, (way, schedule) in ways.items():
+        condition, noise = condition_of(batch), torch.empty(1, *shape_of(batch))
+        negative = negative_for(run, sampler.guidance)
+        for name, (variant, schedule) in variants.items():
             before = meter.flops
-            way.generate(condition, lambda _: noise, schedule, negative=negative)
+            variant.generate(condition, lambda _: noise, schedule, negative=negative)
             flops[name] = float(meter.flops - before) * run.ranks.sequence
     return flops
 
 
 @contextmanager
 def fake_job(run: Run) -> Iterator[Meter]:
-    """In here, `run` is rank 0 of its job, and its tensors have no values."""
+    """Make `run` rank 0 of a fake job, whose tensors have no values."""
     dist.init_process_group("fake", rank=0, world_size=run.ranks.world, store=FakeStore())
     try:
         _ = run.ranks.fsdp_mesh, run.ranks.sequence_group  # these read real tensors
@@ -99,8 +101,8 @@ def fake_job(run: Run) -> Iterator[Meter]:
         dist.destroy_process_group()
 
 
-def _make_state(run: Run, meter: Meter) -> Figures:
-    """Give every role that learns its optimizer state, and weigh what each role keeps."""
+def _measure_state(run: Run, meter: Meter) -> Figures:
+    """Create each trained role's optimizer state, and measure the bytes that each role keeps."""
     figures: Figures = {}
     seen, ema = set(), run.find(EMA)
     saves_from_a_copy = run.settings.checkpoint.enabled and run.settings.checkpoint.background
@@ -114,8 +116,10 @@ def _make_state(run: Run, meter: Meter) -> Figures:
             "ema": ema.held_for(role) if ema else [],
         }
         if role.options.offload:
-            meter.leave_out(tensor for tensors in kinds.values() for tensor in tensors)
-        sizes = {kind: sum(local(t).nbytes for t in tensors) for kind, tensors in kinds.items()}
+            meter.exclude(tensor for tensors in kinds.values() for tensor in tensors)
+        sizes = {
+            kind: sum(local(tensor).nbytes for tensor in tensors) for kind, tensors in kinds.items()
+        }
         for kind, size in sizes.items():
             figures["state", role.name, kind] = 0 if role.options.offload else size
         if role.sharded_units and not (role.options.keep_gathered or role.options.offload):
@@ -126,7 +130,7 @@ def _make_state(run: Run, meter: Meter) -> Figures:
             figures["offloaded", role.name] = sizes["gradients"]
         # The weights that learn are as large as their gradients.
         saved = sizes["gradients"] + sizes["optimizer"] + sizes["ema"]
-        if run.settings.checkpoint.weights_every:  # those saves have a copy of their own
+        if run.settings.checkpoint.weights_every:  # weights-only saves have a separate copy
             saved += sizes["gradients"] + sizes["ema"]
         offloaded = sum(sizes.values()) if role.options.offload else 0
         figures["host", role.name] = offloaded + (saved if saves_from_a_copy else 0)
@@ -143,22 +147,22 @@ def _optimizer_state(role: Role) -> list[Tensor]:
     return [tensor for state in role.optimizer.state.values() for tensor in state.values()]
 
 
-def _step(run: Run, meter: Meter) -> tuple[dict[tuple[Any, ...], int], Counter[str]]:
-    """The peak up to each region's end, and the FLOPs of each outermost region."""
+def _metered_step(run: Run, meter: Meter) -> tuple[dict[tuple[Any, ...], int], Counter[str]]:
+    """Return the peak up to each region's end, and the FLOPs of each outermost region."""
     peaks: dict[tuple[Any, ...], int] = {}
-    visits: Counter[tuple[str, ...]] = Counter()
-    spent: Counter[str] = Counter()
+    calls: Counter[tuple[str, ...]] = Counter()
+    flops: Counter[str] = Counter()
 
     @contextmanager
     def metered() -> Iterator[None]:
         path, before = tuple(run.regions), meter.flops
         yield
-        visits[path] += 1
-        peaks[path, visits[path]] = meter.take_peak()
+        calls[path] += 1
+        peaks[path, calls[path]] = meter.take_peak()
         if len(path) == 1:
-            spent[path[0]] += meter.flops - before
+            flops[path[0]] += meter.flops - before
 
-    cast(Sketch, run.get(DRY_RUN)).around = metered
+    cast(DryRunPlugin, run.get(DRY_RUN)).around = metered
     meter.take_peak()
     train_step(run)
-    return peaks, spent
+    return peaks, flops

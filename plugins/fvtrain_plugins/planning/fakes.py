@@ -36,7 +36,7 @@ class _Output(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     view_of: int | None  # the input whose storage it shares
-    in_place: bool  # it is that input
+    in_place: bool  # the output is that input itself
 
 
 class _IrregularError(Exception):
@@ -51,25 +51,25 @@ class Replay:
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self._mode = mode
-        self._known: dict[Hashable, tuple[type | None, list[_Output | None]]] = {}
+        self._cache: dict[Hashable, tuple[type | None, list[_Output | None]]] = {}
 
     def __call__(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator is _DEVICE:
             return args[0].fake_device
         inputs: list[Tensor] = []
         try:
-            key = operator, _describe((args, *kwargs.items()), inputs)
+            key = operator, _signature((args, *kwargs.items()), inputs)
         except _IrregularError:
             return operator(*args, **kwargs)
-        if known := self._known.get(key):
-            container, outputs = known
+        if cached := self._cache.get(key):
+            container, outputs = cached
             built = [self._build(output, inputs) if output else None for output in outputs]
             return container(built) if container else built[0]
         result = operator(*args, **kwargs)
         container = type(result) if isinstance(result, tuple | list) else None
         results = result if container else [result]
         if _is_repeatable(operator, inputs, results):
-            self._known[key] = container, [_outline(each, inputs) for each in results]
+            self._cache[key] = container, [_output_of(tensor, inputs) for tensor in results]
         return result
 
     def _build(self, output: _Output, inputs: list[Tensor]) -> Tensor:
@@ -83,8 +83,8 @@ class Replay:
         return FakeTensor(self._mode, meta, device)
 
 
-def _describe(values: Any, inputs: list[Tensor]) -> tuple[Hashable, ...]:
-    """All that the shapes of a result can depend on. Adds the tensors it meets to `inputs`."""
+def _signature(values: Any, inputs: list[Tensor]) -> tuple[Hashable, ...]:
+    """Return all that a result's shape can depend on, and append the tensors to `inputs`."""
     parts: list[Any] = []
     for value in values:
         kind = type(value)
@@ -95,7 +95,7 @@ def _describe(values: Any, inputs: list[Tensor]) -> tuple[Hashable, ...]:
             layout = value.shape, value.stride(), value.storage_offset()
             parts += layout, value.dtype, value.fake_device
         elif kind is list or kind is tuple:
-            parts.append(_describe(value, inputs))
+            parts.append(_signature(value, inputs))
         else:
             raise _IrregularError
     return tuple(parts)
@@ -108,16 +108,16 @@ def _is_regular(value: Any) -> bool:
 def _is_repeatable(operator: Any, inputs: list[Tensor], results: Any) -> bool:
     return (
         torch.Tag.inplace_view not in operator.tags  # it would reshape its input
-        and all(each is None or _is_regular(each) for each in results)
-        and all(sum(each is result for each in inputs) <= 1 for result in results)
+        and all(result is None or _is_regular(result) for result in results)
+        and all(sum(tensor is result for tensor in inputs) <= 1 for result in results)
     )
 
 
-def _outline(tensor: Tensor | None, inputs: list[Tensor]) -> _Output | None:
+def _output_of(tensor: Tensor | None, inputs: list[Tensor]) -> _Output | None:
     if tensor is None:
         return None
-    same = [index for index, each in enumerate(inputs) if each is tensor]
+    same = [index for index, other in enumerate(inputs) if other is tensor]
     storage = tensor.untyped_storage()
-    shared = same or [n for n, each in enumerate(inputs) if each.untyped_storage() is storage]
+    shared = same or [n for n, other in enumerate(inputs) if other.untyped_storage() is storage]
     layout = tensor.shape, tensor.stride(), int(tensor.storage_offset())
     return _Output(*layout, tensor.dtype, tensor.device, shared[0] if shared else None, bool(same))

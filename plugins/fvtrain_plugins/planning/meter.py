@@ -42,7 +42,7 @@ class Meter(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled under a meter, and the guard is dear
+        return False  # nothing is compiled under a meter, and the guard is slow
 
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -56,10 +56,10 @@ class Meter(TorchDispatchMode):
         results = result if isinstance(result, tuple | list) else [result]
         for tensor in results:
             if isinstance(tensor, Tensor) and not tensor.is_meta:
-                self.note(tensor.untyped_storage())
+                self.track(tensor.untyped_storage())
         return result
 
-    def note(self, storage: torch.UntypedStorage) -> None:
+    def track(self, storage: torch.UntypedStorage) -> None:
         key = id(storage)
         if key not in self._sizes:
             self._sizes[key] = 0
@@ -68,12 +68,12 @@ class Meter(TorchDispatchMode):
         self.live += size - self._sizes[key]
         self._sizes[key], self.peak = size, max(self.peak, self.live)
 
-    def leave_out(self, tensors: Iterable[Tensor]) -> None:
-        """These would lie in host memory."""
+    def exclude(self, tensors: Iterable[Tensor]) -> None:
+        """Stop counting these tensors, which a real run keeps in host memory."""
         for tensor in tensors:
             storage = local(tensor).untyped_storage()
             self._on_host.add(id(storage))
-            self.note(storage)
+            self.track(storage)
 
     def take_peak(self) -> int:
         peak, self.peak = self.peak, self.live
@@ -84,20 +84,20 @@ class Meter(TorchDispatchMode):
         resize = torch.UntypedStorage.resize_
         propagate = ShardingPropagator._propagate_tensor_meta_non_cached
 
-        def noting(storage: torch.UntypedStorage, size: int) -> Any:
+        def tracked_resize(storage: torch.UntypedStorage, size: int) -> Any:
             """FSDP gathers and frees weights by resizing their storage, which is no operator."""
             resized = resize(storage, size)
-            self.note(storage)
+            self.track(storage)
             return resized
 
-        def unseen(*arguments: Any) -> Any:
+        def untracked_propagate(*arguments: Any) -> Any:
             """DTensor finds a result's shape by trying the operator on whole, unsharded fakes."""
             with patch.object(self, "_paused", True):
                 return propagate(*arguments)
 
         with (
-            patch.object(torch.UntypedStorage, "resize_", noting),
-            patch.object(ShardingPropagator, propagate.__name__, unseen),
+            patch.object(torch.UntypedStorage, "resize_", tracked_resize),
+            patch.object(ShardingPropagator, propagate.__name__, untracked_propagate),
             self,
         ):
             yield self

@@ -1,146 +1,134 @@
 """Whether a recipe fits some GPUs, what it costs there, and what to change if it does not fit."""
 
-import math
 from bisect import bisect_left
 from concurrent.futures import Executor
-from copy import deepcopy
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 from fvtrain import Recipe, Run
-from fvtrain.config.settings import Settings
-from fvtrain.plugins.loading import load_plugins
-from fvtrain_plugins.api import DATA, ROLLOUT, Denoiser, HasBuckets, family_of, images_of
-from fvtrain_plugins.performance.devices import Device
+from fvtrain_plugins.api import DATA, ROLLOUT, Denoiser, family_of, images_of
+from fvtrain_plugins.performance.devices import ASSUMED_MFU, Device
 from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
-from fvtrain_plugins.planning.remedies import ladder, other_ways
-from fvtrain_plugins.planning.sketch import configured_alone, sketched, sketching_family
-from fvtrain_plugins.protocols.family import name_of_family
-from fvtrain_plugins.protocols.planning import CachesText, EncodesPrompts
+from fvtrain_plugins.planning.layout import layout_overrides, with_overrides
+from fvtrain_plugins.planning.savings import last_resorts, savings_by_price
+from fvtrain_plugins.planning.stand_ins import dry_run_recipe, models_and_data, plannable_family
+from fvtrain_plugins.protocols.family import name_of_family, pixel_size
+from fvtrain_plugins.protocols.planning import CachesText, EncodesPrompts, HasBuckets
 
 GIB = 2**30
-# Allowances for what is no tensor: the allocator's slack, and CUDA's and NCCL's own memory.
+# Allowances beyond the tensors: the allocator's slack, and the memory of CUDA and NCCL themselves.
 SLACK, RESERVE_GIB = 0.10, 3.0
 PROCESS_GIB = 16.0  # of host memory, for the libraries, the data and the loading of weights
 # The CPU adds up an offloaded role's gradients while the GPU waits. 16 Xeon cores reach 35 GB/s.
 ACCUMULATED_BYTES_PER_SECOND = 20e9
-ROLLED_OUT = ("student", "predictor")
-
-
-def changed(recipe: Recipe, overrides: list[str]) -> Recipe:
-    recipe = deepcopy(recipe)
-    for assignment in overrides:
-        recipe.override(assignment)
-    return recipe
-
-
-def fitted_layout(recipe: Recipe, gpus: int) -> list[str]:
-    """The overrides that bring the recipe's layout and batch nearest to `gpus` ranks."""
-    settings = recipe.validate(Settings, recipe.values)
-    layout, run = settings.parallel, settings.run
-    sequence = math.gcd(layout.sequence, gpus)
-    data_ranks = gpus // sequence
-    shard = data_ranks // math.gcd(layout.replicate, data_ranks)
-    if layout.shard and layout.replicate > 1:
-        shard = max(n for n in range(1, layout.shard + 1) if data_ranks % n == 0)
-    elif layout.replicate == 1:
-        shard = data_ranks
-    unit = data_ranks * (run.micro_batch or 1)
-    wanted = {
-        "parallel.replicate": (layout.replicate, data_ranks // shard),
-        "parallel.shard": (layout.shard or shard, shard),
-        "parallel.sequence": (layout.sequence, sequence),
-        "run.global_batch": (run.global_batch, math.ceil(run.global_batch / unit) * unit),
-    }
-    return [f"{key}={new}" for key, (old, new) in wanted.items() if new != old]
-
-
-def fit_layout(recipe: Recipe, gpus: int) -> list[str]:
-    """Apply `fitted_layout`, but for keys on the command line, and return what has changed."""
-    given = {".".join(key) for key in recipe.overridden()}
-    changes = [each for each in fitted_layout(recipe, gpus) if each.split("=")[0] not in given]
-    for change in changes:
-        recipe.override(change)
-    return changes
+ROLLOUT_ROLES = ("student", "predictor")
 
 
 class _Remedy(NamedTuple):
-    changes: list[str]
+    overrides: list[str]
     cost: Cost
 
 
+class _Memory:
+    """One rank's memory: what a dry run measured, plus the encoders that a dry run leaves out."""
+
+    def __init__(self, recipe: Recipe, cost: Cost) -> None:
+        run = models_and_data(recipe)
+        self._cost, self._data = cost, run.find(DATA)
+        encoder, images = plannable_family(run).text_encoder(), images_of(run)
+        self.text_encoder_gib = 0.0 if encoder.on_host else encoder.size / GIB
+        self._host_encoder_gib = encoder.size / GIB if encoder.on_host else 0.0
+        encoders_in_step = 0.0
+        if isinstance(self._data, EncodesPrompts):
+            if self._data.keeps_text_encoder:
+                encoders_in_step += self.text_encoder_gib
+            if images and images.count:  # a prompt file's images are encoded in every step
+                encoders_in_step += images.encoder_size / GIB
+        self.step_peak_gib = cost.peak / GIB + encoders_in_step
+        state = sum(sum(kinds.values()) - kinds["gradients"] for kinds in cost.state.values())
+        self.peak_gib = max(state / GIB + self.text_encoder_gib, self.step_peak_gib)
+        self.needed_gib = _with_overheads(self.peak_gib)
+
+    def host_gib(self, run: Run) -> float:
+        size = self._cost.host
+        if isinstance(self._data, CachesText):
+            size += self._data.cache_bytes(run)
+        if _accumulations(run):  # a micro-batch's gradients are held beside their sum
+            size += sum(self._cost.offloaded.values())
+        return (size / GIB + self._host_encoder_gib) * (1 + SLACK) + PROCESS_GIB
+
+
 class Planner:
+    """Plans `recipe` for `gpus` GPUs, with its layout fitted to them and at its largest bucket."""
+
     def __init__(self, recipe: Recipe, gpus: int, device: Device) -> None:
-        self.layout = fitted_layout(recipe, gpus)
-        self.recipe, self.gpus, self.device = changed(recipe, self.layout), gpus, device
+        self.gpus, self.device = gpus, device
+        self.layout = layout_overrides(recipe, gpus)
+        self.recipe = self._without_bucket = with_overrides(recipe, self.layout)
         if "compute" not in recipe.values.get("precision", {}):
             self.recipe.override("precision.compute=bfloat16")
-        self.as_written = self.recipe
-        sketched(self.recipe, {})  # refuses a recipe that cannot be planned
+        dry_recipe = dry_run_recipe(self.recipe)  # first, as it refuses what cannot be planned
         self.bucket = _largest_bucket(self.recipe)
-        self.recipe = changed(self.recipe, self.bucket)
-        self.outline = Run(sketched(self.recipe, {}), world=gpus)
+        if self.bucket:
+            self.recipe = with_overrides(self.recipe, self.bucket)
+            dry_recipe = dry_run_recipe(self.recipe)
+        self.outline = Run(dry_recipe, world=gpus)  # checked, but with no model loaded
 
-    def report(self, mfu: float) -> dict[str, Any]:
+    def report(self, mfu: float = ASSUMED_MFU) -> dict[str, Any]:
+        """Return the figures of training that `fvtrain plan --json` prints."""
         with workers() as pool:
             cost = dry_run(self.recipe, self.gpus, pool)
-            needs = self._needs(self.recipe, cost, mfu)
-            fits = needs["needed_gib"] <= self.device.gib
+            memory = _Memory(self.recipe, cost)
+            fits = memory.needed_gib <= self.device.gib
             remedy = None if fits else self._remedy(pool, self.device.gib)
-        with_remedy = None
-        if remedy:
-            # Remedies are tried at the worst exit alone. The others' work is taken to grow alike.
-            growth = remedy.cost.flops_at_worst_exit / cost.flops_at_worst_exit
-            remedied = replace(remedy.cost, flops=cost.flops * growth)
-            with_remedy = self._needs(changed(self.recipe, remedy.changes), remedied, mfu)
-        room_for = self._room_for(cost, needs["peak_gib"])
-        return needs | {
-            "step_peak_gib": _step_peak_gib(self.recipe, cost),
+        with_remedy = self._needs_with(remedy, cost, mfu) if remedy else None
+        room_for = self._room_for(cost, memory.peak_gib)
+        return self._needs(self.outline, cost, memory, mfu) | {
+            "step_peak_gib": memory.step_peak_gib,
             "device_gib": self.device.gib,
             "fits": fits,
             "roles_gib": {
                 role: {kind: size / GIB for kind, size in kinds.items()}
                 for role, kinds in cost.state.items()
             },
-            "text_encoder_gib": _encoder_of(self.recipe).device_gib,
+            "text_encoder_gib": memory.text_encoder_gib,
             "mfu": mfu,
             "layout_changes": self.layout,
             "largest_bucket": self.bucket,
-            "remedy": remedy.changes if remedy else None,
+            "remedy": remedy.overrides if remedy else None,
             "with_remedy": with_remedy,
             "host_gib_with_remedy": with_remedy["host_gib"] if with_remedy else None,
-            "other_ways": other_ways(self.outline),
+            "other_ways": last_resorts(self.outline),
             "room_for": room_for,
-            "needed_gib_if_gathered": _if_gathered(cost, needs["peak_gib"]) if room_for else None,
+            "needed_gib_if_gathered": _if_gathered(cost, memory.peak_gib) if room_for else None,
         }
 
     def sampling_tflop(self) -> dict[str, float]:
-        """Of one video, by schedule."""
+        """Return the cost of sampling one video, by schedule."""
         with workers() as pool:
-            flops = sampling_flops(self.as_written, self.gpus, pool)
+            flops = sampling_flops(self._without_bucket, self.gpus, pool)
         return {schedule: count / 1e12 for schedule, count in flops.items()}
 
     def needed_gib(self, pool: Executor) -> float:
-        """A GPU's memory, with overheads. It takes less time than a whole report."""
+        """Return only the memory that a GPU needs, which is quicker than a whole report."""
         cost = dry_run(self.recipe, self.gpus, pool, memory_only=True)
-        return _needed_gib(_peak_gib(self.recipe, cost))
+        return _Memory(self.recipe, cost).needed_gib
 
     def remedy_within(self, gib: float) -> list[str] | None:
+        """Return the cheapest overrides with which a GPU needs at most `gib`."""
         with workers() as pool:
             remedy = self._remedy(pool, gib)
-        return remedy.changes if remedy else None
+        return remedy.overrides if remedy else None
 
-    def _needs(self, recipe: Recipe, cost: Cost, mfu: float) -> dict[str, float]:
-        """The memory and the time that `recipe` takes."""
-        run, peak = Run(sketched(recipe, {}), world=self.gpus), _peak_gib(recipe, cost)
+    def _needs(self, run: Run, cost: Cost, memory: _Memory, mfu: float) -> dict[str, float]:
         rate = self.device.tflops * 1e12 * mfu * self.gpus / run.settings.run.global_batch
         offloading = _offload_seconds(run, cost)
         step_seconds = cost.flops / rate + offloading
         return {
-            "peak_gib": peak,
-            "needed_gib": _needed_gib(peak),
-            "host_gib": _host_gib(recipe, run, cost),
+            "peak_gib": memory.peak_gib,
+            "needed_gib": memory.needed_gib,
+            "host_gib": memory.host_gib(run),
             "tflop_per_step_per_sample": cost.flops / 1e12,
             "seconds_per_step": step_seconds,
             "seconds_offloading": offloading,
@@ -148,120 +136,76 @@ class Planner:
             "gpu_hours": step_seconds * run.settings.run.steps * self.gpus / 3600,
         }
 
+    def _needs_with(self, remedy: _Remedy, before: Cost, mfu: float) -> dict[str, float]:
+        # A remedy is measured only at the worst exit. The others are taken to grow in proportion.
+        growth = remedy.cost.flops_at_worst_exit / before.flops_at_worst_exit
+        cost = replace(remedy.cost, flops=before.flops * growth)
+        recipe = with_overrides(self.recipe, remedy.overrides)
+        run = Run(dry_run_recipe(recipe), world=self.gpus)
+        return self._needs(run, cost, _Memory(recipe, cost), mfu)
+
     def _room_for(self, cost: Cost, peak_gib: float) -> list[str]:
-        """A rollout calls its models dozens of times, so they should stay gathered if they fit."""
+        """Advise `keep_gathered` if it fits, as a rollout calls its models dozens of times."""
         if self.outline.find(ROLLOUT) is None or _if_gathered(cost, peak_gib) > self.device.gib:
             return []
-        kinds = [kind for kind in ROLLED_OUT if cost.gathered.get(kind)]
+        kinds = [kind for kind in ROLLOUT_ROLES if cost.gathered.get(kind)]
         return [f"roles.{kind}.keep_gathered=true" for kind in kinds]
 
     def _remedy(self, pool: Executor, gib: float) -> _Remedy | None:
-        """The cheapest change that alone needs at most `gib`, or else the cheapest few together."""
-        rungs = ladder(self.outline, _with_data(self.recipe))
+        """Find the fewest of the cheapest savings that fit. If the last alone does, take that."""
+        savings = savings_by_price(self.outline, models_and_data(self.recipe))
         costs: dict[tuple[str, ...], Cost] = {}
 
         def fits(chosen: list[list[str]]) -> bool:
-            recipe = changed(self.recipe, list(chain(*chosen)))
+            recipe = with_overrides(self.recipe, list(chain(*chosen)))
             cost = costs[tuple(chain(*chosen))] = dry_run(recipe, self.gpus, pool, memory_only=True)
-            return _needed_gib(_peak_gib(recipe, cost)) <= gib
+            return _Memory(recipe, cost).needed_gib <= gib
 
-        last = bisect_left(range(len(rungs)), True, key=lambda index: fits(rungs[: index + 1]))
-        if last == len(rungs):
+        last = bisect_left(range(len(savings)), True, key=lambda index: fits(savings[: index + 1]))
+        if last == len(savings):
             return None
-        needed = rungs[: last + 1]
-        if last and fits([rungs[last]]):
-            needed = [rungs[last]]
-        final = dict(change.split("=", 1) for change in chain(*needed))
-        changes = [f"{key}={value}" for key, value in final.items()]
-        return _Remedy(changes, costs[tuple(chain(*needed))])
+        needed = savings[: last + 1]
+        if last and fits([savings[last]]):
+            needed = [savings[last]]
+        final_values = dict(override.split("=", 1) for override in chain(*needed))
+        overrides = [f"{key}={value}" for key, value in final_values.items()]
+        return _Remedy(overrides, costs[tuple(chain(*needed))])
 
 
 def _offload_seconds(run: Run, cost: Cost) -> float:
-    """In each step. An update's first micro-batch sends its gradients while the GPU works."""
-    options, later = run.settings.run, _later_micro_batches(run)
-    shares = {e.role.name: e.share for each in Denoiser.all_of(run) for e in each.experts}
-    sent = 0.0
+    """Return the time in each step that the CPU takes to add up offloaded gradients."""
+    experts = (expert for denoiser in Denoiser.all_of(run) for expert in denoiser.experts)
+    shares = {expert.role.name: expert.share for expert in experts}
+    total_bytes = 0.0
     for name, size in cost.offloaded.items():
-        updates = options.critic_updates if run.roles[name].learns_in == "critic" else 1
-        sent += size * later * updates * shares.get(name, 1)
-    return sent / ACCUMULATED_BYTES_PER_SECOND
+        updates = run.settings.run.critic_updates if run.roles[name].learns_in == "critic" else 1
+        total_bytes += size * _accumulations(run) * updates * shares.get(name, 1)
+    return total_bytes / ACCUMULATED_BYTES_PER_SECOND
 
 
-def _later_micro_batches(run: Run) -> int:
+def _accumulations(run: Run) -> int:
+    """Count an update's micro-batches after the first, whose gradients are sent with no wait."""
     return run.settings.run.global_batch // (run.micro_batch * run.ranks.data_ranks) - 1
 
 
 def _if_gathered(cost: Cost, peak_gib: float) -> float:
-    """The GiB that are needed once the rollout's models stay gathered."""
-    return _needed_gib(peak_gib + sum(cost.gathered.get(kind, 0) for kind in ROLLED_OUT) / GIB)
+    """Return the GiB that a GPU needs once the rollout's models stay gathered."""
+    gathered = sum(cost.gathered.get(kind, 0) for kind in ROLLOUT_ROLES)
+    return _with_overheads(peak_gib + gathered / GIB)
 
 
-class _Encoder(NamedTuple):
-    device_gib: float
-    host_gib: float
-    stays: bool  # during the steps
-
-
-def _with_data(recipe: Recipe) -> Run:
-    """The models and the real data plugin, which a dry run replaces. No data is read."""
-    recipe = deepcopy(recipe)
-    for name, plugin in load_plugins(recipe).items():
-        if plugin.kind != "model" and DATA not in getattr(plugin.instance, "provides", ()):
-            recipe.override(f"plugins.{name}.enabled=false")
-    recipe.remove(("roles",))  # they may name an optimizer whose plugin is now off
-    return configured_alone(recipe, training=False)
+def _with_overheads(peak_gib: float) -> float:
+    return peak_gib * (1 + SLACK) + RESERVE_GIB
 
 
 def _largest_bucket(recipe: Recipe) -> list[str]:
-    """The overrides that give every video its size. There are none if the data has no buckets."""
-    run = _with_data(recipe)
+    """Return the overrides that give every video the size of the data's largest bucket, if any."""
+    run = models_and_data(recipe)
     data = run.find(DATA)
     bucket = data.largest_bucket() if isinstance(data, HasBuckets) else None
     if bucket is None:
         return []
-    (_, frames, height, width), (time, rows, columns) = bucket, family_of(run).codec.stride
-    sizes = {"frames": (frames - 1) * time + 1, "height": height * rows, "width": width * columns}
-    return [f"plugins.{name_of_family(run)}.{key}={size}" for key, size in sizes.items()]
-
-
-def _image_encoder_gib(recipe: Recipe) -> float:
-    """It is loaded in every step, where the images come from a prompt file."""
-    run = _with_data(recipe)
-    images = images_of(run)
-    if images and images.count and isinstance(run.find(DATA), EncodesPrompts):
-        return images.encoder_size / GIB
-    return 0.0
-
-
-def _encoder_of(recipe: Recipe) -> _Encoder:
-    run = _with_data(recipe)
-    encoder, data = sketching_family(run).text_encoder(), run.find(DATA)
-    stays = isinstance(data, EncodesPrompts) and data.keeps_text_encoder
-    if encoder.on_host:
-        return _Encoder(0.0, encoder.size / GIB, stays)
-    return _Encoder(encoder.size / GIB, 0.0, stays)
-
-
-def _host_gib(recipe: Recipe, run: Run, cost: Cost) -> float:
-    data, held = _with_data(recipe).find(DATA), cost.host
-    if isinstance(data, CachesText):
-        held += data.cache_bytes(run)
-    if _later_micro_batches(run):  # a micro-batch's gradients lie beside their sum
-        held += sum(cost.offloaded.values())
-    return (held / GIB + _encoder_of(recipe).host_gib) * (1 + SLACK) + PROCESS_GIB
-
-
-def _peak_gib(recipe: Recipe, cost: Cost) -> float:
-    state = sum(sum(kinds.values()) - kinds["gradients"] for kinds in cost.state.values())
-    at_the_start = state / GIB + _encoder_of(recipe).device_gib
-    return max(at_the_start, _step_peak_gib(recipe, cost))
-
-
-def _step_peak_gib(recipe: Recipe, cost: Cost) -> float:
-    encoder = _encoder_of(recipe)
-    encoders = (encoder.device_gib if encoder.stays else 0) + _image_encoder_gib(recipe)
-    return cost.peak / GIB + encoders
-
-
-def _needed_gib(peak_gib: float) -> float:
-    return peak_gib * (1 + SLACK) + RESERVE_GIB
+    sizes = zip(
+        ("frames", "height", "width"), pixel_size(family_of(run).codec, bucket), strict=True
+    )
+    return [f"plugins.{name_of_family(run)}.{key}={size}" for key, size in sizes]

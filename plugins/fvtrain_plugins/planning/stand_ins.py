@@ -10,25 +10,17 @@ from torch import Tensor
 
 from fvtrain import Batch, Recipe, Run, UsageError, hookimpl
 from fvtrain.plugins.loading import load_plugins
-from fvtrain_plugins.api import (
-    DATA,
-    FAMILY,
-    Sketches,
-    dry_run_options,
-    family_of,
-    image_fields,
-    unsupported,
-)
+from fvtrain_plugins.api import DATA, FAMILY, Sketches, dry_run_options, family_of, image_fields
 from fvtrain_plugins.protocols.data import STANDARD_FIELDS, family_fields, fields_in_use
-from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.family import Codec, family_with
 from fvtrain_plugins.protocols.planning import DRY_RUN
 
 
-class Sketch:
+class DryRunPlugin:
     """Replaces the data plugin, and has the loader build empty, shallow models."""
 
     provides = (DRY_RUN, DATA)
-    depths: Mapping[int, int]  # a model's number of blocks, to the number that is run
+    depths: Mapping[int, int]  # from a model's true number of blocks to the number that is run
 
     def __init__(self) -> None:
         self.fields: tuple[str, ...] = ("prompts", "text", "latents")
@@ -78,8 +70,8 @@ class _BlankText:
         return torch.empty(len(prompts), *self.codec.text_shape)
 
 
-def sketched(recipe: Recipe, depths: Mapping[int, int]) -> Recipe:
-    """`recipe` without its data and observers, and with what each plugin changes for a dry run."""
+def dry_run_recipe(recipe: Recipe, depths: Mapping[int, int] | None = None) -> Recipe:
+    """Return `recipe` with no data or observers, and with each plugin's `dry_run_options`."""
     recipe = deepcopy(recipe)
     for name, plugin in load_plugins(recipe).items():
         if DATA in getattr(plugin.instance, "provides", ()) or plugin.kind == "observer":
@@ -87,20 +79,21 @@ def sketched(recipe: Recipe, depths: Mapping[int, int]) -> Recipe:
     for options in recipe.values.get("roles", {}).values():
         options.pop("compile", None)
     tables = recipe.values.setdefault("plugins", {})
-    tables["sketch"], recipe.classes["sketch"] = {}, type("Sketch", (Sketch,), {"depths": depths})
+    tables["sketch"] = {}
+    recipe.classes["sketch"] = type("DryRunPlugin", (DryRunPlugin,), {"depths": depths or {}})
     recipe.override("run.device=cpu")
 
-    configured = configured_alone(recipe)
+    configured = configured_run(recipe)
     if configured.find(FAMILY) is None:
         raise UsageError(f"{recipe.name} selects no model family, so there is nothing to plan")
-    sketching_family(configured)
+    plannable_family(configured)
     for name, options in dry_run_options.by_plugin(configured).items():
         tables[name] |= options
     return recipe
 
 
-def configured_alone(recipe: Recipe, training: bool = True) -> Run:
-    """An unchecked run on one CPU, whose plugins can be asked about their options."""
+def configured_run(recipe: Recipe, training: bool = True) -> Run:
+    """Configure an unchecked run on one CPU, whose plugins can be asked about their options."""
     recipe = deepcopy(recipe)
     recipe.remove(("parallel",))
     recipe.remove(("run", "micro_batch"))
@@ -108,8 +101,15 @@ def configured_alone(recipe: Recipe, training: bool = True) -> Run:
     return Run(recipe, training=training, world=1, check=False)
 
 
-def sketching_family(run: Run) -> Sketches:
-    family = family_of(run)
-    if not isinstance(family, Sketches):
-        raise unsupported(run, Sketches, "plan")
-    return family
+def models_and_data(recipe: Recipe) -> Run:
+    """Configure only the models and the real data plugin, which a dry run replaces."""
+    recipe = deepcopy(recipe)
+    for name, plugin in load_plugins(recipe).items():
+        if plugin.kind != "model" and DATA not in getattr(plugin.instance, "provides", ()):
+            recipe.override(f"plugins.{name}.enabled=false")
+    recipe.remove(("roles",))  # they may name an optimizer whose plugin is now off
+    return configured_run(recipe, training=False)
+
+
+def plannable_family(run: Run) -> Sketches:
+    return family_with(run, Sketches, "plan")

@@ -1,4 +1,4 @@
-"""Sets a trial's measured memory and time beside `plan`'s, and says what to change."""
+"""Compares a trial run's measured memory and time with `plan`'s, and says what to change."""
 
 from functools import cached_property
 from typing import Any
@@ -8,27 +8,28 @@ import torch
 from fvtrain import Recipe, UsageError
 from fvtrain.config.settings import Settings
 from fvtrain.parallel.devices import host_peak_bytes
-from fvtrain_plugins.doctor.examinations import products
+from fvtrain_plugins.doctor.checks import products
 from fvtrain_plugins.doctor.machine import Finding, Machine
-from fvtrain_plugins.performance.devices import Device, peak_tflops
-from fvtrain_plugins.planning.flags import as_flags
-from fvtrain_plugins.planning.plan import GIB, Planner, changed
+from fvtrain_plugins.performance.devices import ASSUMED_MFU, Device, peak_tflops
+from fvtrain_plugins.planning.layout import with_overrides
+from fvtrain_plugins.planning.plan import GIB, Planner
+from fvtrain_plugins.planning.text import as_flags
 
-ASSUMED_MFU = 0.4  # `plan`'s default
-FULL = 0.95  # of a GPU's memory. Later steps vary a little, and NCCL and cuDNN take some too
-NOTABLE = 1.1  # a ratio of the measured figure to the planned one
+NEARLY_FULL = 0.95  # of a GPU's memory. Later steps vary a little, and NCCL and cuDNN take some too
+NOTABLE_RATIO = 1.1  # of a measured figure to the planned one
 
 
-class Comparison:
+class PlanComparison:
     def __init__(self, recipe: Recipe, trial: Recipe, machine: Machine) -> None:
         self.machine = machine
-        self.whole_run = recipe.validate(Settings, recipe.values).run
-        self.trial = changed(trial, [f"precision.compute={str(machine.dtype).split('.')[1]}"])
-        self.unplanned = ""  # why, if the recipe cannot be planned
+        self.full_run = recipe.validate(Settings, recipe.values).run
+        dtype = str(machine.dtype).removeprefix("torch.")
+        self.trial = with_overrides(trial, [f"precision.compute={dtype}"])
+        self.no_plan_reason = ""  # set if the recipe cannot be planned
 
     @cached_property
     def device(self) -> Device:
-        """One with no published rate is planned at that of its matrix products."""
+        """A device with no published rate is planned at the rate of its matrix products."""
         tflops = peak_tflops(self.machine.name) or next(products(self.machine)).figures["tflops"]
         if not self.machine.has_gpu:
             return Device(tflops, float("inf"))
@@ -42,9 +43,9 @@ class Comparison:
     @cached_property
     def plan(self) -> dict[str, Any] | None:
         try:
-            return self.planner.report(ASSUMED_MFU)
+            return self.planner.report()
         except UsageError as error:
-            self.unplanned = f"there is no plan to compare with: {error}"
+            self.no_plan_reason = f"there is no plan to compare with: {error}"
             return None
 
     def memory(self, step_peak_bytes: int, reserved_bytes: int) -> Finding:
@@ -55,30 +56,30 @@ class Comparison:
         if self.machine.has_gpu:
             finding.figures |= {"reserved_gib": reserved, "device_gib": self.device.gib}
         finding.figures["host_gib"] = host_peak_bytes() / GIB
-        finding.note = self.unplanned or None
-        if reserved > FULL * self.device.gib:
-            finding.advice = f"the GPU is all but full; {self.way_to_fit()}"
+        finding.note = self.no_plan_reason or None
+        if reserved > NEARLY_FULL * self.device.gib:
+            finding.advice = f"the GPU is all but full; {self.advice_to_fit()}"
         elif self.plan and self.machine.has_gpu:
-            finding.advice = self._advice_on_room(self.plan, peak, reserved)
+            finding.advice = self._memory_advice(self.plan, peak, reserved)
         return finding
 
-    def _advice_on_room(self, plan: dict[str, Any], peak: float, reserved: float) -> str | None:
+    def _memory_advice(self, plan: dict[str, Any], peak: float, reserved: float) -> str | None:
         if (excess := reserved - plan["needed_gib"]) > 0:
             return (
                 f"this takes {excess:.1f} GiB more than plan allows for: give plan and submit "
                 f"--memory {self.device.gib - excess:.0f}"
             )
-        if plan["room_for"] and peak < NOTABLE * plan["step_peak_gib"]:
+        if plan["room_for"] and peak < NOTABLE_RATIO * plan["step_peak_gib"]:
             return f"there is room to save gathers with {as_flags(plan['room_for'])}"
         return None
 
-    def way_to_fit(self) -> str:
-        """For a trial that has run out of memory, or nearly."""
+    def advice_to_fit(self) -> str:
+        """Say what to set when the trial has run out of memory, or nearly."""
         if self.plan is None:
             return "try run.micro_batch=1, and then each role's recompute_every=1 and offload=true"
         remedy = self.plan["remedy"]
-        if self.plan["fits"]:  # so it has missed something, and must be asked for a margin
-            remedy = self.planner.remedy_within(self.plan["needed_gib"] / NOTABLE)
+        if self.plan["fits"]:  # the plan was too low, so ask for a margin
+            remedy = self.planner.remedy_within(self.plan["needed_gib"] / NOTABLE_RATIO)
         if not remedy:
             return f"no setting saves enough here: it needs {'; or '.join(self.plan['other_ways'])}"
         return f"make room with {as_flags(remedy)}"
@@ -89,7 +90,7 @@ class Comparison:
             return finding
         slowdown = seconds / self.plan["seconds_at_worst_exit"]
         trial = self.planner.outline.settings.run
-        samples = self.whole_run.steps * self.whole_run.global_batch
+        samples = self.full_run.steps * self.full_run.global_batch
         scale = samples / (trial.steps * trial.global_batch)
         mfu, hours = ASSUMED_MFU / slowdown, self.plan["gpu_hours"] * scale * slowdown
         finding.figures |= {
@@ -97,7 +98,7 @@ class Comparison:
             "mfu": mfu,
             "device_hours": hours,
         }
-        if self.machine.has_gpu and slowdown > NOTABLE:
+        if self.machine.has_gpu and slowdown > NOTABLE_RATIO:
             finding.advice = (
                 f"steps take {slowdown:.3g} times as long as planned: give plan --mfu {mfu:.2g}, "
                 "and see where the time goes with --set 'plugins.profiler.steps=[2, 3]'"

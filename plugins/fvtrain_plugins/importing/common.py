@@ -1,4 +1,4 @@
-"""What FastVideo's launch scripts and its YAML have in common."""
+"""Translations that several of the source trainers share."""
 
 import math
 import re
@@ -10,20 +10,29 @@ from fvtrain_plugins.importing.models import has_experts
 from fvtrain_plugins.importing.presets import Preset
 
 ALL_CHECKPOINTS = 1_000_000
+VAE_TIME_STRIDE = 4
 NEAR_NOISE = 990  # a first timestep from here up is taken for pure noise
 
 
-def put_every(draft: Draft, name: str, key: str, interval: int) -> None:
-    """FastVideo counts critic updates as steps, and fvtrain counts student updates."""
+def video_frames(latent_frames: int) -> int:
+    return VAE_TIME_STRIDE * (latent_frames - 1) + 1
+
+
+def latent_frames(video_frames: int) -> int:
+    return (video_frames - 1) // VAE_TIME_STRIDE + 1
+
+
+def put_step_count(draft: Draft, name: str, key: str, interval: int) -> None:
+    """Convert a count of steps: FastVideo counts critic updates, and fvtrain student updates."""
     if (steps := draft.take(name, integer, None)) is not None:
         draft.put(key, math.ceil(steps / interval))
 
 
 def put_steps(draft: Draft, name: str, interval: int) -> int | None:
-    """Returns the source's own count, which is the length of its schedules."""
+    """Set `run.steps`. Return the source's count, which is the length of its schedules."""
     total: int | None = draft.take(name, count, None)
     if total is None:
-        draft.needs.append(f"set run.steps: the source gives no {name}")
+        draft.required_changes.append(f"set run.steps: the source gives no {name}")
     else:
         draft.put("run.steps", max(1, total // interval))
     if interval > 1:
@@ -31,15 +40,15 @@ def put_steps(draft: Draft, name: str, interval: int) -> int | None:
     return total
 
 
-def take_rate(draft: Draft, name: str) -> dict[str, float]:
+def take_learning_rate(draft: Draft, name: str) -> dict[str, float]:
     if rate := draft.take(name, number, 0.0):
         return {"lr": rate}
-    draft.needs.append(f"set each role's lr: the source gives no {name}")
+    draft.required_changes.append(f"set each role's lr: the source gives no {name}")
     return {}
 
 
-def from_noise(draft: Draft, name: str, steps: list[float]) -> list[float]:
-    """Their lists may end in 0, and begin just below 1000."""
+def timesteps_from_noise(draft: Draft, name: str, steps: list[float]) -> list[float]:
+    """Start the timesteps at 1000, and drop 0. The source's may begin just below, and end in 0."""
     if not steps:
         raise UsageError(f"{draft.source} lacks {name}")
     first, *later = steps
@@ -51,21 +60,21 @@ def from_noise(draft: Draft, name: str, steps: list[float]) -> list[float]:
     return [first, *(step for step in later if step)]
 
 
-def put_timestep_draw(draft: Draft, table: str, mode_scale: float) -> None:
-    """Their draw is a place in a falling table: 1 − σ. Our `mode` has the same σ as theirs."""
+def put_timestep_distribution(draft: Draft, table: str, mode_scale: float) -> None:
+    """FastVideo draws 1 − σ, an index into a falling table. Both `mode` schemes give one σ."""
     key, scheme = "plugins.flow_matching.", draft.take(f"{table}weighting_scheme", text, "uniform")
     if scheme == "logit_normal":
         draft.put(f"{key}logit_mean", 0.0 - draft.take(f"{table}logit_mean", number, 0.0))
-        draft.carry(f"{table}logit_std", number, f"{key}logit_std")
+        draft.copy(f"{table}logit_std", number, f"{key}logit_std")
     elif scheme == "mode":
-        draft.carry(f"{table}mode_scale", number, f"{key}mode_scale", default=mode_scale)
+        draft.copy(f"{table}mode_scale", number, f"{key}mode_scale", default=mode_scale)
     else:
         scheme = "uniform"  # as sigma_sqrt and cosmap are, since nothing weighs the loss
     draft.put(f"{key}timesteps", scheme)
 
 
-def put_many_steps(draft: Draft, preset: Preset, shift: float, guidance_key: str) -> None:
-    """How a model that is not distilled is sampled."""
+def put_multistep_sampler(draft: Draft, preset: Preset, shift: float, guidance_key: str) -> None:
+    """Set the sampler of a model that is not distilled."""
     guidance: Any = draft.take(guidance_key, number, preset.guidance)
     if preset.low_noise_guidance and has_experts(draft, "student"):
         guidance = [guidance, preset.low_noise_guidance]  # which that key does not replace
@@ -85,17 +94,17 @@ def put_negative_prompt(draft: Draft, preset: Preset) -> None:
 
 
 def fit_to_chunks(draft: Draft, name: str) -> None:
-    """FastVideo lets one chunk take the remainder. Here, all chunks have the same length."""
+    """Shorten the video to whole chunks. FastVideo lets one chunk take the remainder."""
     wan, sampler = (draft.tables["plugins"][table] for table in ("wan", "sampler"))
-    frames, size = (wan["frames"] - 1) // 4 + 1, sampler.get("chunk_frames", 1)
+    frames, size = latent_frames(wan["frames"]), sampler.get("chunk_frames", 1)
     if frames > size and frames % size:
-        whole = frames - frames % size
-        draft.drop(name, frames, f"chunks of {size} must divide the video, so it has {whole}")
-        wan["frames"] = 4 * (whole - 1) + 1
+        fitted = frames - frames % size
+        draft.drop(name, frames, f"chunks of {size} must divide the video, so it has {fitted}")
+        wan["frames"] = video_frames(fitted)
 
 
 def put_layout(
-    draft: Draft, table: str, launched: int | None, micro: int, accumulation: int
+    draft: Draft, table: str, launched: int | None, micro_batch: int, accumulation: int
 ) -> None:
     """`table` is the prefix of the source's keys."""
     gpus: int = draft.take(f"{table}num_gpus", count, 1)
@@ -113,29 +122,31 @@ def put_layout(
     shard = math.gcd(math.lcm(shard, sequence), world) // sequence
     layout = {"replicate": world // (shard * sequence), "shard": shard, "sequence": sequence}
     draft.put("parallel", layout)
-    draft.put("run.global_batch", micro * accumulation * world // sequence)
-    draft.put("run.micro_batch", micro)
+    draft.put("run.global_batch", micro_batch * accumulation * world // sequence)
+    draft.put("run.micro_batch", micro_batch)
 
 
 def folders(value: Any) -> list[tuple[str, int]]:
     """a folder, a list of them, or each with its count of repeats"""
     if isinstance(value, dict):
         return [(text(folder), count(repeats)) for folder, repeats in value.items()]
-    parts = [text(each) for each in value] if isinstance(value, list) else text(value).split(",")
-    found = (re.fullmatch(r"(.*?)(?::(\d{1,6}))?", part.strip(), re.DOTALL) for part in parts)
-    return [(match[1], int(match[2] or 1)) for match in found if match and match[1]]
+    parts = [text(item) for item in value] if isinstance(value, list) else text(value).split(",")
+    matches = (re.fullmatch(r"(.*?)(?::(\d{1,6}))?", part.strip(), re.DOTALL) for part in parts)
+    return [(match[1], int(match[2] or 1)) for match in matches if match and match[1]]
 
 
 def put_data(draft: Draft, name: str) -> None:
-    given = draft.take(name, folders, None)
-    if not given:
-        draft.needs.append("set plugins.parquet.path: the source does not say where the data is")
-    paths, weights = map(list, zip(*(given or [("data", 1)]), strict=True))
+    entries = draft.take(name, folders, None)
+    if not entries:
+        draft.required_changes.append(
+            "set plugins.parquet.path: the source does not say where the data is"
+        )
+    paths, weights = map(list, zip(*(entries or [("data", 1)]), strict=True))
     draft.put("plugins.parquet.path", paths[0] if len(paths) == 1 else paths)
     if any(weight != 1 for weight in weights):
         draft.put("plugins.parquet.weights", weights)
 
 
-def put_usual_observers(draft: Draft) -> None:
+def put_default_observers(draft: Draft) -> None:
     for name in ("jsonl", "perf", "watchdog"):
         draft.put(f"plugins.{name}", {})

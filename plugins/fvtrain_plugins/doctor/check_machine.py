@@ -1,12 +1,10 @@
-"""Runs every examination on every rank, and puts their findings together."""
+"""`fvtrain doctor` with no recipe: runs every check on every rank, and merges their findings."""
 
 import os
 import statistics
-from dataclasses import asdict
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any
-
-import torch
 
 from fvtrain import UsageError
 from fvtrain.config.settings import Settings
@@ -16,7 +14,19 @@ from fvtrain.roles.placement import compute_dtype
 from fvtrain_plugins.doctor.machine import Finding, Machine
 
 STRAGGLER = 1.25  # times the median rank's time
-TIMEOUT = 300  # seconds, in which a broken network should have shown
+TIMEOUT = 300  # seconds, within which a broken network should have shown
+
+
+def check_machine(show: Callable[[dict[str, Any]], object]) -> bool:
+    """Return whether every check passed. Rank 0 passes the report to `show`."""
+    machine = this_machine()
+    by_rank = machine.ranks.gather(_run_checks(machine))
+    report = machine.report(_merge(by_rank, machine.has_gpu))
+    if machine.ranks.is_main:
+        show(report)
+    machine.ranks.gather(None)  # or a rank that exits 1 could end the job before that is printed
+    machine.ranks.disconnect()
+    return bool(report["sound"])
 
 
 def this_machine() -> Machine:
@@ -28,23 +38,7 @@ def this_machine() -> Machine:
     return Machine(ranks, compute_dtype(settings.precision, ranks.device))
 
 
-def examine(machine: Machine) -> dict[str, Any]:
-    """All ranks get the same report."""
-    by_rank = machine.ranks.gather(_own_findings(machine))
-    return report_of(machine, _merged(by_rank, machine.has_gpu))
-
-
-def report_of(machine: Machine, findings: list[Finding]) -> dict[str, Any]:
-    return {
-        "device": machine.name,
-        "ranks": machine.ranks.world,
-        "torch": torch.__version__,
-        "sound": not any(finding.problem for finding in findings),
-        "findings": [asdict(finding) for finding in findings],
-    }
-
-
-def _own_findings(machine: Machine) -> list[Finding]:
+def _run_checks(machine: Machine) -> list[Finding]:
     findings = []
     try:
         refuse_idle_gpus("auto")
@@ -59,21 +53,22 @@ def _own_findings(machine: Machine) -> list[Finding]:
     return findings
 
 
-def _merged(by_rank: list[list[Finding]], has_gpu: bool) -> list[Finding]:
-    """Rank 0's figures, with any rank's problem, and a word on GPUs that lag."""
+def _merge(by_rank: list[list[Finding]], has_gpu: bool) -> list[Finding]:
+    """Keep rank 0's findings, unless another rank has failed, and name the slow GPUs."""
     by_name: dict[str, dict[int, Finding]] = {}
     for rank, findings in enumerate(by_rank):
         for finding in findings:
             by_name.setdefault(finding.name, {})[rank] = finding
     merged = []
-    for each in by_name.values():
-        failed = [rank for rank, finding in each.items() if finding.problem]
-        finding = each[min(failed or each)]
+    for results in by_name.values():
+        failed = [rank for rank, result in results.items() if result.problem]
+        finding = results[min(failed or results)]
         if failed and len(by_rank) > 1:
             finding.problem = f"on the ranks {failed}, {finding.problem}"
         elif has_gpu and not failed and "tflops" in finding.figures:
-            usual = statistics.median(own.figures["ms"] for own in each.values())
-            if slow := [r for r, own in each.items() if own.figures["ms"] > STRAGGLER * usual]:
+            times = {rank: result.figures["ms"] for rank, result in results.items()}
+            limit = STRAGGLER * statistics.median(times.values())
+            if slow := [rank for rank, ms in times.items() if ms > limit]:
                 finding.advice = f"the ranks {slow} lag, and would hold up a job: avoid their nodes"
         merged.append(finding)
     return merged

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain import Recipe, Run, UsageError
-from fvtrain_plugins.importing.presets import architecture_of, known_by_name, local_folder
-from fvtrain_plugins.planning.sketch import sketched
+from fvtrain_plugins.importing.presets import architecture_of, local_folder, preset_by_name
+from fvtrain_plugins.planning.stand_ins import dry_run_recipe
 
 SOURCE = "the recipe"
 
 
-def refusal_of(tables: dict[str, Any]) -> str | None:
+def validation_error(tables: dict[str, Any]) -> str | None:
     tables = deepcopy(tables)
     wan = tables["plugins"]["wan"]
-    if not (local_folder(wan["model"]) or known_by_name(wan["model"])):
-        tables.pop("parallel", None)  # its size is not known, nor what it takes
+    if not (local_folder(wan["model"]) or preset_by_name(wan["model"])):
+        tables.pop("parallel", None)  # the model's size and inputs are not known
         wan.pop("images", None)
     for table in (wan, *wan.get("roles", {}).values()):
         table.pop("weights", None)
@@ -31,7 +31,7 @@ def refusal_of(tables: dict[str, Any]) -> str | None:
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             recipe.merge(tables, SOURCE, Path.cwd())
-            Run(sketched(recipe, {}), world=math.prod(tables.get("parallel", {}).values()))
+            Run(dry_run_recipe(recipe), world=math.prod(tables.get("parallel", {}).values()))
     except UsageError as error:
         return "; ".join(line.removeprefix(f"{SOURCE}: ") for line in str(error).splitlines())
     return None

@@ -1,4 +1,4 @@
-"""`--nsys`: each rank that the profiler names starts itself again under Nsight Systems."""
+"""`--nsys`: each rank that the profiler names restarts itself under Nsight Systems."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def profiled_ranks(recipe: Recipe) -> list[int]:
 
 
 def wrap(recipe: Recipe, output: Path) -> None:
-    """Returns in the ranks that are not chosen, or that run under nsys already."""
+    """Replace this process by nsys, unless its rank is not profiled or is under nsys already."""
     rank = int(os.environ.get("RANK", "0"))
     if rank not in profiled_ranks(recipe) or os.environ.get(UNDER_NSYS):
         return
@@ -30,5 +30,5 @@ def wrap(recipe: Recipe, output: Path) -> None:
     report.parent.mkdir(parents=True, exist_ok=True)
     window = ["--capture-range=cudaProfilerApi", "--capture-range-end=stop"]
     command = [nsys, "profile", "--trace=cuda,nvtx", *window, "--force-overwrite=true"]
-    again = [sys.executable, *sys.orig_argv[1:]]
-    os.execve(nsys, [*command, f"--output={report}", *again], os.environ | {UNDER_NSYS: "1"})
+    this_command = [sys.executable, *sys.orig_argv[1:]]
+    os.execve(nsys, [*command, f"--output={report}", *this_command], os.environ | {UNDER_NSYS: "1"})

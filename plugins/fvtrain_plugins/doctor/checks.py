@@ -1,4 +1,4 @@
-"""The examinations that know no model. Every rank makes them all."""
+"""The checks that need no model. Every rank runs them all."""
 
 import os
 import warnings
@@ -27,40 +27,44 @@ def products(machine: Machine) -> Iterator[Finding]:
         figures = machine.rate(2 * size**3, machine.seconds(lambda: matrix @ matrix))
         return Finding(f"products in {str(dtype).removeprefix('torch.')}", figures)
 
-    usual = timed(machine.dtype, 8192 if machine.has_gpu else 1024)
-    if usual.figures.get("share_of_peak", 1) < SLOW_PRODUCTS:
-        usual.advice = (
+    default = timed(machine.dtype, 8192 if machine.has_gpu else 1024)
+    if default.figures.get("share_of_peak", 1) < SLOW_PRODUCTS:
+        default.advice = (
             "this GPU is shared, throttled or a slower board: see plugins.perf.peak_tflops"
         )
-    yield usual
+    yield default
     if not machine.has_gpu:
-        narrow = timed(torch.bfloat16, 384)  # small, as most CPUs only emulate it
-        if narrow.figures["tflops"] > 1.5 * usual.figures["tflops"]:
-            narrow.advice = "--set precision.compute=bfloat16 may speed up a wide model here"
-        yield narrow
+        bf16 = timed(torch.bfloat16, 384)  # small, as most CPUs only emulate it
+        if bf16.figures["tflops"] > 1.5 * default.figures["tflops"]:
+            bf16.advice = "--set precision.compute=bfloat16 may speed up a wide model here"
+        yield bf16
 
 
 def operators(machine: Machine) -> Iterator[Finding]:
-    forms: list[Operators] = [Fused()] if machine.has_gpu else [OnCpu()]
+    implementations: list[Operators] = [Fused()] if machine.has_gpu else [OnCpu()]
     if not machine.has_gpu and os.environ.get("TRITON_INTERPRET") == "1":
-        forms.append(Fused())
+        implementations.append(Fused())
     tolerance, remedy = checking.TOLERANCE[machine.dtype], "--set plugins.wan.operators=plain"
-    for form in forms:
-        errors = checking.errors(form, HEADS, HEAD_SIZE, machine.dtype, machine.device)
+    for implementation in implementations:
+        errors = checking.errors(implementation, HEADS, HEAD_SIZE, machine.dtype, machine.device)
         for name, error in errors.items():
-            yield compared(f"{form.name} {name}", error, tolerance, remedy)
+            yield compared(f"{implementation.name} {name}", error, tolerance, remedy)
 
 
 def attention(machine: Machine) -> Iterator[Finding]:
     if not machine.has_gpu:
-        yield _tried(machine, "PyTorch's", lambda: PLAIN.attend)
+        yield _check_backend(machine, "PyTorch's", lambda: PLAIN.attend)
         return
     gpu = Gpu.at(machine.device)
     findings = {
-        backend: _tried(machine, backend, partial(activated, backend, gpu))
+        backend: _check_backend(machine, backend, partial(activated, backend, gpu))
         for backend in gpu.usable(machine.dtype, HEAD_SIZE)
     }
-    times = {backend: each.figures["ms"] for backend, each in findings.items() if not each.problem}
+    times = {
+        backend: finding.figures["ms"]
+        for backend, finding in findings.items()
+        if not finding.problem
+    }
     automatic = next(iter(findings))
     if times:
         fastest = min(times, key=times.__getitem__)
@@ -70,17 +74,17 @@ def attention(machine: Machine) -> Iterator[Finding]:
     yield from findings.values()
 
 
-def _tried(machine: Machine, name: str, make: Callable[[], Attention]) -> Finding:
-    """Checks it, and times forward and backward on a middle chunk of a 480p video."""
+def _check_backend(machine: Machine, name: str, load_backend: Callable[[], Attention]) -> Finding:
+    """Check an attention back end, and time both passes on a middle chunk of a 480p video."""
     name, tolerance = f"{name} attention", checking.TOLERANCE[torch.bfloat16]
     queries, keys = (4680, 18720) if machine.has_gpu else (256, 1024)
     try:
-        attend = make()
+        attend = load_backend()
         error = max(
             checking.attention_error(attend, HEAD_SIZE, machine.dtype, machine.device, count)
             for count in checking.KEY_COUNTS
         )
-        inputs = [_by_head(machine, tokens) for tokens in (queries, keys, keys)]
+        inputs = [_random_heads(machine, tokens) for tokens in (queries, keys, keys)]
         seconds = machine.seconds(lambda: torch.autograd.grad(attend(*inputs), inputs, inputs[0]))
     except Exception as failure:  # one broken back end must not hide the others
         return Finding(name, problem=f"it cannot run: {failure!r}")
@@ -89,32 +93,32 @@ def _tried(machine: Machine, name: str, make: Callable[[], Attention]) -> Findin
     return finding
 
 
-def _by_head(machine: Machine, tokens: int) -> Tensor:
+def _random_heads(machine: Machine, tokens: int) -> Tensor:
     values = torch.randn(1, tokens, HEADS, HEAD_SIZE, device=machine.device, dtype=machine.dtype)
     return values.transpose(1, 2).requires_grad_()
 
 
 def collectives(machine: Machine) -> Iterator[Finding]:
-    """Each moves about as much as FSDP does for one block, and its values are checked."""
+    """Check and time each collective, on about as much data as FSDP moves for one block."""
     world, rank = machine.ranks.world, machine.ranks.rank
     if world == 1:
         return
     size = (2**25 if machine.has_gpu else 2**21) // world
     numbers = torch.arange(world, device=machine.device, dtype=torch.float32)
     by_rank = numbers.repeat_interleave(size)  # each part holds the number of its rank
-    mine = torch.full_like(by_rank, rank)
-    whole, part = torch.empty_like(by_rank), torch.empty_like(by_rank[:size])
-    trials: dict[str, tuple[Callable[[], object], Tensor, Tensor]] = {
-        "all-gather": (lambda: dist.all_gather_into_tensor(whole, mine[:size]), whole, by_rank),
-        "reduce-scatter": (lambda: dist.reduce_scatter_tensor(part, mine), part, numbers.sum()),
-        "all-reduce": (lambda: dist.all_reduce(whole.copy_(mine)), whole, numbers.sum()),
-        "all-to-all": (lambda: dist.all_to_all_single(whole, mine), whole, by_rank),
+    local = torch.full_like(by_rank, rank)
+    full, part = torch.empty_like(by_rank), torch.empty_like(by_rank[:size])
+    cases: dict[str, tuple[Callable[[], object], Tensor, Tensor]] = {
+        "all-gather": (lambda: dist.all_gather_into_tensor(full, local[:size]), full, by_rank),
+        "reduce-scatter": (lambda: dist.reduce_scatter_tensor(part, local), part, numbers.sum()),
+        "all-reduce": (lambda: dist.all_reduce(full.copy_(local)), full, numbers.sum()),
+        "all-to-all": (lambda: dist.all_to_all_single(full, local), full, by_rank),
     }
-    for name, (work, result, expected) in trials.items():
+    for name, (work, result, expected) in cases.items():
         # torch 2.13 has new names for the first two, which 2.11 lacks.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             seconds = machine.seconds(work)
-        finding = Finding(name, {"ms": 1000 * seconds, "gb_per_s": whole.nbytes / seconds / 1e9})
+        finding = Finding(name, {"ms": 1000 * seconds, "gb_per_s": full.nbytes / seconds / 1e9})
         if not (result == expected).all():
             finding.problem = "it gave wrong values"
         if machine.has_gpu and name == "all-gather" and finding.figures["gb_per_s"] < 20:

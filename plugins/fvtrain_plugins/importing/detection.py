@@ -20,8 +20,8 @@ OTHER_PROGRAMS = {
     "^ode_": "is the legacy ODE trainer; use FastVideo's YAML for it, or the recipe wan/ode_init",
     "(training|distillation)_pipeline": "trains another model than the stock Wan",
 }
-# Keys that give away the trainers whose configs look like Self-Forcing's.
-RELATIVES = {
+# Keys that identify the trainers whose configs look like Self-Forcing's.
+SIMILAR_TRAINERS = {
     "CausVid": {"generator_task", "generator_grad", "distillation_loss"},
     "Self-Forcing-Plus": {"generator_type", "generator_name"},
     "LongLive": {"streaming_training", "slice_last_frames", "global_sink"},
@@ -30,7 +30,7 @@ FOR_INFERENCE = {"prompt", "prompts", "request", "generator", "output_folder", "
 
 
 def training_launch(script: Script) -> tuple[str, list[str]]:
-    """The name of FastVideo's legacy Wan trainer that the script starts, and that command."""
+    """Return the name of the FastVideo Wan trainer that the script starts, and its command."""
     launches = [command for command in script.commands if any(map(_is_marker, command))]
     trainers = [command for command in launches if WAN_TRAINERS.fullmatch(_program_of(command))]
     if not trainers:
@@ -53,13 +53,13 @@ def training_launch(script: Script) -> tuple[str, list[str]]:
 
 
 def _refuse_known(script: Script, programs: list[str]) -> None:
-    for pattern, what in OTHER_PROGRAMS.items():
+    for pattern, purpose in OTHER_PROGRAMS.items():
         if matching := [program for program in programs if re.search(pattern, program)]:
-            raise UsageError(f"{script.name} runs {matching[0]}, which {what}")
+            raise UsageError(f"{script.name} runs {matching[0]}, which {purpose}")
 
 
 def _program_of(command: list[str]) -> str:
-    """A Python file's stem, a module's last name, or a command of `fastvideo`."""
+    """Return the Python file's stem, the module's last name, or the `fastvideo` subcommand."""
     for before, word in zip(["", *command], command, strict=False):
         if word.endswith(".py"):
             return PurePath(word).stem
@@ -77,7 +77,7 @@ def read_yaml(source: str, name: str) -> dict[str, Any]:
     try:
         config = yaml.safe_load(with_plain_spaces(source))
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        # PyYAML's own message quotes the line, which may hold a key.
+        # PyYAML's own message quotes the line, which may hold a secret.
         mark = getattr(error, "problem_mark", None)
         where = f"{name}, line {mark.line + 1}" if mark else name
         raise UsageError(f"{where}: invalid YAML: {getattr(error, 'problem', error)}") from None
@@ -91,9 +91,9 @@ def is_modular(config: dict[str, Any]) -> bool:
 
 
 def refuse_other_configs(config: dict[str, Any], name: str) -> None:
-    """For a YAML file that is not FastVideo's modular one."""
-    for trainer, own_keys in RELATIVES.items():
-        if keys := sorted(own_keys & config.keys()):
+    """Refuse a YAML file that only looks like Self-Forcing's."""
+    for trainer, marker_keys in SIMILAR_TRAINERS.items():
+        if keys := sorted(marker_keys & config.keys()):
             raise UsageError(
                 f"{name} is a config of {trainer} (it has {listed(keys)}), whose method and "
                 "defaults are not Self-Forcing's"
