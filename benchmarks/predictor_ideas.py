@@ -1,6 +1,5 @@
 """Plugins for `predictor.py`: designs that the product does not have, and a one-step rival."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
 
@@ -12,7 +11,7 @@ import fvtrain
 from fvtrain import Batch, Run, hookimpl
 from fvtrain_plugins import api
 from fvtrain_plugins.api import Step
-from fvtrain_plugins.methods.predictor_v4.designs import V4, Design, Network, Refiner
+from fvtrain_plugins.methods.predictor_v4.designs import V4, Builder, Design, Network, Refiner
 from fvtrain_plugins.methods.predictor_v4.plugin import PredictorV4
 from fvtrain_plugins.model import flow
 
@@ -27,13 +26,14 @@ class Anchored(Squared):
 
     sees_previous = True
 
-    def parts(self, run: Run, full: api.LoadedModel, blocks: Sequence[int]) -> api.PredictorParts:
-        return V4().parts(run, full, blocks)
+    def builder(self, run: Run) -> Builder:
+        return V4().builder(run)
 
     def predict(
         self, network: Network, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None
     ) -> Tensor:
-        return x0 + network(*self.question(step), step.text, x0, anchor, previous, step.cache)
+        inputs = (*self.target_input(step), step.condition.text, x0, anchor, previous, step.cache)
+        return x0 + network(*inputs)
 
 
 class NoAnchor(Refiner):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import fvtrain_plugins
 from fvtrain.config.recipe import shipped_recipes
-from fvtrain_plugins.api import read_metadata
+from fvtrain_plugins.weights.files import read_metadata
 
 NANO = Path(fvtrain_plugins.__file__).parent / "nano"
 KEPT = {"2": "0", "6": "1"}  # the blocks that stay, and their new numbers

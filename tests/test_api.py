@@ -168,7 +168,7 @@ def test_the_predictor_learns_only_frames_that_are_not_given(monkeypatch):
     seen = []
     run.roles["predictor"].module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
     assert torch.equal(batch.sample[:, :, :3], condition.given)
-    assert len(batch.scratch["predictor_errors"]) == 6  # three steps of two chunks, out of three
+    assert len(batch.scratch["regression"].errors) == 6  # three steps of two chunks, out of three
     latents, timesteps = seen[3][:2]
     assert torch.equal(latents[:, :, 0], condition.given[:, :, 2])
     assert not timesteps[:, 0].any() and timesteps[:, 1].all()

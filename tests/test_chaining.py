@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import fvtrain.cli
 from fvtrain import UsageError, fingerprint
-from fvtrain_plugins.api import read_metadata
 from fvtrain_plugins.sampling.source import open_source
+from fvtrain_plugins.weights.files import read_metadata
 from helpers import MAIN, build, flags, identical, plugin, quick, read_log, saved_weights, train
 from processes import on_ranks
 from released.commands import sample_of

@@ -197,7 +197,7 @@ def test_the_shipped_recipes_take_what_the_manual_measures_as_better():
         assert load_recipe(name).values["plugins"]["sampler"]["positions"] == "relative"
     assert load_recipe("dmd_gan").values["roles"]["student"]["optimizer"] == "muon"
     run = Run(load_recipe(STAGE1, ["!plugins.predictor_v4.design"]))
-    assert run.services["predictor"].form["design"] == "refiner"
+    assert run.services["predictor"].network_options["design"] == "refiner"
 
 
 def test_validation_starts_from_the_datas_own_prompts_and_images():

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from fvtrain import write_tensors
 from fvtrain.tensors.lazy import LazyTensor
-from fvtrain_plugins.api import read_metadata
 from fvtrain_plugins.exporting.extraction import Extraction
 from fvtrain_plugins.sampling.source import open_source
+from fvtrain_plugins.weights.files import read_metadata
 from helpers import MAIN, identical, relative_error, train
 from shallow import shallow
 

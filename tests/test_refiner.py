@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from fvtrain import train_step
-from fvtrain_plugins.api import Cache, read_metadata, sampler_of
+from fvtrain_plugins.api import Cache, sampler_of
 from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.weights.files import read_metadata
 from helpers import (
     MAIN,
     V4,

@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor
 
 from fvtrain import Checkpoint, RunError, hookimpl
 from fvtrain.testing import train_on_nano
-from fvtrain_plugins.api import read_metadata
 from fvtrain_plugins.launch.watchdog import Watchdog
+from fvtrain_plugins.weights.files import read_metadata
 from helpers import MAIN, build, flags, identical, plugin, quick, saved_weights, train
 from processes import command, finish, on_ranks, start
 from released.commands import TINY, UNTRAINED, sample_of

@@ -3,10 +3,11 @@
 from fvtrain_plugins.model import flow
 from fvtrain_plugins.model.causal import Cache
 from fvtrain_plugins.model.causal_teacher import causal_teacher_of, teacher_forced
-from fvtrain_plugins.model.denoiser import EXPERTS, Denoiser, critic_of, quantile_of, teacher_of
+from fvtrain_plugins.model.denoiser import EXPERTS, Denoiser, critic_of, teacher_of
 from fvtrain_plugins.model.expert import Expert, call_model, on_model_call
+from fvtrain_plugins.model.flow import spaced_timesteps
 from fvtrain_plugins.model.past import Past
-from fvtrain_plugins.model.sampler import Estimate, Sampler, Step, Stream, spaced_timesteps
+from fvtrain_plugins.model.sampler import Sampler, Step, Stream
 from fvtrain_plugins.model.schedule import Schedule
 from fvtrain_plugins.model.services import (
     CHECKPOINT,
@@ -20,7 +21,6 @@ from fvtrain_plugins.model.services import (
     ROLLOUT,
     SAMPLER,
     STREAMS,
-    Noising,
     negative_for,
     sampler_of,
 )
@@ -47,7 +47,6 @@ from fvtrain_plugins.protocols.abilities import (
 from fvtrain_plugins.protocols.condition import Condition
 from fvtrain_plugins.protocols.data import (
     DATA,
-    OLD_FRAMES,
     SAMPLE,
     condition_of,
     new_frames,
@@ -55,19 +54,16 @@ from fvtrain_plugins.protocols.data import (
     require_text_alone,
     shape_of,
 )
-from fvtrain_plugins.protocols.exports import Clients, Export, as_type, on_export
+from fvtrain_plugins.protocols.exports import Clients, Export, on_export
 from fvtrain_plugins.protocols.family import (
     CODEC,
     FAMILY,
-    Shape,
     family_of,
     family_with,
     require_of_codec,
-    unsupported,
 )
 from fvtrain_plugins.protocols.images import TakesImages, image_fields, images_of
 from fvtrain_plugins.protocols.planning import (
-    HasBuckets,
     Price,
     Remedy,
     dry_run_options,
@@ -77,9 +73,8 @@ from fvtrain_plugins.protocols.planning import (
 )
 from fvtrain_plugins.protocols.work import Work
 from fvtrain_plugins.weights.encoders import fingerprint_of_encoder, fingerprint_of_vocabulary
-from fvtrain_plugins.weights.files import header_of, read_folder, read_metadata, read_tensors
+from fvtrain_plugins.weights.files import header_of, read_folder, read_tensors
 from fvtrain_plugins.weights.loading import (
-    LoadedModel,
     adapt_blueprint,
     added_layers,
     load_denoiser_role,
@@ -94,7 +89,7 @@ from fvtrain_plugins.weights.pipelines import (
     write_model,
 )
 from fvtrain_plugins.weights.pretrained import load_pretrained
-from fvtrain_plugins.weights.starts import start_of, stored_path, weight_options
+from fvtrain_plugins.weights.starts import start_of, weight_options
 
 __all__ = [
     "CHECKPOINT",
@@ -109,7 +104,6 @@ __all__ = [
     "IMAGE_JUDGE",
     "JUDGE",
     "LORA",
-    "OLD_FRAMES",
     "PREDICTOR",
     "PROMPT_FEATURES",
     "ROLLOUT",
@@ -126,16 +120,12 @@ __all__ = [
     "DataField",
     "Denoiser",
     "Describes",
-    "Estimate",
     "Expert",
     "Export",
     "Exports",
-    "HasBuckets",
     "HasClients",
-    "LoadedModel",
     "MakesPredictor",
     "MakesRefiner",
-    "Noising",
     "Past",
     "PipelineFolder",
     "PredictorParts",
@@ -144,7 +134,6 @@ __all__ = [
     "Remedy",
     "Sampler",
     "Schedule",
-    "Shape",
     "Sketches",
     "Step",
     "Stream",
@@ -157,7 +146,6 @@ __all__ = [
     "adapt_blueprint",
     "added_layers",
     "architecture_of",
-    "as_type",
     "call_model",
     "causal_teacher_of",
     "condition_of",
@@ -181,9 +169,7 @@ __all__ = [
     "new_frames",
     "on_export",
     "on_model_call",
-    "quantile_of",
     "read_folder",
-    "read_metadata",
     "read_tensors",
     "require_field",
     "require_of_codec",
@@ -192,11 +178,9 @@ __all__ = [
     "shape_of",
     "spaced_timesteps",
     "start_of",
-    "stored_path",
     "teacher_forced",
     "teacher_of",
     "trial_options",
-    "unsupported",
     "using_adapter",
     "weight_options",
     "write_json",

@@ -27,7 +27,7 @@ def train_on_nano(
     stop_after: int | None = None,
     resume: bool = False,
 ) -> Run:
-    """A few small steps of `recipe` with `plugin`: a class, an installed name, or None for none."""
+    """Train a few small steps of `recipe` with `plugin`: a class, an installed name, or None."""
     quiet = [f"plugins.{name}.enabled=false" for name in OBSERVERS if name != plugin]
     loaded = load_recipe(recipe, [f"run.steps={steps}", *SMALL, *quiet, *overrides])
     if plugin is not None:
@@ -61,10 +61,10 @@ def check_resume(
 
 
 def _compare_logs(whole: Path, parts: Path) -> None:
-    for one, other in zip(_log(whole), _log(parts), strict=True):
-        for name in sorted(one.keys() | other.keys()):
-            if one.get(name) != other.get(name) and not name.startswith(TIMINGS):
-                raise AssertionError(f"'{name}' at step {one['student_step']} {_ADVICE}")
+    for expected, actual in zip(_log(whole), _log(parts), strict=True):
+        for name in sorted(expected.keys() | actual.keys()):
+            if expected.get(name) != actual.get(name) and not name.startswith(TIMINGS):
+                raise AssertionError(f"'{name}' at step {actual['student_step']} {_ADVICE}")
 
 
 def _compare_weights(whole: Path, parts: Path) -> None:

@@ -12,7 +12,7 @@ from fvtrain_plugins.api import flow
 
 
 class Consistency:
-    """The student's x0 at a timestep must be its average's x0, one step of the teacher later."""
+    """Trains the student's x0 at a timestep to match its EMA's x0, one teacher step later."""
 
     needs = (api.SAMPLER, api.EMA, api.DATA)
     reads = ("latents",)
@@ -21,7 +21,7 @@ class Consistency:
         steps: int = Field(48, gt=0, le=1000)
         """The teacher's steps from noise to a video."""
         shift: flow.Shift = 5.0
-        """Moves them towards noise."""
+        """Moves the teacher's timesteps towards noise."""
         guidance: float = 3.0
         """The teacher's w in uncond + w·(cond − uncond)."""
 

@@ -20,8 +20,8 @@ class CsvLog:
             return
         if run.step and self.path.exists():
             # A killed run may have logged steps after its last checkpoint, the last one in part.
-            found = list(csv.reader(self.path.read_text(encoding="utf-8").splitlines()))[1:]
-            rows = [row for row in found if len(row) == 3 and int(row[0]) <= run.step]
+            logged = list(csv.reader(self.path.read_text(encoding="utf-8").splitlines()))[1:]
+            rows = [row for row in logged if len(row) == 3 and int(row[0]) <= run.step]
         with writing(self.path) as draft:  # a kill leaves the old file whole
             _append(draft, [("step", "name", "value"), *rows])
 

@@ -21,7 +21,7 @@ class HiddenGan:
 
     class Options(fvtrain.Options):
         backbone: Literal["teacher", "critic"] = "teacher"
-        """Whose hidden states. The head's loss trains the critic too."""
+        """The model whose hidden states the head reads. The head's loss trains the critic too."""
         layers: list[NonNegativeInt] = Field(min_length=1)
         """The blocks whose outputs the head reads."""
         weight: NonNegativeFloat = 0.03
@@ -61,7 +61,7 @@ class HiddenGan:
         return {"gan_loss": self.options.weight * softplus(-fake).mean()}
 
     def logits(self, batch: Batch, clean: Tensor) -> Tensor:
-        """Draws are addressed, so fake and real videos get the same timesteps and noise."""
+        """Draws depend only on the batch, so fake and real videos get the same noise."""
         drawn = self.backbone.draw_timesteps(batch, "gan", lambda share: share * flow.MAX_TIMESTEP)
         timesteps = flow.as_timesteps([row[0] for row in drawn], clean)
         noisy = flow.add_noise(clean, batch.normal("gan_noise", clean.shape[1:]), timesteps)

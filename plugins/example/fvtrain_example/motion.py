@@ -17,7 +17,7 @@ class Motion:
         weight: NonNegativeFloat = 0.1
         """The term's weight."""
         target: PositiveFloat = 1.0
-        """The least mean squared change between latent frames that goes free."""
+        """The mean squared change between latent frames below which the penalty applies."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

@@ -17,18 +17,17 @@ from fvtrain_plugins.api import (
     Denoiser,
     Expert,
     Export,
-    LoadedModel,
     TakesLora,
     family_with,
     is_dry,
     load_denoiser_role,
     load_start,
     on_export,
-    stored_path,
 )
 from fvtrain_plugins.protocols.family import name_of_family
+from fvtrain_plugins.weights.loading import LoadedModel
 from fvtrain_plugins.weights.overlays import Overlay
-from fvtrain_plugins.weights.starts import start_of
+from fvtrain_plugins.weights.starts import start_of, stored_path
 
 _OF_THE_MODEL = {"offload", "recompute_every", "keep_attention", "keep_gathered", "compile"}
 _FACTOR = re.compile(r"(\.lora_[AB])(\.\w+)?(\.weight)$")

@@ -188,8 +188,8 @@ def _cutting(run: "Run", options: Namespace) -> "Cutting":
     from fvtrain_plugins.data.reuse import earlier_release
 
     family, images = api.family_of(run), api.images_of(run)
-    if options.buckets and not isinstance(family, api.TakesAnySize):
-        raise api.unsupported(run, api.TakesAnySize, "--buckets")
+    if options.buckets:
+        api.family_with(run, api.TakesAnySize, "--buckets")
     if odd := [each for each in options.lengths if (each - 1) % family.codec.stride[0]]:
         problem = f"one more than a multiple of {family.codec.stride[0]}"
         raise UsageError(f"--lengths: {odd[0]} is not {problem}")

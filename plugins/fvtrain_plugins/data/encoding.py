@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import DataField, Shape
+from fvtrain_plugins.api import DataField
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.buckets import Sides, nearest
 from fvtrain_plugins.data.clips import Item, UnusableClip, samples_of
@@ -18,7 +18,7 @@ from fvtrain_plugins.data.dataset_folder import BREAKS_OFF
 from fvtrain_plugins.data.footage import Footage, open_footage
 from fvtrain_plugins.data.pictures import HEAVY_CROP, NOTABLE_CROP, Size
 from fvtrain_plugins.data.prompts import without_padding
-from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.family import Codec, Shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME, ImageInput
 
 MOST_CROP = 0.5  # of a clip whose shape the model takes at no size

@@ -13,15 +13,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.api import (
-    DATA,
-    FAMILY,
-    Shape,
-    family_of,
-    image_fields,
-    images_of,
-    require_of_codec,
-)
+from fvtrain_plugins.api import DATA, FAMILY, family_of, image_fields, images_of, require_of_codec
 from fvtrain_plugins.data.bucket_order import BucketOrder, Update
 from fvtrain_plugins.data.columns import tensor_columns
 from fvtrain_plugins.data.frame_rate import FPS, play_at
@@ -29,7 +21,7 @@ from fvtrain_plugins.data.parquet_origins import Origins, refuse_incomplete, way
 from fvtrain_plugins.data.parquet_rows import TENSORS, RowFormat
 from fvtrain_plugins.data.parquet_store import Footers, RowStore, find_files, record_of
 from fvtrain_plugins.protocols.data import family_fields, fields_in_use
-from fvtrain_plugins.protocols.family import name_of_family
+from fvtrain_plugins.protocols.family import Shape, name_of_family
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 
 __all__ = ["TENSORS", "ParquetData"]

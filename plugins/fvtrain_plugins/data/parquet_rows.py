@@ -8,7 +8,6 @@ from torch import Tensor
 from fvtrain import Run
 from fvtrain_plugins.api import (
     SAMPLER,
-    Shape,
     TakesAnySize,
     family_of,
     image_fields,
@@ -20,6 +19,7 @@ from fvtrain_plugins.data.columns import tensor_columns, unpack
 from fvtrain_plugins.data.prompts import padded
 from fvtrain_plugins.data.trajectories import states_at
 from fvtrain_plugins.protocols.data import family_fields
+from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 
 TENSORS = {

@@ -12,7 +12,6 @@ from fvtrain_plugins.api import (
     EMA,
     SAMPLER,
     Denoiser,
-    Shape,
     family_of,
     image_fields,
     sampler_of,
@@ -24,6 +23,7 @@ from fvtrain_plugins.evaluation.scores import Rows, evaluate, judge_of, judges_i
 from fvtrain_plugins.evaluation.teacher import GivenTeacherOptions, teacher_sampler
 from fvtrain_plugins.model.schedule import file_label
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
+from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 from fvtrain_plugins.report import closing
 from fvtrain_plugins.report.cost_chart import cost_chart

@@ -19,8 +19,6 @@ from fvtrain_plugins.api import (
     Export,
     Exports,
     HasClients,
-    LoadedModel,
-    as_type,
     family_of,
     family_with,
     on_export,
@@ -39,8 +37,10 @@ from fvtrain_plugins.exporting.students import (
     source_of,
     students_of,
 )
+from fvtrain_plugins.protocols.exports import as_type
 from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.sampling.source import model_tables
+from fvtrain_plugins.weights.loading import LoadedModel
 from fvtrain_plugins.weights.pipelines import write_adapter
 from fvtrain_plugins.weights.starts import EXPORT_RECIPE, EXPORT_VERSION, start_of
 

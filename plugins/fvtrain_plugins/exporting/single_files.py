@@ -8,15 +8,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import Run, UsageError, write_tensors
-from fvtrain_plugins.api import (
-    LORA,
-    PREDICTOR,
-    LoadedModel,
-    WritesSingleFiles,
-    as_type,
-    family_with,
-    load_start,
-)
+from fvtrain_plugins.api import LORA, PREDICTOR, WritesSingleFiles, family_with, load_start
 from fvtrain_plugins.exporting import comfy
 from fvtrain_plugins.exporting.card import Card
 from fvtrain_plugins.exporting.extraction import Extraction
@@ -30,7 +22,9 @@ from fvtrain_plugins.exporting.students import (
     source_of,
     students_of,
 )
+from fvtrain_plugins.protocols.exports import as_type
 from fvtrain_plugins.protocols.family import name_of_family
+from fvtrain_plugins.weights.loading import LoadedModel
 from fvtrain_plugins.weights.overlays import Factors, Overlay
 from fvtrain_plugins.weights.pipelines import write_adapter
 

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from fvtrain import Role, Run, UsageError
-from fvtrain_plugins.api import LoadedModel, as_type, load_start, sampler_of
+from fvtrain_plugins.api import load_start, sampler_of
+from fvtrain_plugins.protocols.exports import as_type
+from fvtrain_plugins.weights.loading import LoadedModel
 from fvtrain_plugins.weights.starts import Start
 
 # By expert, under the names that diffusers looks for.

@@ -15,6 +15,7 @@ from fvtrain import Batch, Options, Run, hookimpl
 from fvtrain_plugins.api import (
     DATA,
     EMA,
+    EXPERTS,
     SAMPLE,
     SAMPLER,
     Condition,
@@ -22,10 +23,9 @@ from fvtrain_plugins.api import (
     causal_teacher_of,
     condition_of,
     flow,
-    quantile_of,
+    negative_for,
     require_field,
     sampler_of,
-    spaced_timesteps,
     teacher_forced,
     teacher_of,
 )
@@ -33,7 +33,7 @@ from fvtrain_plugins.methods import sampler_keys
 
 
 class CausalCd:
-    """The student's x0 at a timestep must be its average's x0, one step of the teacher later."""
+    """Trains the student's x0 at a timestep to match its EMA's x0, one teacher step later."""
 
     provides = (SAMPLE,)
     needs = (SAMPLER, DATA, EMA)
@@ -43,17 +43,17 @@ class CausalCd:
         steps: Annotated[int, Field(ge=2, le=1000)] = 48
         """The teacher's Euler steps from noise to a video."""
         shift: flow.Shift = 5.0
-        """Moves them towards noise."""
+        """Moves the teacher's timesteps towards noise."""
         guidance: flow.Guidance = 3.0
         """The teacher's w in uncond + w·(cond − uncond). Two experts may take [high, low noise]."""
         last_step: bool = True
-        """Train the step to t = 0 too, which alone ties the chain down. The paper does not."""
+        """Also train the step to t = 0, the only one with a fixed target. The paper omits it."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        grid = spaced_timesteps(options.steps, options.shift)
+        grid = flow.spaced_timesteps(options.steps, options.shift)
         self.following = dict(pairwise([*grid, 0.0] if options.last_step else grid))
-        self.quantile = quantile_of(list(self.following))
+        self.quantile = flow.quantile_of(list(self.following))
 
     @hookimpl
     def configure(self, run: Run) -> None:
@@ -63,20 +63,20 @@ class CausalCd:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        require_field(run, "latents", "plugin 'causal_cd'")
+        require_field(run, "latents", f"plugin '{run.key_of(self)[1]}'")
         sampler_keys.refuse_context_noise(run, "causal_cd")
         if self.options.guidance == 1:
             sampler_keys.note_unused_negative_prompt(run)
         self.student.expect(self.quantile)
-        self.teacher.check_guidance(self.options.guidance, ("plugins", "causal_cd", "guidance"))
+        self.teacher.check_guidance(self.options.guidance, run.key_of(self, "guidance"))
         if self.teacher.boundary is not None and self.student.boundary is None:
             problem = "must split the student too, for causal_cd to have a teacher with two experts"
-            raise run.recipe.error(("plugins", "moe_boundary", "roles"), problem)
+            raise run.recipe.error(run.key_of(EXPERTS, "roles"), problem)
 
     @hookimpl
     def setup(self, run: Run) -> None:
         self.teacher.load()
-        self.negative = sampler_of(run).negative if self.options.guidance != 1 else None
+        self.negative = negative_for(run, self.options.guidance)
 
     @hookimpl
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
@@ -92,9 +92,9 @@ class CausalCd:
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor]:
-        made = condition_of(batch).without_given
-        sample = made(batch.sample)
-        return {"consistency_loss": mse_loss(sample, made(batch.scratch["consistency_target"]))}
+        generated = condition_of(batch).without_given
+        sample, target = generated(batch.sample), generated(batch.scratch["consistency_target"])
+        return {"consistency_loss": mse_loss(sample, target)}
 
     def _target(self, noisy: Tensor, drawn: list[float], condition: Condition) -> Tensor:
         now = flow.as_timesteps(drawn, noisy)
@@ -106,19 +106,19 @@ class CausalCd:
             scale = self.teacher.guidance_at(drawn[0], self.options.guidance)
             velocity = teacher.guided(noisy, now, condition, self.negative, scale)
         stepped = noisy - flow.sigma(now - later) * velocity
-        return self._routed_x0(drawn[0], stepped, later, condition)
+        return self._ema_x0(drawn[0], stepped, later, condition)
 
-    def _routed_x0(
-        self, side: float, noisy: Tensor, timesteps: Tensor, condition: Condition
+    def _ema_x0(
+        self, routing_timestep: float, noisy: Tensor, timesteps: Tensor, condition: Condition
     ) -> Tensor:
-        """A step may cross from the high-noise expert to the other, which must then answer."""
+        """Return the EMA's x0. Samples whose step crossed the boundary use the low-noise expert."""
         model = self.average
-        x0 = self._x0(model.at(side), noisy, timesteps, condition)
-        if model.boundary is None or side < model.boundary:
+        x0 = self._x0(model.at(routing_timestep), noisy, timesteps, condition)
+        if model.boundary is None or routing_timestep < model.boundary:
             return x0
-        # Whether or not one of its own samples crosses, as every rank must make the same calls.
-        beyond = self._x0(model.at(0.0), noisy, timesteps, condition)
-        return torch.where((timesteps < model.boundary).view(-1, 1, 1, 1, 1), beyond, x0)
+        # Run even if no sample on this rank has crossed, as all ranks must make the same calls.
+        low_noise_x0 = self._x0(model.at(0.0), noisy, timesteps, condition)
+        return torch.where((timesteps < model.boundary).view(-1, 1, 1, 1, 1), low_noise_x0, x0)
 
     def _x0(self, expert: Expert, noisy: Tensor, timesteps: Tensor, condition: Condition) -> Tensor:
         velocity = expert(noisy, timesteps, condition, causal=self.causal)

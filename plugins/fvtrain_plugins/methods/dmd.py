@@ -15,15 +15,14 @@ from fvtrain_plugins.api import (
     SAMPLE,
     SAMPLER,
     Denoiser,
-    Noising,
     Price,
     Remedy,
     condition_of,
     critic_of,
     flow,
     memory_remedies,
+    negative_for,
     new_frames,
-    sampler_of,
     teacher_of,
 )
 from fvtrain_plugins.methods import sampler_keys
@@ -41,13 +40,13 @@ class Dmd:
     class Options(Options):
         guidance: flow.Guidance = 4.0
         """The teacher's w in uncond + w·(cond − uncond), or [high, low noise] for two experts.
-        Self-Forcing's 3 is 4 here."""
+        Self-Forcing's guidance scale of 3 is 4 here."""
         shift: flow.Shift = 5.0
         """Shift of the timesteps at which samples are scored."""
         min_timestep: Timestep = 20.0
-        """Lower clamp, after the shift."""
+        """The lowest timestep at which samples are scored. It clamps the shifted timestep."""
         max_timestep: Timestep = 980.0
-        """Upper clamp, after the shift."""
+        """The highest timestep at which samples are scored. It clamps the shifted timestep."""
         batch_guidance: bool = False
         """Run the teacher's two passes as one batch: fewer calls, twice the activations."""
 
@@ -63,37 +62,37 @@ class Dmd:
 
     @hookimpl
     def configure(self, run: Run) -> None:
-        self.run = run
         self.critic, self.teacher = critic_of(run), teacher_of(run)
 
     @hookimpl
-    def check(self) -> None:
+    def check(self, run: Run) -> None:
         self.critic.expect(self.score_timestep)
-        self.teacher.check_guidance(self.options.guidance, ("plugins", "dmd", "guidance"))
+        self.teacher.check_guidance(self.options.guidance, run.key_of(self, "guidance"))
         if self.options.guidance == 1:
-            self.run.note_unused(("plugins", "dmd", "batch_guidance"), "guidance is 1")
-            sampler_keys.note_unused_negative_prompt(self.run)
+            run.note_unused(run.key_of(self, "batch_guidance"), "guidance is 1")
+            sampler_keys.note_unused_negative_prompt(run)
         elif self._watched is self.teacher and self.options.batch_guidance:
             reason = "only one of the teacher's passes has gradient"
-            self.run.note_unused(("plugins", "dmd", "batch_guidance"), reason)
+            run.note_unused(run.key_of(self, "batch_guidance"), reason)
 
     @hookimpl
     def setup(self, run: Run) -> None:
         self.critic.load()
         self.teacher.load()
-        self.negative = sampler_of(run).negative if self.options.guidance != 1 else None
+        self.negative = negative_for(run, self.options.guidance)
 
     def score_timestep(self, share: float) -> float:
         timestep = flow.shifted(min(int(share * 1000), 999), self.options.shift)
         return min(max(timestep, self.options.min_timestep), self.options.max_timestep)
 
-    def noising(self, batch: Batch) -> Noising:
+    def noising(self, batch: Batch) -> flow.Noising:
         if "dmd_noising" not in batch.scratch:
             routed = self.critic if self.critic.boundary is not None else self.teacher
             drawn = [row[0] for row in routed.draw_timesteps(batch, "score", self.score_timestep)]
             noise = batch.normal("score_noise", batch.sample.shape[1:])
-            batch.scratch["dmd_noising"] = Noising(noise, flow.as_timesteps(drawn, noise), drawn[0])
-        noising: Noising = batch.scratch["dmd_noising"]
+            timesteps = flow.as_timesteps(drawn, noise)
+            batch.scratch["dmd_noising"] = flow.Noising(noise, timesteps, drawn[0])
+        noising: flow.Noising = batch.scratch["dmd_noising"]
         return noising
 
     @hookimpl
@@ -111,7 +110,7 @@ class Dmd:
                 fake = flow.to_x0(noisy, self._velocity(batch, self.critic), noising.timesteps)
             with run.region("teacher_score"):
                 real = flow.to_x0(noisy, self._guided(batch, noisy), noising.timesteps)
-        sample, fake, real = (new_frames(batch, each) for each in (sample, fake, real))
+        sample, fake, real = (new_frames(batch, x0) for x0 in (sample, fake, real))
         with torch.no_grad():
             direction = (fake - real) / (sample - real).abs().mean((1, 2, 3, 4), keepdim=True)
         batch.metrics["dmd_gradient_norm"] = direction.abs().mean()
@@ -136,7 +135,7 @@ class Dmd:
         return None
 
     def _watched_pass(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
-        """It is made once, for whichever loss asks first."""
+        """Return the watched denoiser's velocity and hidden states, computed once per batch."""
         assert self._watched is not None
         if "dmd_pass" not in batch.scratch:
             noising = self.noising(batch)
@@ -148,11 +147,11 @@ class Dmd:
                     self._layers,
                 )
             batch.scratch["dmd_pass"] = velocity.detach() if batch.is_student else velocity, hidden
-        made: tuple[Tensor, list[Tensor]] = batch.scratch["dmd_pass"]
-        return made
+        result: tuple[Tensor, list[Tensor]] = batch.scratch["dmd_pass"]
+        return result
 
     def _velocity(self, batch: Batch, denoiser: Denoiser) -> Tensor:
-        """For the noised sample, with no guidance."""
+        """Return the unguided velocity for the noised sample."""
         if denoiser is self._watched:
             return self._watched_pass(batch)[0]
         noising = self.noising(batch)
@@ -162,9 +161,9 @@ class Dmd:
     def _guided(self, batch: Batch, noisy: Tensor) -> Tensor:
         if self.negative is None:
             return self._velocity(batch, self.teacher)
-        (_, timesteps, side), condition = self.noising(batch), condition_of(batch)
-        teacher = self.teacher.at(side)
-        scale = self.teacher.guidance_at(side, self.options.guidance)
+        (_, timesteps, routing_timestep), condition = self.noising(batch), condition_of(batch)
+        teacher = self.teacher.at(routing_timestep)
+        scale = self.teacher.guidance_at(routing_timestep, self.options.guidance)
         if self.options.batch_guidance and self._watched is not self.teacher:
             return teacher.guided(noisy, timesteps, condition, self.negative, scale, together=True)
         conditional = self._velocity(batch, self.teacher)

@@ -16,7 +16,7 @@ from fvtrain_plugins.api import DATA, SAMPLE, SAMPLER, condition_of, flow, sampl
 from fvtrain_plugins.methods import sampler_keys
 
 # The options that only one distribution of timesteps reads.
-READ_BY = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_scale": "mode"}
+USED_BY = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_scale": "mode"}
 
 
 class FlowMatching:
@@ -30,11 +30,11 @@ class FlowMatching:
         timesteps: Literal["uniform", "logit_normal", "mode"] = "uniform"
         """The distribution of σ, before the shift."""
         logit_mean: float = 0.0
-        """Mean of logit σ."""
+        """The mean of logit σ, for `logit_normal` timesteps."""
         logit_std: PositiveFloat = 1.0
-        """Standard deviation of logit σ."""
+        """The standard deviation of logit σ, for `logit_normal` timesteps."""
         mode_scale: Annotated[float, Field(ge=-1, le=1.75)] = 1.29
-        """Above 0, `mode` favours the middle; below, the ends."""
+        """Above 0, `mode` timesteps favour the middle of the range; below 0, its ends."""
         shift: flow.Shift = 1.0
         """Moves the drawn timesteps towards noise."""
         target: Literal["velocity", "x0"] = "velocity"
@@ -48,17 +48,15 @@ class FlowMatching:
     @hookimpl
     def check(self, run: Run) -> None:
         if "latents" not in run.get(DATA).fields:
-            raise UsageError("plugin 'flow_matching' needs videos, but the data holds none")
-        if self.options.teacher_forcing and not sampler_of(run).causal:
-            raise UsageError(
-                "plugins.flow_matching.teacher_forcing needs plugins.sampler.chunk_frames"
-            )
+            name = run.key_of(self)[1]
+            raise UsageError(f"plugin '{name}' needs videos, but the data holds none")
         if self.options.teacher_forcing:
+            sampler_keys.require_chunks(run, run.key_of(self, "teacher_forcing"))
             sampler_keys.refuse_context_noise(run, "teacher forcing")
         sampler_keys.note_unused_negative_prompt(run)
-        for key, reader in READ_BY.items():
-            if self.options.timesteps != reader:
-                run.note_unused(("plugins", "flow_matching", key), f"timesteps is not '{reader}'")
+        for key, distribution in USED_BY.items():
+            if self.options.timesteps != distribution:
+                run.note_unused(run.key_of(self, key), f"timesteps is not '{distribution}'")
         sampler_of(run).student.expect(self.timestep)
 
     def timestep(self, share: float) -> float:
@@ -90,5 +88,5 @@ class FlowMatching:
         estimate, target = batch.sample, batch.data["latents"]
         if self.options.target == "velocity":
             estimate, target = batch.scratch["velocity"]
-        made = condition_of(batch).without_given
-        return {"flow_loss": mse_loss(made(estimate), made(target))}
+        generated = condition_of(batch).without_given
+        return {"flow_loss": mse_loss(generated(estimate), generated(target))}

@@ -1,7 +1,7 @@
 """Streaming long tuning, from LongLive (Yang et al., arXiv 2509.22622).
 
-Each sample of the batch is a stream that every update carries on by one segment. Between steps
-only latents are kept: the cache is built anew from them, by the weights that the student then has.
+Each sample of the batch is a stream that every update extends by one segment. Between steps only
+latents are kept, and the cache is rebuilt from them with the student's current weights.
 """
 
 import math
@@ -14,11 +14,9 @@ from torch import Tensor
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import (
     DATA,
-    OLD_FRAMES,
     ROLLOUT,
     SAMPLER,
     STREAMS,
-    HasBuckets,
     Past,
     Stream,
     condition_of,
@@ -31,18 +29,16 @@ from fvtrain_plugins.api import (
     shape_of,
 )
 
-TABLE = ("plugins", "long_tuning")
 
-
-class _Place(NamedTuple):
-    """Where all streams are in one update."""
+class _Position(NamedTuple):
+    """The position that all streams share in one update."""
 
     segment: int
-    prompt_update: int  # the update whose data is the current prompt's
+    prompt_update: int  # the update whose data holds the current prompt
 
 
 class LongTuning:
-    """Lets rollouts go on from update to update, and has them scored a clip at a time."""
+    """Continues rollouts from update to update, and has them scored one clip at a time."""
 
     provides = (STREAMS,)
     needs = (ROLLOUT, SAMPLER, DATA)
@@ -57,55 +53,58 @@ class LongTuning:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        # Both by the samples of a micro-batch.
+        # Both are keyed by a micro-batch's sample indices.
         self._pasts: dict[range, Past] = {}
         self._streams: dict[range, Stream] = {}
-        self._origin = 0  # the update from which streams have followed each other unbroken
+        self._origin = 0  # the update at which streams last restarted after a skipped update
         self._next_update = self._skipped_updates = 0
 
     @hookimpl
     def check(self, run: Run) -> None:
         causal = sampler_of(run).causal
         if causal is None or causal.window is None:
-            raise run.recipe.error(TABLE, "needs plugins.sampler.chunk_frames and window")
+            chunk_frames = ".".join(run.key_of(SAMPLER, "chunk_frames"))
+            raise run.recipe.error(run.key_of(self), f"needs {chunk_frames} and window")
         self.run, self.causal = run, causal
         self._check_other_plugins(run)
         self.clip = family_of(run).latent_shape[1]
         self.overlap = self.options.overlap or causal.chunk_frames
         if self.overlap % causal.chunk_frames or self.overlap >= self.clip:
             problem = f"must be whole chunks, and less than the clip's {self.clip} latent frames"
-            raise run.recipe.error((*TABLE, "overlap"), problem)
+            raise run.recipe.error(run.key_of(self, "overlap"), problem)
         self.segments = self._count_segments(run)
 
     def _check_other_plugins(self, run: Run) -> None:
+        table = run.key_of(self)
         if not sampler_of(run).sampler.context_pass:
             problem = "must be true for long_tuning, which builds caches again with it"
-            raise run.recipe.error(("plugins", "sampler", "context_pass"), problem)
+            raise run.recipe.error(run.key_of(SAMPLER, "context_pass"), problem)
         if run.get(ROLLOUT).reuses:
             problem = "must be 1 for long_tuning, where every update has a segment of its own"
-            raise run.recipe.error(("plugins", "rollout", "reuse"), problem)
+            raise run.recipe.error(run.key_of(ROLLOUT, "reuse"), problem)
         if run.get(ROLLOUT).batches_critic:
-            run.note_unused(("plugins", "rollout", "batch_critic"), "segments follow each other")
+            run.note_unused(run.key_of(ROLLOUT, "batch_critic"), "segments follow each other")
         if image_fields(run):
-            raise run.recipe.error(TABLE, "cannot go on from images, as later clips have none")
-        require_text_alone(run, "plugins.long_tuning")
+            raise run.recipe.error(table, "cannot go on from images, as later clips have none")
+        require_text_alone(run, ".".join(table))
         data = run.get(DATA)
-        if isinstance(data, HasBuckets) and data.largest_bucket():
-            raise run.recipe.error(TABLE, "needs one size for a whole stream, so no buckets")
+        if hasattr(data, "largest_bucket") and data.largest_bucket():
+            raise run.recipe.error(table, "needs one size for a whole stream, so no buckets")
         if family_of(run).codec.stride[0] > 1:
-            require_of_codec(run, "plugins.long_tuning", "decode", "encode", "normalise")
+            require_of_codec(run, ".".join(table), "decode", "encode", "normalise")
 
     def _count_segments(self, run: Run) -> int:
-        """If it shared a factor with a step's updates, the student would miss some segments."""
-        updates, new = run.settings.run.critic_updates + 1, self.clip - self.overlap
-        counts = range(1 + (self.options.frames - self.clip) // new, 1, -1)
-        if count := next((each for each in counts if math.gcd(each, updates) == 1), None):
-            return count
-        fewest = next(each for each in range(2, updates + 2) if math.gcd(each, updates) == 1)
-        raise run.recipe.error((*TABLE, "frames"), f"must be at least {self._start_of(fewest)}")
+        """Return the most that fit and are coprime to a step's updates, so the student sees all."""
+        updates, new_frames = run.settings.run.critic_updates + 1, self.clip - self.overlap
+        for count in range(1 + (self.options.frames - self.clip) // new_frames, 1, -1):
+            if math.gcd(count, updates) == 1:
+                return count
+        fewest = next(count for count in range(2, updates + 2) if math.gcd(count, updates) == 1)
+        problem = f"must be at least {self._start_of(fewest)}"
+        raise run.recipe.error(run.key_of(self, "frames"), problem)
 
     def _start_of(self, segment: int) -> int:
-        """Its first new frame."""
+        """Return the segment's first new frame."""
         return self.overlap + segment * (self.clip - self.overlap) if segment else 0
 
     @hookimpl
@@ -113,16 +112,16 @@ class LongTuning:
         frames = self._start_of(self.segments)
         run.note(f"  streams of {frames} latent frames, in {self.segments} segments")
 
-    def _place(self, update: int) -> _Place:
+    def _position(self, update: int) -> _Position:
         number, segment = divmod(update - self._origin, self.segments)
         number += self._origin  # so that no draw comes twice
         draw = self.run.random.at("prompt_switch", number)
         switch = 1 + draw.at("segment").integer(self.segments - 1)
         has_switched = segment >= switch and draw.uniform() < self.options.switch_share
-        return _Place(segment, update - segment + (switch if has_switched else 0))
+        return _Position(segment, update - segment + (switch if has_switched else 0))
 
     def _restart_after_a_skip(self, run: Run) -> None:
-        """A stream that is not finite stays so. All begin anew, as only that needs no vote."""
+        """A non-finite stream never recovers. Restart all, so that ranks need not communicate."""
         if run.skipped_updates != self._skipped_updates:
             self._skipped_updates, self._origin = run.skipped_updates, self._next_update
             self._pasts.clear()
@@ -132,7 +131,7 @@ class LongTuning:
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any] | None:
         """A stream keeps the data that it began or switched with."""
         self._restart_after_a_skip(run)
-        source = self._place(batch.update).prompt_update
+        source = self._position(batch.update).prompt_update
         if source == batch.update or batch.update < self._origin:
             return None
         steps_before, phase = divmod(source, run.settings.run.critic_updates + 1)
@@ -142,20 +141,20 @@ class LongTuning:
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
         self._restart_after_a_skip(run)
         self._next_update = batch.update + 1
-        place, sampler = self._place(batch.update), sampler_of(run).sampler
-        if place.segment == 0:
+        position, sampler = self._position(batch.update), sampler_of(run).sampler
+        if position.segment == 0:
             self._pasts[batch.indices] = Past(self.causal, keep=self.clip)
-        past, condition = self._pasts[batch.indices], condition_of(batch).or_bare_text()
-        old = [self._old_frames(run, past)] if place.segment else []
-        batch.scratch[OLD_FRAMES] = self.overlap if old else 0
+        past, condition = self._pasts[batch.indices], condition_of(batch)
+        old = [self._old_frames(run, past)] if position.segment else []
+        old_frames = batch.scratch["old_frames"] = self.overlap if old else 0
         channels, _, *sides = shape_of(batch)
 
         def noise(purpose: str) -> Tensor:
-            return batch.normal(purpose, (channels, self.clip - batch.scratch[OLD_FRAMES], *sides))
+            return batch.normal(purpose, (channels, self.clip - old_frames, *sides))
 
         # The student's update is the step's last, so its stream is not kept.
         stream = self._streams.pop(batch.indices, None)
-        if stream is None or place.prompt_update == batch.update:
+        if stream is None or position.prompt_update == batch.update:
             with run.region("recache"):
                 stream = sampler.recached(past, condition, noise, sampler.full_schedule)
         if not batch.is_student:
@@ -170,7 +169,7 @@ class LongTuning:
 
     @torch.no_grad()
     def _old_frames(self, run: Run, past: Past) -> Tensor:
-        """A causal VAE's first latent holds one picture and the others several, so it is remade."""
+        """Return the overlap, re-encoding its first latent, which must stand for a single frame."""
         latest, codec = past.latest(), family_of(run).codec
         old = latest[:, :, -self.overlap :]
         if codec.stride[0] == 1 or is_dry(run):
@@ -182,12 +181,12 @@ class LongTuning:
     @hookimpl
     def after_step(self, run: Run) -> None:
         update = run.batches(run.step)[-1][0].update
-        run.metrics["stream_frame"] = self._start_of(self._place(update).segment)
+        run.metrics["stream_frame"] = self._start_of(self._position(update).segment)
         self._restart_after_a_skip(run)
 
     @hookimpl
     def state_dict(self) -> dict[str, Any]:
-        """Each rank gives its own samples, so nothing is gathered, and any layout can take them."""
+        """Each rank saves its samples by index, so any layout can resume with nothing gathered."""
         state: dict[str, Any] = {"origin": self._origin}
         for indices, past in self._pasts.items():
             state["frames"] = past.frames
@@ -199,7 +198,7 @@ class LongTuning:
     def load_state_dict(self, run: Run, state: dict[str, Any]) -> None:
         self._origin, self._skipped_updates = state.get("origin", 0), run.skipped_updates
         for batch in run.batches(run.step + 1)[0]:
-            frames = self._start_of(self._place(batch.update).segment)
+            frames = self._start_of(self._position(batch.update).segment)
             if not frames:
                 return
             past = self._pasts[batch.indices] = Past(self.causal, keep=self.clip)

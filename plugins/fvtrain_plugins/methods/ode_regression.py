@@ -23,7 +23,7 @@ from fvtrain_plugins.api import (
     condition_of,
     flow,
     is_dry,
-    quantile_of,
+    negative_for,
     require_field,
     sampler_of,
     shape_of,
@@ -31,8 +31,6 @@ from fvtrain_plugins.api import (
     teacher_of,
 )
 from fvtrain_plugins.methods import sampler_keys
-
-TABLE = ("plugins", "ode_regression")
 
 
 class OdeRegression:
@@ -66,9 +64,7 @@ class OdeRegression:
     def configure(self, run: Run) -> None:
         self.teacher = None
         if self.options.causal_teacher:
-            if not sampler_of(run).causal:
-                key = (*TABLE, "causal_teacher")
-                raise run.recipe.error(key, "needs plugins.sampler.chunk_frames")
+            sampler_keys.require_chunks(run, run.key_of(self, "causal_teacher"))
             self.teacher = causal_teacher_of(run)
         elif not self.reads or "trajectory" not in run.get(DATA).fields:
             self.teacher = teacher_of(run)
@@ -76,26 +72,26 @@ class OdeRegression:
     @hookimpl
     def check(self, run: Run) -> None:
         if self.options.causal_teacher:
-            require_field(run, "latents", "plugins.ode_regression.causal_teacher")
+            require_field(run, "latents", ".".join(run.key_of(self, "causal_teacher")))
             sampler_keys.refuse_context_noise(run, "ODE regression from a causal teacher")
         if self.teacher and self.options.stored_trajectories and not is_dry(run):
             problem = "needs data with trajectories, and no causal_teacher"
-            raise run.recipe.error((*TABLE, "stored_trajectories"), problem)
+            raise run.recipe.error(run.key_of(self, "stored_trajectories"), problem)
         if self.teacher:
-            self.teacher.check_guidance(self.options.guidance, (*TABLE, "guidance"))
+            self.teacher.check_guidance(self.options.guidance, run.key_of(self, "guidance"))
         elif not run.resuming and not self.options.stored_trajectories:
-            self._refuse_teachers_keys(run)
+            self._refuse_teacher_options(run)
         if self.teacher is None or self.options.guidance == 1:
             sampler_keys.note_unused_negative_prompt(run)
-        sampler_of(run).student.expect(quantile_of(sampler_of(run).timesteps))
+        sampler_of(run).student.expect(flow.quantile_of(sampler_of(run).timesteps))
 
-    def _refuse_teachers_keys(self, run: Run) -> None:
-        for key in ((*TABLE, "substeps"), (*TABLE, "guidance")):
+    def _refuse_teacher_options(self, run: Run) -> None:
+        switch = ".".join(run.key_of(self, "stored_trajectories"))
+        for key in (run.key_of(self, "substeps"), run.key_of(self, "guidance")):
             if run.recipe.is_own(key):
                 problem = (
-                    "is for the teacher, but the data holds trajectories of its own. Set "
-                    "plugins.ode_regression.stored_trajectories to false for the teacher's, or to "
-                    "true for the data's"
+                    "is for the teacher, but the data holds trajectories of its own. "
+                    f"Set {switch} to false for the teacher's, or to true for the data's"
                 )
                 raise run.recipe.error(key, problem)
 
@@ -105,18 +101,18 @@ class OdeRegression:
             return
         self.teacher.load()
         shift, substeps = sampler_of(run).options.shift, self.options.substeps
-        plain = [flow.shifted(timestep, 1 / shift) for timestep in sampler_of(run).timesteps]
+        unshifted = [flow.shifted(timestep, 1 / shift) for timestep in sampler_of(run).timesteps]
         grid = [
             flow.shifted(upper + (lower - upper) * index / substeps, shift)
-            for upper, lower in pairwise([*plain, 0.0])
+            for upper, lower in pairwise([*unshifted, 0.0])
             for index in range(substeps)
         ]
         self.solver = Sampler(self.teacher, grid, "euler", self.options.guidance)
-        self.negative = sampler_of(run).negative if self.options.guidance != 1 else None
+        self.negative = negative_for(run, self.options.guidance)
 
     @torch.no_grad()
     def trajectory(self, run: Run, batch: Batch) -> Tensor:
-        """[B, steps + 1, C, F, H, W]: the state at each student timestep, then the end."""
+        """Return the state at each student timestep, then the end: [B, steps + 1, C, F, H, W]."""
         if self.teacher is None:
             stored: Tensor = batch.data["trajectory"]
             return stored
@@ -142,13 +138,13 @@ class OdeRegression:
         # On clean history no chunk sees another's noise, so they share one timestep.
         causal = None if self.options.causal_teacher else sampler.causal
         size = causal.chunk_frames if causal else frames
-        steps = quantile_of(sampler.timesteps)
-        drawn = sampler.student.draw_timesteps(batch, "timestep", steps, frames // size)
+        quantile = flow.quantile_of(sampler.timesteps)
+        drawn = sampler.student.draw_timesteps(batch, "timestep", quantile, frames // size)
         noisy = torch.empty_like(trajectory[:, 0])
         for row, chunk_timesteps in enumerate(drawn):
             for chunk, timestep in enumerate(chunk_timesteps):
-                own = slice(chunk * size, (chunk + 1) * size)
-                noisy[row, :, own] = trajectory[row, sampler.timesteps.index(timestep), :, own]
+                span = slice(chunk * size, (chunk + 1) * size)
+                noisy[row, :, span] = trajectory[row, sampler.timesteps.index(timestep), :, span]
         timesteps = flow.by_chunk(drawn, causal, like=noisy)
         expert = sampler.student.at(drawn[0][0])
         velocity = expert(noisy, timesteps, self._condition(batch), causal=sampler.causal)
@@ -162,6 +158,6 @@ class OdeRegression:
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor]:
-        made = condition_of(batch).without_given
-        sample = made(batch.sample)
-        return {"ode_loss": mse_loss(sample, made(batch.scratch["trajectory_end"]))}
+        generated = condition_of(batch).without_given
+        sample, target = generated(batch.sample), generated(batch.scratch["trajectory_end"])
+        return {"ode_loss": mse_loss(sample, target)}

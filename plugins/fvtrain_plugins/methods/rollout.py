@@ -22,20 +22,20 @@ from fvtrain_plugins.api import (
     Remedy,
     Sampler,
     Schedule,
-    Shape,
     condition_of,
     flow,
     memory_remedies,
-    quantile_of,
     sampler_of,
     shape_of,
 )
+from fvtrain_plugins.methods import sampler_keys
 
-TABLE = ("plugins", "rollout")
 Weight = Annotated[int, Field(ge=0, le=1000)]
 
 
-class _Made(NamedTuple):
+class _Prepared(NamedTuple):
+    """A sample that is ready for a later critic update, with the data that it was made from."""
+
     data: dict[str, Any]
     sample: Tensor
 
@@ -49,9 +49,9 @@ class Rollout:
 
     class Options(Options):
         start: Literal["noise", "data"] = "noise"
-        """`data` noises a real video to the exit step, in place of the steps before it."""
+        """Where a rollout starts. `data` noises a real video and takes only the exit step."""
         exit_step: NonNegativeInt | None = None
-        """Always exit here, counting from 0. Unset: drawn for each update."""
+        """Always exit at this step, counted from 0. Unset: drawn for each update."""
         exit_weights: list[Weight] | None = None
         """How often each step is drawn as the exit, relative to the others. Unset: equally."""
         other_exits: dict[str, Weight] = {}
@@ -61,7 +61,7 @@ class Rollout:
         batch_critic: bool = False
         """Make all of a step's critic rollouts in one batch: fewer calls, more memory."""
         batch_critic_limit: PositiveInt | None = None
-        """The most updates whose rollouts are in that batch, where all would not fit."""
+        """The most critic updates whose rollouts `batch_critic` joins, if all would not fit."""
         reuse: PositiveInt = 1
         """Critic updates that share one rollout and its prompts. Above 1, results change."""
 
@@ -70,92 +70,92 @@ class Rollout:
         self.reads = ("latents",) if options.start == "data" else ()
         self.batches_critic = options.batch_critic and options.start == "noise"
         self.reuses, self.history_gradient = options.reuse > 1, options.history_gradient
-        # What has been made for the step's later critic updates, by their phase and samples.
-        self._ahead: dict[tuple[int, range], _Made] = {}
+        # Rollouts for the step's later critic updates, by phase and sample indices.
+        self._prepared: dict[tuple[int, range], _Prepared] = {}
         self._skipped_updates = 0
 
     @hookimpl
     def check(self, run: Run) -> None:
         sampler, predictor = sampler_of(run).sampler, run.find(PREDICTOR)
         self._check_options(run, sampler)
-        self.trained = Schedule.parse(sampler.default_schedule, len(sampler.timesteps))
-        # An exit is a place in this list: first the steps, then `other_exits`.
+        self.trained = sampler.trained_schedule
+        # An exit is an index into this list: first the steps, then `other_exits`.
         self.schedules = [self.trained.until(step) for step in range(len(sampler.timesteps))]
         only_predictor_learns = predictor is not None and not predictor.trains_full
         self.exits = self._exits_at_steps(run, sampler, only_predictor_learns)
         self.exits += self._other_exits(run, sampler, only_predictor_learns)
         if not self.exits:
-            raise run.recipe.error((*TABLE, "exit_weights"), "leaves no exit that learns")
+            raise run.recipe.error(run.key_of(self, "exit_weights"), "leaves no exit that learns")
         # Gradient reaches the student at its last F, even if P steps follow.
-        last_full = [max(part.rindex("F") for part in each) for each in self.schedules]
+        last_full = [max(part.rindex("F") for part in schedule) for schedule in self.schedules]
         timesteps = [sampler.timesteps[step] for step in last_full]
         if self.options.exit_step is None:
-            sampler.denoiser.expect(quantile_of([timesteps[each] for each in self.exits]))
+            sampler.denoiser.expect(flow.quantile_of([timesteps[index] for index in self.exits]))
         self.student_exits = [
-            each
-            for each in self.exits
-            if self.schedules[each].ends_in_prediction
-            or sampler.denoiser.at(timesteps[each]).role.trainable
+            index
+            for index in self.exits
+            if self.schedules[index].ends_in_prediction
+            or sampler.denoiser.at(timesteps[index]).role.trainable
         ]
         if not self.student_exits:
-            raise run.recipe.error((*TABLE, "exit_step"), "falls to a frozen expert")
+            raise run.recipe.error(run.key_of(self, "exit_step"), "falls to a frozen expert")
 
     def _check_options(self, run: Run, sampler: Sampler) -> None:
         options = self.options
         if sampler.guidance != 1:
-            raise run.recipe.error(("plugins", "sampler", "guidance"), "must be 1 for a rollout")
-        if options.history_gradient and not sampler.causal:
-            raise UsageError("plugins.rollout.history_gradient needs plugins.sampler.chunk_frames")
+            raise run.recipe.error(run.key_of(SAMPLER, "guidance"), "must be 1 for a rollout")
+        if options.history_gradient:
+            sampler_keys.require_chunks(run, run.key_of(self, "history_gradient"))
         if options.start == "data" and (sampler.causal or "latents" not in run.get(DATA).fields):
-            raise UsageError(
-                "plugins.rollout.start = 'data' needs videos and a bidirectional student"
-            )
+            key = ".".join(run.key_of(self, "start"))
+            raise UsageError(f"{key} = 'data' needs videos and a bidirectional student")
         if options.batch_critic and not self.batches_critic:
-            run.note_unused((*TABLE, "batch_critic"), "from data there is only one step")
+            run.note_unused(run.key_of(self, "batch_critic"), "from data there is only one step")
         if not options.batch_critic:
-            run.note_unused((*TABLE, "batch_critic_limit"), "batch_critic is false")
+            run.note_unused(run.key_of(self, "batch_critic_limit"), "batch_critic is false")
         if options.reuse > max(1, run.settings.run.critic_updates):
-            raise run.recipe.error((*TABLE, "reuse"), "exceeds run.critic_updates")
+            raise run.recipe.error(run.key_of(self, "reuse"), "exceeds run.critic_updates")
 
     def _exits_at_steps(self, run: Run, sampler: Sampler, only_predictor_learns: bool) -> list[int]:
         steps, fixed = self.trained.steps, self.options.exit_step
+        weights_key = run.key_of(self, "exit_weights")
         if only_predictor_learns:
             steps = [step for step in steps if self.schedules[step].ends_in_prediction]
         if fixed is not None:
             if fixed not in steps:
-                raise run.recipe.error((*TABLE, "exit_step"), f"must be in {steps}")
-            run.note_unused((*TABLE, "exit_weights"), "exit_step is set")
+                raise run.recipe.error(run.key_of(self, "exit_step"), f"must be in {steps}")
+            run.note_unused(weights_key, "exit_step is set")
             return [fixed]
         weights = self.options.exit_weights or [1] * len(sampler.timesteps)
         if len(weights) != len(sampler.timesteps):
             problem = f"needs an entry for each of the {len(sampler.timesteps)} steps"
-            raise run.recipe.error((*TABLE, "exit_weights"), problem)
-        are_alike = len({weights[step] for step in steps}) == 1 and len({*weights}) > 1
-        if are_alike and not any(self.options.other_exits.values()):
-            run.note_unused((*TABLE, "exit_weights"), f"the only exits are the steps {steps}")
+            raise run.recipe.error(weights_key, problem)
+        equal_where_used = len({weights[step] for step in steps}) == 1 and len({*weights}) > 1
+        if equal_where_used and not any(self.options.other_exits.values()):
+            run.note_unused(weights_key, f"the only exits are the steps {steps}")
         return [step for step in steps for _ in range(weights[step])]
 
     def _other_exits(self, run: Run, sampler: Sampler, only_predictor_learns: bool) -> list[int]:
         if self.options.exit_step is not None:
-            run.note_unused((*TABLE, "other_exits"), "exit_step is set")
+            run.note_unused(run.key_of(self, "other_exits"), "exit_step is set")
             return []
         exits = []
         for text, weight in self.options.other_exits.items():
             if not weight:
                 continue
-            at = (*TABLE, "other_exits", text)
+            key = run.key_of(self, "other_exits", text)
             try:
                 schedule = sampler.parse(text)
             except UsageError as error:
-                raise run.recipe.error(at, str(error)) from None
+                raise run.recipe.error(key, str(error)) from None
             if only_predictor_learns and not schedule.ends_in_prediction:
-                raise run.recipe.error(at, "ends in a step of Full, which is frozen")
+                raise run.recipe.error(key, "ends in a step of Full, which is frozen")
             exits += [len(self.schedules)] * weight
             self.schedules.append(schedule)
         return exits
 
     def schedule(self, batch: Batch) -> Schedule:
-        """Up to the exit, which is the same for every rank, sample and chunk of an update."""
+        """Return the schedule up to the exit, which all ranks and samples of an update share."""
         return self.schedules[self._exit(batch)]
 
     def _exit(self, batch: Batch) -> int:
@@ -170,23 +170,23 @@ class Rollout:
 
     @hookimpl
     def before_step(self) -> None:
-        self._ahead.clear()
+        self._prepared.clear()
 
     @hookimpl(tryfirst=True)
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any] | None:
-        """A rollout that is used again brings its prompts."""
+        """Give an update that reuses a rollout the data of that rollout."""
         self._forget_after_a_skip(run)
-        made = self._ahead.get((batch.phase, batch.indices))
-        return made.data if made and batch.step == run.step else None
+        prepared = self._prepared.get((batch.phase, batch.indices))
+        return prepared.data if prepared and batch.step == run.step else None
 
     @hookimpl
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
         if batch.is_student:
             return self._roll(run, [batch])[0]
         self._forget_after_a_skip(run)
-        if (batch.phase, batch.indices) not in self._ahead:
+        if (batch.phase, batch.indices) not in self._prepared:
             self._roll_ahead(run, batch)
-        batch.data, sample = self._ahead.pop((batch.phase, batch.indices))
+        batch.data, sample = self._prepared.pop((batch.phase, batch.indices))
         return sample
 
     @hookimpl
@@ -200,65 +200,66 @@ class Rollout:
         return [Remedy(Price.MORE_CALLS, {"batch_critic": False})]
 
     def _forget_after_a_skip(self, run: Run) -> None:
-        """A rollout that is not finite would spoil every update that uses it again."""
+        """Drop prepared rollouts, as a non-finite one would spoil every update that reuses it."""
         if run.skipped_updates != self._skipped_updates:
             self._skipped_updates = run.skipped_updates
-            self._ahead.clear()
+            self._prepared.clear()
 
     def _roll_ahead(self, run: Run, batch: Batch) -> None:
-        """Make `batch`'s sample, and those of later critic updates that share its batch or it."""
+        """Prepare `batch`'s sample, and those of later updates that batch with it or reuse it."""
         reuse, later_phases = self.options.reuse, run.batches(batch.step)[batch.phase + 1 : -1]
-        # Updates of one size are dealt alike, so all ranks pair the same micro-batches.
+        # Updates of one size are split alike, so all ranks pair the same micro-batches.
         later = [
-            each
+            other
             for phase in later_phases
-            for each in phase
-            if (each.indices, each.update_size) == (batch.indices, batch.update_size)
+            for other in phase
+            if (other.indices, other.update_size) == (batch.indices, batch.update_size)
         ]
         coming = [batch, *later]
         fresh = coming[::reuse][: self.options.batch_critic_limit if self.batches_critic else 1]
         for source, sample in zip(fresh, self._roll(run, fresh), strict=True):
             first = coming.index(source)
             for user in coming[first : first + reuse]:
-                self._ahead[user.phase, user.indices] = _Made(source.data, sample)
+                self._prepared[user.phase, user.indices] = _Prepared(source.data, sample)
 
     def _roll(self, run: Run, batches: list[Batch]) -> list[Tensor]:
-        """The sample of each micro-batch."""
+        """Return the sample of each micro-batch."""
         sampler = sampler_of(run).sampler
         if self.options.start == "data":
             return [self._from_data(sampler, batch) for batch in batches]
-        alike: dict[tuple[Shape, int], list[Batch]] = {}
+        by_shape: dict[tuple[tuple[int, ...], int], list[Batch]] = {}
         for batch in batches:
-            alike.setdefault((shape_of(batch), condition_of(batch).given_frames), []).append(batch)
+            shape = shape_of(batch), condition_of(batch).given_frames
+            by_shape.setdefault(shape, []).append(batch)
         samples: dict[Batch, Tensor] = {}
-        for group in alike.values():
-            samples |= self._roll_alike(sampler, group)
+        for group in by_shape.values():
+            samples |= self._roll_same_shape(sampler, group)
         return [samples[batch] for batch in batches]
 
-    def _roll_alike(self, sampler: Sampler, batches: list[Batch]) -> dict[Batch, Tensor]:
-        """Those that stop on one schedule are made together."""
+    def _roll_same_shape(self, sampler: Sampler, batches: list[Batch]) -> dict[Batch, Tensor]:
+        """Sample micro-batches of one shape. Those whose exits lie on one schedule run together."""
         groups: dict[Schedule, list[Batch]] = {}
         # The rows that exit first come last, so that they can drop off the batch's end.
         for batch in sorted(batches, key=self.exit_step, reverse=True):
-            own = self.schedule(batch)
-            longest = next((each for each in groups if each.until(own.steps[-1]) == own), own)
-            groups.setdefault(longest, []).append(batch)
+            schedule, exit_step = self.schedule(batch), self.exit_step(batch)
+            longer = (other for other in groups if other.until(exit_step) == schedule)
+            groups.setdefault(next(longer, schedule), []).append(batch)
         samples: dict[Batch, Tensor] = {}
-        for schedule, ranked in groups.items():
-            samples |= dict(zip(ranked, self._together(sampler, schedule, ranked), strict=True))
+        for schedule, group in groups.items():
+            samples |= dict(zip(group, self._generate(sampler, schedule, group), strict=True))
         return samples
 
-    def _together(
-        self, sampler: Sampler, schedule: Schedule, ranked: list[Batch]
+    def _generate(
+        self, sampler: Sampler, schedule: Schedule, group: list[Batch]
     ) -> tuple[Tensor, ...]:
-        exits, size = [self.exit_step(batch) for batch in ranked], len(ranked[0])
+        exits, size = [self.exit_step(batch) for batch in group], len(group[0])
         steps = range(max(exits) + 1)
         samples = sampler.generate(
-            Condition.cat([condition_of(batch) for batch in ranked]).or_bare_text(),
-            lambda purpose: torch.cat([batch.normal(purpose, shape_of(batch)) for batch in ranked]),
+            Condition.cat([condition_of(batch) for batch in group]),
+            lambda purpose: torch.cat([batch.normal(purpose, shape_of(batch)) for batch in group]),
             str(schedule),
             rows=[size * sum(exit_step >= step for exit_step in exits) for step in steps],
-            history_gradient=self.options.history_gradient and ranked[0].is_student,
+            history_gradient=self.options.history_gradient and group[0].is_student,
         )
         return torch.split(samples, size)
 

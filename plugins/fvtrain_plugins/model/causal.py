@@ -12,7 +12,7 @@ Context = tuple[Tensor, ...]
 
 
 def first_rows(pair: KeyValue, rows: int) -> KeyValue:
-    """Where rollouts are batched, those that have exited drop off the batch's end."""
+    """Keep the first `rows` samples. Batched rollouts that have exited drop off the end."""
     return pair if len(pair[0]) == rows else (pair[0][:rows], pair[1][:rows])
 
 
@@ -40,37 +40,37 @@ class Causal:
         return [frames for frames in (range(self.sink), recent) if frames]
 
     def sink_moves(self, start: int) -> int:
-        """By how many frames the sink's positions move on, for that chunk."""
+        """How many frames the sink's positions are shifted by, for the chunk at `start`."""
         return self.evicted(start) if self.relative and self.sink else 0
 
 
 @dataclass(frozen=True)
 class Features:
-    """What a forward over one chunk leaves behind. The next may overwrite `layers`."""
+    """One chunk's hidden states, keys and values. The next forward may overwrite `layers`."""
 
     hidden: Tensor
     layers: list[KeyValue]
 
 
 class KvSlots:
-    """A layer's keys and values, with places kept free for the current chunk's. A plain class."""
+    """A layer's keys and values, with free slots for the current chunk. Plain, as `KvCache` is."""
 
     def __init__(self, keys: Tensor, values: Tensor, places: list[tuple[slice, slice]]) -> None:
-        """Each of `places` pairs some of the room's tokens with the chunk's that go there."""
+        """Each of `places` pairs a slice of the slots with the slice of the chunk that fills it."""
         self.keys, self.values = keys, values
         self._parts = [((keys[:, :, at], values[:, :, at]), tokens) for at, tokens in places]
 
-    def fill(self, own: KeyValue) -> KeyValue:
-        """Write the chunk's. Returns them, as a view if it can, so that `own` may be freed."""
+    def fill(self, chunk: KeyValue) -> KeyValue:
+        """Store the chunk, and return it, as a view if possible so that `chunk` may be freed."""
         if len(self._parts) > 1:
             for part, tokens in self._parts:
-                part[0].copy_(own[0][:, :, tokens])
-                part[1].copy_(own[1][:, :, tokens])
-            return own
+                part[0].copy_(chunk[0][:, :, tokens])
+                part[1].copy_(chunk[1][:, :, tokens])
+            return chunk
         ((whole, _),) = self._parts
-        if own is not whole:
-            whole[0].copy_(own[0])
-            whole[1].copy_(own[1])
+        if chunk is not whole:
+            whole[0].copy_(chunk[0])
+            whole[1].copy_(chunk[1])
         return whole
 
 
@@ -86,25 +86,25 @@ class KvCache(Protocol):
     text: dict[object, list[Context]]  # by model
 
     def take_features(self) -> Features:
-        """Hand over `latest`."""
+        """Return `latest`, and clear it."""
 
     def append(self, layers: list[KeyValue]) -> None:
         """Store the current chunk, move on to the next, and evict what it cannot see."""
 
     def history(self, layer: int, rows: int) -> list[KeyValue]:
-        """What the current chunk sees of the earlier ones, for the first `rows` samples."""
+        """Return the earlier keys and values that the current chunk sees, for `rows` samples."""
 
     def room(self, layer: int, rows: int) -> KvSlots | None:
-        """The same with no copy, if this cache can offer that now."""
+        """Return a writable view of the layer's history, or None if it has to be copied."""
 
     def detach(self) -> None:
-        """Keep the chunks as constants, and forget the text, which may be another from now on."""
+        """Cut the gradient to the stored chunks, and forget the text, which may now change."""
 
 
 class Cache:
     """A `KvCache` that never writes to a tensor, so recomputation finds what its forward saw.
 
-    `start` may be moved on. The frames that are passed over are then simply not seen.
+    `start` may be moved forward. The skipped frames are then missing from the history.
     """
 
     def __init__(self, causal: Causal) -> None:

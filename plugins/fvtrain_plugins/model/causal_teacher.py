@@ -11,18 +11,19 @@ from fvtrain_plugins.model.services import sampler_of
 from fvtrain_plugins.protocols.abilities import CarriesSources
 from fvtrain_plugins.protocols.condition import Condition
 from fvtrain_plugins.protocols.family import family_of, name_of_family
+from fvtrain_plugins.weights.role_names import is_low_noise
 from fvtrain_plugins.weights.starts import DefaultStart, Start, asked_start, default_start
 
 CAUSAL_TEACHER = "causal_teacher"
 
 
 def causal_teacher_of(run: Run) -> Denoiser:
-    """As `teacher_of`. Unless the recipe names its weights, they are those of the student's start.
+    """As `teacher_of`, but causal. By default it has the student's starting weights.
 
-    It is not the role `teacher`, or a later stage would take it for the bidirectional one.
+    Its role is not `teacher`, or a later stage would take it for the bidirectional teacher.
     """
-    if found := Denoiser.find(run, CAUSAL_TEACHER):
-        return found
+    if existing := Denoiser.find(run, CAUSAL_TEACHER):
+        return existing
     teacher = Denoiser(run, CAUSAL_TEACHER, trainable=False)
     for expert in teacher.experts:
         expert.extras["causal"] = sampler_of(run).causal
@@ -32,13 +33,13 @@ def causal_teacher_of(run: Run) -> Denoiser:
 
 
 def teacher_forced(condition: Condition, clean: Tensor) -> Condition:
-    """Each chunk of a causal model then takes its history from `clean`, so one pass does all."""
+    """Make every chunk take its history from `clean`, so that one pass covers all chunks."""
     return Condition(condition.text, {**condition.extras, "clean": clean}, condition.given)
 
 
 def _start_of_student(run: Run, teacher: Role) -> Start:
     experts = sampler_of(run).student.experts
-    student = experts[-1 if teacher.name.endswith("_low") else 0].role
+    student = experts[-1 if is_low_noise(teacher.name) else 0].role
     start, family = asked_start(run, student), family_of(run)
     if start.source or not isinstance(family, CarriesSources):
         return start

@@ -1,23 +1,19 @@
 """The denoiser of a role: one network, or two experts that a timestep chooses between."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from fvtrain import Batch, Role, Run, Service, UsageError
 from fvtrain.roles.role import Phase
 from fvtrain_plugins.model.expert import Expert
-from fvtrain_plugins.model.flow import Guidance
+from fvtrain_plugins.model.flow import Guidance, Quantile
 from fvtrain_plugins.weights.loading import load_role
-
-# The timestep below which a given share of all draws falls. It never decreases.
-Quantile = Callable[[float], float]
 
 
 class Denoiser:
     """Build one in `configure`, which declares its roles, and `load` it in `setup`.
 
-    Plugins that ask for the same name share the model. `updates` is how many it can expect, where
-    that is not one for each step, and `learns_in` is as in `run.declare_role`.
+    Plugins that ask for the same name share the model. `updates` and `learns_in` are as in
+    `run.declare_role`.
     """
 
     def __init__(
@@ -33,7 +29,7 @@ class Denoiser:
         self.updates = run.settings.run.steps if updates is None else updates
         self.boundary: float | None = None
         self.experts: list[Expert]  # the high-noise one first
-        self._asked = {"trainable": trainable, "updates": self.updates, "learns_in": learns_in}
+        self._request = {"trainable": trainable, "updates": self.updates, "learns_in": learns_in}
         if first := Denoiser.find(run, name):
             self._share_with(first)
             return
@@ -52,7 +48,7 @@ class Denoiser:
 
     @staticmethod
     def find(run: Run, name: str) -> "Denoiser | None":
-        """The one that some plugin has built. From `check` on, all of them are there."""
+        """Return the denoiser of that name, if a plugin has built it. By `check`, all are built."""
         return run.find(_service(name))
 
     @staticmethod
@@ -64,14 +60,14 @@ class Denoiser:
         return [expert.role for denoiser in Denoiser.all_of(run) for expert in denoiser.experts]
 
     def at(self, timestep: float) -> Expert:
-        """The high-noise expert owns the boundary itself."""
+        """Return the expert for `timestep`. The boundary itself is the high-noise expert's."""
         if self.boundary is None:
             return self.experts[0]
         high_noise, low_noise = self.experts
         return high_noise if timestep >= self.boundary else low_noise
 
     def guidance_at(self, timestep: float, guidance: Guidance) -> float:
-        """The scale of the expert that owns `timestep`."""
+        """Return the guidance scale of the expert for `timestep`."""
         if not isinstance(guidance, tuple):
             return guidance
         self.check_guidance(guidance)
@@ -87,12 +83,12 @@ class Denoiser:
             raise self.run.recipe.error(key, problem) if key else UsageError(problem)
 
     def load(self) -> None:
-        """Load the weights, unless another plugin has asked already."""
+        """Load the weights, unless another plugin has done so."""
         for expert in self.experts:
             load_role(self.run, expert.role)
 
     def expect(self, quantile: Quantile) -> None:
-        """Say, in `check`, at which timesteps it learns, to give each expert its share."""
+        """In `check`: declare the training timesteps, to plan each expert's share of updates."""
         if self.boundary is None:
             return
         low = self.share_below(quantile)
@@ -107,6 +103,7 @@ class Denoiser:
             expert.role.schedule_updates = expert.role.options.schedule_updates or planned
 
     def share_below(self, quantile: Quantile) -> float:
+        """Return the share of draws that go to the low-noise expert, found by bisection."""
         assert self.boundary is not None
         below, above = 0.0, 1.0
         for _ in range(50):
@@ -120,7 +117,7 @@ class Denoiser:
     def draw_timesteps(
         self, batch: Batch, purpose: str, quantile: Quantile, count: int = 1
     ) -> list[list[float]]:
-        """`count` timesteps per sample. In one update, all fall to the same expert."""
+        """Draw `count` timesteps per sample. Those of one update all go to the same expert."""
         first, last = 0.0, 1.0
         if self.boundary is not None:
             split = self.share_below(quantile)
@@ -133,7 +130,7 @@ class Denoiser:
         return [[quantile(first + (last - first) * draw) for draw in row] for row in draws]
 
     def _share_with(self, first: "Denoiser") -> None:
-        if first._asked != self._asked:
+        if first._request != self._request:
             raise UsageError(
                 f"two plugins ask for the denoiser '{self.name}' in different ways: "
                 f"{first._asked} and {self._asked}. teacher_of(run) and critic_of(run) ask alike"
@@ -148,7 +145,7 @@ class ExpertsService(Protocol):
     def splits(self, name: str) -> bool: ...
 
     def parts(self, name: str) -> dict[str, bool]:
-        """Each expert's role, and whether it may learn."""
+        """Map each expert's role name to whether it may be trained."""
 
     def refuse_starved(self, denoiser: Denoiser, shares: tuple[float, float]) -> None: ...
 
@@ -161,19 +158,13 @@ def _service(name: str) -> Service[Denoiser]:
 
 
 def teacher_of(run: Run) -> Denoiser:
-    """The one frozen teacher. Ask in `configure`, and `load` it in `setup`."""
+    """The shared, frozen teacher. Call this in `configure`, and `load` it in `setup`."""
     Denoiser(run, "teacher", trainable=False)
     return run.get(_service("teacher"))
 
 
 def critic_of(run: Run) -> Denoiser:
-    """The one critic, which learns in the critic's updates alone."""
+    """The critic that all plugins share. Only the critic's updates train it."""
     updates = run.settings.run.steps * run.settings.run.critic_updates
     Denoiser(run, "critic", trainable=True, updates=updates, learns_in="critic")
     return run.get(_service("critic"))
-
-
-def quantile_of(timesteps: list[float]) -> Quantile:
-    """The distribution that picks evenly from a list."""
-    rising = sorted(timesteps)
-    return lambda share: rising[min(int(share * len(rising)), len(rising) - 1)]

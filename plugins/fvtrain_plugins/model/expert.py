@@ -49,7 +49,7 @@ class Expert:
     def __call__(
         self, latents: Tensor, timesteps: Tensor, text: Condition | Tensor, **extras: object
     ) -> Tensor:
-        """The velocity."""
+        """Return the velocity."""
         condition = Condition.of(text)
         velocity = cast(Tensor, self.conditioned(latents, timesteps, condition, **extras))
         return _exact_where_given(velocity.float(), latents, timesteps, condition)
@@ -65,15 +65,15 @@ class Expert:
         together: bool = False,
         **extras: object,
     ) -> Tensor:
-        """The velocity uncond + scale·(cond − uncond). `together` makes both in one batch."""
-        twin = condition.unconditional(negative)
+        """Return uncond + scale·(cond − uncond). `together` runs both branches in one batch."""
+        uncond = condition.unconditional(negative)
         if together:
             latents, timesteps = torch.cat([latents, latents]), torch.cat([timesteps, timesteps])
-            both = self(latents, timesteps, Condition.cat([condition, twin]), **extras)
+            both = self(latents, timesteps, Condition.cat([condition, uncond]), **extras)
             conditional, unconditional = both.chunk(2)
         else:
             conditional = self(latents, timesteps, condition, **extras)
-            unconditional = self(latents, timesteps, twin, **extras)
+            unconditional = self(latents, timesteps, uncond, **extras)
         return flow.guided(conditional, unconditional, scale)
 
     def features(
@@ -84,14 +84,13 @@ class Expert:
         layers: Sequence[int],
         **extras: object,
     ) -> list[Tensor]:
-        """The output of each block in `layers`, as [B, frames, rows, columns, width].
+        """Return the output of each block in `layers`, as [B, frames, rows, columns, width].
 
-        No block after the last of them runs. The module is called with `layers`, and returns the
-        list.
+        No later block runs. The module is called with `layers`, and returns this list.
         """
         layers = self._checked_layers(layers)
         hidden = self.conditioned(latents, timesteps, Condition.of(text), layers=layers, **extras)
-        return [each.float() for each in cast(list[Tensor], hidden)]
+        return [states.float() for states in cast(list[Tensor], hidden)]
 
     def with_features(
         self,
@@ -101,7 +100,7 @@ class Expert:
         layers: Sequence[int],
         **extras: object,
     ) -> tuple[Tensor, list[Tensor]]:
-        """The velocity and `features` from one pass, in which the module gets `with_velocity`."""
+        """Return the velocity and `features` from one pass. The module gets `with_velocity`."""
         condition = Condition.of(text)
         *hidden, velocity = self.features(
             latents, timesteps, condition, layers, with_velocity=True, **extras
@@ -111,26 +110,26 @@ class Expert:
     def conditioned(
         self, latents: Tensor, timesteps: Tensor, condition: Condition, **extras: object
     ) -> object:
-        """Whatever the module returns, once it has been shown all of `condition`."""
+        """Call the module with all of `condition`, and return its raw output."""
         latents, timesteps = condition.as_shown(latents, timesteps)
         return self.forward(latents, timesteps, condition.text, **condition.extras, **extras)
 
     def forward(self, *inputs: Tensor, **extras: object) -> object:
-        named = {name: value for name, value in extras.items() if value is not None}
-        if not self._accepted.issuperset([*named, *self.extras]):
-            self._check_arguments(named | self.extras)
-        return call_model(self.run, self.role, *inputs, **named, **self.extras)
+        keywords = {name: value for name, value in extras.items() if value is not None}
+        if not self._accepted.issuperset([*keywords, *self.extras]):
+            self._check_arguments(keywords | self.extras)
+        return call_model(self.run, self.role, *inputs, **keywords, **self.extras)
 
-    def _check_arguments(self, named: Mapping[str, object]) -> None:
+    def _check_arguments(self, keywords: Mapping[str, object]) -> None:
         try:
-            inspect.signature(self.role.module.forward).bind_partial(**named)
+            inspect.signature(self.role.module.forward).bind_partial(**keywords)
         except TypeError as error:
             family = name_of_family(self.run)
             raise UsageError(
                 f"the model family '{family}' cannot do what is asked of '{self.role.name}': "
                 f"its forward {error}"
             ) from None
-        self._accepted.update(named)
+        self._accepted.update(keywords)
 
     def _checked_layers(self, layers: Sequence[int]) -> list[int]:
         depth = len(self.role.blocks)
@@ -147,7 +146,7 @@ class Expert:
 def _exact_where_given(
     velocity: Tensor, noisy: Tensor, timesteps: Tensor, condition: Condition
 ) -> Tensor:
-    """A given frame's velocity is the one that leads to it, whatever the model has said."""
+    """Replace the model's velocity on given frames by the one that leads exactly to them."""
     if condition.given is None:
         return velocity
     frames = condition.given_frames

@@ -1,7 +1,7 @@
 """Rectified flow: x_t = (1 − σ)·x0 + σ·ε with σ = t/1000, and the velocity is ε − x0."""
 
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import AfterValidator, Field, FiniteFloat
@@ -11,10 +11,12 @@ from fvtrain_plugins.model.causal import Causal
 
 MAX_TIMESTEP = 1000.0
 Shift = Annotated[float, Field(ge=0.001, le=1000)]
+# A distribution of timesteps, as its inverse CDF: the timestep below which a share of draws falls.
+Quantile = Callable[[float], float]
 
 
 def _one_if_equal(guidance: float | tuple[float, float]) -> float | tuple[float, float]:
-    """So that `guidance == 1` always tells that there is none."""
+    """Collapse a pair of equal scales, so that `guidance == 1` always means no guidance."""
     return guidance[0] if isinstance(guidance, tuple) and guidance[0] == guidance[1] else guidance
 
 
@@ -27,12 +29,25 @@ def shifted(timestep: float, shift: float) -> float:
     return shift * timestep / (1 + (shift - 1) * timestep / MAX_TIMESTEP)
 
 
+def spaced_timesteps(steps: int | list[float], shift: float) -> list[float]:
+    """Shift a list of timesteps, or that many evenly spaced ones from 1000 down."""
+    if isinstance(steps, int):
+        steps = [MAX_TIMESTEP * (steps - index) / steps for index in range(steps)]
+    return [shifted(step, shift) for step in steps]
+
+
+def quantile_of(timesteps: list[float]) -> Quantile:
+    """The uniform distribution over a list."""
+    rising = sorted(timesteps)
+    return lambda share: rising[min(int(share * len(rising)), len(rising) - 1)]
+
+
 def as_timesteps(values: Sequence[float] | Sequence[Sequence[float]], like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=torch.float32).to(like.device, non_blocking=True)
 
 
 def by_chunk(values: Sequence[Sequence[float]], causal: Causal | None, like: Tensor) -> Tensor:
-    """From a timestep for each chunk of each sample: [B, F] for a causal model, and else [B]."""
+    """Expand each sample's per-chunk timesteps to [B, F], or to [B] for a bidirectional model."""
     timesteps = as_timesteps(values, like)
     if causal is None:
         return timesteps[:, 0]
@@ -40,7 +55,7 @@ def by_chunk(values: Sequence[Sequence[float]], causal: Causal | None, like: Ten
 
 
 def sigma(timesteps: Tensor | float) -> Tensor | float:
-    """σ of one timestep, one per sample or one per frame, shaped to meet [B, C, F, H, W]."""
+    """σ of one timestep, one per sample or one per frame, broadcastable to [B, C, F, H, W]."""
     if isinstance(timesteps, Tensor):
         timesteps = timesteps.reshape(len(timesteps), 1, -1, 1, 1)
     return timesteps / MAX_TIMESTEP
@@ -56,3 +71,14 @@ def to_x0(noisy: Tensor, velocity: Tensor, timesteps: Tensor | float) -> Tensor:
 
 def guided(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
     return unconditional + scale * (conditional - unconditional)
+
+
+class Noising(NamedTuple):
+    """The noise and timesteps with which one micro-batch is scored."""
+
+    noise: Tensor
+    timesteps: Tensor
+    routing_timestep: float  # one of the timesteps, which chooses the expert
+
+    def applied(self, clean: Tensor) -> Tensor:
+        return add_noise(clean, self.noise, self.timesteps)

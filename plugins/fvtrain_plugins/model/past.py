@@ -1,4 +1,4 @@
-"""The few latents of a long video from which its cache can be built again."""
+"""The latents of a long video that are needed to rebuild its KV cache."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from fvtrain_plugins.model.causal import Causal
 
 
 class Past:
-    """It holds the chunks that the next one sees, the last chunk, and the `keep` latest frames."""
+    """Holds the chunks that the next one sees, the last chunk, and the `keep` latest frames."""
 
     def __init__(self, causal: Causal, keep: int = 0) -> None:
         self.causal, self.keep = causal, keep
@@ -17,27 +17,28 @@ class Past:
     def add(self, chunk: Tensor) -> None:
         self._chunks[self.frames] = chunk.detach()
         self.frames += self.causal.chunk_frames
-        self._chunks = {first: self._chunks[first] for first in self._firsts(self.keep)}
+        self._chunks = {first: self._chunks[first] for first in self._starts(self.keep)}
 
-    def to_cache(self) -> dict[int, Tensor]:
-        """The chunks that the next one needs, by their first frames, the oldest first."""
-        return {first: self._chunks[first] for first in self._firsts(0)}
+    def visible_chunks(self) -> dict[int, Tensor]:
+        """The chunks that the next one needs, by first frame, oldest first."""
+        return {first: self._chunks[first] for first in self._starts(0)}
 
     def latest(self) -> Tensor:
         """The `keep` latest frames."""
         return self.joined()[:, :, -self.keep :]
 
     def joined(self) -> Tensor:
-        """All that it holds, as [B, C, frames, H, W]."""
+        """All the held chunks, as [B, C, frames, H, W]."""
         return torch.cat(list(self._chunks.values()), dim=2)
 
     def restore(self, frames: int, joined: Tensor) -> None:
-        """Become the past of a video of `frames` frames again."""
+        """Load the saved `joined()` of a video that has `frames` frames."""
         self.frames = frames
         chunks = joined.split(self.causal.chunk_frames, dim=2)
-        self._chunks = dict(zip(self._firsts(self.keep), chunks, strict=True))
+        self._chunks = dict(zip(self._starts(self.keep), chunks, strict=True))
 
-    def _firsts(self, keep: int) -> list[int]:
+    def _starts(self, keep: int) -> list[int]:
+        """The first frame of each chunk that must be held."""
         size = self.causal.chunk_frames
         latest = range(max(0, self.frames - max(keep, size)), self.frames)
         wanted = [*self.causal.history(self.frames), latest]

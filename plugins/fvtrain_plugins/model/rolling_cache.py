@@ -10,18 +10,18 @@ from fvtrain_plugins.model.causal import Cache, Causal, Context, Features, KeyVa
 class RollingCache:
     """A `KvCache` with a slot for each frame: the sink's first, then a ring for the window's.
 
-    A chunk's slots are those of the very frames that it can no longer see, so nothing is moved.
+    A chunk overwrites exactly the frames that have left its window, so nothing is moved.
     A call with gradient gets `history`, which no later write changes.
     """
 
     def __init__(self, causal: Causal, frames: int) -> None:
-        """`frames` is how many it expects. It grows if more come."""
+        """`frames` is the expected length of the video. The cache grows if more frames come."""
         self.causal, self.start = causal, 0
         self.latest: Features | None = None
         self.text: dict[object, list[Context]] = {}
         self._slots = min(frames, causal.window or frames)
         self._layers: list[KeyValue] = []  # each [B, heads, tokens, D], and laid out token by token
-        self._per_frame = 0
+        self._frame_tokens = 0
         self._rooms: dict[tuple[int, int], KvSlots] = {}  # the current chunk's, by layer and rows
 
     def take_features(self) -> Features:
@@ -33,10 +33,10 @@ class RollingCache:
         if any(key.requires_grad for key, _ in layers):
             raise UsageError("a RollingCache cannot pass gradient on: history_gradient needs Cache")
         if not self._layers:
-            self._per_frame = layers[0][0].shape[2] // self.causal.chunk_frames
+            self._frame_tokens = layers[0][0].shape[2] // self.causal.chunk_frames
             self._layers = [(self._empty(key), self._empty(value)) for key, value in layers]
-        for layer, own in enumerate(layers):
-            self._room(layer, len(own[0])).fill(own)
+        for layer, chunk in enumerate(layers):
+            self._room(layer, len(chunk[0])).fill(chunk)
         self.start += self.causal.chunk_frames
         self._rooms = {}
 
@@ -44,8 +44,8 @@ class RollingCache:
         pieces = []
         for frames in self.causal.history(self.start):
             for place, _ in self._places(frames):
-                # `data`, or autograd would take a write to any other slot for a change of these.
-                key, value = (each.data[:rows, :, place] for each in self._layers[layer])
+                # Without `.data`, autograd would take a write to any slot for a change of these.
+                key, value = (stored.data[:rows, :, place] for stored in self._layers[layer])
                 if self.causal.window is not None and torch.is_grad_enabled():
                     key, value = key.clone(), value.clone()
                 pieces.append((key, value))
@@ -60,7 +60,7 @@ class RollingCache:
         self.text = {}
 
     def immutable(self) -> Cache:
-        """A `Cache` that goes on from here."""
+        """Return a `Cache` with the same history."""
         cache, size = Cache(self.causal), self.causal.chunk_frames
         for first in range(0, self.start, size):
             # Where a frame has been overwritten this copies another, which no later chunk sees.
@@ -77,14 +77,14 @@ class RollingCache:
             if used > self._slots:
                 self._grow(min(2 * used, self.causal.window or 2 * used))
             keys, values = (
-                each[:rows, :, : used * self._per_frame] for each in self._layers[layer]
+                stored[:rows, :, : used * self._frame_tokens] for stored in self._layers[layer]
             )
             self._rooms[layer, rows] = KvSlots(keys, values, self._places(range(self.start, end)))
         return self._rooms[layer, rows]
 
     def _places(self, frames: range) -> list[tuple[slice, slice]]:
-        """For each run of neighbouring slots: its tokens in the cache, and within `frames`."""
-        window, sink, size = self.causal.window, self.causal.sink, self._per_frame
+        """Split `frames` into contiguous slots: each run's tokens in the cache and in `frames`."""
+        window, sink, size = self.causal.window, self.causal.sink, self._frame_tokens
         places, frame = [], frames.start
         while frame < frames.stop:
             slot, count = frame, frames.stop - frame
@@ -92,16 +92,14 @@ class RollingCache:
                 if frame >= window:
                     slot = sink + (frame - sink) % (window - sink)
                 count = min(count, window - slot)
-            own = frame - frames.start
-            places.append(
-                (slice(slot * size, (slot + count) * size), slice(own * size, (own + count) * size))
-            )
+            stored, offset, tokens = slot * size, (frame - frames.start) * size, count * size
+            places.append((slice(stored, stored + tokens), slice(offset, offset + tokens)))
             frame += count
         return places
 
     def _empty(self, like: Tensor) -> Tensor:
         batch, heads, _, head_size = like.shape
-        tokens = self._slots * self._per_frame
+        tokens = self._slots * self._frame_tokens
         return like.new_empty((batch, tokens, heads, head_size)).transpose(1, 2)
 
     def _grow(self, slots: int) -> None:

@@ -22,7 +22,7 @@ Noise = Callable[[str], Tensor]  # for a purpose, [B, C, F, H, W]
 
 
 class Estimate(NamedTuple):
-    """What a Full step was given, and what it made of that."""
+    """The input and the result of a Full step."""
 
     noisy: Tensor
     timestep: float
@@ -30,69 +30,91 @@ class Estimate(NamedTuple):
 
     @property
     def noise(self) -> Tensor:
-        """What its input holds besides its x0. At the first step, the very noise drawn."""
+        """The noise that `noisy` and `x0` imply. At the first step, it is the drawn noise."""
         return torch.lerp(self.x0.detach(), self.noisy, flow.MAX_TIMESTEP / self.timestep)
 
     def first_rows(self, rows: int) -> "Estimate":
         return Estimate(self.noisy[:rows], self.timestep, self.x0[:rows])
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Step:
     """The input of one denoising step of one chunk."""
 
     index: int
     noisy: Tensor
     timesteps: Tensor
-    text: Tensor
-    cache: KvCache | None
-    extras: Mapping[str, Tensor] = field(default_factory=dict)
-    given: Tensor | None = None
-    last_full: Estimate | None = None  # of this chunk's latest F
-    caches: Mapping[Expert, KvCache] = field(default_factory=dict)  # `cache` is one of these
-
-    @property
-    def condition(self) -> Condition:
-        return Condition(self.text, self.extras, self.given)
+    condition: Condition
+    cache: KvCache | None  # of this step's expert
+    caches: Mapping[Expert, KvCache]
+    last_full: Estimate | None  # this chunk's latest F
 
 
-Observer = Callable[[Step, Tensor], None]  # it gets each step, and that step's x0
+Observer = Callable[[Step, Tensor], None]  # called with each step and its x0
 
 
 class Predictor(Protocol):
-    def __call__(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
-        """A new x0 from the last one, the latest F's hidden states and the previous chunk's."""
+    """The network that takes a schedule's P steps."""
+
+    @property
+    def sees_previous(self) -> bool:
+        """Whether it reads the previous chunk's hidden states. If not, context passes end early."""
+
+    @property
+    def target_experts(self) -> Sequence[Expert]:
+        """The experts that make its targets in the current rollout, and so need a cache too."""
+
+    def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
+        """Improve `x0`, given the hidden states of the latest F and of the previous chunk."""
 
 
 @dataclass
-class Finished:
+class _Chunk:
+    """A chunk that is being denoised. Rows that exit early are cut off the end of its tensors."""
+
+    condition: Condition
+    noises: dict[int, Tensor]  # by step
+    noisy: Tensor
+    previous: Tensor | None  # the previous chunk's hidden states
+    last_full: Estimate | None = None
+    features: Features | None = None  # of the latest F
+    kept: dict[Expert, Features] = field(default_factory=dict)  # as in `FinishedChunk`
+    exited: list[Tensor] = field(default_factory=list)  # the results of the rows that were cut off
+
+    def exit_rows(self, x0: Tensor, rows: int) -> Tensor:
+        """Let all but the first `rows` samples exit with `x0`. Return the others' x0."""
+        assert self.last_full is not None
+        self.exited.insert(0, x0[rows:])
+        self.noisy, self.last_full = self.noisy[:rows], self.last_full.first_rows(rows)
+        self.noises = {index: noise[:rows] for index, noise in self.noises.items()}
+        self.condition = self.condition.rows(slice(rows))
+        self.previous = None if self.previous is None else self.previous[:rows]
+        return x0[:rows]
+
+
+@dataclass
+class FinishedChunk:
     """A chunk that awaits its context pass, which is run only if another chunk follows."""
 
     context: Tensor
     condition: Condition
-    # The features whose gradient later chunks may reach, by the expert that made them.
+    # The features that later chunks may pass gradient to, by the expert that made them.
     with_gradient: dict[Expert, Features]
-    # Where there is no context pass: what each expert's last F left, to be cached in its place.
+    # Without a context pass, the features of each expert's last F are cached instead.
     kept: dict[Expert, Features] = field(default_factory=dict)
-
-
-class _Chunk(NamedTuple):
-    x0: Tensor
-    features: Features | None  # of its last F
-    kept: dict[Expert, Features]
 
 
 @dataclass
 class Stream:
-    """How far a causal video has come. Give it to `Sampler.stream` again for more of that video."""
+    """The state of a causal video. Pass it to `Sampler.stream` again to continue that video."""
 
     frames: int = 0
     caches: dict[Expert, KvCache] = field(default_factory=dict)
-    finished: Finished | None = None
+    finished: FinishedChunk | None = None
     previous: Tensor | None = None  # the last cached chunk's hidden states, for the Predictor
 
     def detach(self) -> None:
-        """Make all that has been sampled a constant."""
+        """Cut the gradient to everything that has been sampled so far."""
         for cache in self.caches.values():
             cache.detach()
         if self.finished:
@@ -101,7 +123,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Sampler:
-    """Its methods take a `Schedule` as text."""
+    """Turns noise into latents. Its methods take a schedule as text, such as "FPPP"."""
 
     denoiser: Denoiser
     timesteps: Sequence[float]
@@ -113,10 +135,6 @@ class Sampler:
     make_cache: Callable[[Causal], KvCache] | None = None  # None: whichever is cheaper
     schedule: str | None = None  # the one that it is trained for, if not the default
     context_pass: bool = True  # False caches the keys and values of each chunk's last F
-    # If not, the context pass stops a little sooner. Asked late, as a starting file may decide it.
-    predictor_sees_previous: Callable[[], bool] = field(default=lambda: True, compare=False)
-    # The experts that are asked for the Predictor's targets, and so need the history as well.
-    predictor_asks: Callable[[], Sequence[Expert]] = field(default=tuple, compare=False)
 
     def __post_init__(self) -> None:
         self.denoiser.check_guidance(self.guidance)
@@ -126,12 +144,16 @@ class Sampler:
         return self.schedule or "F" + ("P" if self.predictor else "F") * (len(self.timesteps) - 1)
 
     @property
+    def trained_schedule(self) -> Schedule:
+        return Schedule.parse(self.default_schedule, len(self.timesteps))
+
+    @property
     def full_schedule(self) -> str:
         return "F" * len(self.timesteps)
 
     @property
     def usual_schedules(self) -> list[str]:
-        """Those to compare. A Predictor has to beat skipping steps, which needs no training."""
+        """The schedules to compare. A Predictor has to beat simply skipping the middle steps."""
         skipping = ["F" + SKIP * (len(self.timesteps) - 2) + "F"] if self.predictor else []
         return list(dict.fromkeys([self.full_schedule, self.default_schedule, *skipping, "F"]))
 
@@ -139,11 +161,9 @@ class Sampler:
         self.parse(schedule)
 
     def parse(self, schedule: str) -> Schedule:
-        """Refuses a schedule that this sampler cannot run."""
-        parsed, subject = (
-            Schedule.parse(schedule, len(self.timesteps)),
-            f"the schedule '{schedule}'",
-        )
+        """Parse a schedule, and refuse one that this sampler cannot run."""
+        parsed = Schedule.parse(schedule, len(self.timesteps))
+        subject = f"the schedule '{schedule}'"
         if parsed.predicts and self.predictor is None:
             raise UsageError(f"{subject} needs a Predictor, and this model has none")
         if parsed.first != parsed.later:
@@ -164,7 +184,7 @@ class Sampler:
         history_gradient: bool = False,
         observe: Observer | None = None,
     ) -> Tensor:
-        """Latents [B, C, F, H, W]: the chunks of `stream`, joined."""
+        """Return latents [B, C, F, H, W]: the chunks of `stream`, joined."""
         chunks = list(
             self.stream(
                 text,
@@ -190,48 +210,50 @@ class Sampler:
         history_gradient: bool = False,
         observe: Observer | None = None,
     ) -> Iterator[Tensor]:
-        """Chunks of latents, for as many frames as `noise` has. A bidirectional video is one chunk.
+        """Yield chunks for as many frames as `noise` has. A bidirectional video is one chunk.
 
-        With the `state` of an earlier call it goes on from there, under this call's text. `noise`
+        With the `state` of an earlier call it continues that video, under this call's text. `noise`
         is then for the new frames alone, and the condition's frames count from the video's first.
 
         Where gradient is enabled, it covers the last F and the P steps after it. Only the first
         `rows[i]` samples take step i: that batches unguided rollouts with different exits.
         """
         parsed, condition = self.parse(schedule), self._with_branches(text, negative)
-        drawn = parsed.steps if self.solver == "renoise" else [0]
-        noises = {index: noise(f"noise.{index}") for index in drawn}
+        noised_steps = parsed.steps if self.solver == "renoise" else [0]
+        noises = {index: noise(f"noise.{index}") for index in noised_steps}
         if self.causal is None:
             if state is not None:
                 raise UsageError("only a causal sampler can carry a stream on")
-            yield self._denoise(condition, noises, parsed.first, rows, Stream(), observe).x0
+            yield self._denoise(condition, noises, parsed.first, rows, Stream(), observe)[0]
             return
 
         size, frames = self.causal.chunk_frames, noises[0].shape[2]
         if frames % size:
             raise UsageError(f"chunks of {size} do not divide {frames} latent frames")
         state = state or Stream()
-        self._open(state, parsed, self.causal, frames, history_gradient)
+        self._prepare_caches(state, parsed, self.causal, frames, history_gradient)
         context_noise = noise("noise.context") if self.context_noise else None
-        needs_hidden_states = "P" in parsed.later and self.predictor_sees_previous()
+        predictor = self.predictor if "P" in parsed.later else None
+        needs_hidden_states = predictor is not None and predictor.sees_previous
         for start in range(0, frames, size):
             self._cache_finished(state, needs_hidden_states)
             if start == 0:
                 state.detach()  # since an earlier call, the text or the weights may have changed
-            own = condition.frames(state.frames, state.frames + size)
-            own_noises = {index: draw[:, :, start : start + size] for index, draw in noises.items()}
+            chunk = slice(start, start + size)
+            chunk_condition = condition.frames(state.frames, state.frames + size)
+            chunk_noises = {index: draw[:, :, chunk] for index, draw in noises.items()}
             letters = parsed.later if state.frames else parsed.first
-            x0, features, kept = self._denoise(own, own_noises, letters, rows, state, observe)
+            x0, features, kept = self._denoise(
+                chunk_condition, chunk_noises, letters, rows, state, observe
+            )
 
             context = x0.detach()
             if context_noise is not None:
-                own_noise = context_noise[:, :, start : start + size]
-                context = flow.add_noise(context, own_noise, self.context_noise)
-            last_full = self.denoiser.at(self.timesteps[letters.rindex("F")])
-            linked = (
-                {last_full: features} if history_gradient and features and features.layers else {}
-            )
-            state.finished = Finished(context, own, linked, kept)
+                context = flow.add_noise(context, context_noise[:, :, chunk], self.context_noise)
+            with_gradient = {}
+            if history_gradient and features and features.layers:
+                with_gradient[self.denoiser.at(self.timesteps[letters.rindex("F")])] = features
+            state.finished = FinishedChunk(context, chunk_condition, with_gradient, kept)
             state.frames += size
             yield x0
 
@@ -244,27 +266,28 @@ class Sampler:
         *,
         negative: Tensor | None = None,
     ) -> Stream:
-        """A stream that goes on from `past`, with caches that are built afresh under `text`.
+        """Return a stream that continues `past`, with its caches rebuilt under `text`.
 
-        The chunks that the next one sees take the context pass again, the oldest first and each at
-        its own position. Each sees only those of them that its own window holds.
+        Each chunk that the next one sees takes the context pass again, oldest first and at its
+        original position. It attends only to the rebuilt chunks that lie in its window.
         """
         if not self.context_pass:
             raise UsageError("a cache cannot be built again for a model that has no context pass")
         condition, size = self._with_branches(text, negative), past.causal.chunk_frames
         experts = self._experts_of(self.parse(schedule), past.frames)
         state = Stream(past.frames, {expert: Cache(past.causal) for expert in experts})
-        for first, context in past.to_cache().items():
+        for first, context in past.visible_chunks().items():
             self._cache_finished(state, whole=False)
             for cache in state.caches.values():
                 cache.start = first
             if self.context_noise:
-                drawn = noise(f"noise.context.{first}")[:, :, :size]
-                context = flow.add_noise(context, drawn, self.context_noise)
-            state.finished = Finished(context, condition.frames(first, first + size), {})
+                context_noise = noise(f"noise.context.{first}")[:, :, :size]
+                context = flow.add_noise(context, context_noise, self.context_noise)
+            state.finished = FinishedChunk(context, condition.frames(first, first + size), {})
         return state
 
     def _with_branches(self, text: Condition | Tensor, negative: Tensor | None) -> Condition:
+        """With guidance, double the batch: the conditional rows, then the unconditional ones."""
         condition = Condition.of(text)
         if self.guidance == 1:
             return condition
@@ -273,16 +296,18 @@ class Sampler:
         return Condition.cat([condition, condition.unconditional(negative)])
 
     def _experts_of(self, schedule: Schedule, frames: int) -> list[Expert]:
-        """Those that need a cache from frame `frames` on, the first step's first."""
+        """Return the experts that need a cache from frame `frames` on, in order of first use."""
         called = [
             self.denoiser.at(timestep)
             for letters in (schedule[1:] if frames else schedule)
             for letter, timestep in zip(letters, self.timesteps, strict=False)
             if letter == "F"
         ]
-        return list(dict.fromkeys([*called, *(self.predictor_asks() if schedule.predicts else ())]))
+        if self.predictor and schedule.predicts:
+            called += self.predictor.target_experts
+        return list(dict.fromkeys(called))
 
-    def _cache(self, causal: Causal, frames: int, history_gradient: bool) -> KvCache:
+    def _new_cache(self, causal: Causal, frames: int, history_gradient: bool) -> KvCache:
         if self.make_cache:
             return self.make_cache(causal)
         # A window overwrites frames, so each call with gradient would need a copy of its own.
@@ -290,13 +315,14 @@ class Sampler:
             return Cache(causal)
         return RollingCache(causal, frames)
 
-    def _open(
+    def _prepare_caches(
         self, state: Stream, schedule: Schedule, causal: Causal, frames: int, history_gradient: bool
     ) -> None:
         """Give `state` a cache that suits this call, for each expert that the schedule calls."""
         experts = self._experts_of(schedule, state.frames)
         if not state.frames and not state.caches:
-            state.caches = {each: self._cache(causal, frames, history_gradient) for each in experts}
+            for expert in experts:
+                state.caches[expert] = self._new_cache(causal, frames, history_gradient)
         elif absent := [expert.role.name for expert in experts if expert not in state.caches]:
             raise UsageError(f"'{absent[0]}' has not seen the earlier chunks of this stream")
         if history_gradient:
@@ -305,26 +331,27 @@ class Sampler:
                     state.caches[expert] = cache.immutable()
 
     def _cache_finished(self, state: Stream, whole: bool) -> None:
+        """Append the finished chunk, if there is one, to every expert's cache."""
         finished = state.finished
         if finished is None:
             return
         for expert, cache in state.caches.items():
             has_predictor = expert is self.denoiser.experts[0]
             if self.context_pass:
-                seen = self._run_context_pass(expert, cache, finished, whole and has_predictor)
+                features = self._context_pass(expert, cache, finished, whole and has_predictor)
             elif expert in finished.kept:
-                seen = finished.kept[expert]
+                features = finished.kept[expert]
             else:
                 raise UsageError(f"'{expert.role.name}' took no step, so it needs a context pass")
-            cache.append(_with_gradient_of(seen.layers, finished.with_gradient.get(expert)))
+            cache.append(_with_gradient_of(features.layers, finished.with_gradient.get(expert)))
             if has_predictor:
-                state.previous = seen.hidden
+                state.previous = features.hidden
         state.finished = None
 
-    def _run_context_pass(
-        self, expert: Expert, cache: KvCache, finished: Finished, whole: bool
+    def _context_pass(
+        self, expert: Expert, cache: KvCache, finished: FinishedChunk, whole: bool
     ) -> Features:
-        """Unless `whole`, it stops at the last layer's keys and values."""
+        """Run the finished chunk. Unless `whole`, stop at the last layer's keys and values."""
         context = self._per_branch(finished.context)
         timesteps = torch.full((len(context),), float(self.context_noise), device=context.device)
         with torch.no_grad():
@@ -341,54 +368,62 @@ class Sampler:
         rows: Sequence[int] | None,
         state: Stream,
         observe: Observer | None,
-    ) -> _Chunk:
+    ) -> tuple[Tensor, Features | None, dict[Expert, Features]]:
+        """Take one chunk's steps. Return its x0, and its `features` and `kept` as in `_Chunk`."""
         learning, last_full, steps = torch.is_grad_enabled(), letters.rindex("F"), taken(letters)
-        noisy, previous, features, estimate = noises[0], state.previous, None, None
-        exited: list[Tensor] = []
-        kept: dict[Expert, Features] = {}
+        chunk = _Chunk(condition, noises, noises[0], state.previous)
+        x0 = chunk.noisy  # never read: the first step is always an F
         for index, following in zip_longest(steps, steps[1:]):
-            timestep = self.timesteps[index]
-            # The Predictor is cut from the first step's expert, and reads that one's cache.
-            expert = self.denoiser.at(timestep if letters[index] == "F" else self.timesteps[0])
-            cache = state.caches.get(expert)
-            timesteps = torch.full((len(condition),), timestep, device=noisy.device)
-            shown = condition.text, cache, condition.extras, condition.given
-            step = Step(index, noisy, timesteps, *shown, estimate, state.caches)
-            if letters[index] == "F":
+            timestep, is_full = self.timesteps[index], letters[index] == "F"
+            # The Predictor is cut from the first step's expert, and reads that expert's cache.
+            expert = self.denoiser.at(timestep if is_full else self.timesteps[0])
+            step = Step(
+                index=index,
+                noisy=chunk.noisy,
+                timesteps=torch.full((len(chunk.condition),), timestep, device=chunk.noisy.device),
+                condition=chunk.condition,
+                cache=state.caches.get(expert),
+                caches=state.caches,
+                last_full=chunk.last_full,
+            )
+            if is_full:
                 learns = learning and index == last_full and expert.role.trainable
-                with torch.set_grad_enabled(learns):
-                    x0 = flow.to_x0(noisy, self._velocity(expert, step), timestep)
-                estimate = Estimate(noisy, timestep, x0)
-                features = cache.take_features() if cache else None
-                if features and not self.context_pass:
-                    kept[expert] = _copied(features, kept.get(expert))
-                if features and not learns:  # no gradient can need its keys and values
-                    features = Features(features.hidden, [])
+                x0 = self._full_step(chunk, step, expert, learns)
             else:
-                assert self.predictor is not None and features is not None
-                with torch.set_grad_enabled(learning and index > last_full):
-                    x0 = self.predictor(step, x0, features.hidden[: len(x0)], previous)
-            if condition.given is not None:
-                x0 = condition.rows(slice(len(x0))).with_given(x0)
+                x0 = self._predictor_step(chunk, step, x0, learning and index > last_full)
+            if chunk.condition.given is not None:
+                x0 = chunk.condition.rows(slice(len(x0))).with_given(x0)
             if observe:
                 observe(step, x0)
-            if following is None:
-                break
+            if following is not None:
+                if rows and rows[following] < len(x0):
+                    x0 = chunk.exit_rows(x0, rows[following])
+                chunk.noisy = self._next_input(chunk, x0, timestep, following)
+        return torch.cat([x0, *chunk.exited]) if chunk.exited else x0, chunk.features, chunk.kept
 
-            if rows and (left := rows[following]) < len(x0):
-                assert estimate is not None
-                exited.insert(0, x0[left:])
-                x0, noisy, estimate = x0[:left], noisy[:left], estimate.first_rows(left)
-                noises = {index: draw[:left] for index, draw in noises.items()}
-                condition = condition.rows(slice(left))
-                previous = None if previous is None else previous[:left]
-            if self.solver == "euler":
-                noisy = torch.lerp(x0.detach(), noisy, self.timesteps[following] / timestep)
-            else:
-                noisy = flow.add_noise(x0.detach(), noises[following], self.timesteps[following])
-        if exited:
-            x0 = torch.cat([x0, *exited])
-        return _Chunk(x0, features, kept)
+    def _full_step(self, chunk: _Chunk, step: Step, expert: Expert, learns: bool) -> Tensor:
+        timestep = self.timesteps[step.index]
+        with torch.set_grad_enabled(learns):
+            x0 = flow.to_x0(step.noisy, self._velocity(expert, step), timestep)
+        chunk.last_full = Estimate(step.noisy, timestep, x0)
+        if step.cache:
+            features = step.cache.take_features()
+            if not self.context_pass:
+                chunk.kept[expert] = _copied(features, chunk.kept.get(expert))
+            # Only history gradient needs the keys and values.
+            chunk.features = features if learns else Features(features.hidden, [])
+        return x0
+
+    def _predictor_step(self, chunk: _Chunk, step: Step, x0: Tensor, learns: bool) -> Tensor:
+        assert self.predictor is not None and chunk.features is not None
+        with torch.set_grad_enabled(learns):
+            anchor = chunk.features.hidden[: len(x0)]
+            return self.predictor.predict(step, x0, anchor, chunk.previous)
+
+    def _next_input(self, chunk: _Chunk, x0: Tensor, timestep: float, following: int) -> Tensor:
+        if self.solver == "euler":
+            return torch.lerp(x0.detach(), chunk.noisy, self.timesteps[following] / timestep)
+        return flow.add_noise(x0.detach(), chunk.noises[following], self.timesteps[following])
 
     def _velocity(self, expert: Expert, step: Step) -> Tensor:
         noisy = self._per_branch(step.noisy)
@@ -403,12 +438,6 @@ class Sampler:
         return latents if self.guidance == 1 else torch.cat([latents, latents])
 
 
-def spaced_timesteps(steps: int | list[float], shift: float) -> list[float]:
-    if isinstance(steps, int):
-        steps = [flow.MAX_TIMESTEP * (steps - index) / steps for index in range(steps)]
-    return [flow.shifted(step, shift) for step in steps]
-
-
 def _with_gradient_of(layers: list[KeyValue], exit_call: Features | None) -> list[KeyValue]:
     """The context pass's values, with the gradient of the exit call's keys and values."""
     if exit_call is None:
@@ -420,7 +449,7 @@ def _with_gradient_of(layers: list[KeyValue], exit_call: Features | None) -> lis
 
 
 def _copied(features: Features, earlier: Features | None) -> Features:
-    """Constants that no later call overwrites. Rows that have exited keep their `earlier` ones."""
+    """Return a detached copy. Rows that have exited keep their `earlier` features."""
 
     def joined(new: Tensor, old: Tensor) -> Tensor:
         return torch.cat([new.detach(), old[len(new) :].detach()])

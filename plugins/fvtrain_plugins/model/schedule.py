@@ -15,7 +15,7 @@ class Schedule(NamedTuple):
     """
 
     first: str  # the first chunk's steps
-    later: str  # those of every other chunk
+    later: str  # the steps of all later chunks
 
     @staticmethod
     def parse(text: str, steps: int) -> "Schedule":
@@ -35,7 +35,7 @@ class Schedule(NamedTuple):
 
     @property
     def steps(self) -> list[int]:
-        """Those that some chunk takes."""
+        """The indices of the steps that any chunk takes."""
         return sorted({index for part in self for index in taken(part)})
 
     @property
@@ -48,7 +48,7 @@ class Schedule(NamedTuple):
         return any(part.endswith("P") for part in self)
 
     def until(self, step: int) -> "Schedule":
-        """Cut off after `step`."""
+        """Return the schedule cut off after `step`."""
         return Schedule(*(part[: step + 1].rstrip(SKIP) for part in self))
 
 
@@ -58,5 +58,5 @@ def taken(part: str) -> list[int]:
 
 
 def file_label(schedule: str) -> str:
-    """As a part of a file's or a metric's name, where a slash would begin a folder."""
+    """Spell a schedule for a file or metric name, in which a slash would begin a folder."""
     return schedule.replace("/", "+")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from fvtrain.plugins.host import RunView
 from fvtrain_plugins.model import flow
 from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.denoiser import Denoiser
-from fvtrain_plugins.model.sampler import Sampler, Step
+from fvtrain_plugins.model.sampler import Predictor, Sampler
 from fvtrain_plugins.model.schedule import Schedule
 
 
@@ -36,17 +36,17 @@ class SamplerService(Protocol):
 
     @property
     def negative(self) -> Tensor:
-        """That prompt encoded, [1, L, D]. Ask in `setup`, while the text encoder is loaded."""
+        """The encoded negative prompt [1, L, D]. Read it in `setup`, while the encoder is there."""
 
 
 class RolloutService(Protocol):
     """Makes the student's sample by stopping its sampler at an exit step."""
 
-    # Each exit, as often as it is drawn: in the critic's updates, and in the student's. An exit is
-    # a step of the trained schedule or, beyond the last step, stands for another schedule.
-    exits: list[int]
+    # An exit is an index into `schedules`: the trained schedule cut off after each step, and then
+    # any other schedules. The two lists hold each exit as many times as its weight.
+    schedules: list[Schedule]
+    exits: list[int]  # drawn in the critic's updates
     student_exits: list[int]
-    schedules: list[Schedule]  # by exit
 
     @property
     def batches_critic(self) -> bool:
@@ -61,50 +61,35 @@ class RolloutService(Protocol):
         """Whether the student's gradient reaches earlier chunks."""
 
     def schedule(self, batch: Batch) -> Schedule:
-        """Up to this update's exit."""
+        """Return the schedule up to this update's exit."""
 
     def exit_step(self, batch: Batch) -> int: ...
 
     def student_exit(self, run: Run) -> int:
-        """The current step's entry of `student_exits`."""
-
-
-class Noising(NamedTuple):
-    """How one micro-batch is noised before it is scored."""
-
-    noise: Tensor
-    timesteps: Tensor
-    routing_timestep: float  # one of them, which chooses the expert
-
-    def applied(self, clean: Tensor) -> Tensor:
-        return flow.add_noise(clean, self.noise, self.timesteps)
+        """Return the exit of the current step's student update."""
 
 
 class DmdService(Protocol):
     """DMD, for a loss that shares its noise and its passes."""
 
     def score_timestep(self, share: float) -> float:
-        """The timestep below which that share of its draws falls."""
+        """The `flow.Quantile` of the timesteps at which samples are scored."""
 
-    def noising(self, batch: Batch) -> Noising: ...
+    def noising(self, batch: Batch) -> flow.Noising: ...
 
     def keep_hidden_states(self, denoiser: Denoiser, layers: Sequence[int]) -> None:
         """In `configure`: ask for those blocks' outputs from the critic's or teacher's passes."""
 
     def hidden_states(self, batch: Batch) -> list[Tensor] | None:
-        """Those for the noised sample, with gradient. None if this update has no such pass."""
+        """Return them for the noised sample, with gradient, or None if this update has no pass."""
 
 
-class PredictorService(Protocol):
+class PredictorService(Predictor, Protocol):
     trains_full: bool
-    first_exit: int
 
     @property
     def depth(self) -> int:
         """How many of Full's blocks it copies."""
-
-    def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
-        """As `Predictor`."""
 
 
 class EmaService(Protocol):
@@ -119,10 +104,10 @@ class EmaService(Protocol):
     def started(self) -> list[Role]: ...
 
     def applied(self, run: Run) -> AbstractContextManager[None]:
-        """The roles whose average has started use it themselves for a while, with no gradient."""
+        """Swap the started averages into their roles, for use without gradient."""
 
     def held_for(self, role: Role) -> list[Tensor]:
-        """All that is kept in memory for `role`'s average."""
+        """Return every tensor that is kept in memory for `role`'s average."""
 
 
 class Judge(Protocol):
@@ -155,7 +140,7 @@ class ImageJudge(Protocol):
     def prompts(self) -> Sequence[str]: ...
 
     def image(self, number: int) -> Tensor:
-        """[3, H, W] in [-1, 1]: one of endlessly many."""
+        """Return the starting image [3, H, W] in [-1, 1] for any sample number."""
 
     def measure(self, videos: Tensor, prompts: Sequence[str], images: Tensor) -> Tensor: ...
 
@@ -166,17 +151,17 @@ class FrameFeatures(Protocol):
     """A network that describes frames. Its plugin is of the kind `model`, so `eval` keeps it."""
 
     def fingerprint(self) -> str:
-        """Changes whenever its features would, as cached ones are found by it."""
+        """Return the key of cached features. It must change whenever the features would."""
 
     def of_frames(self, frames: Tensor) -> Tensor:
-        """[N, width], for frames [N, 3, H, W] in [-1, 1] on the run's device."""
+        """Return features [N, width] of frames [N, 3, H, W] in [-1, 1] on the run's device."""
 
 
 class PromptFeatures(FrameFeatures, Protocol):
-    """One whose features of a frame and of its prompt point the same way."""
+    """A network that embeds frames and prompts in one space, as CLIP does."""
 
     def of_prompts(self, prompts: Sequence[str]) -> Tensor:
-        """[N, width]."""
+        """Return features [N, width]."""
 
 
 SAMPLER = Service[SamplerService]("sampler")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -27,13 +26,13 @@ class Ema:
         start: NonNegativeInt = 0
         """The average begins as a copy of the weights after this many of the role's updates."""
         roles: list[str] | None = None
-        """Unset: the student and the Predictor, where they learn."""
+        """The roles to average. Unset: the student and the Predictor, if they are trained."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.decay = options.decay
         self.averages: dict[Role, dict[str, Tensor]] = {}
-        # For an average that is called: the expert that calls it, and the model that it lives in.
+        # For averages that `model_of` has handed out: the expert, and the frozen model it calls.
         self._experts: dict[Role, Expert] = {}
         self._twins: dict[Role, Role] = {}
         self._blueprints: dict[torch.nn.Module, Blueprint] = {}  # unloaded copies, by the original
@@ -48,7 +47,7 @@ class Ema:
             return expert
         if expert.role.is_loaded and expert.role not in self._experts:
             raise UsageError("ask for the EMA's model_of(...) in configure, before models load")
-        # It gets its own role in `setup`. The extras, such as an adapter's name, stay shared.
+        # `setup` gives the copy its role. The extras, such as an adapter's name, stay shared.
         return self._experts.setdefault(expert.role, copy(expert))
 
     @hookimpl
@@ -61,22 +60,23 @@ class Ema:
         names = {name for role in learning for name in (role.name, role.kind)}
         if unknown := sorted(set(self.options.roles or ()) - names):
             problem = f"'{unknown[0]}' is no role that learns. {suggest(unknown[0], names)}"
-            raise run.recipe.error(("plugins", "ema", "roles"), problem)
+            raise run.recipe.error(run.key_of(self, "roles"), problem)
         wanted = {"student", "predictor"} if self.options.roles is None else {*self.options.roles}
         self.roles = [role for role in learning if {role.name, role.kind} & wanted]
         if lacking := [role.name for role in self._experts if role not in self.roles]:
             problem = f"must hold {', '.join(lacking)}, whose average a plugin calls"
-            raise run.recipe.error(("plugins", "ema", "roles"), problem)
+            raise run.recipe.error(run.key_of(self, "roles"), problem)
         self._note_late_start(run)
 
     def _note_late_start(self, run: Run) -> None:
-        options, given = run.settings.run, run.recipe.provenance()["command_line_keys"]
-        is_trial = "run.steps" in given and "plugins.ema.start" not in given
+        """Warn if averaging would never start, unless `--set` has only shortened the run."""
+        options, key = run.settings.run, run.key_of(self, "start")
+        overridden = run.recipe.provenance()["command_line_keys"]
+        is_trial = "run.steps" in overridden and ".".join(key) not in overridden
         per_step = [options.critic_updates if r.learns_in == "critic" else 1 for r in self.roles]
         updates = options.steps * max(per_step, default=1)
         if self.options.start > updates and not is_trial:
-            reason = f"the run ends after {updates} updates, with no average"
-            run.note_unused(("plugins", "ema", "start"), reason)
+            run.note_unused(key, f"the run ends after {updates} updates, with no average")
 
     @trial_options.impl
     def trial_options(self) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class Ema:
         self._blueprints.clear()
 
     def _make_twin(self, run: Run, role: Role) -> dict[str, Tensor]:
-        """Returns those of its parameters that are the average."""
+        """Build a frozen copy of the role's model. Return its parameters that hold the average."""
         blueprint = run.copy_of(self._blueprints[role.module])
         twin = run.frozen_twin(role, blueprint, f"{role.name}_ema")
         self._twins[role] = self._experts[role].role = twin
@@ -109,7 +109,7 @@ class Ema:
 
     @hookimpl
     def on_weights_replaced(self, role: Role) -> None:
-        """Buffers are not averaged, but follow."""
+        """Copy the buffers, which are not averaged."""
         if role in self._twins and role.buffers:
             tensors = named_tensors(self._twins[role].module)
             for name, buffer in role.buffers.items():
@@ -137,17 +137,17 @@ class Ema:
 
     @contextmanager
     def applied(self, run: Run) -> Iterator[None]:
-        """Let the roles whose average has started use it for a while."""
+        """Swap the started averages into their roles."""
         with ExitStack() as stack:
             for role in self.started():
                 averages = self.averages[role]
-                if role in self._twins:  # which must go on holding the average
-                    averages = {name: each.detach().clone() for name, each in averages.items()}
+                if role in self._twins:  # the twin must keep the average during the swap
+                    averages = {name: value.detach().clone() for name, value in averages.items()}
                 stack.enter_context(run.use_weights(role, averages))
             yield
 
     @hookimpl
-    def on_save(self, run: Run, directory: Path) -> None:
+    def on_save(self, run: Run) -> None:
         for role in self.started():
             run.save_as(f"{role.name}_ema.safetensors", role, self.averages[role] | role.buffers)
 
@@ -161,8 +161,8 @@ class Ema:
 
     @hookimpl
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        own = self.state_dict()
-        if unmatched := sorted(own.keys() ^ state.keys()):
+        averages = self.state_dict()
+        if unmatched := sorted(averages.keys() ^ state.keys()):
             raise UsageError(f"the saved EMA and this run's differ, first in {unmatched[0]}")
-        for name, average in own.items():
+        for name, average in averages.items():
             local(average).copy_(local(state[name]))

@@ -2,7 +2,7 @@
 
 `torch.optim.Muon` works matrix by matrix in bf16, which most CPUs emulate. This one takes all
 matrices of a shape at once, in fp32. It needs whole matrices, so ranks that shard a model gather
-each update, and all work it out.
+each update, and every rank orthogonalises it.
 """
 
 from collections import defaultdict
@@ -31,7 +31,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def _orthogonalise_shards(direction: DTensor) -> Tensor:
-    """This rank's rows of the result. An offloaded matrix goes through its mesh's device."""
+    """Return this rank's rows of the result. An offloaded matrix is gathered on the device."""
     mesh = direction.device_mesh
     whole = cast(DTensor, direction.to(mesh.device_type)).full_tensor()
     update = orthogonalise(whole[None])[0]
@@ -73,7 +73,7 @@ class MuonWithAdam(torch.optim.AdamW):
         torch._foreach_mul_(values, 1 - rate * decay)
         torch._foreach_add_(values, updates, alpha=-rate * max(1, rows / columns) ** 0.5)
         for weight in weights:
-            weight.grad = None  # so that Adam passes it over
+            weight.grad = None  # so that Adam skips it
 
 
 class Muon:
@@ -83,7 +83,7 @@ class Muon:
 
     class Options(Options):
         gain: PositiveFloat = 2.0
-        """Muon's rate on block matrices, over the group's rate, which Adam uses."""
+        """Muon's learning rate for block matrices, as a multiple of the rate that Adam uses."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -91,7 +91,7 @@ class Muon:
     @hookimpl
     def check(self, run: Run) -> None:
         if not any(role.options.optimizer == "muon" for role in run.roles.values()):
-            run.note_unused(("plugins", "muon"), 'no role has optimizer = "muon"')
+            run.note_unused(run.key_of(self), 'no role has optimizer = "muon"')
 
     def make_optimizer(self, groups: list[dict[str, Any]], options: Any) -> torch.optim.Optimizer:
         return MuonWithAdam(groups, options, self.options.gain)

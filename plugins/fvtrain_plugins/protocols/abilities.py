@@ -1,9 +1,4 @@
-"""What a family may be able to do besides training. A tool that needs one of these asks:
-
-family = family_of(run)
-if not isinstance(family, Exports):
-    raise unsupported(run, Exports, "export")
-"""
+"""What a family may do besides training. A tool asks with `family_with(run, Exports, "export")`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +10,7 @@ from torch import Tensor
 from fvtrain import Blueprint, Role, Run
 from fvtrain_plugins.protocols.condition import Condition
 from fvtrain_plugins.protocols.exports import Clients, Export
-from fvtrain_plugins.protocols.family import family_of, unsupported
+from fvtrain_plugins.protocols.family import family_with
 
 GATE = "to_gate_compress"  # sparse attention's layer in each block, under FastVideo's name
 
@@ -40,14 +35,11 @@ class Architecture:
 @runtime_checkable
 class Describes(Protocol):
     def describe(self, run: Run, role: Role) -> Architecture:
-        """From configs alone: no weights may be there yet."""
+        """Read it from configs alone, as the weights may not be downloaded yet."""
 
 
 def architecture_of(run: Run, role: Role, needed_by: str) -> Architecture:
-    family = family_of(run)
-    if not isinstance(family, Describes):
-        raise unsupported(run, Describes, needed_by)
-    return family.describe(run, role)
+    return family_with(run, Describes, needed_by).describe(run, role)
 
 
 @dataclass(frozen=True)
@@ -67,7 +59,7 @@ class Conditions(Protocol):
     def data_fields(self) -> Sequence[DataField]: ...
 
     def condition(self, data: Mapping[str, Any]) -> Condition:
-        """From a batch's `text` and those fields."""
+        """Make the condition from a batch's `text` and `data_fields`."""
 
 
 @runtime_checkable
@@ -76,7 +68,7 @@ class TakesAnySize(Protocol):
 
     @property
     def side_multiple(self) -> int | None:
-        """Of a video's height and width in pixels. None if this model has one size after all."""
+        """What height and width in pixels must be multiples of. None if the model has one size."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +90,7 @@ class Sketches(Describes, Protocol):
 @runtime_checkable
 class Exports(Protocol):
     def export(self, run: Run, export: Export) -> dict[str, Any]:
-        """Write a stock pipeline. Return the keys of the family's table that point it at "."."""
+        """Write a stock pipeline. Return the family's options that load it from "."."""
 
 
 @runtime_checkable
@@ -106,13 +98,13 @@ class WritesSingleFiles(Protocol):
     """For `export --format comfy`."""
 
     def original_name(self, name: str) -> str:
-        """A tensor's name as ComfyUI has it."""
+        """Return ComfyUI's name for a tensor."""
 
     def write_config(self, run: Run, role: Role, folder: Path) -> None:
-        """The `config.json` with which diffusers reads such a file."""
+        """Write the `config.json` with which diffusers reads such a file."""
 
     def comfy_limits(self, run: Run, role: Role) -> Sequence[str]:
-        """What ComfyUI would get wrong about this model."""
+        """List what ComfyUI would get wrong about this model."""
 
 
 @runtime_checkable
@@ -130,7 +122,7 @@ class TakesLora(Protocol):
         """The linear layers of a block that may get an adapter."""
 
     def origin(self, role: Role) -> object:
-        """Equal for two roles that start from the same weights, and so may share a base."""
+        """Identify the role's starting weights. Roles with equal origins may share a base."""
 
 
 @runtime_checkable
@@ -138,7 +130,7 @@ class AttendsSparsely(Describes, Protocol):
     """Its modules take `sparse`, which makes the self-attention for a grid of tokens."""
 
     def add_gates(self, blueprint: Blueprint) -> None:
-        """Give each block the linear layer `GATE`. One that the weights lack is zero."""
+        """Give each block the linear layer `GATE`. It is zero if the weights lack it."""
 
 
 @dataclass
@@ -152,9 +144,9 @@ class MakesPredictor(Describes, Protocol):
     def predictor(
         self, spare: Blueprint, weights: Mapping[str, Tensor], source_blocks: Sequence[int]
     ) -> PredictorParts:
-        """An untrained Predictor, cut from a `spare` copy of Full, which has these `weights`.
+        """Build an untrained Predictor from a `spare` copy of Full, which has these `weights`.
 
-        What learns lies under `blocks`, `fusion` and `residual`. It is called as
+        Its trained parameters lie under `blocks`, `fusion` and `residual`. It is called as
         `(latents, timesteps, text, previous_x0, anchor, previous_chunk, cache, **extras)`, and
         returns what to add to `previous_x0`.
         """
@@ -167,7 +159,7 @@ class MakesRefiner(Describes, Protocol):
     ) -> PredictorParts:
         """As `MakesPredictor.predictor`, for the `refiner` design.
 
-        What is new lies under `fusion`, and all else is Full's. It is called as
+        Its new parameters lie under `fusion`, and the rest are copies of Full's. It is called as
         `(latents, timesteps, text, anchor, cache, **extras)`, and returns a velocity.
         """
 
@@ -181,18 +173,18 @@ class CarriesSources(Protocol):
     """
 
     def source_in(self, table: dict[str, Any], name: str, kind: str) -> dict[str, Any]:
-        """Where a role of an earlier run came from, given this plugin's table there."""
+        """Return where a role of an earlier run came from, given the family's options there."""
 
 
 @runtime_checkable
 class ReadsWeightFiles(Protocol):
-    """For a family with weight files and spellings of its own. Its `blueprint` loads `weights`."""
+    """For files with other tensor names or formats. The family's `blueprint` loads `weights`."""
 
     def own_name(self, name: str) -> str:
-        """A tensor's name in the module, from any spelling that files have."""
+        """Return the module's name for a tensor, given its name in any supported file."""
 
     def original_name(self, name: str) -> str:
-        """The other way round."""
+        """The inverse of `own_name`, giving the name in the original release's files."""
 
     def check_base(self, role: Role) -> None:
         """Refuse the files that the recipe names for `role`, if they do not belong together."""

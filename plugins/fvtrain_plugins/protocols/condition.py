@@ -1,4 +1,4 @@
-"""All that a video is made from, besides noise."""
+"""The inputs that a video is generated from, besides noise."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,8 +9,8 @@ from torch import Tensor
 class Condition:
     """Every tensor has a row for each sample. It is a plain class, as FSDP rebuilds dataclasses.
 
-    `text` is [B, L, D]. `extras` reach the model as keyword arguments; one of five axes is laid
-    out as latents are, and has a value for each frame. `given` [B, C, G, H, W] holds leading frames
+    `text` is [B, L, D]. `extras` reach the model as keyword arguments; one with five axes is laid
+    out as latents are, with a value for each frame. `given` [B, C, G, H, W] holds leading frames
     that are known: the model sees them clean, at timestep 0, and they come out as they are.
     """
 
@@ -24,17 +24,17 @@ class Condition:
         return text if isinstance(text, Condition) else Condition(text)
 
     @staticmethod
-    def cat(conditions: Sequence["Condition"]) -> "Condition":
-        """One batch of all their rows."""
-        first = conditions[0]
-        if len(conditions) == 1:
+    def cat(parts: Sequence["Condition"]) -> "Condition":
+        """Concatenate conditions into one batch."""
+        first = parts[0]
+        if len(parts) == 1:
             return first
-        if len({(frozenset(each.extras), each.given_frames) for each in conditions}) > 1:
+        if len({(frozenset(part.extras), part.given_frames) for part in parts}) > 1:
             raise ValueError("conditions with other extras or given frames cannot share a batch")
-        given = [each.given for each in conditions if each.given is not None]
+        given = [part.given for part in parts if part.given is not None]
         return Condition(
-            torch.cat([each.text for each in conditions]),
-            {name: torch.cat([each.extras[name] for each in conditions]) for name in first.extras},
+            torch.cat([part.text for part in parts]),
+            {name: torch.cat([part.extras[name] for part in parts]) for name in first.extras},
             torch.cat(given) if given else None,
         )
 
@@ -53,8 +53,9 @@ class Condition:
 
     def frames(self, start: int, stop: int) -> "Condition":
         """The condition of a chunk, whose frames are counted from the video's first."""
-        if short := [n for n, x in self.extras.items() if x.ndim == 5 and x.shape[2] < stop]:
-            raise ValueError(f"the extra '{short[0]}' ends before frame {stop} of the video")
+        for name, extra in self.extras.items():
+            if extra.ndim == 5 and extra.shape[2] < stop:
+                raise ValueError(f"the extra '{name}' ends before frame {stop} of the video")
         extras = {
             name: extra[:, :, start:stop] if extra.ndim == 5 else extra
             for name, extra in self.extras.items()
@@ -64,11 +65,11 @@ class Condition:
         return Condition(self.text, extras, self.given[:, :, start:stop])
 
     def unconditional(self, negative: Tensor) -> "Condition":
-        """The other branch of guidance: all the same, but for the text `negative` [1, L, D]."""
+        """The unconditional branch of guidance, which has the text `negative` [1, L, D]."""
         return self.with_text(negative)
 
     def with_text(self, text: Tensor) -> "Condition":
-        """`text` is [1, L, D], or has a row for each sample."""
+        """Replace the text. `text` is [1, L, D], or has a row for each sample."""
         return Condition(text.expand_as(self.text), self.extras, self.given)
 
     def or_bare_text(self) -> "Condition | Tensor":
@@ -76,7 +77,7 @@ class Condition:
         return self.text if not self.extras and self.given is None else self
 
     def as_shown(self, latents: Tensor, timesteps: Tensor) -> tuple[Tensor, Tensor]:
-        """A model's inputs: the given frames are clean, and their timestep is 0."""
+        """Return the model's inputs, in which the given frames are clean and at timestep 0."""
         if self.given is None:
             return latents, timesteps
         timesteps = timesteps.reshape(len(latents), -1).expand(-1, latents.shape[2]).clone()
@@ -84,13 +85,13 @@ class Condition:
         return self.with_given(latents), timesteps
 
     def with_given(self, latents: Tensor) -> Tensor:
-        """`latents` with the given frames in their places."""
+        """Replace the leading frames of `latents` by the given ones."""
         if self.given is None:
             return latents
         return torch.cat([self.given.to(latents.dtype), self.without_given(latents)], dim=2)
 
     def without_given(self, latents: Tensor) -> Tensor:
-        """The frames that the model makes, and so the ones that a loss should cover."""
+        """Drop the given frames, which a loss should not cover."""
         return latents if self.given is None else latents[:, :, self.given_frames :]
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Condition":

@@ -1,4 +1,4 @@
-"""What a batch holds, and what methods make of it."""
+"""The fields of a batch, the condition that is made from them, and checks of both."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -14,11 +14,10 @@ from fvtrain_plugins.protocols.family import FAMILY, Family, Shape, name_of_fami
 from fvtrain_plugins.protocols.images import TakesImages, image_fields, images_of
 
 STANDARD_FIELDS = ("prompts", "text", "latents", "trajectory")
-OLD_FRAMES = "old_frames"  # in `batch.scratch`: how many of the sample's an earlier update made
 
 
 class DataSource(Protocol):
-    """It implements `load_data`."""
+    """The plugin that implements `load_data`."""
 
     @property
     def fields(self) -> Sequence[str]:
@@ -52,13 +51,17 @@ def _without_images(family: Family, data: Mapping[str, Any]) -> Condition:
 
 
 def new_frames(batch: Batch, latents: Tensor) -> Tensor:
-    """Those that a loss on `batch.sample` should cover: not given, and not made earlier."""
-    _ = batch.sample  # whoever makes it says what is old
-    return latents[:, :, max(condition_of(batch).given_frames, batch.scratch.get(OLD_FRAMES, 0)) :]
+    """Cut `latents` to the frames that a loss on `batch.sample` should cover.
+
+    That drops given frames, and the `batch.scratch["old_frames"]` that an earlier update made.
+    """
+    _ = batch.sample  # making the sample sets "old_frames"
+    skipped = max(condition_of(batch).given_frames, batch.scratch.get("old_frames", 0))
+    return latents[:, :, skipped:]
 
 
 def shape_of(batch: Batch) -> Shape:
-    """Of one sample's latents: the family's, unless the data has a `shape` for this batch."""
+    """The shape of one sample's latents: the batch's `shape` field, or else the family's."""
     channels, frames, height, width = batch.data.get("shape") or batch.run.get(FAMILY).latent_shape
     return channels, frames, height, width
 
@@ -69,7 +72,7 @@ def family_fields(run: Run) -> Sequence[DataField]:
 
 
 def fields_in_use(run: Run) -> set[str]:
-    """Those that the condition is made from, and those that a plugin `reads`."""
+    """The fields that the condition is made from, and those that a plugin `reads`."""
     wanted = {"text", *(field.name for field in family_fields(run))}
     for plugin in run.plugins.values():
         wanted.update(getattr(plugin.instance, "reads", ()))
@@ -77,37 +80,38 @@ def fields_in_use(run: Run) -> set[str]:
 
 
 def require_field(run: Run, field: str, needed_by: str) -> None:
-    held = run.get(DATA).fields
-    if field not in held:
-        raise UsageError(f"{needed_by} needs '{field}', but the data holds only {', '.join(held)}")
+    if field not in run.get(DATA).fields:
+        available = ", ".join(run.get(DATA).fields)
+        raise UsageError(f"{needed_by} needs '{field}', but the data holds only {available}")
 
 
 def check_fields(run: Run) -> None:
     """Refuse a misspelt name in `reads`, and data that the family cannot make a condition from."""
-    held = getattr(run.find(DATA), "fields", None)
-    if held is None:  # a source need not list its fields, and then any may come
+    available = getattr(run.find(DATA), "fields", None)
+    if available is None:  # a source need not list its fields, and then any may come
         return
     declared = [*(field.name for field in family_fields(run)), *image_fields(run)]
     for field in declared:
         require_field(run, field, f"the model family '{name_of_family(run)}'")
-    known = {*STANDARD_FIELDS, *declared, *held}
+    known = {*STANDARD_FIELDS, *declared, *available}
     for name, plugin in run.plugins.items():
-        if unknown := [each for each in getattr(plugin.instance, "reads", ()) if each not in known]:
-            raise UsageError(
-                f"plugin '{name}' reads '{unknown[0]}', which neither the family nor the data "
-                f"declares. {suggest(unknown[0], known)}"
-            )
+        for field in getattr(plugin.instance, "reads", ()):
+            if field not in known:
+                raise UsageError(
+                    f"plugin '{name}' reads '{field}', which neither the family nor the data "
+                    f"declares. {suggest(field, known)}"
+                )
 
 
 def require_text_alone(run: Run, needed_by: str) -> None:
-    """For a tool that has nothing but prompts."""
+    """Refuse a model that needs more than prompts."""
     require_text_and_images_alone(run, needed_by)
     if (images := images_of(run)) and 0 not in images.counts:
         raise UsageError(f"{needed_by} has only prompts, but this model starts from an image")
 
 
 def require_text_and_images_alone(run: Run, needed_by: str) -> None:
-    """For a tool that has prompts, and any images that go with them."""
+    """Refuse a model that needs more than prompts and their images."""
     if fields := family_fields(run):
         raise UsageError(
             f"{needed_by} has only prompts, but the model family '{name_of_family(run)}' also "

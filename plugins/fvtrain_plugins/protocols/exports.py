@@ -19,39 +19,43 @@ class Export:
     folder: Path
     # The weights to write, for each of the student's experts, the high-noise one first.
     students: dict[Role, dict[str, Tensor]]
-    keeps_adapters: bool  # --adapter: they lie in files of their own, and not in `students`
+    keeps_adapters: bool  # --adapter: adapters get separate files, and are not in `students`
     model_pt: bool | None  # --model-pt, or --no-model-pt
-    # "student", "student_ema" or "critic" with any adapter merged in, or None if there is none.
+    # Returns the weights of "student", "student_ema" or "critic", with any adapter merged in.
     whole_model: Callable[[str], dict[str, Tensor] | None]
-    # For each role that has a file of its own in `folder`, the file's name. Plugins add theirs.
+    # The names of the roles' separate files in `folder`, by role. Plugins add to it.
     files: dict[str, str] = field(default_factory=dict)
-    dtype: torch.dtype | None = None  # --dtype. The models above have it; use `as_type` for others
+    dtype: torch.dtype | None = None  # --dtype. The weights above already have this type.
     # Tells the user, and the model card, what the export cannot express.
     say: Callable[[str], None] = print
-    # Whether it was trained for its timesteps. If not, any scheduler and step count will do.
+    # Whether the student was trained for its timesteps. If not, any scheduler will do.
     is_distilled: bool = True
     # `Clients.scheduler`, if the family has one.
     scheduler: dict[str, Any] | None = None
 
+    def converted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return further weights in the export's type."""
+        return as_type(tensors, self.dtype)
+
 
 @dataclass(frozen=True)
 class Clients:
-    """How other programs run a model. Its card is made from this."""
+    """How diffusers and ComfyUI run a model. The model card is written from this."""
 
     pipeline: str | None = "DiffusionPipeline"  # diffusers' class. None: no pipeline runs it
     # Arguments of FlowMatchEulerDiscreteScheduler under which that pipeline visits the timesteps.
-    # With None it is given a subclass that lists them.
+    # With None, the pipeline gets a subclass of that scheduler that lists the timesteps.
     scheduler: dict[str, Any] | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)  # further ones of the pipeline's call
+    arguments: dict[str, Any] = field(default_factory=dict)  # extra keywords for calling it
     single_file: str | None = None  # the class whose `from_single_file` reads a ComfyUI file
-    # The header's entries by which ComfyUI runs it chunk by chunk. None: it cannot.
+    # The header entries that make ComfyUI run the model chunk by chunk. None: ComfyUI cannot.
     causal_header: dict[str, str] | None = None
 
 
 def as_type(
     tensors: Mapping[str, Tensor], dtype: torch.dtype | None, source: str = "the model"
 ) -> dict[str, Tensor]:
-    """Each is converted when it is used, and refused unless finite. None keeps their own types."""
+    """Convert tensors lazily, and refuse values that are not finite. None keeps their types."""
 
     def converted(name: str, rows: slice | EllipsisType) -> Tensor:
         stored = tensors[name][rows]
@@ -82,4 +86,4 @@ def _is_finite(values: Tensor) -> bool:
 
 @Hook
 def on_export(run: Run, export: Export) -> dict[str, Any] | None:
-    """Add files. Return the keys of this plugin's own table that differ in the export."""
+    """Add files. Return the plugin's options that must differ in the export."""

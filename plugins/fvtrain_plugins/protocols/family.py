@@ -33,20 +33,20 @@ class Codec(Protocol):
         """Pixels [B, 3, F, H, W] in [-1, 1] to raw latents, as datasets store them."""
 
     def normalise(self, latents: Tensor) -> Tensor:
-        """Raw latents to those that the denoisers see."""
+        """Raw latents to the normalised ones that denoisers see."""
 
     def decode(self, latents: Tensor) -> Tensor:
         """Normalised latents to pixels."""
 
     def fingerprint(self) -> str:
-        """Tells this VAE's latents from another's."""
+        """Identify the VAE, so that latents from another one can be refused."""
 
 
 class StreamingCodec(Protocol):
     """What a codec adds for videos of any length."""
 
     def decoder(self) -> Callable[[Tensor], Tensor]:
-        """As `decode`, for one batch of videos whose latents come a few frames at a time."""
+        """Return a stateful `decode`, for one batch whose latents come a few frames at a time."""
 
 
 class InvertibleCodec(Protocol):
@@ -60,7 +60,7 @@ class Family(Protocol):
     """All that training needs. `abilities.py` has what a family may add to it.
 
     Its modules are called as `module(latents, timesteps, text, **extras)`, and return the
-    velocity. The extras are the condition's, and those of the abilities that it claims.
+    velocity. The extras are the condition's, plus the arguments that the family's abilities add.
     """
 
     @property
@@ -70,14 +70,14 @@ class Family(Protocol):
     def latent_shape(self) -> Shape: ...
 
     def blueprint(self, run: Run, role: Role, weights: Path | None) -> Blueprint:
-        """The role's model, with the family's own weights.
+        """Return the role's model, with the family's pretrained weights.
 
-        `weights` is a whole model that the loader will put in their place, so it may be ignored.
+        `weights` is a file that the loader will put in their place, so the family may ignore it.
         """
 
 
 FAMILY = Service[Family]("family")
-CODEC = Service[Codec]("codec")  # stands in for the family's own
+CODEC = Service[Codec]("codec")  # replaces the family's codec
 
 
 def family_of(run: RunView) -> Family:
@@ -94,28 +94,27 @@ def family_with(run: Run, ability: Callable[..., Ability], needed_by: str) -> Ab
 
 
 def name_of_family(run: Run) -> str:
-    """Its plugin's name in the recipe."""
-    family = family_of(run)
-    return next(name for name, plugin in run.plugins.items() if plugin.instance is family)
+    """The name under which the recipe selects the family's plugin."""
+    return run.key_of(FAMILY)[1]
 
 
 def unsupported(run: Run, ability: type, needed_by: str) -> UsageError:
-    """The error for a family that is no instance of the protocol `ability`."""
+    """The error for a family that does not follow the protocol `ability`."""
     family = family_of(run)
     lacking = sorted(name for name in get_protocol_members(ability) if not hasattr(family, name))
     return UsageError(
         f"{needed_by} does not work with the model family '{name_of_family(run)}', which lacks "
-        f"{', '.join(lacking)} (see fvtrain_plugins.api.{ability.__name__})"
+        f"{', '.join(lacking)} (see {ability.__module__}.{ability.__name__})"
     )
 
 
 def require_of_codec(run: Run, needed_by: str, *members: str) -> None:
-    """A codec needs only the members that the tools in use call."""
+    """Refuse a codec that lacks `members`. A codec needs only those that its users call."""
     codec = family_of(run).codec
     if lacking := [name for name in members if not hasattr(codec, name)]:
         raise UsageError(
             f"{needed_by} does not work with the model family '{name_of_family(run)}', whose codec "
-            f"lacks {', '.join(lacking)} (see fvtrain_plugins.api.Codec)"
+            f"lacks {', '.join(lacking)} (see {Codec.__module__}.Codec)"
         )
 
 

@@ -13,15 +13,15 @@ FIRST_FRAME = "first_frame_latent"  # normalised latents [C, F, H, W], under Fas
 
 
 class ImageInput(Protocol):
-    """A count of images is 0 for text alone, 1 for the first frame, and 2 for the last as well."""
+    """How a model takes images. A count is 0 for none, 1 for the first frame, 2 with the last."""
 
     @property
     def counts(self) -> Collection[int]:
-        """Those that the model takes."""
+        """The image counts that the model accepts."""
 
     @property
     def count(self) -> int:
-        """How many the recipe gives every sample. With 0, a prompt may still bring its own."""
+        """The recipe's images per sample. With 0, a prompt may still come with images."""
 
     @property
     def replaces(self) -> bool:
@@ -32,16 +32,16 @@ class ImageInput(Protocol):
         """The bytes of the networks that `encode` loads, for `plan`."""
 
     def shapes(self, shape: Shape, count: int) -> dict[str, tuple[int, ...]]:
-        """Of the fields that `encode` makes for one video whose latents have `shape`."""
+        """Return the shapes of `encode`'s fields, for one video whose latents have `shape`."""
 
     def encode(self, images: Tensor, frames: int) -> dict[str, Tensor]:
-        """One sample's fields, from pixels [3, count, H, W], for so many latent `frames`."""
+        """Encode pixels [3, count, H, W] as the fields of a sample with `frames` latent frames."""
 
     def release(self) -> None:
         """Free what only `encode` needs, until it is needed again."""
 
     def added_to(self, condition: Condition, data: Mapping[str, Any]) -> Condition:
-        """`condition` with the images that a batch of those fields stands for."""
+        """Return `condition` with the images of a batch, whose encoded fields are in `data`."""
 
 
 @runtime_checkable
@@ -57,7 +57,7 @@ def images_of(run: RunView) -> ImageInput | None:
 
 
 def image_fields(run: RunView) -> dict[str, tuple[int, ...]]:
-    """Those that every sample of this recipe has, with their shapes at the recipe's video size."""
+    """The image fields that every sample has, with their shapes at the recipe's video size."""
     images = images_of(run)
     if images is None or not images.count:
         return {}

@@ -10,14 +10,14 @@ from fvtrain_plugins.protocols.family import Shape
 
 
 class DryRun(Protocol):
-    depths: Mapping[int, int]  # a model's number of blocks, to the number that is run
+    depths: Mapping[int, int]  # maps a model's number of blocks to the number that is run
 
 
 DRY_RUN = Service[DryRun]("sketch")
 
 
 def is_dry(run: Run) -> bool:
-    """Then tensors have no values, and no weights or data need be there."""
+    """Whether this is `plan`'s run on fake tensors, which needs neither weights nor data."""
     return run.find(DRY_RUN) is not None
 
 
@@ -27,7 +27,7 @@ class EncodesPrompts(Protocol):
 
     @property
     def keeps_text_encoder(self) -> bool:
-        """Whether it stays loaded during the steps."""
+        """Whether the encoder stays loaded during the steps."""
 
 
 @runtime_checkable
@@ -35,7 +35,7 @@ class CachesText(Protocol):
     """A data source that may keep encoded prompts in host memory."""
 
     def cache_bytes(self, run: Run) -> float:
-        """On one rank, over the whole of `run`. Its file need not be at hand."""
+        """Estimate one rank's cache over the whole run. The prompt file may be absent."""
 
 
 @runtime_checkable
@@ -43,7 +43,7 @@ class HasBuckets(Protocol):
     """A data source whose videos need not have the recipe's size."""
 
     def largest_bucket(self) -> Shape | None:
-        """The latents with the most cells. None if all have the recipe's size, or none is there."""
+        """The largest latent shape. None if all have the recipe's size, or the data is absent."""
 
 
 class Price(IntEnum):
@@ -62,7 +62,7 @@ class Price(IntEnum):
 
 @dataclass(frozen=True)
 class Remedy:
-    """Keys of the plugin's own table that save memory, and leave the results as they are."""
+    """Values for a plugin's options that save memory without changing the results."""
 
     price: Price
     options: dict[str, Any]
@@ -70,17 +70,17 @@ class Remedy:
 
 @Hook
 def memory_remedies(run: Run) -> list[Remedy] | None:
-    """What to suggest for a recipe that does not fit. `run` is configured, but not checked."""
+    """Suggest changes for a recipe that does not fit. `run` is configured, but not checked."""
 
 
 @Hook
 def dry_run_options(run: Run) -> dict[str, Any] | None:
-    """The keys of this plugin's own table that must differ with few blocks, no files or no GPU."""
+    """Return the plugin's options that must differ in `plan`: few blocks, no files and no GPU."""
 
 
 @Hook
 def trial_options(run: Run) -> dict[str, Any] | None:
-    """The keys of this plugin's own table that differ in the four steps of `doctor RECIPE`.
+    """Return the plugin's options that must differ in the four trial steps of `doctor RECIPE`.
 
-    An observer takes part in those only if it answers, so that no tracker gets a stray run.
+    An observer joins the trial only if it answers, so that no tracker gets a stray run.
     """

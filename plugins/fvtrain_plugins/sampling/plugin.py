@@ -20,12 +20,11 @@ from fvtrain_plugins.api import (
     is_dry,
     sampler_of,
     spaced_timesteps,
-    unsupported,
 )
 from fvtrain_plugins.model import flow
 from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.protocols.data import check_fields
-from fvtrain_plugins.protocols.family import Family, name_of_family
+from fvtrain_plugins.protocols.family import Family, name_of_family, unsupported
 
 __all__ = ["StudentSampler", "Timestep", "sampler_of", "spaced_timesteps"]
 
@@ -108,11 +107,9 @@ class StudentSampler:
             options.guidance,
             self.causal,
             options.context_noise,
-            predictor.predict if predictor else None,
+            predictor,
             schedule=options.schedule,
             context_pass=options.context_pass,
-            predictor_sees_previous=lambda: getattr(predictor, "sees_previous", True),
-            predictor_asks=lambda: getattr(predictor, "asked_experts", ()),
         )
 
     @hookimpl

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import Condition, Shape, load_pretrained
-from fvtrain_plugins.protocols.family import Codec, pixel_frames
+from fvtrain_plugins.api import Condition, load_pretrained
+from fvtrain_plugins.protocols.family import Codec, Shape, pixel_frames
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 from fvtrain_plugins.wan.sources import ModelFolder
 

@@ -89,12 +89,12 @@ class LtxCodec:
     def decode(self, latents: Tensor) -> Tensor:
         timestep = latents.new_zeros(1) if self._vae.config.timestep_conditioning else None
         raw = self.denormalise(latents)
-        return torch.cat([self._vae.decode(one, timestep).sample for one in raw.split(1)])
+        return torch.cat([self._vae.decode(video, timestep).sample for video in raw.split(1)])
 
     def fingerprint(self) -> str:
-        """Of the statistics and the last encoder layer, coarsely enough to survive a cast."""
-        telling = ("latents_mean", "latents_std", "encoder.conv_out.conv.weight")
-        values = torch.cat([self._vae_weights[name].flatten().bfloat16() for name in telling])
+        """Hash the statistics and the last encoder layer, in bf16 so that it survives a cast."""
+        names = ("latents_mean", "latents_std", "encoder.conv_out.conv.weight")
+        values = torch.cat([self._vae_weights[name].flatten().bfloat16() for name in names])
         return "ltx-" + hashlib.sha256(values.float().numpy().tobytes()).hexdigest()[:16]
 
     def fingerprint_of(self, part: str, download: bool) -> str | None:

@@ -47,11 +47,11 @@ class LtxFamily:
         frames: Annotated[int, Field(gt=0, le=1025)] = 161
         """Video length, in pixel frames."""
         height: Pixels = 512
-        """In pixels."""
+        """Video height, in pixels."""
         width: Pixels = 704
-        """In pixels."""
+        """Video width, in pixels."""
         fps: Annotated[float, Field(gt=0, le=1000)] = 25.0
-        """The frame rate, which the model is told. A run on preprocessed clips takes theirs."""
+        """The frame rate that the model is conditioned on. Preprocessed clips bring their own."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -66,10 +66,10 @@ class LtxFamily:
         time, rows, columns = self.codec.stride
         if (options.frames - 1) % time:
             problem = f"must be one more than a multiple of {time}"
-            raise run.recipe.error(("plugins", "ltx", "frames"), problem)
+            raise run.recipe.error(run.key_of(self, "frames"), problem)
         for key, stride in (("height", rows), ("width", columns)):
             if getattr(options, key) % stride:
-                raise run.recipe.error(("plugins", "ltx", key), f"must be a multiple of {stride}")
+                raise run.recipe.error(run.key_of(self, key), f"must be a multiple of {stride}")
         self.side_multiple = rows
         frames, channels = (options.frames - 1) // time + 1, self.codec.channels
         self.latent_shape = (channels, frames, options.height // rows, options.width // columns)

@@ -52,7 +52,7 @@ class Ltx(LTXVideoTransformer3DModel):  # type: ignore[misc]
         if timesteps.ndim == 2:
             timesteps = repeat(timesteps, "b f -> b (f n)", n=rows * columns)
         embedded = self.time_embed(timesteps.flatten(), batch_size=batch, hidden_dtype=tokens.dtype)
-        modulation, time = (each.unflatten(0, (batch, -1)) for each in embedded)
+        modulation, time = (part.unflatten(0, (batch, -1)) for part in embedded)
         is_padding = ~text.any(dim=2)  # fvtrain pads with zeros, and LTX does not attend to them
         bias = is_padding[:, None].type_as(tokens) * MASKED
         text = self.caption_projection(text.type_as(tokens))

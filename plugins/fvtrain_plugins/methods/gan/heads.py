@@ -30,7 +30,7 @@ class ConvolutionHead(nn.Module):
         return torch.cat([branch(_normed(states)) for branch, states in pairs], dim=1)
 
     def work(self, *hidden: Tensor) -> Work:
-        """For the performance monitor. The pooled layers are too small to count."""
+        """Count FLOPs for the performance monitor. The pooled layers are too small to count."""
         batch, *grid, width = hidden[0].shape
         cells = sum(math.prod(math.ceil(size / scale) for size in grid) for scale in self.scales)
         narrowing = len(self.scales) * math.prod(grid) * width * self.channels
@@ -94,11 +94,12 @@ class AttentionHead(nn.Module):
 
     def forward(self, *hidden: Tensor) -> Tensor:
         pairs = zip(self.readers, hidden, strict=True)
-        logit: Tensor = self.logit(torch.cat([read(_normed(each)) for read, each in pairs], dim=1))
+        tokens = [reader(_normed(states)) for reader, states in pairs]
+        logit: Tensor = self.logit(torch.cat(tokens, dim=1))
         return logit
 
     def work(self, *hidden: Tensor) -> Work:
-        """For the performance monitor. Only the keys and values are large enough to count."""
+        """Count FLOPs for the performance monitor. Only the keys and values matter."""
         return _work(4 * self.channels * sum(states.numel() for states in hidden))
 
 
@@ -124,7 +125,7 @@ class _Reader(nn.Module):
 
 
 def _normed(states: Tensor) -> Tensor:
-    """A deep model's hidden states grow from block to block."""
+    """Normalise, as a deep model's hidden states grow from block to block."""
     return layer_norm(states, states.shape[-1:])
 
 

@@ -16,7 +16,6 @@ from fvtrain_plugins.api import (
     DMD,
     Condition,
     Expert,
-    Noising,
     architecture_of,
     call_model,
     condition_of,
@@ -26,7 +25,7 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.methods.gan.heads import GROUPS, AttentionHead, ConvolutionHead
 
-TABLE, HEAD = ("plugins", "gan"), "gan_head"
+HEAD = "gan_head"
 
 
 class Gan:
@@ -37,7 +36,8 @@ class Gan:
 
     class Options(Options):
         backbone: Literal["teacher", "critic"] = "teacher"
-        """Whose hidden states. The head's loss trains the critic too, but never the teacher."""
+        """The model whose hidden states the head reads. The head's loss trains the critic too,
+        but never the teacher."""
         layers: list[NonNegativeInt] = Field(min_length=1)
         """The blocks whose outputs the head reads, counted from 0."""
         head: Literal["convolution", "attention"] = "convolution"
@@ -47,13 +47,13 @@ class Gan:
         scales: list[PositiveInt] = Field([1, 2, 4, 8, 16], min_length=1, max_length=16)
         """The sides, in tokens, of the cells that the convolution head pools."""
         weight: NonNegativeFloat = 0.03
-        """The weight of the student's term, beside DMD's."""
+        """The weight of the student's GAN loss, which is added to the DMD loss."""
         head_weight: PositiveFloat = 1.0
-        """The weight of the head's term, beside the critic's."""
+        """The weight of the head's loss, which is added to the critic's loss."""
         r1: NonNegativeFloat = 0.0
         """The weight of the R1 penalty, which takes one more pass over the real videos."""
         r1_noise: PositiveFloat = 0.1
-        """The size of R1's nudge. Much less would drown in bf16's rounding."""
+        """The standard deviation of R1's perturbation. Much less is lost in bf16's rounding."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -78,16 +78,16 @@ class Gan:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        require_field(run, "latents", "plugin 'gan' (see `fvtrain teacher-videos`)")
-        layers = self.options.layers
+        table, layers = run.key_of(self), self.options.layers
+        require_field(run, "latents", f"plugin '{table[1]}' (see `fvtrain teacher-videos`)")
         for expert in self.backbone.experts:
-            depth = architecture_of(run, expert.role, "plugins.gan").depth
+            depth = architecture_of(run, expert.role, ".".join(table)).depth
             if layers != sorted(set(layers)) or layers[-1] >= depth:
-                raise run.recipe.error((*TABLE, "layers"), f"must rise, and stay below {depth}")
+                raise run.recipe.error((*table, "layers"), f"must rise, and stay below {depth}")
         if self.options.head == "attention":
-            run.note_unused((*TABLE, "scales"), "the head is 'attention'")
+            run.note_unused((*table, "scales"), "the head is 'attention'")
         if not self.options.r1:
-            run.note_unused((*TABLE, "r1_noise"), "r1 is 0")
+            run.note_unused((*table, "r1_noise"), "r1 is 0")
         if self.backbone.boundary is not None:
             low = self.backbone.share_below(self.dmd.score_timestep)
             for head, share in zip(self.heads.values(), (1 - low, low), strict=True):
@@ -98,8 +98,9 @@ class Gan:
     def setup(self, run: Run) -> None:
         self.backbone.load()
         for expert, role in self.heads.items():
+            width = architecture_of(run, expert.role, ".".join(run.key_of(self))).width
             with run.random.at(role.name).seeded():
-                head = self._new_head(architecture_of(run, expert.role, "plugins.gan").width)
+                head = self._new_head(width)
             run.load_role(role, Blueprint(head, exact=[head]))
 
     def _new_head(self, width: int) -> nn.Module:
@@ -116,7 +117,7 @@ class Gan:
         if options.r1:
             nudge = batch.normal("r1_noise", noisy_real.shape[1:])
             videos.append(noisy_real + options.r1_noise * nudge)
-        fake, real, *nudged = self._logits(batch, noising, videos)
+        fake, real, *nudged = self._logits(batch, videos)
         batch.metrics |= {"gan_fake_logit": fake.mean(), "gan_real_logit": real.mean()}
         terms = {"gan_head_loss": options.head_weight * (softplus(fake) + softplus(-real)).mean()}
         if options.r1:
@@ -125,26 +126,25 @@ class Gan:
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor]:
-        (fake,) = self._logits(batch, self.dmd.noising(batch), [])
+        (fake,) = self._logits(batch, [])
         return {"gan_loss": self.options.weight * softplus(-fake).mean()}
 
-    def _logits(self, batch: Batch, noising: Noising, others: list[Tensor]) -> tuple[Tensor, ...]:
-        """Those of the student's sample, then of the `others`, which are noised already."""
-        expert, passes = self.backbone.at(noising.routing_timestep), []
-        if (of_dmd := self.dmd.hidden_states(batch)) is not None:
-            passes.append(of_dmd)
+    def _logits(self, batch: Batch, noisy_videos: list[Tensor]) -> tuple[Tensor, ...]:
+        """Return the logits of the student's noised sample, then of each of `noisy_videos`."""
+        noising, passes = self.dmd.noising(batch), []
+        expert = self.backbone.at(noising.routing_timestep)
+        if (dmd_pass := self.dmd.hidden_states(batch)) is not None:
+            passes.append(dmd_pass)
         else:
-            others = [noising.applied(batch.sample), *others]
-        if others:
-            passes.append(self._hidden_states(expert, others, noising, condition_of(batch)))
-        hidden = [torch.cat(of_layer) for of_layer in zip(*passes, strict=True)]
+            noisy_videos = [noising.applied(batch.sample), *noisy_videos]
+        if noisy_videos:
+            passes.append(self._hidden_states(batch, expert, noisy_videos))
+        hidden = [torch.cat(layer_outputs) for layer_outputs in zip(*passes, strict=True)]
         logits = cast(Tensor, call_model(self.run, self.heads[expert], *hidden))
         return torch.split(logits.float(), len(batch))
 
-    def _hidden_states(
-        self, expert: Expert, videos: list[Tensor], noising: Noising, condition: Condition
-    ) -> list[Tensor]:
-        count = len(videos)
-        timesteps, conditions = noising.timesteps.repeat(count), Condition.cat([condition] * count)
+    def _hidden_states(self, batch: Batch, expert: Expert, videos: list[Tensor]) -> list[Tensor]:
+        timesteps = self.dmd.noising(batch).timesteps.repeat(len(videos))
+        condition = Condition.cat([condition_of(batch)] * len(videos))
         with torch.set_grad_enabled(expert.role.trainable):
-            return expert.features(torch.cat(videos), timesteps, conditions, self.options.layers)
+            return expert.features(torch.cat(videos), timesteps, condition, self.options.layers)

@@ -1,32 +1,32 @@
-"""What a Predictor is shown, and what it learns to make of that. Both designs are this project's.
+"""The Predictor's two designs, each with its inputs, target and loss. Both are this project's.
 
 Predicting a step from an earlier one's features is DisCa's idea (arXiv 2602.05449), and running
 Full's last blocks and head again is TMD's (arXiv 2601.09881).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from fvtrain import Run
+from fvtrain import Blueprint, Run
 from fvtrain_plugins.api import (
-    LoadedModel,
+    PREDICTOR,
     MakesPredictor,
     MakesRefiner,
     PredictorParts,
     Step,
-    family_of,
+    family_with,
     flow,
-    unsupported,
 )
 
 Network = Callable[..., Tensor]
-Question = tuple[Tensor, Tensor]  # noisy latents and their timesteps
+# The family's function that builds a Predictor from a spare Full, its weights and block numbers.
+Builder = Callable[[Blueprint, Mapping[str, Tensor], Sequence[int]], PredictorParts]
 
-ROUNDING = 0.03  # a sample's root-mean-square error, below which the refiner's loss is a square
+HUBER_DELTA = 0.03  # a sample's root-mean-square error, below which the refiner's loss is a square
 EARLY_WEIGHT = 0.3  # of the refiner's loss at a step before the last
 
 
@@ -35,28 +35,22 @@ class V4:
 
     sees_previous, has_one_target = True, False
 
-    def family(self, run: Run) -> MakesPredictor:
-        family = family_of(run)
-        if not isinstance(family, MakesPredictor):
-            raise unsupported(run, MakesPredictor, "plugins.predictor_v4")
-        return family
-
-    def parts(self, run: Run, full: LoadedModel, source_blocks: Sequence[int]) -> PredictorParts:
-        return self.family(run).predictor(full.blueprint, full.merged(), source_blocks)
+    def builder(self, run: Run) -> Builder:
+        return family_with(run, MakesPredictor, ".".join(run.key_of(PREDICTOR))).predictor
 
     def predict(
         self, network: Network, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None
     ) -> Tensor:
         noisy, timesteps = step.condition.as_shown(step.noisy, step.timesteps)
-        inputs = (noisy, timesteps, step.text, x0, anchor, previous, step.cache)
-        return x0 + network(*inputs, **step.extras).float()
+        inputs = (noisy, timesteps, step.condition.text, x0, anchor, previous, step.cache)
+        return x0 + network(*inputs, **step.condition.extras).float()
 
-    def asked_at(self, timestep: float) -> float:
-        """The timestep of the question, for a step at `timestep`."""
+    def target_timestep(self, timestep: float) -> float:
+        """Return the timestep at which Full makes the target for a step at `timestep`."""
         return timestep
 
-    def question(self, step: Step) -> Question:
-        """Full's x0 for this is the target."""
+    def target_input(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Return the noisy latents and timesteps for which Full's x0 is the target."""
         return step.noisy, step.timesteps
 
     def error(self, x0: Tensor, target: Tensor) -> Tensor:
@@ -68,45 +62,41 @@ class V4:
 
 @dataclass(frozen=True)
 class Refiner:
-    """Every P has another try at Full's last step. With no fresh noise, F decides the target."""
+    """Every P approximates Full's last step. With no fresh noise, all share one target."""
 
     timesteps: Sequence[float]
     noise_share: float
 
     sees_previous, has_one_target = False, True
 
-    def family(self, run: Run) -> MakesRefiner:
-        family = family_of(run)
-        if not isinstance(family, MakesRefiner):
-            raise unsupported(run, MakesRefiner, "plugins.predictor_v4.design = 'refiner'")
-        return family
-
-    def parts(self, run: Run, full: LoadedModel, source_blocks: Sequence[int]) -> PredictorParts:
-        return self.family(run).refiner(full.blueprint, full.merged(), source_blocks)
+    def builder(self, run: Run) -> Builder:
+        needed_by = ".".join(run.key_of(PREDICTOR, "design")) + " = 'refiner'"
+        return family_with(run, MakesRefiner, needed_by).refiner
 
     def predict(
         self, network: Network, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None
     ) -> Tensor:
-        noisy, timesteps = step.condition.as_shown(*self._at_last_step(step, x0))
-        velocity = network(noisy, timesteps, step.text, anchor, step.cache, **step.extras)
+        condition = step.condition
+        noisy, timesteps = condition.as_shown(*self._at_last_step(step, x0))
+        velocity = network(noisy, timesteps, condition.text, anchor, step.cache, **condition.extras)
         return flow.to_x0(noisy, velocity.float(), timesteps)
 
-    def asked_at(self, timestep: float) -> float:
+    def target_timestep(self, timestep: float) -> float:
         return self.timesteps[-1]
 
-    def question(self, step: Step) -> Question:
+    def target_input(self, step: Step) -> tuple[Tensor, Tensor]:
         assert step.last_full is not None
         return self._at_last_step(step, step.last_full.x0)
 
     def error(self, x0: Tensor, target: Tensor) -> Tensor:
-        """Pseudo-Huber by sample. Where Full could go two ways, a square would blend them."""
+        """Pseudo-Huber per sample. Where Full has two likely results, MSE would average them."""
         squares = (x0 - target).square().flatten(1).mean(1)
-        return (squares + ROUNDING**2).sqrt().mean() - ROUNDING
+        return (squares + HUBER_DELTA**2).sqrt().mean() - HUBER_DELTA
 
     def weight(self, step: Step) -> float:
         return 1.0 if step.index == len(self.timesteps) - 1 else EARLY_WEIGHT
 
-    def _at_last_step(self, step: Step, x0: Tensor) -> Question:
+    def _at_last_step(self, step: Step, x0: Tensor) -> tuple[Tensor, Tensor]:
         assert step.last_full is not None
         noise, last = self.noise_share * step.last_full.noise, self.timesteps[-1]
         return flow.add_noise(x0, noise, last), torch.full_like(step.timesteps, last)

@@ -6,51 +6,50 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain import Run, UsageError
-from fvtrain_plugins.api import read_metadata
+from fvtrain_plugins.api import PREDICTOR
+from fvtrain_plugins.methods.predictor_v4.migrations import read_header
 
-TABLE = ("plugins", "predictor_v4")
 
-
-def record(form: dict[str, Any], timesteps: Sequence[float]) -> dict[str, str]:
-    """`form` holds the options that a network is built and called by."""
+def record(network_options: dict[str, Any], timesteps: Sequence[float]) -> dict[str, str]:
+    """Return the header entries that say how the network is built and called."""
     return {
-        "design": form["design"],
-        "source_blocks": json.dumps(form["source_blocks"]),
-        "noise_share": json.dumps(form["noise_share"]),
+        "design": network_options["design"],
+        "source_blocks": json.dumps(network_options["source_blocks"]),
+        "noise_share": json.dumps(network_options["noise_share"]),
         "timesteps": json.dumps(timesteps),
     }
 
 
-def form_of(run: Run, path: Path, asked: dict[str, Any]) -> dict[str, Any]:
-    """The file's own. It outranks a shipped recipe's defaults, but not what the user has set."""
-    header = read_metadata(path)
+def network_options(run: Run, path: Path, requested: dict[str, Any]) -> dict[str, Any]:
+    """Return the file's options. They override a shipped recipe's, but must match the user's."""
+    header = read_header(path)
     if "source_blocks" not in header:
         raise UsageError(f"{path} is not a Predictor that fvtrain saved")
-    form = {
-        "design": header.get("design", "v4"),
+    stored = {
+        "design": header["design"],
         "source_blocks": json.loads(header["source_blocks"]),
-        "noise_share": json.loads(header.get("noise_share", "1.0")),
+        "noise_share": json.loads(header["noise_share"]),
     }
-    if form["design"] not in ("v4", "refiner"):
-        raise UsageError(f"{path} has the design '{form['design']}'; upgrade fvtrain")
-    if form["design"] == "v4":
-        form["noise_share"] = asked["noise_share"]  # which it does not use
-    differing = {key: value for key, value in form.items() if value != asked[key]}
+    if stored["design"] not in ("v4", "refiner"):
+        raise UsageError(f"{path} has the design '{stored['design']}'; upgrade fvtrain")
+    if stored["design"] == "v4":
+        stored["noise_share"] = requested["noise_share"]  # which v4 does not use
+    differing = {key: value for key, value in stored.items() if value != requested[key]}
     for key, value in differing.items():
-        if run.recipe.is_own((*TABLE, key)):
-            raise UsageError(f"{path} has {key.replace('_', ' ')} {value}, not {asked[key]}")
+        if run.recipe.is_own(run.key_of(PREDICTOR, key)):
+            raise UsageError(f"{path} has {key.replace('_', ' ')} {value}, not {requested[key]}")
     if differing and run.training and not run.resuming:
         kept = ", ".join(f"{key} = {json.dumps(value)}" for key, value in differing.items())
         run.note(f"the Predictor keeps the form of {path}: {kept}")
-    return form
+    return stored
 
 
 def check_timesteps(path: Path, timesteps: Sequence[float]) -> None:
-    trained = json.loads(read_metadata(path)["timesteps"])
+    trained = json.loads(read_header(path)["timesteps"])
     if [round(t, 2) for t in trained] != [round(t, 2) for t in timesteps]:
         raise UsageError(f"{path} was trained for the timesteps {trained}, not {timesteps}")
 
 
 def check_step(path: Path, expected: int) -> None:
-    if (step := int(read_metadata(path)["predictor_step"])) != expected:
+    if (step := int(read_header(path)["predictor_step"])) != expected:
         raise UsageError(f"{path} is from step {step}, but init_step is {expected}")

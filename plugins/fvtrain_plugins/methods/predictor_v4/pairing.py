@@ -1,89 +1,77 @@
-"""Which Full a Predictor was trained on. With another, it runs, and gives worse videos."""
+"""Which Full a Predictor was trained on. With another Full it runs, but gives worse videos."""
 
 import json
-from copy import copy
+from functools import cached_property
 from pathlib import Path
 from typing import cast
 
 import torch
 
 from fvtrain import Download, Role, Run, UsageError, fingerprint
-from fvtrain_plugins.api import (
-    LoadedModel,
-    as_type,
-    header_of,
-    load_start,
-    read_metadata,
-    read_tensors,
-)
-
-# The Predictor that ships with nano is older than these headers, and old runs need it unchanged.
-_SHIPPED = {
-    "72825a446bfc6c01": {
-        "full_fingerprints": '["e0d3fd3d453b884f"]',
-        "full_source": "fvtrain_plugins:nano/weights/self_forcing_dmd.pt",
-    }
-}
+from fvtrain_plugins.api import PREDICTOR, Export, header_of, load_start, read_tensors
+from fvtrain_plugins.methods.predictor_v4.migrations import SHIPPED_PAIRS
 
 
 def record(fingerprints: list[str], source: str) -> dict[str, str]:
-    """For a Predictor's header. A Full that learns has a raw and an averaged form."""
+    """Return the header entries that name Full. Its raw and EMA weights each have a fingerprint."""
     return {"full_fingerprints": json.dumps(fingerprints), "full_source": source}
 
 
-def fingerprints_of(run: Run, full: LoadedModel) -> list[str]:
-    """Full's own, then, if it learned as an adapter, that of the adapter's file."""
-    found = [fingerprint(full.merged(), run.ranks)]
-    top = full.start.layers[-1:]
-    if full.overlays and "student_step" in header_of(top[0].path):
-        found.append(fingerprint(read_tensors(top[0].path), run.ranks))
-    return found
+class Pairing:
+    """Loads a spare copy of Full, and compares Predictor files with it."""
 
+    def __init__(self, run: Run, full: Role, *, one_process: bool = False) -> None:
+        self.run, self.full = run, load_start(run, full)
+        self.source = self.full.blueprint.source
+        self._ranks = run.ranks.alone() if one_process else run.ranks
 
-def check_pair(run: Run, predictor: Path, own: list[str], source: str, strict: bool) -> bool:
-    """True if it was trained on the Full with the fingerprints `own`. `strict` refuses another."""
-    header = read_metadata(predictor)
-    if "full_fingerprints" not in header:
-        header = _SHIPPED.get(fingerprint(read_tensors(predictor), run.ranks), {})
-    if not header:
-        return False
-    trained_on = json.loads(header["full_fingerprints"])
-    if {*trained_on} & {*own}:
-        return True
-    problem = (
-        f"the Predictor {predictor} was trained on the Full {header['full_source']} "
-        f"(fingerprint {trained_on[-1]}), but here Full is {source} (fingerprint {own[0]})"
-    )
-    if strict:
-        raise UsageError(
-            f"{problem}. Pass --from with a run of predictor_v4_stage1 on this Full. "
-            "If you mean it, --set plugins.predictor_v4.allow_other_full=true"
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        """Full's fingerprint and, if fvtrain trained it as an adapter, the adapter file's."""
+        weights, top_file = [self.full.merged()], self.full.start.layers[-1:]
+        if self.full.overlays and "student_step" in header_of(top_file[0].path):
+            weights.append(read_tensors(top_file[0].path))
+        return [fingerprint(tensors, self._ranks) for tensors in weights]
+
+    def check(self, predictor: Path, strict: bool) -> bool:
+        """Return whether the Predictor was trained on this Full. If not, `strict` raises."""
+        header = header_of(predictor)
+        if "full_fingerprints" not in header:
+            header = SHIPPED_PAIRS.get(fingerprint(read_tensors(predictor), self._ranks), {})
+        if not header:
+            return False
+        trained_on = json.loads(header["full_fingerprints"])
+        if {*trained_on} & {*self.fingerprints}:
+            return True
+        problem = (
+            f"the Predictor {predictor} was trained on the Full {header['full_source']} "
+            f"(fingerprint {trained_on[-1]}), but here Full is {self.source} "
+            f"(fingerprint {self.fingerprints[0]})"
         )
-    run.note(f"warning: {problem}")
-    return False
+        if strict:
+            key = ".".join(self.run.key_of(PREDICTOR, "allow_other_full"))
+            raise UsageError(
+                f"{problem}. Pass --from with a run of predictor_v4_stage1 on this Full. "
+                f"If you mean it, --set {key}=true"
+            )
+        self.run.note(f"warning: {problem}")
+        return False
+
+    def header_for_export(self, predictor: Path, export: Export, strict: bool) -> dict[str, str]:
+        """Return its header. For a matching pair, add the fingerprint of the exported Full."""
+        header, exported = header_of(predictor), self.fingerprints[0]
+        if not self.check(predictor, strict):
+            return header
+        if export.dtype == torch.float16:  # fingerprints are of bf16, which rounds these otherwise
+            exported = fingerprint(export.converted(self.full.merged()), self._ranks)
+        known = json.loads(header.get("full_fingerprints", "[]"))
+        source = header.get("full_source", self.source)
+        return header | record(list(dict.fromkeys([*known, exported])), source)
 
 
-def check_alone(run: Run, predictor: Path, role: Role) -> None:
-    """A strict `check_pair` in one process, for a job of any size."""
+def check_if_downloaded(run: Run, predictor: Path, full: Role) -> None:
+    """Check the pair strictly and in one process, unless some file has yet to be downloaded."""
     listings = run.implementers("downloads").values()
     needed = (cast(list[Download] | None, listing()) or [] for listing in listings)
-    if not all(download.cached() for downloads in needed for download in downloads):
-        return
-    full = load_start(run, role)
-    alone = copy(run)
-    alone.ranks = run.ranks.alone()
-    check_pair(alone, predictor, fingerprints_of(alone, full), full.blueprint.source, strict=True)
-
-
-def header_for_export(
-    run: Run, predictor: Path, full: LoadedModel, dtype: torch.dtype | None, strict: bool
-) -> dict[str, str]:
-    """Its own header. If it was trained on `full`, that also names the form in which Full goes."""
-    header, own = read_metadata(predictor), fingerprints_of(run, full)
-    if not check_pair(run, predictor, own, full.blueprint.source, strict):
-        return header
-    known = json.loads(header.get("full_fingerprints", "[]"))
-    source = header.get("full_source", full.blueprint.source)
-    if dtype == torch.float16:  # bf16 rounds those values differently
-        own = [fingerprint(as_type(full.merged(), dtype), run.ranks)]
-    return header | record(list(dict.fromkeys([*known, own[0]])), source)
+    if all(download.cached() for downloads in needed for download in downloads):
+        Pairing(run, full, one_process=True).check(predictor, strict=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fvtrain_plugins.api import Denoiser, Estimate, Step, flow, sampler_of
+from fvtrain_plugins.api import Denoiser, Step, flow, sampler_of
 from fvtrain_plugins.methods.predictor_v4.designs import Design
 
 
@@ -14,12 +14,12 @@ class Regression:
         self.design, self.full = design, full
         self.errors: list[Tensor] = []
         self.weights: list[float] = []
-        self._known: tuple[Estimate | None, Tensor] | None = None
+        self._cached: tuple[object, Tensor] | None = None  # a `Step.last_full`, and its target
 
     def compare(self, step: Step, x0: Tensor) -> None:
         if step.condition.given_frames < x0.shape[2]:
-            made = step.condition.without_given
-            self.errors.append(self.design.error(made(x0), made(self._target(step))))
+            generated = step.condition.without_given
+            self.errors.append(self.design.error(generated(x0), generated(self._target(step))))
             self.weights.append(self.design.weight(step))
 
     def loss(self) -> Tensor:
@@ -28,10 +28,11 @@ class Regression:
 
     @torch.no_grad()
     def _target(self, step: Step) -> Tensor:
-        if self.design.has_one_target and self._known and self._known[0] is step.last_full:
-            return self._known[1]
-        noisy, timesteps = self.design.question(step)
-        expert = self.full.at(self.design.asked_at(sampler_of(self.full.run).timesteps[step.index]))
+        if self.design.has_one_target and self._cached and self._cached[0] is step.last_full:
+            return self._cached[1]
+        noisy, timesteps = self.design.target_input(step)
+        timestep = sampler_of(self.full.run).timesteps[step.index]
+        expert = self.full.at(self.design.target_timestep(timestep))
         velocity = expert(noisy, timesteps, step.condition, cache=step.caches[expert])
-        self._known = step.last_full, flow.to_x0(noisy, velocity, timesteps)
-        return self._known[1]
+        self._cached = step.last_full, flow.to_x0(noisy, velocity, timesteps)
+        return self._cached[1]
