@@ -1,1 +1,1 @@
-"""Plugins that change a family's models or where they start: LoRA, experts, stored weights."""
+"""Plugins that change a family's models: LoRA, and the split into two experts."""

@@ -34,14 +34,16 @@ class MoeBoundary:
         return self.options.roles is None or name in self.options.roles
 
     def parts(self, name: str) -> dict[str, bool]:
-        """Each expert's role, and whether it may learn."""
+        """Return the name of each expert's role, and whether it may learn."""
         chosen = self.options.train if name == "student" else "both"
         return {f"{name}_{side}": chosen in (side, "both") for side in ("high", "low")}
 
     def refuse_starved(self, denoiser: Denoiser, shares: tuple[float, float]) -> None:
-        alone = not all(expert.role.trainable for expert in denoiser.experts)
+        one_is_frozen = not all(expert.role.trainable for expert in denoiser.experts)
         for expert, share in zip(denoiser.experts, shares, strict=True):
-            if expert.role.trainable and share < (1e-9 if alone else self.options.min_share):
+            if expert.role.trainable and share < (
+                1e-9 if one_is_frozen else self.options.min_share
+            ):
                 raise denoiser.run.recipe.error(
                     denoiser.run.key_of(self, "boundary"),
                     f"{self.options.boundary} starves '{expert.role.name}', which gets "
@@ -76,7 +78,7 @@ class MoeBoundary:
     def after_step(self, run: Run) -> None:
         for denoiser, expert, (low, high) in self.experts:
             if (role := expert.role).trainable:
-                total = sum(each.role.updates for each in denoiser.experts)
+                total = sum(other.role.updates for other in denoiser.experts)
                 run.metrics[f"{role.name}_share"] = role.updates / max(1, total)
                 run.metrics[f"{role.name}_min_timestep"] = low
                 run.metrics[f"{role.name}_max_timestep"] = high

@@ -29,7 +29,7 @@ from fvtrain_plugins.weights.loading import LoadedModel
 from fvtrain_plugins.weights.overlays import Overlay
 from fvtrain_plugins.weights.starts import start_of, stored_path
 
-_OF_THE_MODEL = {"offload", "recompute_every", "keep_attention", "keep_gathered", "compile"}
+_SHARED_ROLE_OPTIONS = {"offload", "recompute_every", "keep_attention", "keep_gathered", "compile"}
 _FACTOR = re.compile(r"(\.lora_[AB])(\.\w+)?(\.weight)$")
 
 
@@ -68,9 +68,9 @@ class Lora:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        offered = family_with(run, TakesLora, "plugins.lora").lora_targets
-        if unknown := [target for target in self.options.targets if target not in offered]:
-            problem = f"the model's blocks have no '{unknown[0]}'. {suggest(unknown[0], offered)}"
+        available = family_with(run, TakesLora, "plugins.lora").lora_targets
+        if unknown := [target for target in self.options.targets if target not in available]:
+            problem = f"the model's blocks have no '{unknown[0]}'. {suggest(unknown[0], available)}"
             raise run.recipe.error(run.key_of(self, "targets"), problem)
         if not run.training:
             return
@@ -85,7 +85,7 @@ class Lora:
                 self._check_sharing(run, role)
 
     def _check_sharing(self, run: Run, role: Role) -> None:
-        first = self._sharing(run, role)[0].role
+        first = self._experts_sharing(run, role)[0].role
         if role.trainable and not self.has_adapter(role):
             problem = f"must hold '{role.kind}' to share a base"
             raise run.recipe.error(run.key_of(self, "roles"), problem)
@@ -95,7 +95,7 @@ class Lora:
                 f"of your own, export it, and name that as plugins.{name_of_family(run)}.model"
             )
             raise run.recipe.error(run.key_of(self, "share_base"), problem)
-        for key in sorted(role.options.model_fields_set & _OF_THE_MODEL):
+        for key in sorted(role.options.model_fields_set & _SHARED_ROLE_OPTIONS):
             if getattr(role.options, key) != getattr(first.options, key):
                 problem = f"must equal that of '{first.name}', whose model it shares"
                 raise run.recipe.error(("roles", role.kind, key), problem)
@@ -118,27 +118,27 @@ class Lora:
         return factors, {name: tensor for name, tensor in values.items() if name not in factors}
 
     def load(self, run: Run, role: Role) -> None:
-        experts = self._sharing(run, role)
+        experts = self._experts_sharing(run, role)
         first = load_start(run, experts[0].role)
         blueprint = first.blueprint
         blueprint.module.requires_grad_(False)
         blueprint.metadata |= {"whole": "False", "lora_alpha": str(self.alpha)}
         first.prepare()
-        own: dict[Expert, list[str]] = {}  # each adapter's parameters
+        learning: dict[Expert, list[str]] = {}  # the names of each expert's parameters
         for expert in experts:
-            loaded = first if expert is experts[0] else self._beside(first, expert.role)
+            loaded = first if expert is experts[0] else self._load_sharer(first, expert.role)
             if self.has_adapter(expert.role):
-                own[expert] = self._add_adapter(expert, blueprint, loaded)
-        if experts[0] in own:  # what other plugins added is new, so it learns in full
-            own[experts[0]] += json.loads(blueprint.metadata["added"])
+                learning[expert] = self._add_adapter(expert, blueprint, loaded)
+        if experts[0] in learning:  # what other plugins added is new, so it learns in full
+            learning[experts[0]] += json.loads(blueprint.metadata["added"])
         for module in blueprint.module.modules():
             if hasattr(module, "lora_A"):
                 module.set_adapter([])  # type: ignore[operator]  # each call names its own
-        for expert, names in own.items():
+        for expert, names in learning.items():
             for name in names:
                 blueprint.module.get_parameter(name).requires_grad_(expert.role.trainable)
         for expert in experts:
-            run.load_role(expert.role, blueprint, own.get(expert, []))
+            run.load_role(expert.role, blueprint, learning.get(expert, []))
 
     def peft_config(self) -> dict[str, Any]:
         targets = list(self.options.targets)
@@ -151,11 +151,11 @@ class Lora:
             and not overlay.differences
             and overlay.replacements.keys() <= {*added}
             and all(name.endswith(self._endings) for name in overlay.factors)
-            and all(len(each.down) <= self.options.rank for each in overlay.factors.values())
+            and all(len(factors.down) <= self.options.rank for factors in overlay.factors.values())
         )
 
-    def _beside(self, first: LoadedModel, role: Role) -> LoadedModel:
-        """The start of a role that shares the model of `first`."""
+    def _load_sharer(self, first: LoadedModel, role: Role) -> LoadedModel:
+        """Return the start of a role that shares the model of `first`."""
         if start_of(first.run, role).layers:
             loaded = load_start(first.run, role)
             if not is_dry(first.run):
@@ -173,7 +173,7 @@ class Lora:
         return loaded
 
     def _starting_values(self, loaded: LoadedModel, adapter: str | None) -> dict[str, Tensor]:
-        """A new adapter, which changes nothing, with the stored one in its first rows."""
+        """Initialise an adapter that changes nothing, and put any stored one in its first rows."""
         role, stored, rank = loaded.role, loaded.adapter, self.options.rank
         values = dict(stored.replacements) if stored else {}
         for name, weight in loaded.bottom.items():
@@ -183,24 +183,26 @@ class Lora:
             down, up = torch.zeros(rank, weight.shape[1]), torch.zeros(len(weight), rank)
             with loaded.run.random.at("lora", f"{layer}.lora_A.{role.name}.weight").seeded():
                 torch.nn.init.kaiming_uniform_(down, a=5**0.5)
-            if stored and (given := stored.factors.get(name)):
-                down[: len(given.down)] = given.down
-                up[:, : len(given.down)] = given.up.float() * (given.scale / (self.alpha / rank))
+            if stored and (factors := stored.factors.get(name)):
+                down[: len(factors.down)] = factors.down
+                up[:, : len(factors.down)] = factors.up.float() * (
+                    factors.scale / (self.alpha / rank)
+                )
             values[rename_adapter(f"{layer}.lora_A.weight", adapter)] = down
             values[rename_adapter(f"{layer}.lora_B.weight", adapter)] = up
         return values
 
-    def _sharing(self, run: Run, role: Role) -> list[Expert]:
-        """The experts that use the same model as `role`, the student's first."""
+    def _experts_sharing(self, run: Run, role: Role) -> list[Expert]:
+        """Return the experts that use the same model as `role`, the student's first."""
         side = role.name.removeprefix(role.kind)
-        found = [
+        experts = [
             expert
             for denoiser in Denoiser.all_of(run)
             for expert in denoiser.experts
             if expert.role is role
             or (self.options.share_base and expert.role.name == denoiser.name + side)
         ]
-        return sorted(found, key=lambda expert: expert.role.kind != "student")
+        return sorted(experts, key=lambda expert: expert.role.kind != "student")
 
     def _add_adapter(self, expert: Expert, blueprint: Blueprint, loaded: LoadedModel) -> list[str]:
         """Add `expert`'s adapter and its starting weights, and return its parameters' names."""
@@ -214,8 +216,8 @@ class Lora:
         with torch.device("meta"):
             inject_adapter_in_model(LoraConfig(**self.peft_config()), module, adapter)
         names = [name for name, _ in module.named_parameters()]
-        moved = {name.replace(".base_layer.", "."): name for name in names}
-        blueprint.weights = {moved.get(name, name): t for name, t in weights.items()}
+        wrapped_names = {name.replace(".base_layer.", "."): name for name in names}
+        blueprint.weights = {wrapped_names.get(name, name): t for name, t in weights.items()}
         blueprint.weights |= self._starting_values(loaded, adapter)
         return [name for name in names if name.endswith(f".{adapter}.weight")]
 

@@ -9,9 +9,9 @@ from fvtrain import Blueprint, Download, Location, Options, Role, Run, UsageErro
 from fvtrain.config.recipe import walk
 from fvtrain.errors import listed, suggest
 from fvtrain_plugins.api import Denoiser, dry_run_options, is_dry
-from fvtrain_plugins.chaining.selection import Taken, take
+from fvtrain_plugins.chaining.selection import Inherited, inherit
 from fvtrain_plugins.data.frame_rate import inherit_rate
-from fvtrain_plugins.weights.files import is_here, is_whole, read_tensors
+from fvtrain_plugins.weights.files import is_available, is_whole, read_tensors
 from fvtrain_plugins.weights.lora_files import download_of
 from fvtrain_plugins.weights.starts import (
     STORED_WEIGHTS,
@@ -29,11 +29,11 @@ T = TypeVar("T")
 
 class Base(Options):
     files: list[Location] = []
-    """What the role's adapter lies on, lowest first: a whole model, and adapters to merge."""
+    """The files under the role's adapter, lowest first: a whole model, and adapters to merge."""
     source: dict[str, Any] | None = None
     """The family's keys for the role, in place of the recipe's. A checkpoint fills this in."""
     fingerprint: str | None = None
-    """What the base must be. A checkpoint fills this in."""
+    """The fingerprint that the base's weights must have. A checkpoint fills this in."""
     strict: bool = True
     """False lets an adapter lie on another base than it was trained on, with a warning."""
 
@@ -43,7 +43,7 @@ class StoredWeights:
 
     kind = "model"
     provides = (STORED_WEIGHTS,)
-    free_keys = ("bases", "bases.*")  # they may say where a base has gone, as its fingerprint holds
+    free_keys = ("bases", "bases.*")  # a base may move, as its fingerprint still guards its values
 
     class Options(Options):
         runs: list[Path] = []
@@ -51,15 +51,17 @@ class StoredWeights:
         roles: dict[str, Location] = {}
         """For each role, a file such as `runs/a/latest/student_ema.safetensors`, or a LoRA."""
         bases: dict[str, Base] = {}
-        """For each role, what that file lies on."""
+        """For each role, the base model that its file in `roles` is laid over."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
 
     def start_of(self, run: Run, role: Role) -> Start:
-        taken = self._taken(run, role)
-        start = taken.start if taken else Start(top=self._named(self.options.roles, role))
-        base = self._named(self.options.bases, role) or Base()
+        inherited = self._inherited(run, role)
+        start = (
+            inherited.start if inherited else Start(top=self._entry_for(self.options.roles, role))
+        )
+        base = self._entry_for(self.options.bases, role) or Base()
         start = Start(
             start.top,
             tuple(base.files) or start.files,
@@ -74,21 +76,26 @@ class StoredWeights:
                 start = replace(start, source=None, files=_adapters_of(start))
         # A whole model replaces a checkpoint's base, but not the adapters that the user has named.
         key = run.key_of(self, "bases", role.name, "files")
-        is_users = not run.recipe.is_filled_in(key)
-        if start.top and _is_whole(start.top) and is_users and (adapters := _adapters_of(start)):
+        is_from_user = not run.recipe.is_filled_in(key)
+        if (
+            start.top
+            and _is_whole(start.top)
+            and is_from_user
+            and (adapters := _adapters_of(start))
+        ):
             return Start(files=(start.top, *adapters), strict=start.strict)
         return start
 
     def earlier_run_of(self, run: Run, role: Role) -> Trained | None:
-        """The `--from` that `role` takes its weights from."""
-        taken = self._taken(run, role)
-        return taken.earlier if taken else None
+        """Return the run of `--from` that `role` takes its weights from."""
+        inherited = self._inherited(run, role)
+        return inherited.earlier if inherited else None
 
     @hookimpl
     def downloads(self) -> list[Download]:
         in_bases = (file for base in self.options.bases.values() for file in base.files)
-        found = map(download_of, (*self.options.roles.values(), *in_bases))
-        return [download for download in found if download]
+        downloads = map(download_of, (*self.options.roles.values(), *in_bases))
+        return [download for download in downloads if download]
 
     @hookimpl(tryfirst=True)
     def check(self, run: Run) -> None:
@@ -101,9 +108,9 @@ class StoredWeights:
         if run.resuming:
             return
         for role in run.roles.values():
-            self._refuse_hidden_keys(run, role)
+            self._refuse_ignored_keys(run, role)
         if self.options.runs:
-            self._say_what_is_taken(run)
+            self._note_inherited(run)
 
     @hookimpl(specname="check", tryfirst=True)
     def keep_frame_rate(self, run: Run) -> dict[str, float]:
@@ -112,18 +119,22 @@ class StoredWeights:
         return inherit_rate(run, None if run.resuming else self._run_that_sets_the_rate(run))
 
     def _run_that_sets_the_rate(self, run: Run) -> Trained | None:
-        """A student that is distilled comes to move as its teacher does."""
+        """A distilled student takes its teacher's frame rate, and any other keeps its own."""
         teacher = Denoiser.find(run, "teacher")
         if teacher is None:
             students = (role for role in run.roles.values() if role.kind == "student")
-            found = (self.earlier_run_of(run, role) for role in students)
-            return next(filter(None, found), None)
+            earlier_runs = (self.earlier_run_of(run, role) for role in students)
+            return next(filter(None, earlier_runs), None)
         role = teacher.experts[0].role
         start, values = self.start_of(run, role), dict(walk(run.resolved_recipe()))
-        named = [*reversed(start.named), *(start.source or {}).values()]
-        named += [values.get(key) for key in weight_keys(run, role)]
-        found = (run_that_saved(Location(place)) for place in named if isinstance(place, str))
-        return next(filter(None, found), None)
+        locations = [*reversed(start.all_files), *(start.source or {}).values()]
+        locations += [values.get(key) for key in weight_keys(run, role)]
+        earlier_runs = (
+            run_that_saved(Location(location))
+            for location in locations
+            if isinstance(location, str)
+        )
+        return next(filter(None, earlier_runs), None)
 
     @hookimpl(tryfirst=True)
     def setup(self, run: Run) -> None:
@@ -134,7 +145,7 @@ class StoredWeights:
 
     @hookimpl(trylast=True)
     def before_load(self, run: Run, role: Role, blueprint: Blueprint) -> None:
-        """Denoisers have their weights by now. This is for roles that other plugins build."""
+        """Load the files of roles that other plugins build. Denoisers have theirs by now."""
         if run.resuming or is_dry(run) or Denoiser.find(run, role.kind):
             return
         for file in self.start_of(run, role).layers:
@@ -143,27 +154,27 @@ class StoredWeights:
 
     @dry_run_options.impl
     def dry_run_options(self) -> dict[str, Any]:
-        """A stored model has its own size, but need not exist yet."""
-        files = {role: file for role, file in self.options.roles.items() if is_here(file)}
+        """Keep the files that exist, as their headers give their models' sizes."""
+        files = {role: file for role, file in self.options.roles.items() if is_available(file)}
         return {"roles": files, "bases": {}}
 
     @cached_property
-    def _earlier(self) -> list[Trained]:
+    def _earlier_runs(self) -> list[Trained]:
         return [Trained.at(path) for path in self.options.runs]
 
-    def _named(self, table: dict[str, T], role: Role) -> T | None:
+    def _entry_for(self, table: dict[str, T], role: Role) -> T | None:
         return table.get(role.name) or table.get(role.kind)
 
-    def _taken(self, run: Run, role: Role) -> Taken | None:
-        if self._named(self.options.roles, role):
+    def _inherited(self, run: Run, role: Role) -> Inherited | None:
+        if self._entry_for(self.options.roles, role):
             return None
-        for earlier in reversed(self._earlier):
-            if taken := take(run, role, earlier):
-                run.recipe.commits.update(earlier.commits_under(taken.start))
-                return taken
+        for earlier in reversed(self._earlier_runs):
+            if inherited := inherit(run, role, earlier):
+                run.recipe.commits.update(earlier.commits_under(inherited.start))
+                return inherited
         return None
 
-    def _refuse_hidden_keys(self, run: Run, role: Role) -> None:
+    def _refuse_ignored_keys(self, run: Run, role: Role) -> None:
         whole = self.start_of(run, role).whole
         if whole is None:
             return
@@ -174,35 +185,38 @@ class StoredWeights:
             )
             raise run.recipe.error(key, problem)
 
-    def _say_what_is_taken(self, run: Run) -> None:
-        taken = {role.name: self._taken(run, role) for role in run.roles.values()}
-        if not any(taken.values()):
-            runs = listed(map(str, self._earlier))
+    def _note_inherited(self, run: Run) -> None:
+        by_role = {role.name: self._inherited(run, role) for role in run.roles.values()}
+        if not any(by_role.values()):
+            runs = listed(map(str, self._earlier_runs))
             raise UsageError(f"--from: no role of this recipe takes anything from {runs}")
         if is_dry(run) or not run.training:
             return
-        for name, each in taken.items():
+        for name, inherited in by_role.items():
             role = run.roles[name]
             if (
-                each is None
+                inherited is None
                 and default_start(role.kind) in run.services
                 and not weight_keys(run, role)
             ):
                 continue  # it follows another role, whose start is named
-            if each is None:
+            if inherited is None:
                 run.note(f"{name}: not from an earlier run, but as the recipe says")
                 continue
-            under = [*map(str, (each.start.source or {}).values()), *each.start.files]
-            base = f" ({', '.join(under)})" if under else ""
-            run.note(f"{name}: {each.description} from {each.earlier}{base}")
+            base_names = [
+                *map(str, (inherited.start.source or {}).values()),
+                *inherited.start.files,
+            ]
+            base = f" ({', '.join(base_names)})" if base_names else ""
+            run.note(f"{name}: {inherited.description} from {inherited.earlier}{base}")
 
 
 def _is_whole(file: Location) -> bool:
-    return is_here(file) and is_whole(file.path)
+    return is_available(file) and is_whole(file.path)
 
 
 def _adapters_of(start: Start) -> tuple[Location, ...]:
-    """The files of its base that are no whole models."""
+    """Return the files of the base that are not whole models."""
     return tuple(file for file in start.files if not _is_whole(file))
 
 

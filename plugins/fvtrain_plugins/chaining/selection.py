@@ -9,14 +9,14 @@ from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.weights.starts import Start, Trained, keys_on_command_line, weight_keys
 
 
-class Taken(NamedTuple):
+class Inherited(NamedTuple):
     start: Start
     earlier: Trained
     description: str
 
 
-def take(run: Run, role: Role, earlier: Trained) -> Taken | None:
-    """Two experts can both start from one model."""
+def inherit(run: Run, role: Role, earlier: Trained) -> Inherited | None:
+    """Return what `role` takes from `earlier`, if anything. Two experts may take one model."""
     name = role.name if role.name in earlier.starts else role.kind
     if name not in earlier.starts:
         if f"{role.kind}_high" in earlier.starts and not keys_on_command_line(run, role):
@@ -39,7 +39,7 @@ def take(run: Run, role: Role, earlier: Trained) -> Taken | None:
         start = replace(start, source=_family_source(run, earlier, name, role.kind))
     if not (start.top or start.files or start.source):
         return None
-    return Taken(start, earlier, earlier.descriptions.get(name, f"the frozen {name}"))
+    return Inherited(start, earlier, earlier.descriptions.get(name, f"the frozen {name}"))
 
 
 def _family_source(run: Run, earlier: Trained, name: str, kind: str) -> dict[str, object] | None:

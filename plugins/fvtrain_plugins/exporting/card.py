@@ -33,14 +33,14 @@ class Card:
     def __init__(
         self, run: Run, form: str, students: list[LoadedModel], dtype: torch.dtype | None
     ) -> None:
-        """`form` is "diffusers" or "comfy", and then "model" or "adapter"."""
+        """`form` is "diffusers model", "diffusers adapter", "comfy model" or "comfy adapter"."""
         self.run, self.form, self.students, self.dtype = run, form, students, dtype
         family, self.clients = family_of(run), Clients()
         if isinstance(family, HasClients):
             self.clients = family.clients(run, students[0].role, visited_timesteps(run))
         self.files: list[File] = []
         self.notes: list[str] = []
-        self.has_own_code = False  # a scheduler's, which diffusers runs only if it is trusted
+        self.has_custom_code = False  # a scheduler's, which diffusers runs only if it is trusted
         self.left_out: dict[str, str] = {}  # local plugins and their folders, by key
 
     def add_file(self, name: str, student: LoadedModel, base: str | None = None) -> None:
@@ -48,7 +48,7 @@ class Card:
         self.files.append(File(name, student.role.name, base and public_name(base)))
 
     def say(self, note: str) -> None:
-        """On the terminal too."""
+        """Put a note on the card, and show it on the terminal."""
         self.run.note(note)
         self.notes.append(without_folders(note))
 
@@ -57,7 +57,7 @@ class Card:
         model = public_name(str(run.plugins[family].table.get("model", family)))
         if obstacle := self._obstacle_in_diffusers():
             self.say(obstacle)
-        if self.has_own_code:
+        if self.has_custom_code:
             self.say("no stock scheduler visits these timesteps, so scheduler/ holds one's code")
         for key, name in self.left_out.items():
             self.say(
@@ -85,7 +85,7 @@ class Card:
         (folder / "README.md").write_text(text, encoding="utf-8", errors="replace")
 
     def _obstacle_in_diffusers(self) -> str | None:
-        """Why it would fail on these files, or make other videos with them."""
+        """Say why diffusers would fail on these files, or make other videos with them."""
         high, low = guidances(self.run)
         if sampler_of(self.run).causal:
             return "this model is causal, and diffusers has no sampler for that"
@@ -100,24 +100,24 @@ class Card:
     def _code(self) -> list[str]:
         run, clients = self.run, self.clients
         if self.form == "diffusers model":
-            lines = snippets.loading_pipeline(self.has_own_code)
+            lines = snippets.pipeline_lines(self.has_custom_code)
         elif self.form == "comfy model":
-            lines = snippets.loading_single_files(self.files, str(clients.single_file))
+            lines = snippets.single_file_lines(self.files, str(clients.single_file))
         else:
             lines = []
         if self.form != "comfy model":
-            lines += snippets.loading_adapters(self.files)
+            lines += snippets.adapter_lines(self.files)
         # A pipeline brings its scheduler. A fine-tune's is its base's, which fvtrain does not use.
-        has_bases = isinstance(family_of(run), HasClients) and not is_distilled(run)
-        if self.form != "diffusers model" or has_bases:
-            lines += snippets.setting_scheduler(run, clients)
-        lines += snippets.calling(run, clients)
+        keeps_base_scheduler = isinstance(family_of(run), HasClients) and not is_distilled(run)
+        if self.form != "diffusers model" or keeps_base_scheduler:
+            lines += snippets.scheduler_lines(run, clients)
+        lines += snippets.call_lines(run, clients)
         return sorted(lines, key=lambda line: not line.startswith("from "))
 
     def _settings(self, model: str) -> dict[str, str]:
         sampling, family = sampler_of(self.run), family_of(self.run)
         sampler, checkpoint = sampling.sampler, self.run.find(CHECKPOINT)
-        found: dict[str, object] = {
+        settings: dict[str, object] = {
             "base": model,
             "training steps": checkpoint.state["student_step"] if checkpoint else None,
             "steps": len(sampler.timesteps),
@@ -132,6 +132,6 @@ class Card:
             "type": str(self.dtype).removeprefix("torch.") if self.dtype else None,
         }
         if getattr(family.codec, "stride", None):
-            found["frames, height, width"] = video_shape(self.run)
-        found["frames a second"] = getattr(family.codec, "fps", None)
-        return {name: quoted(value) for name, value in found.items() if value is not None}
+            settings["frames, height, width"] = video_shape(self.run)
+        settings["frames a second"] = getattr(family.codec, "fps", None)
+        return {name: quoted(value) for name, value in settings.items() if value is not None}

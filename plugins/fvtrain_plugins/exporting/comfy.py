@@ -17,16 +17,16 @@ class Stage:
 
 
 def stages(run: Run) -> list[Stage]:
-    """One for each expert that takes a step. Each ends at the sigma where the next begins."""
+    """Return a stage for each expert that takes a step. Each ends at the next one's first sigma."""
     student, sigmas = sampler_of(run).student, [*visited_sigmas(run), 0]
     texts = [f"{sigma:.9f}".rstrip("0").rstrip(".") for sigma in sigmas]
-    takers = [student.at(timestep) for timestep in visited_timesteps(run)]
-    found = []
+    experts = [student.at(timestep) for timestep in visited_timesteps(run)]
+    nodes = []
     for expert, cfg in zip(student.experts, guidances(run), strict=False):
-        if count := takers.count(expert):
-            first = takers.index(expert)
-            found.append(Stage(expert.role.name, ", ".join(texts[first : first + count + 1]), cfg))
-    return found
+        if count := experts.count(expert):
+            first = experts.index(expert)
+            nodes.append(Stage(expert.role.name, ", ".join(texts[first : first + count + 1]), cfg))
+    return nodes
 
 
 def runs_chunks(run: Run, clients: Clients) -> bool:
@@ -37,7 +37,7 @@ def runs_chunks(run: Run, clients: Clients) -> bool:
 
 
 def losses(run: Run, clients: Clients) -> list[str]:
-    """Where ComfyUI would depart from the model's own sampler, at the trained length."""
+    """List where ComfyUI would depart from the model's sampler, at the trained length."""
     sampler = sampler_of(run).sampler
     if sampler.causal is None:
         return []
@@ -55,4 +55,6 @@ def losses(run: Run, clients: Clients) -> list[str]:
         "guidance": sampler.guidance != 1,
         "other steps for the first chunk": len({x.replace("P", "F") for x in schedule}) > 1,
     }
-    return [f"ComfyUI's causal sampler has no {what}" for what, needed in lacks.items() if needed]
+    return [
+        f"ComfyUI's causal sampler has no {feature}" for feature, needed in lacks.items() if needed
+    ]

@@ -17,7 +17,7 @@ SPARE_COLUMNS, POWER_ITERATIONS = 32, 4
 
 
 class Extraction:
-    """`overlay`'s tensors are worked out as they are written, and only then is `summary` right."""
+    """Computes `overlay`'s tensors as they are written. Call `summary` only after that."""
 
     def __init__(
         self,
@@ -62,12 +62,16 @@ class Extraction:
         )
 
     def share_in_modulations(self) -> float:
-        """Of the change. They belong to no layer, and ComfyUI and diffusers patch only layers."""
-        loose = (x for name, x in self.changes.items() if not name.endswith((".weight", ".bias")))
-        return sum(loose) / sum(self.changes.values())
+        """Return the modulations' share of the change. ComfyUI and diffusers patch only layers."""
+        outside_layers = (
+            change
+            for name, change in self.changes.items()
+            if not name.endswith((".weight", ".bias"))
+        )
+        return sum(outside_layers) / sum(self.changes.values())
 
     def _change(self, name: str) -> Tensor:
-        """In fp32, as a distillation's changes are near the resolution of bf16."""
+        """Subtract in fp32, as a distillation's changes are near the resolution of bf16."""
         return self.student[name].to(self.device).float() - self.base[name].to(self.device).float()
 
     def _difference(self, name: str, rows: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""An export is made to be published, so it names Hub ids and bare names, and no one's folders."""
+"""Removes local paths from an export, which is made to be published."""
 
 import re
 import shutil
@@ -22,24 +22,24 @@ def without_folders(text: str) -> str:
 
 
 def public_name(location: str) -> str:
-    """A model's Hub id, if it has one, or else its last name."""
+    """Return a model's Hub id, if it has one, or else its name without folders."""
     if cached := _IN_HUB_CACHE.fullmatch(location):
         return f"{cached[1]}/{cached[2]}"
     return without_folders(location)
 
 
 def portable(tables: dict[str, Any], folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """Plugins' tables with paths relative to `folder`, into which the files they name are copied.
+    """Copy the files that plugins' tables name into `folder`, and make the paths relative.
 
     Code and whole folders are not published unasked. Their bare names are returned too, by key.
     """
     left_out: dict[str, str] = {}
 
-    def moved(value: Any, key: tuple[str, ...]) -> Any:
+    def relocated(value: Any, key: tuple[str, ...]) -> Any:
         if isinstance(value, dict):
-            return {name: moved(item, (*key, name)) for name, item in value.items()}
+            return {name: relocated(item, (*key, name)) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return [moved(item, (*key, str(index))) for index, item in enumerate(value)]
+            return [relocated(item, (*key, str(index))) for index, item in enumerate(value)]
         is_path = isinstance(value, str) and value.startswith(("/", "~/"))
         if not is_path or key[-1].endswith("prompt"):
             return value
@@ -54,11 +54,11 @@ def portable(tables: dict[str, Any], folder: Path) -> tuple[dict[str, Any], dict
         shutil.copyfile(path, copy)
         return str(copy.relative_to(folder))
 
-    return moved(tables, ("plugins",)), left_out
+    return relocated(tables, ("plugins",)), left_out
 
 
 def strip_paths_in(folder: Path) -> None:
-    """From the configs and the weights' headers, whoever wrote them."""
+    """Remove local paths from all configs and weight headers in `folder`."""
     for path in [
         *folder.glob("*/*config.json"),
         *folder.glob("config.json"),

@@ -31,10 +31,10 @@ from fvtrain_plugins.exporting.paths import portable, strip_paths_in
 from fvtrain_plugins.exporting.steps import is_distilled, write_listed_scheduler
 from fvtrain_plugins.exporting.students import (
     ADAPTER_FILES,
-    checked,
+    describe_source,
     expert_of,
-    finite,
-    source_of,
+    finite_weights,
+    load_checked,
     students_of,
 )
 from fvtrain_plugins.protocols.exports import as_type
@@ -71,13 +71,13 @@ def export(
             _add_with_adapter(job, student, file)
             card.add_file(file, student)
         else:
-            job.students[student.role] = finite(student, dtype)
+            job.students[student.role] = finite_weights(student, dtype)
     if as_adapter:
         run.note("the base is copied beside the adapter; --no-base leaves it out")
     changes = {name_of_family(run): family.export(run, job)}
     if isinstance(family, HasClients) and job.is_distilled and job.scheduler is None:
         write_listed_scheduler(run, folder)
-        card.has_own_code = True
+        card.has_custom_code = True
     for name, options in on_export.by_plugin(run, job).items():
         changes[name] = changes.get(name, {}) | options
     _write_recipe(run, job, changes, card)
@@ -87,7 +87,7 @@ def export(
 
 
 def _add_with_adapter(job: Export, student: LoadedModel, file: str) -> None:
-    lora, source = student.run.get(LORA), source_of(student)
+    lora, source = student.run.get(LORA), describe_source(student)
     factors, in_full = lora.to_export(student.run, student.role)
     factors = as_type(factors, job.dtype, source)
     write_adapter(job.folder / file, factors, lora.peft_config(), expert_of(student))
@@ -97,7 +97,7 @@ def _add_with_adapter(job: Export, student: LoadedModel, file: str) -> None:
 
 
 def _check_other_weights(folder: Path) -> None:
-    """Those that were copied, or that a plugin wrote. The students were checked on their way."""
+    """Refuse non-finite values in copied or plugin-written files. The students are checked."""
     with Path(os.devnull).open("wb") as nowhere:
         for path in sorted(folder.rglob("*.safetensors")):
             name = str(path.relative_to(folder))
@@ -116,12 +116,12 @@ class _WholeModels:
 
     def __call__(self, name: str) -> dict[str, Tensor] | None:
         if name not in self._files:
-            return finite(self.student, self.dtype) if name == "student" else None
+            return finite_weights(self.student, self.dtype) if name == "student" else None
         role = self.student.role
         if name == "critic":
             role = Denoiser(self.run, name, trainable=False).experts[0].role
         start = replace(start_of(self.run, role), top=Location(self._files[name]))
-        return finite(checked(self.run, role, start), self.dtype)
+        return finite_weights(load_checked(self.run, role, start), self.dtype)
 
     @cached_property
     def _files(self) -> dict[str, Path]:
@@ -133,9 +133,11 @@ class _WholeModels:
             del paths["student"], paths["student_ema"]  # the user has named other weights
         elif top.path.stem == "student":
             del paths["student_ema"]  # --raw, or there is none
-        held = {name: path for name, path in paths.items() if checkpoint.holds(path.name)}
-        checkpoint.verify(path.name for path in held.values())  # at once, as they may share shards
-        return held
+        present = {name: path for name, path in paths.items() if checkpoint.holds(path.name)}
+        checkpoint.verify(
+            path.name for path in present.values()
+        )  # at once, as they may share shards
+        return present
 
 
 def _write_recipe(run: Run, job: Export, changes: dict[str, dict[str, Any]], card: Card) -> None:

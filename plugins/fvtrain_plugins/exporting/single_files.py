@@ -17,9 +17,9 @@ from fvtrain_plugins.exporting.students import (
     ADAPTER_FILES,
     added_layers,
     added_tensors,
+    describe_source,
     expert_of,
-    finite,
-    source_of,
+    finite_weights,
     students_of,
 )
 from fvtrain_plugins.protocols.exports import as_type
@@ -46,7 +46,7 @@ class SingleFiles:
         for student, file in zip(students, ADAPTER_FILES, strict=False):
             if student.adapter:
                 factors, _ = lora.to_export(self.run, student.role)
-                factors = as_type(factors, self.dtype, source_of(student))
+                factors = as_type(factors, self.dtype, describe_source(student))
                 write_adapter(self.folder / file, factors, lora.peft_config(), expert_of(student))
                 card.add_file(file, student, base=student.base_of_adapter())
         card.write(self.folder)
@@ -72,7 +72,9 @@ class SingleFiles:
         card = self._card("comfy adapter", students)
         for student in students:
             if student.adapter:
-                factors = {name: _scaled(each) for name, each in student.adapter.factors.items()}
+                factors = {
+                    name: _scaled(stored) for name, stored in student.adapter.factors.items()
+                }
                 tensors = _in_comfy_style(Overlay("", factors), family.original_name)
                 card.add_file(self._write(student, tensors), student, student.base_of_adapter())
         card.write(self.folder)
@@ -82,12 +84,14 @@ class SingleFiles:
         card, is_changed = self._card("comfy adapter", students), False
         for student in students:
             base, left_out = self._base_of(student), added_tensors(student)
-            weights = {n: tensor for n, tensor in finite(student).items() if n not in left_out}
+            weights = {
+                n: tensor for n, tensor in finite_weights(student).items() if n not in left_out
+            }
             dtype = self.dtype or torch.float32
             try:
-                extraction = Extraction(finite(base), weights, rank, dtype, self.run.device)
+                extraction = Extraction(finite_weights(base), weights, rank, dtype, self.run.device)
             except UsageError as error:
-                raise UsageError(f"{error}; {self._how_to_name_the_base()}") from None
+                raise UsageError(f"{error}; {self._base_advice()}") from None
             file = self._write(student, _in_comfy_style(extraction.overlay(), family.original_name))
             if not any(extraction.changes.values()):  # a frozen expert
                 (self.folder / file).unlink()
@@ -101,7 +105,7 @@ class SingleFiles:
                     f"image's positions, which are {share:.2%} of the change"
                 )
         if not is_changed:
-            raise UsageError(f"the student is its own base; {self._how_to_name_the_base()}")
+            raise UsageError(f"the student is its own base; {self._base_advice()}")
         card.say(
             "diffusers also drops the changes of the norms and the patch embedding. Only fvtrain "
             "applies all, and only --format comfy without --extract-lora is exact everywhere"
@@ -109,12 +113,12 @@ class SingleFiles:
         card.write(self.folder)
 
     def _base_of(self, student: LoadedModel) -> LoadedModel:
-        """What a role with no weights of its own starts from: the model that others have."""
+        """Load the model that a role with no weights of its own would start from."""
         side = student.role.name.removeprefix(student.role.kind)
         role = self.run.declare_role(f"base{side}", trainable=False, kind="base")
         return load_start(self.run, role)
 
-    def _how_to_name_the_base(self) -> str:
+    def _base_advice(self) -> str:
         return f"name the base with --set plugins.{name_of_family(self.run)}.roles.base.model=MODEL"
 
     def _family(self) -> WritesSingleFiles:
@@ -128,12 +132,12 @@ class SingleFiles:
     ) -> str:
         expert = expert_of(student)
         file = f"{self.stem}_{expert}_noise.safetensors" if expert else f"{self.stem}.safetensors"
-        tensors = as_type(tensors, self.dtype, source_of(student))
+        tensors = as_type(tensors, self.dtype, describe_source(student))
         write_tensors(self.folder / file, tensors, HEADER | (header or {}))
         return file
 
     def _card(self, form: str, students: list[LoadedModel]) -> Card:
-        """With all that such a file cannot express. What would change the videos is refused."""
+        """Start a card with the file's limits, and refuse any that would change the videos."""
         run, card, losses = self.run, Card(self.run, form, students, self.dtype), []
         if layers := added_layers(students):
             losses.append(

@@ -26,7 +26,7 @@ class File(NamedTuple):
 
 
 def quoted(value: object) -> str:
-    """As a literal of both JSON and Python, for a string or a number."""
+    """Format a string or a number as a literal of both JSON and Python."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -46,15 +46,15 @@ def sample_command(run: Run, left_out: Mapping[str, str]) -> str:
     return shlex.join(words)
 
 
-def loading_pipeline(has_own_code: bool) -> list[str]:
-    trust = ", trust_remote_code=True" if has_own_code else ""
+def pipeline_lines(has_custom_code: bool) -> list[str]:
+    trust = ", trust_remote_code=True" if has_custom_code else ""
     return [
         "from diffusers import DiffusionPipeline",
         f'pipe = DiffusionPipeline.from_pretrained("."{trust})',
     ]
 
 
-def loading_single_files(files: Sequence[File], model_class: str) -> list[str]:
+def single_file_lines(files: Sequence[File], model_class: str) -> list[str]:
     lines = [f"from diffusers import {model_class}"]
     for file in files:
         part = "transformer_2" if file.is_low else "transformer"
@@ -65,7 +65,7 @@ def loading_single_files(files: Sequence[File], model_class: str) -> list[str]:
     return lines
 
 
-def loading_adapters(files: Sequence[File]) -> list[str]:
+def adapter_lines(files: Sequence[File]) -> list[str]:
     return [
         f'pipe.load_lora_weights(".", weight_name={quoted(file.name)}'
         + (", load_into_transformer_2=True)" if file.is_low else ")")
@@ -73,7 +73,7 @@ def loading_adapters(files: Sequence[File]) -> list[str]:
     ]
 
 
-def setting_scheduler(run: Run, clients: Clients) -> list[str]:
+def scheduler_lines(run: Run, clients: Clients) -> list[str]:
     imported = f"from diffusers import {SCHEDULER}"
     if clients.scheduler is not None:
         arguments = ", ".join(f"{key}={value!r}" for key, value in clients.scheduler.items())
@@ -87,7 +87,7 @@ def setting_scheduler(run: Run, clients: Clients) -> list[str]:
     ]
 
 
-def calling(run: Run, clients: Clients) -> list[str]:
+def call_lines(run: Run, clients: Clients) -> list[str]:
     (high, low), images = guidances(run), images_needed(run)
     values: dict[str, object] = {"prompt": PROMPT}
     if (high, low) != (1, 1):

@@ -12,7 +12,7 @@ LISTED_MODULE, LISTED_CLASS = "listed_scheduler", "ListedScheduler"
 
 
 def visited_timesteps(run: Run) -> list[float]:
-    """Without those that the schedule skips. Full takes the Predictor's."""
+    """Return the timesteps that the schedule does not skip, the Predictor's included."""
     sampler = sampler_of(run).sampler
     letters = sampler.parse(sampler.default_schedule).later
     return [sampler.timesteps[index] for index in taken(letters)]
@@ -27,22 +27,22 @@ def renoises(run: Run) -> bool:
 
 
 def guidances(run: Run) -> tuple[float, float]:
-    """That of the high-noise expert, and that of the low-noise one."""
+    """Return the guidance of the high-noise expert and of the low-noise one."""
     guidance = sampler_of(run).sampler.guidance
     return guidance if isinstance(guidance, tuple) else (guidance, guidance)
 
 
 def is_distilled(run: Run) -> bool:
-    """A fine-tune's steps were only those of its validation. It had no teacher, and no critic."""
+    """Whether the model was trained for its timesteps. A fine-tune's only served validation."""
     sampling, checkpoint = sampler_of(run), run.find(CHECKPOINT)
-    evenly = spaced_timesteps(len(sampling.timesteps), sampling.options.shift)
+    even = spaced_timesteps(len(sampling.timesteps), sampling.options.shift)
     roles = checkpoint.state["recipe"]["roles"] if checkpoint else ()
-    had_others = any(not name.startswith("student") for name in roles)
-    return had_others or renoises(run) or visited_timesteps(run) != evenly
+    had_teacher_or_critic = any(not name.startswith("student") for name in roles)
+    return had_teacher_or_critic or renoises(run) or visited_timesteps(run) != even
 
 
 def write_listed_scheduler(run: Run, folder: Path) -> None:
-    """In place of the family's. diffusers then refuses the pipeline without trust_remote_code."""
+    """Replace the family's scheduler. diffusers then needs trust_remote_code for the pipeline."""
     config = {
         "_class_name": LISTED_CLASS,
         "listed_sigmas": visited_sigmas(run),

@@ -16,8 +16,8 @@ ADAPTER_FILES = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights_2.saf
 
 
 def students_of(run: Run, adapters: bool) -> list[LoadedModel]:
-    """Each of the student's experts, the high-noise one first."""
-    students = [checked(run, expert.role) for expert in sampler_of(run).student.experts]
+    """Load each of the student's experts, the high-noise one first."""
+    students = [load_checked(run, expert.role) for expert in sampler_of(run).student.experts]
     if adapters and not any(student.adapter for student in students):
         raise UsageError(
             "--adapter needs a student that was trained with LoRA; --extract-lora makes one from "
@@ -26,32 +26,32 @@ def students_of(run: Run, adapters: bool) -> list[LoadedModel]:
     return students
 
 
-def checked(run: Run, role: Role, start: Start | None = None) -> LoadedModel:
+def load_checked(run: Run, role: Role, start: Start | None = None) -> LoadedModel:
     loaded = load_start(run, role, start)
     loaded.check_base()
     return loaded
 
 
 def added_tensors(student: LoadedModel) -> set[str]:
-    """Those that a plugin has added to the family's model."""
+    """Name the tensors that plugins have added to the family's model."""
     return set(json.loads(student.blueprint.metadata["added"]))
 
 
 def added_layers(students: list[LoadedModel]) -> str:
-    """The names of those tensors' layers, in words."""
+    """List the layers that plugins have added, for a message."""
     names = {name for student in students for name in added_tensors(student)}
     return ", ".join(sorted({name.rsplit(".", 1)[0].rpartition(".")[2] for name in names}))
 
 
-def finite(student: LoadedModel, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-    """Its merged weights, which refuse to be read if they are not finite."""
-    return as_type(student.merged(), dtype, source_of(student))
+def finite_weights(student: LoadedModel, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """Return the merged weights, which raise when read if they are not finite."""
+    return as_type(student.merged(), dtype, describe_source(student))
 
 
 def expert_of(student: LoadedModel) -> str:
-    """Which of two it is, "high" or "low". Empty for the only one."""
+    """Return "high" or "low" for one of two experts, and "" for a single model."""
     return student.role.name.removeprefix(student.role.kind).lstrip("_")
 
 
-def source_of(student: LoadedModel) -> str:
+def describe_source(student: LoadedModel) -> str:
     return student.blueprint.source or student.role.name

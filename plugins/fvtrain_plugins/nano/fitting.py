@@ -56,14 +56,14 @@ class Templates:
         return Fit(centres, error, is_the_shape & is_one_blob)
 
     def _best(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """Each shape's least squared error [frames, 2] on [frames, pixels], and where."""
+        """Return each shape's least squared error [frames, 2] on [frames, pixels], and where."""
         products = torch.einsum("fp,snp->fsn", frames, self.pixels)
         return (self.energies - 2 * products).min(2)
 
     def _is_one_blob_of_the_colour(
         self, pixels: Tensor, colours: Tensor, centres: Tensor, ideal: Tensor
     ) -> Tensor:
-        """[B]: whether that holds in every frame."""
+        """Return [B]: whether every frame is one blob of the caption's colour and brightness."""
         energy = pixels.square()
         total = energy.sum((1, 3))
         in_colour = energy[torch.arange(len(colours)), colours].sum(2)
@@ -80,6 +80,6 @@ class Templates:
 
 
 def along_and_across(vectors: Tensor, scenes: list[Scene]) -> tuple[Tensor, Tensor]:
-    """The parts [B, F] of `vectors` [B, F, 2] in each caption's direction, and sideways."""
+    """Split `vectors` [B, F, 2] into parts [B, F] along each caption's direction and across it."""
     heading = world.HEADINGS[[scene.direction for scene in scenes], None]
     return (vectors * heading).sum(2), (vectors * heading.flip(2)).sum(2)

@@ -14,14 +14,14 @@ NEAR = 1.0  # pixels
 
 
 def drawn(random: Random) -> Tensor:
-    """[3, 16, 16] in [-1, 1]: a shape of any colour, anywhere."""
+    """Draw a shape of any colour, anywhere, as an image [3, 16, 16] in [-1, 1]."""
     scene = world.SCENES[random.at("look").integer(len(world.SCENES))]
     start = torch.tensor([[random.at(axis).uniform() for axis in ("row", "column")]])
     return swerve.film([scene], start, torch.zeros(1, 1), frames=1)[0, :, 0]
 
 
 class SwerveImages:
-    """Its prompts say only the direction, so all else has to come from the image.
+    """A judge whose prompts say only the direction, so all else has to come from the image.
 
     The first frame is given, and would pass whatever the model does. So `start` and `colour`
     look only at the frames after it.
@@ -33,14 +33,14 @@ class SwerveImages:
         return drawn(Random("judged image", number))
 
     def measure(self, videos: Tensor, prompts: Sequence[str], images: Tensor) -> Tensor:
-        """[B, 7]: kept, start and colour, and then what the judge of text gives."""
+        """Return [B, 7]: kept, start and colour, and then four measures of the text judge."""
         scenes = [
             _scene_in(image, self.prompts.index(prompt))
             for image, prompt in zip(images, prompts, strict=True)
         ]
         centres = swerve_judge.templates().fit(images[:, :, None], scenes).centres[:, 0]
-        made = videos[:, :, 1:].float()
-        second = swerve_judge.templates().fit(made[:, :, :1], scenes).centres[:, 0]
+        generated = videos[:, :, 1:].float()
+        second = swerve_judge.templates().fit(generated[:, :, :1], scenes).centres[:, 0]
         # One move back from the first frame that was made. The side of that move is free.
         heading = world.HEADINGS[[scene.direction for scene in scenes]]
         misses = [
@@ -48,9 +48,9 @@ class SwerveImages:
             for side in (-1, 1)
         ]
         starts_there = torch.stack(misses).norm(dim=2).amin(0) <= NEAR
-        energy = (made + 1).square().sum((3, 4))
-        own = energy[torch.arange(len(scenes)), [scene.colour for scene in scenes]]
-        has_its_colour = (own > COLOUR_SHARE * energy.sum(1)).all(1)
+        energy = (generated + 1).square().sum((3, 4))
+        in_colour = energy[torch.arange(len(scenes)), [scene.colour for scene in scenes]]
+        has_its_colour = (in_colour > COLOUR_SHARE * energy.sum(1)).all(1)
         kept = torch.stack([starts_there & has_its_colour, starts_there, has_its_colour], dim=1)
         return torch.cat([kept.float(), swerve_judge.measure(videos, scenes)[:, :4]], dim=1)
 

@@ -24,7 +24,7 @@ def _templates() -> Templates:
 
 
 def score(videos: Tensor, scenes: list[Scene]) -> dict[str, float]:
-    """`pass`, `error` and `diversity` of videos [B, 3, F, 16, 16] in [-1, 1].
+    """Return `pass`, `error` and `diversity` of videos [B, 3, F, 16, 16] in [-1, 1].
 
     Pass alone rewards collapse, so the three belong together.
     """

@@ -24,21 +24,21 @@ MOST_NOTES = 3
 
 
 def read_prompt(prompt: str) -> tuple[Scene, list[str]]:
-    """The scene that nano draws for `prompt`, and where that falls short of it.
+    """Return the scene that nano draws for `prompt`, and what it could not follow.
 
     What the prompt leaves open is chosen by its hash, so it always gives the same scene.
     """
     words = re.findall(r"\w+", prompt.lower())
     choices, shortfalls, used = [], [], {*FILLERS, ANY_LOOK}
     for attribute, values in ATTRIBUTES.items():
-        named = next((word for word in words if word in values), None)
-        if named is None:
+        value = next((word for word in words if word in values), None)
+        if value is None:
             if ANY_LOOK not in words or attribute == "direction":
                 shortfalls.append(f"finds no {attribute} ({', '.join(values)})")
             choices.append(Random(prompt, attribute).integer(len(values)))
         else:
-            choices.append(values.index(named))
-            used.add(named)
+            choices.append(values.index(value))
+            used.add(value)
     if unknown := list(dict.fromkeys(word for word in words if word not in used)):
         shortfalls.insert(0, f"does not know the words {', '.join(unknown[:6]):.100}")
     return Scene(*choices), shortfalls
@@ -57,9 +57,9 @@ class Nano:
 
     class Options(Options):
         world: Literal["glide", "swerve"] = "glide"
-        """Which videos `nano_videos` films, and which the judge expects."""
+        """The kind of videos that `nano_videos` makes, and that the judge expects."""
         allow_other_world: bool = False
-        """Let `--from` take a run of the other world."""
+        """Let `--from` take a run that was trained in a different `world`."""
 
     def __init__(self, options: Options | None = None) -> None:
         self.swerves = options is not None and options.world == "swerve"
@@ -82,14 +82,14 @@ class Nano:
                 self._check_world_of(Trained.at(Path(path)))
 
     def _check_world_of(self, earlier: Trained) -> None:
-        own = "swerve" if self.swerves else "glide"
-        if (
-            "nano" in earlier.tables
-            and (its := earlier.tables["nano"].get("world", "glide")) != own
-        ):
+        if "nano" not in earlier.tables:
+            return
+        current = "swerve" if self.swerves else "glide"
+        learned = earlier.tables["nano"].get("world", "glide")
+        if learned != current:
             raise UsageError(
-                f"{earlier.path} learned the {its} world, and this recipe films and judges {own}. "
-                f"To stay there, pass --overlay base/{its}. To move the model, "
+                f"{earlier.path} learned the {learned} world, and this recipe films and judges "
+                f"{current}. To stay there, pass --overlay base/{learned}. To move the model, "
                 "--set plugins.nano.allow_other_world=true"
             )
 
@@ -127,7 +127,7 @@ class Nano:
         return world.decode(latents)
 
     def decoder(self) -> Callable[[Tensor], Tensor]:
-        return self.decode  # frames are decoded apart
+        return self.decode  # each frame is decoded on its own
 
     def fingerprint(self) -> str:
         return "nano-1"

@@ -1,4 +1,4 @@
-"""The one aid that nano's teacher needs in order to learn directions."""
+"""An auxiliary loss that nano's teacher needs in order to learn directions."""
 
 from typing import Any
 
@@ -27,13 +27,13 @@ class NanoPositions:
         frames = torch.linspace(-1.5, 1.5, world.FRAMES)
         self.positions = torch.cartesian_prod(frames, sides, sides).to(run.device)
         run.roles["student"].module.get_submodule(f"blocks.{BLOCK}").register_forward_hook(
-            self._keep
+            self._record
         )
 
-    def _keep(self, block: Any, inputs: Any, outputs: Any) -> None:
-        self.guess = outputs[0][..., -3:]
+    def _record(self, block: Any, inputs: Any, outputs: Any) -> None:
+        self.prediction = outputs[0][..., -3:]
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor]:
-        _ = batch.sample  # the forward that makes it leaves the guess
-        return {"position_loss": WEIGHT * (self.guess - self.positions).square().mean()}
+        _ = batch.sample  # its forward pass sets `prediction`
+        return {"position_loss": WEIGHT * (self.prediction - self.positions).square().mean()}

@@ -28,7 +28,7 @@ CONFIG = DEFAULTS | {
 
 @torch.no_grad()
 def initial_weights() -> dict[str, torch.Tensor]:
-    """Random weights that begin near the identity, which is most of what a velocity is."""
+    """Return random weights near the identity, which is most of what a velocity is."""
     with Random("nano").seeded():
         model = Wan.build(CONFIG)
     passthrough = torch.eye(*model.proj_out.weight.T.shape).unflatten(1, (-1, 2, 2))

@@ -11,7 +11,7 @@ CHUNK_FRAMES = 2
 
 
 def shortest(offsets: Tensor) -> Tensor:
-    """Each offset the short way round the torus, in [-8, 8)."""
+    """Wrap each offset the short way round the torus, into [-8, 8)."""
     return (offsets + SIZE / 2) % SIZE - SIZE / 2
 
 

@@ -14,7 +14,7 @@ from fvtrain_plugins.nano.world import SIZE, Scene
 FEWEST_FRAMES = CHUNK_FRAMES + 1
 SLACK = 0.8  # pixels by which a right move may be off, on either axis
 SLOWEST = 0.6 * SPEED  # of a video that passes, on average, both forwards and sideways
-NEARNESS = 2.0  # pixels: the deviation of the bell that says how near two starts are
+NEARNESS = 2.0  # pixels: the deviation of the Gaussian that measures how near two starts are
 
 
 @cache
@@ -51,24 +51,26 @@ def summarise(measures: Tensor, scenes: list[Scene]) -> dict[str, float]:
 
 
 def _diversity(starts: Tensor, scenes: list[Scene]) -> float:
-    """The side of the area that a caption's starts cover, over the torus's.
+    """Return the side of the area that a caption's starts cover, over the torus's side.
 
     The area comes from how often two starts are near. A variance would be fooled by a few places
     that lie far apart.
     """
     nearness, pairs = 0.0, 0
     for scene in sorted(set(scenes)):
-        own = starts[[scene == other for other in scenes]]
-        places, counts = own.unique(dim=0, return_counts=True)  # at most one for each template
+        scene_starts = starts[[scene == other for other in scenes]]
+        places, counts = scene_starts.unique(
+            dim=0, return_counts=True
+        )  # at most one for each template
         for place, count in zip(places.split(256), counts.split(256), strict=True):
-            nearness += float(count.double() @ _bell(place[:, None] - places) @ counts.double())
-        nearness -= len(own)  # each start with itself
-        pairs += len(own) * (len(own) - 1)
+            nearness += float(count.double() @ _gaussian(place[:, None] - places) @ counts.double())
+        nearness -= len(scene_starts)  # each start with itself
+        pairs += len(scene_starts) * (len(scene_starts) - 1)
     if not pairs:
         return float("nan")
-    of_real_videos = _bell(templates().centres).mean().item()
-    return float((of_real_videos * pairs / nearness) ** 0.5)
+    real_nearness = _gaussian(templates().centres).mean().item()
+    return float((real_nearness * pairs / nearness) ** 0.5)
 
 
-def _bell(offsets: Tensor) -> Tensor:
+def _gaussian(offsets: Tensor) -> Tensor:
     return torch.exp(-swerve.shortest(offsets.double()).square().sum(-1) / (2 * NEARNESS**2))

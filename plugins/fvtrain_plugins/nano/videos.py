@@ -29,7 +29,7 @@ class NanoVideos:
         brightness: Annotated[float, Field(gt=0, le=1)] = 1.0
         """Below 1, the videos are dimmer than any that nano knows, so there is more to learn."""
         first_frame: Share = 0.0
-        """The share of updates whose first frame is given. Only it then tells colour and shape."""
+        """The share of updates whose first frame is given. Their captions name a random look."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -49,18 +49,19 @@ class NanoVideos:
                 f"nano's videos have only {world.FRAMES} frames, unless plugins.nano.world is "
                 "'swerve'"
             )
-        at = run.key_of(self, "first_frame")
+        key = run.key_of(self, "first_frame")
         if self.options.first_frame and self.frames == 1:
-            raise run.recipe.error(at, "leaves nothing to learn in a video of one frame")
+            raise run.recipe.error(key, "leaves nothing to learn in a video of one frame")
         if self.options.first_frame and FIRST_FRAME in self.fields:
-            raise run.recipe.error(at, "has no effect, as the model's `images` gives every first")
+            raise run.recipe.error(key, "has no effect, as the model's `images` gives every first")
         return {"samples": len(world.SCENES)}
 
     @hookimpl
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:
         order = run.random.at("data")
         scenes = [
-            world.SCENES[order.shuffled(place, len(world.SCENES))] for place in batch.positions
+            world.SCENES[order.shuffled(position, len(world.SCENES))]
+            for position in batch.positions
         ]
         latents = world.encode(self._film(batch, scenes))[:, :, : self.frames]
         latents = latents * self.options.brightness  # the codec is linear
@@ -89,7 +90,7 @@ class NanoVideos:
 
 
 def _with_any_look(scenes: list[Scene], draws: list[float]) -> list[Scene]:
-    """The same directions, with colours and shapes that have nothing to do with the videos."""
+    """Keep each scene's direction, and replace its colour and shape at random."""
     return [
         world.SCENES[int(draw * len(world.SCENES))]._replace(direction=scene.direction)
         for scene, draw in zip(scenes, draws, strict=True)

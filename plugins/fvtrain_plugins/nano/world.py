@@ -62,7 +62,7 @@ def draw(shapes: Tensor, centres: Tensor) -> Tensor:
 
 
 def shade(shapes: Tensor, offsets: Tensor) -> Tensor:
-    """The same from each row's and column's squared distance to the centre, [..., 2, 16]."""
+    """As `draw`, from each row's and column's squared distance to the centre, [..., 2, 16]."""
     radius = (offsets[..., 0, :, None] + offsets[..., 1, None, :]).sqrt()
     disc = torch.sigmoid((2.7 - radius) / 0.6)
     ring = torch.exp(-0.5 * ((radius - 2.8) / 1.1).square())

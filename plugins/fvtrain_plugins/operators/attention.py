@@ -48,7 +48,7 @@ class Gpu:
         return cls(generation, cudnn, frozenset(installed), is_deterministic)
 
     def obstacle(self, backend: Backend, dtype: torch.dtype, head_size: int) -> str | None:
-        """Why `backend` cannot be used, if it cannot."""
+        """Say why `backend` cannot be used, or return None."""
         if backend == "efficient":
             return None
         if dtype not in (torch.bfloat16, torch.float16):
@@ -66,9 +66,9 @@ class Gpu:
         return None
 
     def usable(self, dtype: torch.dtype, head_size: int) -> list[Backend]:
-        """The fastest first."""
+        """List the back ends that can be used, the fastest first."""
         backends = PREFERRED.get(self.generation, OTHERWISE)
-        return [each for each in backends if self.obstacle(each, dtype, head_size) is None]
+        return [name for name in backends if self.obstacle(name, dtype, head_size) is None]
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class GpuAttention:
 
 
 def activated(backend: Backend, gpu: Gpu) -> GpuAttention:
-    """This holds for the whole process, so call it after any other back end has been tried."""
+    """Select `backend` for the whole process, so call it after trying any others."""
     from torch.nn import attention
 
     if backend in PACKAGES:
@@ -104,7 +104,7 @@ def activated(backend: Backend, gpu: Gpu) -> GpuAttention:
 def first_that_loads(
     backends: list[Backend], gpu: Gpu, note: Callable[[str], None]
 ) -> GpuAttention:
-    """FlashAttention-2's package holds `flash_attn.cute` too, without what that imports."""
+    """Skip broken packages: FlashAttention-2 ships `flash_attn.cute` without its imports."""
     for backend in backends[:-1]:
         try:
             return activated(backend, gpu)

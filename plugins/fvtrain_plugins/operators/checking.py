@@ -19,7 +19,7 @@ Call = Callable[..., Tensor]
 def errors(
     operators: Operators, heads: int, head_size: int, dtype: torch.dtype, device: torch.device
 ) -> dict[str, float]:
-    """Each operator's largest relative error, against the plain form in fp32."""
+    """Return each operator's largest relative error, against the plain form in fp32."""
     width, tokens = heads * head_size, GROUPS * GROUP_TOKENS
 
     def draw(name: str, *shape: int) -> Tensor:
@@ -45,11 +45,13 @@ def errors(
         "gelu": (lambda ops, x: ops.gelu(x), [x]),
         "linear_gelu": (_linear_gelu, [x, matrix, draw("offset", NARROW).to(dtype)]),
     }
-    found = {}
+    by_operator = {}
     for name, (call, inputs) in calls.items():
-        ours = outcomes(call, operators, inputs)
-        found[name] = largest_error(ours, outcomes(call, PLAIN, [x.float() for x in inputs]))
-    return found
+        actual = outcomes(call, operators, inputs)
+        by_operator[name] = largest_error(
+            actual, outcomes(call, PLAIN, [x.float() for x in inputs])
+        )
+    return by_operator
 
 
 def _linear_gelu(operators: Operators, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -59,10 +61,10 @@ def _linear_gelu(operators: Operators, x: Tensor, weight: Tensor, bias: Tensor) 
 
 
 def outcomes(call: Call, subject: object, inputs: list[Tensor]) -> list[Tensor]:
-    """The result without gradient and with it, and then each input's gradient."""
+    """Return the result without gradient and with it, and then each input's gradient."""
     with torch.no_grad():
         without_gradient = call(subject, *inputs)
-    leaves = [each.detach().requires_grad_() for each in inputs]
+    leaves = [x.detach().requires_grad_() for x in inputs]
     with torch.enable_grad():
         output = call(subject, *leaves)
     direction = Random("check", "direction").normal(output.shape).bfloat16().to(output)
@@ -70,10 +72,12 @@ def outcomes(call: Call, subject: object, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def largest_error(actual: list[Tensor], expected: list[Tensor]) -> float:
-    """A NaN counts as infinite."""
+    """Return the largest relative error. A NaN counts as infinite."""
     pairs = zip(actual, expected, strict=True)
-    each = torch.stack([(ours.float() - theirs).norm() / theirs.norm() for ours, theirs in pairs])
-    return float(each.nan_to_num(nan=torch.inf).max())
+    relative = torch.stack(
+        [(result.float() - reference).norm() / reference.norm() for result, reference in pairs]
+    )
+    return float(relative.nan_to_num(nan=torch.inf).max())
 
 
 def attention_error(
@@ -86,19 +90,19 @@ def attention_error(
         Random("check", name).normal((2, tokens, 2, head_size)).to(device, dtype).transpose(1, 2)
         for name, tokens in (("query", 75), ("key", keys), ("value", keys))
     ]
-    ours = outcomes(lambda attention, *each: attention(*each), attend, inputs)
-    wide = [each.float() for each in inputs]
-    return largest_error(ours, outcomes(lambda plain, *each: plain(*each), by_the_formula, wide))
+    actual = outcomes(lambda attention, *qkv: attention(*qkv), attend, inputs)
+    wide = [x.float() for x in inputs]
+    return largest_error(actual, outcomes(lambda plain, *qkv: plain(*qkv), by_the_formula, wide))
 
 
 def verify(
     subject: str, measure: Callable[[], dict[str, float]], tolerance: float, remedy: str
 ) -> None:
-    """A kernel may meet this GPU, driver and compiler for the first time in this very job."""
+    """Check kernels at the start of a job, as its GPU, driver or compiler may be new to them."""
     try:
-        found = measure()
+        by_name = measure()
     except Exception as error:  # Triton and the drivers raise many kinds
         raise RunError(f"{subject} cannot run here: {error!r}\n{remedy}") from error
-    wrong = [f"{name} by {error:.2g}" for name, error in found.items() if error > tolerance]
+    wrong = [f"{name} by {error:.2g}" for name, error in by_name.items() if error > tolerance]
     if wrong:
         raise RunError(f"{subject} and the plain path differ here: {', '.join(wrong)}; {remedy}")

@@ -1,4 +1,4 @@
-"""Which operators and which attention a run takes. A family offers these as two of its options."""
+"""Chooses a run's operators and attention kernel, from two options of its family."""
 
 import os
 from dataclasses import dataclass

@@ -37,7 +37,7 @@ class Fused(Operators):
 
 
 def _is_bare(layer: nn.Module) -> TypeGuard[nn.Linear]:
-    """Whether nothing is missed if its weights are read, and it is not called."""
+    """Whether the layer is a plain Linear with no hooks, so its weights may be read directly."""
     is_watched = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
     return type(layer) is nn.Linear and layer.bias is not None and not is_watched
 
@@ -121,9 +121,9 @@ def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate_norm(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, scale = ctx.saved_tensors
-    of_x, sums = _call("norm_backward", x, scale, gradient, ctx.offset, ctx.eps)
-    of_shift, of_scale = (each.reshape(scale.shape) for each in sums.to(scale.dtype).unbind(1))
-    return of_x, of_shift, of_scale, None, None
+    d_x, sums = _call("norm_backward", x, scale, gradient, ctx.offset, ctx.eps)
+    d_shift, d_scale = (part.reshape(scale.shape) for part in sums.to(scale.dtype).unbind(1))
+    return d_x, d_shift, d_scale, None, None
 
 
 def _keep_for_rms_rope(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -133,8 +133,8 @@ def _keep_for_rms_rope(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 def _differentiate_rms_rope(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, angles = ctx.saved_tensors
-    of_x, of_weight = _call("rms_rope_backward", x, weight, angles, gradient, ctx.eps)
-    return of_x, of_weight.to(weight.dtype), None, None
+    d_x, d_weight = _call("rms_rope_backward", x, weight, angles, gradient, ctx.eps)
+    return d_x, d_weight.to(weight.dtype), None, None
 
 
 def _keep_for_add_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -143,14 +143,14 @@ def _keep_for_add_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> No
 
 def _differentiate_add_gated(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
     update, gate = ctx.saved_tensors
-    of_update, of_gate = _call("add_gated_backward", update, gate, gradient)
-    return gradient, of_update, of_gate.to(gate.dtype).view(gate.shape)
+    d_update, d_gate = _call("add_gated_backward", update, gate, gradient)
+    return gradient, d_update, d_gate.to(gate.dtype).view(gate.shape)
 
 
 def _with_gradient(
     name: str, operator: Any, keep: Callable[..., None], differentiate: Callable[..., Any]
 ) -> Callable[..., Tensor]:
-    """Gives the operator its backward, and returns the same as a function that is quick to call."""
+    """Register the operator's backward, and return an autograd function that is quicker to call."""
     operator.register_autograd(differentiate, setup_context=keep)
 
     def forward(ctx: Any, *inputs: Any) -> Tensor:

@@ -31,7 +31,7 @@ def _store(Row: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, WIDEN: tl.constexp
 
 
 @triton.jit
-def _own_rows(group_rows: int, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _program_rows(group_rows: int, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A backward program's group, its first row, and how many rows it has."""
     pieces = tl.cdiv(group_rows, ROWS)
     group, skipped = tl.program_id(0) // pieces, tl.program_id(0) % pieces * ROWS
@@ -47,7 +47,7 @@ def _standardised(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tuple[tl.ten
 
 
 @triton.jit
-def _turned(x: tl.tensor, Angles: tl.tensor, SIGN: tl.constexpr, HEAD: tl.constexpr) -> tl.tensor:
+def _rotated(x: tl.tensor, Angles: tl.tensor, SIGN: tl.constexpr, HEAD: tl.constexpr) -> tl.tensor:
     PAIRS: tl.constexpr = x.shape[0] // 2
     angles = tl.load(Angles + tl.arange(0, x.shape[0]) % HEAD)
     cosine, sine = tl.split(tl.reshape(angles, (PAIRS, 2)))
@@ -94,21 +94,21 @@ def norm_backward(
     BLOCK: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    group, first, count = _own_rows(group_rows, ROWS)
+    group, first, count = _program_rows(group_rows, ROWS)
     scale = offset + _load(Scale + group * stride, WIDTH, BLOCK)
-    of_shift, of_scale = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    d_shift, d_scale = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for index in range(count):
         start = (first + index) * WIDTH
         gradient = _load(Gradient + start, WIDTH, BLOCK)
         normed, factor = _standardised(_load(X + start, WIDTH, BLOCK), eps, WIDTH)
-        of_shift += gradient
-        of_scale += gradient * normed
-        of_normed = gradient * scale
-        along = tl.sum(of_normed) + normed * tl.sum(of_normed * normed)
-        _store(OfX + start, (of_normed - along / WIDTH) * factor, WIDTH, WIDEN)
+        d_shift += gradient
+        d_scale += gradient * normed
+        d_normed = gradient * scale
+        along = tl.sum(d_normed) + normed * tl.sum(d_normed * normed)
+        _store(OfX + start, (d_normed - along / WIDTH) * factor, WIDTH, WIDEN)
     Sums += tl.program_id(0).to(tl.int64) * 2 * WIDTH
-    _store(Sums, of_shift, WIDTH, WIDEN)
-    _store(Sums + WIDTH, of_scale, WIDTH, WIDEN)
+    _store(Sums, d_shift, WIDTH, WIDEN)
+    _store(Sums + WIDTH, d_scale, WIDTH, WIDEN)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -124,12 +124,12 @@ def rms_rope_forward(
     BLOCK: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    """A `HEAD` of 0 turns nothing."""
+    """A `HEAD` of 0 means no rotation."""
     row = tl.program_id(0).to(tl.int64)
     x = _load(X + row * WIDTH, WIDTH, BLOCK)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * _load(Weight, WIDTH, BLOCK)
     if HEAD > 0:
-        x = _turned(x, Rotation + tl.program_id(0) % tokens * HEAD, 1, HEAD)
+        x = _rotated(x, Rotation + tl.program_id(0) % tokens * HEAD, 1, HEAD)
     _store(Output + row * WIDTH, x, WIDTH, WIDEN)
 
 
@@ -149,21 +149,21 @@ def rms_rope_backward(
     BLOCK: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    sample, first, count = _own_rows(tokens, ROWS)
-    weight, of_weight = _load(Weight, WIDTH, BLOCK), tl.zeros([BLOCK], tl.float32)
+    sample, first, count = _program_rows(tokens, ROWS)
+    weight, d_weight = _load(Weight, WIDTH, BLOCK), tl.zeros([BLOCK], tl.float32)
     for index in range(count):
         start = (first + index) * WIDTH
         gradient, x = _load(Gradient + start, WIDTH, BLOCK), _load(X + start, WIDTH, BLOCK)
         if HEAD > 0:
             token = first + index - sample * tokens
-            gradient = _turned(gradient, Rotation + token * HEAD, -1, HEAD)
+            gradient = _rotated(gradient, Rotation + token * HEAD, -1, HEAD)
         factor = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
         normed = x * factor
-        of_weight += gradient * normed
-        of_normed = gradient * weight
-        along = normed * (tl.sum(of_normed * normed) / WIDTH)
-        _store(OfX + start, (of_normed - along) * factor, WIDTH, WIDEN)
-    _store(Sums + tl.program_id(0).to(tl.int64) * WIDTH, of_weight, WIDTH, WIDEN)
+        d_weight += gradient * normed
+        d_normed = gradient * weight
+        along = normed * (tl.sum(d_normed * normed) / WIDTH)
+        _store(OfX + start, (d_normed - along) * factor, WIDTH, WIDEN)
+    _store(Sums + tl.program_id(0).to(tl.int64) * WIDTH, d_weight, WIDTH, WIDEN)
 
 
 @triton.jit(do_not_specialize=["group_rows"])
@@ -198,11 +198,11 @@ def add_gated_backward(
     BLOCK: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    group, first, count = _own_rows(group_rows, ROWS)
-    gate, of_gate = _load(Gate + group * stride, WIDTH, BLOCK), tl.zeros([BLOCK], tl.float32)
+    group, first, count = _program_rows(group_rows, ROWS)
+    gate, d_gate = _load(Gate + group * stride, WIDTH, BLOCK), tl.zeros([BLOCK], tl.float32)
     for index in range(count):
         start = (first + index) * WIDTH
         gradient = _load(Gradient + start, WIDTH, BLOCK)
-        of_gate += gradient * _load(Update + start, WIDTH, BLOCK)
+        d_gate += gradient * _load(Update + start, WIDTH, BLOCK)
         _store(OfUpdate + start, gradient * gate, WIDTH, WIDEN)
-    _store(Sums + tl.program_id(0).to(tl.int64) * WIDTH, of_gate, WIDTH, WIDEN)
+    _store(Sums + tl.program_id(0).to(tl.int64) * WIDTH, d_gate, WIDTH, WIDEN)

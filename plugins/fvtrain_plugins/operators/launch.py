@@ -34,11 +34,11 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `x`, and those of shift and scale as [groups, 2, width]."""
     x, scale = x.contiguous(), _by_group(scale)
-    of_x, group_rows = torch.empty_like(x), _rows(x) // len(scale)
+    d_x, group_rows = torch.empty_like(x), _rows(x) // len(scale)
     sums = _sums(x, len(scale), 2)
-    arguments = (x, scale, gradient.contiguous(), of_x, sums, offset, eps, group_rows)
+    arguments = (x, scale, gradient.contiguous(), d_x, sums, offset, eps, group_rows)
     _launch("norm_backward", _programs(sums), arguments, stride=_stride(scale), ROWS=ROWS)
-    return of_x, sums.sum(1)
+    return d_x, sums.sum(1)
 
 
 def rms_rope(x: Tensor, weight: Tensor, rotation: Tensor | None, eps: float) -> Tensor:
@@ -53,11 +53,11 @@ def rms_rope_backward(
     x: Tensor, weight: Tensor, rotation: Tensor | None, gradient: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     x = x.contiguous()
-    of_x, sums = torch.empty_like(x), _sums(x, len(x), 1)
+    d_x, sums = torch.empty_like(x), _sums(x, len(x), 1)
     angles, head_size = _angles(rotation, weight)
-    arguments = (x, weight.contiguous(), angles, gradient.contiguous(), of_x, sums, eps, x.shape[1])
+    arguments = (x, weight.contiguous(), angles, gradient.contiguous(), d_x, sums, eps, x.shape[1])
     _launch("rms_rope_backward", _programs(sums), arguments, HEAD=head_size, ROWS=ROWS)
-    return of_x, sums.sum((0, 1, 2))
+    return d_x, sums.sum((0, 1, 2))
 
 
 def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
@@ -71,10 +71,10 @@ def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
 def add_gated_backward(update: Tensor, gate: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """The gradient of `update`, and the gate's as [groups, width]."""
     update, gate = update.contiguous(), _by_group(gate)
-    of_update, sums = torch.empty_like(update), _sums(update, len(gate), 1)
-    arguments = (update, gate, gradient.contiguous(), of_update, sums, _rows(update) // len(gate))
+    d_update, sums = torch.empty_like(update), _sums(update, len(gate), 1)
+    arguments = (update, gate, gradient.contiguous(), d_update, sums, _rows(update) // len(gate))
     _launch("add_gated_backward", _programs(sums), arguments, stride=_stride(gate), ROWS=ROWS)
-    return of_update, sums.sum((1, 2))
+    return d_update, sums.sum((1, 2))
 
 
 def _rows(x: Tensor) -> int:

@@ -40,7 +40,7 @@ class OnCpu(Operators):
     def rms_rope(self, x: Tensor, weight: Tensor, angles: Tensor | None, eps: float) -> Tensor:
         if torch.is_grad_enabled():
             return _rms_rope(x, weight, angles, eps)
-        return _turn_((x * _inverse_rms(x, eps)).mul_(weight), angles)
+        return _rotate_((x * _inverse_rms(x, eps)).mul_(weight), angles)
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
         if gate.shape[1] == 1:
@@ -57,8 +57,8 @@ class OnCpu(Operators):
         _, keys, width = key.shape
         if heads * keys > FEW_KEYS:
             return super().text_keys(key, value, heads)
-        scaled = _own_channels(heads, width, (width // heads) ** -0.5)
-        key, value = key[:, None] * scaled, value[:, None] * _own_channels(heads, width, 1.0)
+        scaled = _head_mask(heads, width, (width // heads) ** -0.5)
+        key, value = key[:, None] * scaled, value[:, None] * _head_mask(heads, width, 1.0)
         return key.flatten(1, 2), value.flatten(1, 2)
 
     def attend_to_text(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
@@ -77,7 +77,7 @@ def _filled(value: float, *shape: int) -> Tensor:
 
 
 @cache
-def _own_channels(heads: int, width: int, value: float) -> Tensor:
+def _head_mask(heads: int, width: int, value: float) -> Tensor:
     with torch.inference_mode(False):
         return torch.eye(heads).repeat_interleave(width // heads, dim=1)[:, None] * value
 
@@ -87,14 +87,14 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     return torch.addcmul(_filled(eps), length, length, value=1 / x.shape[2]).rsqrt_()
 
 
-def _turn_(x: Tensor, angles: Tensor | None) -> Tensor:
+def _rotate_(x: Tensor, angles: Tensor | None) -> Tensor:
     if angles is not None:
         x.view(torch.complex64).mul_(angles)
     return x
 
 
 def _refuse_second_derivatives() -> None:
-    """What a backward here reads has no graph, so they would be wrong."""
+    """The tensors that these backwards read have no graph, so second derivatives would be wrong."""
     if torch.is_grad_enabled():
         raise UsageError(
             "create_graph needs the plain operators: call the model inside "
@@ -109,7 +109,7 @@ class _RmsRope(torch.autograd.Function):
         normed = x * factor
         ctx.angles = angles
         ctx.save_for_backward(normed, factor, weight)
-        return _turn_(normed * weight, angles)
+        return _rotate_(normed * weight, angles)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -120,8 +120,8 @@ class _RmsRope(torch.autograd.Function):
             gradient = (pairs * ctx.angles.conj_physical()).view(torch.float32)
         products = gradient * normed
         along = (products @ weight).unsqueeze_(2)
-        of_x = (gradient * weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(factor)
-        return of_x, products.sum((0, 1)), None, None
+        d_x = (gradient * weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(factor)
+        return d_x, products.sum((0, 1)), None, None
 
 
 def _gelu_gate(x: Tensor) -> Tensor:

@@ -44,14 +44,14 @@ class Operators:
         return torch.view_as_real(rotation).flatten(1)
 
     def rms_rope(self, x: Tensor, weight: Tensor, angles: Tensor | None, eps: float) -> Tensor:
-        """RMS norm over the width. Then each head's pairs of channels turn by their `angles`."""
+        """RMS norm over the width. Then each head's pairs of channels rotate by their `angles`."""
         normed = functional.rms_norm(_wide(x), x.shape[-1:], _wide(weight), eps)
         if angles is None:
             return normed.type_as(x)
         cosine, sine = angles.unflatten(1, (1, -1, 2)).unbind(3)
         even, odd = normed.unflatten(2, (-1, cosine.shape[2], 2)).unbind(4)
-        turned = torch.stack([even * cosine - odd * sine, even * sine + odd * cosine], dim=4)
-        return turned.flatten(2).type_as(x)
+        rotated = torch.stack([even * cosine - odd * sine, even * sine + odd * cosine], dim=4)
+        return rotated.flatten(2).type_as(x)
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
         """x + update·gate"""

@@ -1,4 +1,4 @@
-"""The whole operation: a coarse branch over tiles chooses where a fine one over tokens looks."""
+"""Sparse attention: a coarse branch over tiles chooses where a fine one over tokens looks."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from fvtrain_plugins.vsa.tiles import Tiling
 
 
 def kept_tiles(sparsity: float, tiles: int) -> int:
-    """As FastVideo rounds it, so that its checkpoints see the pattern they were trained with."""
+    """Round as FastVideo does, so that its checkpoints see the pattern they were trained with."""
     return max(1, min(tiles, math.ceil((1 - sparsity) * tiles)))
 
 
@@ -27,27 +27,23 @@ class SparseAttention:
         repeated: Callable[[int], Tiling] | None = None,
     ) -> None:
         """For a causal model `tiling` is a chunk's, and `repeated` gives that of several chunks."""
-        self.tiling, self.sparsity, self.backend, self.repeated = (
-            tiling,
-            sparsity,
-            backend,
-            repeated,
-        )
+        self.tiling, self.repeated = tiling, repeated
+        self.sparsity, self.backend = sparsity, backend
         self.kept = self.kept_of(1)
 
     def kept_of(self, chunks: int) -> int:
-        """How many key tiles a query tile keeps, if it sees that many chunks."""
+        """Return how many key tiles a query tile keeps, if it sees that many chunks."""
         return kept_tiles(self.sparsity, chunks * self.tiling.count)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, gate: Tensor) -> Tensor:
         """All are [B, heads, tokens, D]. The keys and values may be those of several chunks."""
         tiling, chunks = self.tiling, key.shape[2] // query.shape[2]
         # Torch 2.11 cannot trace a partial's truth, and would leave the whole block uncompiled.
-        of_keys = tiling if self.repeated is None or chunks <= 1 else self.repeated(chunks)
+        key_tiling = tiling if self.repeated is None or chunks <= 1 else self.repeated(chunks)
         query, key, value, gate = (x.transpose(1, 2) for x in (query, key, value, gate))
         mean_query, mean_key, mean_value = (
-            _tile_sums(x, own).transpose(1, 2) / own.sizes[:, None]
-            for x, own in ((query, tiling), (key, of_keys), (value, of_keys))
+            _tile_sums(x, tiles).transpose(1, 2) / tiles.sizes[:, None]
+            for x, tiles in ((query, tiling), (key, key_tiling), (value, key_tiling))
         )
         scores = mean_query @ mean_key.mT / math.sqrt(query.shape[-1])
         coarse = (scores.softmax(-1) @ mean_value).transpose(1, 2)
@@ -57,7 +53,7 @@ class SparseAttention:
         # First, so that the gate's gradient comes after the fine branch's buffers are freed.
         gated = _gated(gate, coarse, tiling)
         fine, _ = block_sparse_attention(
-            query, key, value, chosen, of_keys.tokens, of_keys.sizes, self.backend
+            query, key, value, chosen, key_tiling.tokens, key_tiling.sizes, self.backend
         )
         return gated.add_(fine).transpose(1, 2)
 
@@ -88,8 +84,8 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         gate, coarse = ctx.saved_tensors
-        of_coarse = ctx.tiling.sums(gradient * gate)
-        return ctx.tiling.spread(coarse.type_as(gate)).mul_(gradient), of_coarse, None
+        coarse_gradient = ctx.tiling.sums(gradient * gate)
+        return ctx.tiling.spread(coarse.type_as(gate)).mul_(gradient), coarse_gradient, None
 
 
 def _tile_sums(x: Tensor, tiling: Tiling) -> Tensor:

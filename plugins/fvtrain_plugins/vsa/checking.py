@@ -24,16 +24,16 @@ def sparse_error(backend: str, head_size: int, dtype: torch.dtype, device: torch
     mask = sees.scatter_(3, chosen, True)[:, :, tile_of][:, :, :, tile_of]
 
     def sparse(_: object, *inputs: Tensor) -> Tensor:
-        places = (chosen.int(), tiling.tokens, tiling.sizes)
-        output: Tensor = block_sparse_attention(*inputs, *places, backend)[0]
+        pattern = (chosen.int(), tiling.tokens, tiling.sizes)
+        output: Tensor = block_sparse_attention(*inputs, *pattern, backend)[0]
         return output
 
     def masked(_: object, *inputs: Tensor) -> Tensor:
-        query, key, value = (each.transpose(1, 2) for each in inputs)
+        query, key, value = (x.transpose(1, 2) for x in inputs)
         scores = (query @ key.mT * head_size**-0.5).masked_fill(~mask, -torch.inf)
         return torch.matmul(scores.softmax(3), value).transpose(1, 2)
 
     shape = (1, len(tile_of), HEADS, head_size)
     inputs = [Random(name).normal(shape).to(device, dtype) for name in "qkv"]
-    expected = outcomes(masked, None, [each.float() for each in inputs])
+    expected = outcomes(masked, None, [x.float() for x in inputs])
     return largest_error(outcomes(sparse, None, inputs), expected)

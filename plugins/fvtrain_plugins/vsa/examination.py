@@ -1,4 +1,4 @@
-"""For `fvtrain doctor`."""
+"""Checks sparse attention on this machine, for `fvtrain doctor`."""
 
 from collections.abc import Iterator
 

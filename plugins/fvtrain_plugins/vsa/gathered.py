@@ -43,7 +43,7 @@ class _Tiled:
         numbers = torch.arange(len(first_rows), device=device)[:, None]
         self.sources = (first_rows + self.slots * heads).flatten()
         self.targets = (first_rows + torch.arange(length, device=device) * heads).flatten()
-        self.own_places = (numbers * len(self.slots) + self.places).flatten()
+        self.group_places = (numbers * len(self.slots) + self.places).flatten()
 
     # These two move whole rows of a matrix, the one case in which indexing is a plain copy.
 
@@ -57,7 +57,7 @@ class _Tiled:
     def store(self, tiled: Tensor, x: Tensor) -> None:
         rows, targets = tiled.flatten(0, 1), self.sources
         if self.padded:
-            rows, targets = rows.index_select(0, self.own_places), self.targets
+            rows, targets = rows.index_select(0, self.group_places), self.targets
         x.flatten(0, 2).index_copy_(0, targets, rows.to(x.dtype))
 
 
@@ -77,20 +77,20 @@ class _Walk:
             self.queries = _Tiled(query.shape, tokens[:tiles], sizes[:tiles])
         self._pieces: dict[int, _Piece] = {}
 
-    def groups(self, of_queries: int, of_keys: int) -> Iterator[list[Tensor]]:
-        """Move to each group in turn, and yield that many buffers for its tiled tensors."""
+    def groups(self, query_buffers: int, key_buffers: int) -> Iterator[list[Tensor]]:
+        """Move to each group in turn, and yield buffers for its tiled queries and keys."""
         batch, _, heads, head_size = self.shape
         device, (key_tiles, slots) = self.chosen.device, self.keys.real.shape
         pairs = max(1, GROUP_ELEMENTS // (key_tiles * slots * head_size))
-        samples, own_heads = min(batch, max(1, pairs // heads)), min(pairs, heads)
+        samples, group_heads = min(batch, max(1, pairs // heads)), min(pairs, heads)
         buffers = [
             torch.empty(
-                samples * own_heads, tiles, slots, head_size, dtype=self.dtype, device=device
+                samples * group_heads, tiles, slots, head_size, dtype=self.dtype, device=device
             )
-            for tiles in [self.chosen.shape[2]] * of_queries + [key_tiles] * of_keys
+            for tiles in [self.chosen.shape[2]] * query_buffers + [key_tiles] * key_buffers
         ]
         for sample in torch.arange(batch, device=device).split(samples):
-            for head in torch.arange(heads, device=device).split(own_heads):
+            for head in torch.arange(heads, device=device).split(group_heads):
                 for side in {self.queries, self.keys}:
                     side.move_to(sample, head)
                 chosen = self.chosen[sample[:, None], head].flatten(0, 1)
@@ -101,24 +101,24 @@ class _Walk:
     def pieces(
         self, key: Tensor, value: Tensor, query: Tensor, *more: Tensor
     ) -> Iterator[tuple[_Piece, Tensor, list[Tensor]]]:
-        """Each piece with its weights worked out, its key tiles' numbers, and its query tiles."""
+        """Yield each piece with its weights computed, its key tiles' numbers, and its queries."""
         kept = self.wanted.shape[1]
         step = max(torch.get_num_threads(), PIECE_ELEMENTS // (kept * key[0].numel()))
         key, value = key.flatten(1), value.flatten(1)
         bias = self.keys.real.to(self.dtype).log()  # 0 for a token, and −∞ for padding
         parts = (x.split(step) for x in (query, *more))
-        for wanted, *own in zip(self.wanted.flatten().split(step * kept), *parts, strict=True):
-            count = own[0].shape[0]
+        for wanted, *tiles in zip(self.wanted.flatten().split(step * kept), *parts, strict=True):
+            count = tiles[0].shape[0]
             if count not in self._pieces:
                 self._pieces[count] = _Piece(count, kept, query)
             piece = self._pieces[count]
             torch.index_select(key, 0, wanted, out=piece.key_tiles)
-            logits = torch.bmm(own[0], piece.keys.mT, out=piece.weights)
+            logits = torch.bmm(tiles[0], piece.keys.mT, out=piece.weights)
             if self.keys.padded:
                 logits += bias[wanted % len(bias)].view(count, 1, -1)
             torch.softmax(logits, 2, out=piece.weights)
             torch.index_select(value, 0, wanted, out=piece.value_tiles)
-            yield piece, wanted, own
+            yield piece, wanted, tiles
 
 
 def forward(
@@ -138,8 +138,8 @@ def forward(
         walk.keys.load(key, k)
         walk.keys.load(value, v)
         q *= query.shape[3] ** -0.5
-        for piece, _, (own_q,) in walk.pieces(k, v, q):
-            torch.bmm(piece.weights, piece.values, out=own_q)
+        for piece, _, (piece_q,) in walk.pieces(k, v, q):
+            torch.bmm(piece.weights, piece.values, out=piece_q)
         walk.queries.store(q, output)
 
 
@@ -153,9 +153,9 @@ def backward(
     output: None,
     log_sums: Tensor,
     gradient: Tensor,
-    of_query: Tensor,
-    of_key: Tensor,
-    of_value: Tensor,
+    d_query: Tensor,
+    d_key: Tensor,
+    d_value: Tensor,
 ) -> None:
     scale = query.shape[3] ** -0.5
     walk = _Walk(query, key, chosen, tokens, sizes)
@@ -169,17 +169,17 @@ def backward(
         if queries.padded:
             g.unflatten(0, (-1, len(queries.real))).mul_(queries.real[:, :, None])
         key_sums, value_sums = dk.zero_().flatten(1), dv.zero_().flatten(1)
-        for piece, wanted, (own_q, own_g) in walk.pieces(k, v, q, g):
-            of_weights = torch.bmm(own_g, piece.values.mT)
+        for piece, wanted, (piece_q, piece_g) in walk.pieces(k, v, q, g):
+            d_weights = torch.bmm(piece_g, piece.values.mT)
             # From here on, buffers that are done with take the results.
-            torch.bmm(piece.weights.mT, own_g, out=piece.values)
+            torch.bmm(piece.weights.mT, piece_g, out=piece.values)
             value_sums.index_add_(0, wanted, piece.value_tiles)
-            of_logits = torch._softmax_backward_data(
-                of_weights, piece.weights, 2, walk.dtype, grad_input=of_weights
+            d_logits = torch._softmax_backward_data(
+                d_weights, piece.weights, 2, walk.dtype, grad_input=d_weights
             )
-            torch.bmm(of_logits, piece.keys, out=own_g)
-            torch.bmm(of_logits.mT, own_q, out=piece.keys)
+            torch.bmm(d_logits, piece.keys, out=piece_g)
+            torch.bmm(d_logits.mT, piece_q, out=piece.keys)
             key_sums.index_add_(0, wanted, piece.key_tiles)
-        queries.store(g.mul_(scale), of_query)
-        keys.store(dk, of_key)
-        keys.store(dv, of_value)
+        queries.store(g.mul_(scale), d_query)
+        keys.store(dk, d_key)
+        keys.store(dv, d_value)

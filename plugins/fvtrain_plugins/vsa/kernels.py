@@ -50,9 +50,9 @@ def forward(
 ) -> None:
     tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
     row = tl.program_id(1).to(tl.int64) * tiles + tile
-    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
     tiled = _offsets(slots, others * TILE, heads, D)
-    query = tl.load(Query + own)
+    query = tl.load(Query + offsets)
     largest = tl.full([TILE], float("-inf"), tl.float32)
     total, output = tl.zeros([TILE], tl.float32), tl.zeros([TILE, D], tl.float32)
     for index in range(kept):
@@ -66,7 +66,9 @@ def forward(
         total, largest = total * shrink + tl.sum(weights, 1), new_largest
         output = _dot(weights, tl.load(TiledValue + tiled + at), output * shrink[:, None], WIDEN)
     is_token = slots < tl.load(Sizes + tile)
-    tl.store(Output + own, narrow(output / total[:, None], query.dtype, WIDEN), is_token[:, None])
+    tl.store(
+        Output + offsets, narrow(output / total[:, None], query.dtype, WIDEN), is_token[:, None]
+    )
     # Infinity gives a padding row weights of zero in the backward.
     log_sums = tl.where(is_token, largest + tl.log2(total), float("inf"))
     tl.store(LogSums + row * TILE + slots, log_sums)
@@ -93,16 +95,16 @@ def query_gradient(
     D: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
-    """It also leaves each row's sum of output × gradient in `Deltas`, for the next kernel."""
+    """Also store each row's sum of output × gradient in `Deltas`, for the next kernel."""
     tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
     row = tl.program_id(1).to(tl.int64) * tiles + tile
-    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
     tiled = _offsets(slots, others * TILE, heads, D)
-    query, gradient = tl.load(Query + own), tl.load(Gradient + own)
-    deltas = tl.sum(tl.load(Output + own).to(tl.float32) * gradient.to(tl.float32), 1)
+    query, gradient = tl.load(Query + offsets), tl.load(Gradient + offsets)
+    deltas = tl.sum(tl.load(Output + offsets).to(tl.float32) * gradient.to(tl.float32), 1)
     tl.store(Deltas + row * TILE + slots, deltas)
     log_sums = tl.load(LogSums + row * TILE + slots)
-    of_query = tl.zeros([TILE, D], tl.float32)
+    d_query = tl.zeros([TILE, D], tl.float32)
     for index in range(kept):
         other = tl.load(Chosen + row * kept + index)
         at = other * (TILE * D) * heads
@@ -110,10 +112,10 @@ def query_gradient(
         logits = _dot(query, tl.trans(key), None, WIDEN) * (scale * LOG2_E)
         real = slots[None, :] < tl.load(Sizes + other)
         weights = tl.exp2(tl.where(real, logits - log_sums[:, None], float("-inf")))
-        of_weights = _dot(gradient, tl.trans(tl.load(TiledValue + tiled + at)), None, WIDEN)
-        of_query = _dot(weights * (of_weights - deltas[:, None]), key, of_query, WIDEN)
-    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
-    tl.store(OfQuery + own, of_query * scale, (slots < tl.load(Sizes + tile))[:, None])
+        d_weights = _dot(gradient, tl.trans(tl.load(TiledValue + tiled + at)), None, WIDEN)
+        d_query = _dot(weights * (d_weights - deltas[:, None]), key, d_query, WIDEN)
+    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    tl.store(OfQuery + offsets, d_query * scale, (slots < tl.load(Sizes + tile))[:, None])
 
 
 @triton.jit
@@ -145,10 +147,10 @@ def key_value_gradients(
     """
     tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
     first_row, part = tl.program_id(1).to(tl.int64) * others, tl.arange(0, STEP)
-    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
     tiled = _offsets(part, others * TILE, heads, D)
-    key, value = tl.load(Key + own), tl.load(Value + own)
-    of_key, of_value = tl.zeros([TILE, D], tl.float32), tl.zeros([TILE, D], tl.float32)
+    key, value = tl.load(Key + offsets), tl.load(Value + offsets)
+    d_key, d_value = tl.zeros([TILE, D], tl.float32), tl.zeros([TILE, D], tl.float32)
     bounds = Starts + tl.program_id(1).to(tl.int64) * (tiles + 1) + tile
     PARTS: tl.constexpr = TILE // STEP
     for index in range(tl.load(bounds) * PARTS, tl.load(bounds + 1) * PARTS):
@@ -159,11 +161,11 @@ def key_value_gradients(
         logits = _dot(key, tl.trans(query), None, WIDEN) * (scale * LOG2_E)
         # Padding keys need no mask here: their rows stay apart, and are not stored.
         weights = tl.exp2(logits - tl.load(LogSums + rows)[None, :])
-        of_value = _dot(weights, gradient, of_value, WIDEN)
-        of_weights = _dot(value, tl.trans(gradient), None, WIDEN)
-        of_logits = weights * (of_weights - tl.load(Deltas + rows)[None, :])
-        of_key = _dot(of_logits, query, of_key, WIDEN)
-    own = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+        d_value = _dot(weights, gradient, d_value, WIDEN)
+        d_weights = _dot(value, tl.trans(gradient), None, WIDEN)
+        d_logits = weights * (d_weights - tl.load(Deltas + rows)[None, :])
+        d_key = _dot(d_logits, query, d_key, WIDEN)
+    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
     is_token = (slots < tl.load(Sizes + tile))[:, None]
-    tl.store(OfKey + own, of_key * scale, is_token)
-    tl.store(OfValue + own, of_value, is_token)
+    tl.store(OfKey + offsets, d_key * scale, is_token)
+    tl.store(OfValue + offsets, d_value, is_token)

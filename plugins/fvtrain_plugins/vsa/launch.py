@@ -60,23 +60,23 @@ def backward(
     output: Tensor,
     log_sums: Tensor,
     gradient: Tensor,
-    of_query: Tensor,
-    of_key: Tensor,
-    of_value: Tensor,
+    d_query: Tensor,
+    d_key: Tensor,
+    d_value: Tensor,
 ) -> None:
     deltas, (query_tiles, kept) = torch.empty_like(log_sums), chosen.shape[2:]
-    of_queries = tokens[:query_tiles]
+    query_tokens = tokens[:query_tiles]
     _launch(
         "query_gradient",
         *(query, query_tiles, len(tokens), kept),
         *(query, _tiled(key, tokens), _tiled(value, tokens), chosen, tokens, sizes),
-        *(output, log_sums, gradient, deltas, of_query),
+        *(output, log_sums, gradient, deltas, d_query),
     )
     _launch(
         "key_value_gradients",
         *(key, len(tokens), query_tiles, kept),
-        *(_tiled(query, of_queries), key, value, *_choosers(chosen, len(tokens)), tokens, sizes),
-        *(log_sums, _tiled(gradient, of_queries), deltas, of_key, of_value),
+        *(_tiled(query, query_tokens), key, value, *_choosers(chosen, len(tokens)), tokens, sizes),
+        *(log_sums, _tiled(gradient, query_tokens), deltas, d_key, d_value),
     )
 
 
@@ -85,16 +85,16 @@ def _tiled(x: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _choosers(chosen: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
-    """Query tiles in order of the key tiles that they chose, and where each key tile's begin."""
+    """Sort the query tiles by the key tiles that they chose. Also return each key tile's start."""
     batch, heads, _, kept = chosen.shape
     keys, places = chosen.flatten(2).sort(stable=True)
-    each = torch.arange(tiles + 1, dtype=keys.dtype, device=keys.device).repeat(batch, heads, 1)
-    return (places // kept).int(), torch.searchsorted(keys, each, out_int32=True)
+    numbers = torch.arange(tiles + 1, dtype=keys.dtype, device=keys.device).repeat(batch, heads, 1)
+    return (places // kept).int(), torch.searchsorted(keys, numbers, out_int32=True)
 
 
-def _launch(name: str, own: Tensor, tiles: int, others: int, kept: int, *tensors: Tensor) -> None:
-    """A program takes one of the `tiles` of `own`, and loops over some of the `others`."""
-    batch, length, heads, head_size = own.shape
+def _launch(name: str, x: Tensor, tiles: int, others: int, kept: int, *tensors: Tensor) -> None:
+    """A program takes one of the `tiles` of `x`, and loops over some of the `others`."""
+    batch, length, heads, head_size = x.shape
     if max(tiles, others) * TILE_TOKENS * heads * head_size >= 2**31:
         raise UsageError("one sample is too large for VSA's kernels; raise parallel.sequence")
     constants: dict[str, Any] = {"D": head_size, "WIDEN": triton.knobs.runtime.interpret}

@@ -64,21 +64,21 @@ def _allocate_gradients(query: Tensor, key: Tensor, *_: Any) -> tuple[Tensor, Te
     return query.new_empty(query.shape), key.new_empty(key.shape), key.new_empty(key.shape)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.backend = inputs
     needed = import_module(BACKENDS[ctx.backend]).READS_OUTPUT
     ctx.save_for_backward(*tensors, output[0] if needed else None, output[1])
     ctx.mark_non_differentiable(output[1])
 
 
-def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     gradients = block_sparse_attention_backward(*ctx.saved_tensors, gradient, ctx.backend)
     return *gradients, None, None, None, None
 
 
 block_sparse_attention.register_fake(_allocate)
 block_sparse_attention_backward.register_fake(_allocate_gradients)
-block_sparse_attention.register_autograd(_differentiate, setup_context=_remember)
+block_sparse_attention.register_autograd(_backward, setup_context=_save_context)
 
 
 def _flops(query: torch.Size, key: Any, value: Any, chosen: torch.Size, *_: Any, **__: Any) -> int:

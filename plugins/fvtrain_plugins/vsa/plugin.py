@@ -51,15 +51,15 @@ class Vsa:
         interval: PositiveInt = 1
         """Steps between the rises of the stepped ramp."""
         linear_steps: NonNegativeInt = 0
-        """A linear ramp, over this many steps. 0: none."""
+        """A linear ramp: the sparsity rises from 0 over this many steps. 0: none."""
         allow_unfinished_ramp: bool = False
         """Let the run end before its ramp does, at less than `sparsity`."""
         tile: tuple[PositiveInt, PositiveInt, PositiveInt] = (4, 4, 4)
-        """A tile's frames, rows and columns, in tokens. It may hold 4,096."""
+        """A tile's frames, rows and columns, in tokens. Their product may be at most 4,096."""
         roles: list[str] = Field(["student"], min_length=1)
         """The denoisers that are sparse."""
         backend: Literal["auto", "triton", "torch"] = "auto"
-        """`auto` is `triton` on a GPU and `torch` on a CPU."""
+        """The kernels. `auto` is `triton` on a GPU and `torch` on a CPU."""
 
         @model_validator(mode="after")
         def _consistent(self) -> Self:
@@ -123,7 +123,7 @@ class Vsa:
 
     @adapt_blueprint.impl
     def adapt(self, run: Run, role: Role, blueprint: Blueprint) -> None:
-        """A new gate is zero, so nothing changes yet."""
+        """Add the gates. A new gate is zero, so the model's output is unchanged."""
         if role.kind in self.options.roles:
             blueprint.attention_ops.append(torch.ops.fvtrain.block_sparse_attention.default)
             _family(run).add_gates(blueprint)
@@ -174,8 +174,8 @@ class Vsa:
 
     def _follow_checkpoint(self, run: Run) -> None:
         """Sample a checkpoint as sparsely as its last step trained, unless --set says otherwise."""
-        is_given = run.key_of(self, "sparsity") in run.recipe.overridden()
-        if (checkpoint := run.find(CHECKPOINT)) and not is_given:
+        is_overridden = run.key_of(self, "sparsity") in run.recipe.overridden()
+        if (checkpoint := run.find(CHECKPOINT)) and not is_overridden:
             self.sparsity = self.sparsity_at(checkpoint.state["student_step"])
 
     def _check_triton(self, run: Run, role: Role) -> None:
@@ -191,7 +191,7 @@ class Vsa:
 
     @hookimpl(specname="setup", tryfirst=True)
     def refuse_triton_without_gpu(self, run: Run) -> None:
-        """Not in `check`, which people run on a login node."""
+        """Wait until `setup`, as people run `check` on a login node."""
         if self.backend == "triton" and run.device.type != "cuda":
             raise run.recipe.error(run.key_of(self, "backend"), "'triton' needs a GPU")
 

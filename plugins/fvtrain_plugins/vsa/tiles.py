@@ -36,7 +36,7 @@ class Tiling:
         self._padding = upload(order[tokens:])
 
     def sums(self, x: Tensor) -> Tensor:
-        """[B, tiles, heads, D], in fp32 at least."""
+        """Sum each tile's tokens into [B, tiles, heads, D], in fp32 at least."""
         tiled = _take(x, self.tokens.flatten()).index_fill_(1, self._padding, 0)
         exact = torch.promote_types(x.dtype, torch.float32)
         by_tile: Tensor = tiled.unflatten(1, (self.count, -1))

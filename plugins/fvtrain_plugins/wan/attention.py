@@ -14,7 +14,7 @@ ROPE_THETA = 10_000.0
 def rotations(
     start: int, grid: tuple[int, int, int], head_size: int, device: torch.device
 ) -> Tensor:
-    """Wan's 3D RoPE as complex numbers [tokens, 1, D/2], for frames from `start` on.
+    """Return Wan's 3D RoPE as complex numbers [tokens, 1, D/2], for frames from `start` on.
 
     It is no module buffer, so neither a cast of the model nor a meta device can spoil it.
     """
@@ -38,13 +38,15 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.view_as_real(pairs * rotation).flatten(-2).type_as(x)
 
 
-def with_sink_moved(history: Sequence[KeyValue], sink_tokens: int, move: Tensor) -> list[KeyValue]:
-    """The sink's pieces come first in `history`. `move` rotates by a number of frames."""
-    moved, tokens = [], 0
+def with_sink_rotated(
+    history: Sequence[KeyValue], sink_tokens: int, rotation: Tensor
+) -> list[KeyValue]:
+    """Shift the positions of the sink's keys, which come first in `history`, by `rotation`."""
+    rotated, tokens = [], 0
     for keys, values in history:
-        moved.append((rotate(keys, move) if tokens < sink_tokens else keys, values))
+        rotated.append((rotate(keys, rotation) if tokens < sink_tokens else keys, values))
         tokens += keys.shape[2]
-    return moved
+    return rotated
 
 
 class BlockCausal:
@@ -60,9 +62,9 @@ class BlockCausal:
         grid: tuple[int, int, int],
         teacher_forced: bool,
         attend: Callable[..., Tensor] = scaled_dot_product_attention,
-        move_of: Callable[[int], Tensor] | None = None,
+        rotation_by: Callable[[int], Tensor] | None = None,
     ) -> None:
-        """`move_of` gives the rotation by a number of frames, for relative positions."""
+        """`rotation_by` gives the rotation by a number of frames, for relative positions."""
         self.attend = attend
         frames, per_frame = grid[0], grid[1] * grid[2]
         self.chunk_tokens, self.sink_tokens = (
@@ -71,23 +73,25 @@ class BlockCausal:
         )
         starts = list(range(0, frames, causal.chunk_frames)) * (2 if teacher_forced else 1)
         self.histories = [
-            [slice(seen.start * per_frame, seen.stop * per_frame) for seen in causal.history(start)]
+            [slice(span.start * per_frame, span.stop * per_frame) for span in causal.history(start)]
             for start in starts
         ]
-        moves = [causal.sink_moves(start) for start in starts]
-        self.moves = [move_of(frames) if move_of and frames else None for frames in moves]
+        shifts = [causal.sink_moves(start) for start in starts]
+        self.sink_rotations = [
+            rotation_by(frames) if rotation_by and frames else None for frames in shifts
+        ]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *gate: Tensor) -> Tensor:
         """Sparse attention also takes a `gate`, laid out as the query is."""
         chunks = (x.split(self.chunk_tokens, dim=2) for x in (query, key, value, *gate))
         outputs = []
-        for seen, move, own_query, own_key, own_value, *own_gate in zip(
-            self.histories, self.moves, *chunks, strict=True
+        for spans, rotation, chunk_query, chunk_key, chunk_value, *chunk_gate in zip(
+            self.histories, self.sink_rotations, *chunks, strict=True
         ):
-            history = [(key[:, :, tokens], value[:, :, tokens]) for tokens in seen]
-            if move is not None:
-                history = with_sink_moved(history, self.sink_tokens, move)
-            pieces = zip(*history, (own_key, own_value), strict=True)
-            keys, values = (torch.cat(each, dim=2) for each in pieces)
-            outputs.append(self.attend(own_query, keys, values, *own_gate))
+            history = [(key[:, :, span], value[:, :, span]) for span in spans]
+            if rotation is not None:
+                history = with_sink_rotated(history, self.sink_tokens, rotation)
+            pieces = zip(*history, (chunk_key, chunk_value), strict=True)
+            keys, values = (torch.cat(parts, dim=2) for parts in pieces)
+            outputs.append(self.attend(chunk_query, keys, values, *chunk_gate))
         return torch.cat(outputs, dim=2)

@@ -25,7 +25,7 @@ class Call:
         operators: Operators = PLAIN,
         heads: int = 1,
     ) -> None:
-        self.rotation = rotation[split.own]
+        self.rotation = rotation[split.local]
         self.angles = operators.angles(self.rotation.flatten(1), heads)
         self.split = split
         self.attend = attend or operators.attend
@@ -56,28 +56,28 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
     ) -> tuple[Tensor, KeyValue, Context]:
         """Return the tokens, their keys and values, and those of the text and the image.
 
-        `text` and `image` are embedded. Or `text` is what an earlier call returned for both.
+        `text` and `image` are embeddings, or `text` is the context that an earlier call returned.
         """
         table = self.scale_shift_table + modulation
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.unbind(2)
         operators, eps = call.operators, self.norm1.eps
 
         normed = operators.modulate(x, shift, scale, eps)
-        own = self._own_keys(normed, call)
+        key_value = self._keys_and_values(normed, call)
         if isinstance(history, KvSlots):
-            own = history.fill(own)
+            key_value = history.fill(key_value)
         if isinstance(text, Tensor):
             text = self._context(text, image, call)
         if keys_only:
-            return x, own, text
-        x = operators.add_gated(x, self._attend_to_video(normed, own, history, call), gate)
+            return x, key_value, text
+        x = operators.add_gated(x, self._attend_to_video(normed, key_value, history, call), gate)
         x = x + self._attend_to_text(x, text, call)
         normed = operators.modulate(x, ffn_shift, ffn_scale, eps)
         widen, _, narrow = self.ffn.net
         inner = call.project_with_gelu(widen.proj, normed)
-        return operators.add_gated(x, call.project(narrow, inner), ffn_gate), own, text
+        return operators.add_gated(x, call.project(narrow, inner), ffn_gate), key_value, text
 
-    def _own_keys(self, normed: Tensor, call: Call) -> KeyValue:
+    def _keys_and_values(self, normed: Tensor, call: Call) -> KeyValue:
         attention, to_heads = self.attn1, call.split.to_heads
         key = _normed(call, attention.norm_k, call.project(attention.to_k, normed), call.angles)
         value = call.project(attention.to_v, normed)
@@ -87,19 +87,19 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         attention = self.attn2
         key = _normed(call, attention.norm_k, call.project(attention.to_k, text))
         value = call.project(attention.to_v, text)
-        of_text = call.operators.text_keys(key, value, attention.heads)
+        text_context = call.operators.text_keys(key, value, attention.heads)
         if image is None:
-            return of_text
+            return text_context
         key = _normed(call, attention.norm_added_k, call.project(attention.add_k_proj, image))
         value = call.project(attention.add_v_proj, image)
-        return of_text + call.operators.text_keys(key, value, attention.heads)
+        return text_context + call.operators.text_keys(key, value, attention.heads)
 
     def _attend_to_video(
-        self, normed: Tensor, own: KeyValue, history: Sequence[KeyValue] | KvSlots, call: Call
+        self, normed: Tensor, key_value: KeyValue, history: Sequence[KeyValue] | KvSlots, call: Call
     ) -> Tensor:
         attention, split = self.attn1, call.split
         query = _normed(call, attention.norm_q, call.project(attention.to_q, normed), call.angles)
-        inputs = [split.to_heads(_by_head(query, attention)), *_joined(history, own)]
+        inputs = [split.to_heads(_by_head(query, attention)), *_joined(history, key_value)]
         if call.gated:
             inputs.append(split.to_heads(_by_head(self.to_gate_compress(normed), attention)))
         with keeping_attention():
@@ -111,10 +111,10 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         if not isinstance(norm, nn.Identity):
             x = call.operators.layer_norm(x, norm.weight, norm.bias, norm.eps)
         query = _normed(call, attention.norm_q, call.project(attention.to_q, x))
-        key, value, *of_image = context
+        key, value, *image_context = context
         attended = call.operators.attend_to_text(query, key, value, attention.heads)
-        if of_image:  # it has a softmax of its own
-            key, value = of_image
+        if image_context:  # the image is attended to separately
+            key, value = image_context
             attended = attended + call.operators.attend_to_text(query, key, value, attention.heads)
         return call.project(attention.to_out[0], attended)
 
@@ -130,14 +130,14 @@ def _by_head(x: Tensor, attention: nn.Module) -> Tensor:
     return x.view(batch, tokens, heads, width // heads)
 
 
-def _joined(history: Sequence[KeyValue] | KvSlots, own: KeyValue) -> KeyValue:
+def _joined(history: Sequence[KeyValue] | KvSlots, key_value: KeyValue) -> KeyValue:
     if isinstance(history, KvSlots):
         return history.keys, history.values
     if not history:
-        return own
+        return key_value
     # Token by token, as they are stored, so that a GPU copies whole rows.
     key, value = (
         torch.cat([part.transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
-        for parts in zip(*history, own, strict=True)
+        for parts in zip(*history, key_value, strict=True)
     )
     return key, value

@@ -34,7 +34,7 @@ def clean_prompt(prompt: str) -> str:
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """As its file has it. `AutoTokenizer` would rebuild it, with T5's id for unknown characters."""
+    """Read tokenizer.json as it is. `AutoTokenizer` would rebuild it with T5's unknown token."""
     from tokenizers import Tokenizer
 
     path = folder / "tokenizer.json"
@@ -68,7 +68,7 @@ class WanCodec:
         spatial = vae.get("scale_factor_spatial") or 8
         self.channels: int = vae["z_dim"]
         self.stride = (vae.get("scale_factor_temporal") or 4, spatial, spatial)
-        if spatial == 16:  # Wan2.2's VAE, whose model films at another rate
+        if spatial == 16:  # Wan2.2's VAE, whose model has another frame rate
             self.fps = 24.0
         self.text_shape = (TEXT_LENGTH, text["d_model"])
 
@@ -77,7 +77,7 @@ class WanCodec:
         return [self.folder.download(*CONFIGS), *parts]
 
     def part(self, name: str) -> Path:
-        """The folder of one of `PARTS`."""
+        """Return the folder of one of `PARTS`."""
         return self.folder.part(name)
 
     @cached_property
@@ -94,9 +94,9 @@ class WanCodec:
 
         dtype = torch.bfloat16 if self.device.type == "cuda" else "auto"
         # Straight to its device, or each rank of a node would first build 11 GB on the host.
-        place = {"device_map": self.text_device} if self.text_device.type == "cuda" else {}
+        placement = {"device_map": self.text_device} if self.text_device.type == "cuda" else {}
         # Prompts are not padded, and cuDNN's attention would make a new plan for each length.
-        options = {"dtype": dtype, "attn_implementation": "eager", **place}
+        options = {"dtype": dtype, "attn_implementation": "eager", **placement}
         encoder = load_pretrained(UMT5EncoderModel, self.part("text_encoder"), **options)
         return load_tokenizer(self.part("tokenizer")), encoder
 
@@ -140,7 +140,7 @@ class WanCodec:
         return raw
 
     def decode(self, latents: Tensor) -> Tensor:
-        videos = [self.vae.decode(one[None]).sample for one in self.denormalise(latents)]
+        videos = [self.vae.decode(sample[None]).sample for sample in self.denormalise(latents)]
         return torch.cat(videos).contiguous()
 
     def decoder(self) -> Callable[[Tensor], Tensor]:
@@ -149,18 +149,18 @@ class WanCodec:
 
         def decode(latents: Tensor) -> Tensor:
             rows = enumerate(self.denormalise(latents))
-            return torch.cat([by_row[row](one[None]) for row, one in rows]).contiguous()
+            return torch.cat([by_row[row](sample[None]) for row, sample in rows]).contiguous()
 
         return decode
 
     def fingerprint(self) -> str:
-        """The latent statistics and the last encoder layer, coarsely enough to survive a cast."""
+        """Hash the latent statistics and the last encoder layer, in bf16 to survive a cast."""
         layer = self.vae.quant_conv.weight.cpu().bfloat16().float()
         values = torch.cat([self._statistics.flatten(), layer.flatten()])
         return "wan-" + hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
 
     def fingerprint_of(self, part: str, download: bool) -> str | None:
-        """Of the weights that encode, or of the vocabulary. None if the part is not there."""
+        """Hash an encoder's weights or the vocabulary. Return None if `part` is missing."""
         if not self.folder.offers(part, download):
             return None
         folder = self.part(part)

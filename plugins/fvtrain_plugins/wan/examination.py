@@ -40,10 +40,10 @@ class BlockTrial:
         self.modulation = Random("time").normal((1, 1, 6, WIDTH)).to(device)
         text = Random("text").normal((1, TEXT_TOKENS, WIDTH)).to(device, dtype)
         call = Call(self.rotation, TokenSplit(tokens, None))
-        _, own, self.text = self.block(self.x, self.modulation, text, call, (), True)
+        _, key_value, self.text = self.block(self.x, self.modulation, text, call, (), True)
         self.cache = RollingCache(Causal(frames), (CHUNK + 1) * frames)
         for _ in range(CHUNK):
-            self.cache.append([own])
+            self.cache.append([key_value])
         keys = (CHUNK + 1) * tokens
         self.flops = 4 * tokens * WIDTH * (3 * WIDTH + FFN + TEXT_TOKENS + keys)
 

@@ -67,7 +67,7 @@ def write_pipeline(run: Run, export: Export, configs: dict[Role, dict[str, Any]]
         "transformer_2": transformer if has_two_experts else ABSENT,
         "boundary_ratio": run.get(EXPERTS).ratio if has_two_experts else None,
     }
-    index |= _copy_codec(run, export) | _for_images(run, export)
+    index |= _copy_codec(run, export) | _copy_image_encoder(run, export)
     write_json(export.folder / "model_index.json", index)
 
     is_causal = sampler_of(run).causal is not None
@@ -76,28 +76,28 @@ def write_pipeline(run: Run, export: Export, configs: dict[Role, dict[str, Any]]
 
 
 def _write_scheduler(run: Run, export: Export) -> str:
-    """Returns its class's name."""
+    """Write the scheduler's config, and return the name of its class."""
     config: dict[str, Any] = {"_class_name": "FlowMatchEulerDiscreteScheduler"}
     if export.is_distilled:
         config |= export.scheduler or {}
     else:
-        config |= _own_scheduler(run) or {"shift": sampler_of(run).options.shift}
+        config |= _base_scheduler(run) or {"shift": sampler_of(run).options.shift}
     write_json(export.folder / SCHEDULER_CONFIG, config)
     return str(config["_class_name"])
 
 
-def _own_scheduler(run: Run) -> dict[str, Any] | None:
-    """The base's, unless the run has fine-tuned an export of a distilled model."""
+def _base_scheduler(run: Run) -> dict[str, Any] | None:
+    """Return the base's scheduler config, unless the run fine-tuned a distilled export."""
     codec = family_of(run).codec
-    own = codec.folder.read_json(SCHEDULER_CONFIG) if isinstance(codec, WanCodec) else None
-    if not own or not hasattr(diffusers, own.get("_class_name", "")):
+    config = codec.folder.read_json(SCHEDULER_CONFIG) if isinstance(codec, WanCodec) else None
+    if not config or not hasattr(diffusers, config.get("_class_name", "")):
         return None
-    is_fitted = own.get("stochastic_sampling") or own.get("shift_terminal")
-    return None if is_fitted and run.find(CHECKPOINT) else own
+    is_fitted = config.get("stochastic_sampling") or config.get("shift_terminal")
+    return None if is_fitted and run.find(CHECKPOINT) else config
 
 
 def _copy_codec(run: Run, export: Export) -> dict[str, Any]:
-    """Returns its parts' entries in the index."""
+    """Copy the VAE, text encoder and tokenizer, and return their entries in the index."""
     codec = family_of(run).codec
     if not isinstance(codec, WanCodec):
         return dict.fromkeys(CODEC_PARTS, ABSENT)
@@ -107,8 +107,8 @@ def _copy_codec(run: Run, export: Export) -> dict[str, Any]:
     return {part: source_index.get(part, default) for part, default in CODEC_PARTS.items()}
 
 
-def _for_images(run: Run, export: Export) -> dict[str, Any]:
-    """Copies any image encoder, and returns what an image-to-video model changes in the index."""
+def _copy_image_encoder(run: Run, export: Export) -> dict[str, Any]:
+    """Copy any image encoder, and return the index's entries for an image-to-video model."""
     images = images_of(run)
     if images is None:
         return {}
@@ -124,7 +124,7 @@ def _for_images(run: Run, export: Export) -> dict[str, Any]:
 
 
 def _self_forcing_models(export: Export) -> dict[str, dict[str, Tensor]]:
-    """The raw generator, the exported student, and any critic."""
+    """Return the raw generator, the exported student, and any critic."""
     raw = export.whole_model("student")
     # Self-Forcing's --use_ema and LightX2V read `generator_ema`, and fall back on nothing.
     models = {

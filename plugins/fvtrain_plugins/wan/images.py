@@ -15,7 +15,7 @@ from fvtrain_plugins.protocols.images import FIRST_FRAME
 from fvtrain_plugins.wan.sources import ModelFolder
 
 CLIP_FEATURE = "clip_feature"  # FastVideo's name
-LAST_FRAME = "has_last_frame"  # a field that says so by being there
+LAST_FRAME = "has_last_frame"  # a flag: only its presence matters
 CLIP_PARTS = {
     "image_encoder": ["transformers", "CLIPVisionModel"],
     "image_processor": ["transformers", "CLIPImageProcessor"],
@@ -50,7 +50,7 @@ class Clip:
 
     @torch.no_grad()
     def features(self, images: Tensor) -> Tensor:
-        """[count × tokens, width]: the states before the last block, for [3, count, H, W]."""
+        """Encode [3, count, H, W] to the states [count × tokens, width] before the last block."""
         processor, encoder = self._models
         pictures = ((images.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu()
         inputs = processor(
@@ -115,7 +115,7 @@ class Concatenation:
         if FIRST_FRAME not in data:
             raise UsageError("this model starts every video from an image, and here it has none")
         latents = data[FIRST_FRAME]
-        # A channel for each pixel frame of a latent frame. The first pixel frame fills its own.
+        # A channel for each pixel frame of a latent frame. The first frame has all four to itself.
         mask = latents.new_zeros(len(latents), self.codec.stride[0], *latents.shape[2:])
         mask[:, :, 0] = 1
         if LAST_FRAME in data:

@@ -36,8 +36,8 @@ _IN_BLOCKS = {
 _FASTVIDEO_OUTSIDE_BLOCKS = {
     "patch_embedding.proj": "patch_embedding",
     **{
-        f"condition_embedder.{theirs}": f"condition_embedder.{ours}"
-        for theirs, ours in {
+        f"condition_embedder.{fastvideo}": f"condition_embedder.{diffusers}"
+        for fastvideo, diffusers in {
             "text_embedder.fc_in": "text_embedder.linear_1",
             "text_embedder.fc_out": "text_embedder.linear_2",
             "time_embedder.mlp.fc_in": "time_embedder.linear_1",
@@ -65,7 +65,7 @@ def strip_wrappers(name: str) -> str:
 
 
 def to_diffusers(name: str) -> str:
-    """A name that is diffusers' already stays as it is."""
+    """Translate any spelling to diffusers'. A name that has it already is unchanged."""
     return _rename(strip_wrappers(name), inverse=False)
 
 

@@ -19,7 +19,7 @@ def concatenates(config: Mapping[str, Any], codec: Codec) -> bool:
 
 
 def kind_of(config: Mapping[str, Any], codec: Codec) -> str:
-    """In words. Transformers of one kind take the same condition."""
+    """Describe the model's kind, for messages. Models of one kind take the same condition."""
     if not concatenates(config, codec):
         return "a model with no input channels for an image"
     if not config.get("image_dim"):
@@ -30,33 +30,33 @@ def kind_of(config: Mapping[str, Any], codec: Codec) -> str:
 
 
 def image_input(
-    run: Run, folder: ModelFolder, codec: Codec, asked: Images | None
+    run: Run, folder: ModelFolder, codec: Codec, requested: Images | None
 ) -> ImageInput | None:
-    if asked is False:
+    if requested is False:
         return None
-    config = folder.own_transformer()
+    config = folder.transformer_config()
     if config and concatenates(config, codec):
-        return _concatenation(run, folder, codec, config, asked)
-    if asked == "first_and_last":
+        return _concatenation(run, folder, codec, config, requested)
+    if requested == "first_and_last":
         problem = f"{folder.location} cannot end a video in an image"
         raise run.recipe.error(run.key_of(FAMILY, "images"), problem)
-    if asked is None and not folder.replaces_first_frame():
+    if requested is None and not folder.replaces_first_frame():
         return None
-    return Replacement(codec, count=COUNTS[asked] if asked else 0)
+    return Replacement(codec, count=COUNTS[requested] if requested else 0)
 
 
 def _concatenation(
-    run: Run, folder: ModelFolder, codec: Codec, config: Mapping[str, Any], asked: str | None
+    run: Run, folder: ModelFolder, codec: Codec, config: Mapping[str, Any], requested: str | None
 ) -> Concatenation:
     clip: Clip | None = None
     counts: tuple[int, ...] = (1, 2)
     if config.get("image_dim"):
         clip = Clip(folder, run.device)
         counts = (2,) if config.get("pos_embed_seq_len") else (1,)
-    count = COUNTS[asked] if asked else counts[0]
+    count = COUNTS[requested] if requested else counts[0]
     if count not in counts:
-        problem = f"cannot be '{asked}', as {folder.location} is {kind_of(config, codec)}"
+        problem = f"cannot be '{requested}', as {folder.location} is {kind_of(config, codec)}"
         raise run.recipe.error(run.key_of(FAMILY, "images"), problem)
-    if asked and run.training:
+    if requested and run.training:
         counts = (count,)
     return Concatenation(codec, clip, counts, count)

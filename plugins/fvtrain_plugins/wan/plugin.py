@@ -72,17 +72,17 @@ class WanFamily:
         frames: Annotated[int, Field(gt=0, le=10_001)] = 81
         """Video length, in pixel frames."""
         height: Pixels = 480
-        """In pixels."""
+        """Video height, in pixels."""
         width: Pixels = 832
-        """In pixels."""
+        """Video width, in pixels."""
         images: Images | None = None
-        """The frames that are given. Unset: those that the model needs; the 5B needs none."""
+        """The frames that come from images. Unset: those that the model needs (the 5B: none)."""
         text_encoder: Literal["device", "cpu"] = "device"
         """Where the text encoder runs."""
         operators: Literal["auto", "triton", "plain"] = "auto"
         """Norms, RoPE and gates. `auto` is `triton` on a GPU, and PyTorch's fastest on a CPU."""
         attention: Literal["auto", Backend] = "auto"
-        """The GPU's kernel of dense attention. `auto` takes the fastest that is there."""
+        """The GPU kernel for dense attention. `auto` takes the fastest that is installed."""
         roles: dict[str, RoleSource] = {}
         """Other starting weights, for a role (`teacher`) or one expert (`student_low`)."""
         allow_bidirectional_start: bool = False
@@ -125,17 +125,17 @@ class WanFamily:
     def side_multiple(self) -> int | None:
         if getattr(self.codec, "has_one_size", False):
             return None
-        config = ModelFolder(self.options.model).own_transformer() or DEFAULTS
+        config = ModelFolder(self.options.model).transformer_config() or DEFAULTS
         return math.lcm(*(self.codec.stride[axis] * config["patch_size"][axis] for axis in (1, 2)))
 
     @hookimpl
     def downloads(self, run: Run) -> list[Download]:
-        found = self.codec.downloads() if isinstance(self.codec, WanCodec) else []
+        downloads = self.codec.downloads() if isinstance(self.codec, WanCodec) else []
         if self.clip:
-            found += [self.clip.folder.download(f"{part}/*") for part in CLIP_PARTS]
+            downloads += [self.clip.folder.download(f"{part}/*") for part in CLIP_PARTS]
         for role in Denoiser.roles_of(run):
-            found += self.weights.downloads(role)
-        return [download for download in found if download]
+            downloads += self.weights.downloads(role)
+        return [download for download in downloads if download]
 
     @hookimpl
     def check(self, run: Run) -> None:
@@ -163,7 +163,7 @@ class WanFamily:
 
     @hookimpl(specname="check", tryfirst=True)
     def keep_negative_prompt(self, run: Run) -> dict[str, str] | None:
-        """A run goes on with the one that it began with. Up to 0.2, that was the text model's."""
+        """A resumed run keeps its negative prompt. Up to 0.2, that was the text model's."""
         if not (self.clip and isinstance(self.codec, WanCodec)):
             return None
         if run.resuming:
@@ -281,7 +281,7 @@ class WanFamily:
         return self.weights.adapter(role)
 
     def origin(self, role: Role) -> RoleSource:
-        """Equal for two roles that start from the same weights."""
+        """Return a value that is equal for two roles that start from the same weights."""
         source = self.weights.source(role)
         key = source.key
         if not key and source.weights and not source.weights.endswith(".safetensors"):
@@ -298,10 +298,10 @@ class WanFamily:
         ]
 
     def source_in(self, table: dict[str, Any], name: str, kind: str) -> dict[str, Any]:
-        """Where a role of an earlier run came from, given this plugin's table there."""
+        """Return where a role of an earlier run came from, given this plugin's table there."""
         source = {"model": table["model"]}
-        for each in (kind, name):
-            stored = RoleSource(**table["roles"].get(each, {}))
+        for role in (kind, name):
+            stored = RoleSource(**table["roles"].get(role, {}))
             source |= stored.model_dump(mode="json", exclude_defaults=True)
         return source
 
@@ -327,17 +327,18 @@ class WanFamily:
 
     def _check_kind(self, run: Run, config: dict[str, Any], subject: str) -> None:
         """Every role is shown the same condition, so all must take what the pipeline gives."""
-        own = {"in_channels": self.codec.channels}
+        pipeline = {"in_channels": self.codec.channels}
         if isinstance(self.images, Concatenation):
-            own = ModelFolder(self.options.model).own_transformer() or own
-        found, wanted = kind_of(config, self.codec), kind_of(own, self.codec)
-        if found != wanted and self.options.images is False:
-            problem = f"is false, but {subject} is {found}"
+            pipeline = ModelFolder(self.options.model).transformer_config() or pipeline
+        kind, pipeline_kind = kind_of(config, self.codec), kind_of(pipeline, self.codec)
+        if kind != pipeline_kind and self.options.images is False:
+            problem = f"is false, but {subject} is {kind}"
             raise run.recipe.error(run.key_of(self, "images"), problem)
-        if found != wanted:
+        if kind != pipeline_kind:
             raise UsageError(
-                f"{subject} is {found}, but plugins.wan.model, {self.options.model}, is {wanted}. "
-                "All roles take the same condition, so name a pipeline of their kind there"
+                f"{subject} is {kind}, but plugins.wan.model, {self.options.model}, is "
+                f"{pipeline_kind}. All roles take the same condition, so name a pipeline of their "
+                "kind there"
             )
         if config.get("image_dim") and not self.clip:
             raise UsageError(f"{subject} takes CLIP features without an image's latents")
@@ -352,8 +353,8 @@ class WanFamily:
         with torch.device("meta"):
             model = Wan.build(config)
         # `check` and `plan` build the model too, outside the job that would split its tokens.
-        is_in_its_job = dist.is_initialized() and dist.get_world_size() == run.ranks.world
-        model.sequence_group = run.ranks.sequence_group if is_in_its_job else None
+        is_in_job = dist.is_initialized() and dist.get_world_size() == run.ranks.world
+        model.sequence_group = run.ranks.sequence_group if is_in_job else None
         model.operators = self._operators.get(_head_sizes(config), PLAIN)
         return Blueprint(
             model,

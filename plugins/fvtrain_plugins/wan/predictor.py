@@ -67,7 +67,7 @@ class BlocksOfFull(nn.Module):
             layers=len(self.blocks),
             causal=cache.causal,
             start=cache.start,
-            text_cached=bool(wan.known_text(self, cache, len(latents))),
+            text_cached=bool(wan.cached_text(self, cache, len(latents))),
             image_tokens=wan.image_tokens(extras),
             pattern=wan.pattern_of(self, latents, extras),
         )
@@ -80,9 +80,9 @@ class PredictorNetwork(BlocksOfFull):
         super().__init__(full, source_blocks)
         width, patch = full.proj_out.in_features, full.proj_out.out_features
         self.fusion = nn.Sequential(
-            nn.Linear(4 * width, 2 * width), nn.SiLU(), zeros(2 * width, width)
+            nn.Linear(4 * width, 2 * width), nn.SiLU(), zero_linear(2 * width, width)
         )
-        self.residual = nn.Sequential(nn.LayerNorm(width), zeros(width, patch))
+        self.residual = nn.Sequential(nn.LayerNorm(width), zero_linear(width, patch))
 
     def forward(
         self,
@@ -97,17 +97,17 @@ class PredictorNetwork(BlocksOfFull):
         image_features: Tensor | None = None,
         sparse: wan.Sparse | None = None,
     ) -> Tensor:
-        """What to add to the previous step's x0."""
+        """Return the correction to the previous step's x0."""
         grid, call = self.begin(latents, cache, sparse)
         split = call.split
         _, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), split)
-        tokens = wan.embed_patches(self, wan.beside(latents, known_frames), split)
+        tokens = wan.embed_patches(self, wan.with_known_frames(latents, known_frames), split)
         # A deep model's last hidden states are far larger than its embeddings.
         hidden = [
             torch.zeros_like(tokens) if states is None else layer_norm(states, states.shape[-1:])
             for states in (anchor, previous_chunk)
         ]
-        estimate = wan.embed_patches(self, wan.beside(previous_x0, known_frames), split)
+        estimate = wan.embed_patches(self, wan.with_known_frames(previous_x0, known_frames), split)
         tokens = tokens + self.fusion(torch.cat([tokens, estimate, *hidden], dim=2))
         tokens = self.run_blocks(tokens, modulation, text, image_features, call, cache)
         return wan.unpatchify(self, split.gather(self.residual(tokens)), grid)
@@ -130,21 +130,21 @@ def cut_predictor(
     design: type[BlocksOfFull] = PredictorNetwork,
 ) -> PredictorParts:
     network = design(cast(wan.Wan, spare.module), source_blocks)
-    own = network.state_dict()
-    for name, tensor in own.items():
+    state = network.state_dict()
+    for name, tensor in state.items():
         if tensor.is_meta:  # it is a part of Full
-            own[name] = weights[_name_in_full(name, source_blocks)]
+            state[name] = weights[_name_in_full(name, source_blocks)]
     config = json.loads(spare.metadata["config"]) | {"num_layers": len(source_blocks)}
     blueprint = Blueprint(
         network.to("meta"),
-        own,
+        state,
         source=spare.source,
         blocks=network.blocks,
         attention_ops=spare.attention_ops,
         exact=[network.condition_embedder.time_embedder],
         metadata={"config": json.dumps(config), "full_key": spare.metadata["source_key"]},
     )
-    return PredictorParts(blueprint, [name for name in own if name.startswith(EMBEDDINGS)])
+    return PredictorParts(blueprint, [name for name in state if name.startswith(EMBEDDINGS)])
 
 
 def _name_in_full(name: str, source_blocks: Sequence[int]) -> str:
@@ -154,7 +154,7 @@ def _name_in_full(name: str, source_blocks: Sequence[int]) -> str:
     return f"blocks.{source_blocks[int(index)]}.{inner}"
 
 
-def zeros(inputs: int, outputs: int) -> nn.Linear:
+def zero_linear(inputs: int, outputs: int) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)

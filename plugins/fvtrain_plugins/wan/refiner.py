@@ -14,14 +14,14 @@ from torch.nn.functional import layer_norm
 from fvtrain_plugins.api import Work
 from fvtrain_plugins.model.causal import KvCache
 from fvtrain_plugins.wan import transformer as wan
-from fvtrain_plugins.wan.predictor import BlocksOfFull, zeros
+from fvtrain_plugins.wan.predictor import BlocksOfFull, zero_linear
 
 
 class RefinerNetwork(BlocksOfFull):
     def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
         super().__init__(full, source_blocks)
         width = full.proj_out.in_features
-        self.fusion = zeros(2 * width, width)
+        self.fusion = zero_linear(2 * width, width)
         self.proj_out: nn.Linear = full.proj_out
         self.scale_shift_table: nn.Parameter = full.scale_shift_table
 
@@ -36,10 +36,10 @@ class RefinerNetwork(BlocksOfFull):
         image_features: Tensor | None = None,
         sparse: wan.Sparse | None = None,
     ) -> Tensor:
-        """The velocity."""
+        """Return the velocity."""
         grid, call = self.begin(latents, cache, sparse)
         time, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), call.split)
-        tokens = wan.embed_patches(self, wan.beside(latents, known_frames), call.split)
+        tokens = wan.embed_patches(self, wan.with_known_frames(latents, known_frames), call.split)
         # A deep model's last hidden states are far larger than its embeddings.
         anchor = layer_norm(anchor, anchor.shape[-1:])
         tokens = tokens + self.fusion(torch.cat([tokens, anchor], dim=2))

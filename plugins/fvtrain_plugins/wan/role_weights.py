@@ -13,10 +13,10 @@ from fvtrain_plugins.api import CONFIGS, EXPERTS, FAMILY, added_layers, is_dry
 from fvtrain_plugins.model.causal_teacher import CAUSAL_TEACHER
 from fvtrain_plugins.wan.sources import ModelFolder, weight_patterns, with_diffusers_names
 from fvtrain_plugins.weights.files import (
+    file_exists,
     header_of,
-    is_here,
+    is_available,
     is_pickle,
-    is_there,
     names_in,
     read_file,
 )
@@ -38,7 +38,7 @@ class RoleSource(Options):
     model: Location | None = None
     """A folder or Hub id, in diffusers' or Wan's original layout. Unset: `plugins.wan.model`."""
     weights: Location | Literal[False] = False
-    """A `.safetensors` or Self-Forcing `.pt` file in place of its weights, or a LoRA to merge."""
+    """A `.safetensors` or Self-Forcing `.pt` file that replaces the weights, or a LoRA to merge."""
     key: str | None = None
     """The entry of a `.pt`. Unset: the role's name, `generator_ema`, `generator` or `model`."""
     strict: bool = True
@@ -50,10 +50,10 @@ class RoleWeights:
         self.run, self.model, self.tables = run, model, tables
 
     def source(self, role: Role) -> RoleSource:
-        """What an earlier run has carried through, or else the recipe's keys."""
-        if carried := start_of(self.run, role).source:
+        """Return the source that an earlier run has passed on, or else the recipe's."""
+        if inherited := start_of(self.run, role).source:
             at = (*STORED_TABLE, "bases", role.name, "source")
-            return self.run.recipe.validate(RoleSource, carried, at)
+            return self.run.recipe.validate(RoleSource, inherited, at)
         keys = {}
         for name in (role.kind, role.name):
             table = self.tables.get(name, RoleSource())
@@ -81,15 +81,18 @@ class RoleWeights:
 
     def downloads(self, role: Role) -> list[Download | None]:
         start = start_of(self.run, role)
-        is_readable = all(map(is_here, start.named))
+        is_readable = all(map(is_available, start.all_files))
         if is_readable and start.whole:
             return []
         source = self.source(role)
         folder = self._folder(source)
-        found = [folder.download(*CONFIGS), download_of(source.weights) if source.weights else None]
+        downloads = [
+            folder.download(*CONFIGS),
+            download_of(source.weights) if source.weights else None,
+        ]
         if not source.weights or not source.strict or _is_adapter(role, source):
-            found.append(folder.download(*weight_patterns(_subfolder(folder, role))))
-        return found
+            downloads.append(folder.download(*weight_patterns(_subfolder(folder, role))))
+        return downloads
 
     def config(self, role: Role) -> dict[str, Any]:
         try:
@@ -108,20 +111,22 @@ class RoleWeights:
         if folder.subfolder(low_noise=True):
             self._check_boundary(role, folder)
         subfolder, config = folder.transformer(is_low_noise(role.name))
-        own = ModelFolder(self.model).own_transformer() if folder.is_original(subfolder) else None
-        if own and own["in_channels"] == config["in_channels"]:
+        pipeline = (
+            ModelFolder(self.model).transformer_config() if folder.is_original(subfolder) else None
+        )
+        if pipeline and pipeline["in_channels"] == config["in_channels"]:
             # Wan's own configs for Wan2.1 and Wan2.2 read alike, though only the first has CLIP.
-            config |= {key: own[key] for key in CLIP_KEYS if own.get(key)}
+            config |= {key: pipeline[key] for key in CLIP_KEYS if pipeline.get(key)}
         return config
 
     def read(
         self, role: Role, source: RoleSource, wanted: Collection[str]
     ) -> tuple[dict[str, Tensor], str | None]:
-        """The tensors, and the key of a `.pt` that they came from."""
+        """Return the role's tensors, and the key of the `.pt` entry that they came from."""
         if not source.weights:
             tensors = self._from_folder(role, source)
             if not source.strict:
-                tensors = self._known(role, tensors, wanted)
+                tensors = self._without_unknown(role, tensors, wanted)
             return tensors, None
         if _is_adapter(role, source):  # the loader merges it
             return self._from_folder(role, source), None
@@ -131,7 +136,7 @@ class RoleWeights:
             note_once(self.run, f"{role.name}: '{key}' of {source.weights}")
         if source.strict:
             return tensors, key
-        tensors = self._known(role, tensors, wanted)
+        tensors = self._without_unknown(role, tensors, wanted)
         if not tensors:
             raise UsageError(f"{source.weights} holds no tensor of the model of '{role.name}'")
         missing = [name for name in wanted if name not in tensors]
@@ -152,22 +157,22 @@ class RoleWeights:
     def _checked_file(self, role: Role, source: RoleSource) -> Path | None:
         if not source.weights:
             return None
-        if is_dry(self.run) and not is_here(source.weights):
+        if is_dry(self.run) and not is_available(source.weights):
             return None  # a dry run does without
         file = source.weights.path
-        if not is_there(file):
+        if not file_exists(file):
             raise UsageError(f"the weights of role '{role.name}' do not exist: {file}")
         if source.key and not is_pickle(file):
-            has_own = "key" in self.tables.get(role.name, RoleSource()).model_fields_set
-            key = self.run.key_of(FAMILY, "roles", role.name if has_own else role.kind, "key")
+            is_for_expert = "key" in self.tables.get(role.name, RoleSource()).model_fields_set
+            key = self.run.key_of(FAMILY, "roles", role.name if is_for_expert else role.kind, "key")
             problem = f"is for a .pt file, which {file} is not; pass --unset {'.'.join(key)}"
             raise self.run.recipe.error(key, problem)
         return file
 
-    def _known(
+    def _without_unknown(
         self, role: Role, tensors: dict[str, Tensor], wanted: Collection[str]
     ) -> dict[str, Tensor]:
-        """Tensors of a layer that another plugin adds, such as VSA's gates, are known too."""
+        """Drop tensors that the model lacks, but keep a plugin's layers, such as VSA's gates."""
         added = [f".{layer}." for layers in added_layers(self.run, role) for layer in layers]
         dropped = [n for n in tensors if n not in wanted and not any(part in n for part in added)]
         note_dropped(self.run, role, dropped)
@@ -189,7 +194,7 @@ class RoleWeights:
 
 
 def entry_of(role: Role) -> str:
-    """The entry of a `.pt` that is tried first. A causal teacher starts as the student does."""
+    """Name the `.pt` entry to try first. A causal teacher starts as the student does."""
     return "student" if role.kind == CAUSAL_TEACHER else role.kind
 
 
@@ -198,7 +203,7 @@ def _entries_of(role: Role) -> tuple[str, ...]:
 
 
 def _config_in_header(file: Path) -> dict[str, Any] | None:
-    """fvtrain's. Other programs, such as ComfyUI, have a `config` entry with another meaning."""
+    """Return the config that fvtrain saved. In ComfyUI's files, `config` means something else."""
     try:
         config = json.loads(header_of(file).get("config", ""))
     except ValueError:
@@ -211,8 +216,8 @@ def _subfolder(folder: ModelFolder, role: Role) -> str:
 
 
 def _is_adapter(role: Role, source: RoleSource) -> bool:
-    if not source.weights or not is_here(source.weights):
+    if not source.weights or not is_available(source.weights):
         return False
     path = source.weights.path
-    key = source.key if is_pickle(path) else None  # `_checked_file` has better words for that
+    key = source.key if is_pickle(path) else None  # `_checked_file` refuses a misplaced key
     return path.is_dir() or holds_adapter(names_in(path, key, _entries_of(role)))

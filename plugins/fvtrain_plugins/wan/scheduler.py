@@ -10,7 +10,7 @@ import torch
 def scheduler_config(
     timesteps: Sequence[float], shift: float, renoise: bool, boundary: float | None = None
 ) -> tuple[dict[str, Any], bool]:
-    """A config, and whether with `len(timesteps)` steps it visits exactly `timesteps`.
+    """Return a config, and whether its `len(timesteps)` steps visit exactly `timesteps`.
 
     That scheduler takes no list. It spaces its steps from 1 down to 0.001, shifted twice, and
     can stretch them to end at `shift_terminal`. Solving for the shift that then puts the second

@@ -36,25 +36,25 @@ class TokenSplit:
         self.group = group
         self.ranks, rank = (group.size(), group.rank()) if group else (1, 0)
         self.sizes = [(tokens + self.ranks - 1 - i) // self.ranks for i in range(self.ranks)]
-        self.own = slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
-        self._own_sizes = [self.sizes[rank]] * self.ranks
+        self.local = slice(sum(self.sizes[:rank]), sum(self.sizes[: rank + 1]))
+        self._local_sizes = [self.sizes[rank]] * self.ranks
 
     def to_heads(self, x: Tensor) -> Tensor:
-        """[B, own tokens, heads, D] to [B, own heads, all tokens, D]."""
+        """[B, local tokens, heads, D] to [B, local heads, all tokens, D]."""
         if self.group is None:
             return x.transpose(1, 2)
         sent = rearrange(x, "b t (rank h) d -> (rank t) b h d", rank=self.ranks)
-        return _exchange(sent, self._own_sizes, self.sizes, self.group).permute(1, 2, 0, 3)
+        return _exchange(sent, self._local_sizes, self.sizes, self.group).permute(1, 2, 0, 3)
 
     def to_tokens(self, x: Tensor) -> Tensor:
-        """[B, own heads, all tokens, D] to [B, own tokens, heads, D]."""
+        """[B, local heads, all tokens, D] to [B, local tokens, heads, D]."""
         if self.group is None:
             return x.transpose(1, 2)
-        received = _exchange(x.permute(2, 0, 1, 3), self.sizes, self._own_sizes, self.group)
+        received = _exchange(x.permute(2, 0, 1, 3), self.sizes, self._local_sizes, self.group)
         return rearrange(received, "(rank t) b h d -> b t (rank h) d", rank=self.ranks)
 
     def gather(self, x: Tensor) -> Tensor:
-        """[B, own tokens, D] to [B, all tokens, D].
+        """[B, local tokens, D] to [B, all tokens, D].
 
         Every rank then computes the whole loss. The gradient sums over ranks, which is what
         FSDP's mean over all ranks needs in order to give one process's result.
@@ -62,4 +62,4 @@ class TokenSplit:
         if self.group is None:
             return x
         sent = x.transpose(0, 1).repeat(self.ranks, 1, 1)
-        return _exchange(sent, self._own_sizes, self.sizes, self.group).transpose(0, 1)
+        return _exchange(sent, self._local_sizes, self.sizes, self.group).transpose(0, 1)

@@ -24,7 +24,7 @@ def weight_patterns(subfolder: str) -> tuple[str, ...]:
 
 
 class ModelFolder(PipelineFolder):
-    """In diffusers' layout or in Wan's original one."""
+    """A model's folder or Hub repository, in diffusers' layout or in Wan's original one."""
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if self.location.exists():
@@ -47,7 +47,7 @@ class ModelFolder(PipelineFolder):
         return None
 
     def transformer(self, low_noise: bool) -> tuple[str, dict[str, Any]]:
-        """A transformer's subfolder and config. With one transformer, both experts get it."""
+        """Return a transformer's subfolder and config. If there is one, both experts get it."""
         subfolder = self.subfolder(low_noise) or self.subfolder(False)
         if subfolder is None:
             refuse_gguf_in(self.location.path)
@@ -59,8 +59,8 @@ class ModelFolder(PipelineFolder):
             raise UsageError(f"{self.location} has a quantization_config; use its plain weights")
         return subfolder, _diffusers_config(config)
 
-    def own_transformer(self) -> dict[str, Any] | None:
-        """Its first transformer's config. A pipeline that only lends its encoders may have none."""
+    def transformer_config(self) -> dict[str, Any] | None:
+        """Return the first transformer's config, or None for a pipeline of only encoders."""
         subfolder = self.subfolder(low_noise=False)
         if subfolder is None:
             return None

@@ -37,18 +37,18 @@ def refuse_bidirectional_start(run: Run, weights: RoleWeights) -> None:
 
 
 def refuse_other_sampler(run: Run, weights: RoleWeights) -> None:
-    """A model that learns gets used to new settings. A frozen one does not."""
+    """Refuse new sampler settings for a frozen model, which cannot adapt to them."""
     sampler = sampler_of(run)
     if not isinstance(sampler, StudentSampler):
         return
-    for role, keys in _keys_to_keep(run):
+    for role, keys in _sampler_keys_to_keep(run):
         earlier = _learned_in(run, weights, role)
         if earlier is None or not _is_causal(earlier):
             continue
         learned = StudentSampler.Options().model_dump(mode="json") | earlier.tables["sampler"]
-        asked = sampler.options.model_dump(mode="json")
-        differing = [key for key in keys if learned[key] != asked[key]]
-        if _timesteps(learned) == _timesteps(asked):
+        requested = sampler.options.model_dump(mode="json")
+        differing = [key for key in keys if learned[key] != requested[key]]
+        if _timesteps(learned) == _timesteps(requested):
             differing = [key for key in differing if key not in ("steps", "shift")]
         if differing:
             table = ".".join(run.key_of(SAMPLER))
@@ -61,7 +61,7 @@ def refuse_other_sampler(run: Run, weights: RoleWeights) -> None:
 
 
 def refuse_frozen_text_model(run: Run, weights: RoleWeights) -> None:
-    """For a recipe whose images replace the first frame, which any Wan has the channels for."""
+    """Refuse images for a frozen text model. Any Wan could run with a replaced first frame."""
     for role in Denoiser.roles_of(run):
         is_frozen = not role.trainable if run.training else role.kind == "teacher"
         if is_frozen and (start := _text_model(run, weights, role)):
@@ -84,23 +84,23 @@ def _must_be_causal(run: Run) -> list[Role]:
     return [expert.role for denoiser in denoisers for expert in denoiser.experts]
 
 
-def _keys_to_keep(run: Run) -> Iterator[tuple[Role, tuple[str, ...]]]:
+def _sampler_keys_to_keep(run: Run) -> Iterator[tuple[Role, tuple[str, ...]]]:
     for role in _must_be_causal(run):
-        if role.kind == CAUSAL_TEACHER:  # which takes steps of its own
+        if role.kind == CAUSAL_TEACHER:  # its steps do not come from the sampler
             yield role, ATTENTION_KEYS
         elif not role.trainable:
             yield role, ATTENTION_KEYS + ROLLOUT_KEYS
-        elif run.find(PREDICTOR):  # it learns, so the user may change them, but not by forgetting
+        elif run.find(PREDICTOR):  # it learns, so only keys that the user set may differ
             keys = ATTENTION_KEYS + ROLLOUT_KEYS
             yield role, tuple(k for k in keys if not run.recipe.is_own(run.key_of(SAMPLER, k)))
 
 
 def _text_model(run: Run, weights: RoleWeights, role: Role) -> str | None:
-    """Its start, in words, if that has never seen an image."""
+    """Name the role's start, if that has never seen an image."""
     earlier = _learned_in(run, weights, role)
     if earlier and earlier.tables.get("wan", {}).get("images"):
         return None
-    if earlier and role.kind != "teacher":  # made causal or distilled without any, it has lost them
+    if earlier and role.kind != "teacher":  # training without images has undone that skill
         return str(earlier)
     model = weights.source(role).model or weights.model
     pipelines = [model]
@@ -112,9 +112,9 @@ def _text_model(run: Run, weights: RoleWeights, role: Role) -> str | None:
 
 
 def _stock_wan(run: Run, weights: RoleWeights, role: Role) -> str | None:
-    """The role's model, if it is Wan's own, or a folder of that size that claims nothing else."""
+    """Name the role's model if it is a published Wan, or has Wan's size and no causal class."""
     model = weights.source(role).model or weights.model
-    if _places(run, weights, role) != [model]:
+    if _locations(run, weights, role) != [model]:
         return None
     if model in PUBLISHED:
         return model
@@ -129,33 +129,33 @@ def _stock_wan(run: Run, weights: RoleWeights, role: Role) -> str | None:
 
 
 def _learned_in(run: Run, weights: RoleWeights, role: Role) -> Trained | None:
-    """The run whose student the role's uppermost weights are, if that can be told."""
-    if earlier := run_that_saved(_places(run, weights, role)[0]):
+    """Return the run whose student the role's uppermost weights are, if that is known."""
+    if earlier := run_that_saved(_locations(run, weights, role)[0]):
         return earlier
     stored = run.find(STORED_WEIGHTS)
     if role.kind == "student" and isinstance(stored, StoredWeights):
-        return stored.earlier_run_of(run, role)  # which had it frozen
+        return stored.earlier_run_of(run, role)  # the student was frozen there
     return None
 
 
-def _places(run: Run, weights: RoleWeights, role: Role) -> list[Location]:
-    """The files and the folder that the role starts from, the uppermost first."""
+def _locations(run: Run, weights: RoleWeights, role: Role) -> list[Location]:
+    """Return the files and the folder that the role starts from, the uppermost first."""
     start, source = start_of(run, role), weights.source(role)
-    places = start.layers[::-1]
+    locations = start.layers[::-1]
     if not start.whole:
-        places += [source.weights] if source.weights else []
-        places.append(source.model or weights.model)
+        locations += [source.weights] if source.weights else []
+        locations.append(source.model or weights.model)
     if start.fingerprint:  # they were trained together
-        return places
-    return [place for place in places if not _is_bidirectional_adapter(place)]
+        return locations
+    return [location for location in locations if not _is_bidirectional_adapter(location)]
 
 
-def _is_bidirectional_adapter(place: Location) -> bool:
-    """Such as a style, which leaves the model under it as causal as it was."""
-    earlier = run_that_saved(place)
+def _is_bidirectional_adapter(location: Location) -> bool:
+    """Whether it is an adapter, such as a style, that leaves a causal model under it causal."""
+    earlier = run_that_saved(location)
     if earlier is None or earlier.checkpoint is None or _is_causal(earlier):
         return False
-    return header_of(place.path).get("whole") == "False"
+    return header_of(location.path).get("whole") == "False"
 
 
 def _is_causal(earlier: Trained) -> bool:

@@ -7,24 +7,24 @@ from torch import Tensor
 
 
 class StreamingDecoder:
-    """For one video. `AutoencoderKLWan.decode` would clear its cache at every call."""
+    """Decodes one video. `AutoencoderKLWan.decode` would clear its cache at every call."""
 
     def __init__(self, vae: Any) -> None:
         from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
 
         self.vae, self.is_first = vae, True
-        convolutions = sum(isinstance(each, WanCausalConv3d) for each in vae.decoder.modules())
+        convolutions = sum(isinstance(module, WanCausalConv3d) for module in vae.decoder.modules())
         self.cache: list[object] = [None] * convolutions
 
     def __call__(self, latents: Tensor) -> Tensor:
-        """The next raw latents to pixels. The very first gives one frame, and each other four."""
+        """Decode the next raw latents. The very first gives one frame, and each later one four."""
         from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 
         frames = []
         # One at a time, as several would multiply the decoder's activations.
         for latent in self.vae.post_quant_conv(latents).split(1, dim=2):
-            own = {"feat_cache": self.cache, "feat_idx": [0], "first_chunk": self.is_first}
-            frames.append(self.vae.decoder(latent, **own))
+            state = {"feat_cache": self.cache, "feat_idx": [0], "first_chunk": self.is_first}
+            frames.append(self.vae.decoder(latent, **state))
             self.is_first = False
         pixels = torch.cat(frames, dim=2)
         if self.vae.config.patch_size is not None:

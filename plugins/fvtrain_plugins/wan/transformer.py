@@ -15,7 +15,7 @@ from torch.nn.functional import linear, silu
 from fvtrain_plugins.api import Work
 from fvtrain_plugins.model.causal import Causal, Context, Features, KeyValue, KvCache, KvSlots
 from fvtrain_plugins.operators.plain import PLAIN, Operators, in_force
-from fvtrain_plugins.wan.attention import BlockCausal, rotations, with_sink_moved
+from fvtrain_plugins.wan.attention import BlockCausal, rotations, with_sink_rotated
 from fvtrain_plugins.wan.block import Block, Call
 from fvtrain_plugins.wan.sequence import TokenSplit
 from fvtrain_plugins.wan.work import Pattern, count_work
@@ -57,7 +57,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         known_frames: Tensor | None = None,
         image_features: Tensor | None = None,
     ) -> Tensor | list[Tensor] | None:
-        """The velocity for `latents` [B, C, F, H, W], at `timesteps` [B] or [B, F].
+        """Return the velocity for `latents` [B, C, F, H, W], at `timesteps` [B] or [B, F].
 
         With `causal` the whole clip runs block-causally; `clean` then supplies the history
         (teacher forcing). With `cache`, `latents` is the next chunk, and the cache receives its
@@ -71,9 +71,9 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         head_size = self.config["attention_head_dim"]
         rotation = self.rotations(cache.start if cache else 0, grid, head_size, latents.device)
         timesteps = timesteps.reshape(len(latents), -1)
-        latents = beside(latents, known_frames)
+        latents = with_known_frames(latents, known_frames)
         if clean is not None:
-            clean = beside(clean, known_frames)
+            clean = with_known_frames(clean, known_frames)
             timesteps = timesteps.expand(-1, grid[0])
             timesteps = torch.cat([torch.zeros_like(timesteps), timesteps], dim=1)
             latents, rotation = torch.cat([clean, latents], dim=2), rotation.repeat(2, 1, 1)
@@ -82,8 +82,8 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         if sparse is not None:
             call.attend, call.gated = sparse(chunk_grid(grid, causal), latents.device), True
         if causal is not None:
-            move_of = partial(move_by, self, latents.device)
-            call.attend = BlockCausal(causal, grid, clean is not None, call.attend, move_of)
+            shift = partial(rotation_by, self, latents.device)
+            call.attend = BlockCausal(causal, grid, clean is not None, call.attend, shift)
 
         time, modulation = embed_time(self, timesteps, split)
         tokens = embed_patches(self, latents, split)
@@ -116,7 +116,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         return [*hidden, velocity] if layers else velocity
 
     def work(self, latents: Tensor, timesteps: Tensor, text: Tensor, **extras: Any) -> Work:
-        """What `forward` would cost with these arguments."""
+        """Count what `forward` would cost with these arguments."""
         cache, layers = extras.get("cache"), extras.get("layers", ())
         with_velocity = extras.get("with_velocity", False)
         return count_work(
@@ -128,7 +128,7 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
             causal=cache.causal if cache else extras.get("causal"),
             start=cache.start if cache else None,
             teacher_forced="clean" in extras,
-            text_cached=bool(known_text(self, cache, len(latents))),
+            text_cached=bool(cached_text(self, cache, len(latents))),
             keys_only=extras.get("keys_only", False),
             pattern=pattern_of(self, latents, extras),
             with_output=with_velocity or not layers,
@@ -173,22 +173,22 @@ def chunk_grid(grid: Grid, causal: Causal | None) -> Grid:
 
 
 def pattern_of(model: Any, latents: Tensor, extras: Mapping[str, Any]) -> Pattern | None:
-    """The sparse attention that a call with these extras has."""
-    sparse, grid = (
-        extras.get("sparse"),
-        chunk_grid(token_grid(model, latents), extras.get("causal")),
-    )
+    """Return the sparse attention of a call with these extras, if it has any."""
+    sparse = extras.get("sparse")
+    grid = chunk_grid(token_grid(model, latents), extras.get("causal"))
     return sparse(grid, latents.device) if sparse else None
 
 
-def move_by(model: Any, device: torch.device, frames: int) -> Tensor:
-    """The rotation that moves keys on by that many frames."""
-    move: Tensor = model.rotations(frames, (1, 1, 1), model.config["attention_head_dim"], device)
-    return move
+def rotation_by(model: Any, device: torch.device, frames: int) -> Tensor:
+    """Return the rotation that shifts keys by `frames` frames."""
+    rotation: Tensor = model.rotations(
+        frames, (1, 1, 1), model.config["attention_head_dim"], device
+    )
+    return rotation
 
 
-def beside(latents: Tensor, known_frames: Tensor | None) -> Tensor:
-    """The model's input channels."""
+def with_known_frames(latents: Tensor, known_frames: Tensor | None) -> Tensor:
+    """Append an image-to-video model's mask and latents to the input channels."""
     return latents if known_frames is None else torch.cat([latents, known_frames], dim=1)
 
 
@@ -210,7 +210,9 @@ def embed_patches(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
     layer = model.patch_embedding
     _, height, width = layer.kernel_size
     patches = rearrange(latents, "b c f (h p) (w q) -> b (f h w) (c p q)", p=height, q=width)
-    return linear(patches[:, split.own].type_as(layer.weight), layer.weight.flatten(1), layer.bias)
+    return linear(
+        patches[:, split.local].type_as(layer.weight), layer.weight.flatten(1), layer.bias
+    )
 
 
 def unpatchify(model: Any, patches: Tensor, grid: Grid) -> Tensor:
@@ -232,28 +234,28 @@ def embed_time(model: Any, timesteps: Tensor, split: TokenSplit) -> tuple[Tensor
     modulation = modulation.float().unflatten(2, (6, -1))
     if split.ranks == 1 or timesteps.shape[1] == 1:
         return time, modulation
-    own_tokens = torch.arange(split.own.start, split.own.stop, device=time.device)
-    frame = own_tokens // (sum(split.sizes) // timesteps.shape[1])
+    local_tokens = torch.arange(split.local.start, split.local.stop, device=time.device)
+    frame = local_tokens // (sum(split.sizes) // timesteps.shape[1])
     return time[:, frame], modulation[:, frame]
 
 
 def run_head(model: Any, tokens: Tensor, time: Tensor, call: Call) -> Tensor:
-    """The velocity's patches, for the tokens of all ranks."""
+    """Return the velocity's patches, for the tokens of all ranks."""
     shift, scale = (model.scale_shift_table + time[:, :, None]).unbind(2)
     tokens = call.operators.modulate(tokens, shift, scale, model.config["eps"])
     return call.split.gather(model.proj_out(tokens))
 
 
-def known_text(model: Any, cache: KvCache | None, rows: int) -> list[Context]:
-    """The text's cached keys and values. A call with gradient projects anew, so that it learns."""
+def cached_text(model: Any, cache: KvCache | None, rows: int) -> list[Context]:
+    """Return the text's cached keys and values. A call with gradient must project them anew."""
     if cache is None or torch.is_grad_enabled():
         return []
-    known = cache.text.get(model, [])
-    if not known or len(known[0][0]) < rows:
+    cached = cache.text.get(model, [])
+    if not cached or len(cached[0][0]) < rows:
         return []
-    if len(known[0][0]) == rows:
-        return known
-    return [tuple(part[:rows] for part in context) for context in known]
+    if len(cached[0][0]) == rows:
+        return cached
+    return [tuple(part[:rows] for part in context) for context in cached]
 
 
 def _history(
@@ -263,8 +265,8 @@ def _history(
     if not (frames := causal.sink_moves(cache.start)):
         return cache.room(layer, rows) or cache.history(layer, rows)
     sink_tokens = causal.sink * sum(call.split.sizes) // causal.chunk_frames
-    move = move_by(model, tokens.device, frames)
-    return with_sink_moved(cache.history(layer, rows), sink_tokens, move)
+    rotation = rotation_by(model, tokens.device, frames)
+    return with_sink_rotated(cache.history(layer, rows), sink_tokens, rotation)
 
 
 def run_blocks(
@@ -279,27 +281,29 @@ def run_blocks(
     outputs: dict[int, Tensor] | None = None,
     image_features: Tensor | None = None,
 ) -> tuple[Tensor, list[KeyValue]]:
-    """Run as many blocks as `layers` has entries, each reading the cached history of its entry.
+    """Run one block for each of `layers`, with the cached history of that layer.
 
-    The output of a block whose entry is a key of `outputs` is put there.
+    If a layer is a key of `outputs`, the block's output is stored there.
     """
     rows = len(tokens)
-    known = known_text(model, cache, rows)
-    texts = known or [model.condition_embedder.text_embedder(text.type_as(tokens))] * len(layers)
-    image = {}  # passed only to a model that has one, as a lab's own block may not take it
-    if image_features is not None and not known:
+    cached = cached_text(model, cache, rows)
+    texts = cached or [model.condition_embedder.text_embedder(text.type_as(tokens))] * len(layers)
+    image = {}  # passed only to a model that has one, as a plugin's block may not take it
+    if image_features is not None and not cached:
         image["image"] = embed_image(model, image_features.type_as(tokens))
-    keys, text_keys = [], []
+    keys, contexts = [], []
     for layer, block, block_text in zip(layers, model.blocks, texts, strict=False):
         history = _history(model, cache, layer, tokens, call) if cache else ()
         stop = keys_only and layer == layers[-1]
-        tokens, own, own_text = block(tokens, modulation, block_text, call, history, stop, **image)
+        tokens, key_value, context = block(
+            tokens, modulation, block_text, call, history, stop, **image
+        )
         if outputs and layer in outputs:
             outputs[layer] = tokens
         if cache:
-            keys.append(own)
-            text_keys.append(own_text)
+            keys.append(key_value)
+            contexts.append(context)
     is_whole = len(layers) == len(model.blocks)
-    if cache and is_whole and not known and not torch.is_grad_enabled():
-        cache.text[model] = text_keys
+    if cache and is_whole and not cached and not torch.is_grad_enabled():
+        cache.text[model] = contexts
     return tokens, keys

@@ -11,7 +11,7 @@ EPS = 1e-26  # it only keeps zeros from becoming NaN, as `normalize`'s does
 
 
 def streamlined(vae: Any) -> Any:
-    """Changes `vae` in place, and its results by rounding alone."""
+    """Speed `vae` up in place. Its results change only by rounding."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanRMS_norm
 
     for module in vae.modules():

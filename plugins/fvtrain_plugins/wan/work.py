@@ -52,7 +52,7 @@ def count_work(
         starts = range(start or 0, (start or 0) + frames, size)
         seen = [size + sum(map(len, causal.history(first))) for first in starts]
         pairs, chunks = copies * size * sum(seen) * per_frame**2, len(starts)
-        chunks_seen = [each // size for each in seen] * copies
+        chunks_seen = [frames_seen // size for frames_seen in seen] * copies
     if pattern:
         count = pattern.tiling.count
         pairs *= sum(map(pattern.kept_of, chunks_seen)) / (count * sum(chunks_seen))

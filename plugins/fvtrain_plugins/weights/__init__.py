@@ -1,1 +1,1 @@
-"""Weight files, what lies over what, and where a role starts. It holds no plugin."""
+"""Reads weight files, lays adapters over models, and works out where each role starts."""

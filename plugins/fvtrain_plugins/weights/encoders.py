@@ -1,4 +1,4 @@
-"""Fingerprints for a codec's `fingerprint_of`, by which a dataset knows what encoded it."""
+"""Fingerprints of encoders and vocabularies, which a dataset records to know what encoded it."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ NOT_FOR_ENCODING = re.compile(r"decoder\.|post_quant_conv|lm_head|visual_project
 
 
 def fingerprint_of_encoder(folder: Path) -> str | None:
-    """Neither a tensor's name nor its file counts, nor a cast to bf16, nor a tied copy."""
+    """Hash the weights, ignoring names, sharding, tied copies and a cast to bf16."""
     digests = set()
     for path in folder.glob("*.safetensors"):
         if "." in path.stem:  # a variant, such as model.fp16, is not loaded

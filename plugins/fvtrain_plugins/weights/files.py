@@ -23,21 +23,21 @@ FORMAT_VERSION = 1
 STOCK_NAME = "diffusion_pytorch_model"
 
 
-def in_shards(path: Path) -> Checkpoint | None:
-    """The checkpoint that holds this weight file as shards, if it has not been written whole."""
+def _sharded_checkpoint(path: Path) -> Checkpoint | None:
+    """Return the checkpoint that holds this weight file only as shards, if there is one."""
     if path.exists() or not (path.parent / "state.json").is_file():
         return None
     checkpoint = Checkpoint(path.parent)
     return checkpoint if path.name in checkpoint.in_shards else None
 
 
-def is_there(path: Path) -> bool:
-    return path.exists() or in_shards(path) is not None
+def file_exists(path: Path) -> bool:
+    return path.exists() or _sharded_checkpoint(path) is not None
 
 
-def is_here(file: Location) -> bool:
-    """As `is_there`, for a file that may be on the Hub and not yet downloaded."""
-    return file.exists() if file.download else is_there(file.path)
+def is_available(file: Location) -> bool:
+    """Whether the file is on this machine. One on the Hub may not be downloaded yet."""
+    return file.exists() if file.download else file_exists(file.path)
 
 
 def is_pickle(path: Path) -> bool:
@@ -49,7 +49,7 @@ def is_pickle(path: Path) -> bool:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    if checkpoint := in_shards(path):
+    if checkpoint := _sharded_checkpoint(path):
         return dict(checkpoint.in_shards[path.name]["header"])
     try:
         with safe_open(path, "pt") as file:
@@ -64,23 +64,23 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def header_of(path: Path) -> dict[str, str]:
-    """The metadata of any weight file. A PyTorch file, or an adapter's folder, has none."""
+    """Return any weight file's metadata. A PyTorch file or an adapter's folder has none."""
     return {} if path.is_dir() or is_pickle(path) else read_metadata(path)
 
 
 def is_whole(path: Path) -> bool:
-    """Whether fvtrain saved a whole model there, and not only a part such as a LoRA adapter."""
+    """Whether fvtrain saved a whole model at `path`, and not a part such as a LoRA adapter."""
     return header_of(path).get("whole") == "True"
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """A safetensors file's tensors, exactly as it stores them. A checkpoint's is verified."""
+    """Return a safetensors file's tensors as stored. A checkpoint's file is verified first."""
     verify([path])
     return _read_safetensors(path)
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
-    if checkpoint := in_shards(path):
+    if checkpoint := _sharded_checkpoint(path):
         return checkpoint.read_shards(path.name)
     read_metadata(path)
     with path.open("rb") as file:
@@ -99,21 +99,21 @@ def _map_safetensors(path: Path, names: list[str]) -> dict[str, Tensor]:
 def read_file(
     path: Path, key: str | None = None, preferred: Sequence[str] = ()
 ) -> tuple[dict[str, Tensor], str | None]:
-    """The true values of any file's tensors, and the top-level key that they came from.
+    """Return a file's dequantised tensors, and the top-level key that they came from.
 
     It reads no value, so it leaves `verify` to the caller, whose ranks can share that work.
     """
-    tensors, key = _chosen(path, _stored_in(path), key, preferred)
+    tensors, key = _select_entry(path, _open_file(path), key, preferred)
     return dequantised(tensors, str(path), [header_of(path)]), key
 
 
 def names_in(path: Path, key: str | None, preferred: Sequence[str]) -> list[str]:
-    """The names of the tensors that `read_file` would choose, as they are stored."""
+    """Return the stored names of the tensors that `read_file` would choose."""
     stored = _unpickle(path, "meta") if is_pickle(path) else _read_safetensors(path)
-    return list(_chosen(path, stored, key, preferred)[0])
+    return list(_select_entry(path, stored, key, preferred)[0])
 
 
-def _chosen(
+def _select_entry(
     path: Path, stored: dict[str, Any], key: str | None, preferred: Sequence[str]
 ) -> tuple[dict[str, Tensor], str | None]:
     keys = [name for name, value in stored.items() if isinstance(value, dict)]
@@ -140,18 +140,18 @@ def _preferred_entries(keys: Sequence[str], preferred: Sequence[str]) -> list[st
     for name in preferred:
         adapter = [f"{name.removesuffix('_ema')}_lora"] if RULES.get().nested_entries else []
         if name in keys or f"{name}_lora" in keys:
-            return [each for each in (name, *adapter) if each in keys]
+            return [entry for entry in (name, *adapter) if entry in keys]
     return []
 
 
 def read_folder(folder: Path) -> dict[str, Tensor]:
-    """The tensors of the files that stock diffusers would load from a model's folder."""
+    """Return the tensors of the files that stock diffusers would load from a model's folder."""
     tensors: dict[str, Tensor] = {}
     index = folder / f"{STOCK_NAME}.safetensors.index.json"
-    files = _files_in(folder)
+    files = _weight_files(folder)
     verify(files)
     for path in files:
-        part = _stored_in(path)
+        part = _open_file(path)
         if not index.is_file() and (repeated := sorted(part.keys() & tensors.keys())):
             raise UsageError(f"{folder}: several files hold {listed(repeated)}; remove stale ones")
         tensors |= part
@@ -163,27 +163,27 @@ def renamed(
 ) -> dict[str, Tensor]:
     origins: dict[str, str] = {}
     for name in tensors:
-        new = rename(name)
-        if new in origins:
-            first = origins[new]
+        new_name = rename(name)
+        if new_name in origins:
+            first = origins[new_name]
             raise UsageError(f"{source}: '{first}' and '{name}' are two values for one tensor")
-        origins[new] = name
-    return {new: tensors[old] for new, old in origins.items()}
+        origins[new_name] = name
+    return {new_name: tensors[old_name] for new_name, old_name in origins.items()}
 
 
-def _stored_in(path: Path) -> dict[str, Any]:
+def _open_file(path: Path) -> dict[str, Any]:
     if not is_pickle(path):
         return _read_safetensors(path)
     # Only on the meta device does PyTorch say where in the file a storage lies.
-    outlines: list[Any] = tensors_in(_unpickle(path, "meta"))
+    meta_tensors: list[Any] = tensors_in(_unpickle(path, "meta"))
     offsets = [
-        each.untyped_storage()._checkpoint_offset + each.storage_offset() * each.itemsize
-        for each in outlines
+        tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
+        for tensor in meta_tensors
     ]
     return mapped(path, partial(_unpickle, path, "cpu"), offsets)
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _weight_files(folder: Path) -> list[Path]:
     index = folder / f"{STOCK_NAME}.safetensors.index.json"
     if index.is_file():
         shards = [folder / name for name in sorted(_shard_names(index))]
@@ -193,7 +193,7 @@ def _files_in(folder: Path) -> list[Path]:
     for name in (f"{STOCK_NAME}.safetensors", f"{STOCK_NAME}.bin"):
         if (folder / name).is_file():
             return [folder / name]
-    # diffusers would stop here.
+    # diffusers would give up here. Other programs name their files freely.
     files = [path for path in sorted(folder.glob("*.safetensors")) if not path.name.startswith(".")]
     if not files:
         refuse_gguf_in(folder)

@@ -1,4 +1,4 @@
-"""Says what a file is, when it has been named as weights and cannot be read."""
+"""Explains what a file is when it was named as weights but is something else."""
 
 from pathlib import Path
 
@@ -15,12 +15,12 @@ _BY_FIRST_BYTES = {
 
 
 def refuse_other_formats(path: Path) -> None:
-    """By its content, as a file may have any name."""
+    """Recognise a file by its first bytes, as it may have any name."""
     try:
         with path.open("rb") as file:
             start = file.read(32).lower()
     except OSError:
-        return  # whoever reads it says why that fails
+        return  # the caller reports this when it reads the file
     if not start:
         raise UsageError(f"{path} is empty; copy or download it again")
     for magic, description in _BY_FIRST_BYTES.items():
@@ -29,6 +29,6 @@ def refuse_other_formats(path: Path) -> None:
 
 
 def refuse_gguf_in(folder: Path) -> None:
-    """For a folder in which no weights were found."""
-    if found := sorted(folder.glob("*.gguf")):
-        raise UsageError(f"{found[0]} is {_GGUF}")
+    """Name a GGUF file as the reason why no weights were found in `folder`."""
+    if files := sorted(folder.glob("*.gguf")):
+        raise UsageError(f"{files[0]} is {_GGUF}")

@@ -15,7 +15,7 @@ from fvtrain_plugins.protocols.abilities import CarriesSources, ReadsWeightFiles
 from fvtrain_plugins.protocols.family import family_of, family_with
 from fvtrain_plugins.protocols.planning import DRY_RUN, is_dry
 from fvtrain_plugins.weights.files import read_tensors
-from fvtrain_plugins.weights.lora_files import Names, NamesAdapters, OverlayFile, read_overlay
+from fvtrain_plugins.weights.lora_files import NamesAdapters, OverlayFile, TensorNames, read_overlay
 from fvtrain_plugins.weights.lora_layers import LORA
 from fvtrain_plugins.weights.migrations import load_on_stored_base, reload_as_0_2
 from fvtrain_plugins.weights.overlays import Overlay, with_overlays
@@ -264,8 +264,8 @@ def _lay_over(
     blueprint.source = " with ".join([blueprint.source, *files])
 
 
-def _names(run: Run, wanted: dict[str, Tensor]) -> Names:
+def _names(run: Run, wanted: dict[str, Tensor]) -> TensorNames:
     family = family_of(run)
     if isinstance(family, ReadsWeightFiles):
-        return Names(wanted.keys(), family.own_name, family.original_name)
-    return Names(wanted.keys())
+        return TensorNames(wanted.keys(), family.own_name, family.original_name)
+    return TensorNames(wanted.keys())

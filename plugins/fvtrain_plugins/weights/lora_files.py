@@ -60,11 +60,11 @@ class NamesAdapters(Protocol):
 
 
 @dataclass
-class Names:
+class TensorNames:
     """Finds a model's tensor by any name that files have for it."""
 
     known: Collection[str]
-    to_own: Callable[[str], str] = str
+    to_model: Callable[[str], str] = str
     to_original: Callable[[str], str] = str
 
     def find(self, name: str) -> str | None:
@@ -75,16 +75,16 @@ class Names:
             return self._by_underscores.get(name[prefixed.end() :].replace(".", "_"))
         if name in self.known:
             return name
-        own = self.to_own(name.replace(".base_layer.", "."))
-        return own if own in self.known else None
+        model_name = self.to_model(name.replace(".base_layer.", "."))
+        return model_name if model_name in self.known else None
 
     @cached_property
     def _by_underscores(self) -> dict[str, str]:
-        """Names such as `self_attn` have underscores of their own, so this takes a table."""
+        """kohya turns dots into underscores, which `self_attn` also has, so this needs a table."""
         return {
-            spelling.replace(".", "_"): own
-            for own in self.known
-            for spelling in (own, self.to_original(own))
+            spelling.replace(".", "_"): name
+            for name in self.known
+            for spelling in (name, self.to_original(name))
         }
 
 
@@ -103,7 +103,7 @@ def holds_adapter(keys: Collection[str]) -> bool:
 
 
 def download_of(file: Location) -> Download | None:
-    """A file on the Hub, with the config that peft keeps beside an adapter."""
+    """Return a Hub file's download, with the config that peft keeps beside an adapter."""
     download = file.download
     if download is None or Path(file).stem != "adapter_model":
         return download
@@ -111,55 +111,57 @@ def download_of(file: Location) -> Download | None:
     return replace(download, patterns=(*download.patterns, config))
 
 
-def read_overlay(file: OverlayFile, role: str, names: Names, alpha: float | None = None) -> Overlay:
+def read_overlay(
+    file: OverlayFile, role: str, names: TensorNames, alpha: float | None = None
+) -> Overlay:
     """`alpha` is only for an adapter of fvtrain 0.1 that has been taken out of its checkpoint."""
     path = adapter_file(file.location.path, role)
     tensors = read_file(path, file.key, file.preferred)[0]
-    parts, unknown = _parts_by_target(tensors, names, path)
-    _check_unknown(unknown, path, may_drop=bool(parts) and not file.strict)
+    by_target, unknown = _parts_by_target(tensors, names, path)
+    _check_unknown(unknown, path, may_drop=bool(by_target) and not file.strict)
     overlay = Overlay(str(path), dropped=unknown)
-    has_factors = any("down" in each.tensors for each in parts.values())
+    has_factors = any("down" in parts.tensors for parts in by_target.values())
     scales = Scales(path, tensors, alpha) if has_factors else None
-    for target, each in parts.items():
-        if "whole" in each.tensors:
-            overlay.replacements[target] = each.tensors["whole"]
-        if "diff" in each.tensors:
-            overlay.differences[target] = each.tensors["diff"]
-        if each.tensors.keys() - {"whole", "diff"}:
-            _add_factors(overlay, target, each, scales, names)
+    for target, parts in by_target.items():
+        if "whole" in parts.tensors:
+            overlay.replacements[target] = parts.tensors["whole"]
+        if "diff" in parts.tensors:
+            overlay.differences[target] = parts.tensors["diff"]
+        if parts.tensors.keys() - {"whole", "diff"}:
+            _add_factors(overlay, target, parts, scales, names)
     return overlay
 
 
 def _parts_by_target(
-    tensors: Mapping[str, Tensor], names: Names, path: Path
+    tensors: Mapping[str, Tensor], names: TensorNames, path: Path
 ) -> tuple[dict[str, _Parts], list[str]]:
-    """Also returns the keys that are about none of the model's tensors."""
-    parts: dict[str, _Parts] = {}
+    """Group a file's tensors by the model's tensor that they change, and list the other keys."""
+    by_target: dict[str, _Parts] = {}
     unknown = []
     for key, tensor in tensors.items():
-        target, layer, part = _meaning(key, names)
+        target, layer, part = _parse_key(key, names)
         if target is None:
             unknown.append(key)
             continue
-        found = parts.setdefault(target, _Parts(layer))
-        if found.tensors.setdefault(part, tensor) is not tensor:
+        parts = by_target.setdefault(target, _Parts(layer))
+        if parts.tensors.setdefault(part, tensor) is not tensor:
             raise UsageError(f"{path}: '{key}' is a second value for a part of {target}")
         if part == "down":
-            found.layer = layer
-    return parts, unknown
+            parts.layer = layer
+    return by_target, unknown
 
 
 def _check_unknown(keys: list[str], path: Path, may_drop: bool) -> None:
     for kind, pattern in OTHER_KINDS.items():
-        if found := [key for key in keys if pattern.search(key)]:
+        if matching := [key for key in keys if pattern.search(key)]:
             raise UsageError(
                 f"{path} is an adapter of the kind {kind}, and fvtrain reads only plain LoRAs: "
-                f"the model has no place for {listed(found, 3)}. Please {MERGE_IT}"
+                f"the model has no place for {listed(matching, 3)}. Please {MERGE_IT}"
             )
     if not keys:
         return
     problem = f"{path}: the model has no place for {listed(keys)}"
-    if not _are_whole_changes(keys):
+    if not _are_self_contained(keys):
         raise UsageError(problem)
     if not may_drop:
         raise UsageError(
@@ -168,8 +170,8 @@ def _check_unknown(keys: list[str], path: Path, may_drop: bool) -> None:
         )
 
 
-def _are_whole_changes(keys: list[str]) -> bool:
-    """Whether they are complete changes to other layers. Other keys may bear on known ones."""
+def _are_self_contained(keys: list[str]) -> bool:
+    """Whether the keys are complete changes to other layers, and so are safe to drop."""
     by_layer: dict[str, set[str | None]] = {}
     for key in keys:
         if (match := PART.fullmatch(key)) is None:
@@ -178,8 +180,8 @@ def _are_whole_changes(keys: list[str]) -> bool:
     return all(("down" in parts) == ("up" in parts) for parts in by_layer.values())
 
 
-def _meaning(key: str, names: Names) -> tuple[str | None, str, str]:
-    """The model's tensor that `key` is about, the layer in the file's words, and the part."""
+def _parse_key(key: str, names: TensorNames) -> tuple[str | None, str, str]:
+    """Return the model's tensor that `key` changes, the file's name of the layer, and the part."""
     target, match = names.find(key), PART.fullmatch(key)
     if target or match is None:
         return target, key, "whole"
@@ -193,7 +195,7 @@ def _meaning(key: str, names: Names) -> tuple[str | None, str, str]:
 
 
 def _add_factors(
-    overlay: Overlay, target: str, parts: _Parts, scales: Scales | None, names: Names
+    overlay: Overlay, target: str, parts: _Parts, scales: Scales | None, names: TensorNames
 ) -> None:
     layer, tensors, source = target.removesuffix(".weight"), parts.tensors, overlay.source
     if scales is None or not tensors.keys() >= {"down", "up"}:

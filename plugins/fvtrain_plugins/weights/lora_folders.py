@@ -14,7 +14,7 @@ _SIDE_IN_NAME = re.compile(r"(high|low)[-_ ]?noise", re.IGNORECASE)
 
 
 def adapter_file(path: Path, role: str) -> Path:
-    """`path`, or the adapter for `role` in the folder `path`."""
+    """Return `path` if it is a file, or else the adapter for `role` in that folder."""
     if not path.is_dir():
         return path
     stock = _stock_file(path)
@@ -26,12 +26,13 @@ def adapter_file(path: Path, role: str) -> Path:
             return stock
         raise UsageError(f"{path} is a folder, and holds none of {', '.join(STOCK_FILES)}")
     side = role.rpartition("_")[2]
-    if len(found := by_side.get(side, [])) == 1:
-        return found[0]
-    held = listed(str(file.relative_to(path)) for files in by_side.values() for file in files)
+    if len(candidates := by_side.get(side, [])) == 1:
+        return candidates[0]
+    names = listed(str(file.relative_to(path)) for files in by_side.values() for file in files)
     raise UsageError(
-        f"{path} holds adapters for single experts ({held}), and {len(found) or 'none'} of them "
-        f"for role '{role}'. Name one file for each role that is to have one, such as student_low"
+        f"{path} holds adapters for single experts ({names}), and "
+        f"{len(candidates) or 'none'} of them for role '{role}'. Name one file for each role that "
+        "is to have one, such as student_low"
     )
 
 
@@ -40,7 +41,7 @@ def _stock_file(folder: Path) -> Path | None:
 
 
 def _files_by_side(folder: Path, stock: Path | None) -> dict[str, list[Path]]:
-    """The files that are for the expert `high`, and those for `low`."""
+    """Group the adapter files by the expert that they are for: "high" or "low"."""
     if (second := folder / SECOND_STOCK_FILE).is_file():
         return {"high": [stock] if stock else [], "low": [second]}
     if stock:  # fvtrain's export says so, if only one expert has learned
@@ -49,7 +50,7 @@ def _files_by_side(folder: Path, stock: Path | None) -> dict[str, list[Path]]:
     by_side: dict[str, list[Path]] = {}
     for entry in sorted(folder.glob("[!.]*")):
         file = _stock_file(entry) if entry.is_dir() else entry
-        named = _SIDE_IN_NAME.search(entry.name)
-        if named and file and (entry.is_dir() or file.suffix == ".safetensors"):
-            by_side.setdefault(named[1].lower(), []).append(file)
+        match = _SIDE_IN_NAME.search(entry.name)
+        if match and file and (entry.is_dir() or file.suffix == ".safetensors"):
+            by_side.setdefault(match[1].lower(), []).append(file)
     return by_side

@@ -25,10 +25,10 @@ class LoraService(Protocol):
     def has_adapter(self, role: Role) -> bool: ...
 
     def can_train_further(self, overlay: Overlay, added: Collection[str]) -> bool:
-        """Whether a stored adapter can be trained further. If not, it is merged."""
+        """Whether the plugin's adapter can take over a stored one. If not, that is merged."""
 
     def to_export(self, run: Run, role: Role) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The role's low-rank factors, and whatever learned in full beside them."""
+        """Return the role's low-rank factors, and the tensors that learned in full."""
 
     def peft_config(self) -> dict[str, Any]: ...
 
@@ -37,7 +37,7 @@ LORA = Service[LoraService]("lora")
 
 
 def with_adapter(layer: nn.Module, x: Tensor, y: Tensor, adapter: str | None) -> Tensor:
-    """`y`, which is `layer(x)`, plus what `adapter` adds to it."""
+    """Add the output of `adapter` to `y`, which is `layer(x)`."""
     if adapter is None or adapter not in getattr(layer, "lora_A", ()):
         return y
     down, up, scale = (getattr(layer, part)[adapter] for part in ("lora_A", "lora_B", "scaling"))
@@ -46,7 +46,7 @@ def with_adapter(layer: nn.Module, x: Tensor, y: Tensor, adapter: str | None) ->
 
 @contextmanager
 def using_adapter(block: nn.Module, adapter: str | None) -> Iterator[None]:
-    """For a stock block. Enter it inside the block's `forward`, so that recomputation does too."""
+    """Apply `adapter` in a stock block. Enter it in `forward`, so that recomputation does too."""
 
     def add(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         return with_adapter(layer, inputs[0], output, adapter)

@@ -1,4 +1,4 @@
-"""Where trainers keep a LoRA's alpha, and which of their adapters are no plain LoRA."""
+"""Finds a LoRA's alpha wherever its trainer keeps it, and refuses other kinds of adapter."""
 
 import json
 import math
@@ -15,13 +15,13 @@ from fvtrain_plugins.weights.rules import RULES
 PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
 KOHYA_PREFIX = re.compile(r"lora_(unet|transformer)_+")
 MERGE_IT = "merge it into its base with the program that trained it, and name the result"
-# With these, peft takes the adapter's first value out of the base, or computes in another way.
+# With these, peft subtracts the initial adapter from the base, or applies it by another formula.
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "kasa_config", "arrow_config")
 
 
 class Scales:
-    """For layers that have no alpha of their own. With no alpha anywhere, the scale is 1."""
+    """The scales of layers that have no alpha tensor. With no alpha anywhere, the scale is 1."""
 
     def __init__(self, path: Path, keys: Collection[str], assumed_alpha: float | None) -> None:
         self.path = path
@@ -33,7 +33,7 @@ class Scales:
             self._refuse_variants()
 
     def of(self, spellings: Sequence[str], rank: int) -> float:
-        """`spellings` are the layer's names: the model's, and the file's."""
+        """Return a layer's scale. `spellings` are its names in the model and in the file."""
         if "lora_alpha" not in self.config:
             return 1.0
         spellings = spellings if RULES.get().foreign_configs else spellings[:1]
@@ -49,10 +49,10 @@ class Scales:
         return alpha / (math.pow(rank, 0.5) if self.config.get("use_rslora") else rank)
 
     def _refuse_variants(self) -> None:
-        start = str(self.config.get("init_lora_weights")).lower()
-        if start.startswith(_CHANGES_THE_BASE):
+        init = str(self.config.get("init_lora_weights")).lower()
+        if init.startswith(_CHANGES_THE_BASE):
             raise UsageError(
-                f"{self.path} was trained with init_lora_weights = {start}, on a base that peft "
+                f"{self.path} was trained with init_lora_weights = {init}, on a base that peft "
                 f"changed for it; {MERGE_IT}"
             )
         for key in _VARIANTS:
@@ -64,7 +64,7 @@ class Scales:
 
 
 def _config(path: Path, keys: Collection[str], assumed_alpha: float | None) -> dict[str, Any]:
-    """In peft's words, whoever wrote it."""
+    """Return the adapter's config with peft's keys, whichever program wrote it."""
     header = header_of(path)
     if "lora_adapter_metadata" in header:  # diffusers
         config = json.loads(header["lora_adapter_metadata"])
@@ -98,5 +98,7 @@ def _config_beside(path: Path, keys: Collection[str]) -> Path | None:
     if path.stem == "adapter_model":
         return beside
     is_renamed = is_peft or path.stem == "pytorch_lora_weights"
-    is_anothers = any(path.parent.glob("adapter_model.*"))
-    return beside if is_renamed and not is_anothers and RULES.get().foreign_configs else None
+    describes_other_file = any(path.parent.glob("adapter_model.*"))
+    return (
+        beside if is_renamed and not describes_other_file and RULES.get().foreign_configs else None
+    )

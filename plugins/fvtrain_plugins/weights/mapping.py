@@ -1,4 +1,4 @@
-"""Mapped weight files: where their tensors lie, and passes that do not keep them all in memory."""
+"""Memory-maps weight files, optionally without keeping what has been read in memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ _ONE_AT_A_TIME = ContextVar("one_at_a_time", default=False)
 
 @contextmanager
 def one_tensor_at_a_time() -> Iterator[None]:
-    """The tensors of a file that is opened in here are lazy, and are let go of after their use."""
+    """Make the files that are opened in this block lazy: a tensor is freed after each use."""
     token = _ONE_AT_A_TIME.set(True)
     try:
         yield
@@ -29,7 +29,7 @@ def one_tensor_at_a_time() -> Iterator[None]:
 
 
 def mapped(path: Path, map_file: Load, offsets: Sequence[int]) -> dict[str, Any]:
-    """`offsets` has each tensor's first byte, in the order that `map_file` returns them."""
+    """Map a file. `offsets` has each tensor's first byte, in the order of `map_file`'s result."""
 
     def load() -> dict[str, Any]:
         stored = map_file()
@@ -53,17 +53,17 @@ def tensors_in(stored: dict[str, Any]) -> list[Tensor]:
 
 
 class _Remapped:
-    """Pages that have been read count as the process's until their mapping goes."""
+    """Maps a file anew after `budget` bytes, as pages that were read stay resident until then."""
 
     def __init__(self, load: Load, budget: int) -> None:
         self.load, self.budget = load, budget
         self.leaves: list[Tensor] = []
-        self.touched = 0
+        self.bytes_read = 0
 
     def read(self, number: int, rows: Any) -> Tensor:
         self.leaves = self.leaves or tree_leaves(self.load())
         values = read_rows(self.leaves[number], rows)
-        self.touched += values.nbytes
-        if self.touched > self.budget:
-            self.leaves, self.touched = [], 0
+        self.bytes_read += values.nbytes
+        if self.bytes_read > self.budget:
+            self.leaves, self.bytes_read = [], 0
         return values

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fvtrain import Checkpoint, Location, Run, Service, UsageError
-from fvtrain_plugins.weights.files import header_of, is_there, is_whole
+from fvtrain_plugins.weights.files import file_exists, header_of, is_whole
 from fvtrain_plugins.weights.rules import CURRENT_RULES, Rules
 
 Model = TypeVar("Model")
@@ -56,7 +56,7 @@ def base_of_version_1(state: dict[str, Any], role: str, top: Location | None) ->
     if file is None or (top and header_of(top.path).get("whole") != "False"):
         return {}
     # An adapter that the role trained further is in `top`. A missing file is reported later.
-    if top and is_there(Path(file)) and not is_whole(Path(file)):
+    if top and file_exists(Path(file)) and not is_whole(Path(file)):
         return {}
     return {"files": [file]}
 

@@ -24,7 +24,7 @@ class Factors(NamedTuple):
 
 @dataclass
 class Overlay:
-    """Everything is under the name of the model's tensor that it changes."""
+    """Each dict is keyed by the name of the model's tensor that it changes."""
 
     source: str
     factors: dict[str, Factors] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Overlay:
         return bool(self.factors or self.differences)
 
     def __str__(self) -> str:
-        scales = sorted({each.scale for each in self.factors.values()})
+        scales = sorted({factors.scale for factors in self.factors.values()})
         if not scales:
             return self.source
         span = f"{scales[0]:g}"
@@ -46,7 +46,7 @@ class Overlay:
         return f"{self.source} (alpha / rank = {span})"
 
     def applied(self, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`base` with this merged in. Each tensor is worked out when it is used."""
+        """Merge this overlay into `base`. Each tensor is computed when it is read."""
         weights = {**base, **self.replacements}
         self.check(weights)
         for name in self.factors.keys() | self.differences.keys():
@@ -84,7 +84,7 @@ def _factors_fit(down: Tensor, up: Tensor, weight: Tensor) -> bool:
 
 
 def _merged(base: Tensor, factors: Factors | None, difference: Tensor | None, rows: Any) -> Tensor:
-    # In float64, so that the result depends neither on the machine nor on who reads which rows.
+    # In float64, so that the result depends neither on the machine nor on the sharding.
     weight = read_rows(base, rows).double()
     if factors:
         change = read_rows(factors.up, rows).double() @ read_rows(factors.down, ...).double()

@@ -1,4 +1,4 @@
-"""For a family that lives in a diffusers pipeline's folder: reading one, and writing one."""
+"""Reads and writes the folder of a diffusers pipeline."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ class PipelineFolder:
         self.location = location
 
     def download(self, *patterns: str) -> Download | None:
-        """None for a local folder."""
+        """Return the download of the files that match, or None for a local folder."""
         if self.location.download:
             raise UsageError(f"{self.location} is a file; name it as `weights`")
         path = self.location.path
@@ -40,18 +40,18 @@ class PipelineFolder:
         return download.cached() or download.fetch()
 
     def part(self, name: str) -> Path:
-        """A subfolder, such as "vae"."""
+        """Return a subfolder, such as "vae", and download it if necessary."""
         return self.fetch(f"{name}/*") / name
 
     def offers(self, part: str, download: bool) -> bool:
-        """Whether it has that part: on this machine, unless one may `download` it."""
+        """Whether the pipeline has `part`. Without `download`, it must be on this machine."""
         if part == "image_encoder" and not self.read_json(f"{part}/config.json"):
             return False
         files = self.download(f"{part}/*")
         return download or files is None or files.cached() is not None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        """One of `CONFIGS`, if it is there."""
+        """Return one of `CONFIGS`, or None if the pipeline lacks it."""
         return read_json(self.fetch(*CONFIGS) / name)
 
 
@@ -70,7 +70,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def write_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tensor]) -> None:
-    """As diffusers' `save_pretrained` would, but a tensor at a time."""
+    """Write what diffusers' `save_pretrained` would, one tensor at a time."""
     write_json(folder / "config.json", config)
     write_tensors(folder / f"{STOCK_NAME}.safetensors", weights, {"format": "pt"})
 
@@ -78,7 +78,7 @@ def write_model(folder: Path, config: dict[str, Any], weights: Mapping[str, Tens
 def write_adapter(
     path: Path, factors: Mapping[str, Tensor], peft_config: dict[str, Any], expert: str = ""
 ) -> None:
-    """As diffusers' `load_lora_weights` reads it. `expert` is "high" or "low", of two."""
+    """Write a file for diffusers' `load_lora_weights`. `expert` is "high", "low" or empty."""
     config = {f"transformer.{key}": value for key, value in peft_config.items()}
     header = {"format": "pt", "lora_adapter_metadata": json.dumps(config)}
     if expert:
@@ -87,7 +87,7 @@ def write_adapter(
 
 
 def copy_contents(source: Path, target: Path) -> None:
-    """Not `copytree`, which copies permissions too, and a cache's are often 0600."""
+    """Copy a folder. `copytree` would copy permissions too, and a cache's are often 0600."""
     target.mkdir()
     for path in source.iterdir():
         if path.name.startswith("."):  # what a download or an editor left, and no part of a model

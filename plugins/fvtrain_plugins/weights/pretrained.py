@@ -24,7 +24,7 @@ class Pretrained(Protocol[Model_co]):
 
 
 def load_pretrained(model_class: Pretrained[Model_co], folder: Path, **options: object) -> Model_co:
-    """By themselves, diffusers and transformers only warn of a missing tensor, and make it up."""
+    """Refuse a missing tensor, which diffusers and transformers would initialise at random."""
     if (read_json(folder / "config.json") or {}).get("quantization_config"):
         # Several of those libraries' quantisers fetch their kernels from the Hub.
         raise UsageError(f"{folder} has a quantization_config; use its plain weights")

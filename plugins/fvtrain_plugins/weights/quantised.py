@@ -31,7 +31,7 @@ def dequantised(
     formats = _named_formats(tensors, headers, source) if RULES.get().named_formats else set()
     if unknown := sorted(formats - FORMATS):
         raise UsageError(f"{source} is quantised as {listed(unknown)}: {ONLY_FP8}")
-    # By layer. A layer's name keeps its last dot.
+    # Keyed by the layer's name, with its trailing dot.
     weights = {n.removesuffix("weight"): t for n, t in tensors.items() if n.endswith(".weight")}
     packed = [f"{n}weight is {t.dtype}" for n, t in weights.items() if _is_packed(t)]
     if packed := packed or [name for name in tensors if name.endswith(PACKED)]:
@@ -44,8 +44,8 @@ def dequantised(
         _check_exponents([n for n in scales.values() if tensors[n].itemsize == 1], formats, source)
     if not fp8_layers and not scales:
         return tensors
-    if scales and (bare := sorted(f"{layer}weight" for layer in fp8_layers - scales.keys())):
-        raise UsageError(f"{source}: other fp8 weights have a scale, but not {listed(bare)}")
+    if scales and (unscaled := sorted(f"{layer}weight" for layer in fp8_layers - scales.keys())):
+        raise UsageError(f"{source}: other fp8 weights have a scale, but not {listed(unscaled)}")
     return _with_scales_applied(tensors, fp8_layers, scales, source)
 
 
@@ -72,7 +72,7 @@ def _format_of(layer: str | dict[str, Any]) -> str:
 
 
 def _check_exponents(one_byte_scales: list[str], formats: set[str], source: str) -> None:
-    """Their shape does not tell whether they lie row by row or in tiles, so the file has to."""
+    """A file must name MXFP8, as shapes do not tell whether scales lie by rows or in tiles."""
     if one_byte_scales and MXFP8 not in formats:
         raise UsageError(
             f"{source} has scales of one byte, as MXFP8 does, but does not name its format, so "
@@ -142,16 +142,19 @@ def _scaled_by_tiles(weight: Tensor, exponents: Tensor, subject: str) -> Tensor:
     A tile holds its rows in the order 0, 32, 64, 96, 1, 33 and so on.
     """
     pieces = weight.shape[-1] // MX_PIECE
-    down, across = -(-len(weight) // 128), -(-pieces // 4)
-    if weight.shape[1:] != (pieces * MX_PIECE,) or exponents.numel() != down * across * 512:
+    tile_rows, tile_columns = -(-len(weight) // 128), -(-pieces // 4)
+    if (
+        weight.shape[1:] != (pieces * MX_PIECE,)
+        or exponents.numel() != tile_rows * tile_columns * 512
+    ):
         shapes = f"{list(exponents.shape)} do not fit its shape {list(weight.shape)}"
         raise UsageError(f"{subject}: MXFP8 scales of shape {shapes}")
 
     def read(rows: Any) -> Tensor:
-        tiles = read_rows(exponents, ...).view(torch.uint8).view(down, across, 32, 4, 4)
+        tiles = read_rows(exponents, ...).view(torch.uint8).view(tile_rows, tile_columns, 32, 4, 4)
         row = torch.arange(len(weight))[rows]
-        own = tiles[row // 128, :, row % 32, row % 128 // 32].flatten(1)[:, :pieces]
-        scales = own.view(torch.float8_e8m0fnu).float().repeat_interleave(MX_PIECE, 1)
+        row_exponents = tiles[row // 128, :, row % 32, row % 128 // 32].flatten(1)[:, :pieces]
+        scales = row_exponents.view(torch.float8_e8m0fnu).float().repeat_interleave(MX_PIECE, 1)
         return read_rows(weight, rows).float() * scales
 
     return LazyTensor(weight.shape, torch.float32, read)

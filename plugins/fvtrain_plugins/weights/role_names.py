@@ -1,4 +1,4 @@
-"""Weights that are named for a role which does not exist would be dropped."""
+"""Refuses weights that are named for a role which does not exist, as they would be ignored."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -6,7 +6,7 @@ from fvtrain import Run
 from fvtrain.errors import suggest
 
 SIDES = ("_high", "_low")
-OF_COMMANDS = ("teacher", "base")  # which `eval` and `export` declare once the model is open
+COMMAND_ROLES = ("teacher", "base")  # `eval` and `export` declare these once the model is open
 
 
 def is_low_noise(role_name: str) -> bool:
@@ -15,10 +15,10 @@ def is_low_noise(role_name: str) -> bool:
 
 
 def check_role_names(run: Run, family: str, trained_roles: Callable[[], Iterable[str]]) -> None:
-    """For a recipe that is only sampled, which lacks roles such as the critic of its training."""
+    """Check a recipe that is opened for sampling, and so lacks roles such as the critic."""
     sides = [side for side in ("", *SIDES) if not side or f"student{side}" in run.roles]
     known = {name for role in run.roles.values() for name in (role.name, role.kind)}
-    known |= {kind + side for kind in OF_COMMANDS for side in sides}
+    known |= {kind + side for kind in COMMAND_ROLES for side in sides}
     unknown = [key for key in _named_roles(run, family) if key[-1] not in known]
     if not unknown:
         return
@@ -30,7 +30,7 @@ def check_role_names(run: Run, family: str, trained_roles: Callable[[], Iterable
 
 
 def _named_roles(run: Run, family: str) -> Iterator[tuple[str, ...]]:
-    """The recipe's keys that give a role weights. Each ends in the role's name."""
+    """Yield the recipe's keys that give a role weights. Each ends in the role's name."""
     tables = (family, "roles"), ("stored_weights", "roles"), ("stored_weights", "bases")
     for plugin, key in tables:
         by_role = run.plugins[plugin].table.get(key) if plugin in run.plugins else None

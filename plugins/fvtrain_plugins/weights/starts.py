@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from fvtrain import Checkpoint, Hook, Location, Role, Run, Service, UsageError
 from fvtrain.config.recipe import walk
-from fvtrain_plugins.weights.files import is_here, is_there, is_whole
+from fvtrain_plugins.weights.files import file_exists, is_available, is_whole
 from fvtrain_plugins.weights.migrations import base_of_version_1
 from fvtrain_plugins.weights.verifying import checkpoint_of
 
@@ -19,7 +19,7 @@ STORED_TABLE = ("plugins", "stored_weights")
 
 @dataclass(frozen=True)
 class Start:
-    """`top` is what a role learned. The rest is its base, which `fingerprint` describes."""
+    """A role's files. `top` is what it learned, and the rest is its base, with a fingerprint."""
 
     top: Location | None = None
     files: tuple[Location, ...] = ()  # the lowest first
@@ -33,15 +33,15 @@ class Start:
         return self.strict and self.fingerprint is not None
 
     @property
-    def named(self) -> list[Location]:
+    def all_files(self) -> list[Location]:
         return [*self.files, self.top] if self.top else list(self.files)
 
     @property
     def layers(self) -> list[Location]:
         """The files that count, the lowest first. A whole model hides all that is under it."""
         visible: list[Location] = []
-        for file in reversed(self.named):
-            if file in self.files and not is_there(file.path):
+        for file in reversed(self.all_files):
+            if file in self.files and not file_exists(file.path):
                 raise UsageError(
                     f"{file} is gone, and a role stands on it. Put it back, or name its new place "
                     "with --set 'plugins.stored_weights.bases.ROLE.files=[\"PATH\"]'"
@@ -65,7 +65,7 @@ class Start:
 
 class Starts(Protocol):
     def start_of(self, run: Run, role: Role) -> Start:
-        """What the recipe asks for."""
+        """Return the start that the recipe asks for."""
 
 
 STORED_WEIGHTS = Service[Starts]("stored_weights")
@@ -76,18 +76,18 @@ class DefaultStart(Protocol):
 
 
 def default_start(kind: str) -> Service[DefaultStart]:
-    """Where roles of that kind start, if neither the recipe nor `--from` has weights for them."""
+    """Name the service that starts roles of `kind` if the recipe and `--from` do not."""
     return Service(f"default_start.{kind}")
 
 
 @Hook
 def weight_options(run: Run, role: Role) -> list[tuple[str, ...]] | None:
-    """The keys of this plugin's own table that name weights for `role`. `--from` gives way."""
+    """Return this plugin's keys that name weights for `role`. `--from` gives way to them."""
 
 
 @dataclass
 class Trained:
-    """What an earlier run offers, from one of its checkpoints or from its export."""
+    """The models of an earlier run, read from one of its checkpoints or from its export."""
 
     path: Path
     tables: dict[str, Any]  # of the plugins that make up its models
@@ -143,8 +143,8 @@ class Trained:
             files = dict(tables["stored_weights"]["roles"])
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{path} is damaged: {error!r}") from None
-        two = (folder / "transformer_2").is_dir()
-        students = ("student_high", "student_low") if two else ("student",)
+        has_two_experts = (folder / "transformer_2").is_dir()
+        students = ("student_high", "student_low") if has_two_experts else ("student",)
         starts = {name: Start(source={"model": str(folder)}) for name in students}
         for name, file in files.items():
             starts[name] = replace(starts.get(name, Start()), top=Location(folder / file))
@@ -153,12 +153,12 @@ class Trained:
         return cls(folder, tables, starts, descriptions, precision, commits=commits)
 
     def commits_under(self, start: Start) -> dict[str, str]:
-        """The commits of the repositories that hold the base of `start`."""
-        named = [*(start.source or {}).values(), *start.files]
+        """Return the commits of the Hub repositories that hold the base of `start`."""
+        locations = [*(start.source or {}).values(), *start.files]
         return {
             source: commit
             for source, commit in self.commits.items()
-            if any(name == source or str(name).startswith(f"hf://{source}/") for name in named)
+            if any(name == source or str(name).startswith(f"hf://{source}/") for name in locations)
         }
 
     @property
@@ -170,11 +170,11 @@ class Trained:
         return f"{self.path}{step}"
 
 
-def run_that_saved(place: Location) -> Trained | None:
-    """The run whose student lies at `place`, in a checkpoint or an export."""
-    if not is_here(place):
+def run_that_saved(location: Location) -> Trained | None:
+    """Return the run whose student is at `location`, in a checkpoint or an export."""
+    if not is_available(location):
         return None
-    path = place.path
+    path = location.path
     if path.name.startswith("student") and (checkpoint := checkpoint_of(path)):
         return Trained.saved(checkpoint, raw=False)
     for folder in (path, *path.parents[:2]):
@@ -188,22 +188,22 @@ def start_of(run: Run, role: Role) -> Start:
 
 
 def stored_path(run: Run, role: Role) -> Path | None:
-    """The uppermost of the files that `role` starts from, if it has any."""
+    """Return the uppermost file that `role` starts from, if it has any."""
     layers = start_of(run, role).layers
     return layers[-1].path if layers else None
 
 
 def asked_start(run: Run, role: Role) -> Start:
-    """The start of a run that does not resume."""
+    """Return the start of a role in a run that does not resume."""
     plugin, default = run.find(STORED_WEIGHTS), run.find(default_start(role.kind))
     start = plugin.start_of(run, role) if plugin else Start()
-    if default and not (start.named or start.source or weight_keys(run, role)):
+    if default and not (start.all_files or start.source or weight_keys(run, role)):
         return default(role)
     return start
 
 
 def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
-    """The checkpoint's own, but for what the user has changed since."""
+    """Return the checkpoint's start, with the changes that the user has made since."""
     saved = Trained.saved(checkpoint, raw=True)
     start = saved.starts.get(role.name, Start())
     if start.top and is_whole(start.top.path):
@@ -212,7 +212,7 @@ def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
     new = dict(walk({"plugins": {name: plugin.table for name, plugin in run.plugins.items()}}))
 
     def changed(*key: str) -> Any:
-        """The key's new value, if it has one."""
+        """Return the key's new value, or None if it is unchanged."""
         return new.get(key) if new.get(key) != old.get(key) else None
 
     base = (*STORED_TABLE, "bases", role.name)
@@ -224,16 +224,16 @@ def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
     keys = ((*STORED_TABLE, "runs"), (*STORED_TABLE, "roles"))
     if not run.allow_changes or all((old.get(k) or None) == (new.get(k) or None) for k in keys):
         return start
-    asked = asked_start(run, role)
-    files = asked.layers
-    if start.top:  # which took the place of any adapter that the role went on with
-        fewest = 1 if asked.whole else 0
+    requested = asked_start(run, role)
+    files = requested.layers
+    if start.top:  # it has replaced any adapter that the role trained further
+        fewest = 1 if requested.whole else 0
         files = files[: max(len(start.files), fewest)]
-    return replace(start, files=tuple(files), source=asked.source)
+    return replace(start, files=tuple(files), source=requested.source)
 
 
 def weight_keys(run: Run, role: Role) -> list[tuple[str, ...]]:
-    """The recipe's keys that name weights for `role`, by the plugins that have such keys."""
+    """Return the recipe's keys that name weights for `role`, from all plugins."""
     return [
         ("plugins", name, *key)
         for name, keys in weight_options.by_plugin(run, role).items()
@@ -242,12 +242,12 @@ def weight_keys(run: Run, role: Role) -> list[tuple[str, ...]]:
 
 
 def keys_on_command_line(run: Run, role: Role) -> list[tuple[str, ...]]:
-    given = run.recipe.provenance()["command_line_keys"]
-    return [key for key in weight_keys(run, role) if ".".join(key) in given]
+    command_line = run.recipe.provenance()["command_line_keys"]
+    return [key for key in weight_keys(run, role) if ".".join(key) in command_line]
 
 
 def stored_table(starts: dict[str, Start]) -> dict[str, Any]:
-    """The table of `stored_weights` that starts each role so."""
+    """Return the `stored_weights` table that gives each role its start."""
     return {
         "roles": {name: start.top for name, start in starts.items() if start.top},
         "bases": {name: base for name, start in starts.items() if (base := start.base_table())},

@@ -1,4 +1,4 @@
-"""A checkpoint's weight file is checked against its checksum, by whichever name it is opened."""
+"""Compares a checkpoint's weight file with its checksum, under whichever name it is opened."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +8,7 @@ from fvtrain.parallel.ranks import Ranks
 
 
 def checkpoint_of(path: Path) -> Checkpoint | None:
-    """The checkpoint that holds the weight file `path`, whole or in shards."""
+    """Return the checkpoint that holds the weight file `path`, whole or in shards."""
     if not all((path.parent / name).is_file() for name in ("state.json", "checksums.json")):
         return None
     checkpoint = Checkpoint(path.parent)
@@ -16,9 +16,9 @@ def checkpoint_of(path: Path) -> Checkpoint | None:
 
 
 def verify(paths: Iterable[Path], ranks: Ranks | None = None) -> None:
-    """Given `ranks`, call it on all of them: they share the work. Other files pass."""
+    """Files outside checkpoints pass. With `ranks`, call it on all of them: they share the work."""
     for path in paths:
-        # In the Hub's cache the checkpoint is around the link, and elsewhere around its target.
+        # In the Hub's cache a link lies in the checkpoint. Elsewhere the link's target does.
         for name in dict.fromkeys((path, path.resolve())):
             if checkpoint := checkpoint_of(name):
                 if ranks and ranks.world > 1:
