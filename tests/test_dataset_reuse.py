@@ -12,8 +12,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from fvtrain.system.outputs import claimed
-from fvtrain_plugins.data import reuse
 from fvtrain_plugins.nano.plugin import Nano
+from fvtrain_plugins.preprocessing import reuse
 from made_data import noise_clip, read_rows, write_clip, write_rows
 from released.v0_2.commands import PREPROCESS
 from shallow import shallow

@@ -19,9 +19,9 @@ from fvtrain import UsageError
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.downloads import downloads_of
 from fvtrain_plugins.evaluation.cost import count_flops
+from fvtrain_plugins.evaluation.cost_chart import cost_chart
 from fvtrain_plugins.evaluation.features import Dino, Siglip
 from fvtrain_plugins.evaluation.scores import evaluate
-from fvtrain_plugins.report.cost_chart import cost_chart
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source
 from helpers import MAIN, PLAIN_FORM, build, flags, plugin, quick, read_log, train

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fvtrain import UsageError
-from fvtrain_plugins.data.clips import list_items
+from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.data.media_files import visible_files
 from fvtrain_plugins.data.parts import WHOLE, Part
 from made_data import read_rows, write_clip

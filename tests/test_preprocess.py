@@ -8,10 +8,12 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from fvtrain import UsageError
-from fvtrain_plugins.data import encoding, preprocess
-from fvtrain_plugins.data.clips import Item, list_items, read_clip
+from fvtrain_plugins.data.clip_folders import Item
+from fvtrain_plugins.data.clips import read_clip
 from fvtrain_plugins.data.footage import open_footage
+from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.nano.plugin import Nano
+from fvtrain_plugins.preprocessing import encoding, writer
 from helpers import flags, quick
 from made_data import noise_clip, noise_image, read_rows, tensor_in, write_clip
 from processes import command, on_ranks
@@ -96,7 +98,7 @@ def test_a_file_is_found_however_its_accents_are_encoded(listed, stored):
 
 def test_it_resumes_and_refuses_another_job(cli, pipeline, monkeypatch):
     make_clips(5)
-    monkeypatch.setattr(preprocess, "FEWEST_SHARDS", 2)
+    monkeypatch.setattr(writer, "FEWEST_SHARDS", 2)
     arguments = ("preprocess", "clips", "--model", pipeline, *SHAPE, "--output")
     cli(*arguments, "whole")
     read = []
@@ -203,7 +205,7 @@ def test_every_captioned_file_is_encoded_or_named_and_hidden_ones_are_neither(cl
 
 def test_a_thousand_clips_give_every_rank_work():
     items = [Item("a", Path(f"{number}.mp4")) for number in range(1000)]
-    job = preprocess.Preprocessor(items, Nano(), (6, 16, 16), 6.0, Path("data"))
+    job = writer.Preprocessor(items, Nano(), (6, 16, 16), 6.0, Path("data"))
     assert [number for shard in job.shards for number in shard] == list(range(1000))
     for ranks in (8, 64):
         shares = [sum(map(len, job.shards[rank::ranks])) for rank in range(ranks)]

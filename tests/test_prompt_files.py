@@ -13,8 +13,9 @@ from pydantic import Field
 
 from fvtrain import UsageError
 from fvtrain_plugins.api import family_of
-from fvtrain_plugins.data.prompt_files import PromptFile, read_prompts, read_rows
+from fvtrain_plugins.data.prompt_files import PromptFile, read_prompts
 from fvtrain_plugins.data.prompts import Prompts
+from fvtrain_plugins.data.tables import read_rows
 from helpers import build, train
 from shallow import shallow
 

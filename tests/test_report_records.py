@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fvtrain import RunError
-from fvtrain_plugins.report import closing, eval_records
+from fvtrain_plugins.evaluation import closing, eval_records
 from fvtrain_plugins.report.runs import read_runs
 from helpers import train
 from shallow import shallow

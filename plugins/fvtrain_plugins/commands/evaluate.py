@@ -121,7 +121,7 @@ def _by_features(
     from fvtrain_plugins.data import image_prompts
     from fvtrain_plugins.evaluation.sample_set import SampleSet, images_in
     from fvtrain_plugins.evaluation.scores import batch_size, evaluate_by_features
-    from fvtrain_plugins.evaluation.scoring import SCORES
+    from fvtrain_plugins.evaluation.scores_plugin import SCORES
     from fvtrain_plugins.sampling.source import refuse_unlearned_images
 
     scores, sampler = run.get(SCORES), sampler_of(run).sampler
@@ -178,9 +178,9 @@ def _publish(
     run: Run, options: Namespace, folder: Path | None, rows: Rows, inputs: dict[str, Any]
 ) -> None:
     from fvtrain_plugins.api import CHECKPOINT
+    from fvtrain_plugins.evaluation.eval_records import store
+    from fvtrain_plugins.evaluation.score_rows import for_json
     from fvtrain_plugins.evaluation.scores import score_table
-    from fvtrain_plugins.report.eval_records import store
-    from fvtrain_plugins.report.score_rows import for_json
 
     checkpoint, path = run.find(CHECKPOINT), None
     asked = (*RECORDED, "frames") if options.frames else RECORDED

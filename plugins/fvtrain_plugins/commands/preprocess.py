@@ -19,9 +19,9 @@ from fvtrain.plugins.loading import load_plugins
 
 if TYPE_CHECKING:
     from fvtrain import Recipe, Run
-    from fvtrain_plugins.data.clips import Item
-    from fvtrain_plugins.data.encoding import Cutting
-    from fvtrain_plugins.data.preprocess import Preprocessor
+    from fvtrain_plugins.data.clip_folders import Item
+    from fvtrain_plugins.preprocessing.encoding import Cutting
+    from fvtrain_plugins.preprocessing.writer import Preprocessor
 
 LISTED_SKIPS, PROGRESS_LINES = 20, 20
 DEFAULT_FAMILY = "wan"
@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> int:
     _check_cutting(options)
     relaunch_on_ranks(["preprocess", *arguments], options.nproc)
 
-    from fvtrain_plugins.data.clips import list_items
+    from fvtrain_plugins.data.listings import list_items
 
     items = list_items(options.input.expanduser(), options.text_only)
     if not items:
@@ -81,7 +81,7 @@ def do_own_share(
     job: "Preprocessor", *, update: bool = False, prepare: Callable[[], None] | None = None
 ) -> None:
     """`prepare` is called if this rank has work. The rank that finishes last reports."""
-    from fvtrain_plugins.data.reuse import is_complete, own_shards
+    from fvtrain_plugins.preprocessing.reuse import is_complete, own_shards
 
     rank, world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     with own_shards(job, rank, world, update) as shards:
@@ -154,8 +154,8 @@ def _providers(recipe: "Recipe", service: str) -> dict[str, dict[str, Any]]:
 
 def _job(run: "Run", items: list["Item"], options: Namespace) -> "Preprocessor":
     from fvtrain_plugins.api import family_of, images_of, require_of_codec
-    from fvtrain_plugins.data.preprocess import Preprocessor
-    from fvtrain_plugins.data.reuse import earlier_release
+    from fvtrain_plugins.preprocessing.reuse import earlier_release
+    from fvtrain_plugins.preprocessing.writer import Preprocessor
     from fvtrain_plugins.protocols.data import family_fields
     from fvtrain_plugins.protocols.family import name_of_family
 
@@ -184,8 +184,8 @@ def _job(run: "Run", items: list["Item"], options: Namespace) -> "Preprocessor":
 def _cutting(run: "Run", options: Namespace) -> "Cutting":
     from fvtrain_plugins import api
     from fvtrain_plugins.data.buckets import buckets_of
-    from fvtrain_plugins.data.encoding import Cutting
-    from fvtrain_plugins.data.reuse import earlier_release
+    from fvtrain_plugins.preprocessing.encoding import Cutting
+    from fvtrain_plugins.preprocessing.reuse import earlier_release
 
     family, images = api.family_of(run), api.images_of(run)
     if options.buckets:
@@ -219,7 +219,7 @@ def _encode(job: "Preprocessor", shards: list[int], rank: int) -> None:
 
 
 def _report(job: "Preprocessor") -> None:
-    from fvtrain_plugins.data.summary import summary
+    from fvtrain_plugins.preprocessing.summary import summary
 
     for entry in job.finish()[:LISTED_SKIPS]:
         print(f"skipped {entry['file']}: {entry['reason']}", file=sys.stderr)

@@ -16,7 +16,8 @@ from fvtrain.cli.arguments import add_nproc, at_most
 from fvtrain.cli.relaunch import relaunch_on_ranks
 from fvtrain.system.outputs import make_folder
 from fvtrain_plugins.commands.arguments import MAX_FRAMES, source_parser
-from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, PromptFile, read_prompts
+from fvtrain_plugins.data.prompt_files import PromptFile, read_prompts
+from fvtrain_plugins.data.tables import MAX_PROMPT_CHARACTERS
 
 if TYPE_CHECKING:
     from fvtrain import Run

@@ -29,9 +29,9 @@ def main(arguments: list[str]) -> int:
     prompts = read_prompts(options.prompts.expanduser())[: options.limit]
 
     from fvtrain_plugins.api import require_of_codec, require_text_alone
-    from fvtrain_plugins.data.clips import Item
-    from fvtrain_plugins.data.preprocess import Preprocessor
-    from fvtrain_plugins.evaluation.teacher_rows import TeacherRows
+    from fvtrain_plugins.data.clip_folders import Item
+    from fvtrain_plugins.preprocessing.teacher_videos import TeacherRows
+    from fvtrain_plugins.preprocessing.writer import Preprocessor
     from fvtrain_plugins.sampling.source import open_for_teacher
 
     run = open_for_teacher(options.source, options.set)
@@ -75,8 +75,8 @@ def guidance(text: str) -> float | tuple[float, float]:
 def _solver_options(run: "Run", options: Namespace) -> "TeacherOptions":
     from pydantic import ValidationError
 
-    from fvtrain_plugins.data.reuse import earlier_release
     from fvtrain_plugins.evaluation.teacher import teacher_options
+    from fvtrain_plugins.preprocessing.reuse import earlier_release
 
     names = (*SOLVER_FLAGS, "guidance")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}

@@ -7,25 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fvtrain_plugins.data.footage import READER_VERSION, Footage, UnusableClip, open_footage
-from fvtrain_plugins.data.listings import CAPTION_COLUMNS, LISTINGS, PATH_COLUMNS, Item, list_items
-from fvtrain_plugins.data.media_files import VIDEO_SUFFIXES, files_of
+from fvtrain_plugins.data.footage import Footage, open_footage
 from fvtrain_plugins.data.parts import WHOLE, Part
-
-__all__ = [
-    "CAPTION_COLUMNS",
-    "LISTINGS",
-    "PATH_COLUMNS",
-    "READER_VERSION",
-    "VIDEO_SUFFIXES",
-    "WHOLE",
-    "Item",
-    "UnusableClip",
-    "files_of",
-    "list_items",
-    "read_clip",
-    "samples_of",
-]
+from fvtrain_plugins.data.video_frames import UnusableClip
 
 
 def read_clip(path: Path, shape: tuple[int, int, int], fps: float, part: Part = WHOLE) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor
 from fvtrain import Run, UsageError
 from fvtrain_plugins.api import family_of, images_of
 from fvtrain_plugins.data.buckets import Sides, video_shape
-from fvtrain_plugins.data.footage import UnusableClip, open_footage, stated_size
-from fvtrain_plugins.data.listings import Item
+from fvtrain_plugins.data.clip_folders import Item
+from fvtrain_plugins.data.footage import open_footage, stated_size
 from fvtrain_plugins.data.media_files import locate
 from fvtrain_plugins.data.parts import WHOLE, Part
 from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size
@@ -26,6 +26,7 @@ from fvtrain_plugins.data.prompt_files import (
     PromptRow,
 )
 from fvtrain_plugins.data.tables import pick
+from fvtrain_plugins.data.video_frames import UnusableClip
 
 MOST_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
 IN_WORDS = ("no image", "a first image", "a first and a last image")

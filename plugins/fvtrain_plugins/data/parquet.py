@@ -24,8 +24,6 @@ from fvtrain_plugins.protocols.data import family_fields, fields_in_use
 from fvtrain_plugins.protocols.family import Shape, name_of_family
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 
-__all__ = ["TENSORS", "ParquetData"]
-
 
 class ParquetData:
     """Preprocessed videos, prompts or trajectories. It reads only what a plugin `reads`."""

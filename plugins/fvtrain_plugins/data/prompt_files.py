@@ -18,7 +18,7 @@ from fvtrain_plugins.data.tables import (
     read_text,
 )
 
-__all__ = ["MAX_PROMPT_CHARACTERS", "PromptFile", "read_prompts", "read_rows", "read_text"]
+__all__ = ["PromptFile", "read_prompts", "read_text"]
 
 PROMPT_COLUMNS = ("prompt", "caption")
 OTHER_PROMPT_COLUMNS = ("prompt_en", "prompts", "captions")  # the first is VBench's

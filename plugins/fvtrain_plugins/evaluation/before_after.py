@@ -18,16 +18,16 @@ from fvtrain_plugins.api import (
     shape_of,
 )
 from fvtrain_plugins.data import image_prompts
+from fvtrain_plugins.evaluation import closing
+from fvtrain_plugins.evaluation.cost_chart import cost_chart
 from fvtrain_plugins.evaluation.sample_set import images_in
+from fvtrain_plugins.evaluation.score_rows import for_json
 from fvtrain_plugins.evaluation.scores import Rows, evaluate, judge_of, judges_images, score_table
 from fvtrain_plugins.evaluation.teacher import GivenTeacherOptions, teacher_sampler
 from fvtrain_plugins.model.schedule import file_label
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME
-from fvtrain_plugins.report import closing
-from fvtrain_plugins.report.cost_chart import cost_chart
-from fvtrain_plugins.report.score_rows import for_json
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import starting_checkpoints, starting_point
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fvtrain_plugins.report.score_rows import DRIFT, END
+from fvtrain_plugins.evaluation.score_rows import DRIFT, END
 from fvtrain_plugins.sampling.long_video import LongVideo, clip_frames
 from fvtrain_plugins.sampling.request import Request
 

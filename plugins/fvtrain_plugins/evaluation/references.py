@@ -11,9 +11,12 @@ from torch import Tensor
 from fvtrain import Random, Role, Run, fingerprint
 from fvtrain_plugins.api import Sampler, family_of, load_start, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
-from fvtrain_plugins.data.clips import READER_VERSION, Item, UnusableClip, files_of, read_clip
-from fvtrain_plugins.data.footage import stated_size
+from fvtrain_plugins.data.clip_folders import Item
+from fvtrain_plugins.data.clips import read_clip
+from fvtrain_plugins.data.footage import READER_VERSION, stated_size
+from fvtrain_plugins.data.media_files import files_of
 from fvtrain_plugins.data.pictures import Size
+from fvtrain_plugins.data.video_frames import UnusableClip
 from fvtrain_plugins.evaluation.cache import Cache
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures
 from fvtrain_plugins.evaluation.sample_set import SampleSet, in_order, reports, turns

@@ -17,9 +17,9 @@ from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.drift import start_and_end, with_drift
 from fvtrain_plugins.evaluation.measuring import Measured
 from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, in_order, reports
-from fvtrain_plugins.evaluation.scoring import SCORES
+from fvtrain_plugins.evaluation.score_rows import END
+from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.model.services import ImageJudge, Judge
-from fvtrain_plugins.report.score_rows import END
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.long_video import LongVideo
 from fvtrain_plugins.sampling.progress import progress

@@ -24,11 +24,12 @@ from fvtrain_plugins.api import (
     trial_options,
 )
 from fvtrain_plugins.data import image_prompts
-from fvtrain_plugins.data.prompt_files import MAX_PROMPT_CHARACTERS, PromptFile
+from fvtrain_plugins.data.prompt_files import PromptFile
+from fvtrain_plugins.data.tables import MAX_PROMPT_CHARACTERS
 from fvtrain_plugins.evaluation.data_samples import DataSamples
 from fvtrain_plugins.evaluation.measuring import Measured
 from fvtrain_plugins.evaluation.sample_set import Job, SampleSet, images_in, in_order, reports
-from fvtrain_plugins.evaluation.scoring import SCORES
+from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.model.schedule import file_label
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.sampling.finite import finite_pixels

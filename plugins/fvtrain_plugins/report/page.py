@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from fvtrain import UsageError
+from fvtrain_plugins.evaluation.cost_chart import Rows, chart_of_several, main_score
+from fvtrain_plugins.evaluation.score_rows import at_the_end
 from fvtrain_plugins.report.chart import Points, chart, points_per_curve
-from fvtrain_plugins.report.cost_chart import Rows, chart_of_several, main_score
 from fvtrain_plugins.report.galleries import encoded, galleries, sheets
 from fvtrain_plugins.report.runs import RunRecord
-from fvtrain_plugins.report.score_rows import at_the_end
 from fvtrain_plugins.report.summary import summary
 from fvtrain_plugins.report.templating import FOLDER, TEMPLATES
 

@@ -14,10 +14,10 @@ from typing import Any
 
 from fvtrain import UsageError
 from fvtrain.config.recipe import walk
+from fvtrain_plugins.evaluation import closing, eval_records
+from fvtrain_plugins.evaluation.score_rows import from_json
 from fvtrain_plugins.loggers.log_file import LOG, entries_of
-from fvtrain_plugins.report import closing, eval_records
 from fvtrain_plugins.report.chart import Points, points_per_curve, thinned
-from fvtrain_plugins.report.score_rows import from_json
 
 DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 

@@ -18,15 +18,12 @@ from fvtrain_plugins.api import (
     Sampler,
     family_of,
     is_dry,
-    sampler_of,
     spaced_timesteps,
 )
 from fvtrain_plugins.model import flow
 from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.protocols.data import check_fields
 from fvtrain_plugins.protocols.family import Family, name_of_family, unsupported
-
-__all__ = ["StudentSampler", "Timestep", "sampler_of", "spaced_timesteps"]
 
 Timestep = Annotated[float, Field(gt=0, le=1000)]
 

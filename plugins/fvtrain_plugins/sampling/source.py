@@ -20,7 +20,6 @@ from fvtrain_plugins.weights.files import is_whole
 from fvtrain_plugins.weights.role_names import check_role_names
 from fvtrain_plugins.weights.starts import (
     EXPORT_RECIPE,
-    EXPORT_VERSION,
     STORED_WEIGHTS,
     Trained,
     start_of,
@@ -28,19 +27,6 @@ from fvtrain_plugins.weights.starts import (
     weight_keys,
 )
 from fvtrain_plugins.weights.verifying import checkpoint_of
-
-__all__ = [
-    "EXPORT_RECIPE",
-    "EXPORT_VERSION",
-    "model_tables",
-    "open_for_command",
-    "open_for_scoring",
-    "open_for_teacher",
-    "open_source",
-    "refuse_unlearned_images",
-    "sampling_run",
-    "starting_point",
-]
 
 _TRAINED = Service[Trained]("trained")  # in a run that is opened from a checkpoint or an export
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from fvtrain import Run, UsageError, writing
 from fvtrain.system.outputs import make_folder, writing_new
 from fvtrain_plugins.api import family_of, sampler_of
-from fvtrain_plugins.data.prompt_files import PromptFile, read_rows
+from fvtrain_plugins.data.prompt_files import PromptFile
+from fvtrain_plugins.data.tables import read_rows
 from fvtrain_plugins.sampling.media import as_mp4
 from fvtrain_plugins.sampling.progress import progress
 from fvtrain_plugins.sampling.provenance import digest, made_from

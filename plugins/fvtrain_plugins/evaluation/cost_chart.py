@@ -1,15 +1,22 @@
-"""Works out a chart of quality against cost, which `templates/cost_chart.svg` draws."""
+"""Works out a chart of quality against cost, which `cost_chart.svg` draws."""
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
-from fvtrain_plugins.report.templating import TEMPLATES
+from jinja2 import StrictUndefined, Template
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 560, 340, 76, 70, 36, 48
 PREFERRED = ("error", "kernel_distance")  # else a judge's first score
 SPAN = ("", "_low", "_high")
 FULL_COLOUR, PREDICTOR_COLOUR = "#1d4ed8", "#c2410c"
-
+TEMPLATE = Template(
+    Path(__file__).with_suffix(".svg").read_text("utf-8"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 Rows = Mapping[str, Mapping[str, float]]
 
@@ -51,7 +58,7 @@ def chart_of_several(score: str, series: Mapping[str | None, Rows]) -> str:
         else:
             own = colour or (PREDICTOR_COLOUR if "P" in label else FULL_COLOUR)
             points.append((text, own, x(tflop), *map(y, span)))
-    return TEMPLATES.get_template("cost_chart.svg").render(
+    return TEMPLATE.render(
         score=score,
         width=WIDTH,
         height=HEIGHT,

@@ -9,11 +9,11 @@ from fvtrain import Run, fingerprint
 from fvtrain_plugins.api import family_of, load_start, sampler_of
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.buckets import video_shape
-from fvtrain_plugins.data.clips import Item
-from fvtrain_plugins.data.encoding import Losses, Row, text_columns
-from fvtrain_plugins.data.preprocess import MODELS
+from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.evaluation.scores import batch_size
 from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_sampler
+from fvtrain_plugins.preprocessing.encoding import Losses, Row, text_columns
+from fvtrain_plugins.preprocessing.writer import MODELS
 from fvtrain_plugins.protocols.family import InvertibleCodec
 from fvtrain_plugins.sampling.request import Request
 

@@ -18,7 +18,8 @@ from fvtrain_plugins.api import (
     sampler_of,
     teacher_of,
 )
-from fvtrain_plugins.data.clips import Item, list_items
+from fvtrain_plugins.data.clip_folders import Item
+from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.evaluation import feature_scores
 from fvtrain_plugins.evaluation.cache import Cache
 from fvtrain_plugins.evaluation.estimates import Bootstrap
@@ -26,9 +27,9 @@ from fvtrain_plugins.evaluation.features import Dino, Siglip
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer
 from fvtrain_plugins.evaluation.references import References
 from fvtrain_plugins.evaluation.sample_set import SampleSet
+from fvtrain_plugins.evaluation.score_rows import END
 from fvtrain_plugins.evaluation.teacher import GivenTeacherOptions, TeacherOptions, teacher_sampler
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
-from fvtrain_plugins.report.score_rows import END
 
 TABLE = ("plugins", "scores")
 MAX_VIDEOS = 20_000  # in a set. The kernel distance takes every pair

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from fvtrain import write_file
 from fvtrain.system.outputs import writing_new
-from fvtrain_plugins.report.cost_chart import cost_chart
-from fvtrain_plugins.report.score_rows import at_the_end, for_json, from_json
+from fvtrain_plugins.evaluation.cost_chart import cost_chart
+from fvtrain_plugins.evaluation.score_rows import at_the_end, for_json, from_json
 
 FORMAT_VERSION = 1
 CHART_MARK = b">TFLOP for one video</text>"

@@ -5,7 +5,7 @@ from collections import Counter
 
 from fvtrain_plugins.data.dataset_folder import CROPPED, SKIPPED
 from fvtrain_plugins.data.pictures import NOTABLE_CROP
-from fvtrain_plugins.data.preprocess import Preprocessor
+from fvtrain_plugins.preprocessing.writer import Preprocessor
 
 
 def summary(job: Preprocessor) -> str:

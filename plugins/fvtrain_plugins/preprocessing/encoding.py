@@ -13,12 +13,14 @@ from fvtrain import UsageError
 from fvtrain_plugins.api import DataField
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.buckets import Sides, nearest
-from fvtrain_plugins.data.clips import Item, UnusableClip, samples_of
+from fvtrain_plugins.data.clip_folders import Item
+from fvtrain_plugins.data.clips import samples_of
 from fvtrain_plugins.data.dataset_folder import BREAKS_OFF
 from fvtrain_plugins.data.footage import Footage, open_footage
 from fvtrain_plugins.data.pictures import HEAVY_CROP, NOTABLE_CROP, Size
 from fvtrain_plugins.data.prompts import without_padding
-from fvtrain_plugins.protocols.family import Codec, Shape
+from fvtrain_plugins.data.video_frames import UnusableClip
+from fvtrain_plugins.protocols.family import Codec
 from fvtrain_plugins.protocols.images import FIRST_FRAME, ImageInput
 
 MOST_CROP = 0.5  # of a clip whose shape the model takes at no size

@@ -20,7 +20,7 @@ from fvtrain.system.outputs import claimed, make_folder
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.dataset_folder import CROPPED, MANIFEST, SHARDS, SKIPPED, DatasetFolder
 from fvtrain_plugins.data.parquet_store import opened
-from fvtrain_plugins.data.preprocess import MODELS, Preprocessor
+from fvtrain_plugins.preprocessing.writer import MODELS, Preprocessor
 
 PATIENCE = 1800  # seconds that a rank waits for rank 0 to begin the dataset
 TOLERANCE = 0.2  # between two devices' embeddings of a caption. Unrelated ones differ by 1.4

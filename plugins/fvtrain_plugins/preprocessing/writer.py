@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from fvtrain import UsageError, write_file, writing
 from fvtrain_plugins.api import DataField
 from fvtrain_plugins.data import columns
-from fvtrain_plugins.data.clips import READER_VERSION, WHOLE, Item, files_of
+from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.dataset_folder import (
     CROPPED,
     FORMAT_VERSION,
@@ -25,8 +25,11 @@ from fvtrain_plugins.data.dataset_folder import (
     SKIPPED,
     DatasetFolder,
 )
-from fvtrain_plugins.data.encoding import Cutting, Encoder, Losses, Row, skip_of
+from fvtrain_plugins.data.footage import READER_VERSION
+from fvtrain_plugins.data.media_files import files_of
 from fvtrain_plugins.data.parquet_store import opened
+from fvtrain_plugins.data.parts import WHOLE
+from fvtrain_plugins.preprocessing.encoding import Cutting, Encoder, Losses, Row, skip_of
 from fvtrain_plugins.protocols.family import Codec
 from fvtrain_plugins.protocols.images import ImageInput
 
