@@ -205,7 +205,7 @@ def test_every_captioned_file_is_encoded_or_named_and_hidden_ones_are_neither(cl
 
 def test_a_thousand_clips_give_every_rank_work():
     items = [Item("a", Path(f"{number}.mp4")) for number in range(1000)]
-    job = writer.Preprocessor(items, Nano(), (6, 16, 16), 6.0, Path("data"))
+    job = writer.DatasetWriter(items, Nano(), (6, 16, 16), 6.0, Path("data"))
     assert [number for shard in job.shards for number in shard] == list(range(1000))
     for ranks in (8, 64):
         shares = [sum(map(len, job.shards[rank::ranks])) for rank in range(ranks)]

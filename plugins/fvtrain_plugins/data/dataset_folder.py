@@ -14,6 +14,7 @@ SHARDS = Path("combined_parquet_dataset", "worker_0")
 SHARD_ITEMS = 256  # at most
 BREAKS_OFF = "it breaks off"  # begins the reason for a skipped clip that gave some samples
 FORMAT_VERSION = 1
+MODELS = "models"  # in a record: the fingerprint of each network that made the data
 
 # A list beside each shard. "skipped" is written last, and marks the shard as finished.
 Receipt = Literal["skipped", "cropped", "sources"]
@@ -33,6 +34,9 @@ class DatasetFolder:
 
     def shard(self, number: int) -> Path:
         return self.root / SHARDS / f"data_chunk_{number}.parquet"
+
+    def has_data(self) -> bool:
+        return any(self.root.rglob("*.parquet"))
 
     def receipt(self, number: int, kind: Receipt) -> Path:
         return self.shard(number).with_suffix(f".{kind}.json")

@@ -5,35 +5,37 @@ from collections import Counter
 
 from fvtrain_plugins.data.dataset_folder import CROPPED, SKIPPED
 from fvtrain_plugins.data.pictures import NOTABLE_CROP
-from fvtrain_plugins.preprocessing.writer import Preprocessor
+from fvtrain_plugins.preprocessing.writer import DatasetWriter
 
 
-def summary(job: Preprocessor) -> str:
-    samples, skipped = job.samples(), job.losses("skipped")
-    lines = _bucket_table(job, samples) + _loss_table(job, skipped) if job.has_videos else []
-    if cuts := [each["tokens_cut"] for each in job.losses("cropped") if "tokens_cut" in each]:
+def summary(writer: DatasetWriter) -> str:
+    samples, skipped = writer.samples(), writer.losses("skipped")
+    lines = (
+        _bucket_table(writer, samples) + _loss_table(writer, skipped) if writer.has_videos else []
+    )
+    if cuts := [each["tokens_cut"] for each in writer.losses("cropped") if "tokens_cut" in each]:
         lines.append(
             f"{len(cuts)} captions are longer than the model reads, and lost up to {max(cuts)} "
-            f"tokens ({job.output / CROPPED})"
+            f"tokens ({writer.output / CROPPED})"
         )
-    total = f"{samples.total()} samples in {job.output}"
-    return "\n".join([*lines, f"{total}; {len(skipped)} skipped ({job.output / SKIPPED})"])
+    total = f"{samples.total()} samples in {writer.output}"
+    return "\n".join([*lines, f"{total}; {len(skipped)} skipped ({writer.output / SKIPPED})"])
 
 
-def _bucket_table(job: Preprocessor, samples: Counter[tuple[int, ...]]) -> list[str]:
+def _bucket_table(writer: DatasetWriter, samples: Counter[tuple[int, ...]]) -> list[str]:
     rows = [
-        ((latents - 1) * job.codec.stride[0] + 1, height, width, count)
+        ((latents - 1) * writer.codec.stride[0] + 1, height, width, count)
         for (latents, height, width), count in sorted(samples.items())
     ]
     header = ("frames", "height", "width", "samples")
     return ["".join(f"{cell:>8}" for cell in row) for row in (header, *rows)]
 
 
-def _loss_table(job: Preprocessor, skipped: list[dict[str, str]]) -> list[str]:
-    cropped, listing = job.losses("cropped"), job.output / CROPPED
+def _loss_table(writer: DatasetWriter, skipped: list[dict[str, str]]) -> list[str]:
+    cropped, listing = writer.losses("cropped"), writer.output / CROPPED
     rows = Counter(f"skipped: {re.split(r'[:,] ', each['reason'])[0]}" for each in skipped)
     if shares := [each["picture_lost"] for each in cropped if "picture_lost" in each]:
-        advice = "" if job.cutting.buckets else "; --buckets keeps their shapes"
+        advice = "" if writer.cutting.buckets else "; --buckets keeps their shapes"
         lost = f"{NOTABLE_CROP:.0%} to {max(shares):.0%} of the picture"
         rows[f"cropped by {lost}{advice} ({listing})"] = len(shares)
     if seconds := [each["seconds_unused"] for each in cropped if "seconds_unused" in each]:

@@ -1,21 +1,82 @@
-"""Makes a dataset's rows from prompts, with the teacher's videos in place of clips."""
+"""`fvtrain teacher-videos` as a function: a dataset with the teacher's videos in place of clips."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import torch
+from pydantic import ValidationError
 
-from fvtrain import Run, fingerprint
-from fvtrain_plugins.api import family_of, load_start, sampler_of
+from fvtrain import Run, UsageError, fingerprint
+from fvtrain.parallel.devices import refuse_idle_gpus
+from fvtrain.training.threads import using_threads
+from fvtrain_plugins.api import (
+    family_of,
+    load_start,
+    require_of_codec,
+    require_text_alone,
+    sampler_of,
+    teacher_of,
+)
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clip_folders import Item
+from fvtrain_plugins.data.dataset_folder import MODELS
+from fvtrain_plugins.data.prompt_files import read_prompts
 from fvtrain_plugins.evaluation.scores import batch_size
-from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_sampler
+from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_options, teacher_sampler
+from fvtrain_plugins.preprocessing import migrations
 from fvtrain_plugins.preprocessing.encoding import Losses, Row, text_columns
-from fvtrain_plugins.preprocessing.writer import MODELS
-from fvtrain_plugins.protocols.family import InvertibleCodec
+from fvtrain_plugins.preprocessing.job import run_job
+from fvtrain_plugins.preprocessing.writer import DatasetWriter
+from fvtrain_plugins.protocols.family import InvertibleCodec, name_of_family
 from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.sampling.source import open_for_teacher
+
+
+def make_teacher_videos(
+    source: str,
+    prompts: Path,
+    output: Path,
+    *,
+    limit: int | None = None,
+    samples_per_prompt: int = 1,
+    seed: int = 0,
+    steps: int | None = None,
+    shift: float | None = None,
+    guidance: float | Sequence[float] | None = None,
+    overrides: Sequence[str] = (),
+) -> None:
+    """Write this rank's share of the dataset. The command's help describes the arguments."""
+    items = [Item(prompt) for prompt in read_prompts(prompts.expanduser())[:limit]]
+    run, output = open_for_teacher(source, overrides), output.expanduser()
+    refuse_idle_gpus(run.settings.run.device)
+    require_text_alone(run, "teacher-videos")
+    require_of_codec(run, "teacher-videos", "encode_text", "denormalise", "fingerprint", "fps")
+    if guidance is None:
+        guidance = migrations.old_teacher_guidance(output)
+    options = _solver_options(run, steps=steps, shift=shift, guidance=guidance)
+    maker = TeacherRows(run, options, samples_per_prompt, seed)
+    writer = DatasetWriter(items, maker.codec, maker.shape, maker.codec.fps, output, maker=maker)
+    with using_threads(run.settings.run.threads):
+        run_job(writer, prepare=lambda: _load_teacher_alone(run))
+
+
+def _solver_options(run: Run, **flags: object) -> TeacherOptions:
+    chosen = {f"teacher_{name}": value for name, value in flags.items() if value is not None}
+    try:
+        return teacher_options(run, **chosen)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = str(problem["loc"][0]).removeprefix("teacher_")
+        raise UsageError(f"--{flag}: {problem['msg']}") from None
+
+
+def _load_teacher_alone(run: Run) -> None:
+    """Skip the other plugins' `setup`, which would load the student too."""
+    if setup := run.implementers("setup").get(name_of_family(run)):
+        setup()
+    teacher_of(run).load()
 
 
 class TeacherRows:

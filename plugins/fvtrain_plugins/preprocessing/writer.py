@@ -20,6 +20,7 @@ from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.dataset_folder import (
     CROPPED,
     FORMAT_VERSION,
+    MODELS,
     SHARD_ITEMS,
     SHARDS,
     SKIPPED,
@@ -35,7 +36,6 @@ from fvtrain_plugins.protocols.images import ImageInput
 
 FEWEST_SHARDS = 256  # where there are that many clips, so that every rank of a large job has work
 GROUP_BYTES = 4 * 2**20  # small row groups make a random read cheap
-MODELS = "models"  # in a record: what identifies each network that had a part in the data
 
 
 class VideoMaker(Protocol):
@@ -47,7 +47,7 @@ class VideoMaker(Protocol):
 
 
 @dataclass
-class Preprocessor:
+class DatasetWriter:
     items: list[Item]
     codec: Codec
     shape: tuple[int, int, int]  # frames, height and width in pixels

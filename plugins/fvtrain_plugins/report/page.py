@@ -1,21 +1,23 @@
-"""Prepares what `templates/page.html` shows of some runs."""
+"""Writes the report: prepares what `templates/page.html` shows of some runs."""
 
+import errno
 import json
 import math
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from fvtrain import UsageError
+from fvtrain import UsageError, writing
+from fvtrain.system.outputs import make_folder, refuse_foreign
 from fvtrain_plugins.evaluation.cost_chart import Rows, chart_of_several, main_score
 from fvtrain_plugins.evaluation.score_rows import at_the_end
 from fvtrain_plugins.report.chart import Points, chart, points_per_curve
 from fvtrain_plugins.report.galleries import encoded, galleries, sheets
-from fvtrain_plugins.report.runs import RunRecord
+from fvtrain_plugins.report.runs import RunRecord, read_runs
 from fvtrain_plugins.report.summary import summary
 from fvtrain_plugins.report.templating import FOLDER, TEMPLATES
 
@@ -38,7 +40,23 @@ class _Profile(NamedTuple):
     seconds: float  # of the outermost regions together
 
 
-def is_report(path: Path) -> bool:
+def write_report(runs: Sequence[Path], output: Path | None = None) -> Path:
+    """Write the page about these run folders, by default into the first, and return its path."""
+    folders = [path.expanduser().resolve() for path in runs]
+    records, output = read_runs(folders), output or folders[0] / "report.html"
+    path = (make_folder(output.parent) / output.name).resolve()  # a link keeps pointing at it
+    try:
+        refuse_foreign(path, _is_report, "a report")
+        with writing(path) as draft, draft.open("w", encoding="utf-8", errors="replace") as page:
+            page.writelines(render(records))
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UsageError(f"cannot write {output}: {error}") from None
+    return output
+
+
+def _is_report(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(2**20).lstrip()
     if not start:  # as a full disk could leave it

@@ -1,6 +1,5 @@
 """Records what videos are made from, so that a job is never finished with anything else."""
 
-import hashlib
 import json
 from typing import Any
 
@@ -13,7 +12,7 @@ from fvtrain_plugins.data.columns import fingerprints
 from fvtrain_plugins.weights.starts import STORED_WEIGHTS
 
 
-def made_from(run: Run, schedule: str, seed: int) -> dict[str, Any]:
+def provenance_of(run: Run, schedule: str, seed: int) -> dict[str, Any]:
     """All but the prompts, as JSON has it. Its keys are words for a message."""
     sampler, family = sampler_of(run).sampler, family_of(run)
     weights = {
@@ -34,10 +33,6 @@ def made_from(run: Run, schedule: str, seed: int) -> dict[str, Any]:
     parts = fingerprints(family.codec, ("text_encoder", "tokenizer"))
     record |= {part.replace("_", " "): found for part, found in parts.items()}
     return dict(json.loads(json.dumps(record | _plugin_options(run))))
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def _of_vae(run: Run) -> str:

@@ -50,7 +50,7 @@ def open_for_command(command: str, source: str, raw: bool, overrides: Sequence[s
 def open_for_scoring(source: str, raw: bool, overrides: Sequence[str], by_features: bool) -> Run:
     """The same on all ranks of the job, each with whole models unless `parallel` is set."""
     refuse_training_keys(overrides, "eval", scores=by_features)
-    world = int(os.environ.get("WORLD_SIZE", "1"))
+    _, world = rank_and_world()
     if world > 1 and not any(each.startswith("parallel") for each in overrides):
         overrides = [f"parallel.replicate={world}", *overrides]
     if by_features:
@@ -69,6 +69,11 @@ def open_for_teacher(source: str, overrides: Sequence[str]) -> Run:
     refuse_unused_keys(run, overrides, "teacher-videos")
     _check_teacher(run, source, ";")
     return run
+
+
+def rank_and_world() -> tuple[int, int]:
+    """Return this process's rank and the job's size, which a one-process `Run` ignores."""
+    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def refuse_unlearned_images(run: Run, count: int) -> None:

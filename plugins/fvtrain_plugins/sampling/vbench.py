@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 from fvtrain import Run, UsageError, writing
 from fvtrain.system.outputs import make_folder, writing_new
 from fvtrain_plugins.api import family_of, sampler_of
+from fvtrain_plugins.data.digests import json_sha256
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.data.tables import read_rows
 from fvtrain_plugins.sampling.media import as_mp4
 from fvtrain_plugins.sampling.progress import progress
-from fvtrain_plugins.sampling.provenance import digest, made_from
+from fvtrain_plugins.sampling.provenance import provenance_of
 from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.sampling.source import rank_and_world
 from fvtrain_plugins.weights.pipelines import read_json
 
 SEEDS, FLICKER_SEEDS = 5, 25  # the tool drops the flicker prompts' videos that move
@@ -88,9 +90,9 @@ def write_missing(
     run: Run, videos: Sequence[Video], folder: Path, schedule: str, seed: int, batch: int
 ) -> None:
     """Ranks share no model and never wait for each other, so any number of them may go on."""
-    rank, world = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    record = {"format_version": FORMAT_VERSION} | made_from(run, schedule, seed)
-    record["list of prompts"] = digest(videos)
+    rank, world = rank_and_world()
+    record = {"format_version": FORMAT_VERSION} | provenance_of(run, schedule, seed)
+    record["list of prompts"] = json_sha256(videos)
     _begin(folder, record, {video.name for video in videos})
     codec, sampler = family_of(run).codec, sampler_of(run).sampler
     missing = [video for video in videos[rank::world] if not (folder / video.name).exists()]
