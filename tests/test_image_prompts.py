@@ -187,7 +187,8 @@ def test_eval_scores_how_well_the_images_are_kept(cli, recipe, features, videos)
     settings = flags([*features, "plugins.scores.teacher_steps=1", "plugins.scores.dino_size=70"])
     arguments = ("eval", source, "--prompts", "a.csv", "--schedule", "FF", *settings, "--json")
     rows = json.loads(cli(*arguments, "--samples", 4).out)
-    Path("twice.csv").write_text(Path("a.csv").read_text() * 2)
+    header, listed = Path("a.csv").read_text().split("\n", 1)
+    Path("twice.csv").write_text(f"{header}\n{listed * 2}")
     cli("sample", source, "--prompts", "twice.csv", "--output", "out")
 
     dino, expected = Dinov2Model.from_pretrained(features[0].partition("=")[2]), []

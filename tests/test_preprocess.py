@@ -71,7 +71,7 @@ def test_frames_are_taken_at_the_rate_and_from_the_centre():
         {"metadata.csv": 'File_Name,Caption\r\nvideos/a b.mp4,"one, two"\r\n'},
         {"metadata.jsonl": '{"video": "a b.mp4", "prompt": "one, two"}\n'},
         {"metadata.csv": 'File Name,Caption\nvideos\\a b.mp4,"one, two"\n'},
-        {"metadata.csv": '```csv\npath,caption\na b.mp4,"one,\xa0two"\n```\n'},
+        {"metadata.csv": 'My clips\npath,caption\na b.mp4,"one,\xa0two"\n'},
         {"videos.txt": "videos/a b.mp4\n", "prompt.txt": "one, two\n"},
         {"captions.json": '{"a b.mp4": "one, two"}'},
         {"captions.json": '{"a b": {"caption": "one, two", "tags": "x"}}'},

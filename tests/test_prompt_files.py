@@ -86,10 +86,6 @@ def test_a_trailing_comma_changes_no_value(value, comma):
     assert repr(row["prompt"]) == repr(json.loads(value))
 
 
-def test_a_caption_that_was_cut_within_an_emoji():
-    assert read("p.json", r'["a cat \ud83d"]') == ["a cat \ud83d"]
-
-
 def test_parquet():
     pq.write_table(pa.table({"Prompt": ["a", None, "b"], "n": [1, 2, 3]}), "p.parquet")
     assert read_prompts(Path("p.parquet")) == ["a", "b"]
@@ -104,6 +100,11 @@ def test_parquet():
         ("p.txt", "上\nb\nc".encode("utf-16")[:-1], "line 3: not UTF-8 or UTF-16"),
         ("p.txt", "中 cat".encode("utf-16-le"), "no byte order mark"),
         ("p.txt", "a\n" + "x" * 100_001, "line 2: a prompt may have 100,000"),
+        ("p.txt", "a\nb\n\x1a", "line 3 holds DOS's end-of-file mark"),
+        ("p.txt", "\ufeffa\n\ufeffb", "line 2 holds a byte order mark"),
+        ("p.csv", "prompt\na\nPrompt\nb", "line 3 is a second header"),
+        ("p.csv", "```csv\nprompt\na\n```", "line 4 is .* a code fence"),
+        ("p.csv", 'id,prompt\n1,"a" \n', "line 2.*double quotes"),
         ("p.csv", "text\na cat", "no column named prompt or caption"),
         ("p.csv", "prompt,id\na cat, a dog,1", "line 2: more cells"),
         ("p.csv", 'prompt\nfine\n"a cat\na dog', "line 3.*double quotes"),
@@ -114,6 +115,9 @@ def test_parquet():
         ("p.json", r'["C:\data",]', "line 1: invalid JSON: Invalid escape"),
         ("p.json", '["a",\n"b', "line 2: invalid JSON"),
         ("p.json", '["a",\n"cut \\ud83d",]', "line 2: invalid JSON: The surrogate pair"),
+        ("p.json", r'["a cat \ud83d"]', "line 1: invalid JSON: The surrogate pair"),
+        ("p.jsonl", '[\n{"prompt": "a"}\n]', r"line 1: invalid JSON.*\.json file holds one list"),
+        ("p.json", '{"prompt": "a"}\n{"prompt": "b"}', r"line 2: .*\.jsonl file one row on each"),
         ("p.json", "[" * 100_000, "invalid JSON"),
         ("p.json", '{"a":' * 100_000, "invalid JSON"),
         ("p.json", f"[{'9' * 5000},]", "invalid JSON"),
@@ -139,17 +143,8 @@ def test_memory_is_proportional_to_the_file():
     assert peak < 6 * Path("p.txt").stat().st_size
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "a\xa0cat\nb"),
-        ("a.jsonl", '[\n{"prompt": "a cat"},\n{"prompt": "b"}\n]'),
-        ("a.json", '{"prompt": "a cat"}\n{"prompt": "b"}\n'),
-    ],
-)
-def test_pasted_spaces_and_the_other_json_suffix(name, content):
-    Path(name).write_text(content, encoding="utf-8")
-    assert read_prompts(Path(name)) == ["a cat", "b"]
+def test_pasted_spaces():
+    assert read("a.txt", "a\xa0cat\nb") == ["a cat", "b"]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +153,7 @@ def test_pasted_spaces_and_the_other_json_suffix(name, content):
         ("a.yaml", "# mine\nprompts:\n  - a cat,\n    asleep\n  - 'b'\nseeds: [1, 2]\n"),
         ("a.yml", "- prompt: a cat, asleep\n  image: null\n- b\n"),
         ("a.toml", "prompts = ['a cat, asleep', 'b']"),
-        ("a.csv", 'id,prompt\n1, "a cat, asleep" \n2,"b"  '),
+        ("a.csv", 'id,prompt\n1, "a cat, asleep"\n2,"b"'),
         ("a.csv", "id,caption\n1,\"['a cat, asleep', 'b']\"\n"),
         ("a.jsonl", '{"prompts": ["a cat, asleep"]}\n{"caption": ["b"]}'),
         ("a.json", '[{"prompt_en": "a cat, asleep"}, {"prompt_en": "b"}]'),

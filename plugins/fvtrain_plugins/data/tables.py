@@ -3,7 +3,6 @@
 import ast
 import csv
 import io
-import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -23,6 +22,12 @@ DOCUMENT_SUFFIXES = (".yaml", ".yml", ".toml")
 TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", *DOCUMENT_SUFFIXES)
 HEADER_ROWS = 20  # how far down a header may lie
 _LIST_NAMES = ("data", "prompts", "captions")  # preferred, where a JSON object has several lists
+# Characters that would end up in a prompt unseen.
+_STRAY_CHARACTERS = {
+    "\0": "a NUL: is the file binary, or UTF-16 with no byte order mark? Save it as UTF-8",
+    "\x1a": "DOS's end-of-file mark, Ctrl-Z; remove it",
+    "\n\ufeff": "a byte order mark, as where two files were joined; remove it",
+}
 
 # A row's place in its file, in words, and its values by column. `File Name` is `file_name`.
 Row = tuple[str, dict[str, Any]]
@@ -59,8 +64,11 @@ def read_rows(path: Path, columns: tuple[str, ...], verbatim: bool = False) -> I
             yield from _delimited_rows(read_text(path), columns, path, verbatim)
         elif suffix in DOCUMENT_SUFFIXES and not verbatim:
             yield from _named(_document_rows(read_text(path), path), columns, path)
-        elif suffix in (".json", ".jsonl", ".ndjson"):
-            yield from _named(_json_rows(read_text(path), path), columns, path)
+        elif suffix == ".json":
+            items = _list_in(_parse_json(read_text(path), path), path)
+            yield from _named(_numbered(items), columns, path)
+        elif suffix in (".jsonl", ".ndjson"):
+            yield from _named(_json_lines(read_text(path), path), columns, path)
         else:
             for number, line in _lines(read_text(path)):
                 yield f"line {number}", {columns[0]: line}
@@ -70,8 +78,7 @@ def read_rows(path: Path, columns: tuple[str, ...], verbatim: bool = False) -> I
 
 def read_json_object(path: Path) -> dict[str, Any]:
     """The one object that a JSON file holds. Empty if it holds anything else."""
-    text = read_text(path)
-    document = None if _is_json_lines(text, path) else _parse_json(text, path)
+    document = _parse_json(read_text(path), path)
     return document if isinstance(document, dict) else {}
 
 
@@ -80,19 +87,17 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise UsageError(f"{path}: a text file may hold at most {MAX_TEXT_BYTES:,} bytes")
     text = read_text_file(path)
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UsageError(
-            f"{path}, line {line} holds a NUL: is the file binary, or UTF-16 with no byte order "
-            "mark? Save it as UTF-8"
-        )
-    return text.removesuffix("\x1a")  # DOS's end-of-file mark
+    for characters, problem in _STRAY_CHARACTERS.items():
+        if (start := text.find(characters)) >= 0:
+            line = text.count("\n", 0, start + len(characters)) + 1
+            raise UsageError(f"{path}, line {line} holds {problem}")
+    return text
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
     # Not splitlines(), which would also end a prompt at a form feed or U+2028.
     for number, line in enumerate(text.split("\n"), 1):
-        if line := line.lstrip("\ufeff").strip():
+        if line := line.strip():
             yield number, line
 
 
@@ -106,13 +111,13 @@ def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Pat
             raise UsageError(f"{path}, {place}: expected text or an object, not {item!r:.60}")
 
 
-def _json_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    if _is_json_lines(text, path):
-        for number, line in _lines(text):
-            yield f"line {number}", _parse_json(line, path, first_line=number)
-    else:
-        for number, item in enumerate(_list_in(_parse_json(text, path), path), 1):
-            yield f"item {number}", item
+def _numbered(items: list[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"item {number}", item) for number, item in enumerate(items, 1))
+
+
+def _json_lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    for number, line in _lines(text):
+        yield f"line {number}", _parse_json(line, path, first_line=number)
 
 
 def _document_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
@@ -133,23 +138,10 @@ def _document_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             "prompts or the folder of clips that it names, or end its name in .txt if each line "
             "is a prompt"
         )
-    for number, item in enumerate(document, 1):
-        yield f"item {number}", item
-
-
-def _is_json_lines(text: str, path: Path) -> bool:
-    """Either suffix is found on either form, so the text has the first say."""
-    if re.match(r"\s*\{.*\}\s*\n\s*\{", text):
-        return True
-    if re.match(r"\s*\[", text):
-        return False
-    return path.suffix.lower() != ".json"
+    return _numbered(document)
 
 
 def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    # Only `json` takes half a surrogate pair, as in a caption that was cut within an emoji.
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
     try:
         return rapidjson.loads(text, parse_mode=rapidjson.PM_TRAILING_COMMAS)
     except (ValueError, RecursionError) as error:
@@ -157,7 +149,10 @@ def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         if located := re.fullmatch(r"Parse error at offset (\d+): (.*)", problem):
             line += text.encode().count(b"\n", 0, int(located[1]))
             problem = located[2]
-        raise UsageError(f"{path}, line {line}: invalid JSON: {problem}") from None
+        raise UsageError(
+            f"{path}, line {line}: invalid JSON: {problem} (A .json file holds one list, and a "
+            ".jsonl file one row on each line.)"
+        ) from None
 
 
 def _list_in(document: Any, path: Path) -> list[Any]:
@@ -191,16 +186,18 @@ def _delimited_rows(
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_PROMPT_CHARACTERS))
     delimiter, header_line, header = _find_header(text, columns, path)
     body = "".join(text.split("\n", header_line)[header_line:])
-    if not verbatim:
-        body = _without_spaces_around_quotes(body, delimiter)
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(body), delimiter=delimiter, skipinitialspace=not verbatim, strict=True
+    )
     last = header_line  # the line on which the previous row ended
     try:
         for cells in reader:
             place = f"line {last + 1}"
             last = header_line + reader.line_num
-            if not any(map(str.strip, cells)) or _names(cells) == header or cells == ["```"]:
+            if not any(map(str.strip, cells)):
                 continue
+            if _names(cells) == header or cells == ["```"]:
+                raise UsageError(f"{path}, {place} is a second header or a code fence; remove it")
             if any(map(str.strip, cells[len(header) :])):
                 raise UsageError(
                     f"{path}, {place}: more cells than the header has; "
@@ -211,18 +208,12 @@ def _delimited_rows(
         raise UsageError(f"{path}, line {last + 1}: {error}; check the double quotes") from None
 
 
-def _without_spaces_around_quotes(text: str, delimiter: str) -> str:
-    """`csv` would refuse those after a quoted cell, and keep the quotes of one after a space."""
-    edge = f"[^{re.escape(delimiter)}\n]"
-    return re.sub(f'(?<!{edge}) *+("(?:[^"]++|"")*+") *+(?!{edge})', r"\1", text)
-
-
 def _names(cells: list[str]) -> list[str]:
     return [_column(cell) for cell in cells]
 
 
 def _column(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip('\ufeff \t\xa0"').strip().lower())
+    return re.sub(r"[\s-]+", "_", name.strip(' \t\xa0"').strip().lower())
 
 
 def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, int, list[str]]:
