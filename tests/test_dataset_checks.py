@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fvtrain import Run, UsageError, load_recipe
-from fvtrain_plugins.data.parquet_store import Footers
+from fvtrain_plugins.data.parquet_store import FooterCache
 from helpers import build, flags, quick, train
 from made_data import noise_clip, noise_image, video_rows, write_clip, write_rows
 from shallow import shallow
@@ -172,7 +172,7 @@ def test_a_footer_is_parsed_once_and_a_replaced_file_is_noticed(monkeypatch):
     run = checked("plugins.parquet.buckets=true")
     assert len({run.batches(step)[-1][0].data["prompts"][0] for step in range(1, 9)}) == 8
     assert sum(parsed) == 1
-    footers, path = Footers(), Path("data/a.parquet")
+    footers, path = FooterCache(), Path("data/a.parquet")
     with footers.opened(path):
         write_rows(path, video_rows(range(9)))
     with pytest.raises(UsageError, match="has been replaced"), footers.opened(path):

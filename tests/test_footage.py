@@ -9,8 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageFile
 
-from fvtrain_plugins.data.clips import read_clip
-from fvtrain_plugins.data.footage import open_footage, stated_size
+from fvtrain_plugins.data.footage import open_footage, read_clip, stated_size
 from fvtrain_plugins.data.parts import Part
 from fvtrain_plugins.data.video_frames import UnusableClip
 from fvtrain_plugins.sampling.media import write_video

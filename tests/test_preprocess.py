@@ -9,8 +9,7 @@ from diffusers import AutoencoderKLWan
 
 from fvtrain import UsageError
 from fvtrain_plugins.data.clip_folders import Item
-from fvtrain_plugins.data.clips import read_clip
-from fvtrain_plugins.data.footage import open_footage
+from fvtrain_plugins.data.footage import open_footage, read_clip
 from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.preprocessing import encoding, writer

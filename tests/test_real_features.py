@@ -51,9 +51,9 @@ def test_the_scores_tell_each_fault_from_other_seeds():
     rows = {}
     for name, videos in sets.items():
         own = measured(measurer, videos, 24)
-        rows[name] = feature_scores.flat(
+        rows[name] = feature_scores.flattened(
             feature_scores.distances(bootstrap, own, reference)
-            | feature_scores.own_scores(bootstrap, own, None)
+            | feature_scores.reference_free_scores(bootstrap, own, None)
         )
     print(score_table(rows))
     floor = rows["other seeds"]
@@ -72,10 +72,14 @@ def test_the_prompt_match_sees_videos_under_the_wrong_prompts():
     scenes = [world.Scene(colour, shape, 0) for colour in range(3) for shape in range(2)]
     videos, texts = measured(measurer, film(scenes * 2, 0), 6), [scene.caption for scene in scenes]
     right, wrong = (
-        feature_scores.own_scores(Bootstrap(6), videos, measurer.of_prompts(prompts))
+        feature_scores.reference_free_scores(Bootstrap(6), videos, measurer.of_prompts(prompts))
         for prompts in (texts, texts[2:] + texts[:2])
     )
-    print(score_table({"right": feature_scores.flat(right), "wrong": feature_scores.flat(wrong)}))
+    print(
+        score_table(
+            {"right": feature_scores.flattened(right), "wrong": feature_scores.flattened(wrong)}
+        )
+    )
     assert right["prompt_match"].low > wrong["prompt_match"].high
     assert right["prompt_first"].value > wrong["prompt_first"].value
 

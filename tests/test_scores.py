@@ -37,7 +37,7 @@ def frames_of(points, counts):
 
 
 def test_the_kernel_distance_and_its_interval_match_the_formula(monkeypatch):
-    monkeypatch.setattr(estimates, "FRAMES_IN_A_BLOCK", 6)
+    monkeypatch.setattr(estimates, "BLOCK_FRAMES", 6)
     monkeypatch.setattr(estimates, "RESAMPLES", 20)
     first = Points(normal(0, 11, 2, 5), torch.arange(11) % 8)
     second = Points(normal(1, 8, 3, 5) + 0.5, torch.arange(8).flip(0))
@@ -78,7 +78,7 @@ def test_the_other_scores_match_their_formulas():
     prompts, own, twins = [0, 1, 2] * 3, normal(0, 9, 3, 4) + 1, normal(1, 9, 3, 4)
     seen, texts = normal(2, 9, 6), normal(3, 3, 6)
     videos, bootstrap = measured(own, prompts, language=seen), Bootstrap(3)
-    found = feature_scores.own_scores(bootstrap, videos, texts)
+    found = feature_scores.reference_free_scores(bootstrap, videos, texts)
     found["paired"] = feature_scores.paired_distance(bootstrap, videos, measured(twins, prompts))
 
     def apart(first, second):

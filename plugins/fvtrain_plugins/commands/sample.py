@@ -1,6 +1,7 @@
 """Make videos from prompts, and from images where the model takes them."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from fvtrain import UsageError
@@ -13,13 +14,15 @@ from fvtrain_plugins.sampling.options import SampleOptions
 def main(arguments: list[str]) -> None:
     parser = source_parser("sample", __doc__)
     prompts = parser.add_mutually_exclusive_group(required=True)
-    prompts.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated")
+    text = "may be repeated"
+    prompts.add_argument("--prompt", dest="prompts", action="append", metavar="TEXT", help=text)
     prompts.add_argument("--prompts", type=Path, metavar="FILE", help="a file of prompts")
     add = parser.add_argument
+    add_files = partial(add, type=Path, action="append", default=[], metavar="FILE")
     text = "the first frame: one for all prompts, or one for each. The video keeps its shape"
-    add("--image", type=Path, action="append", default=[], metavar="FILE", help=text)
+    add_files("--image", dest="images", help=text)
     text = "the last frame, likewise"
-    add("--last-image", type=Path, action="append", default=[], metavar="FILE", help=text)
+    add_files("--last-image", dest="last_images", help=text)
     text = "make videos from text alone, though --prompts names images or clips"
     add("--ignore-images", action="store_true", help=text)
     add("--schedule", help="F, P or - for each step, such as FPPP (default: as trained)")
@@ -35,27 +38,13 @@ def main(arguments: list[str]) -> None:
     text = "for --vbench: longer prompts to make the videos from, one for each of --prompts"
     add("--extended", type=Path, metavar="FILE", help=text)
     add_nproc(parser)
-    flags = parser.parse_args(arguments)
-    if not flags.vbench and (flags.extended or flags.nproc > 1):
+    flags = vars(parser.parse_args(arguments))
+    nproc, overrides = flags.pop("nproc"), flags.pop("set")
+    if not flags["vbench"] and (flags["extended"] or nproc > 1):
         raise UsageError("--extended and --nproc go with --vbench")
-    options = SampleOptions(
-        source=flags.source,
-        prompts=flags.prompts or flags.prompt,
-        output=flags.output,
-        images=flags.image,
-        last_images=flags.last_image,
-        ignore_images=flags.ignore_images,
-        schedule=flags.schedule,
-        frames=flags.frames,
-        switches=[(_seconds(time), prompt) for time, prompt in flags.switch],
-        seed=flags.seed,
-        batch=flags.batch,
-        vbench=flags.vbench,
-        extended=flags.extended,
-        raw=flags.raw,
-        overrides=flags.set,
-    )
-    relaunch_on_ranks(["sample", *arguments], flags.nproc)
+    switches = [(_seconds(time), prompt) for time, prompt in flags.pop("switch")]
+    options = SampleOptions(**flags, switches=switches, overrides=overrides)
+    relaunch_on_ranks(["sample", *arguments], nproc)
 
     from fvtrain_plugins.sampling.sample import sample
 

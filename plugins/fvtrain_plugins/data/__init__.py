@@ -1,1 +1,1 @@
-"""Sources of training data."""
+"""Reads training data: prompts, clips, images and Parquet datasets."""

@@ -1,4 +1,4 @@
-"""Deals a dataset of many shapes into updates of one shape each, by address."""
+"""Orders a dataset of many shapes into updates of one shape each, addressed by their number."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -10,28 +10,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fvtrain import Random
-from fvtrain_plugins.data.parquet_store import Footers, Group, RowStore
-from fvtrain_plugins.protocols.family import Shape
+from fvtrain_plugins.api import Shape
+from fvtrain_plugins.data.parquet_store import FooterCache, Group, RowStore
 
 
 @dataclass(frozen=True)
-class Sorting:
+class BucketRule:
     """How a row's bucket follows from the shape of one of its tensors."""
 
     column: str
     bucket_of: Callable[[Sequence[int]], Shape]
 
-    def groups(self, files: Sequence[Path], footers: Footers) -> dict[Shape, list[Group]]:
-        """Where each bucket's rows are."""
-        found: defaultdict[Shape, list[Group]] = defaultdict(list)
+    def groups(self, files: Sequence[Path], footers: FooterCache) -> dict[Shape, list[Group]]:
+        """Return the row groups that hold each bucket's rows."""
+        groups: defaultdict[Shape, list[Group]] = defaultdict(list)
         for number, path in enumerate(files):
             with footers.opened(path) as file:
                 for group in range(file.num_row_groups):
                     table = file.read_row_group(group, columns=[self.column], use_threads=False)
                     counts = Counter(map(self.bucket_of, table.column(0).to_pylist()))
                     for bucket, count in counts.items():
-                        found[bucket].append((number, group, count))
-        return dict(sorted(found.items()))
+                        groups[bucket].append((number, group, count))
+        return dict(sorted(groups.items()))
 
     def rows_in(self, bucket: Shape, columns: dict[str, Any]) -> list[int]:
         shapes = columns[self.column]
@@ -44,8 +44,8 @@ class Update(NamedTuple):
     positions: range  # in that store
 
 
-class _Deal:
-    """Updates of one size. They begin in `epoch`, after `taken` of each bucket's rows."""
+class _UpdatePlan:
+    """The updates at one batch size, from `epoch` on, with `taken` rows of each bucket used."""
 
     def __init__(
         self, sizes: np.ndarray, batch: int, random: Random, epoch: int, taken: np.ndarray
@@ -54,20 +54,20 @@ class _Deal:
         self.epoch, self.taken = epoch, taken
         self.updates_per_epoch = int(self._updates(sizes).sum())
         self._left_in_first = int(self._updates(sizes - taken).sum())
-        self._turns = lru_cache(maxsize=2)(self._shuffle)  # reading ahead reaches the next epoch
+        self._schedule = lru_cache(maxsize=2)(self._shuffle)  # prefetching reaches the next epoch
 
-    def turn(self, number: int) -> tuple[int, int, int]:
-        """An update's epoch, its bucket, and how many of that bucket's rows come before it."""
+    def lookup(self, number: int) -> tuple[int, int, int]:
+        """Return an update's epoch, its bucket, and how many of that bucket's rows precede it."""
         epoch, slot = self._locate(number)
-        bucket, first = self._turns(epoch)[slot].tolist()
+        bucket, first = self._schedule(epoch)[slot].tolist()
         return epoch, bucket, first
 
-    def after(self, updates: int, batch: int) -> "_Deal":
-        """The deal that goes on with another size."""
+    def continued(self, updates: int, batch: int) -> "_UpdatePlan":
+        """Return the plan that follows the first `updates` with another batch size."""
         epoch, slot = self._locate(updates)
-        turns = np.bincount(self._turns(epoch)[:slot, 0], minlength=len(self.sizes))
-        taken = np.minimum(self._taken_in(epoch) + turns * self.batch, self.sizes)
-        return _Deal(self.sizes, batch, self.random, epoch, taken)
+        counts = np.bincount(self._schedule(epoch)[:slot, 0], minlength=len(self.sizes))
+        taken = np.minimum(self._taken_in(epoch) + counts * self.batch, self.sizes)
+        return _UpdatePlan(self.sizes, batch, self.random, epoch, taken)
 
     def _updates(self, rows: np.ndarray) -> np.ndarray:
         updates: np.ndarray = -(-rows // self.batch)
@@ -86,38 +86,38 @@ class _Deal:
         seen = self._taken_in(epoch).copy()
         unshuffled = np.repeat(np.arange(len(seen)), self._updates(self.sizes - seen))
         count = len(unshuffled)
-        turns = np.empty((count, 2), np.int64)
+        schedule = np.empty((count, 2), np.int64)
         for slot in range(count):
             bucket = unshuffled[self.random.shuffled(epoch * count + slot, count)]
-            turns[slot] = bucket, seen[bucket]
+            schedule[slot] = bucket, seen[bucket]
             seen[bucket] += self.batch
-        return turns
+        return schedule
 
 
 class BucketOrder:
     """An epoch has every sample once: a bucket's last update is short, and is not filled up."""
 
-    def __init__(self, store: RowStore, sorting: Sorting, batch: int, random: Random) -> None:
+    def __init__(self, store: RowStore, rule: BucketRule, batch: int, random: Random) -> None:
         self.stores = {
-            shape: store.part(groups, partial(sorting.rows_in, shape), random.at(*shape))
-            for shape, groups in sorting.groups(store.files, store.footers).items()
+            shape: store.part(groups, partial(rule.rows_in, shape), random.at(*shape))
+            for shape, groups in rule.groups(store.files, store.footers).items()
         }
         self.shapes = list(self.stores)
         sizes = np.array([part.size for part in self.stores.values()])
-        self._deal = _Deal(sizes, batch, random.at("buckets"), 0, np.zeros_like(sizes))
+        self._plan = _UpdatePlan(sizes, batch, random.at("buckets"), 0, np.zeros_like(sizes))
         self._first_number = 0
-        self.updates_per_epoch = self._deal.updates_per_epoch
+        self.updates_per_epoch = self._plan.updates_per_epoch
 
-    def go_on_after(self, earlier: Sequence[tuple[int, int]], number: int) -> None:
-        """Let update `number` follow `earlier` stretches: so many updates of such a size each."""
-        batches = [*(batch for _, batch in earlier), self._deal.batch]
-        deal = self._deal.after(0, batches[0])
+    def resume_after(self, earlier: Sequence[tuple[int, int]], number: int) -> None:
+        """Let update `number` follow `earlier`: pairs of a count of updates and a batch size."""
+        batches = [*(batch for _, batch in earlier), self._plan.batch]
+        plan = self._plan.continued(0, batches[0])
         for (updates, _), batch in zip(earlier, batches[1:], strict=True):
-            deal = deal.after(updates, batch)
-        self._deal, self._first_number = deal, number
+            plan = plan.continued(updates, batch)
+        self._plan, self._first_number = plan, number
 
     def update(self, number: int) -> Update:
-        epoch, bucket, first = self._deal.turn(max(0, number - self._first_number))
+        epoch, bucket, first = self._plan.lookup(max(0, number - self._first_number))
         store = self.stores[self.shapes[bucket]]
         positions = range(epoch * store.size, (epoch + 1) * store.size)
-        return Update(self.shapes[bucket], store, positions[first : first + self._deal.batch])
+        return Update(self.shapes[bucket], store, positions[first : first + self._plan.batch])

@@ -5,21 +5,21 @@ import math
 from fvtrain import Run
 from fvtrain_plugins.api import TakesAnySize, family_of
 from fvtrain_plugins.data.pictures import Size
+from fvtrain_plugins.protocols.family import pixel_size
 
-WIDEST = 4  # the ratio of the sides
+MAX_ASPECT = 4
 
 Sides = tuple[int, int]  # height and width in pixels
 
 
 def video_shape(run: Run) -> tuple[int, int, int]:
-    """The recipe's frames, height and width in pixels."""
+    """Return the recipe's frames, height and width in pixels."""
     family = family_of(run)
-    (_, frames, height, width), (time, rows, columns) = family.latent_shape, family.codec.stride
-    return (frames - 1) * time + 1, height * rows, width * columns
+    return pixel_size(family.codec, family.latent_shape)
 
 
 def buckets_of(run: Run) -> list[Sides]:
-    """Just the recipe's own size, if the model takes no other."""
+    """Return the recipe's buckets: only its own size, if the model takes no other."""
     family, (_, height, width) = family_of(run), video_shape(run)
     if not isinstance(family, TakesAnySize) or family.side_multiple is None:
         return [(height, width)]
@@ -27,18 +27,18 @@ def buckets_of(run: Run) -> list[Sides]:
 
 
 def buckets(height: int, width: int, multiple: int) -> list[Sides]:
-    """The largest square within that area, and each size there of which neither side can grow."""
+    """Return the largest square within that area, and each size of which no side can grow."""
     cells = height * width // multiple**2
     square = math.isqrt(cells)
-    found = {(square, square)}
+    grids = {(square, square)}
     for short in range(1, square + 1):
         long = cells // short
-        if cells // long == short and long <= WIDEST * short:
-            found |= {(short, long), (long, short)}
-    sizes = {(rows * multiple, columns * multiple) for rows, columns in found}
+        if cells // long == short and long <= MAX_ASPECT * short:
+            grids |= {(short, long), (long, short)}
+    sizes = {(rows * multiple, columns * multiple) for rows, columns in grids}
     return sorted(sizes | {(height, width), (width, height)})
 
 
 def nearest(sizes: list[Sides], shown: Size) -> Sides:
-    """The one that crops the least."""
+    """Return the size that crops `shown` the least."""
     return min(sizes, key=lambda sides: shown.lost_to(Size(*sides)))

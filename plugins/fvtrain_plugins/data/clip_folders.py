@@ -34,9 +34,9 @@ def captioned(caption: str, video: Path, name: str, part: Part = WHOLE) -> Item:
 def with_caption_file(video: Path, name: str) -> Item:
     stems = [video.name] if is_folder(video) else [video.name, video.stem]
     names = [stem + suffix for stem in stems for suffix in CAPTION_SUFFIXES]
-    beside = first_file(video.parent, names)
+    caption_file = first_file(video.parent, names)
     try:
-        return captioned(read_text(beside) if beside else "", video, name)
+        return captioned(read_text(caption_file) if caption_file else "", video, name)
     except (UsageError, OSError) as error:
         return Item("", video, name, f"its caption cannot be read: {error}")
 
@@ -47,16 +47,16 @@ def first_file(folder: Path, names: Iterable[str]) -> Path | None:
 
 
 def items_among(files: Sequence[Path], folder: Path) -> list[Item]:
-    """The clips and stills among a folder's `files`, and any caption that has none."""
+    """Return the clips and stills among a folder's `files`, and any caption that has none."""
     captions = {path.with_suffix(""): path for path in files if path.suffix in CAPTION_SUFFIXES}
-    shots = _folders_of_frames(files, captions)
+    frame_folders = _folders_of_frames(files, captions)
     by_stem: defaultdict[Path, list[Path]] = defaultdict(list)
     for path in files:
-        if path.parent not in shots:
+        if path.parent not in frame_folders:
             by_stem[path.with_suffix("")].append(path)
-    problems = dict.fromkeys(shots, "")
+    problems = dict.fromkeys(frame_folders, "")
     for stem, paths in by_stem.items():
-        problems |= _media_of_one_name(paths, stem in captions, captions)
+        problems |= _media_with_one_stem(paths, stem in captions, captions)
     if problems:
         named = {*problems, *(path.with_suffix("") for path in problems)}
         for stem, path in captions.items():
@@ -74,7 +74,7 @@ def items_among(files: Sequence[Path], folder: Path) -> list[Item]:
 
 
 def unlisted(files: Sequence[Path], items: Sequence[Item]) -> Iterator[Path]:
-    """The files that a listing leaves out, of the kinds that it names: clips, stills or both."""
+    """Yield the files that a listing leaves out, of the kinds it names: clips, stills or both."""
     named = {Path(os.path.realpath(item.video)) for item in items if item.video}
     kinds = {is_picture(path) for path in named if is_media(path)}
     for path in files:
@@ -85,26 +85,26 @@ def unlisted(files: Sequence[Path], items: Sequence[Item]) -> Iterator[Path]:
 
 
 def _folders_of_frames(files: Sequence[Path], captions: dict[Path, Path]) -> set[Path]:
-    """Those that have a caption beside them, and within them pictures but no caption or video."""
+    """Return the folders with a caption beside them, and only pictures within them."""
     others = {path.parent for path in files if _is_video(path) or path.suffix in CAPTION_SUFFIXES}
     videos = {path.with_suffix("") for path in files if _is_video(path)}  # whose frames they are
     return {path.parent for path in files if is_picture(path)} & captions.keys() - others - videos
 
 
-def _media_of_one_name(
+def _media_with_one_stem(
     paths: list[Path], has_caption: bool, captions: dict[Path, Path]
 ) -> dict[Path, str]:
-    """Each with any reason to skip it. A file of an unknown kind counts if it has a caption."""
+    """Map each to any reason to skip it. A file of unknown kind counts if it has a caption."""
     known = [path for path in paths if is_media(path)]
     texts = (*CAPTION_SUFFIXES, *TABLE_SUFFIXES, "")
     unknown = [path for path in paths if path not in known and path.suffix not in texts]
-    found = dict.fromkeys(known, "")
-    found |= {path: "" for path in unknown if path in captions or (has_caption and not known)}
+    problems = dict.fromkeys(known, "")
+    problems |= {path: "" for path in unknown if path in captions or (has_caption and not known)}
     videos = sorted(filter(_is_video, known), key=is_picture)  # a GIF beside a video is a preview
     for path in filter(is_picture, known):
         if videos and path != videos[0] and path not in captions:
-            found[path] = f"it is a clip's thumbnail: the caption is that of {videos[0].name}"
-    return found
+            problems[path] = f"it is a clip's thumbnail: the caption is that of {videos[0].name}"
+    return problems
 
 
 def _is_video(path: Path) -> bool:

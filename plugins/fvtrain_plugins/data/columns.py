@@ -9,8 +9,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from fvtrain import RunError
-
 METADATA_KEY = b"fvtrain"  # in a file's schema: the record of what the file was made from
 PIL_IMAGE = "pil_image"  # FastVideo's i2v schema has it. It is empty, as no training reads it
 
@@ -44,25 +42,15 @@ def pack(name: str, tensor: Tensor) -> dict[str, Any]:
     return dict(zip(tensor_columns(name), values, strict=True))
 
 
-def pack_finite(name: str, tensor: Tensor, maker: str, subject: str) -> dict[str, Any]:
-    """`pack`, for what the network `maker` has made of `subject`."""
-    if not tensor.isfinite().all():
-        raise RunError(
-            f"{maker} gives values that are not finite for {subject}, so they are not written. "
-            "Check its weights and the device, then repeat the command"
-        )
-    return pack(name, tensor)
-
-
 def fingerprints(codec: object, parts: Iterable[str], download: bool = True) -> dict[str, str]:
-    """For a record: those of `parts` that the codec can identify."""
+    """Return the fingerprint of each of `parts` that the codec can identify."""
     if not hasattr(codec, "fingerprint_of"):
         return {}
-    return {part: found for part in parts if (found := codec.fingerprint_of(part, download))}
+    return {part: digest for part in parts if (digest := codec.fingerprint_of(part, download))}
 
 
 def unpack(data: Any, shape: list[int], dtype: str | None) -> Tensor:
-    """A read-only view of a stored tensor. The size decides, as FastVideo ignores `dtype`."""
+    """Return a read-only view of a stored tensor. Its size decides: FastVideo ignores `dtype`."""
     count = math.prod(shape)
     kind = torch.float32
     if len(data) != kind.itemsize * count:

@@ -26,7 +26,7 @@ class DatasetFolder:
 
     @classmethod
     def around(cls, file: Path) -> "DatasetFolder | None":
-        """The dataset that `file` is a shard of, under that name or through a link."""
+        """Return the dataset that `file` is a shard of, directly or through a link."""
         for path in (file, file.parent.resolve() / file.name, file.resolve()):
             if path.parent.parts[-2:] == SHARDS.parts and (path.parents[2] / MANIFEST).is_file():
                 return cls(path.parents[2])
@@ -42,7 +42,7 @@ class DatasetFolder:
         return self.shard(number).with_suffix(f".{kind}.json")
 
     def read_receipt(self, number: int, kind: Receipt) -> list[Any] | None:
-        """None if it is absent or damaged."""
+        """Return its entries, or None if it is absent or damaged."""
         try:
             entries = json.loads(self.receipt(number, kind).read_bytes())
         except (FileNotFoundError, ValueError):
@@ -50,7 +50,7 @@ class DatasetFolder:
         return entries if isinstance(entries, list) else None
 
     def manifest(self) -> dict[str, Any] | None:
-        """What the dataset is made from. None if that file is absent, damaged or not fvtrain's."""
+        """Return what the dataset is made from. None if that is absent, damaged or foreign."""
         try:
             manifest = json.loads((self.root / MANIFEST).read_bytes())
             version, counts = manifest["format_version"], [manifest["items"]]
@@ -66,10 +66,10 @@ class DatasetFolder:
     def has_no_samples(self, number: int, items: int) -> bool:
         """Whether a finished shard rightly has no file, as all its `items` were skipped."""
         skipped = self.read_receipt(number, "skipped") or []
-        return sum(not each["reason"].startswith(BREAKS_OFF) for each in skipped) == items
+        return sum(not entry["reason"].startswith(BREAKS_OFF) for entry in skipped) == items
 
     def incompleteness(self, whole: bool) -> str | None:
-        """In words. A reader that takes the `whole` dataset also misses a file that was lost."""
+        """Describe what is missing. Lost shards count only if the `whole` dataset is read."""
         manifest, is_finished = self.manifest(), (self.root / SKIPPED).is_file()
         if not is_finished and (manifest or any((self.root / SHARDS).glob("*.skipped.json"))):
             return f"{self.root} is not finished"
@@ -86,7 +86,7 @@ class DatasetFolder:
 
 
 def refuse_unfinished(file: Path) -> None:
-    """For a reader of one Parquet file, which may be a shard of a dataset."""
+    """Refuse a Parquet file that is a shard of an unfinished dataset."""
     dataset = DatasetFolder.around(file)
     if dataset and (problem := dataset.incompleteness(whole=False)):
         raise UsageError(f"{problem}; repeat the command that made it")

@@ -1,14 +1,16 @@
-"""Opens a video, an animation, a folder of frames or a still, or a part of one."""
+"""Reads samples from a video, an animation, a folder of frames or a still, or a part of one."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
 import av
+import torch
 from PIL import Image, ImageCms, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
@@ -22,8 +24,7 @@ from fvtrain_plugins.data.pictures import (
     open_container,
     upright_size,
 )
-from fvtrain_plugins.data.video_frames import Frame, Video
-from fvtrain_plugins.data.video_frames import UnusableClip as UnusableClip
+from fvtrain_plugins.data.video_frames import Frame, UnusableClip, VideoStream
 
 READER_VERSION = 3  # raise it when the same file gives other pixels
 TOLERANCE = 1e-3  # seconds. Matroska rounds timestamps to that
@@ -41,10 +42,10 @@ class Footage:
     seconds: float | None  # if the file states them
     is_still: bool
     _frames: Iterator[Frame]
-    _is_timed: bool = True  # or else each frame lasts for one tick
+    _is_timed: bool = True  # if not, every frame is taken once, at any rate
 
     def frames(self, fps: float, height: int, width: int) -> Iterator[Tensor]:
-        """[3, H, W] in [-1, 1]: what is on show at each tick of `fps`, cropped to its centre."""
+        """Yield the frame on show at each tick of `fps`, centre-cropped: [3, H, W] in [-1, 1]."""
         tick, rate = 0, fps if self._is_timed else 1
         for frame in self._frames:
             pixels = None
@@ -60,7 +61,7 @@ class Footage:
 @contextmanager
 def open_footage(path: Path, part: Part = WHOLE) -> Iterator[Footage]:
     """Whatever is wrong with the file, now or at a later frame, raises `UnusableClip`."""
-    with _faults_as_unusable():
+    with _errors_as_unusable():
         if path.is_dir():
             yield _folder_of_frames(path, part)
         else:
@@ -70,9 +71,9 @@ def open_footage(path: Path, part: Part = WHOLE) -> Iterator[Footage]:
 
 
 def stated_size(path: Path, part: Part = WHOLE) -> Size:
-    """From a still's header, where it ends as it should. That is far quicker than decoding it."""
+    """Return the size. A complete still's comes from its header, far quicker than decoding."""
     if part == WHOLE and is_picture(path):
-        with _faults_as_unusable(), path.open("rb") as file, Image.open(file) as image:
+        with _errors_as_unusable(), path.open("rb") as file, Image.open(file) as image:
             if ending := ENDINGS.get(image.format or ""):
                 file.seek(-len(ending), os.SEEK_END)
                 if file.read() != ending:
@@ -82,29 +83,53 @@ def stated_size(path: Path, part: Part = WHOLE) -> Size:
         return footage.size
 
 
+def read_clip(path: Path, shape: tuple[int, int, int], fps: float, part: Part = WHOLE) -> Tensor:
+    """Return [3, F, H, W] in [-1, 1]: the first frames at `fps`, centre-cropped and resized."""
+    length, height, width = shape
+    with open_footage(path, part) as footage:
+        return next(samples_of(footage, [length], height, width, fps))
+
+
+def samples_of(
+    footage: Footage, lengths: Sequence[int], height: int, width: int, fps: float
+) -> Iterator[Tensor]:
+    """Yield consecutive samples, each of the longest of `lengths` that the rest allows."""
+    frames = footage.frames(fps, height, width)
+    pending = list(islice(frames, max(lengths)))
+    if len(pending) < min(lengths):
+        raise UnusableClip(
+            f"it is too short: {len(pending)} frames at {fps:g} fps, not {min(lengths)}"
+        )
+    while length := max((n for n in lengths if n <= len(pending)), default=0):
+        sample, pending = torch.stack(pending[:length], dim=1), pending[length:]
+        yield sample
+        del sample
+        pending += islice(frames, max(lengths) - len(pending))
+
+
 @contextmanager
-def _faults_as_unusable() -> Iterator[None]:
+def _errors_as_unusable() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
         raise UnusableClip("it cannot be read: it is no image of a known format") from None
     except FAULTS as error:
-        raise UnusableClip(
-            f"it cannot be read: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        cause = getattr(error, "strerror", None) or error
+        raise UnusableClip(f"it cannot be read: {cause}") from None
 
 
 @contextmanager
 def _picture(file: BinaryIO, part: Part) -> Iterator[Footage]:
     with Image.open(file) as image:
         # The further pictures of a camera's JPEG or HEIC, or of a TIFF, are previews or pages.
-        moves = getattr(image, "is_animated", False) and image.format not in ("MPO", "HEIF", "TIFF")
+        has_pages = image.format in ("MPO", "HEIF", "TIFF")
+        animated = getattr(image, "is_animated", False) and not has_pages
         size, tags = upright_size(image, image.getexif()), colour_tags(image, file)
-        if moves:
-            frames = _within(_animation(image), part)
+        if animated:
+            frames = _frames_in_range(_animation(image), part)
         else:
             frames = iter([Frame(0, partial(as_shown, image, tags))])
-        yield _boxed(Footage(size, None, not moves, frames), size, part)
+        yield _cropped_to_box(Footage(size, None, not animated, frames), size, part)
 
 
 def _animation(image: Image.Image) -> Iterator[Frame]:
@@ -132,24 +157,25 @@ def _folder_of_frames(folder: Path, part: Part) -> Footage:
             return next(picture._frames).pixels()
 
     rate = part.rate or 1
-    part = _fitting(part, len(paths) / rate, rate)
+    part = _checked_range(part, len(paths) / rate, rate)
     frames = (Frame(count / rate, partial(pixels, path)) for count, path in enumerate(paths, 1))
     seconds = _length(part, len(paths) / rate, rate) if part.rate else None
-    return _boxed(Footage(size, seconds, False, _within(frames, part), bool(part.rate)), size, part)
+    footage = Footage(size, seconds, False, _frames_in_range(frames, part), bool(part.rate))
+    return _cropped_to_box(footage, size, part)
 
 
 @contextmanager
 def _video(file: BinaryIO, part: Part) -> Iterator[Footage]:
     with open_container(file) as container:
-        video = Video(container)
-        part = _fitting(part, video.seconds, video.rate)
-        frames = _within(video.frames(0 if part.in_frames else part.start), part)
+        video = VideoStream(container)
+        part = _checked_range(part, video.seconds, video.rate)
+        frames = _frames_in_range(video.frames(0 if part.in_frames else part.start), part)
         seconds = _length(part, video.seconds, video.rate)
-        yield _boxed(Footage(video.shown, seconds, False, frames), video.stored, part)
+        yield _cropped_to_box(Footage(video.shown, seconds, False, frames), video.stored, part)
 
 
-def _fitting(part: Part, seconds: float | None, rate: float) -> Part:
-    """`part`, once it is known to lie within a clip of so many seconds."""
+def _checked_range(part: Part, seconds: float | None, rate: float) -> Part:
+    """Return `part`, or refuse it if it does not lie within a clip of that length."""
     if not part.is_cut or seconds is None:
         return part
     unit = 1 / rate if part.in_frames else 1
@@ -174,8 +200,8 @@ def _length(part: Part, seconds: float | None, rate: float) -> float | None:
     return None if end is None else end - part.start * unit
 
 
-def _within(frames: Iterator[Frame], part: Part) -> Iterator[Frame]:
-    """Those of `part`'s range, with their times counted from its start."""
+def _frames_in_range(frames: Iterator[Frame], part: Part) -> Iterator[Frame]:
+    """Yield the frames in `part`'s range, with their times counted from its start."""
     origin = 0 if part.in_frames else part.start
     for count, (until, pixels) in enumerate(frames, 1):
         reached = count if part.in_frames else until
@@ -188,7 +214,7 @@ def _within(frames: Iterator[Frame], part: Part) -> Iterator[Frame]:
             yield Frame(until - origin, pixels)
 
 
-def _boxed(footage: Footage, stored: Size, part: Part) -> Footage:
+def _cropped_to_box(footage: Footage, stored: Size, part: Part) -> Footage:
     if not part.box:
         return footage
     left, right, top, bottom = part.box

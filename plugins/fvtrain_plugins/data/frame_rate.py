@@ -1,4 +1,4 @@
-"""A model makes motion at the rate of the videos that it learned from, so its own play at that.
+"""A model's videos play at the frame rate of the videos that it learned from.
 
 The rate is the fact `fps` of a run, and the key `fps` of an export. Everything that writes or
 reads a video takes it from `codec.fps`.
@@ -13,8 +13,8 @@ from fvtrain_plugins.weights.starts import EXPORT_RECIPE, Trained
 FPS = "fps"
 
 
-def play_at(run: Run, fps: float | None) -> dict[str, float]:
-    """Give the run that rate, and return it as a fact for `check`. None leaves the model's own."""
+def set_frame_rate(run: Run, fps: float | None) -> dict[str, float]:
+    """Set the run's rate, and return it as a fact for `check`. None keeps the model's."""
     if fps is None:
         return {}
     codec = family_of(run).codec
@@ -23,8 +23,8 @@ def play_at(run: Run, fps: float | None) -> dict[str, float]:
     return {FPS: fps}
 
 
-def stored_rate(trained: Trained) -> float | None:
-    """None if it learned from no videos of a known rate."""
+def stored_frame_rate(trained: Trained) -> float | None:
+    """Return None if the model learned from no videos of a known rate."""
     if trained.checkpoint:
         facts = trained.checkpoint.state.get("facts", {})
     else:
@@ -34,9 +34,9 @@ def stored_rate(trained: Trained) -> float | None:
 
 
 def inherit_rate(run: Run, earlier: Trained | None) -> dict[str, float]:
-    """`play_at` the rate of the run that the model comes from, unless the data has its own."""
+    """Take the rate of the run that the model comes from, unless the data has one."""
     if getattr(run.find(DATA), "fps", None):
         return {}
     if run.resuming:
-        return play_at(run, run.resuming.state["facts"].get(FPS))
-    return play_at(run, stored_rate(earlier) if earlier else None)
+        return set_frame_rate(run, run.resuming.state["facts"].get(FPS))
+    return set_frame_rate(run, stored_frame_rate(earlier) if earlier else None)

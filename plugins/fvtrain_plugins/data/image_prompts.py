@@ -28,7 +28,7 @@ from fvtrain_plugins.data.prompt_files import (
 from fvtrain_plugins.data.tables import pick
 from fvtrain_plugins.data.video_frames import UnusableClip
 
-MOST_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
+MAX_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
 IN_WORDS = ("no image", "a first image", "a first and a last image")
 TEXT_ALONE = "this model makes videos from text alone"
 FIRST_COLUMNS = (*IMAGE_COLUMNS, *OTHER_IMAGE_COLUMNS, *PATH_COLUMNS, *OTHER_PATH_COLUMNS)
@@ -52,45 +52,44 @@ class PromptWithImages(NamedTuple):
     images: tuple[Image, ...] = ()  # the first frame's, and then the last's
 
 
-def prompts_in(run: Run, file: PromptFile, ignore_with: str = "") -> list[PromptWithImages]:
-    """With their images. `ignore_with` is the caller's key or flag for leaving them unused."""
+def prompts_in(run: Run, file: PromptFile, ignore_option: str = "") -> list[PromptWithImages]:
+    """Return the file's prompts and images. `ignore_option` names the way to skip the images."""
     if images_of(run) is None:
-        return without_images(run, file, TEXT_ALONE, ignore_with)
-    cues: list[PromptWithImages] = []
+        return without_images(run, file, TEXT_ALONE, ignore_option)
+    prompts: list[PromptWithImages] = []
     for row in file.rows:
         where = f"{file.path}, {row.place}"
-        cues.append(PromptWithImages(row.prompt, _images_in(row, file.path.parent, where)))
+        prompts.append(PromptWithImages(row.prompt, _images_in(row, file.path.parent, where)))
         if not row.prompt:
             raise UsageError(f"{where} has an image but no prompt")
-        if len(cues[-1].images) != len(cues[0].images):
-            own, first = IN_WORDS[len(cues[-1].images)], IN_WORDS[len(cues[0].images)]
-            raise UsageError(f"{where} has {own}, but {file.rows[0].place} has {first}")
-    return cues
+        if len(prompts[-1].images) != len(prompts[0].images):
+            this, first = IN_WORDS[len(prompts[-1].images)], IN_WORDS[len(prompts[0].images)]
+            raise UsageError(f"{where} has {this}, but {file.rows[0].place} has {first}")
+    return prompts
 
 
 def prompts_of_clips(run: Run, clips: Sequence[Item]) -> list[PromptWithImages]:
-    """Each caption once. If the recipe's videos start from an image, with its first clip."""
-    images, found = images_of(run), {}
+    """Return each caption once, with its first clip if the recipe's videos need an image."""
+    images, prompts = images_of(run), {}
     for clip in clips:
-        if not clip.caption or clip.caption in found:
+        if not clip.caption or clip.caption in prompts:
             continue
         if not (images and images.count and clip.video):
-            found[clip.caption] = PromptWithImages(clip.caption)
+            prompts[clip.caption] = PromptWithImages(clip.caption)
             continue
         # The reference names those that are left out.
         with suppress(UnusableClip), open_footage(clip.video, clip.part) as footage:
             next(footage.frames(1, 1, 1))
-            found[clip.caption] = PromptWithImages(clip.caption, (_image(clip.video, clip.part),))
-    return list(found.values())
+            prompts[clip.caption] = PromptWithImages(clip.caption, (_image(clip.video, clip.part),))
+    return list(prompts.values())
 
 
 def pair_with_images(prompts: Sequence[str], *columns: Sequence[Path]) -> list[PromptWithImages]:
     """Each column, of first or of last images, has none, one for all, or one for each prompt."""
     filled = [column for column in columns if column]
-    if odd := [column for column in filled if len(column) not in (1, len(prompts))]:
-        raise UsageError(
-            f"there are {len(odd[0])} images for {len(prompts)} prompts; give one, or one for each"
-        )
+    if wrong := [column for column in filled if len(column) not in (1, len(prompts))]:
+        counts = f"{len(wrong[0])} images for {len(prompts)} prompts"
+        raise UsageError(f"there are {counts}; give one, or one for each")
     return [
         PromptWithImages(prompt, tuple(column[number % len(column)] for column in filled))
         for number, prompt in enumerate(prompts)
@@ -98,12 +97,12 @@ def pair_with_images(prompts: Sequence[str], *columns: Sequence[Path]) -> list[P
 
 
 def without_images(
-    run: Run, file: PromptFile, reason: str, ignore_with: str = ""
+    run: Run, file: PromptFile, reason: str, ignore_option: str = ""
 ) -> list[PromptWithImages]:
-    """The clips that a listing names are no images to start from, so it may serve as prompts."""
+    """Return the prompts alone, and refuse a file that names images. It may name clips."""
     if not run.resuming:
-        file.refuse_images(reason, ignore_with and f"give {ignore_with}")
-    return [PromptWithImages(prompt) for prompt in file.prompts]
+        file.refuse_images(reason, ignore_option and f"give {ignore_option}")
+    return pair_with_images(file.prompts)
 
 
 def _images_in(row: PromptRow, folder: Path, where: str) -> tuple[Image, ...]:
@@ -122,8 +121,8 @@ def _images_in(row: PromptRow, folder: Path, where: str) -> tuple[Image, ...]:
             "if the video starts from it, or else remove it"
         )
     names = [name for name in (first, last) if name is not None]
-    if odd := [name for name in names if not isinstance(name, str)]:
-        raise UsageError(f"{where}: an image is given as its file's name, not {odd[0]!r:.60}")
+    if not_text := [name for name in names if not isinstance(name, str)]:
+        raise UsageError(f"{where}: an image is given as its file's name, not {not_text[0]!r:.60}")
     folders = (folder / "videos", folder) if row.files else (folder,)
     return tuple(_image(locate(name, *folders), row.part) for name in names)
 
@@ -136,29 +135,30 @@ def scene_of(image: Image) -> Scene:
     return image if isinstance(image, Scene) else Scene(image, WHOLE)
 
 
-def check(run: Run, cues: Sequence[PromptWithImages], source: str, how: str) -> None:
-    """For videos of the recipe's size."""
-    check_count(run, cues, source, how)
-    check_files(run, cues)
+def check(run: Run, prompts: Sequence[PromptWithImages], source: str, option: str) -> None:
+    """Check the number of images, and that they suit videos of the recipe's size."""
+    check_count(run, prompts, source, option)
+    check_files(run, prompts)
 
 
-def check_count(run: Run, cues: Sequence[PromptWithImages], source: str, how: str) -> None:
-    """Refuse cues that the model cannot take. `how` says where a user gives images."""
+def check_count(run: Run, prompts: Sequence[PromptWithImages], source: str, option: str) -> None:
+    """Refuse a number of images that the model cannot take. `option` is how to give them."""
     images = images_of(run)
-    taken, found = sorted(images.counts) if images else [0], {len(cue.images) for cue in cues}
-    if len(found) > 1:
+    accepted = sorted(images.counts) if images else [0]
+    counts = {len(prompt.images) for prompt in prompts}
+    if len(counts) > 1:
         raise UsageError(f"{source}: all prompts must have the same number of images")
-    for count in found - set(taken):
-        wanted = " or ".join(IN_WORDS[each] for each in taken)
-        advice = f"; give {how}" if count < taken[0] else ""
+    for count in counts - set(accepted):
+        wanted = " or ".join(IN_WORDS[number] for number in accepted)
+        advice = f"; give {option}" if count < accepted[0] else ""
         raise UsageError(f"{source} has {IN_WORDS[count]}, but the model takes {wanted}{advice}")
 
 
 def check_files(
-    run: Run, cues: Sequence[PromptWithImages], max_crop: float = 1, way_out: str = ""
+    run: Run, prompts: Sequence[PromptWithImages], max_crop: float = 1, remedy: str = ""
 ) -> None:
-    """Refuse a missing image now, or one that loses over `max_crop`. Tell of lesser crops."""
-    images = dict.fromkeys(image for cue in cues for image in cue.images)
+    """Refuse a missing image, or one that loses over `max_crop`. Warn of smaller crops."""
+    images = dict.fromkeys(image for prompt in prompts for image in prompt.images)
     if not images:
         return
     size, lost = Size(*video_shape(run)[1:]), {}
@@ -167,15 +167,15 @@ def check_files(
             lost[image] = stated_size(*scene_of(image)).lost_to(size)
 
     def over(share: float) -> str:
-        if not (found := [image for image in images if lost[image] > share]):
+        if not (cropped := [image for image in images if lost[image] > share]):
             return ""
         return (
-            f"{len(found)} of {len(images)} images lose over {share:.0%} to the crop to "
-            f"{size.height}×{size.width}, such as {found[0]}"
+            f"{len(cropped)} of {len(images)} images lose over {share:.0%} to the crop to "
+            f"{size.height}×{size.width}, such as {cropped[0]}"
         )
 
     if problem := over(max_crop):
-        raise UsageError(f"{problem}. {way_out}")
+        raise UsageError(f"{problem}. {remedy}")
     if problem := over(NOTABLE_CROP):
         run.note(f"warning: {problem}")
 
@@ -184,7 +184,7 @@ def note_cut_prompts(run: Run, prompts: Sequence[str]) -> None:
     codec = family_of(run).codec
     if not hasattr(codec, "tokens_cut"):
         return
-    stride = -(-len(prompts) // MOST_TOKENIZED)
+    stride = -(-len(prompts) // MAX_TOKENIZED)
     if cut := [prompt for prompt in prompts[::stride] if codec.tokens_cut(prompt)]:
         count = min(len(cut) * stride, len(prompts))
         run.note(
@@ -199,7 +199,7 @@ def size_of(image: Image) -> Size:
 
 
 def read_images(images: Sequence[Image], sides: Sides) -> Tensor:
-    """[3, count, H, W] in [-1, 1]. A clip gives its first frame."""
+    """Return [3, count, H, W] in [-1, 1]. A clip gives its first frame."""
     frames = []
     for image in images:
         with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
@@ -208,12 +208,12 @@ def read_images(images: Sequence[Image], sides: Sides) -> Tensor:
 
 
 def encode_images(run: Run, images: Sequence[Tensor]) -> dict[str, Tensor]:
-    """A batch's fields, from each sample's `read_images`."""
+    """Return a batch's image fields, from each sample's `read_images`."""
     model, frames = images_of(run), family_of(run).latent_shape[1]
     assert model is not None
     with run.region("encode_image"):
-        each = [model.encode(own, frames) for own in images]
-    stacked = {name: torch.stack([own[name] for own in each]) for name in each[0]}
+        samples = [model.encode(pixels, frames) for pixels in images]
+    stacked = {name: torch.stack([fields[name] for fields in samples]) for name in samples[0]}
     return {name: field.to(run.device, non_blocking=True) for name, field in stacked.items()}
 
 

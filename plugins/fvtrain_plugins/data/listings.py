@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain import Random, UsageError
-from fvtrain_plugins.data.clip_folders import Item as Item
 from fvtrain_plugins.data.clip_folders import (
+    Item,
     captioned,
     first_file,
     items_among,
@@ -30,28 +30,28 @@ from fvtrain_plugins.data.prompt_files import (
     IMAGE_COLUMNS,
     OTHER_IMAGE_COLUMNS,
     OTHER_PATH_COLUMNS,
+    PATH_COLUMNS,
     PromptFile,
     as_texts,
     is_table,
     read_prompts,
 )
-from fvtrain_plugins.data.prompt_files import PATH_COLUMNS as PATH_COLUMNS
 from fvtrain_plugins.data.tables import Row, pick, read_json_object, read_rows, read_text
 
 LISTINGS = ("merge.txt", "videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
 # These are common names for other things too, so captions beside the clips come first.
-LESSER_LISTINGS = ("videos.txt", "images.txt", "captions.json", "captions.jsonl", "captions.csv")
+FALLBACK_LISTINGS = ("videos.txt", "images.txt", "captions.json", "captions.jsonl", "captions.csv")
 PROMPT_LISTS = ("prompt.txt", "prompts.txt", "captions.txt")  # line by line, beside a list of clips
 CONFIG_SUFFIXES = (".ini", ".py", ".sh")
 CAPTION_COLUMNS = ("caption", "prompt", "cap", "text")
-_LIKE_A_RANGE = re.compile(
+_RANGE_COLUMN = re.compile(
     r"start|begin|(^|_)(end|stop|from|to|in|out|offset|t0|t1|span|range)(_|$)"
 )
-_NAMES_MEDIA = re.compile(rf"\w({'|'.join(map(re.escape, MEDIA_SUFFIXES))})\b", re.IGNORECASE)
+_MEDIA_FILE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, MEDIA_SUFFIXES))})\b", re.IGNORECASE)
 
 
 def list_items(source: Path, text_only: bool) -> list[Item]:
-    """The clips of a folder or a listing, or the prompts of a file that names no clips."""
+    """Return the clips of a folder or a listing, or the prompts of a file that names no clips."""
     if not source.exists():
         raise UsageError(f"{source} does not exist")
     if source.is_dir():
@@ -62,12 +62,13 @@ def list_items(source: Path, text_only: bool) -> list[Item]:
         items = _in_file(source, text_only)
     if not text_only:
         return items
-    unread = [
+    uncaptioned = [
         Item("", name=item.name, problem=item.problem or "it has no caption", written=item.written)
         for item in items
         if not item.caption
     ]
-    return [Item(item.caption, written=item.written) for item in items if item.caption] + unread
+    prompts = [Item(item.caption, written=item.written) for item in items if item.caption]
+    return prompts + uncaptioned
 
 
 def _in_folder(folder: Path) -> list[Item]:
@@ -77,7 +78,7 @@ def _in_folder(folder: Path) -> list[Item]:
     items = items_among(files, folder)
     if any(item.caption for item in items if is_media(item.video)):
         return _with_inner_listings(items, files, folder)
-    if listing := first_file(folder, LESSER_LISTINGS):
+    if listing := first_file(folder, FALLBACK_LISTINGS):
         return _with_unlisted(listing, files, folder)
     if not items:
         raise UsageError(f"{folder} holds no videos, and none of {', '.join(LISTINGS)}")
@@ -108,28 +109,28 @@ def _in_file(path: Path, text_only: bool) -> list[Item]:
             f"{path} is a configuration, not a listing; give the folder of clips that it names"
         )
     if path.name == "merge.txt":
-        return _merged(path)
+        return _in_merge_file(path)
     if not is_table(path):
         return _in_lines(path, folders, text_only)
     if suffix == ".json" and (rows := _rows_of_a_map(path)):
         return _items(rows, path, folders)
     if _names_clips(path, text_only):
-        return _listed(path, *folders)
+        return _in_table(path, *folders)
     return [Item(prompt) for prompt in PromptFile(path).prompts]
 
 
 def _in_lines(path: Path, folders: tuple[Path, ...], text_only: bool) -> list[Item]:
-    """Prompts, or else the names of clips."""
+    """Read each line as a prompt or, if most name media files, as the name of a clip."""
     lines = read_prompts(path)
-    if 2 * sum(bool(_NAMES_MEDIA.search(line)) for line in lines) <= len(lines):
+    if 2 * sum(bool(_MEDIA_FILE_NAME.search(line)) for line in lines) <= len(lines):
         return [Item(line) for line in lines]
     names = [line.strip('"') for line in lines]  # Windows copies a path in quotes
     if not all(map(is_media, names)):
         if text_only:
             return [Item(line) for line in lines]
-        odd = next(name for name in names if not is_media(name))
+        stray = next(name for name in names if not is_media(name))
         raise UsageError(
-            f"{path} names clips, but '{odd:.60}' is not just the name of one. Save it as a CSV "
+            f"{path} names clips, but '{stray:.60}' is not just the name of one. Save it as a CSV "
             "with the columns path and caption, or give --text-only if its lines are prompts"
         )
     beside = first_file(path.parent, PROMPT_LISTS)
@@ -143,10 +144,10 @@ def _in_lines(path: Path, folders: tuple[Path, ...], text_only: bool) -> list[It
 
 
 def _rows_of_a_map(path: Path) -> list[Row]:
-    """From a file's name, with or without its suffix, to its caption or to an object with one."""
+    """Read a map from file names, with or without suffix, to captions or objects with one."""
     entries = read_json_object(path)
     names = {key: key for key in entries if is_media(key)}
-    if not names and entries and all(isinstance(each, str | dict) for each in entries.values()):
+    if not names and entries and all(isinstance(entry, str | dict) for entry in entries.values()):
         # Clips come last, and so take the place of their thumbnails.
         for clip in sorted(filter(is_media, visible_files(path.parent)), key=is_picture)[::-1]:
             name = clip.relative_to(path.parent)
@@ -177,15 +178,15 @@ def _names_clips(table: Path, text_only: bool) -> bool:
 
 
 def _path_columns(row: dict[str, Any]) -> tuple[str, ...]:
-    """Those that name this row's file. An image beside a clip is only a frame of it."""
+    """Return the columns that name the row's file. A clip takes precedence over an image."""
     for kind in (PATH_COLUMNS, OTHER_PATH_COLUMNS, IMAGE_COLUMNS, OTHER_IMAGE_COLUMNS):
         if filled := tuple(column for column in kind if row.get(column)):
             return filled
     return ()
 
 
-def _merged(path: Path) -> list[Item]:
-    """Each line is a video folder, a comma and a listing, as seen from here or from the caller."""
+def _in_merge_file(path: Path) -> list[Item]:
+    """Read lines of VIDEO_FOLDER,LISTING, relative to this file or to the working folder."""
     items = []
     for line in read_text(path).split("\n"):
         if not line.strip():
@@ -194,25 +195,25 @@ def _merged(path: Path) -> list[Item]:
         if len(parts) != 2:
             raise UsageError(f"{path}: expected VIDEO_FOLDER,LISTING, not '{line}'")
         folder, listing = (first_existing([path.parent / part, part]) for part in parts)
-        items += _listed(listing, folder)
+        items += _in_table(listing, folder)
     return items
 
 
-def _listed(listing: Path, *folders: Path) -> list[Item]:
+def _in_table(listing: Path, *folders: Path) -> list[Item]:
     return _items(read_rows(listing, CAPTION_COLUMNS), listing, folders)
 
 
 def _items(rows: Iterable[Row], listing: Path, folders: tuple[Path, ...]) -> list[Item]:
     items: list[Item] = []
-    unread: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # possible ranges, by file
+    range_cells: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # possible ranges, by file
     for place, row in rows:
         where = f"{listing}, {place}"
         items += _items_of_row(row, where, folders)
         if items[-1].part.is_cut:
             continue
-        for column in filter(_LIKE_A_RANGE.search, row):
+        for column in filter(_RANGE_COLUMN.search, row):
             cell = row[column]
-            if not is_media(cell) and unread[items[-1].name].setdefault(column, cell) != cell:
+            if not is_media(cell) and range_cells[items[-1].name].setdefault(column, cell) != cell:
                 raise UsageError(
                     f"{where} names {items[-1].name} again, with another '{column}'. A range goes "
                     "under start and end in seconds, or start_frame and end_frame; rename it"
@@ -221,7 +222,7 @@ def _items(rows: Iterable[Row], listing: Path, folders: tuple[Path, ...]) -> lis
 
 
 def _items_of_row(row: dict[str, Any], where: str, folders: tuple[Path, ...]) -> list[Item]:
-    """One for each of its time ranges."""
+    """Return an item for each of the row's time ranges."""
     columns = _path_columns(row)
     if not columns:
         raise UsageError(f"{where} names no file, under {' or '.join(PATH_COLUMNS)}")

@@ -34,21 +34,21 @@ def is_picture(name: object) -> bool:
 
 
 def is_folder(path: Path) -> bool:
-    """Unlike `Path.is_dir`, also of a name that is too long or out of reach."""
+    """Unlike `Path.is_dir`, never raise for a name that is too long or out of reach."""
     return os.path.isdir(path)  # noqa: PTH112
 
 
 def files_of(clip: Path) -> list[Path]:
-    """The clip's file, or its folder's pictures in the order of their numbers: 9 before 10."""
+    """Return the clip's file, or its folder's pictures in natural order: 9 before 10."""
     if not is_folder(clip):
         return [clip]
     paths = (path for path in clip.iterdir() if is_picture(path) and not _is_hidden(path.name))
-    return sorted(paths, key=lambda path: _by_numbers(path.name))
+    return sorted(paths, key=lambda path: _natural_order(path.name))
 
 
-def _by_numbers(name: str) -> tuple[list[str | int], str]:
+def _natural_order(name: str) -> tuple[list[str | int], str]:
     pieces = enumerate(re.split(r"([0-9]+)", name))
-    return [int(piece) if place % 2 else piece for place, piece in pieces], name
+    return [int(piece) if index % 2 else piece for index, piece in pieces], name
 
 
 def _is_hidden(name: str) -> bool:
@@ -56,36 +56,35 @@ def _is_hidden(name: str) -> bool:
 
 
 def visible_files(folder: Path, pattern: str = "*", follow_links: bool = True) -> Iterator[Path]:
-    """At any depth, in order. A folder that several links lead to is walked once."""
+    """Return the files at any depth, sorted. A folder with several links is walked once."""
     root = folder.resolve()
-    found: list[Path] = []
+    files: list[Path] = []
     walked = set(root.parents)  # a link back up would bring in the folder's neighbours
-    waiting = deque([folder] if folder.is_dir() else [])
-    while waiting:
-        place = waiting.pop()
-        if (real := place.resolve()) in walked:
+    pending = deque([folder] if folder.is_dir() else [])
+    while pending:
+        current = pending.pop()
+        if (real := current.resolve()) in walked:
             continue
         walked.add(real)
-        for entry in _entries(place, must_open=follow_links):
-            path = place / entry.name
+        for entry in _entries(current, must_open=follow_links):
+            path = current / entry.name
             if entry.is_dir(follow_symlinks=False):
-                waiting.append(path)
+                pending.append(path)
             elif entry.is_symlink() and is_folder(path):
                 if follow_links:
-                    waiting.appendleft(path)  # last, so that a folder keeps its real name
-            elif (
-                follow_links
-                and not path.suffix
-                and entry.is_symlink()
-                and not os.access(path, os.F_OK)
-            ):
+                    pending.appendleft(path)  # last, so that a folder keeps its real name
+            elif follow_links and not path.suffix and _is_broken_link(entry):
                 raise UsageError(
                     f"{path} is a link to {path.readlink()}, which is not there. Mount that, "
                     "or remove the link"
                 )
             elif fnmatchcase(entry.name, pattern):
-                found.append(path)
-    return iter(sorted(found))
+                files.append(path)
+    return iter(sorted(files))
+
+
+def _is_broken_link(entry: os.DirEntry[str]) -> bool:
+    return entry.is_symlink() and not os.access(entry, os.F_OK)
 
 
 def _entries(folder: Path, must_open: bool) -> list[os.DirEntry[str]]:
@@ -100,12 +99,12 @@ def _entries(folder: Path, must_open: bool) -> list[os.DirEntry[str]]:
 
 
 def locate(name: str, *folders: Path) -> Path:
-    """The file that a listing names, in the first of `folders` that has it."""
+    """Return the file that a listing names, in the first of `folders` that has it."""
     written = [folder / _as_path(name) for folder in folders]
     # macOS finds a file however its accents are encoded, so a listing made there may have either.
     forms = {unicodedata.normalize(form, name) for form in ("NFC", "NFD")} - {name}
-    respelt = [folder / _as_path(form) for form in sorted(forms) for folder in folders]
-    return first_existing([*written, *respelt, written[-1]])
+    normalised = [folder / _as_path(form) for form in sorted(forms) for folder in folders]
+    return first_existing([*written, *normalised, written[-1]])
 
 
 def _as_path(name: str) -> Path:
@@ -114,5 +113,5 @@ def _as_path(name: str) -> Path:
 
 
 def first_existing(candidates: list[Path]) -> Path:
-    """Or else the last, for an error to name."""
+    """Return the first that exists, or else the last, for an error to name."""
     return next((path for path in candidates if os.access(path, os.F_OK)), candidates[-1])

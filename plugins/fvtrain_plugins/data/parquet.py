@@ -16,12 +16,11 @@ from fvtrain import Batch, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import DATA, FAMILY, family_of, image_fields, images_of, require_of_codec
 from fvtrain_plugins.data.bucket_order import BucketOrder, Update
 from fvtrain_plugins.data.columns import tensor_columns
-from fvtrain_plugins.data.frame_rate import FPS, play_at
-from fvtrain_plugins.data.parquet_origins import Origins, refuse_incomplete, way_out
+from fvtrain_plugins.data.frame_rate import FPS, set_frame_rate
+from fvtrain_plugins.data.parquet_origins import DatasetOrigins, allow_flag, refuse_incomplete
 from fvtrain_plugins.data.parquet_rows import TENSORS, RowFormat
-from fvtrain_plugins.data.parquet_store import Footers, RowStore, find_files, record_of
-from fvtrain_plugins.protocols.data import family_fields, fields_in_use
-from fvtrain_plugins.protocols.family import Shape, name_of_family
+from fvtrain_plugins.data.parquet_store import FooterCache, RowStore, find_files, record_of
+from fvtrain_plugins.protocols.data import fields_in_use
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 
 
@@ -37,17 +36,17 @@ class ParquetData:
         path: Path | list[Path]
         """One or more folders, searched for `.parquet` files."""
         follow_links: bool = True
-        """Search the folders that links in there lead to, too."""
+        """Also search the folders that symbolic links under `path` lead to."""
         weights: list[Annotated[int, Field(gt=0, le=10_000)]] | None = None
         """How often an epoch goes through each folder. Unset: once."""
         caption_dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
         """The share of samples whose text is zeroed, drawn anew each time."""
         buckets: bool | None = None
-        """Train each video at its own size. Unset: if `preprocess` kept the clips' shapes."""
+        """Train each video at its own size. Unset: yes, if `preprocess` kept clips' shapes."""
         fps: Annotated[float, Field(gt=0, le=1000)] | None = None
         """The data's frame rate, at which the run's videos play. Unset: as the data records it."""
         allow: list[Literal["incomplete", "other_encoders", "stills"]] = []
-        """Data to train on all the same, which would be refused for that reason."""
+        """Train on data that would otherwise be refused for one of these reasons."""
         shuffle_groups: PositiveInt = 8
         """Row groups that are held in memory and shuffled together."""
         prefetch: Annotated[int, Field(ge=0, le=100)] = 1
@@ -67,7 +66,7 @@ class ParquetData:
         self.options = options
         self.pending: dict[range, Future[dict[str, Any]]] = {}
         self.reader = ThreadPoolExecutor(1)
-        self.footers = Footers()
+        self.footers = FooterCache()
         self.run: Run | None = None
         self.order: BucketOrder | None = None
 
@@ -76,38 +75,32 @@ class ParquetData:
         self.run = run
 
     @cached_property
-    def declared(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each field of the family's own."""
-        fields = family_fields(self.run) if self.run else ()
-        return {field.name: field.shape for field in fields}
-
-    @cached_property
     def files(self) -> list[Path]:
         files = []
         weights = self.options.weights or [1] * len(self.options.folders)
         for folder, weight in zip(self.options.folders, weights, strict=True):
-            found = find_files(folder, self.options.follow_links)
+            in_folder = find_files(folder, self.options.follow_links)
             if self._refuses("incomplete"):
-                refuse_incomplete(folder, found, self.options.follow_links)
-            if not found:
+                refuse_incomplete(folder, in_folder, self.options.follow_links)
+            if not in_folder:
                 raise UsageError(f"{folder} holds no .parquet files")
-            files += found * weight
+            files += in_folder * weight
         return files
 
     @cached_property
-    def origins(self) -> Origins:
-        return Origins(dict.fromkeys(self.files), self.footers)
+    def origins(self) -> DatasetOrigins:
+        return DatasetOrigins(dict.fromkeys(self.files), self.footers)
 
     @cached_property
     def format(self) -> RowFormat:
         assert self.run is not None
-        asked = self.options.buckets
-        has_buckets = self.origins.has_buckets if asked is None else asked
+        chosen = self.options.buckets
+        has_buckets = self.origins.has_buckets if chosen is None else chosen
         return RowFormat(self.run, self.origins.tensors, has_buckets)
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
-        """What any file offers. `check` then names a file that lacks something in use."""
+        """The fields that any file offers. `check` names a file that lacks one in use."""
         tensors = self.format.tensors if self.run else TENSORS
         return ("prompts", *(name for name in tensors if tensors[name][0] in self.origins.tensors))
 
@@ -118,48 +111,44 @@ class ParquetData:
         assert run is not None
         if self.options.fps or "latents" not in fields_in_use(run):
             return self.options.fps
-        if run.resuming and self._goes_on():
+        if run.resuming and self._resumes_same_data():
             stored: float | None = run.resuming.state["facts"].get(FPS)
             return stored
         return self.origins.rate()
 
-    def _goes_on(self) -> bool:
-        """Whether a stored run resumes on the folders that it began with."""
+    def _resumes_same_data(self) -> bool:
         if not (self.run and self.run.resuming):
             return False
-        name = next(name for name, plugin in self.run.plugins.items() if plugin.instance is self)
+        _, name = self.run.key_of(self)
         stored = self.run.resuming.state["recipe"]["plugins"].get(name, {})
-        return (
-            not self.run.allow_changes or stored.get("path") == self.run.plugins[name].table["path"]
-        )
+        is_same_path = stored.get("path") == self.run.plugins[name].table["path"]
+        return is_same_path or not self.run.allow_changes
 
-    def _refuses(self, what: str) -> bool:
-        return what not in self.options.allow and not self._goes_on()
+    def _refuses(self, reason: str) -> bool:
+        return reason not in self.options.allow and not self._resumes_same_data()
 
     def largest_bucket(self) -> Shape | None:
         if not all(folder.exists() for folder in self.options.folders):
             return None
-        sorting = self.format.sorting()
-        return (
-            max(sorting.groups(self.files, self.footers), key=math.prod, default=None)
-            if sorting
-            else None
-        )
+        rule = self.format.bucket_rule()
+        buckets = rule.groups(self.files, self.footers) if rule else ()
+        return max(buckets, key=math.prod, default=None)
 
     @hookimpl(tryfirst=True)
     def check(self, run: Run) -> dict[str, Any]:
         wanted = fields_in_use(run) | image_fields(run).keys()
-        require_of_codec(run, "plugins.parquet", "release_text_encoder")
+        table = ".".join(run.key_of(self))
+        require_of_codec(run, table, "release_text_encoder")
         if "latents" in wanted:
-            require_of_codec(run, "plugins.parquet", "normalise")
+            require_of_codec(run, table, "normalise")
         if "trajectory" not in self.fields:  # a teacher makes them; nothing stands in for the rest
             wanted.discard("trajectory")
         self.wanted = [name for name in self.format.tensors if name in wanted]
-        tensors = dict.fromkeys(each for name in self.wanted for each in self.format.tensors[name])
+        tensors = dict.fromkeys(t for name in self.wanted for t in self.format.tensors[name])
         columns = ["caption", *(column for tensor in tensors for column in tensor_columns(tensor))]
-        sorting, batch = self.format.sorting(), run.settings.run.global_batch
-        if sorting and sorting.column not in columns:
-            columns.append(sorting.column)
+        rule, batch = self.format.bucket_rule(), run.settings.run.global_batch
+        if rule and rule.column not in columns:
+            columns.append(rule.column)
         self.longest = 0  # in latent frames, of the videos or images that are read
         for path in dict.fromkeys(self.files):
             self._check_file(run, path, columns)
@@ -172,23 +161,21 @@ class ParquetData:
             raise UsageError(
                 f"{folders}: {self.store.size} samples are fewer than a batch of {batch}"
             )
-        if sorting:
-            self.order = BucketOrder(self.store, sorting, batch, random)
+        if rule:
+            self.order = BucketOrder(self.store, rule, batch, random)
             if run.stretches:
-                earlier = [(each.steps * each.updates, each.batch) for each in run.stretches]
-                steps = sum(each.steps for each in run.stretches)
-                self.order.go_on_after(earlier, steps * (run.settings.run.critic_updates + 1))
+                earlier = [(part.steps * part.updates, part.batch) for part in run.stretches]
+                steps = sum(part.steps for part in run.stretches)
+                self.order.resume_after(earlier, steps * (run.settings.run.critic_updates + 1))
             for shape in self.order.shapes:
-                if problem := self.format.misfit_of_bucket(shape):
+                if problem := self.format.bucket_mismatch(shape):
                     raise UsageError(f"{folders}: {problem}")
         if self.options.buckets and not self.order:
-            run.note_unused(("plugins", "parquet", "buckets"), "the data holds no videos or images")
+            run.note_unused(run.key_of(self, "buckets"), "the data holds no videos or images")
         self._read_sample(self._update(run, 0, 0), 0)
-        layout = (
-            self.store.groups.tobytes()
-            + repr([(p.name, p.stat().st_size) for p in self.files]).encode()
-        )
-        return play_at(run, self.fps) | {
+        sizes = [(path.name, path.stat().st_size) for path in self.files]
+        layout = self.store.groups.tobytes() + repr(sizes).encode()
+        return set_frame_rate(run, self.fps) | {
             "samples": self.store.size,
             "files_sha256": hashlib.sha256(layout).hexdigest(),
             "made_from_sha256": self.origins.sha256,
@@ -238,7 +225,7 @@ class ParquetData:
         return self.pending.pop(batch.positions, None) or self.reader.submit(self._read, run, batch)
 
     def _update(self, run: Run, number: int, first: int) -> Update:
-        """`first` is how many samples the run has taken before it."""
+        """Return update `number`, before which the run has taken `first` samples."""
         if self.order:
             return self.order.update(number)
         positions = range(first, first + run.settings.run.global_batch)
@@ -261,7 +248,7 @@ class ParquetData:
         return data | {"prompts": prompts}
 
     def _read_sample(self, update: Update, index: int) -> tuple[str, dict[str, Tensor]]:
-        """Its caption and its fields."""
+        """Return the sample's caption and fields."""
         place, row = update.store.read(update.positions.start + index)
         try:
             caption, fields = row["caption"] or "", self.format.read(row, self.wanted, update.shape)
@@ -295,7 +282,7 @@ class ParquetData:
             )
         for field, name in zip(self.wanted, names, strict=True):
             for shape in {tuple(shape or ()) for shape in table[name].to_pylist()}:
-                if problem := self.format.misfit(field, shape):
+                if problem := self.format.mismatch(field, shape):
                     raise UsageError(f"{path}: {problem}")
                 if field == FIRST_FRAME:
                     self.longest = max(self.longest, shape[-3])
@@ -308,10 +295,11 @@ class ParquetData:
                 "every sample is a still, or is cut to one frame. This model is given that very "
                 "frame, so it would learn only to copy it. Add clips, train a text-to-video "
                 "model, preprocess with --first-frames for distillation, or pass "
-                + way_out("stills")
+                + allow_flag("stills")
             )
-        if images and FIRST_FRAME in stored and not self.format.images and not self._goes_on():
-            key = f"plugins.{name_of_family(run)}.images"
+        has_unused = images and FIRST_FRAME in stored and not self.format.images
+        if has_unused and not self._resumes_same_data():
+            key = ".".join(run.key_of(FAMILY, "images"))
             raise UsageError(
                 f'the data has images, which would go unused. Set {key} to "first", or to false '
                 "to train from text alone"

@@ -7,39 +7,39 @@ from pathlib import Path
 
 from fvtrain import UsageError
 from fvtrain_plugins.data.columns import fingerprints
-from fvtrain_plugins.data.dataset_folder import MANIFEST, SHARDS, DatasetFolder
+from fvtrain_plugins.data.dataset_folder import MANIFEST, MODELS, SHARDS, DatasetFolder
 from fvtrain_plugins.data.media_files import visible_files
-from fvtrain_plugins.data.parquet_store import Footers, record_of
+from fvtrain_plugins.data.parquet_store import FooterCache, record_of
 from fvtrain_plugins.protocols.family import Codec
 
 SIZES = ["num_frames", "height", "width"]
 
 
-def way_out(what: str) -> str:
-    return f"--set 'plugins.parquet.allow=[\"{what}\"]'"
+def allow_flag(reason: str) -> str:
+    return f"--set 'plugins.parquet.allow=[\"{reason}\"]'"
 
 
-def refuse_incomplete(opened: Path, files: Iterable[Path], follow_links: bool) -> None:
-    """`files` were found at `opened`, which may lie above a dataset, in it, or link to it."""
+def refuse_incomplete(root: Path, files: Iterable[Path], follow_links: bool) -> None:
+    """Refuse unfinished datasets. `root` may lie above one, lie in it, or link to it."""
     datasets = dict.fromkeys(filter(None, map(DatasetFolder.around, files)))
-    if opened.is_dir():  # one that has no shard yet is known only by its manifest
-        manifests = visible_files(opened, MANIFEST, follow_links)
+    if root.is_dir():  # one that has no shard yet is known only by its manifest
+        manifests = visible_files(root, MANIFEST, follow_links)
         datasets |= {DatasetFolder(path.parent): None for path in manifests}
     for dataset in datasets:
         shards = dataset.root / SHARDS
         # Whoever names single files, or links to them, has chosen them.
-        whole = shards.is_relative_to(opened) or shards.resolve().is_relative_to(opened.resolve())
+        whole = shards.is_relative_to(root) or shards.resolve().is_relative_to(root.resolve())
         if problem := dataset.incompleteness(whole):
             raise UsageError(
                 f"{problem}. Repeat the command that made it, or train on what is there with "
-                + way_out("incomplete")
+                + allow_flag("incomplete")
             )
 
 
-class Origins:
-    """Another program's files have no record, and nothing is known of them but their columns."""
+class DatasetOrigins:
+    """What the files' records say. Another program's files have none, only columns."""
 
-    def __init__(self, files: Iterable[Path], footers: Footers) -> None:
+    def __init__(self, files: Iterable[Path], footers: FooterCache) -> None:
         self.tensors: set[str] = set()  # that any file has
         self.has_buckets = False
         # Each with the first file that has it.
@@ -60,7 +60,7 @@ class Origins:
                 self.rates.setdefault(record["fps"], path)
             if "vae" in record:
                 self.vaes.setdefault(record["vae"], path)
-            for network in record.get("models", {}).items():
+            for network in record.get(MODELS, {}).items():
                 self.networks.setdefault(network, path)
         self.sha256 = digest.hexdigest()
 
@@ -76,17 +76,17 @@ class Origins:
 
     def refuse_other_vae(self, codec: Codec) -> None:
         for recorded, path in self.vaes.items():
-            if recorded != (own := codec.fingerprint()):
-                raise UsageError(f"{path} holds latents from another VAE ({recorded}, not {own})")
+            if recorded != (ours := codec.fingerprint()):
+                raise UsageError(f"{path} holds latents from another VAE ({recorded}, not {ours})")
 
     def refuse_other_encoders(self, codec: Codec, parts: Collection[str]) -> None:
-        """Of those `parts` that are on this machine. Training downloads none for this."""
+        """Compare the `parts` that are on this machine. Training downloads none for this."""
         recorded = {part for part, _ in self.networks if part in parts}
-        own = fingerprints(codec, recorded, download=False)
+        ours = fingerprints(codec, recorded, download=False)
         for (part, fingerprint), path in self.networks.items():
-            if own.get(part, fingerprint) != fingerprint:
+            if ours.get(part, fingerprint) != fingerprint:
                 raise UsageError(
                     f"{path} was made with another {part} ({fingerprint}) than this model's "
-                    f"({own[part]}). Preprocess with this model, or pass "
-                    + way_out("other_encoders")
+                    f"({ours[part]}). Preprocess with this model, or pass "
+                    + allow_flag("other_encoders")
                 )

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fvtrain import Run
@@ -14,12 +15,11 @@ from fvtrain_plugins.api import (
     images_of,
     sampler_of,
 )
-from fvtrain_plugins.data.bucket_order import Sorting
+from fvtrain_plugins.data.bucket_order import BucketRule
 from fvtrain_plugins.data.columns import tensor_columns, unpack
 from fvtrain_plugins.data.prompts import padded
-from fvtrain_plugins.data.trajectories import states_at
 from fvtrain_plugins.protocols.data import family_fields
-from fvtrain_plugins.protocols.family import Shape
+from fvtrain_plugins.protocols.family import pixel_size
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 
 TENSORS = {
@@ -31,7 +31,7 @@ VIDEO_TENSORS = ("vae_latent", "trajectory_latents", FIRST_FRAME)
 
 
 class RowFormat:
-    """Of a dataset that has the tensors `stored`."""
+    """The rows of a dataset that has the tensors `stored`."""
 
     def __init__(self, run: Run, stored: Collection[str], has_buckets: bool) -> None:
         self.run, self.family, self.has_buckets = run, family_of(run), has_buckets
@@ -45,8 +45,8 @@ class RowFormat:
         if self.replaces and "vae_latent" in stored:
             self.tensors[FIRST_FRAME] = TENSORS["latents"]
 
-    def sorting(self) -> Sorting | None:
-        """None if every sample has the recipe's shape."""
+    def bucket_rule(self) -> BucketRule | None:
+        """Return None if every sample has the recipe's shape."""
         sized = [name for name in VIDEO_TENSORS if name in self.stored]
         if not self.has_buckets or not sized:
             return None
@@ -57,10 +57,10 @@ class RowFormat:
         def bucket_of(shape: Sequence[int]) -> Shape:
             return channels, min(shape[-3], frames) if has_length else frames, shape[-2], shape[-1]
 
-        return Sorting(f"{sized[0]}_shape", bucket_of)
+        return BucketRule(f"{sized[0]}_shape", bucket_of)
 
     def read(self, row: dict[str, Any], fields: Collection[str], shape: Shape) -> dict[str, Tensor]:
-        """A still has no first frame to be given, as nothing would be left to make."""
+        """Read `fields`. A still is given no first frame, as nothing would be left to make."""
         is_still = self.replaces and shape[1] == 1
         return {
             field: self._field(row, field, shape)
@@ -70,12 +70,12 @@ class RowFormat:
 
     def _field(self, row: dict[str, Any], field: str, shape: Shape) -> Tensor:
         codec, names = self.family.codec, self.tensors[field]
-        tensor, *labels = (unpack(*(row[each] for each in tensor_columns(n))) for n in names)
+        tensor, *labels = (unpack(*(row[key] for key in tensor_columns(n))) for n in names)
         if field == "text":
             return padded(tensor.flatten(0, -2), codec.text_shape[0])
         if field == "trajectory":
             states, timesteps = tensor.flatten(0, -5)[:, :, : shape[1]], labels[0].flatten()
-            return states_at(states, timesteps.tolist(), sampler_of(self.run).timesteps)
+            return _states_at(states, timesteps.tolist(), sampler_of(self.run).timesteps)
         if field in self.declared or names[0] not in VIDEO_TENSORS:
             return tensor.view(self.images.get(field, tensor.shape))
         # The VAE is causal, so the first frames of latents are those of a shorter video.
@@ -85,8 +85,8 @@ class RowFormat:
             raise ValueError(f"{names[0]} is {list(tensor.shape)} in a video of {list(shape)}")
         return codec.normalise(tensor[None].float())[0] if names == TENSORS["latents"] else tensor
 
-    def misfit(self, field: str, shape: tuple[int, ...]) -> str | None:
-        """Why a stored tensor of that shape cannot make the field."""
+    def mismatch(self, field: str, shape: tuple[int, ...]) -> str | None:
+        """Return why a stored tensor of that shape cannot make the field, or None."""
         if field == "text":
             width = self.family.codec.text_shape[1]
             if len(shape) < 2 or shape[-1] != width:
@@ -94,13 +94,13 @@ class RowFormat:
                 return f"{subject} do not have the model's width, {width}"
             return None
         if field in self.declared or self.tensors[field][0] not in VIDEO_TENSORS:
-            wanted = (self.declared | self.images)[field]
-            if shape != wanted and not (field in self.images and shape == (1, *wanted)):
-                return f"{field} has the shape {list(shape)}, but the model takes {list(wanted)}"
+            expected = (self.declared | self.images)[field]
+            if shape != expected and not (field in self.images and shape == (1, *expected)):
+                return f"{field} has the shape {list(shape)}, but the model takes {list(expected)}"
             return None
-        return self._misfit_of_latents(field, shape)
+        return self._latents_mismatch(field, shape)
 
-    def _misfit_of_latents(self, field: str, shape: tuple[int, ...]) -> str | None:
+    def _latents_mismatch(self, field: str, shape: tuple[int, ...]) -> str | None:
         channels, frames, height, width = self.family.latent_shape
         if len(shape) < 4 or shape[-4] != channels:
             subject = f"latents of shape {list(shape)}"
@@ -117,21 +117,45 @@ class RowFormat:
             return f"latents are {shape[-2]}×{shape[-1]}, but {problem}{advice}"
         return None
 
-    def misfit_of_bucket(self, bucket: Shape) -> str | None:
-        _, frames, height, width = bucket
-        _, rows, columns = self.family.codec.stride
-        sampler = self.run.find(SAMPLER)
+    def bucket_mismatch(self, bucket: Shape) -> str | None:
+        frames, sampler = bucket[1], self.run.find(SAMPLER)
         if sampler and sampler.causal and frames % sampler.causal.chunk_frames:
             return (
                 f"chunks of {sampler.causal.chunk_frames} do not divide videos of {frames} latent "
                 "frames. A causal student needs other --lengths, and no stills"
             )
-        if (height, width) == self.family.latent_shape[2:]:
+        if bucket[2:] == self.family.latent_shape[2:]:
             return None
-        subject = f"there are videos of {height * rows}×{width * columns}"
+        _, height, width = pixel_size(self.family.codec, bucket)
+        subject = f"there are videos of {height}×{width}"
         multiple = self.family.side_multiple if isinstance(self.family, TakesAnySize) else None
         if multiple is None:
             return f"{subject}, and this model takes only the recipe's size"
-        if height * rows % multiple or width * columns % multiple:
+        if height % multiple or width % multiple:
             return f"{subject}, but this model's sides are multiples of {multiple}"
         return None
+
+
+def _states_at(stored: Tensor, labels: list[float], timesteps: list[float]) -> Tensor:
+    """Return the state at each of `timesteps`, then the end, from a FastVideo ODE trajectory.
+
+    Entry i of `stored` is the state after step i, labelled with the timestep before that step,
+    so the state at label i is entry i − 1. The starting noise is not stored at all: it is
+    extrapolated back from the first two entries, across one of the teacher's small steps.
+    """
+    if len(labels) != len(stored) or len(labels) < 3:
+        raise ValueError(f"a trajectory has {len(stored)} states and {len(labels)} timesteps")
+    states = []
+    for timestep in timesteps:
+        index = min(range(len(labels)), key=lambda i: abs(labels[i] - timestep))
+        if abs(labels[index] - timestep) >= 1:  # labels may be cut to whole numbers
+            raise ValueError(
+                f"the trajectory misses the student's timestep {timestep:g} (its nearest is "
+                f"{labels[index]:g}); match plugins.sampler.steps and shift to it"
+            )
+        if index:
+            states.append(stored[index - 1])
+        else:
+            back = (labels[0] - labels[1]) / (labels[1] - labels[2])
+            states.append(stored[0] + back * (stored[0] - stored[1]))
+    return torch.stack([*states, stored[-1]])

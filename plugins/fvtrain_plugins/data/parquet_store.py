@@ -18,8 +18,8 @@ from fvtrain_plugins.data.dataset_folder import FORMAT_VERSION, DatasetFolder
 from fvtrain_plugins.data.media_files import visible_files
 
 Group = tuple[int, int, int]  # the number of a file, one of its row groups, and a count of rows
-Choice = Callable[[dict[str, Any]], list[int]]  # from a row group's columns, some of its rows
-# As stored, which is some 20,000 row groups. Parsed, they take about eight times as much.
+RowFilter = Callable[[dict[str, Any]], list[int]]  # from a row group's columns, some of its rows
+# Of cached footers as stored: some 20,000 row groups. Parsed, they take eight times as much.
 FOOTER_BYTES = 2**25
 
 
@@ -35,24 +35,24 @@ def opened(path: Path, footer: Any = None) -> Iterator[Any]:
         raise UsageError(f"{path} is not a readable Parquet file: {error}{advice}") from None
 
 
-class Footers:
+class FooterCache:
     """Opens files without parsing their footers again, which list every row group."""
 
     def __init__(self) -> None:
-        self._kept: dict[Path, Any] = {}
+        self._footers: dict[Path, Any] = {}
         self._sizes: dict[Path, int] = {}
-        self._room = FOOTER_BYTES
+        self._bytes_left = FOOTER_BYTES
 
     @contextmanager
     def opened(self, path: Path) -> Iterator[Any]:
-        with opened(path, self._kept.get(path)) as file:
+        with opened(path, self._footers.get(path)) as file:
             size = path.stat().st_size
             if self._sizes.setdefault(path, size) != size:
                 raise UsageError(f"{path} has been replaced while this run was reading it")
             # Reads come in random order, so evicting one footer for another would gain nothing.
-            if path not in self._kept and self._room > 0:
-                self._kept[path] = file.metadata
-                self._room -= file.metadata.serialized_size
+            if path not in self._footers and self._bytes_left > 0:
+                self._footers[path] = file.metadata
+                self._bytes_left -= file.metadata.serialized_size
             yield file
 
 
@@ -63,7 +63,7 @@ def find_files(folder: Path, follow_links: bool = True) -> list[Path]:
 
 
 def record_of(file: Any, path: Path) -> dict[str, Any]:
-    """How `preprocess` made the file. Empty if another program did."""
+    """Return how `preprocess` made the file. Empty if another program did."""
     try:
         record = dict(json.loads((file.schema_arrow.metadata or {}).get(METADATA_KEY, "{}")))
     except (ValueError, TypeError) as error:
@@ -86,7 +86,7 @@ class RowStore:
         columns: list[str],
         window: int,
         random: Random,
-        footers: Footers,
+        footers: FooterCache,
     ) -> None:
         self.footers = footers
         self.files, self.columns, self.window, self.random = files, columns, window, random
@@ -95,24 +95,24 @@ class RowStore:
             with footers.opened(path) as file:
                 sizes = [file.metadata.row_group(g).num_rows for g in range(file.num_row_groups)]
             groups += [(number, group, size) for group, size in enumerate(sizes) if size]
-        self._walk(groups)
-        self._chosen: Choice | None = None
+        self._set_groups(groups)
+        self._row_filter: RowFilter | None = None
         self._loaded: OrderedDict[tuple[Path, int], dict[str, Any]] = OrderedDict()
 
-    def part(self, groups: Sequence[Group], chosen: Choice, random: Random) -> "RowStore":
-        """A stream of only the `chosen` rows. Both keep their row groups in the same memory."""
+    def part(self, groups: Sequence[Group], row_filter: RowFilter, random: Random) -> "RowStore":
+        """Return a stream of only the filtered rows, which shares the cache of row groups."""
         part = copy(self)
-        part._walk(groups)
-        part._chosen, part.random = chosen, random
+        part._set_groups(groups)
+        part._row_filter, part.random = row_filter, random
         return part
 
-    def _walk(self, groups: Sequence[Group]) -> None:
+    def _set_groups(self, groups: Sequence[Group]) -> None:
         self.groups = np.array(groups, dtype=np.int64).reshape(-1, 3)
         self.size = int(self.groups[:, 2].sum())
         self._epoch = -1
 
     def locate(self, position: int) -> tuple[Path, int, int]:
-        """The file, the row group, and which of its rows in this stream."""
+        """Return the file, the row group, and the row's index among this stream's in it."""
         epoch, offset = divmod(position, self.size)
         if epoch != self._epoch:
             self._shuffle_groups(epoch)
@@ -126,11 +126,11 @@ class RowStore:
         return self.files[file], group, offset - int(self._starts[slot])
 
     def read(self, position: int) -> tuple[str, dict[str, Any]]:
-        """A row's place in words, and its values. Binary ones are views, not copies."""
+        """Return a row's place, for messages, and its values. Binary ones are views."""
         path, group, row = self.locate(position)
         values, columns = {}, self._group(path, group)
-        if self._chosen:
-            row = self._chosen(columns)[row]
+        if self._row_filter:
+            row = self._row_filter(columns)[row]
         for name, column in columns.items():
             if name.endswith("_bytes"):
                 values[name] = column[row].as_buffer() or b""
@@ -146,7 +146,7 @@ class RowStore:
         self._starts = np.concatenate([[0], self._order[:, 2].cumsum()])
 
     def _group(self, path: Path, group: int) -> dict[str, Any]:
-        """A row group's columns. The `window` groups that were used last stay in memory."""
+        """Return a row group's columns. The last `window` groups stay in memory."""
         if (path, group) not in self._loaded:
             while len(self._loaded) >= self.window:
                 self._loaded.popitem(last=False)

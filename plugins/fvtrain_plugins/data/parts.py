@@ -1,4 +1,4 @@
-"""The stretch of time and the box of a clip that a listing's row captions."""
+"""The time range and the crop of a clip that a listing's row captions."""
 
 import math
 import re
@@ -34,7 +34,7 @@ WHOLE = Part()
 
 
 def parts_in(row: dict[str, Any], where: str) -> list[Part]:
-    """One, unless the row has a list of time ranges."""
+    """Return one part, or several if the row has a list of time ranges."""
     box = _box(row, where)
     parts = [part._replace(box=box) for part in _ranges(row, where) or [WHOLE]]
     for part in parts:
@@ -62,11 +62,11 @@ def _ranges(row: dict[str, Any], where: str) -> list[Part]:
 def _between_edges(row: dict[str, Any], in_frames: bool, where: str) -> Part | None:
     edges: dict[str, float] = {}
     for column, cell in row.items():
-        named = _EDGE.fullmatch(column.replace("_", ""))
-        if not named or ("frame" in column) != in_frames or _is_blank(cell) or is_media(cell):
+        match = _EDGE.fullmatch(column.replace("_", ""))
+        if not match or ("frame" in column) != in_frames or _is_blank(cell) or is_media(cell):
             continue
         time = _number(cell, column, in_frames, where) / (1000 if column.endswith("ms") else 1)
-        edge = "start" if named["edge"] in ("start", "begin") else "end"
+        edge = "start" if match["edge"] in ("start", "begin") else "end"
         if edges.setdefault(edge, time) != time:
             raise UsageError(f"{where}: {column} and another column differ; remove or rename one")
     if edges.keys() == {"start"} and not in_frames and not _is_blank(row.get("duration")):
@@ -101,7 +101,7 @@ def _number(cell: Any, column: str, in_frames: bool, where: str) -> float:
 
 
 def _box(row: dict[str, Any], where: str) -> tuple[int, ...]:
-    """Open-Sora-Plan's `crop`, which leaves out subtitles and watermarks."""
+    """Read Open-Sora-Plan's `crop`, which leaves out subtitles and watermarks."""
     box = as_list(row.get("crop"))
     if not box:
         return ()

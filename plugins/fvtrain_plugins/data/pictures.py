@@ -19,7 +19,7 @@ register_heif_opener()
 
 
 def open_container(file: BinaryIO) -> av.container.InputContainer:
-    """Old cameras write tags that are no UTF-8. PyAV 19, which needs Python 3.12, allows that."""
+    """Open it even if its tags are no UTF-8, as from old cameras. PyAV 19 does so itself."""
     is_strict = int(av.__version__.partition(".")[0]) < 19
     options: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
     container: av.container.InputContainer = av.open(file, "r", **options)
@@ -35,7 +35,7 @@ class Size(NamedTuple):
         return self.width / self.height
 
     def lost_to(self, other: "Size") -> float:
-        """The share that a crop to the shape of `other` cuts off."""
+        """Return the share that a crop to the shape of `other` cuts off."""
         return 1 - min(self.aspect / other.aspect, other.aspect / self.aspect)
 
 
@@ -47,7 +47,7 @@ def upright_size(image: Image.Image, exif: Image.Exif) -> Size:
 
 
 def colour_tags(image: Image.Image, file: BinaryIO) -> tuple[int, int] | None:
-    """The primaries and transfer function of a HEIC or an AVIF, which are tagged as video is."""
+    """Return the primaries and transfer function of a HEIC or an AVIF, tagged as video is."""
     if tags := image.info.get("nclx_profile"):
         return tags["color_primaries"], tags["transfer_characteristics"]
     if image.format != "AVIF":
@@ -59,7 +59,7 @@ def colour_tags(image: Image.Image, file: BinaryIO) -> tuple[int, int] | None:
 
 
 def as_shown(image: Image.Image, tags: tuple[int, int] | None = None) -> Tensor:
-    """[3, H, W] in uint8: upright, in sRGB, and with white behind what is transparent."""
+    """Return [3, H, W] in uint8: upright, in sRGB, and with white behind transparency."""
     try:
         return _as_shown(image, tags)
     except (ValueError, EOFError, RuntimeError) as error:  # from the decoders of HEIC and AVIF
@@ -89,16 +89,16 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     colours = image if image.mode == "CMYK" else image.convert("RGBA").convert("RGB")
     if not profile:
         return colours.convert("RGB")
-    own, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-    if own.profile.xcolor_space.strip() == "GRAY":
+    embedded, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+    if embedded.profile.xcolor_space.strip() == "GRAY":
         colours = colours.convert("L")
-    converted = ImageCms.profileToProfile(colours, own, srgb, outputMode="RGB")
+    converted = ImageCms.profileToProfile(colours, embedded, srgb, outputMode="RGB")
     assert converted is not None
     return converted
 
 
 def fitted(pixels: Tensor, shown: Size, height: int, width: int) -> Tensor:
-    """[3, H, W] in [-1, 1]: the centre of `pixels`, which a viewer stretches to `shown`."""
+    """Centre-crop and resize `pixels`, displayed at size `shown`, to [3, H, W] in [-1, 1]."""
     scale = min(shown.height / height, shown.width / width)
     for axis, share in ((1, height * scale / shown.height), (2, width * scale / shown.width)):
         kept = max(1, round(pixels.shape[axis] * share))

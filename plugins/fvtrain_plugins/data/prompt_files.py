@@ -45,7 +45,7 @@ class PromptRow(NamedTuple):
     place: str
     prompt: str
     images: tuple[tuple[str, Any], ...]  # the cells that name one, with their columns
-    files: tuple[tuple[str, Any], ...] = ()  # without those: the cells that name a clip or a still
+    files: tuple[tuple[str, Any], ...] = ()  # with no image: the cells that name a clip or a still
     part: Part | str = WHOLE  # of that clip, or what is wrong with it
 
 
@@ -87,16 +87,16 @@ class PromptFile:
                     "CSV, JSON or YAML under that suffix"
                 )
 
-    def refuse_images(self, reason: str, other_way: str = "") -> None:
-        if named := next((row.images[0][0] for row in self.rows if row.images), None):
+    def refuse_images(self, reason: str, alternative: str = "") -> None:
+        if column := next((row.images[0][0] for row in self.rows if row.images), None):
             raise UsageError(
-                f"{self.path} has images under '{named}', but {reason}. Remove that column"
-                + (f", or {other_way}" if other_way else "")
+                f"{self.path} has images under '{column}', but {reason}. Remove that column"
+                + (f", or {alternative}" if alternative else "")
             )
 
 
 def read_prompts(path: Path) -> list[str]:
-    """For videos from text alone: the prompts in order, repeats included, without blank ones."""
+    """Return the prompts for videos from text alone: in order, with repeats, without blanks."""
     file = PromptFile(path)
     file.refuse_images("this command makes videos from text alone")
     return file.prompts
@@ -111,7 +111,7 @@ def tidy(prompt: str) -> str:
 
 
 def as_texts(cell: Any) -> list[str] | None:
-    """The captions in a cell that holds a list of them, as such or as Python or JSON writes it."""
+    """Return the captions in a cell that holds a list of them, or else None."""
     texts = as_list(cell)
     return texts if texts is not None and all(isinstance(text, str) for text in texts) else None
 
@@ -148,7 +148,7 @@ def _checked(text: str, where: str) -> str:
 
 
 def _parts(row: dict[str, Any], where: str, count: int) -> Sequence[Part | str]:
-    """One for each prompt. A fault matters only if the clip is used, so it is not raised here."""
+    """Return a part for each prompt, or the error, which matters only if the clip is used."""
     try:
         parts = parts_in(row, where)
     except UsageError as error:
@@ -166,7 +166,7 @@ def _image_cells(row: dict[str, Any], verbatim: bool) -> tuple[tuple[str, Any], 
 
 
 def _file_cells(row: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-    """The file that the row describes, or else any picture that a column of another name has."""
+    """Return the cells that name the row's file, or else a picture in any other column."""
     for kind in (PATH_COLUMNS, OTHER_PATH_COLUMNS):
         if cells := tuple((name, row[name]) for name in kind if is_media(row.get(name))):
             return cells

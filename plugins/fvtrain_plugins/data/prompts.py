@@ -31,8 +31,8 @@ from fvtrain_plugins.data.prompt_files import PromptFile
 
 # For `plan`, which has no tokenizer. A Chinese character is three bytes; English takes about four.
 BYTES_PER_TOKEN = 3
-USUAL_TOKENS = 150  # of an extended prompt, for a file that is not at hand
-LESS_CROP = (
+TYPICAL_TOKENS = 150  # of an extended prompt, for a file that is not at hand
+CROP_ADVICE = (
     "Keep their shapes with `preprocess --first-frames --buckets`, train at another size, or raise "
     "plugins.prompts.max_crop"
 )
@@ -72,14 +72,14 @@ class Prompts:
 
     @hookimpl
     def check(self) -> dict[str, Any]:
-        found = self._read(self.run, self._file())
-        self.prompts = [cue.prompt for cue in found]
-        self.images = [cue.images for cue in found if cue.images]
+        prompts = self._read(self.run, self._file())
+        self.prompts = [prompt.prompt for prompt in prompts]
+        self.images = [prompt.images for prompt in prompts if prompt.images]
         digest = hashlib.sha256()
-        for prompt, images in found:
+        for prompt, images in prompts:
             digest.update(prompt.encode(errors="replace") + b"\0")
             for path, part in map(image_prompts.scene_of, images):
-                digest.update(repr((path.name, _bytes_of(path))).encode())
+                digest.update(repr((path.name, _file_size(path))).encode())
                 if part != WHOLE:
                     digest.update(repr(tuple(part)).encode())
         return {"samples": len(self.prompts), "prompts_sha256": digest.hexdigest()}
@@ -88,18 +88,17 @@ class Prompts:
         return PromptFile(self.options.path.path, self.options.verbatim)
 
     def _read(self, run: Run, file: PromptFile) -> list[PromptWithImages]:
-        images, key = images_of(run), "plugins.prompts.ignore_images"
+        images, key = images_of(run), run.key_of(self, "ignore_images")
         if not (images and images.count):
             if self.options.ignore_images:
-                return [PromptWithImages(prompt) for prompt in file.prompts]
+                return image_prompts.pair_with_images(file.prompts)
             reason = "the recipe does not set the model's `images`"
-            return image_prompts.without_images(
-                run, file, reason if images else image_prompts.TEXT_ALONE, f"{key} = true"
-            )
+            reason = reason if images else image_prompts.TEXT_ALONE
+            return image_prompts.without_images(run, file, reason, f"{'.'.join(key)} = true")
         if self.options.ignore_images:
-            raise run.recipe.error(tuple(key.split(".")), "the recipe's videos start from images")
-        found = image_prompts.prompts_in(run, file)
-        if (count := len(found[0].images)) != images.count:
+            raise run.recipe.error(key, "the recipe's videos start from images")
+        prompts = image_prompts.prompts_in(run, file)
+        if (count := len(prompts[0].images)) != images.count:
             raise UsageError(
                 f"{file.path} has {image_prompts.IN_WORDS[count]} for each prompt, but the recipe "
                 f"takes {image_prompts.IN_WORDS[images.count]}. "
@@ -107,13 +106,13 @@ class Prompts:
             )
         # A resume compares the images' names and sizes in bytes, and need not open them again.
         if not run.resuming:
-            image_prompts.check_files(run, found, self.options.max_crop, LESS_CROP)
-        return found
+            image_prompts.check_files(run, prompts, self.options.max_crop, CROP_ADVICE)
+        return prompts
 
     @hookimpl(specname="check")
     def check_codec(self, run: Run) -> None:
         if self.options.cache:
-            require_of_codec(run, "plugins.prompts.cache", "release_text_encoder")
+            require_of_codec(run, ".".join(run.key_of(self, "cache")), "release_text_encoder")
 
     @hookimpl
     def on_start(self, run: Run) -> None:
@@ -123,7 +122,7 @@ class Prompts:
             self._encode_into_cache(run, self._prompts_to_draw(run))
 
     def _prompts_to_draw(self, run: Run) -> Iterable[str]:
-        """From the first step on, as a stream that is resumed goes on with an earlier prompt."""
+        """Return this rank's prompts from step 1 on: a resumed stream keeps an earlier one."""
         if _draws_of_a_rank(run) >= len(self.prompts):
             return self.prompts
         steps = range(1, run.settings.run.steps + 1)
@@ -142,7 +141,7 @@ class Prompts:
         if not self.options.cache:
             return 0
         count, (most_tokens, width) = _draws_of_a_rank(run), family_of(run).codec.text_shape
-        tokens: float = min(most_tokens, USUAL_TOKENS)
+        tokens: float = min(most_tokens, TYPICAL_TOKENS)
         if self.options.path.exists():
             prompts = set(self._file().prompts)
             sizes = (len(prompt.encode(errors="replace")) / BYTES_PER_TOKEN for prompt in prompts)
@@ -186,7 +185,7 @@ class Prompts:
         return [Remedy(Price.SLOWER_START, {"cache": True})]
 
 
-def _bytes_of(image: Path) -> int:
+def _file_size(image: Path) -> int:
     try:
         return image.stat().st_size
     except OSError as error:
@@ -206,5 +205,5 @@ def without_padding(text: Tensor) -> Tensor:
 
 
 def padded(text: Tensor, length: int) -> Tensor:
-    """[L, D] filled up with zero rows, or cut, to `length` rows."""
+    """Pad `text` [L, D] with zero rows, or cut it, to `length` rows."""
     return torch.nn.functional.pad(text, (0, 0, 0, length - len(text)))

@@ -34,7 +34,7 @@ Row = tuple[str, dict[str, Any]]
 
 
 def as_list(cell: Any) -> list[Any] | None:
-    """A cell's list, as such or as Python or JSON writes one into a CSV file."""
+    """Return a cell's list, which a CSV file has as Python or JSON text, or else None."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             cell = ast.literal_eval(cell.strip())
@@ -42,17 +42,17 @@ def as_list(cell: Any) -> list[Any] | None:
 
 
 def pick(row: dict[str, Any], columns: tuple[str, ...], where: str) -> Any:
-    """The value in whichever of `columns` the row has."""
-    found = [column for column in columns if column in row]
-    if not found:
+    """Return the value in whichever of `columns` the row has."""
+    present = [column for column in columns if column in row]
+    if not present:
         raise UsageError(f"{where}: no {' or '.join(columns)} among {', '.join(row) or 'nothing'}")
-    if any(row[column] != row[found[0]] for column in found):
-        raise UsageError(f"{where}: {' and '.join(found)} differ; remove or rename one")
-    return row[found[0]]
+    if any(row[column] != row[present[0]] for column in present):
+        raise UsageError(f"{where}: {' and '.join(present)} differ; remove or rename one")
+    return row[present[0]]
 
 
 def read_rows(path: Path, columns: tuple[str, ...], verbatim: bool = False) -> Iterator[Row]:
-    """The rows of a table that has one of `columns`. Bare strings become the first of them.
+    """Yield the rows of a table that has one of `columns`. Bare strings become the first.
 
     With `verbatim`, YAML and TOML are lines of text, and a space before a quote is in its cell.
     """
@@ -77,13 +77,13 @@ def read_rows(path: Path, columns: tuple[str, ...], verbatim: bool = False) -> I
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """The one object that a JSON file holds. Empty if it holds anything else."""
+    """Return the object that a JSON file holds. Empty if it holds anything else."""
     document = _parse_json(read_text(path), path)
     return document if isinstance(document, dict) else {}
 
 
 def read_text(path: Path) -> str:
-    """A file's text in UTF-8, -16 or -32, with every kind of line end as a line feed."""
+    """Return a file's text, and refuse one that is huge or holds stray control characters."""
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise UsageError(f"{path}: a text file may hold at most {MAX_TEXT_BYTES:,} bytes")
     text = read_text_file(path)
@@ -121,7 +121,7 @@ def _json_lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _document_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """Of YAML or TOML. Its list must go by a usual name, as a configuration has lists too."""
+    """Read YAML or TOML. The list needs a known name, as a configuration has lists too."""
     import yaml
 
     try:
@@ -217,7 +217,7 @@ def _column(name: str) -> str:
 
 
 def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's line number and its names."""
+    """Return the delimiter, the header's line number and its names."""
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     headers = []
     for number, line in enumerate(text.split("\n", HEADER_ROWS)[:HEADER_ROWS], 1):
@@ -226,9 +226,9 @@ def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, 
         for delimiter in delimiters:
             cells = next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
             names = _names(cells)
-            if found := [name for name in names if name in columns]:
-                if len(set(found)) < len(found):
-                    raise UsageError(f"{path}, line {number}: two columns are named '{found[0]}'")
+            if known := [name for name in names if name in columns]:
+                if len(set(known)) < len(known):
+                    raise UsageError(f"{path}, line {number}: two columns are named '{known[0]}'")
                 headers.append((delimiter, number, names))
         if headers:  # the right delimiter is the one that gives the most columns
             return max(headers, key=lambda header: len(header[2]))

@@ -25,12 +25,12 @@ HALD_LEVEL = 8  # a table of 64 steps for each colour, laid out as a square pict
 
 
 def deinterlaced(before: Any, frame: Any, after: Any) -> Any:
-    """`frame`'s first field as a whole picture. Its neighbours tell what has moved."""
-    alike = [
+    """Return `frame`'s first field as a whole picture. Its neighbours tell what has moved."""
+    neighbours = [
         other if other is not None and _layout(other) == _layout(frame) else frame
         for other in (before, after)
     ]
-    return _filtered("bwdif", "mode=send_frame", [alike[0], frame, alike[1]])[1]
+    return _filtered("bwdif", "mode=send_frame", [neighbours[0], frame, neighbours[1]])[1]
 
 
 def needs_grading(primaries: int, transfer: int) -> bool:
@@ -38,14 +38,14 @@ def needs_grading(primaries: int, transfer: int) -> bool:
 
 
 def graded(frame: Any, primaries: int, transfer: int) -> Any:
-    """An RGB frame in HDR or with a wide gamut, as BT.709 video would show it."""
+    """Convert an RGB frame in HDR or with a wide gamut to BT.709."""
     table = av.VideoFrame.from_ndarray(_colour_table(primaries, transfer), format="rgb48le")
     return _filtered("haldclut", "interp=tetrahedral", [frame], [table])[0]
 
 
 @cache
 def _colour_table(primaries: int, transfer: int) -> Any:
-    """The `scale` filter could make one, but takes seconds for each clip and dims white by half."""
+    """Build the lookup table. The `scale` filter takes seconds for that, and halves white."""
     steps = np.linspace(0, 1, HALD_LEVEL**2)
     blue, green, red = np.meshgrid(steps, steps, steps, indexing="ij")
     signal = np.stack([red, green, blue], axis=-1).reshape(HALD_LEVEL**3, -1, 3)
@@ -60,7 +60,7 @@ def _colour_table(primaries: int, transfer: int) -> Any:
 
 
 def _light(signal: Any, transfer: int) -> Any:
-    """What a display emits, with 1 for white (ITU-R BT.2100, tables 4 and 5)."""
+    """Return the light that a display emits, with 1 for white (BT.2100, tables 4 and 5)."""
     if transfer == PQ:
         root = signal ** (1 / 78.84375)
         share = ((root - 0.8359375).clip(min=0) / (18.8515625 - 18.6875 * root)) ** (16384 / 2610)
@@ -84,7 +84,7 @@ def _layout(frame: Any) -> tuple[int, int, str]:
 
 
 def _filtered(name: str, options: str, *inputs: Sequence[Any]) -> list[Any]:
-    """All that one filter makes of a few frames at each of its inputs."""
+    """Run one filter on a few frames at each of its inputs, and return its output."""
     graph = av.filter.Graph()
     node, sink, sources = graph.add(name, options), graph.add("buffersink"), []
     for number, (first, *_) in enumerate(inputs):

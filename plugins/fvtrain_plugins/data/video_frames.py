@@ -20,7 +20,7 @@ from fvtrain_plugins.data.video_filters import BT2020, PEAK_NITS, UNTAGGED
 HIGH_DEFINITION = Size(720, 1280)
 INDEXED_FORMATS = ("mov", "matroska")  # in others, a seek may land past its target
 SEEK_MARGIN = 1  # seconds, as a key frame is stored ahead of some that are shown before it
-MOST_B_FRAMES = 16  # in a row, as H.264 allows
+MAX_B_FRAMES = 16  # in a row, as H.264 allows
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop WebM's transparency
 
 
@@ -29,11 +29,11 @@ class UnusableClip(Exception):
 
 
 class Frame(NamedTuple):
-    until: float  # seconds from the clip's first frame to the next after this one
-    pixels: Callable[[], Tensor]  # [3, H, W] in uint8. A frame that is passed over costs less
+    until: float  # when it ends, in seconds from the clip's first frame
+    pixels: Callable[[], Tensor]  # [3, H, W] in uint8. Lazy, so a skipped frame costs less
 
 
-class Video:
+class VideoStream:
     def __init__(self, container: Any) -> None:
         streams = container.streams.video
         moving = [stream for stream in streams if not stream.disposition & Disposition.attached_pic]
@@ -46,7 +46,7 @@ class Video:
         is_dolby = self.decoder.name == "hevc" and self.decoder.codec_tag in ("dvh1", "dvhe")
         if is_dolby and self.first.color_trc == UNTAGGED:
             raise UnusableClip("it is in Dolby Vision's own colours: export it as HDR10 or SDR")
-        self.turn = _Turn.of(self.first)
+        self.turn = _Orientation.of(self.first)
         stored = Size(self.first.height, self.first.width)
         shown = Size(stored.height, stored.width * float(self.stream.sample_aspect_ratio or 1))
         self.stored, self.shown = self.turn.upright(stored), self.turn.upright(shown)
@@ -54,7 +54,7 @@ class Video:
         self.rate = float(self.stream.average_rate or self.stream.guessed_rate or 25)
 
     def frames(self, start: float = 0) -> Iterator[Frame]:
-        """From the one on show at `start` seconds, or from an earlier one."""
+        """Yield the frames from the one on show at `start` seconds, or from an earlier one."""
         unit, shown, until = float(self.stream.time_base or 0), self.first, 0.0
         if start > SEEK_MARGIN and self.container.format.name.startswith(INDEXED_FORMATS):
             target = self.first.pts + int((start - SEEK_MARGIN) / unit)
@@ -65,14 +65,14 @@ class Video:
             until = (shown.pts - self.first.pts) * unit
         # AVI stores no times of display, and FFmpeg's guesses at them are out of order.
         clock, before = "dts" if self.container.format.name == "avi" else "pts", None
-        for coming in chain(self.decoded, [None]):
-            begins, ends = getattr(shown, clock), getattr(coming, clock, None)
+        for following in chain(self.decoded, [None]):
+            begins, ends = getattr(shown, clock), getattr(following, clock, None)
             if begins is not None and ends is not None and ends > begins:
                 until += (ends - begins) * unit
             else:
                 until += (shown.duration or 0) * unit or 1 / self.rate
-            yield Frame(until, partial(self._pixels, before, shown, coming))
-            before, shown = shown, coming
+            yield Frame(until, partial(self._pixels, before, shown, following))
+            before, shown = shown, following
 
     def _next_frame(self) -> Any:
         if (frame := next(self.decoded, None)) is None:
@@ -87,13 +87,12 @@ class Video:
         held = []  # B-frames draw on the frame that follows them, and so share its damage
         for packet in packets:
             frames = self.decoder.decode(packet)
-            if (packet.is_corrupt and not is_broadcast) or any(
-                frame.is_corrupt for frame in frames
-            ):
+            is_corrupt = any(frame.is_corrupt for frame in frames)
+            if is_corrupt or (packet.is_corrupt and not is_broadcast):
                 raise UnusableClip("it is damaged: FFmpeg finds a frame corrupt")
             for frame in frames:
                 held.append(frame)
-                if frame.pict_type != PictureType.B or len(held) > MOST_B_FRAMES:
+                if frame.pict_type != PictureType.B or len(held) > MAX_B_FRAMES:
                     yield from held
                     held = []
         yield from held
@@ -118,7 +117,7 @@ def _decoder(stream: Any) -> Any:
 
 
 def _rgb(frame: Any) -> Any:
-    """[H, W, 3] in uint8 and in BT.709's colours, with white behind what is transparent."""
+    """Return [H, W, 3] in uint8 and BT.709's colours, with white behind transparency."""
     primaries, transfer = frame.color_primaries, frame.color_trc
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     if video_filters.needs_grading(primaries, transfer):
@@ -137,7 +136,7 @@ def _rgb(frame: Any) -> Any:
 
 
 def _guessed_matrix(frame: Any) -> Colorspace | None:
-    """What players take where the file states none. FFmpeg would always take BT.601."""
+    """Guess the matrix of an untagged file as players do. FFmpeg would always take BT.601."""
     if frame.colorspace != UNTAGGED:
         return None
     if frame.color_primaries == BT2020 or frame.color_trc in PEAK_NITS:
@@ -146,14 +145,14 @@ def _guessed_matrix(frame: Any) -> Colorspace | None:
     return Colorspace.ITU709 if is_large else None
 
 
-class _Turn(NamedTuple):
+class _Orientation(NamedTuple):
     """One of the eight orientations. Phones store upright video sideways, and selfies mirrored."""
 
     transposes: bool = False
     flipped_axes: tuple[int, ...] = ()  # after that
 
     @classmethod
-    def of(cls, frame: Any) -> "_Turn":
+    def of(cls, frame: Any) -> "_Orientation":
         tag = frame.side_data.get("DISPLAYMATRIX")
         if tag is None:
             return cls()

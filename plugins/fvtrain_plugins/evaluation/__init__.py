@@ -1,1 +1,1 @@
-"""Looks at a model's videos: scores, validation and the watch for collapse."""
+"""Scores a model's videos: `eval`, validation, and the watch for collapse."""

@@ -22,12 +22,13 @@ from fvtrain_plugins.evaluation import closing
 from fvtrain_plugins.evaluation.cost_chart import cost_chart
 from fvtrain_plugins.evaluation.sample_set import images_in
 from fvtrain_plugins.evaluation.score_rows import for_json
-from fvtrain_plugins.evaluation.scores import Rows, evaluate, judge_of, judges_images, score_table
-from fvtrain_plugins.evaluation.teacher import GivenTeacherOptions, teacher_sampler
+from fvtrain_plugins.evaluation.scores import Rows, evaluate, images_of_judge, judge_of, score_table
+from fvtrain_plugins.evaluation.teacher import TeacherKeys, teacher_sampler
 from fvtrain_plugins.model.schedule import file_label
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME
+from fvtrain_plugins.sampling import media
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import starting_checkpoints, starting_point
 
@@ -56,7 +57,7 @@ class BeforeAfter:
         for name in (closing.RECORD, closing.SCORES, closing.CHART, closing.SHEET, *VIDEOS)
     )
 
-    class Options(GivenTeacherOptions):
+    class Options(TeacherKeys):
         prompts: list[str] = []
         """The prompts to show. Unset: four of the judge's, or else of the data's."""
         images: list[Location] = []
@@ -70,17 +71,18 @@ class BeforeAfter:
 
     @hookimpl
     def check(self, run: Run) -> None:
-        require_text_and_images_alone(run, "plugins.before_after")
+        table = ".".join(run.key_of(self))
+        require_text_and_images_alone(run, table)
         if self.options.images and not self.options.prompts:
-            raise run.recipe.error(("plugins", "before_after", "images"), "go with `prompts`")
-        self.asked = image_prompts.pair_with_images(
+            raise run.recipe.error(run.key_of(self, "images"), "go with `prompts`")
+        self.prompts = image_prompts.pair_with_images(
             self.options.prompts, [x.path for x in self.options.images]
         )
-        image_prompts.check(run, self.asked, "plugins.before_after", "`images`, or no `prompts`")
+        image_prompts.check(run, self.prompts, table, "`images`, or no `prompts`")
         judge = judge_of(run)
         if judge and self.options.samples < 2 * len(judge.prompts):
             problem = f"diversity needs two for each caption: at least {2 * len(judge.prompts)}"
-            raise run.recipe.error(("plugins", "before_after", "samples"), problem)
+            raise run.recipe.error(run.key_of(self, "samples"), problem)
 
     @hookimpl
     def on_start(self, run: Run) -> None:
@@ -99,14 +101,14 @@ class BeforeAfter:
     def on_finish(self, run: Run) -> None:
         sampler, judge, ema = sampler_of(run).sampler, judge_of(run), run.find(EMA)
         schedules, examples = sampler.usual_schedules, self._examples(run)
-        # With a Predictor, its rivals are the point. Otherwise one schedule is enough to show.
+        # A Predictor is shown beside the schedules that it competes with.
         shown = schedules if sampler.predictor else [sampler.default_schedule]
         teacher, videos, scores = None, {}, {}
         if Denoiser.find(run, "teacher"):
             solver = teacher_sampler(run, self.options.for_teacher(run))
             teacher = examples.request(run).videos(solver, solver.default_schedule)
 
-        def look_at(model: Run, when: str) -> None:
+        def sample_and_score(model: Run, when: str) -> None:
             request = examples.request(model)
             for schedule in shown:
                 videos[schedule, when] = request.videos(sampler_of(model).sampler, schedule)
@@ -114,10 +116,10 @@ class BeforeAfter:
                 scores[when] = evaluate(model, schedules, self.options.samples)
 
         with ema.applied(run) if ema else nullcontext():
-            look_at(run, "after")
+            sample_and_score(run, "after")
         times = ["after"]
-        if start := _loaded_start(run, self.first_checkpoints):
-            look_at(start, "before")
+        if start := _load_start(run, self.first_checkpoints):
+            sample_and_score(start, "before")
             times.insert(0, "before")
         table = {}
         if judge:
@@ -126,24 +128,24 @@ class BeforeAfter:
                 print(score_table(table))
         rows = {} if teacher is None else {"teacher": teacher}
         rows |= {_label(s, when): videos[s, when] for s in shown for when in times}
-        ordered = {when: for_json(scores[when]) for when in times if judge}
+        stored_scores = {when: for_json(scores[when]) for when in times if judge}
 
         def store() -> None:
             folder = run.directory / closing.FOLDER
             try:
                 names = self._write(run, rows, examples, table)
                 if judge:
-                    write_file(folder / closing.SCORES, json.dumps(ordered, indent=1))
+                    write_file(folder / closing.SCORES, json.dumps(stored_scores, indent=1))
                     write_file(folder / closing.CHART, cost_chart(scores["after"]))
                     names += [closing.SCORES, closing.CHART]
                 made_from = self.options.model_dump(mode="json") | {"prompts": examples.prompts}
                 closing.record(run.directory, run.step, names, made_from)
             except OSError as error:
                 # The run then stays unfinished, so that a resume comes back here.
-                again = f". The training is saved; `fvtrain resume {run.directory}` makes them"
+                advice = f". The training is saved; `fvtrain resume {run.directory}` makes them"
                 raise RunError(
                     f"could not write the closing videos: {error}"
-                    + (again if run.settings.checkpoint.enabled else "")
+                    + (advice if run.settings.checkpoint.enabled else "")
                 ) from None
             print(f"videos and {closing.SHEET} are in {folder}", flush=True)
 
@@ -151,47 +153,44 @@ class BeforeAfter:
 
     def _examples(self, run: Run) -> Examples:
         if self.options.prompts:
-            prompts, images = self.options.prompts, images_in(run, self.asked)
+            prompts, images = self.options.prompts, images_in(run, self.prompts)
         elif judge := judge_of(run):
-            images = judges_images(run)
+            images = images_of_judge(run)
             stride = 1 if images else len(judge.prompts) // SHOWN + 1
             prompts = list(judge.prompts[::stride][:SHOWN])
         else:
-            return _first_of_the_data(run)
+            return _examples_from_data(run)
         if images is None:
             return Examples(prompts, {})
-        return Examples(
-            prompts, image_prompts.encode_images(run, [*map(images, range(len(prompts)))])
-        )
+        pixels = [images(number) for number in range(len(prompts))]
+        return Examples(prompts, image_prompts.encode_images(run, pixels))
 
     def _write(
         self, run: Run, videos: dict[str, Tensor], examples: Examples, table: Rows
     ) -> list[str]:
-        """Returns the names of the files."""
-        from fvtrain_plugins.sampling.media import write_sheet, write_video
-
+        """Write the videos and the contact sheet, and return their names."""
         folder, prompts, names = run.directory / closing.FOLDER, examples.prompts, []
         folder.mkdir(exist_ok=True)
         for label, row in videos.items():
             for number, (video, prompt) in enumerate(zip(row, prompts, strict=True)):
                 path = folder / f"{file_label(label).replace(' ', '_')}_{number}.mp4"
-                write_video(path, video, family_of(run).codec.fps, prompt)
+                media.write_video(path, video, family_of(run).codec.fps, prompt)
                 names.append(path.name)
-        labelled = {_with_figures(label, table): row for label, row in videos.items()}
+        labelled = {_label_with_scores(label, table): row for label, row in videos.items()}
         if FIRST_FRAME in examples.image_fields:
             first = examples.image_fields[FIRST_FRAME][:, :, :1].to(run.device)
             image = family_of(run).codec.decode(first).cpu()
             labelled = {"image": image.expand_as(next(iter(videos.values())))} | labelled
-        write_sheet(folder / closing.SHEET, labelled, prompts)
+        media.write_sheet(folder / closing.SHEET, labelled, prompts)
         return [*names, closing.SHEET]
 
 
-def _first_of_the_data(run: Run) -> Examples:
+def _examples_from_data(run: Run) -> Examples:
     batch = run.batches(1)[-1][0]
     names = image_fields(run).keys() & batch.data.keys()
     fields = {name: batch.data[name][:SHOWN].cpu() for name in names}
-    own = Examples(batch.data["prompts"][:SHOWN], fields, shape_of(batch) if fields else None)
-    return run.ranks.gather(own)[0]
+    examples = Examples(batch.data["prompts"][:SHOWN], fields, shape_of(batch) if fields else None)
+    return run.ranks.gather(examples)[0]
 
 
 def _label(schedule: str, when: str) -> str:
@@ -199,16 +198,16 @@ def _label(schedule: str, when: str) -> str:
     return f"{len(schedule)} steps {when}" if is_long_and_plain else f"{schedule} {when}"
 
 
-def _with_figures(label: str, table: Rows) -> str:
-    """With its error, and its cost as a share of the first row's."""
+def _label_with_scores(label: str, table: Rows) -> str:
+    """Add the row's error, and its cost as a share of the first row's."""
     if "error" not in table.get(label, {}):
         return label
     row, first = table[label], next(iter(table.values()))
     return f"{label}\nerror {row['error']:.3f}, cost {row['tflop'] / first['tflop']:.2f}"
 
 
-def _loaded_start(run: Run, first_checkpoints: list[str]) -> Run | None:
-    """A run may have outlived the weights that it started from."""
+def _load_start(run: Run, first_checkpoints: list[str]) -> Run | None:
+    """Load the model that the run began with. None if those weights are gone or changed."""
     try:
         if starting_checkpoints(run) != first_checkpoints:
             raise UsageError("the run that it started from has gone on since, or may have")

@@ -13,11 +13,11 @@ from fvtrain_plugins.evaluation.measuring import Measures
 VERSION = 2
 
 
-class Cache:
-    """A file for each batch, so an interrupted `eval` goes on.
+class ReferenceCache:
+    """One file for each batch, so that an interrupted `eval` resumes.
 
-    A key is all that the measures were made from. It names the file, and is in its header with a
-    checksum, so that a renamed or damaged file counts as absent.
+    A key holds every input of the measures. Its digest names the file, whose header has the key
+    and a checksum, so that a renamed or damaged file counts as absent.
     """
 
     def __init__(self, run: Run, folder: Path) -> None:

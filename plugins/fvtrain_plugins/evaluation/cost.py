@@ -11,11 +11,11 @@ from fvtrain import Run
 
 
 def count_flops(run: Run, work: Callable[[], object]) -> float:
-    """Of the matrix products of `work`: as the models count their own, or else as PyTorch does."""
+    """Count the FLOPs of `work`'s matrix products: by the models' `work`, or else by PyTorch."""
     modules = {role.module for role in run.roles.values() if role.is_loaded}
     if not all(hasattr(module, "work") for module in modules):
-        on_a_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        with FlopCounterMode(display=False, custom_mapping={on_a_cpu: _attention}) as counter:
+        cpu_sdpa = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        with FlopCounterMode(display=False, custom_mapping={cpu_sdpa: _attention}) as counter:
             work()
         return float(counter.get_total_flops())
 
@@ -32,5 +32,5 @@ def count_flops(run: Run, work: Callable[[], object]) -> float:
 
 
 def _attention(query: Sequence[int], key: Sequence[int], *_: object, **__: object) -> int:
-    """From shapes. PyTorch counts its CPU attention as nothing."""
+    """Count from the shapes, as PyTorch counts its CPU attention as nothing."""
     return 4 * torch.Size(query).numel() * key[2]

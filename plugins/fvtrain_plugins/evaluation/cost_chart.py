@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from jinja2 import StrictUndefined, Template
 
+from fvtrain_plugins.evaluation.score_rows import WITH_INTERVAL
+
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 560, 340, 76, 70, 36, 48
 PREFERRED = ("error", "kernel_distance")  # else a judge's first score
-SPAN = ("", "_low", "_high")
 FULL_COLOUR, PREDICTOR_COLOUR = "#1d4ed8", "#c2410c"
 TEMPLATE = Template(
     Path(__file__).with_suffix(".svg").read_text("utf-8"),
@@ -21,8 +23,15 @@ TEMPLATE = Template(
 Rows = Mapping[str, Mapping[str, float]]
 
 
+class _Mark(NamedTuple):
+    label: str
+    colour: str | None
+    tflop: float | None
+    span: list[float]  # the score, and the bounds of its interval
+
+
 def cost_chart(rows: Rows) -> str:
-    """An SVG file of `eval`'s result. A row with no cost is the floor."""
+    """Return `eval`'s result as an SVG file. A row with no cost is drawn as the floor."""
     return chart_of_several(main_score(rows), {None: rows})
 
 
@@ -32,18 +41,19 @@ def main_score(rows: Rows) -> str:
 
 
 def chart_of_several(score: str, series: Mapping[str | None, Rows]) -> str:
-    """`series` holds each run's rows under its colour. With None, the Predictor's stand out."""
-    marks = [
-        (label, colour, row.get("tflop"), [row.get(score + end, row[score]) for end in SPAN])
-        for colour, rows in series.items()
-        for label, row in rows.items()
-        if all(math.isfinite(row.get(score + end, row[score])) for end in SPAN)
-    ]
-    values = [0.0, *(value for *_, span in marks for value in span)]
-    low, high, dearest = min(values), max(values), max((m[2] or 0 for m in marks), default=0)
+    """Chart each run's rows in the colour that is its key. None colours them by schedule."""
+    marks = []
+    for colour, rows in series.items():
+        for label, row in rows.items():
+            span = [row.get(score + suffix, row[score]) for suffix in WITH_INTERVAL]
+            if all(map(math.isfinite, span)):
+                marks.append(_Mark(label, colour, row.get("tflop"), span))
+    values = [0.0, *(value for mark in marks for value in mark.span)]
+    low, high = min(values), max(values)
+    max_tflop = max((mark.tflop or 0 for mark in marks), default=0)
 
     def x(tflop: float) -> float:
-        return round(LEFT + tflop / (dearest or 1) * (WIDTH - LEFT - RIGHT), 1)
+        return round(LEFT + tflop / (max_tflop or 1) * (WIDTH - LEFT - RIGHT), 1)
 
     def y(value: float) -> float:
         share = (value - low) / (high - low or 1)
@@ -51,13 +61,13 @@ def chart_of_several(score: str, series: Mapping[str | None, Rows]) -> str:
 
     points, floors = [], []
     for label, colour, tflop, span in marks:
-        is_highest = all(span[0] >= m[3][0] for m in marks if (m[0], m[2]) == (label, tflop))
-        text = label if is_highest else ""  # runs share a schedule's label
+        peers = [mark.span[0] for mark in marks if (mark.label, mark.tflop) == (label, tflop)]
+        text = label if span[0] == max(peers) else ""  # runs share a schedule's label
         if tflop is None:
             floors.append((label, y(span[0])))
         else:
-            own = colour or (PREDICTOR_COLOUR if "P" in label else FULL_COLOUR)
-            points.append((text, own, x(tflop), *map(y, span)))
+            fill = colour or (PREDICTOR_COLOUR if "P" in label else FULL_COLOUR)
+            points.append((text, fill, x(tflop), *map(y, span)))
     return TEMPLATE.render(
         score=score,
         width=WIDTH,
@@ -66,7 +76,7 @@ def chart_of_several(score: str, series: Mapping[str | None, Rows]) -> str:
         right=WIDTH - RIGHT,
         bottom=HEIGHT - BOTTOM,
         value_ticks=[(value, y(value)) for value in sorted({low, (low + high) / 2, high})],
-        cost_ticks=[(tflop, x(tflop)) for tflop in sorted({0, dearest / 2, dearest})],
+        cost_ticks=[(tflop, x(tflop)) for tflop in sorted({0, max_tflop / 2, max_tflop})],
         points=points,
         floors=floors,
     )

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fvtrain_plugins.evaluation.score_rows import DRIFT, END
+from fvtrain_plugins.evaluation.score_rows import DRIFT, END, without_intervals
 from fvtrain_plugins.sampling.long_video import LongVideo, clip_frames
 from fvtrain_plugins.sampling.request import Request
 
 
 @torch.no_grad()
 def start_and_end(video: LongVideo, request: Request, schedule: str) -> tuple[float, list[Tensor]]:
-    """The seconds spent denoising, and the first and the last clip's pixels."""
+    """Return the seconds spent denoising, and the pixels of the first and the last clip."""
     length, decode = clip_frames(video.run), video.codec.decoder()
     start: list[Tensor] = []
     end: list[Tensor] = []
@@ -28,12 +28,12 @@ def start_and_end(video: LongVideo, request: Request, schedule: str) -> tuple[fl
 
 
 def with_drift(rows: Mapping[str, dict[str, float]]) -> dict[str, dict[str, float]]:
-    """After each end's row, one with its scores less the start's. Intervals are left out."""
+    """Add a drift row after each end row: its scores minus the start's, without intervals."""
     result = {}
     for label, row in rows.items():
         result[label] = row
         if label.endswith(END):
             schedule = label.removesuffix(END)
-            scores = [name for name in row if not name.endswith(("_low", "_high"))]
+            scores = without_intervals(row)
             result[schedule + DRIFT] = {name: row[name] - rows[schedule][name] for name in scores}
     return result

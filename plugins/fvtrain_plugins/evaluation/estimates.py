@@ -8,10 +8,10 @@ from torch import Tensor
 from fvtrain import Random
 
 RESAMPLES, COVERAGE = 400, 0.95
-FRAMES_IN_A_BLOCK = 256  # of the kernel's matrix, which is never held whole
+BLOCK_FRAMES = 256  # the kernel matrix is computed in blocks of this size
 
 
-class Estimate(NamedTuple):
+class Score(NamedTuple):
     value: float
     low: float
     high: float
@@ -34,14 +34,14 @@ class Bootstrap:
             row.copy_(drawn.bincount(minlength=prompts))
         self.device = device
 
-    def mean(self, values: Tensor, prompts: Tensor) -> Estimate:
+    def mean(self, values: Tensor, prompts: Tensor) -> Score:
         return _estimate(self._mean(values, prompts))
 
-    def ratio(self, above: tuple[Tensor, Tensor], below: tuple[Tensor, Tensor]) -> Estimate:
-        """Of two means, each given as its values and their prompts."""
+    def ratio(self, above: tuple[Tensor, Tensor], below: tuple[Tensor, Tensor]) -> Score:
+        """Estimate the ratio of two means, each given as its values and their prompts."""
         return _estimate(self._mean(*above) / self._mean(*below))
 
-    def kernel_distance(self, first: Points, second: Points) -> Estimate:
+    def kernel_distance(self, first: Points, second: Points) -> Score:
         """The unbiased MMD² of KID (Bińkowski et al., arXiv 1801.01401), over all frames.
 
         Pairs of frames that have the same prompt are left out of all three means.
@@ -64,22 +64,22 @@ class Bootstrap:
                 y, column_weights = self._block(second, columns)
                 products = torch.einsum("afd,bgd->abfg", x, y)
                 kernel = (products / x.shape[2] + 1).pow(3).mean((2, 3))
-                apart = (first.prompts[rows, None] != second.prompts[columns]).to(kernel)
-                total += (row_weights @ (kernel * apart) * column_weights).sum(1)
-                pairs += (row_weights @ apart * column_weights).sum(1)
+                differ = (first.prompts[rows, None] != second.prompts[columns]).to(kernel)
+                total += (row_weights @ (kernel * differ) * column_weights).sum(1)
+                pairs += (row_weights @ differ * column_weights).sum(1)
         return total / pairs
 
     def _blocks(self, points: Points) -> list[slice]:
-        size = max(1, FRAMES_IN_A_BLOCK // points.features.shape[1])
+        size = max(1, BLOCK_FRAMES // points.features.shape[1])
         return [slice(first, first + size) for first in range(0, len(points.prompts), size)]
 
     def _block(self, points: Points, videos: slice) -> tuple[Tensor, Tensor]:
-        """Their features, and how often each resample holds them."""
+        """Return the videos' features, and how often each resample holds each video."""
         weights = self.counts[:, points.prompts[videos]]
         return points.features[videos].to(self.device).double(), weights.to(self.device).double()
 
 
-def _estimate(values: Tensor) -> Estimate:
-    """A resample that leaves a score undefined, as one of a single prompt can, does not count."""
+def _estimate(values: Tensor) -> Score:
+    """Skip the resamples in which the score is undefined, such as one of a single prompt."""
     tails = values.new_tensor([1 - COVERAGE, 1 + COVERAGE]) / 2
-    return Estimate(values[0].item(), *values[1:].nanquantile(tails).tolist())
+    return Score(values[0].item(), *values[1:].nanquantile(tails).tolist())

@@ -16,13 +16,13 @@ CHART_MARK = b">TFLOP for one video</text>"
 # Scores compare only where these agree. Other seeds, or more samples, estimate the same thing.
 FILES = ("prompts", "clips")
 SETTINGS = ("raw", "limit", "against", "frames", "prompts_digest", "features")
-IDLE_OVERRIDES = ("plugins.scores.cache", "parallel", "run.")
+IGNORED_KEYS = ("plugins.scores.cache", "parallel", "run.")
 
 
-class Scored(NamedTuple):
+class EvalRecord(NamedTuple):
     rows: dict[str, dict[str, float]]
     step: int | None
-    way: dict[str, str]  # how they were scored
+    method: dict[str, str]  # how they were scored
 
 
 def store(
@@ -32,7 +32,7 @@ def store(
     inputs: Mapping[str, Any],
     rows: Mapping[str, dict[str, float]],
 ) -> Path:
-    """Under the next number, so that no earlier result is lost and the latest is the highest."""
+    """Store the scores under the next number, so that the latest result has the highest."""
     record = {
         "format_version": FORMAT_VERSION,
         "step": step,
@@ -42,7 +42,7 @@ def store(
     }
     first = max(_by_number(folder), default=-1) + 1
     paths = (folder / f"eval_{number:03d}.json" for number in count(first))
-    with writing_new(filter(_has_room_for_its_chart, paths)) as (path, draft):
+    with writing_new(filter(_chart_name_is_free, paths)) as (path, draft):
         draft.write_text(json.dumps(record, indent=1, default=str), "utf-8")
         write_file(path.with_suffix(".svg"), cost_chart(at_the_end(rows)))
     return path
@@ -52,14 +52,14 @@ def latest_first(folder: Path) -> list[Path]:
     return [path for _, path in sorted(_by_number(folder).items(), reverse=True)]
 
 
-def read(path: Path) -> Scored:
+def read(path: Path) -> EvalRecord:
     record = json.loads(path.read_bytes())
-    given = record.get("options", {}) | record.get("inputs", {})
-    way = {key: Path(given[key]).name for key in FILES if given.get(key)}
-    way |= {key: str(given[key]) for key in SETTINGS if given.get(key)}
-    if overrides := [text for text in given.get("set", ()) if not text.startswith(IDLE_OVERRIDES)]:
-        way["set"] = " ".join(sorted(overrides))
-    return Scored(from_json(record["scores"]), record["step"], way)
+    inputs = record.get("options", {}) | record.get("inputs", {})
+    method = {key: Path(inputs[key]).name for key in FILES if inputs.get(key)}
+    method |= {key: str(inputs[key]) for key in SETTINGS if inputs.get(key)}
+    if overrides := [text for text in inputs.get("set", ()) if not text.startswith(IGNORED_KEYS)]:
+        method["set"] = " ".join(sorted(overrides))
+    return EvalRecord(from_json(record["scores"]), record["step"], method)
 
 
 def _by_number(folder: Path) -> dict[int, Path]:
@@ -67,7 +67,7 @@ def _by_number(folder: Path) -> dict[int, Path]:
     return {int(number): path for number, path in numbered if number.isdecimal()}
 
 
-def _has_room_for_its_chart(path: Path) -> bool:
-    """A chart of ours with no record is what a killed `eval` left."""
+def _chart_name_is_free(path: Path) -> bool:
+    """A chart with no record was left by a killed `eval`, and may be replaced."""
     chart = path.with_suffix(".svg")
     return not chart.exists() or (chart.is_file() and CHART_MARK in chart.read_bytes())

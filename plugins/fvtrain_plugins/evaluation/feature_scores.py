@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from fvtrain_plugins.evaluation.estimates import Bootstrap, Estimate, Points
+from fvtrain_plugins.evaluation.estimates import Bootstrap, Points, Score
 from fvtrain_plugins.evaluation.measuring import IMAGE_SCORES, Measured
+from fvtrain_plugins.evaluation.score_rows import WITH_INTERVAL
 
 VIDEOS_AT_ONCE = 64
 DISTANCES = {"kernel_distance": "appearance", "kernel_distance_of_changes": "changes"}
 
 
-def distances(bootstrap: Bootstrap, videos: Measured, reference: Measured) -> dict[str, Estimate]:
+def distances(bootstrap: Bootstrap, videos: Measured, reference: Measured) -> dict[str, Score]:
     return {
         name: bootstrap.kernel_distance(
             Points(videos[column], videos.prompts), Points(reference[column], reference.prompts)
@@ -22,8 +23,8 @@ def distances(bootstrap: Bootstrap, videos: Measured, reference: Measured) -> di
     }
 
 
-def distances_between_halves(bootstrap: Bootstrap, clips: Measured) -> dict[str, Estimate]:
-    """The floor for clips, which cannot be filmed again with other seeds."""
+def distances_between_halves(bootstrap: Bootstrap, clips: Measured) -> dict[str, Score]:
+    """Return the floor for real clips, which have no second set of seeds to compare with."""
     return {
         name: bootstrap.kernel_distance(
             *(Points(clips[column][first::2], clips.prompts[first::2]) for first in (0, 1))
@@ -32,34 +33,33 @@ def distances_between_halves(bootstrap: Bootstrap, clips: Measured) -> dict[str,
     }
 
 
-def paired_distance(bootstrap: Bootstrap, videos: Measured, twins: Measured) -> Estimate:
-    """From videos of the same prompts and noise, over the distance between two of their seeds."""
-    own, other = videos["appearance"], twins["appearance"]
-    same_noise = _in_parts(_frame_distance, own, other)
+def paired_distance(bootstrap: Bootstrap, videos: Measured, twins: Measured) -> Score:
+    """Return the distance to `twins` of the same noise, relative to that between two seeds."""
+    features, paired = videos["appearance"], twins["appearance"]
+    same_noise = _batched(_frame_distance, features, paired)
     first, second = _seed_pairs(twins.prompts)
-    other_noise = _in_parts(lambda a, b: _frame_distance(other[a], other[b]), first, second)
+    other_noise = _batched(lambda a, b: _frame_distance(paired[a], paired[b]), first, second)
     return bootstrap.ratio((same_noise, videos.prompts), (other_noise, twins.prompts[first]))
 
 
-def own_scores(
+def reference_free_scores(
     bootstrap: Bootstrap, videos: Measured, prompt_features: Tensor | None
-) -> dict[str, Estimate]:
-    """Those that need no reference."""
+) -> dict[str, Score]:
     features, prompts, scores = videos["appearance"], videos.prompts, {}
     first, second = _seed_pairs(prompts)
     if len(first):
-        apart = _in_parts(
+        distance = _batched(
             lambda a, b: 1 - cosine_similarity(features[a].mean(1), features[b].mean(1)),
             first,
             second,
         )
-        scores["diversity"] = bootstrap.mean(apart, prompts[first])
+        scores["diversity"] = bootstrap.mean(distance, prompts[first])
     scores["motion"] = bootstrap.mean(videos["motion"], prompts)
-    scores["consistency"] = bootstrap.mean(_in_parts(_consistency, features), prompts)
+    scores["consistency"] = bootstrap.mean(_batched(_consistency, features), prompts)
     if prompt_features is not None:
-        seen = videos["language"]
-        match = _in_parts(lambda rows, own: (rows * prompt_features[own]).sum(1), seen, prompts)
-        best = _in_parts(lambda rows: (rows @ prompt_features.T).argmax(1), seen)
+        embedded = videos["language"]
+        match = _batched(lambda rows, ids: (rows * prompt_features[ids]).sum(1), embedded, prompts)
+        best = _batched(lambda rows: (rows @ prompt_features.T).argmax(1), embedded)
         _, text_of = prompt_features.unique(dim=0, return_inverse=True)  # images may share a prompt
         scores["prompt_match"] = bootstrap.mean(match, prompts)
         scores["prompt_first"] = bootstrap.mean(text_of[best] == text_of[prompts], prompts)
@@ -69,12 +69,12 @@ def own_scores(
     return scores
 
 
-def flat(scores: Mapping[str, Estimate]) -> dict[str, float]:
-    """Each as NAME, NAME_low and NAME_high."""
+def flattened(scores: Mapping[str, Score]) -> dict[str, float]:
+    """Return each score as NAME, NAME_low and NAME_high."""
     return {
-        name + ending: number
+        name + suffix: number
         for name, estimate in scores.items()
-        for ending, number in zip(("", "_low", "_high"), estimate, strict=True)
+        for suffix, number in zip(WITH_INTERVAL, estimate, strict=True)
     }
 
 
@@ -90,7 +90,7 @@ def _consistency(features: Tensor) -> Tensor:
 
 
 def _seed_pairs(prompts: Tensor) -> tuple[Tensor, Tensor]:
-    """Each video with the next four of its prompt: all the pairs of up to five seeds."""
+    """Pair each video with the next four of its prompt: all pairs, for up to five seeds."""
     order = prompts.argsort(stable=True)
     first = torch.cat([order[:-gap] for gap in range(1, 5)])
     second = torch.cat([order[gap:] for gap in range(1, 5)])
@@ -98,6 +98,6 @@ def _seed_pairs(prompts: Tensor) -> tuple[Tensor, Tensor]:
     return first[is_pair], second[is_pair]
 
 
-def _in_parts(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+def _batched(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     parts = zip(*(tensor.split(VIDEOS_AT_ONCE) for tensor in tensors), strict=True)
     return torch.cat([function(*part) for part in parts])

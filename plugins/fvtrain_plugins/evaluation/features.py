@@ -1,4 +1,4 @@
-"""Frames as DINOv2 (Oquab et al., 2304.07193) and SigLIP (Zhai et al., 2303.15343) see them."""
+"""Frame features from DINOv2 (Oquab et al., 2304.07193) and SigLIP (Zhai et al., 2303.15343)."""
 
 import hashlib
 from collections.abc import Sequence
@@ -36,12 +36,12 @@ class _Pretrained:
 
         model = load_pretrained(AutoModel, self.folder, dtype=torch.float32)
         if not model.config.model_type.startswith(self.kind):
-            found = model.config.model_type
-            raise UsageError(f"{self.source.location} is a {found}, where a {self.kind} is needed")
+            actual = model.config.model_type
+            raise UsageError(f"{self.source.location} is a {actual}, where a {self.kind} is needed")
         return model.eval().to(self.run.device)
 
     def fingerprint(self) -> str:
-        """With the config, as the same weights give other features with other heads."""
+        """Cover the config too: the same weights give other features with other heads."""
         weights = fingerprint(self.model.state_dict(), self.run.ranks)
         config = hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()
         return f"{weights}-{config[:8]}"
@@ -93,7 +93,7 @@ class Siglip:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        """Not `AutoTokenizer`, which needs sentencepiece."""
+        """Avoid `AutoTokenizer`, which needs sentencepiece."""
         from transformers import PreTrainedTokenizerFast
 
         path = self.pretrained.folder / "tokenizer.json"

@@ -1,4 +1,4 @@
-"""What is kept of each video for its scores: a few kilobytes, in temporary files."""
+"""Reduces each video to the few kilobytes that its scores need, kept in temporary files."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -35,14 +35,14 @@ class Measurer:
 
     @torch.no_grad()
     def measure(self, videos: Tensor, images: Tensor | None = None) -> Measures:
-        """`videos` are [B, 3, F, H, W] in [-1, 1], and `images` [B, 3, count, H, W] were given."""
+        """Measure `videos` [B, 3, F, H, W] in [-1, 1], made from `images` [B, 3, count, H, W]."""
         length, rows = finite_pixels(videos).shape[2], []
-        taken = torch.linspace(0, length - 1, min(length, self.frames)).round().long()
+        frame_numbers = torch.linspace(0, length - 1, min(length, self.frames)).round().long()
         for number, video in enumerate(videos):
-            frames = self._as_frames(video[:, taken])
-            rows.append(self._of_one(frames))
+            frames = self._as_frames(video[:, frame_numbers])
+            rows.append(self._measure_frames(frames))
             if images is not None:
-                rows[-1] |= self._kept(self._as_frames(images[number]), frames, rows[-1])
+                rows[-1] |= self._image_match(self._as_frames(images[number]), frames, rows[-1])
         measures = {
             name: torch.stack([row[name] for row in rows]).float().cpu() for name in rows[0]
         }
@@ -54,7 +54,7 @@ class Measurer:
     def _as_frames(self, video: Tensor) -> Tensor:
         return video.transpose(0, 1).to(self.device).float().clamp(-1, 1)
 
-    def _of_one(self, frames: Tensor) -> dict[str, Tensor]:
+    def _measure_frames(self, frames: Tensor) -> dict[str, Tensor]:
         height, width = (min(side, MOTION_SIDE) for side in frames.shape[2:])
         small = adaptive_avg_pool2d((frames + 1) / 2, (height, width))
         row = {
@@ -66,15 +66,17 @@ class Measurer:
             row["language"] = normalize(self.language.of_frames(frames), dim=1).mean(0)
         return row
 
-    def _kept(self, images: Tensor, frames: Tensor, row: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The match leaves out the first frame, which some models simply copy."""
+    def _image_match(
+        self, images: Tensor, frames: Tensor, row: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Leave the first frame out of `image_match`, as some models simply copy it."""
         match = cosine_similarity(row["appearance"][1:], self.appearance.of_frames(images[:1]))
         errors = ((frames[[0, -1][: len(images)]] - images) / 2).square().mean((1, 2, 3)).sqrt()
         return dict(zip(IMAGE_SCORES, [match.mean(), *errors], strict=False))
 
     @torch.no_grad()
     def of_prompts(self, prompts: Sequence[str]) -> Tensor | None:
-        """[prompts, width], of unit length."""
+        """Return unit features [prompts, width], or None without a language model."""
         if self.language is None:
             return None
         # A prompt may come with several images, and must then have the very same feature.
@@ -89,9 +91,9 @@ class Measurer:
         return normalize(features, dim=1)[[row_of[prompt] for prompt in prompts]]
 
 
-def _refuse_non_finite(features: Tensor, of_what: str) -> None:
+def _refuse_non_finite(features: Tensor, subject: str) -> None:
     if not features.isfinite().all():
-        raise UsageError(f"the features of the {of_what} are not finite; check that network")
+        raise UsageError(f"the features of the {subject} are not finite; check that network")
 
 
 class Measured:

@@ -1,25 +1,30 @@
-"""Measures the videos that a model's are compared with, and caches that on disk."""
+"""Measures the reference videos, which are the teacher's or real clips, and caches that on disk."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fvtrain import Random, Role, Run, fingerprint
-from fvtrain_plugins.api import Sampler, family_of, load_start, sampler_of
+from fvtrain_plugins.api import Sampler, family_of, load_start
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clip_folders import Item
-from fvtrain_plugins.data.clips import read_clip
-from fvtrain_plugins.data.footage import READER_VERSION, stated_size
+from fvtrain_plugins.data.digests import file_sha256
+from fvtrain_plugins.data.footage import READER_VERSION, read_clip, stated_size
 from fvtrain_plugins.data.media_files import files_of
 from fvtrain_plugins.data.pictures import Size
 from fvtrain_plugins.data.video_frames import UnusableClip
-from fvtrain_plugins.evaluation.cache import Cache
+from fvtrain_plugins.evaluation.cache import ReferenceCache
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures
-from fvtrain_plugins.evaluation.sample_set import SampleSet, in_order, reports, turns
+from fvtrain_plugins.evaluation.sample_set import (
+    SampleSet,
+    gather_results,
+    has_results,
+    rank_batches,
+)
+from fvtrain_plugins.model.services import negative_for
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.progress import progress
 
@@ -32,27 +37,27 @@ class References:
 
     run: Run
     measurer: Measurer
-    cache: Cache
+    cache: ReferenceCache
 
     def of_teacher(self, solver: Sampler, sets: Sequence[SampleSet]) -> list[Measured]:
         setting = [self.measurer.fingerprint(), *self._teacher_setting(solver)]
-        with progress(self.run, "teacher", sum(len(each.jobs) for each in sets)) as advance:
-            return [self._of_set(solver, each, setting, advance) for each in sets]
+        with progress(self.run, "teacher", sum(len(samples.specs) for samples in sets)) as advance:
+            return [self._measure_set(solver, samples, setting, advance) for samples in sets]
 
     def of_clips(
         self, clips: Sequence[Item], prompts: Sequence[str]
     ) -> tuple[Measured, dict[str, str]]:
-        """Their captions are among `prompts`. Also returns why any cannot be used, by name."""
+        """Measure clips whose captions are among `prompts`. Also return why any was left out."""
         number_of = {prompt: number for number, prompt in enumerate(prompts)}
         fps = family_of(self.run).codec.fps
         setting = [self.measurer.fingerprint(), video_shape(self.run), fps, READER_VERSION]
         measured, left_out = Measured(), {}
         with progress(self.run, "clips", len(clips)) as advance:
-            for numbers in turns(self.run, len(clips), 1):
-                own = None
-                if reports(self.run, numbers):
-                    own = numbers[0], self._of_clip(clips[numbers[0]], setting)
-                for number, result in in_order(self.run, own):
+            for numbers in rank_batches(self.run, len(clips), 1):
+                local = None
+                if has_results(self.run, numbers):
+                    local = numbers[0], self._measure_clip(clips[numbers[0]], setting)
+                for number, result in gather_results(self.run, local):
                     if isinstance(result, str):
                         left_out[clips[number].name] = result
                     else:
@@ -60,7 +65,7 @@ class References:
                     advance(1)
         return measured, left_out
 
-    def _of_set(
+    def _measure_set(
         self,
         solver: Sampler,
         samples: SampleSet,
@@ -68,25 +73,22 @@ class References:
         advance: Callable[[int], None],
     ) -> Measured:
         run, measured = self.run, Measured()
-        for numbers in samples.turns():
+        for numbers in samples.rank_batches():
             request = samples.request(numbers)
-            addresses = [job[1:] for job in samples.jobs_of(numbers)]
+            addresses = [spec[1:] for spec in samples.specs_of(numbers)]
             # The embeddings and not the prompts, as another text encoder makes other videos.
-            key = [
-                setting,
-                addresses,
-                *map(_digest, [request.text, *request.image_fields.values()]),
-            ]
-            own = self.cache.read(key) if reports(run, numbers) else None
+            conditions = [request.text, *request.image_fields.values()]
+            key = [setting, addresses, *map(_digest, conditions)]
+            local = self.cache.read(key) if has_results(run, numbers) else None
             # A sharded teacher needs every rank, even those that have their share already.
-            if any(run.ranks.gather(reports(run, numbers) and own is None)):
+            if any(run.ranks.gather(has_results(run, numbers) and local is None)):
                 with run.region("evaluate"):
                     latents = request.latents(solver, solver.default_schedule)
-                if reports(run, numbers) and own is None:
+                if has_results(run, numbers) and local is None:
                     videos = family_of(run).codec.decode(latents)
-                    own = self.measurer.measure(videos, samples.images_for(numbers))
-                    self.cache.write(key, own)
-            for done, measures in in_order(run, (numbers, own) if own else None):
+                    local = self.measurer.measure(videos, samples.images_for(numbers))
+                    self.cache.write(key, local)
+            for done, measures in gather_results(run, (numbers, local) if local else None):
                 measured.add(measures, samples.prompts_of(done))
                 advance(len(done))
         return measured
@@ -94,7 +96,8 @@ class References:
     def _teacher_setting(self, solver: Sampler) -> list[object]:
         run, family = self.run, family_of(self.run)
         experts = [self._expert_setting(expert.role) for expert in solver.denoiser.experts]
-        negative = _digest(sampler_of(run).negative) if solver.guidance != 1 else None
+        text = negative_for(run, solver.guidance)
+        negative = None if text is None else _digest(text)
         sampling = list(solver.timesteps), solver.guidance, solver.denoiser.boundary, negative
         precision = str(run.compute_dtype), run.settings.precision.model_dump(mode="json")
         video = family.latent_shape, getattr(family.codec, "fps", None)
@@ -110,13 +113,13 @@ class References:
 
     @torch.no_grad()
     def _decoder_digest(self) -> str:
-        """Of what it makes of fixed noise, as a codec's fingerprint covers only its encoder."""
+        """Digest the decoding of fixed noise, as a codec's fingerprint covers only its encoder."""
         family = family_of(self.run)
         noise = Random("decoder").normal((1, *family.latent_shape))
         return _digest(finite_pixels(family.codec.decode(noise.to(self.run.device))))
 
-    def _of_clip(self, clip: Item, setting: list[object]) -> Measures | str:
-        """Or why it cannot be used."""
+    def _measure_clip(self, clip: Item, setting: list[object]) -> Measures | str:
+        """Return the clip's measures, or the reason why it cannot be used."""
         assert clip.video is not None
         if not clip.caption:
             return clip.problem or "it has no caption"
@@ -124,7 +127,7 @@ class References:
             lost = stated_size(clip.video, clip.part).lost_to(Size(*video_shape(self.run)[1:]))
             if lost > MAX_CROP:
                 return f"the crop to the videos' shape would take {lost:.0%} of its picture"
-            key = [setting, [_file_digest(path) for path in files_of(clip.video)], clip.part]
+            key = [setting, [file_sha256(path) for path in files_of(clip.video)], clip.part]
             if measures := self.cache.read(key):
                 return measures
             with self.run.region("evaluate"):
@@ -137,11 +140,6 @@ class References:
         measures = self.measurer.measure(pixels[None])
         self.cache.write(key, measures)
         return measures
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest(tensor: Tensor) -> str:

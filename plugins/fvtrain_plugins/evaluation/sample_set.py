@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fvtrain import Run
-from fvtrain_plugins.api import family_of, images_of
+from fvtrain import Batch, Run
+from fvtrain_plugins.api import family_of, image_fields, images_of, shape_of
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.image_prompts import PromptWithImages, encode_images, read_images
 from fvtrain_plugins.data.prompts import padded, without_padding
@@ -20,7 +20,7 @@ T = TypeVar("T")
 Images = Callable[[int], Tensor]  # a prompt's, by its number: [3, count, H, W]
 
 
-class Job(NamedTuple):
+class VideoSpec(NamedTuple):
     """One video. Its noise depends on `seed` and `number` alone."""
 
     prompt: int
@@ -29,17 +29,17 @@ class Job(NamedTuple):
 
 
 class SampleSet:
-    """Batches are the same at any number of ranks, which take them in turn."""
+    """Videos in batches that are the same at any number of ranks, which take them in turn."""
 
     def __init__(
         self,
         run: Run,
         prompts: Sequence[str],
-        jobs: Sequence[Job],
+        specs: Sequence[VideoSpec],
         batch: int,
         images: Images | None = None,
     ) -> None:
-        self.run, self.prompts, self.jobs, self.batch = run, prompts, jobs, batch
+        self.run, self.prompts, self.specs, self.batch = run, prompts, specs, batch
         self.images = images
         self.text = Spill()  # by prompt
         self.image_fields: defaultdict[str, Spill] = defaultdict(Spill)  # by name and prompt
@@ -54,20 +54,20 @@ class SampleSet:
         batch: int,
         images: Images | None = None,
     ) -> "SampleSet":
-        """`samples` videos that go through the prompts again and again."""
-        jobs = [Job(number % len(prompts), seed, number) for number in range(samples)]
-        return cls(run, prompts, jobs, batch, images)
+        """Return a set of `samples` videos that cycle through the prompts."""
+        specs = [VideoSpec(number % len(prompts), seed, number) for number in range(samples)]
+        return cls(run, prompts, specs, batch, images)
 
     def with_other_seeds(self, name: str) -> "SampleSet":
         other = copy(self)
-        other.jobs = [job._replace(seed=f"{name}.{job.seed}") for job in self.jobs]
+        other.specs = [spec._replace(seed=f"{name}.{spec.seed}") for spec in self.specs]
         return other
 
     def encode(self) -> None:
-        """This rank's prompts, after which the text encoder may go."""
+        """Encode this rank's prompts and images, so that the encoders can be released."""
         codec = family_of(self.run).codec
-        own = {job.prompt for numbers in self.turns() for job in self.jobs_of(numbers)}
-        for prompt in sorted(own):
+        specs = (spec for numbers in self.rank_batches() for spec in self.specs_of(numbers))
+        for prompt in sorted({spec.prompt for spec in specs}):
             with self.run.region("encode_prompt"):
                 self.text[prompt] = without_padding(codec.encode_text([self.prompts[prompt]])[0])
             if self.images:
@@ -76,51 +76,72 @@ class SampleSet:
         if self.images and (model := images_of(self.run)):
             model.release()
 
-    def turns(self) -> Iterator[range]:
-        return turns(self.run, len(self.jobs), self.batch)
+    def rank_batches(self) -> Iterator[range]:
+        return rank_batches(self.run, len(self.specs), self.batch)
 
-    def jobs_of(self, numbers: range) -> Sequence[Job]:
-        """Sharded models need all ranks at every call, so one with no job repeats the first."""
-        return self.jobs[numbers.start : numbers.stop] or self.jobs[:1]
+    def specs_of(self, numbers: range) -> Sequence[VideoSpec]:
+        """A rank with no video repeats the first, as sharded models need all ranks in a call."""
+        return self.specs[numbers.start : numbers.stop] or self.specs[:1]
 
     def prompts_of(self, numbers: range) -> list[int]:
-        return [self.jobs[number].prompt for number in numbers]
+        return [self.specs[number].prompt for number in numbers]
 
     def request(self, numbers: range) -> Request:
-        jobs, length = self.jobs_of(numbers), family_of(self.run).codec.text_shape[0]
-        text = torch.stack([padded(self.text[job.prompt], length) for job in jobs])
+        specs, length = self.specs_of(numbers), family_of(self.run).codec.text_shape[0]
+        text = torch.stack([padded(self.text[spec.prompt], length) for spec in specs])
         image_fields = {
-            name: torch.stack([field[job.prompt] for job in jobs])
+            name: torch.stack([field[spec.prompt] for spec in specs])
             for name, field in self.image_fields.items()
         }
-        return Request(self.run, text, [(job.seed, job.number) for job in jobs], image_fields)
+        return Request(self.run, text, [(spec.seed, spec.number) for spec in specs], image_fields)
 
     def images_for(self, numbers: range) -> Tensor | None:
-        """[B, 3, count, H, W], if the prompts have any."""
+        """Return the videos' images [B, 3, count, H, W], if the prompts have any."""
         if self.images is None:
             return None
         return torch.stack([self.images(prompt) for prompt in self.prompts_of(numbers)])
 
 
-def images_in(run: Run, cues: Sequence[PromptWithImages]) -> Images | None:
-    """They are read when they are needed, at the recipe's size."""
-    if not cues[0].images:
+class DataSamples(SampleSet):
+    """The first `count` samples of the run's first update, which all have one shape."""
+
+    def __init__(self, run: Run, count: int, seeds: Sequence[int], batch: int) -> None:
+        first_update = run.batches(1)[0][0]
+        count = min(count, first_update.update_size)
+        source = Batch(run, 1, 0, range(count), first_update.update_size)
+        specs = [VideoSpec(number, seed, number) for number in range(count) for seed in seeds]
+        super().__init__(run, source.data["prompts"], specs, batch)
+        self.shape = shape_of(source)
+        for number in range(count):
+            self.text[number] = source.data["text"][number]
+            for name in image_fields(run):
+                self.image_fields[name][number] = source.data[name][number]
+
+    def request(self, numbers: range) -> Request:
+        request = super().request(numbers)
+        request.shape = self.shape
+        return request
+
+
+def images_in(run: Run, prompts: Sequence[PromptWithImages]) -> Images | None:
+    """Return a function that reads a prompt's images, at the recipe's size."""
+    if not prompts[0].images:
         return None
-    return lambda number: read_images(cues[number].images, video_shape(run)[1:])
+    return lambda number: read_images(prompts[number].images, video_shape(run)[1:])
 
 
-def turns(run: Run, count: int, batch: int) -> Iterator[range]:
-    """Which of `count` items this rank takes in each turn. In the last it may have none."""
+def rank_batches(run: Run, count: int, batch: int) -> Iterator[range]:
+    """Yield this rank's batches of `count` items. The last may be empty."""
     for turn in range(0, count, batch * run.ranks.data_ranks):
         first = turn + run.ranks.data_rank * batch
         yield range(first, min(first + batch, count))
 
 
-def reports(run: Run, numbers: range) -> bool:
-    """Whether this rank has results to give. Of those that share a sample, the first has."""
+def has_results(run: Run, numbers: range) -> bool:
+    """Whether this rank reports a batch. Of the ranks that share a sequence, the first does."""
     return bool(numbers) and run.ranks.rank % run.ranks.sequence == 0
 
 
-def in_order(run: Run, own: T | None) -> list[T]:
-    """Every rank's result of one turn, on every rank."""
-    return [each for each in run.ranks.gather(own) if each is not None]
+def gather_results(run: Run, local: T | None) -> list[T]:
+    """Return every rank's result for one batch, in order, on every rank."""
+    return [result for result in run.ranks.gather(local) if result is not None]

@@ -16,8 +16,8 @@ from fvtrain_plugins.api import IMAGE_JUDGE, JUDGE, family_of, images_of, sample
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.drift import start_and_end, with_drift
 from fvtrain_plugins.evaluation.measuring import Measured
-from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, in_order, reports
-from fvtrain_plugins.evaluation.score_rows import END
+from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, gather_results, has_results
+from fvtrain_plugins.evaluation.score_rows import END, HIGH, LOW, without_intervals
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.model.services import ImageJudge, Judge
 from fvtrain_plugins.sampling.finite import finite_pixels
@@ -45,8 +45,8 @@ def judge_of(run: Run) -> Judge | ImageJudge | None:
     return judge
 
 
-def judges_images(run: Run) -> Images | None:
-    """One for each number, if the judge scores videos that start from an image."""
+def images_of_judge(run: Run) -> Images | None:
+    """Return the judge's image for each sample number, if the videos start from one."""
     judge = run.find(IMAGE_JUDGE)
     if judge is None or judge is not judge_of(run):
         return None
@@ -56,53 +56,53 @@ def judges_images(run: Run) -> Images | None:
 def evaluate(
     run: Run, schedules: Sequence[str], samples: int, seed: int = 0, frames: int | None = None
 ) -> Rows:
-    """The judge's scores of each schedule on the same noise. Call it on all ranks.
+    """Return the judge's scores of each schedule on the same noise. Call it on all ranks.
 
-    With `frames`, a schedule's row is of the videos' start, and two more give their end and drift.
+    With `frames`, a schedule's row scores the videos' start, and two more their end and drift.
     """
-    judge, images = judge_of(run) or run.get(JUDGE), judges_images(run)
+    judge, images = judge_of(run) or run.get(JUDGE), images_of_judge(run)
     if samples < 2 * len(judge.prompts):
         raise UsageError(
             f"diversity needs two samples per caption: at least {2 * len(judge.prompts)}"
         )
     prompts = list(islice(cycle(judge.prompts), samples))
-    listed = prompts if images else judge.prompts  # every sample has an image of its own
-    wanted = SampleSet.cycling(run, listed, samples, seed, batch_size(run), images)
-    wanted.encode()
-    kept = {label: Spill() for each in schedules for label in _labels(each, frames)}
+    distinct = prompts if images else judge.prompts  # every sample has a different image
+    sample_set = SampleSet.cycling(run, distinct, samples, seed, batch_size(run), images)
+    sample_set.encode()
+    kept = {label: Spill() for schedule in schedules for label in _labels(schedule, frames)}
 
     def measure(videos: Tensor, numbers: range) -> Tensor:
-        own, videos = prompts[numbers.start : numbers.stop], finite_pixels(videos)
-        if (given := wanted.images_for(numbers)) is not None:
-            return run.get(IMAGE_JUDGE).measure(videos.cpu(), own, given[:, :, 0])
-        return run.get(JUDGE).measure(videos.cpu(), own)
+        captions, videos = prompts[numbers.start : numbers.stop], finite_pixels(videos)
+        if (first_images := sample_set.images_for(numbers)) is not None:
+            return run.get(IMAGE_JUDGE).measure(videos.cpu(), captions, first_images[:, :, 0])
+        return run.get(JUDGE).measure(videos.cpu(), captions)
 
     def keep(label: str, numbers: range, measures: Tensor) -> None:
         kept[label][numbers] = measures
 
-    costs = _sample(wanted, schedules, frames, measure, keep)
+    costs = _sample(sample_set, schedules, frames, measure, keep)
     rows = {label: dict(judge.summarise(spill.joined(), prompts)) for label, spill in kept.items()}
     return {label: row | costs.get(label, {}) for label, row in with_drift(rows).items()}
 
 
 def evaluate_by_features(
-    wanted: SampleSet, schedules: Sequence[str], against: str, frames: int | None = None
+    samples: SampleSet, schedules: Sequence[str], against: str, frames: int | None = None
 ) -> Rows:
-    """The scores of `plugins.scores`, and then its reference's own. Call it on all ranks."""
-    run, scores = wanted.run, wanted.run.get(SCORES)
-    made = {label: Measured() for each in schedules for label in _labels(each, frames)}
-    wanted.encode()
+    """Return the scores of `plugins.scores`, and last the reference's. Call it on all ranks."""
+    run, scores = samples.run, samples.run.get(SCORES)
+    measured = {label: Measured() for schedule in schedules for label in _labels(schedule, frames)}
+    samples.encode()
     if release := getattr(family_of(run).codec, "release_text_encoder", None):
         release()
-    scores.prepare(wanted)
+    scores.prepare(samples)
     costs = _sample(
-        wanted,
+        samples,
         schedules,
         frames,
-        lambda videos, numbers: scores.measurer.measure(videos, wanted.images_for(numbers)),
-        lambda label, numbers, rows: made[label].add(rows, wanted.prompts_of(numbers)),
+        lambda videos, numbers: scores.measurer.measure(videos, samples.images_for(numbers)),
+        lambda label, numbers, rows: measured[label].add(rows, samples.prompts_of(numbers)),
     )
-    rows = with_drift(scores.score(made, against))
+    rows = with_drift(scores.score(measured, against))
     return {label: row | costs.get(label, {}) for label, row in rows.items()}
 
 
@@ -117,7 +117,7 @@ def batch_size(run: Run) -> int:
 
 
 def _sample(
-    wanted: SampleSet,
+    samples: SampleSet,
     schedules: Sequence[str],
     frames: int | None,
     measure: Callable[[Tensor, range], T],
@@ -127,48 +127,45 @@ def _sample(
 
     Returns the TFLOP of one sample, and the seconds that denoising them all takes on one rank.
     """
-    run, sampler = wanted.run, sampler_of(wanted.run).sampler
+    run, sampler = samples.run, sampler_of(samples.run).sampler
     long = LongVideo(run, frames) if frames else None
     paces: dict[str, list[float]] = {schedule: [] for schedule in schedules}
-    with progress(run, "sampling", len(wanted.jobs) * len(schedules)) as advance:
+    with progress(run, "sampling", len(samples.specs) * len(schedules)) as advance:
         # Schedules take turns, and the median batch counts, so a busy machine slows them alike.
-        for numbers in wanted.turns():
-            request = wanted.request(numbers)
+        for numbers in samples.rank_batches():
+            request = samples.request(numbers)
             for schedule in schedules:
-                request.draw_for(sampler, schedule)  # now, so that no time includes the draws
+                request.draw_noise(sampler, schedule)  # now, so that no time includes the draws
                 with run.region("evaluate"):
                     seconds, clips = _clips(request, schedule, long)
-                own = None
-                if reports(run, numbers):
-                    own = (
-                        numbers,
-                        seconds / len(numbers),
-                        [measure(clip, numbers) for clip in clips],
-                    )
-                for done, pace, measured in in_order(run, own):
+                local = None
+                if has_results(run, numbers):
+                    measured = [measure(clip, numbers) for clip in clips]
+                    local = numbers, seconds / len(numbers), measured
+                for done, pace, measured in gather_results(run, local):
                     paces[schedule].append(pace)
                     for label, measures in zip(_labels(schedule, frames), measured, strict=True):
                         keep(label, done, measures)
                     advance(len(done))
-    one = wanted.request(next(wanted.turns())[:1])
+    single = samples.request(next(samples.rank_batches())[:1])
 
     def denoise_one(schedule: str) -> None:
         if long:
-            deque(long.latents(one, schedule), maxlen=0)
+            deque(long.latents(single, schedule), maxlen=0)
         else:
-            one.latents(sampler, schedule)
+            single.latents(sampler, schedule)
 
     return {
         schedule: {
             "tflop": count_flops(run, partial(denoise_one, schedule)) / 1e12,
-            "seconds": statistics.median(paces[schedule]) * len(wanted.jobs),
+            "seconds": statistics.median(paces[schedule]) * len(samples.specs),
         }
         for schedule in schedules
     }
 
 
 def _clips(request: Request, schedule: str, long: LongVideo | None) -> tuple[float, list[Tensor]]:
-    """The seconds spent denoising, and the pixels that are scored."""
+    """Return the seconds spent denoising, and the pixels that are scored."""
     if long:
         return start_and_end(long, request, schedule)
     run, started = request.run, time.perf_counter()
@@ -178,9 +175,9 @@ def _clips(request: Request, schedule: str, long: LongVideo | None) -> tuple[flo
 
 
 def score_table(rows: Mapping[str, Mapping[str, float]]) -> str:
-    """A line for each row. With intervals, which need the width, a line for each score."""
+    """Format a line for each row or, where intervals need the width, for each score."""
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
-    scores = [name for name in names if not name.endswith(("_low", "_high"))]
+    scores = without_intervals(names)
     cells = [["", *scores]]
     cells += [[label, *(_cell(row, name) for name in scores)] for label, row in rows.items()]
     if scores != names:
@@ -196,8 +193,8 @@ def score_table(rows: Mapping[str, Mapping[str, float]]) -> str:
 def _cell(row: Mapping[str, float], name: str) -> str:
     if name not in row:
         return ""
-    if f"{name}_low" in row:
-        return f"{row[name]:.3g} ({row[f'{name}_low']:.3g} to {row[f'{name}_high']:.3g})"
+    if name + LOW in row:
+        return f"{row[name]:.3g} ({row[name + LOW]:.3g} to {row[name + HIGH]:.3g})"
     if name == "tflop":
         return f"{row[name]:.4g}"
     return f"{row[name]:.{4 if abs(row[name]) < 0.1 else 3}f}"

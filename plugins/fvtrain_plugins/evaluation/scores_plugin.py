@@ -15,23 +15,22 @@ from fvtrain_plugins.api import (
     Denoiser,
     family_of,
     require_of_codec,
-    sampler_of,
     teacher_of,
 )
 from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.evaluation import feature_scores
-from fvtrain_plugins.evaluation.cache import Cache
+from fvtrain_plugins.evaluation.cache import ReferenceCache
 from fvtrain_plugins.evaluation.estimates import Bootstrap
 from fvtrain_plugins.evaluation.features import Dino, Siglip
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer
 from fvtrain_plugins.evaluation.references import References
 from fvtrain_plugins.evaluation.sample_set import SampleSet
 from fvtrain_plugins.evaluation.score_rows import END
-from fvtrain_plugins.evaluation.teacher import GivenTeacherOptions, TeacherOptions, teacher_sampler
+from fvtrain_plugins.evaluation.teacher import TeacherKeys, TeacherOptions, teacher_sampler
+from fvtrain_plugins.model.services import negative_for
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
 
-TABLE = ("plugins", "scores")
 MAX_VIDEOS = 20_000  # in a set. The kernel distance takes every pair
 SCORES = Service["Scores"]("scores")
 
@@ -43,19 +42,19 @@ class Scores:
     provides = (SCORES,)
     needs = (SAMPLER,)
 
-    class Options(GivenTeacherOptions):
+    class Options(TeacherKeys):
         clips: Path | None = None
-        """Compare with these clips, in any form that `preprocess` reads. Unset: the teacher's."""
+        """Reference clips, in any form that `preprocess` reads. Unset: the teacher's videos."""
         max_left_out: Annotated[float, Field(ge=0, le=1)] = 0.25
         """The largest share of the captioned `clips` that may be unusable."""
         dino: Location = Location("facebook/dinov2-small")
-        """A DINOv2, as a folder or a Hub id."""
+        """The DINOv2 model, as a folder or a Hub id."""
         dino_size: Annotated[int, Field(gt=0, le=2048)] = 224
-        """The shorter side, in pixels, at which it sees frames."""
+        """The shorter side, in pixels, to which frames are resized for DINOv2."""
         siglip: Location | Literal[False] = Location("google/siglip-base-patch16-224")
-        """A SigLIP, as a folder or a Hub id. False leaves out the prompt match."""
+        """The SigLIP model, as a folder or a Hub id. False leaves out the prompt match."""
         frames: Annotated[int, Field(ge=2, le=256)] = 8
-        """How many frames of each video are looked at, evenly spaced."""
+        """How many evenly spaced frames of each video are scored."""
         cache: Path | None = None
         """The folder for reference features. Unset: `fvtrain/` in Hugging Face's assets cache."""
 
@@ -68,12 +67,12 @@ class Scores:
     @hookimpl
     def configure(self, run: Run) -> None:
         self.run, options = run, self.options
-        self._own: list[Dino | Siglip] = []
+        self._networks: list[Dino | Siglip] = []
         appearance, language = run.find(FRAME_FEATURES), run.find(PROMPT_FEATURES)
         if appearance is None:
-            self._own.append(appearance := Dino(run, options.dino, options.dino_size))
+            self._networks.append(appearance := Dino(run, options.dino, options.dino_size))
         if language is None and options.siglip:
-            self._own.append(language := Siglip(run, options.siglip))
+            self._networks.append(language := Siglip(run, options.siglip))
         self.measurer = Measurer(appearance, language, options.frames, run.device)
         # An observer must not add a model to training, whose memory is planned without it.
         if options.clips is None and not run.training:
@@ -81,41 +80,42 @@ class Scores:
 
     @hookimpl
     def downloads(self) -> list[Download]:
-        return [download for each in self._own if (download := each.pretrained.download())]
+        return [files for network in self._networks if (files := network.pretrained.download())]
 
     @hookimpl
     def check(self, run: Run) -> None:
-        require_text_and_images_alone(run, "plugins.scores")
-        require_of_codec(run, "plugins.scores", "encode_text", "decode", "fingerprint")
+        table = ".".join(run.key_of(self))
+        require_text_and_images_alone(run, table)
+        require_of_codec(run, table, "encode_text", "decode", "fingerprint")
         self.downloads()  # refuses a folder that is not there
         if family_of(run).latent_shape[1] < 2:
-            raise run.recipe.error(TABLE, "needs videos of more than one frame")
+            raise run.recipe.error(run.key_of(self), "needs videos of more than one frame")
         if self.options.clips:
             self._list_clips(run, self.options.clips)
         elif Denoiser.find(run, "teacher") is None:
             raise run.recipe.error(
-                TABLE, "this recipe has no teacher to compare with; give `clips`"
+                run.key_of(self), "this recipe has no teacher to compare with; give `clips`"
             )
         elif (guidance := self.options.teacher_guidance) is not None:
-            teacher_of(run).check_guidance(guidance, (*TABLE, "teacher_guidance"))
+            teacher_of(run).check_guidance(guidance, run.key_of(self, "teacher_guidance"))
         replaced = {FRAME_FEATURES: ("dino", "dino_size"), PROMPT_FEATURES: ("siglip",)}
         for service, keys in replaced.items():
             if service in run.services:
-                self._refuse_given(run, keys, f"a plugin provides '{service}'")
+                self._refuse_unused(run, keys, f"a plugin provides '{service}'")
 
     def _list_clips(self, run: Run, path: Path) -> None:
-        self._refuse_given(run, tuple(TeacherOptions.model_fields), "the reference is `clips`")
+        self._refuse_unused(run, tuple(TeacherOptions.model_fields), "the reference is `clips`")
         self.clips = list_items(path, text_only=False)
         if not any(clip.video for clip in self.clips):
-            raise run.recipe.error((*TABLE, "clips"), f"{path} names no clips")
+            raise run.recipe.error(run.key_of(self, "clips"), f"{path} names no clips")
         if len(self.clips) > MAX_VIDEOS:
-            raise run.recipe.error((*TABLE, "clips"), f"may be at most {MAX_VIDEOS:,}")
+            raise run.recipe.error(run.key_of(self, "clips"), f"may be at most {MAX_VIDEOS:,}")
 
-    def _refuse_given(self, run: Run, keys: tuple[str, ...], reason: str) -> None:
+    def _refuse_unused(self, run: Run, keys: tuple[str, ...], reason: str) -> None:
         for key in keys:
-            if (*TABLE, key) in run.recipe.overridden():
-                raise run.recipe.error((*TABLE, key), f"has no effect, as {reason}")
-            run.note_unused((*TABLE, key), reason)
+            if run.key_of(self, key) in run.recipe.overridden():
+                raise run.recipe.error(run.key_of(self, key), f"has no effect, as {reason}")
+            run.note_unused(run.key_of(self, key), reason)
 
     @hookimpl(trylast=True)
     def setup(self, run: Run) -> None:
@@ -124,11 +124,10 @@ class Scores:
             return
         self.solver = teacher_sampler(run, self.options.for_teacher(run))
         self.solver.denoiser.load()
-        if self.solver.guidance != 1:
-            _ = sampler_of(run).negative  # while the text encoder is loaded
+        negative_for(run, self.solver.guidance)  # encodes it while the text encoder is loaded
 
     def check_size(self, prompts: Sequence[Hashable], videos: int) -> None:
-        """With another image, a prompt counts as another."""
+        """Refuse too few or too many samples. A prompt with another image counts as another."""
         if len(set(prompts)) < max(len(prompts), 2):
             raise UsageError("scores need two or more prompts, and no prompt twice")
         if videos < 2 * len(prompts):
@@ -140,9 +139,10 @@ class Scores:
         """Measure the reference for `samples`, unless that is done. Call it on all ranks."""
         if self._references:
             return
-        asked, captions = {"", *samples.prompts}, dict.fromkeys(clip.caption for clip in self.clips)
-        self._prompts = [*samples.prompts, *(each for each in captions if each not in asked)]
-        cache = Cache(self.run, self.options.cache or _usual_cache())
+        captions = (clip.caption for clip in self.clips if clip.caption)
+        known = set(samples.prompts)
+        self._prompts = [*samples.prompts, *dict.fromkeys(c for c in captions if c not in known)]
+        cache = ReferenceCache(self.run, self.options.cache or _default_cache())
         references = References(self.run, self.measurer, cache)
         if self.options.clips:
             measured, self.left_out = references.of_clips(self.clips, self._prompts)
@@ -168,36 +168,36 @@ class Scores:
         if self.left_out:
             self.run.note(f"warning: {problem}")
 
-    def score(self, made: Mapping[str, Measured], against: str) -> dict[str, dict[str, float]]:
-        """Those of each set in `made`, then the reference's against itself. Call it on all ranks.
+    def score(self, sets: Mapping[str, Measured], against: str) -> dict[str, dict[str, float]]:
+        """Score each set in `sets`, then the reference against itself. Call it on all ranks.
 
-        Paired distances are to the set `against`, if there is one of that name. The ends of long
-        videos are paired with its ends.
+        Paired distances are to the set named `against`, if there is one. The ends of long videos
+        are paired with the ends of that set.
         """
-        return self.run.ranks.on_main(lambda: self._scores(made, against))
+        return self.run.ranks.on_main(lambda: self._scores(sets, against))
 
-    def _scores(self, made: Mapping[str, Measured], against: str) -> dict[str, dict[str, float]]:
+    def _scores(self, sets: Mapping[str, Measured], against: str) -> dict[str, dict[str, float]]:
         bootstrap = Bootstrap(len(self._prompts), self.run.device)
-        reference, *again = self._references
+        reference, *reseeded = self._references
         texts, rows = self.measurer.of_prompts(self._prompts), {}
-        for name, videos in made.items():
+        for name, videos in sets.items():
             with self.run.region("score"):
                 rows[name] = feature_scores.distances(bootstrap, videos, reference)
             twins = against + END if name.endswith(END) else against
-            if twins in made:
-                paired = feature_scores.paired_distance(bootstrap, videos, made[twins])
+            if twins in sets:
+                paired = feature_scores.paired_distance(bootstrap, videos, sets[twins])
                 rows[name]["paired_distance"] = paired
-            rows[name] |= feature_scores.own_scores(bootstrap, videos, texts)
-        if again:
-            floor = feature_scores.distances(bootstrap, again[0], reference)
+            rows[name] |= feature_scores.reference_free_scores(bootstrap, videos, texts)
+        if reseeded:
+            floor = feature_scores.distances(bootstrap, reseeded[0], reference)
         else:
             floor = feature_scores.distances_between_halves(bootstrap, reference)
-        own = feature_scores.own_scores(bootstrap, reference, texts)
-        rows["clips" if self.options.clips else "teacher"] = floor | own
-        return {name: feature_scores.flat(row) for name, row in rows.items()}
+        reference_scores = feature_scores.reference_free_scores(bootstrap, reference, texts)
+        rows["clips" if self.options.clips else "teacher"] = floor | reference_scores
+        return {name: feature_scores.flattened(row) for name, row in rows.items()}
 
 
-def _usual_cache() -> Path:
+def _default_cache() -> Path:
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
     return Path(HF_ASSETS_CACHE, "fvtrain", "reference_features")

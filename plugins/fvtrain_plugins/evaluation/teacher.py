@@ -1,4 +1,4 @@
-"""The teacher's own videos, which a run's are compared with."""
+"""Samples the teacher, whose videos are the reference for a run's."""
 
 from typing import Annotated
 
@@ -10,36 +10,35 @@ from fvtrain_plugins.model.flow import Guidance, Shift
 
 
 class TeacherOptions(Options):
+    """`TeacherKeys` with every value decided."""
+
     teacher_steps: Annotated[int, Field(gt=0, le=1000)] = 48
-    """Euler steps for the teacher's videos."""
     teacher_shift: Shift = 5.0
-    """Their shift."""
     teacher_guidance: Guidance = 5.0
-    """Their guidance, or [high, low noise] for two experts."""
 
 
-class GivenTeacherOptions(Options):
-    """`TeacherOptions` in a recipe, where the model decides what is unset."""
+class TeacherKeys(Options):
+    """A plugin's keys for sampling the teacher. The model decides those that are unset."""
 
     teacher_steps: Annotated[int, Field(gt=0, le=1000)] | None = None
     """Euler steps for the teacher's videos. Unset: 48, or 16 on nano."""
     teacher_shift: Shift | None = None
-    """Their shift. Unset: 5, or 3 on nano."""
+    """The timestep shift for the teacher's videos. Unset: 5, or 3 on nano."""
     teacher_guidance: Guidance | None = None
-    """Their guidance. Unset: 5; for two experts [4, 3], or 3.5 from images; 1 on nano."""
+    """The teacher's guidance. Unset: 5; 1 on nano; two experts: [4, 3], or 3.5 from images."""
 
     def for_teacher(self, run: Run) -> TeacherOptions:
-        given = self.model_dump(include={*TeacherOptions.model_fields}, exclude_none=True)
-        return teacher_options(run, **given)
+        chosen = self.model_dump(include={*TeacherOptions.model_fields}, exclude_none=True)
+        return teacher_options(run, **chosen)
 
 
-def teacher_options(run: Run, **given: object) -> TeacherOptions:
-    """What is not given is the model's own choice, if its codec makes one."""
-    usual = getattr(family_of(run).codec, "teacher_options", {})
+def teacher_options(run: Run, **chosen: object) -> TeacherOptions:
+    """Fill in what is not `chosen` with the codec's defaults, if it has any."""
+    defaults = getattr(family_of(run).codec, "teacher_options", {})
     teacher = Denoiser.find(run, "teacher")
     if teacher and teacher.boundary is not None:  # as Wan2.2's I2V and T2V are published
-        usual = {"teacher_guidance": 3.5 if image_fields(run) else (4.0, 3.0)} | usual
-    return TeacherOptions(**usual | given)
+        defaults = {"teacher_guidance": 3.5 if image_fields(run) else (4.0, 3.0)} | defaults
+    return TeacherOptions(**defaults | chosen)
 
 
 def teacher_sampler(run: Run, options: TeacherOptions) -> Sampler:

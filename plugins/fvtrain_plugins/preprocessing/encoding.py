@@ -9,51 +9,50 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from fvtrain import UsageError
+from fvtrain import RunError, UsageError
 from fvtrain_plugins.api import DataField
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.buckets import Sides, nearest
 from fvtrain_plugins.data.clip_folders import Item
-from fvtrain_plugins.data.clips import samples_of
 from fvtrain_plugins.data.dataset_folder import BREAKS_OFF
-from fvtrain_plugins.data.footage import Footage, open_footage
+from fvtrain_plugins.data.footage import Footage, open_footage, samples_of
 from fvtrain_plugins.data.pictures import HEAVY_CROP, NOTABLE_CROP, Size
 from fvtrain_plugins.data.prompts import without_padding
 from fvtrain_plugins.data.video_frames import UnusableClip
-from fvtrain_plugins.protocols.family import Codec
+from fvtrain_plugins.protocols.family import Codec, latent_shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME, ImageInput
 
-MOST_CROP = 0.5  # of a clip whose shape the model takes at no size
+MAX_CROP = 0.5  # of a clip whose shape the model takes at no size
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Cutting:
-    """What is taken from a clip, where that is not just one sample of the recipe's shape."""
+    """How samples are cut from a clip. By default it gives one, of the recipe's shape."""
 
     buckets: Sequence[Sides] = ()
     lengths: Sequence[int] = ()  # in frames
     samples_per_clip: int = 1
     first_frames: bool = False  # nothing but the image that a video starts from
-    # The sizes for a clip that the recipe's own would crop heavily. Without any, it is cropped.
+    # Sizes for a clip that the recipe's size would crop heavily. Without any, it is cropped.
     spare_sizes: Sequence[Sides] = ()
 
     def record(self) -> dict[str, Any]:
-        """What differs from one cropped sample of each clip."""
-        own = {
+        """Return the settings that differ from one cropped sample of each clip."""
+        settings = {
             "buckets": bool(self.buckets),
             "lengths": list(self.lengths),
             "samples_per_clip": self.samples_per_clip > 1 and self.samples_per_clip,
             "first_frames": self.first_frames,
             "keeps_picture": bool(self.spare_sizes),
         }
-        return {name: value for name, value in own.items() if value}
+        return {name: value for name, value in settings.items() if value}
 
 
 @dataclass
-class Losses:
-    """What the dataset lacks of its input, by file."""
+class Omissions:
+    """The input that was skipped or cut, by file."""
 
     skipped: list[dict[str, str]]
     cropped: list[dict[str, Any]]
@@ -65,7 +64,7 @@ class Losses:
 
 
 def skip_of(item: Item, reason: str) -> dict[str, Any]:
-    """An entry of `skipped.jsonl`."""
+    """Return an entry of `skipped.jsonl`."""
     return _place_of(item) | {"reason": reason}
 
 
@@ -74,12 +73,20 @@ def _place_of(item: Item) -> dict[str, Any]:
     return {"file": str(item.video or item.name)} | span
 
 
+def pack_finite(name: str, tensor: Tensor, network: str, subject: str) -> Row:
+    """Return the columns of `tensor`, which `network` has made of `subject`."""
+    if not tensor.isfinite().all():
+        raise RunError(
+            f"{network} gives values that are not finite for {subject}, so they are not written. "
+            "Check its weights and the device, then repeat the command"
+        )
+    return columns.pack(name, tensor)
+
+
 def text_columns(caption: str, text: Tensor) -> Row:
-    """`text` is its embedding, with any padding."""
+    """Return the columns of a caption and its embedding `text`, without the padding."""
     subject = f"the caption '{caption:.60}'"
-    packed = columns.pack_finite(
-        "text_embedding", without_padding(text), "the text encoder", subject
-    )
+    packed = pack_finite("text_embedding", without_padding(text), "the text encoder", subject)
     return {"caption": caption} | packed
 
 
@@ -101,7 +108,7 @@ class Encoder:
     def schema(self) -> Any:
         names = [field.name for field in self.data_fields]
         if self.images and self.image_count:
-            names += self.images.shapes(self._latent_shape(), self.image_count)
+            names += self.images.shapes(latent_shape(self.codec, *self.shape), self.image_count)
             names.append(columns.PIL_IMAGE)
         fields = [
             *columns.VIDEO_SCHEMA,
@@ -110,27 +117,27 @@ class Encoder:
         absent = columns.tensor_columns("vae_latent") if self.cutting.first_frames else []
         return pa.schema(field for field in pa.schema(fields) if field.name not in absent)
 
-    def rows(self, item: Item, number: int, losses: Losses) -> Iterator[Row]:
-        """A clip that breaks off keeps the samples that came before."""
-        made = 0
+    def rows(self, item: Item, number: int, omissions: Omissions) -> Iterator[Row]:
+        """Yield the item's rows. A clip that breaks off keeps the samples that came before."""
+        count = 0
         try:
             if not item.caption:
                 raise UnusableClip(item.problem or "it has no caption")
             text: Row = {}
-            for sample in self._samples(item, losses) if item.video else [{}]:
+            for sample in self._samples(item, omissions) if item.video else [{}]:
                 if not text:
                     text = self.text(item.caption)
-                    losses.note_long_caption(self.codec, item)
-                yield {"id": f"{number}_{made}" if made else str(number)} | sample | text
-                made += 1
+                    omissions.note_long_caption(self.codec, item)
+                yield {"id": f"{number}_{count}" if count else str(number)} | sample | text
+                count += 1
         except UnusableClip as reason:
-            said = f"{BREAKS_OFF}: after {made} samples, {reason}" if made else str(reason)
-            losses.skipped.append(skip_of(item, said))
+            message = f"{BREAKS_OFF}: after {count} samples, {reason}" if count else str(reason)
+            omissions.skipped.append(skip_of(item, message))
 
     def text(self, caption: str) -> Row:
         return text_columns(caption, self.codec.encode_text([caption])[0])
 
-    def _samples(self, item: Item, losses: Losses) -> Iterator[Row]:
+    def _samples(self, item: Item, omissions: Omissions) -> Iterator[Row]:
         assert item.video is not None
         with open_footage(item.video, item.part) as footage:
             sides = self._sides(footage.size)
@@ -149,14 +156,14 @@ class Encoder:
         if kind == "video" and unused >= self.shape[0] / self.fps:
             entry["seconds_unused"] = round(unused, 1)
         if entry:
-            losses.cropped.append(_place_of(item) | entry)
+            omissions.cropped.append(_place_of(item) | entry)
 
     def _sides(self, shown: Size) -> Sides:
         sides = nearest(list(self.cutting.buckets or [self.shape[1:]]), shown)
         if not self.cutting.spare_sizes or shown.lost_to(Size(*sides)) <= HEAVY_CROP:
             return sides
         sides = nearest(list(self.cutting.spare_sizes), shown)
-        if (lost := shown.lost_to(Size(*sides))) > MOST_CROP:
+        if (lost := shown.lost_to(Size(*sides))) > MAX_CROP:
             raise UnusableClip(
                 f"its shape fits none of the model's sizes: it would lose {lost:.0%} of its "
                 "picture, which needs --crop"
@@ -171,12 +178,9 @@ class Encoder:
         if self.image_count == 2:
             raise UnusableClip("it is a still, and this model needs a first and a last frame")
         if not self.cutting.buckets and self.shape[0] > 1:
-            ways = (
-                "--buckets, --frames 1 or --first-frames"
-                if self.images
-                else "--buckets or --frames 1"
-            )
-            raise UnusableClip(f"it is a still, which needs {ways}")
+            flags = "--buckets, --frames 1 or --first-frames"
+            flags = flags if self.images else "--buckets or --frames 1"
+            raise UnusableClip(f"it is a still, which needs {flags}")
         return [1]
 
     def _tensors(self, pixels: Tensor, file: str) -> Row:
@@ -184,7 +188,7 @@ class Encoder:
         row = {"width": width, "height": height, "duration_sec": frames / self.fps, "fps": self.fps}
         tensors = {}
         if self.cutting.first_frames:
-            latent_frames = self._latent_shape()[1]
+            latent_frames = latent_shape(self.codec, *self.shape)[1]
         else:
             tensors["vae_latent"] = self.codec.encode(pixels[None])[0]
             latent_frames = tensors["vae_latent"].shape[1]
@@ -197,10 +201,8 @@ class Encoder:
             tensors |= self.images.encode(pixels[:, [0, -1][: self.image_count]], latent_frames)
             tensors[columns.PIL_IMAGE] = torch.empty(0)
         for name, tensor in tensors.items():
-            maker = "the VAE" if name in ("vae_latent", FIRST_FRAME) else f"the encoder of '{name}'"
-            row |= columns.pack_finite(name, tensor, maker, file)
+            network = (
+                "the VAE" if name in ("vae_latent", FIRST_FRAME) else f"the encoder of '{name}'"
+            )
+            row |= pack_finite(name, tensor, network, file)
         return row | {"num_frames": latent_frames}
-
-    def _latent_shape(self) -> Shape:
-        (frames, height, width), (time, rows, across) = self.shape, self.codec.stride
-        return self.codec.channels, (frames - 1) // time + 1, height // rows, width // across

@@ -1,14 +1,17 @@
-"""Writes one rank's shards of a dataset, and shows the progress."""
+"""Writes one rank's shards of a dataset, and prints the progress and the summary."""
 
+import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 
 from fvtrain import UsageError
 from fvtrain.system.progress import progress_bar
-from fvtrain_plugins.data.dataset_folder import SKIPPED
+from fvtrain_plugins.data.dataset_folder import CROPPED, SKIPPED
+from fvtrain_plugins.data.pictures import NOTABLE_CROP
 from fvtrain_plugins.preprocessing.reuse import is_complete, pending_shards
-from fvtrain_plugins.preprocessing.summary import summary
 from fvtrain_plugins.preprocessing.writer import DatasetWriter
+from fvtrain_plugins.protocols.family import pixel_frames
 from fvtrain_plugins.sampling.source import rank_and_world
 
 LISTED_SKIPS, PROGRESS_LINES = 20, 20
@@ -42,4 +45,45 @@ def _finish(writer: DatasetWriter) -> None:
         print(f"skipped {entry['file']}: {entry['reason']}", file=sys.stderr)
     if not writer.samples():
         raise UsageError(f"every clip was skipped; {writer.output / SKIPPED} says why")
-    print(summary(writer))
+    print(_summary(writer))
+
+
+def _summary(writer: DatasetWriter) -> str:
+    samples, skipped = writer.samples(), writer.omissions("skipped")
+    lines = (
+        _bucket_table(writer, samples) + _omission_table(writer, skipped)
+        if writer.has_videos
+        else []
+    )
+    if cuts := [
+        entry["tokens_cut"] for entry in writer.omissions("cropped") if "tokens_cut" in entry
+    ]:
+        lines.append(
+            f"{len(cuts)} captions are longer than the model reads, and lost up to {max(cuts)} "
+            f"tokens ({writer.output / CROPPED})"
+        )
+    total = f"{samples.total()} samples in {writer.output}"
+    return "\n".join([*lines, f"{total}; {len(skipped)} skipped ({writer.output / SKIPPED})"])
+
+
+def _bucket_table(writer: DatasetWriter, samples: Counter[tuple[int, ...]]) -> list[str]:
+    rows = [
+        (pixel_frames(writer.codec, latents), height, width, count)
+        for (latents, height, width), count in sorted(samples.items())
+    ]
+    header = ("frames", "height", "width", "samples")
+    return ["".join(f"{cell:>8}" for cell in row) for row in (header, *rows)]
+
+
+def _omission_table(writer: DatasetWriter, skipped: list[dict[str, str]]) -> list[str]:
+    cropped, listing = writer.omissions("cropped"), writer.output / CROPPED
+    rows = Counter(f"skipped: {re.split(r'[:,] ', entry['reason'])[0]}" for entry in skipped)
+    if shares := [entry["picture_lost"] for entry in cropped if "picture_lost" in entry]:
+        advice = "" if writer.cutting.buckets else "; --buckets keeps their shapes"
+        lost = f"{NOTABLE_CROP:.0%} to {max(shares):.0%} of the picture"
+        rows[f"cropped by {lost}{advice} ({listing})"] = len(shares)
+    if seconds := [entry["seconds_unused"] for entry in cropped if "seconds_unused" in entry]:
+        unused = f"{sum(seconds):,.0f} s unused in all"
+        rows[f"cut short, with {unused}; --samples-per-clip takes more ({listing})"] = len(seconds)
+    lines = [f"{count:>8}  {label}" for label, count in rows.items()]
+    return [f"{'files':>8}", *lines] if lines else []

@@ -1,4 +1,4 @@
-"""Decides what of an earlier attempt a `DatasetWriter` may keep, and refuses any other dataset.
+"""Decides what a `DatasetWriter` may keep of an earlier attempt, and refuses any other dataset.
 
 The ranks share nothing but the folder. Rank 0 claims it and writes the manifest; each rank then
 checks and writes only its own shards.
@@ -32,7 +32,7 @@ from fvtrain_plugins.preprocessing.writer import DatasetWriter
 PATIENCE = 1800  # seconds that a rank waits for rank 0 to begin the dataset
 TOLERANCE = 0.2  # between two devices' embeddings of a caption. Unrelated ones differ by 1.4
 NOT_COMPARED = ("shard_items", MODELS, *migrations.RETIRED_KEYS)
-IN_WORDS = {
+KEY_DESCRIPTIONS = {
     "items": "number of clips or prompts",
     "items_sha256": "list of clips, captions or time ranges",
     "keeps_picture": "--crop",
@@ -43,20 +43,20 @@ IN_WORDS = {
 def pending_shards(
     writer: DatasetWriter, rank: int, world: int, update: bool
 ) -> Iterator[list[int]]:
-    """Begin the job or go on with it. Yields the shards that this rank has yet to write."""
+    """Begin or resume the dataset, and yield the shards that this rank has yet to write."""
     if rank == 0:
         with claimed(writer.output):
             has_data = writer.folder.has_data()
             _begin(writer)
-            yield _outstanding(writer, rank, world, update or not has_data)
+            yield _unwritten_shards(writer, rank, world, update or not has_data)
     else:
         has_data = writer.folder.has_data()
         _wait_for_beginning(writer)
-        yield _outstanding(writer, rank, world, update or not has_data)
+        yield _unwritten_shards(writer, rank, world, update or not has_data)
 
 
 def _begin(writer: DatasetWriter) -> None:
-    manifest = _adopted_manifest(writer)
+    manifest = _matching_manifest(writer)
     if manifest is None:  # whatever was begun here before has made no sample
         manifest = writer.manifest
         receipts = (writer.output / SHARDS).glob("data_chunk_*.json")
@@ -68,23 +68,25 @@ def _begin(writer: DatasetWriter) -> None:
 
 def _wait_for_beginning(writer: DatasetWriter) -> None:
     deadline = time.monotonic() + PATIENCE
-    while _adopted_manifest(writer) is None:
+    while _matching_manifest(writer) is None:
         if time.monotonic() > deadline:
             raise RunError(f"rank 0 has not begun {writer.output}, which all ranks must share")
         time.sleep(0.5)
 
 
-def _adopted_manifest(writer: DatasetWriter) -> dict[str, Any] | None:
-    """The folder's, if it is this very job's. None if the job may begin there anew."""
+def _matching_manifest(writer: DatasetWriter) -> dict[str, Any] | None:
+    """Return the folder's manifest if it is this job's, or None if the job may begin anew."""
     output = writer.output
     # Look for data before the manifest: another rank writes them in the opposite order.
     has_data = writer.folder.has_data()
-    ours = (output / SKIPPED, output / CROPPED, *(output / SHARDS).glob("data_chunk_*.json"))
-    taken = [path for path in (output / MANIFEST, *ours) if path.exists() or path.is_symlink()]
+    markers = (output / SKIPPED, output / CROPPED, *(output / SHARDS).glob("data_chunk_*.json"))
+    existing = [
+        path for path in (output / MANIFEST, *markers) if path.exists() or path.is_symlink()
+    ]
     stored = writer.folder.manifest()
     if stored is None:
-        if taken:
-            problem = f"{taken[0]} is damaged, or is not from a dataset that fvtrain began"
+        if existing:
+            problem = f"{existing[0]} is damaged, or is not from a dataset that fvtrain began"
             raise UsageError(f"{problem}; use a new --output")
         if has_data:
             raise UsageError(f"{output} already holds other Parquet files; use a new --output")
@@ -93,7 +95,7 @@ def _adopted_manifest(writer: DatasetWriter) -> dict[str, Any] | None:
     if has_data and not changed and not _has_same_text_encoder(writer, stored):
         changed = ["text_encoder"]
     if changed and has_data:
-        names = ", another ".join(IN_WORDS.get(key, key) for key in changed)
+        names = ", another ".join(KEY_DESCRIPTIONS.get(key, key) for key in changed)
         raise UsageError(f"{output} was begun with another {names}; use a new --output")
     if changed or (migrations.is_old_manifest(stored) and not has_data):
         return None
@@ -101,10 +103,12 @@ def _adopted_manifest(writer: DatasetWriter) -> dict[str, Any] | None:
     return stored
 
 
-def _differences(stored: dict[str, Any], own: dict[str, Any]) -> list[str]:
-    changed = [k for k in own | stored if k not in NOT_COMPARED and stored.get(k) != own.get(k)]
+def _differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    changed = [
+        k for k in current | stored if k not in NOT_COMPARED and stored.get(k) != current.get(k)
+    ]
     models = stored.get(MODELS, {})
-    changed += [name for name, value in own[MODELS].items() if models.get(name, value) != value]
+    changed += [name for name, value in current[MODELS].items() if models.get(name, value) != value]
     return list(dict.fromkeys(changed))
 
 
@@ -120,19 +124,19 @@ def _has_same_text_encoder(writer: DatasetWriter, stored: dict[str, Any]) -> boo
     with opened(path) as file:
         row = file.read_row_group(0, ["caption", *names]).slice(0, 1).to_pylist()[0]
     rows = (row, writer.encoder.text(row["caption"]))
-    before, now = (columns.unpack(*(each[name] for name in names)) for each in rows)
+    before, now = (columns.unpack(*(sample[name] for name in names)) for sample in rows)
     return before.shape == now.shape and bool((now - before).norm() <= TOLERANCE * before.norm())
 
 
 def _schema_of(path: Path) -> Any:
-    """None if the file is absent or cut short."""
+    """Return None if the file is absent or cut short."""
     try:
         return pq.read_schema(path)
     except (OSError, pa.ArrowException):
         return None
 
 
-def _outstanding(writer: DatasetWriter, rank: int, world: int, update: bool) -> list[int]:
+def _unwritten_shards(writer: DatasetWriter, rank: int, world: int, update: bool) -> list[int]:
     shards, changed = [], []
     for shard in range(rank, len(writer.shards), world):
         if not _is_written(writer, shard):
@@ -142,9 +146,9 @@ def _outstanding(writer: DatasetWriter, rank: int, world: int, update: bool) -> 
             changed += clips
     if changed and not update:
         raise UsageError(
-            f"clips have changed, come or gone since {writer.output} was made: {listed(changed, 3)}. "
-            "Use a new --output, or pass --update to encode their shards again. Runs on this "
-            "dataset then resume only with --allow-changes"
+            f"clips have changed, come or gone since {writer.output} was made: "
+            f"{listed(changed, 3)}. Use a new --output, or pass --update to encode their shards "
+            "again. Runs on this dataset then resume only with --allow-changes"
         )
     if shards:
         (writer.output / SKIPPED).unlink(missing_ok=True)
@@ -156,7 +160,7 @@ def _outstanding(writer: DatasetWriter, rank: int, world: int, update: bool) -> 
 
 
 def _is_written(writer: DatasetWriter, shard: int) -> bool:
-    """Whole, with its receipt. Another program's file under the shard's name is refused."""
+    """Whether the shard is whole and has its receipt. Refuse a foreign file of its name."""
     path, has_receipt = writer.folder.shard(shard), writer.folder.receipt(shard, "skipped").exists()
     if not path.exists():
         return writer.folder.has_no_samples(shard, len(writer.shards[shard]))

@@ -18,7 +18,6 @@ from fvtrain_plugins.api import (
     sampler_of,
     teacher_of,
 )
-from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.dataset_folder import MODELS
@@ -26,7 +25,7 @@ from fvtrain_plugins.data.prompt_files import read_prompts
 from fvtrain_plugins.evaluation.scores import batch_size
 from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_options, teacher_sampler
 from fvtrain_plugins.preprocessing import migrations
-from fvtrain_plugins.preprocessing.encoding import Losses, Row, text_columns
+from fvtrain_plugins.preprocessing.encoding import Omissions, Row, pack_finite, text_columns
 from fvtrain_plugins.preprocessing.job import run_job
 from fvtrain_plugins.preprocessing.writer import DatasetWriter
 from fvtrain_plugins.protocols.family import InvertibleCodec, name_of_family
@@ -80,7 +79,7 @@ def _load_teacher_alone(run: Run) -> None:
 
 
 class TeacherRows:
-    """Latents are stored as the teacher made them, with no trip through pixels."""
+    """Makes a prompt's rows from the teacher's latents, with no trip through pixels."""
 
     def __init__(self, run: Run, options: TeacherOptions, per_prompt: int, seed: int) -> None:
         self.run, self.options, self.per_prompt, self.seed = run, options, per_prompt, seed
@@ -88,7 +87,7 @@ class TeacherRows:
         self.codec, self.shape = family_of(run).codec, video_shape(run)
 
     def record(self) -> dict[str, Any]:
-        """All that decides the videos, so that a job cannot be resumed with anything else."""
+        """Return all that decides the videos, so that a job resumes with nothing else."""
         starts = (load_start(self.run, expert.role) for expert in self.solver.denoiser.experts)
         return self.options.model_dump(mode="json") | {
             "teacher": [fingerprint(start.merged(), self.run.ranks) for start in starts],
@@ -101,9 +100,9 @@ class TeacherRows:
             },
         }
 
-    def rows(self, item: Item, number: int, losses: Losses) -> Iterator[Row]:
+    def rows(self, item: Item, number: int, omissions: Omissions) -> Iterator[Row]:
         text, (frames, height, width) = self.codec.encode_text([item.caption]), self.shape
-        losses.note_long_caption(self.codec, item)
+        omissions.note_long_caption(self.codec, item)
         shared = text_columns(item.caption, text[0]) | {
             "file_name": "",
             "media_type": "video",
@@ -114,11 +113,11 @@ class TeacherRows:
             "fps": self.codec.fps,
         }
         for batch in torch.arange(self.per_prompt).split(batch_size(self.run)):
-            addresses = [(f"dataset.{self.seed}.{number}", own) for own in batch.tolist()]
+            addresses = [(f"dataset.{self.seed}.{number}", index) for index in batch.tolist()]
             request = Request(self.run, text.expand(len(batch), -1, -1), addresses)
             latents = request.latents(self.solver, self.solver.default_schedule)
             raw = cast(InvertibleCodec, self.codec).denormalise(latents)
-            for own, video in zip(batch.tolist(), raw, strict=True):
+            for index, video in zip(batch.tolist(), raw, strict=True):
                 subject = f"the prompt '{item.caption:.60}'"
-                packed = columns.pack_finite("vae_latent", video, "the teacher", subject)
-                yield {"id": f"{number}_{own}"} | shared | packed
+                packed = pack_finite("vae_latent", video, "the teacher", subject)
+                yield {"id": f"{number}_{index}"} | shared | packed

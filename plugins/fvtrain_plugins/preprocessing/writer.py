@@ -26,11 +26,12 @@ from fvtrain_plugins.data.dataset_folder import (
     SKIPPED,
     DatasetFolder,
 )
+from fvtrain_plugins.data.digests import file_sha256, json_sha256
 from fvtrain_plugins.data.footage import READER_VERSION
 from fvtrain_plugins.data.media_files import files_of
 from fvtrain_plugins.data.parquet_store import opened
 from fvtrain_plugins.data.parts import WHOLE
-from fvtrain_plugins.preprocessing.encoding import Cutting, Encoder, Losses, Row, skip_of
+from fvtrain_plugins.preprocessing.encoding import Cutting, Encoder, Omissions, Row, skip_of
 from fvtrain_plugins.protocols.family import Codec
 from fvtrain_plugins.protocols.images import ImageInput
 
@@ -43,7 +44,7 @@ class VideoMaker(Protocol):
 
     def record(self) -> dict[str, Any]: ...
 
-    def rows(self, item: Item, number: int, losses: Losses) -> Iterator[Row]: ...
+    def rows(self, item: Item, number: int, omissions: Omissions) -> Iterator[Row]: ...
 
 
 @dataclass
@@ -74,13 +75,13 @@ class DatasetWriter:
         if self.has_videos:
             self.shard_items = min(SHARD_ITEMS, max(1, len(self.items) // FEWEST_SHARDS))
         if self.data_fields and not self.has_videos:
-            names = ", ".join(each.name for each in self.data_fields)
+            names = ", ".join(data_field.name for data_field in self.data_fields)
             raise UsageError(f"the model also needs {names}, which come from clips")
         self._file_digests: dict[Path, str | None] = {}
 
     @cached_property
     def shards(self) -> list[range]:
-        """The items of each."""
+        """The numbers of each shard's items."""
         items = range(len(self.items))
         return [items[first : first + self.shard_items] for first in items[:: self.shard_items]]
 
@@ -98,7 +99,7 @@ class DatasetWriter:
                 record["images"] = self.encoder.image_count
                 parts.append("image_encoder")
         if self.data_fields:
-            record["fields"] = [each.name for each in self.data_fields]
+            record["fields"] = [data_field.name for data_field in self.data_fields]
         record[MODELS] = record.get(MODELS, {}) | columns.fingerprints(self.codec, parts)
         return record
 
@@ -111,7 +112,7 @@ class DatasetWriter:
         }
 
     def sources(self, shard: int) -> list[str | None]:
-        """A digest of each item's file, whatever its path and date. None if it cannot be read."""
+        """Return a digest of each item's content, or None if its file cannot be read."""
         paths = [self.items[number].video for number in self.shards[shard]]
         for path in paths:
             if path and path not in self._file_digests:  # many time ranges may share a film
@@ -122,40 +123,40 @@ class DatasetWriter:
         # Before the encoding, so that a clip that is replaced meanwhile counts as changed.
         sources = self.sources(shard)
         items = _digest_of_items([self.items[number] for number in self.shards[shard]])
-        inputs = hashlib.sha256(json.dumps([items, sources]).encode()).hexdigest()
+        inputs = json_sha256([items, sources])
         schema = self.encoder.schema() if self.has_videos else columns.TEXT_SCHEMA
         reader = {"reader_version": READER_VERSION} if self.has_clips else {}
         record = json.dumps(self.record | reader | {"inputs_sha256": inputs})
-        losses = Losses([], [])
+        omissions = Omissions([], [])
         _write_groups(
             self.folder.shard(shard),
             schema.with_metadata({columns.METADATA_KEY: record}),
-            self._row_groups(shard, losses, advance),
+            self._row_groups(shard, omissions, advance),
         )
         if self.has_clips:
             write_file(self.folder.receipt(shard, "sources"), json.dumps(sources))
         self.folder.receipt(shard, "cropped").unlink(missing_ok=True)
-        if losses.cropped:
-            write_file(self.folder.receipt(shard, "cropped"), json.dumps(losses.cropped))
-        write_file(self.folder.receipt(shard, "skipped"), json.dumps(losses.skipped))
+        if omissions.cropped:
+            write_file(self.folder.receipt(shard, "cropped"), json.dumps(omissions.cropped))
+        write_file(self.folder.receipt(shard, "skipped"), json.dumps(omissions.skipped))
 
     def finish(self) -> list[dict[str, str]]:
-        """Mark the dataset as complete, with the list of what was skipped."""
+        """Mark the dataset as complete, and return what was skipped."""
         for suffix in ("part", "lock"):  # of a job that was killed
-            for litter in (self.output / SHARDS).glob(f".data_chunk_*.{suffix}"):
-                litter.unlink(missing_ok=True)
-        skipped = self.losses("skipped")
-        for name, entries in ((CROPPED, self.losses("cropped")), (SKIPPED, skipped)):
-            write_file(self.output / name, "".join(json.dumps(each) + "\n" for each in entries))
+            for leftover in (self.output / SHARDS).glob(f".data_chunk_*.{suffix}"):
+                leftover.unlink(missing_ok=True)
+        skipped = self.omissions("skipped")
+        for name, entries in ((CROPPED, self.omissions("cropped")), (SKIPPED, skipped)):
+            write_file(self.output / name, "".join(json.dumps(line) + "\n" for line in entries))
         return skipped
 
-    def losses(self, kind: Literal["skipped", "cropped"]) -> list[dict[str, Any]]:
+    def omissions(self, kind: Literal["skipped", "cropped"]) -> list[dict[str, Any]]:
         receipts = (self.folder.read_receipt(shard, kind) for shard in range(len(self.shards)))
         entries = [entry for receipt in receipts for entry in receipt or ()]
         return entries + [skip_of(item, item.problem) for item in self.strays if kind == "skipped"]
 
     def samples(self) -> Counter[tuple[int, ...]]:
-        """Their count by latent frames, height and width. Prompts have none of these."""
+        """Count the samples by latent frames, height and width. Prompts have none of these."""
         names = ["num_frames", "height", "width"] if self.has_videos else []
         counts: Counter[tuple[int, ...]] = Counter()
         for path in filter(Path.exists, map(self.folder.shard, range(len(self.shards)))):
@@ -165,12 +166,12 @@ class DatasetWriter:
         return counts
 
     def _row_groups(
-        self, shard: int, losses: Losses, advance: Callable[[], None]
+        self, shard: int, omissions: Omissions, advance: Callable[[], None]
     ) -> Iterator[list[Row]]:
         rows, size = [], 0
         for number in self.shards[shard]:
             item = self.items[number]
-            for row in (self.maker or self.encoder).rows(item, number, losses):
+            for row in (self.maker or self.encoder).rows(item, number, omissions):
                 rows.append(row)
                 size += sum(len(value) for value in row.values() if isinstance(value, bytes))
                 if size >= GROUP_BYTES:
@@ -182,7 +183,7 @@ class DatasetWriter:
 
 
 def _write_groups(path: Path, schema: Any, groups: Iterator[list[Row]]) -> None:
-    """With no rows there is no file."""
+    """Write the row groups, or no file if there are none."""
     first = next(groups, None)
     if first is None:
         path.unlink(missing_ok=True)
@@ -203,7 +204,7 @@ def _digest_of_items(items: Sequence[Item]) -> str:
     digest = hashlib.sha256()
     for item in items:
         part = [] if item.part == WHOLE else [item.part]
-        # The caption as written, which is what the first release recorded.
+        # Stored digests are of the caption as written, before it was tidied.
         digest.update(json.dumps([item.name, item.written or item.caption, *part]).encode())
     return digest.hexdigest()
 
@@ -212,8 +213,7 @@ def _digest_of_clip(clip: Path) -> str | None:
     digest = hashlib.sha256()
     try:
         for path in files_of(clip):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update(bytes.fromhex(file_sha256(path)))
     except (OSError, ValueError):  # the latter for a name with a null in it
         return None
     return digest.hexdigest()[:32]

@@ -9,14 +9,14 @@ from markupsafe import Markup
 from fvtrain_plugins.report.templating import TEMPLATES
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 340, 170, 62, 14, 8, 22
-MOST_POINTS, FEWEST_POINTS = 400, 20  # in a curve
+MAX_POINTS, MIN_POINTS = 400, 20  # in a curve
 ALL_POINTS = 1_400_000  # in a page: about 20 MB
 Points = Sequence[tuple[float, float]]
 
 
-def chart(title: str, lines: Mapping[str, Points], most_points: int = MOST_POINTS) -> str:
-    """An HTML figure. `lines` holds each curve under its colour."""
-    drawn = {colour: thinned(points, most_points) for colour, points in lines.items()}
+def chart(title: str, lines: Mapping[str, Points], max_points: int = MAX_POINTS) -> str:
+    """Return an HTML figure. `lines` holds each curve under its colour."""
+    drawn = {colour: thinned(points, max_points) for colour, points in lines.items()}
     steps = [step for points in drawn.values() for step, _ in points]
     values = [value for points in drawn.values() for _, value in points]
     first, last = min(steps), max(steps)
@@ -49,14 +49,14 @@ def _share(value: float, low: float, high: float) -> float:
 
 
 def points_per_curve(curves: int) -> int:
-    return min(MOST_POINTS, max(FEWEST_POINTS, ALL_POINTS // max(1, curves)))
+    return min(MAX_POINTS, max(MIN_POINTS, ALL_POINTS // max(1, curves)))
 
 
-def thinned(points: Points, most: int) -> Points:
-    """At most `most`: the last as it is, and each other the mean of a run of neighbours."""
-    if len(points) <= most:
+def thinned(points: Points, limit: int) -> Points:
+    """Return at most `limit` points: means of neighbours, and then the last as it is."""
+    if len(points) <= limit:
         return points
     *earlier, last = points
-    size = math.ceil(len(earlier) / (most - 1))
-    runs = (earlier[start : start + size] for start in range(0, len(earlier), size))
-    return [*((run[-1][0], fmean(value for _, value in run)) for run in runs), last]
+    size = math.ceil(len(earlier) / (limit - 1))
+    groups = (earlier[start : start + size] for start in range(0, len(earlier), size))
+    return [*((group[-1][0], fmean(value for _, value in group)) for group in groups), last]

@@ -10,8 +10,8 @@ from markupsafe import Markup, escape
 from fvtrain_plugins.report.runs import RunRecord
 
 NAME = re.compile(r"(?P<variant>.*)_prompt\d+_seed(?P<seed>\d+)")
-MOST_STEPS = 8
-# More than the markup of a gallery, of a row of it or a sheet, and of a video takes.
+MAX_STEPS = 8
+# Upper bounds on the markup of a gallery, of a row or a sheet, and of a video.
 GALLERY_BYTES, ROW_BYTES, VIDEO_BYTES = 800, 400, 120
 
 
@@ -36,8 +36,8 @@ class Gallery(NamedTuple):
         return any(max(strip.videos) not in self.steps for strip in self.strips)
 
 
-def galleries(runs: list[RunRecord], room: float) -> list[Gallery]:
-    """As many as fit in `room` bytes. The last gives up steps, and then strips, until it fits."""
+def galleries(runs: list[RunRecord], budget: float) -> list[Gallery]:
+    """Return as many as fit in `budget` bytes. The last drops steps, then strips, to fit."""
     by_prompt: dict[tuple[str, str], list[Strip]] = {}
     for number, run in enumerate(runs):
         for (name, caption), files in run.videos.items():
@@ -46,31 +46,31 @@ def galleries(runs: list[RunRecord], room: float) -> list[Gallery]:
             by_prompt.setdefault((caption, seed), []).append(Strip(number, variant, files))
     shown = []
     for (caption, seed), strips in by_prompt.items():
-        room -= GALLERY_BYTES + _text_bytes(caption + seed)
-        for most in range(MOST_STEPS, -1, -1):
-            gallery = _thinned(Gallery(caption, seed, [], strips), most)
+        budget -= GALLERY_BYTES + _text_bytes(caption + seed)
+        for step_count in range(MAX_STEPS, -1, -1):
+            gallery = _thinned(Gallery(caption, seed, [], strips), step_count)
             sizes = [_strip_bytes(strip, runs[strip.run].name) for strip in gallery.strips]
-            if sum(sizes) <= room:
+            if sum(sizes) <= budget:
                 break
         fitting = []
         for strip, size in zip(gallery.strips, sizes, strict=True):
-            if size <= room:
+            if size <= budget:
                 fitting.append(strip)
-                room -= size
+                budget -= size
         if fitting:
             shown.append(gallery._replace(strips=fitting))
-        if most < MOST_STEPS:
+        if step_count < MAX_STEPS:
             break
     return shown
 
 
-def sheets(runs: list[RunRecord], room: float) -> tuple[list[RunRecord], int]:
-    """The runs whose closing sheets fit in `room` bytes, and the bytes that those take."""
+def sheets(runs: list[RunRecord], budget: float) -> tuple[list[RunRecord], int]:
+    """Return the runs whose contact sheets fit in `budget` bytes, and the bytes they take."""
     shown, total = [], 0
     for run in runs:
         if run.sheet:
             size = ROW_BYTES + _text_bytes(run.name) + _encoded_bytes(run.sheet)
-            if total + size <= room:
+            if total + size <= budget:
                 shown.append(run)
                 total += size
     return shown, total
@@ -80,11 +80,11 @@ def encoded(path: Path) -> str:
     return Markup(b64encode(path.read_bytes()).decode())
 
 
-def _thinned(gallery: Gallery, most: int) -> Gallery:
-    """With `most` steps, evenly spread from the first, and with each strip's latest."""
+def _thinned(gallery: Gallery, step_count: int) -> Gallery:
+    """Keep `step_count` steps, evenly spread from the first, and each strip's latest."""
     steps = sorted({step for strip in gallery.strips for step in strip.videos})
-    if len(steps) > most:
-        steps = [steps[n * (len(steps) - 1) // max(1, most - 1)] for n in range(most)]
+    if len(steps) > step_count:
+        steps = [steps[n * (len(steps) - 1) // max(1, step_count - 1)] for n in range(step_count)]
     strips = []
     for strip in gallery.strips:
         kept = sorted(strip.videos.keys() & {*steps, max(strip.videos)})

@@ -65,7 +65,7 @@ def _is_report(path: Path) -> bool:
 
 
 def render(runs: list[RunRecord]) -> Iterator[str]:
-    """The page in pieces, so that one video at a time is in memory. `PAGE_BYTES` at most."""
+    """Return the page in pieces, with one video at a time in memory. `PAGE_BYTES` at most."""
     template, settings = TEMPLATES.get_template("page.html"), _settings(runs)
     curves, charts_left_out = _curves(runs, PAGE_BYTES * CURVES_SHARE)
     videos = sum(len(files) for run in runs for files in run.videos.values())
@@ -86,14 +86,14 @@ def render(runs: list[RunRecord]) -> Iterator[str]:
         "settings": settings,
     }
     bare = template.generate(values, galleries=[], sheets=[], left_out=videos + all_sheets)
-    room = PAGE_BYTES - sum(map(_size, bare))
-    if room < 0:
+    budget = PAGE_BYTES - sum(map(_size, bare))
+    if budget < 0:
         raise UsageError(
             f"the tables alone pass {PAGE_BYTES / 1e6:g} MB; report fewer runs at once"
         )
-    with_sheets, size = sheets(runs, room * SHEETS_SHARE)
-    shown = galleries(runs, room - size)
-    left_out = videos - sum(each.videos for each in shown) + all_sheets - len(with_sheets)
+    with_sheets, size = sheets(runs, budget * SHEETS_SHARE)
+    shown = galleries(runs, budget - size)
+    left_out = videos - sum(gallery.videos for gallery in shown) + all_sheets - len(with_sheets)
     return template.generate(values, galleries=shown, sheets=with_sheets, left_out=left_out)
 
 
@@ -107,27 +107,27 @@ def _colour(number: int) -> str:
 
 def _cost_charts(runs: list[RunRecord]) -> list[str]:
     """Runs that were scored in different ways get a chart each."""
-    by_way: dict[tuple[str, object], dict[str | None, Rows]] = {}
+    by_method: dict[tuple[str, object], dict[str | None, Rows]] = {}
     for number, run in enumerate(runs):
         if rows := at_the_end(run.scores):
-            way = main_score(rows), frozenset(run.scored_with.items())
-            by_way.setdefault(way, {})[_colour(number)] = rows
-    return [Markup(chart_of_several(score, series)) for (score, _), series in by_way.items()]
+            method = main_score(rows), frozenset(run.scored_with.items())
+            by_method.setdefault(method, {})[_colour(number)] = rows
+    return [Markup(chart_of_several(score, series)) for (score, _), series in by_method.items()]
 
 
-def _curves(runs: list[RunRecord], room: float) -> tuple[dict[str, list[str]], int]:
-    """Charts by group, training's first, and how many do not fit. Many curves get fewer points."""
+def _curves(runs: list[RunRecord], budget: float) -> tuple[dict[str, list[str]], int]:
+    """Return the charts by group, training's first, and how many do not fit."""
     by_metric: dict[str, dict[str, Points]] = {}
     for number, run in enumerate(runs):
         for metric, points in run.curves.items():
             if finite := [point for point in points if math.isfinite(point[1])]:
                 by_metric.setdefault(metric, {})[_colour(number)] = finite
-    most_points = points_per_curve(sum(map(len, by_metric.values())))
+    max_points = points_per_curve(sum(map(len, by_metric.values())))
     groups: dict[str, list[str]] = {}
     for metric in sorted(by_metric, key=lambda metric: _group_of(metric) != "training"):
-        figure = chart(metric, by_metric[metric], most_points)
-        room -= _size(figure)
-        if room < 0:
+        figure = chart(metric, by_metric[metric], max_points)
+        budget -= _size(figure)
+        if budget < 0:
             break
         groups.setdefault(_group_of(metric), []).append(figure)
     return groups, len(by_metric) - sum(map(len, groups.values()))
@@ -151,7 +151,7 @@ def _profiles(runs: list[RunRecord]) -> list[_Profile]:
 
 
 def _settings(runs: list[RunRecord]) -> dict[str, list[str]]:
-    """Each run's value by key: all keys of a single run, or those in which several differ."""
+    """Return each run's value by key: all keys of one run, or those in which runs differ."""
     settings = {}
     for key in sorted({key for run in runs for key in run.recipe}):
         values = [_setting(run, key) for run in runs]

@@ -19,7 +19,7 @@ from fvtrain_plugins.evaluation.score_rows import from_json
 from fvtrain_plugins.loggers.log_file import LOG, entries_of
 from fvtrain_plugins.report.chart import Points, points_per_curve, thinned
 
-DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+DAMAGED_FILE_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass
@@ -38,16 +38,16 @@ class RunRecord:
     warnings: list[str] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
-        """On the page too, which may be read by someone else."""
+        """Warn on the terminal, and on the page, which someone else may read."""
         self.warnings.append(message.removeprefix("warning: "))
         print(f"warning: {self.warnings[-1]}", file=sys.stderr)
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[None]:
-        """One damaged file must not cost the report of a whole sweep."""
+        """Warn of a damaged file and go on, so that it does not cost a whole sweep's report."""
         try:
             yield
-        except DAMAGE:
+        except DAMAGED_FILE_ERRORS:
             self.warn(f"{path.parent.name}/{path.name} of {self.name} is damaged, and is left out")
 
 
@@ -60,7 +60,7 @@ def read_runs(folders: list[Path]) -> list[RunRecord]:
             raise UsageError(f"{folder} is no run folder: it has no train_config.json")
         try:
             records.append(_read(folder, str(folder.relative_to(root)), len(folders)))
-        except DAMAGE as error:
+        except DAMAGED_FILE_ERRORS as error:
             raise UsageError(f"a record in {folder} is damaged: {error!r}") from None
     return records
 
@@ -92,7 +92,7 @@ def _recipe(folder: Path) -> dict[str, Any]:
 
 
 def _read_curves(record: RunRecord, folder: Path, runs: int) -> None:
-    """Thinned at once for a page of so many `runs`, so that one whole log at most is held."""
+    """Thin the curves at once, for a page of `runs` runs, so that only one log is in memory."""
     log = folder / LOG
     columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, ...
     last: dict[str, tuple[int, float]] = {}
@@ -108,10 +108,10 @@ def _read_curves(record: RunRecord, folder: Path, runs: int) -> None:
                 if (earlier := last.get(metric)) and math.isfinite(earlier[1]):
                     columns[metric].extend(earlier)
                 last[metric] = step, math.nan if value is None else value
-    most = points_per_curve(runs * len(last))
+    size = points_per_curve(runs * len(last))
     for metric, point in last.items():
         column = columns[metric]
-        record.curves[metric] = thinned([*zip(column[::2], column[1::2], strict=True), point], most)
+        record.curves[metric] = thinned([*zip(column[::2], column[1::2], strict=True), point], size)
     if not record.curves:
         cause = "is empty" if log.is_file() else "is not there; select plugins.jsonl"
         record.warn(f"{record.name} has no curves, as its {LOG} {cause}")
@@ -147,7 +147,7 @@ def _read_closing(record: RunRecord, folder: Path) -> None:
 
 
 def _unrecorded_closing_step(record: RunRecord, folder: Path) -> int | None:
-    """An older run's files are of its last step, if it has come that far and made them there."""
+    """Infer the step for a run with no `closing.json`: its last, if it has come that far."""
     steps: int | None = record.recipe.get("run.steps")
     logged = max((points[-1][0] for points in record.curves.values()), default=None)
     has_ended = logged == steps or (folder / "checkpoint_final").is_dir()

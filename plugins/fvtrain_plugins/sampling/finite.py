@@ -11,7 +11,7 @@ from fvtrain_plugins.api import Condition
 
 
 def finite_latents(run: Run, latents: Tensor, condition: Condition) -> Tensor:
-    """`latents`, which `run` has sampled under `condition`."""
+    """Return `latents`, or raise an error that names why they are not finite."""
     if _is_finite(latents):
         return latents
     error = RunError if run.training else UsageError

@@ -1,19 +1,26 @@
-"""A video that is written while it is made, and that plays however its writing ends."""
+"""Writes long videos while they are made, into files that play even if that is interrupted."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import av
+import torch
 from torch import Tensor
 
 from fvtrain.system.outputs import append_file, writing_new
 from fvtrain.system.signals import deferring_stop_signals
+from fvtrain_plugins.api import family_of
+from fvtrain_plugins.sampling.long_video import LongVideo
 from fvtrain_plugins.sampling.media import encoding
+from fvtrain_plugins.sampling.progress import progress
+from fvtrain_plugins.sampling.request import Request
 
-# A plain mp4 has its index at the end. Here each second of video comes with its own.
+# A plain mp4 has its index at the end. A fragmented one has an index for each second.
 FRAGMENTED = {
     "movflags": "empty_moov+delay_moov+default_base_moof+skip_trailer",
     "frag_duration": "1000000",
@@ -22,7 +29,7 @@ FRAGMENTED = {
 
 
 class GrowingVideo:
-    """It lies in `folder` as NUMBER.part.mp4, with the first free number from `number` on."""
+    """The file NUMBER.part.mp4 in `folder`, with the first free number from `number` on."""
 
     def __init__(self, folder: Path, number: int) -> None:
         self._names = (folder / f"{free:05d}.part.mp4" for free in count(number))
@@ -31,7 +38,7 @@ class GrowingVideo:
 
     @contextmanager
     def appending(self, fps: float, caption: str) -> Iterator[Callable[[Tensor], None]]:
-        """Yield what appends frames [3, F, H, W]."""
+        """Yield a function that appends frames [3, F, H, W]."""
         # FFmpeg writes to memory, so that the file only ever gets whole fragments.
         memory = SimpleNamespace(write=self._encoded.extend)
         try:
@@ -39,19 +46,19 @@ class GrowingVideo:
 
                 def append(frames: Tensor) -> None:
                     encode(frames)
-                    self._store()
+                    self._flush()
 
                 yield append
         except OSError:
             raise  # a fragment is lost, so no later one may follow
         except BaseException:
             with suppress(OSError):
-                self._store()
+                self._flush()
             raise
-        self._store()
+        self._flush()
 
     def copy_to(self, path: Path) -> None:
-        """As a plain mp4, whose length every reader finds. Nothing is encoded again."""
+        """Remux it into a plain mp4, whose length every reader finds."""
         assert self.path is not None
         with (
             self.path.open("rb") as fragments,
@@ -71,7 +78,7 @@ class GrowingVideo:
             self.path.unlink(missing_ok=True)
         self.path = None
 
-    def _store(self) -> None:
+    def _flush(self) -> None:
         if not self._encoded:
             return
         # A stop signal waits, or these fragments could be stored a second time on the way out.
@@ -83,3 +90,41 @@ class GrowingVideo:
                     draft.write_bytes(self._encoded)
                 self.path = path
             self._encoded.clear()
+
+
+class Speed(NamedTuple):
+    """One video's speed. Denoising, decoding and writing count; loading and text do not."""
+
+    frames_per_second: float
+    seconds_to_first_frame: float
+
+    def __str__(self) -> str:
+        first = self.seconds_to_first_frame
+        return f"{self.frames_per_second:.1f} a second, and the first after {first:.2f} s"
+
+
+@torch.no_grad()
+def write_streamed(
+    video: LongVideo,
+    request: Request,
+    schedule: str,
+    switches: Mapping[int, Tensor],
+    files: Mapping[int, tuple[GrowingVideo, str]],
+) -> Speed:
+    """Stream the request's rows into `files`, which has a file and a caption for each."""
+    fps, decode = family_of(video.run).codec.fps, video.codec.decoder()
+    started, first_frame, left = time.perf_counter(), 0.0, video.frames
+    with ExitStack() as stack:
+        appends = {
+            row: stack.enter_context(file.appending(fps, caption))
+            for row, (file, caption) in files.items()
+        }
+        advance = stack.enter_context(progress(video.run, "sampling", video.frames, "frames"))
+        for chunk in video.latents(request, schedule, switches):
+            pixels = decode(chunk)[:, :, :left].cpu()
+            first_frame = first_frame or time.perf_counter() - started
+            for row, append in appends.items():
+                append(pixels[row])
+            left -= pixels.shape[2]
+            advance(pixels.shape[2])
+    return Speed(video.frames / (time.perf_counter() - started), first_frame)

@@ -14,13 +14,12 @@ from fvtrain_plugins.data.buckets import Sides
 from fvtrain_plugins.data.digests import json_sha256
 from fvtrain_plugins.data.image_prompts import PromptWithImages, note_cut_prompts, read_images
 from fvtrain_plugins.sampling import media
-from fvtrain_plugins.sampling.growing import GrowingVideo
+from fvtrain_plugins.sampling.growing import GrowingVideo, write_streamed
 from fvtrain_plugins.sampling.long_video import LongVideo
 from fvtrain_plugins.sampling.numbered import NumberedFolder, numbered_folder
 from fvtrain_plugins.sampling.provenance import provenance_of
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import rank_and_world
-from fvtrain_plugins.sampling.streamed_files import write_streamed
 
 # The indices of the prompts that are sampled together, and the size of their images.
 PromptBatch = tuple[list[int], Sides | None]

@@ -12,6 +12,7 @@ from torch import Tensor
 from fvtrain import Run, UsageError
 from fvtrain_plugins.api import (
     CHECKPOINT,
+    SAMPLER,
     Describes,
     Past,
     Stream,
@@ -23,25 +24,26 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.model.causal import Causal
+from fvtrain_plugins.model.services import negative_for
 from fvtrain_plugins.protocols.family import StreamingCodec
 from fvtrain_plugins.sampling.finite import finite_latents
 from fvtrain_plugins.sampling.request import Request
 
 
 def can_stream(run: Run) -> bool:
-    """An image that is set beside every frame is encoded for the whole video, so that cannot."""
+    """Whether the model is causal, and takes no image that is encoded for the whole video."""
     images = images_of(run)
-    is_beside = images is not None and not images.replaces and bool(image_fields(run))
-    return sampler_of(run).causal is not None and not is_beside
+    conditions_every_frame = images is not None and not images.replaces and bool(image_fields(run))
+    return sampler_of(run).causal is not None and not conditions_every_frame
 
 
 def clip_frames(run: Run) -> int:
-    """The pixel frames of the videos that the model was trained on."""
+    """Return the length, in pixel frames, of the videos that the model was trained on."""
     return video_shape(run)[0]
 
 
 class LongVideo:
-    """Of `frames` pixel frames, and up to the end of their last chunk."""
+    """A video of `frames` pixel frames, sampled up to the end of their last chunk."""
 
     def __init__(self, run: Run, frames: int) -> None:
         require_of_codec(run, "--frames", "decoder", "stride")
@@ -53,16 +55,16 @@ class LongVideo:
         self.clip = family.latent_shape[1]
         self.latent_frames = self.chunk_from(frames)
         if self.latent_frames > self.clip:
-            self.causal = _beyond_training(run, self.causal, self.clip)
+            self.causal = _causal_for_long_video(run, self.causal, self.clip)
             self.sampler = replace(self.sampler, causal=self.causal)
 
     def chunk_from(self, frame: int) -> int:
-        """The first latent frame of the first chunk that begins at or after that pixel frame."""
+        """Return the first latent frame of the first chunk at or after that pixel frame."""
         latent = math.ceil((frame - 1) / self.stride) + 1 if frame else 0
         return math.ceil(latent / self.causal.chunk_frames) * self.causal.chunk_frames
 
     def switch_at(self, seconds: float) -> int:
-        """The latent frame from which a prompt that is asked for at that time holds."""
+        """Return the latent frame at which a prompt for that time takes over."""
         if not self.sampler.context_pass:
             raise UsageError("--switch builds the cache again, so it needs the context pass")
         fps = family_of(self.run).codec.fps
@@ -78,12 +80,12 @@ class LongVideo:
     def latents(
         self, request: Request, schedule: str, switches: Mapping[int, Tensor] | None = None
     ) -> Iterator[Tensor]:
-        """Its chunks. `switches` has the text [1, L, D] that holds from each of its frames on."""
+        """Yield the chunks. `switches` has each later text [1, L, D] by its first frame."""
         sampler, switches = self.sampler, switches or {}
-        negative = sampler_of(self.run).negative if sampler.guidance != 1 else None
+        negative = negative_for(self.run, sampler.guidance)
         condition, state, past = request.condition(), Stream(), Past(self.causal)
         while (start := state.frames) < self.latent_frames:
-            # Noise comes a clip at a time, so a video begins as every shorter one of its seed.
+            # Noise is drawn a clip at a time, so that videos of any length begin alike.
             number, first = divmod(start, self.clip)
             ends = (start - first + self.clip, self.latent_frames, *switches)
             length = min(end for end in ends if end > start) - start
@@ -96,7 +98,7 @@ class LongVideo:
                 yield chunk
 
 
-def _beyond_training(run: Run, causal: Causal, clip: int) -> Causal:
+def _causal_for_long_video(run: Run, causal: Causal, clip: int) -> Causal:
     """Keep the distances between frames to those within a clip, which the model has learned."""
     if causal.window is None:
         run.note(
@@ -116,7 +118,7 @@ def _beyond_training(run: Run, causal: Causal, clip: int) -> Causal:
 def _may_move_sink(run: Run) -> bool:
     """Not if the user chose absolute positions, or the model has learned long videos with them."""
     checkpoint, family = run.find(CHECKPOINT), family_of(run)
-    if run.recipe.is_own(("plugins", "sampler", "positions")):
+    if run.recipe.is_own(run.key_of(SAMPLER, "positions")):
         return False
     if checkpoint and "long_tuning" in checkpoint.state["recipe"]["plugins"]:
         return False

@@ -22,7 +22,7 @@ CELL, SHEET_FRAMES, LABEL_WIDTH, TITLE_HEIGHT, GAP = 48, 6, 104, 22, 10
 
 
 def to_bytes(video: Tensor) -> Tensor:
-    """[F, H, W, 3] in uint8."""
+    """Return the frames as [F, H, W, 3] in uint8."""
     levels = (finite_pixels(video).float().clamp(-1, 1) + 1) * 127.5
     return levels.round().byte().permute(1, 2, 3, 0).cpu()
 
@@ -42,7 +42,7 @@ def as_mp4(video: Tensor, fps: float, caption: str) -> bytes:
 def encoding(
     file: Any, fps: float, caption: str, options: dict[str, str] | None = None
 ) -> Iterator[Callable[[Tensor], None]]:
-    """Yield what appends frames to the mp4 in `file`. `options` are those of FFmpeg's muxer."""
+    """Yield a function that appends frames to the mp4 in `file`. `options` go to the muxer."""
     with av.open(file, "w", format="mp4", container_options=options) as container:
         container.metadata["title"] = caption.encode(errors="replace").decode()
         rate = Fraction(fps).limit_denominator(1001)
@@ -73,7 +73,7 @@ def encoding(
 
 
 def _for_h264(video: Tensor) -> Tensor:
-    """It takes even sizes only."""
+    """Enlarge small frames, and pad them to the even sizes that H.264 needs."""
     frames = to_bytes(video)
     zoom = max(1, SMALLEST_VIDEO // min(frames.shape[1:3]))
     frames = frames.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
@@ -82,13 +82,13 @@ def _for_h264(video: Tensor) -> Tensor:
 
 
 def beside(images: Tensor, video: Tensor) -> Tensor:
-    """`video` with its first image, of [3, count, H, W], on its left, and any last on its right."""
+    """Put the first of `images` [3, count, H, W] left of `video`, and any last one right."""
     first, *last = (image.expand_as(video) for image in images.to(video).split(1, dim=1))
     return torch.cat([first, video, *last], dim=3)
 
 
 def write_sheet(path: Path, rows: Mapping[str, Tensor], prompts: Sequence[str]) -> None:
-    """A panel per prompt, two abreast, with a strip of frames for each row's video."""
+    """Draw a panel for each prompt, two abreast, with a strip of frames for each row."""
     _, _, length, height, width = next(iter(rows.values())).shape
     shown = torch.linspace(0, length - 1, min(length, SHEET_FRAMES)).round().long()
     tall = min(max(CELL, height), 3 * CELL)

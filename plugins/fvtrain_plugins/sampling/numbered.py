@@ -1,10 +1,9 @@
 """The folder that `sample` fills with numbered videos, and their list, `prompts.jsonl`.
 
-Several jobs may fill one folder at once. Until it ends, each keeps a journal of its own videos
-there, so that the same command, given again after an interruption, makes only the rest.
+Several jobs may fill one folder at once. Until it ends, each keeps a journal of its videos there,
+so that repeating an interrupted command makes only the rest.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain.system.outputs import append_file, claimed, refuse_foreign, writing_new
+from fvtrain_plugins.data.digests import file_sha256
 
 LISTING, JOURNAL = "prompts.jsonl", "journal.jsonl"
 
@@ -23,17 +23,17 @@ class NumberedFolder:
         self.folder, self._journal = folder, journal
         names = (re.fullmatch(r"([0-9]+)\.mp4", path.name) for path in folder.iterdir())
         self.next_number = max((int(name[1]) for name in names if name), default=-1) + 1
-        self.done: set[int] = set()  # places in the job's own list of prompts
+        self.done: set[int] = set()  # indices into the job's prompts
         self._recover()
 
-    def add(self, place: int, entry: dict[str, Any], write: Callable[[Path], None]) -> None:
-        """Have `write` make the video of that place in the job, and list it with `entry`."""
+    def add(self, index: int, entry: dict[str, Any], write: Callable[[Path], None]) -> None:
+        """Have `write` make the video of prompt `index`, and list it with `entry`."""
         paths = (self.folder / f"{number:05d}.mp4" for number in count(self.next_number))
         with writing_new(paths) as (path, draft):
             write(draft)
             entry = {"file": path.name} | entry
             # Before the video appears, or a kill could leave one that no job knows.
-            line = {"place": place, "sha256": _sha256(draft), "entry": entry}
+            line = {"place": index, "sha256": file_sha256(draft), "entry": entry}
             _append(self._journal, line)
         self.next_number = int(path.stem) + 1
         _append(self.folder / LISTING, entry)
@@ -43,10 +43,10 @@ class NumberedFolder:
         if not self._journal.exists():
             return
         listed = {json.dumps(entry) for entry in _lines(self.folder / LISTING)}
-        # A name that two lines have was not taken by the first.
+        # Of two lines with the same file name, only the later got that name.
         for name, line in {line["entry"]["file"]: line for line in _lines(self._journal)}.items():
             path = self.folder / name
-            if path.is_file() and _sha256(path) == line["sha256"]:
+            if path.is_file() and file_sha256(path) == line["sha256"]:
                 self.done.add(line["place"])
                 if json.dumps(line["entry"]) not in listed:
                     _append(self.folder / LISTING, line["entry"])
@@ -54,21 +54,21 @@ class NumberedFolder:
 
 
 def refuse_foreign_listing(folder: Path) -> None:
-    """A file of prompts may well have that name."""
+    """Refuse to append to a user's file of prompts that has the listing's name."""
     refuse_foreign(folder / LISTING, _is_listing, "the list of videos that `sample` keeps")
 
 
 @contextmanager
 def numbered_folder(folder: Path, job: str) -> Iterator[NumberedFolder]:
-    """`job` is a digest of all that the videos are made from."""
-    own = folder / f".unfinished-{job[:16]}"
+    """Open `folder` for the job whose inputs have the digest `job`."""
+    job_folder = folder / f".unfinished-{job[:16]}"
     try:
-        with claimed(own):
-            yield NumberedFolder(folder, own / JOURNAL)
-            (own / JOURNAL).unlink(missing_ok=True)
+        with claimed(job_folder):
+            yield NumberedFolder(folder, job_folder / JOURNAL)
+            (job_folder / JOURNAL).unlink(missing_ok=True)
     finally:
         with suppress(OSError):  # it stays if it has a journal
-            own.rmdir()
+            job_folder.rmdir()
 
 
 def _is_listing(path: Path) -> bool:
@@ -87,8 +87,3 @@ def _lines(path: Path) -> Iterator[Any]:
 
 def _append(path: Path, line: dict[str, Any]) -> None:
     append_file(path, f"{json.dumps(line)}\n".encode())
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -10,23 +10,23 @@ from fvtrain_plugins.api import sampler_of
 
 Key = tuple[str, ...]
 
-# Those of the kernel's keys that count outside training.
+# The kernel's keys that have an effect outside training.
 KERNEL_KEYS = (
     *("run.device", "run.threads", "parallel.*", "roles.*.offload", "roles.*.compile"),
     *(f"precision.{key}" for key in ("compute", "output", "frozen", "tf32")),
 )
-# The keys of the models' own plugins that count in training alone.
+# The keys of model plugins that have an effect only in training.
 TRAINING_KEYS = {
     "vsa": ("rate", "interval", "linear_steps"),
     "moe_boundary": ("train", "min_share"),
     "predictor_v4": ("regression",),
 }
-STUDENTS_KEYS = ("steps", "shift", "solver", "guidance", "schedule", "chunk_frames")
+STUDENT_KEYS = ("steps", "shift", "solver", "guidance", "schedule", "chunk_frames")
 ONLY_TRAINING = "it applies to training alone"
 
 
 def refuse_training_keys(overrides: Sequence[str], command: str, scores: bool = False) -> None:
-    """Before the model is opened. `scores` is whether `plugins.scores` is in use."""
+    """Check before the model is opened. `scores` is whether `plugins.scores` is in use."""
     for key in _keys(overrides):
         if key[0] in ("run", "checkpoint", "precision", "roles"):
             if key == ("run", "seed") and command != "export":
@@ -43,7 +43,7 @@ def refuse_training_keys(overrides: Sequence[str], command: str, scores: bool = 
 
 
 def refuse_unused_keys(run: Run, overrides: Sequence[str], command: str) -> None:
-    """Once it is open, and has all its roles."""
+    """Check once the model is open, and has all its roles."""
     roles = {name for role in run.roles.values() for name in (role.name, role.kind)}
     if command == "export":  # it declares these later, for --extract-lora and --model-pt
         roles |= {"base", "base_high", "base_low", "critic"}
@@ -57,18 +57,18 @@ def refuse_unused_keys(run: Run, overrides: Sequence[str], command: str) -> None
                 if sampler_of(run).sampler.guidance == 1:
                     raise _ignored(key, command, "plugins.sampler.guidance is 1")
             case ("plugins", "sampler", name) if command == "teacher-videos":
-                if name in STUDENTS_KEYS:
+                if name in STUDENT_KEYS:
                     reason = "the teacher takes --steps, --shift and --guidance"
                     raise _ignored(key, command, reason)
 
 
 def _keys(overrides: Sequence[str]) -> Iterator[Key]:
-    """Switching a plugin off, or unsetting a key, does what it says in any command."""
-    given = Recipe("--set")
+    """Yield the keys that are set. Disabling a plugin or unsetting a key works in any command."""
+    recipe = Recipe("--set")
     for assignment in overrides:
         if not assignment.startswith("!"):
-            given.override(assignment)
-    for key, value in walk(given.values):
+            recipe.override(assignment)
+    for key, value in walk(recipe.values):
         is_off = key[-1] == "enabled" and value is False
         is_table = isinstance(value, dict) and (value or len(key) != 2 or key[0] != "plugins")
         if not (is_off or is_table):
@@ -76,7 +76,7 @@ def _keys(overrides: Sequence[str]) -> Iterator[Key]:
 
 
 def _is_shipped_for_training(plugin: str) -> bool:
-    """Another package's plugin may have hooks that these commands call."""
+    """Only shipped plugins count: another package's may have hooks that these commands call."""
     return any(
         getattr(entry.load(), "kind", "training") != "model"
         for entry in entry_points(group="fvtrain.plugins", name=plugin)

@@ -39,7 +39,7 @@ class StudentSampler:
         steps: Annotated[int, Field(gt=0, le=1000)] | list[Timestep] = 4
         """A number of even steps, or a falling list that starts at 1000; both before the shift."""
         shift: flow.Shift = 1.0
-        """Moves the steps towards noise. 1 takes a list literally."""
+        """The timestep shift, which moves the steps towards noise. 1 leaves them as they are."""
         solver: Literal["renoise", "euler"] = "renoise"
         """`renoise` draws fresh noise at each step, as distilled models expect."""
         guidance: flow.Guidance = 1.0
@@ -51,13 +51,13 @@ class StudentSampler:
         window: PositiveInt | None = None
         """Latent frames that a chunk sees, itself and the sink included. Unset: all."""
         sink: NonNegativeInt = 0
-        """First frames that stay in the window."""
+        """Latent frames at the start of the video that always stay in the window."""
         positions: Literal["absolute", "relative"] = "absolute"
         """`relative` keeps the sink just before the window, so no distance grows with the video."""
         context_noise: Annotated[float, Field(ge=0, le=1000)] = 0.0
         """The timestep to which a finished chunk is noised before it is cached."""
         context_pass: bool = True
-        """False saves that pass, and caches the keys and values of each chunk's last F instead."""
+        """Run each finished chunk again to cache it. False caches its last F step instead."""
         schedule: str | None = None
         """What is trained and sampled, such as `F--F` or `FFFF/FPPP`. Unset: all F, or FPPP."""
 
@@ -96,7 +96,7 @@ class StudentSampler:
         self.run, options, predictor = run, self.options, run.find(PREDICTOR)
         learns = predictor is None or predictor.trains_full
         self.student = Denoiser(run, "student", trainable=learns)
-        self.student.check_guidance(options.guidance, ("plugins", "sampler", "guidance"))
+        self.student.check_guidance(options.guidance, run.key_of(self, "guidance"))
         self.sampler = Sampler(
             self.student,
             self.timesteps,
@@ -116,18 +116,16 @@ class StudentSampler:
             try:
                 self.sampler.check_schedule(self.options.schedule)
             except UsageError as error:
-                raise run.recipe.error(("plugins", "sampler", "schedule"), str(error)) from None
+                raise run.recipe.error(run.key_of(self, "schedule"), str(error)) from None
         if run.training and not is_dry(run):
             check_fields(run)
         frames = family_of(run).latent_shape[1]
         if self.causal and frames % self.causal.chunk_frames:
-            key = ("plugins", "sampler", "chunk_frames")
-            size, stride = (
-                self.causal.chunk_frames,
-                getattr(family_of(run).codec, "stride", (1,))[0],
-            )
-            whole = (frames // size * size, frames // size * size + size)
-            lengths = " or ".join(str((each - 1) * stride + 1) for each in whole if each)
+            key = run.key_of(self, "chunk_frames")
+            chunk = self.causal.chunk_frames
+            stride = getattr(family_of(run).codec, "stride", (1,))[0]
+            nearest = (frames // chunk * chunk, frames // chunk * chunk + chunk)
+            lengths = " or ".join(str((count - 1) * stride + 1) for count in nearest if count)
             problem = f"must divide the video's {frames} latent frames; {lengths} frames would do"
             raise run.recipe.error(key, problem)
 
@@ -143,10 +141,10 @@ class StudentSampler:
         for role in Denoiser.roles_of(run):
             architecture = family.describe(run, role)
             if self.causal and role.kind == "student" and not architecture.causal:
-                key = ("plugins", "sampler", "chunk_frames")
+                key = run.key_of(self, "chunk_frames")
                 raise run.recipe.error(key, f"{subject} has no causal rollout")
             if self.options.positions == "relative" and not architecture.relative_positions:
-                key = ("plugins", "sampler", "positions")
+                key = run.key_of(self, "positions")
                 raise run.recipe.error(key, f"{subject} has only absolute ones")
             if run.ranks.sequence > 1 and not architecture.sequence_parallel:
                 problem = f"{subject} cannot split a sample's tokens over ranks"

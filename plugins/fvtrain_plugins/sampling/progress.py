@@ -1,14 +1,12 @@
-"""Shows how far a long piece of sampling has come."""
+"""Shows the progress of a long sampling job."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
 from fvtrain import Run
+from fvtrain.system.progress import progress_bar
 
 SECONDS_BETWEEN_LINES = 30
 
@@ -17,25 +15,17 @@ SECONDS_BETWEEN_LINES = 30
 def progress(
     run: Run, what: str, total: int, unit: str = "videos"
 ) -> Iterator[Callable[[int], None]]:
-    """Yield what to call with each count that is finished: a bar on a terminal, else lines."""
-    # Training has a bar of its own.
-    live = run.shows_notes and not run.training and sys.stderr.isatty()
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=not live)
-    task, done, last_line = bar.add_task(what, total=total), 0, time.monotonic()
+    """Yield a function to call with each finished count: a bar on a terminal, or else lines."""
+    has_bar = run.shows_notes and not run.training and sys.stderr.isatty()  # training draws one
+    done, last_line = 0, time.monotonic()
+    with progress_bar(what, total, shown=has_bar, on_stderr=True) as update:
 
-    def advance(count: int) -> None:
-        nonlocal done, last_line
-        done += count
-        bar.update(task, completed=done)
-        if not live and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
-            run.note(f"{what}: {done} of {total} {unit}")
-            last_line = time.monotonic()
+        def advance(count: int) -> None:
+            nonlocal done, last_line
+            done += count
+            update(completed=done)
+            if not has_bar and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+                run.note(f"{what}: {done} of {total} {unit}")
+                last_line = time.monotonic()
 
-    if live:
-        bar.start()
-    try:
         yield advance
-    finally:
-        if live:
-            bar.stop()

@@ -13,7 +13,7 @@ from fvtrain_plugins.weights.starts import STORED_WEIGHTS
 
 
 def provenance_of(run: Run, schedule: str, seed: int) -> dict[str, Any]:
-    """All but the prompts, as JSON has it. Its keys are words for a message."""
+    """Return every input but the prompts, as JSON values under names fit for a message."""
     sampler, family = sampler_of(run).sampler, family_of(run)
     weights = {
         name: fingerprint(role.module.state_dict(), run.ranks) for name, role in run.roles.items()
@@ -26,27 +26,27 @@ def provenance_of(run: Run, schedule: str, seed: int) -> dict[str, Any]:
         "video size": family.latent_shape,
         "schedule": schedule,
         "seed": seed,
-        "VAE": _of_vae(run),
+        "VAE": _vae_fingerprint(run),
         "frame rate": family.codec.fps,
         "compute type": str(run.compute_dtype),
     }
     parts = fingerprints(family.codec, ("text_encoder", "tokenizer"))
-    record |= {part.replace("_", " "): found for part, found in parts.items()}
+    record |= {part.replace("_", " "): digest for part, digest in parts.items()}
     return dict(json.loads(json.dumps(record | _plugin_options(run))))
 
 
-def _of_vae(run: Run) -> str:
-    """A codec's own fingerprint need not cover its decoder, so the weights are added."""
+def _vae_fingerprint(run: Run) -> str:
+    """Add the VAE's weights to the codec's fingerprint, which need not cover the decoder."""
     codec = family_of(run).codec
-    own = codec.fingerprint() if hasattr(codec, "fingerprint") else ""
+    stated = codec.fingerprint() if hasattr(codec, "fingerprint") else ""
     vae = getattr(codec, "vae", None)
-    return own + (fingerprint(vae.state_dict(), run.ranks) if isinstance(vae, nn.Module) else "")
+    return stated + (fingerprint(vae.state_dict(), run.ranks) if isinstance(vae, nn.Module) else "")
 
 
 def _plugin_options(run: Run) -> dict[str, Any]:
-    """Such as VSA's sparsity. Places of weights are left out: files may move, and are described."""
-    described = run.find(SAMPLER), run.find(STORED_WEIGHTS)
-    plugins = {name: each for name, each in run.plugins.items() if each.instance not in described}
+    """Return the other options, such as VSA's sparsity, without paths, as files may move."""
+    covered = run.find(SAMPLER), run.find(STORED_WEIGHTS)
+    plugins = {name: entry for name, entry in run.plugins.items() if entry.instance not in covered}
     options: dict[str, Any] = {"set of plugins": sorted(plugins)}
     for name, plugin in plugins.items():
         left_out = {"plugin_file", *getattr(plugin.instance, "free_keys", ())}

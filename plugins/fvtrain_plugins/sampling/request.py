@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random, Run
-from fvtrain_plugins.api import Condition, Sampler, Schedule, family_of, sampler_of
+from fvtrain_plugins.api import Condition, Sampler, Schedule, Shape, family_of
 from fvtrain_plugins.data.image_prompts import encode_images
+from fvtrain_plugins.model.services import negative_for
 from fvtrain_plugins.protocols.data import condition_from
 from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.sampling.finite import finite_latents, finite_pixels
 
 
 class Request:
-    """Conditions with their noise. A sample depends on its seed and its number, not its batch."""
+    """A batch's conditions and noise. A sample depends on its seed and number, not its batch."""
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class Request:
         first: int = 0,
         images: Sequence[Tensor] = (),
     ) -> "Request":
-        """`images` are [3, count, H, W] for each prompt, and give the videos their size."""
+        """Encode `prompts`, and `images` [3, count, H, W] for each, which set the videos' size."""
         family = family_of(run)
         text = family.codec.encode_text(prompts)
         addresses = [(seed, first + index) for index in range(len(prompts))]
@@ -51,7 +52,7 @@ class Request:
         return cls(run, text, addresses, encode_images(run, images), shape)
 
     def continued(self, clips: int) -> "Request":
-        """With the noise of the same videos, that many clips further on."""
+        """Return the request for the same videos, with the noise of that many clips later."""
         later = copy(self)
         if clips:
             later.draws, later._noise = [draw.at("clip", clips) for draw in self.draws], {}
@@ -63,22 +64,22 @@ class Request:
     def noise(self, purpose: str) -> Tensor:
         if purpose not in self._noise:
             # Drawn on the CPU, so that a seed means the same on every device.
-            each = [draw.at(purpose).normal(self.shape) for draw in self.draws]
-            self._noise[purpose] = torch.stack(each).to(self.run.device)
+            rows = [draw.at(purpose).normal(self.shape) for draw in self.draws]
+            self._noise[purpose] = torch.stack(rows).to(self.run.device)
         return self._noise[purpose]
 
-    def draw_for(self, sampler: Sampler, schedule: str) -> None:
-        """Draw its noise ahead of time."""
+    def draw_noise(self, sampler: Sampler, schedule: str) -> None:
+        """Draw all the noise that `schedule` needs, ahead of time."""
         steps = Schedule.parse(schedule, len(sampler.timesteps)).steps
         for index in steps if sampler.solver == "renoise" else [0]:
             self.noise(f"noise.{index}")
 
     @torch.no_grad()
     def latents(self, sampler: Sampler, schedule: str) -> Tensor:
-        negative = sampler_of(self.run).negative if sampler.guidance != 1 else None
+        negative = negative_for(self.run, sampler.guidance)
         condition = self.condition()
-        made = sampler.generate(condition.or_bare_text(), self.noise, schedule, negative=negative)
-        return finite_latents(self.run, made, condition)
+        latents = sampler.generate(condition, self.noise, schedule, negative=negative)
+        return finite_latents(self.run, latents, condition)
 
     @torch.no_grad()
     def videos(self, sampler: Sampler, schedule: str) -> Tensor:

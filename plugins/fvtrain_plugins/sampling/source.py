@@ -13,7 +13,7 @@ from fvtrain.config.settings import Settings
 from fvtrain.plugins.loading import load_plugins
 from fvtrain.training.stored_recipe import refuse_stored_code
 from fvtrain_plugins.api import CHECKPOINT, Denoiser, family_of, images_of, sampler_of, teacher_of
-from fvtrain_plugins.data.frame_rate import play_at, stored_rate
+from fvtrain_plugins.data.frame_rate import set_frame_rate, stored_frame_rate
 from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.sampling.overrides import refuse_training_keys, refuse_unused_keys
 from fvtrain_plugins.weights.files import is_whole
@@ -32,7 +32,7 @@ _TRAINED = Service[Trained]("trained")  # in a run that is opened from a checkpo
 
 
 def open_source(source: str, *, raw: bool = False, overrides: Sequence[str] = ()) -> Run:
-    """A one-process run that can sample once `run.call("setup")` has loaded its weights.
+    """Return a one-process run that can sample once `run.call("setup")` has loaded its weights.
 
     A recipe gives the weights that it would start from.
     """
@@ -40,7 +40,7 @@ def open_source(source: str, *, raw: bool = False, overrides: Sequence[str] = ()
 
 
 def open_for_command(command: str, source: str, raw: bool, overrides: Sequence[str]) -> Run:
-    """The same for `sample` or `export`, which refuse a `--set` that they would ignore."""
+    """As `open_source`, but refuse any `--set` that `command` would ignore."""
     refuse_training_keys(overrides, command)
     run = open_source(source, raw=raw, overrides=overrides)
     refuse_unused_keys(run, overrides, command)
@@ -48,10 +48,10 @@ def open_for_command(command: str, source: str, raw: bool, overrides: Sequence[s
 
 
 def open_for_scoring(source: str, raw: bool, overrides: Sequence[str], by_features: bool) -> Run:
-    """The same on all ranks of the job, each with whole models unless `parallel` is set."""
+    """Open it on all ranks of the job, each with whole models unless `parallel` is set."""
     refuse_training_keys(overrides, "eval", scores=by_features)
     _, world = rank_and_world()
-    if world > 1 and not any(each.startswith("parallel") for each in overrides):
+    if world > 1 and not any(override.startswith("parallel") for override in overrides):
         overrides = [f"parallel.replicate={world}", *overrides]
     if by_features:
         overrides = ["plugins.scores.enabled=true", *overrides]
@@ -77,7 +77,7 @@ def rank_and_world() -> tuple[int, int]:
 
 
 def refuse_unlearned_images(run: Run, count: int) -> None:
-    """A model may take more images than its recipe gives, but distillation does not keep that."""
+    """Refuse more images than training gave: distillation loses the ability to follow them."""
     trained, images, sampler = run.find(_TRAINED), images_of(run), sampler_of(run).sampler
     if trained is None or images is None or count <= images.count:
         return
@@ -94,7 +94,7 @@ def refuse_unlearned_images(run: Run, count: int) -> None:
 def _check_teacher(run: Run, source: str, advice: str) -> None:
     teacher = Denoiser.find(run, "teacher")
     is_export = Path(source, EXPORT_RECIPE).expanduser().is_file()
-    if is_export and teacher and not all(weight_keys(run, each.role) for each in teacher.experts):
+    if is_export and teacher and not all(weight_keys(run, e.role) for e in teacher.experts):
         raise UsageError(
             f"{source} is an export, which holds no teacher{advice} "
             f"name one with --set plugins.{name_of_family(run)}.roles.teacher.model=MODEL"
@@ -107,7 +107,7 @@ class _Purpose(NamedTuple):
     teacher: bool = False
 
     def scoring_tables(self, tables: Mapping[str, Any]) -> dict[str, Any]:
-        """The one observer that is kept, as it says how the videos are scored."""
+        """Keep `plugins.scores` alone of the observers, as it says how videos are scored."""
         return {"scores": tables["scores"]} if self.scores and "scores" in tables else {}
 
 
@@ -120,23 +120,24 @@ def _open(source: str, raw: bool, overrides: Sequence[str], purpose: _Purpose) -
         return _stored_run(trained, trained.tables, overrides, purpose)
     if path.suffix != ".toml" and source not in shipped_recipes():
         raise UsageError(f"'{source}' is no run folder, checkpoint, export or recipe")
-    whole = load_recipe(source, overrides)
-    settings, plugins = whole.validate(Settings, whole.values), load_plugins(whole)
-    values: dict[str, Any] = {
+    original = load_recipe(source, overrides)
+    settings = original.validate(Settings, original.values)
+    plugins = load_plugins(original)
+    models = {name: plugin.table for name, plugin in plugins.items() if plugin.kind == "model"}
+    values = {
         "run": settings.run.model_dump(include={"device", "threads"}, exclude_none=True),
         "precision": settings.precision.model_dump(),
-        "plugins": {name: each.table for name, each in plugins.items() if each.kind == "model"},
+        "plugins": models | purpose.scoring_tables({n: p.table for n, p in plugins.items()}),
     }
-    values["plugins"] |= purpose.scoring_tables({n: each.table for n, each in plugins.items()})
-    recipe = Recipe(whole.name)
-    recipe.merge_stored(values, Path.cwd(), _own_keys(whole.provenance()))
+    recipe = Recipe(original.name)
+    recipe.merge_stored(values, Path.cwd(), _own_keys(original.provenance()))
     # The recipe's own layout and roles' tables are for training. Those from --set hold.
-    given = {key for key in whole.overridden() if key[0] in ("parallel", "roles")}
-    for key, value in walk(whole.values):
-        if key in given and not isinstance(value, dict):
+    overridden = {key for key in original.overridden() if key[0] in ("parallel", "roles")}
+    for key, value in walk(original.values):
+        if key in overridden and not isinstance(value, dict):
             recipe.override(f"{'.'.join(key)}={json.dumps(value)}")
     run = _run_of(recipe, purpose)
-    check_role_names(run, name_of_family(run), lambda: _roles_in_training(whole, settings))
+    check_role_names(run, name_of_family(run), lambda: _roles_in_training(original, settings))
     return run
 
 
@@ -152,15 +153,15 @@ def model_tables(run: Run) -> dict[str, Any]:
 
 
 def starting_checkpoints(run: Run) -> list[str]:
-    """Identifies the checkpoints that `starting_point` would read, wherever they lie."""
+    """Return checksums of the checkpoints that `starting_point` would read."""
     stored = run.find(STORED_WEIGHTS)
     starts = [stored.start_of(run, role) for role in run.roles.values()] if stored else []
-    found = (checkpoint_of(start.top.path) for start in starts if start.top)
-    return [checkpoint.checksums["state.json"] for checkpoint in found if checkpoint]
+    checkpoints = (checkpoint_of(start.top.path) for start in starts if start.top)
+    return [checkpoint.checksums["state.json"] for checkpoint in checkpoints if checkpoint]
 
 
 def starting_point(run: Run) -> Run:
-    """The student as `run` first loaded it, on the same ranks and in the same precision."""
+    """Return the student as `run` first loaded it, on the same ranks and at its precision."""
     resolved, recipe = run.resolved_recipe(), Recipe(run.recipe.name)
     values = {table: resolved[table] for table in ("run", "parallel", "precision")}
     tables = model_tables(run)
@@ -174,14 +175,14 @@ def starting_point(run: Run) -> Run:
         values | {"plugins": tables}, Path.cwd(), _own_keys(run.recipe.provenance())
     )
     start = Run(recipe, training=False)
-    play_at(start, getattr(family_of(run).codec, "fps", None))
+    set_frame_rate(start, getattr(family_of(run).codec, "fps", None))
     return start
 
 
 def sampling_run(
     tables: dict[str, Any], folder: Path, overrides: Sequence[str], trusted: bool = False
 ) -> Run:
-    """Of the plugins in `tables`, whose paths start from `folder`."""
+    """Return a run of the plugins in `tables`, whose paths are relative to `folder`."""
     recipe = Recipe(folder.name)
     recipe.merge({"plugins": tables}, str(folder), folder)
     for assignment in overrides:
@@ -202,14 +203,14 @@ def _stored_run(
     refuse_stored_code(recipe, trained.path)
     run = _run_of(recipe, purpose)
     run.provide(_TRAINED, trained)
-    # A run that had no teacher gets the base model for one, which has its own rate.
+    # A run that had no teacher gets the base model for one, at that model's frame rate.
     if not purpose.teacher or any(name.startswith("teacher") for name in trained.starts):
-        play_at(run, stored_rate(trained))
+        set_frame_rate(run, stored_frame_rate(trained))
     return run
 
 
 def _run_of(recipe: Recipe, purpose: _Purpose) -> Run:
-    """With a `world` of 1 it stands alone, even within a job."""
+    """Build the run. With a `world` of 1 it stands alone, even within a job."""
     run = Run(recipe, training=False, world=1 if purpose.world == 1 else None, check=False)
     if purpose.teacher:
         teacher_of(run)
@@ -218,7 +219,7 @@ def _run_of(recipe: Recipe, purpose: _Purpose) -> Run:
 
 
 def _own_keys(provenance: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Without the old command line, which has had its effect on the starts already."""
+    """Drop the stored command line, which has had its effect on the starts already."""
     return {"own_keys": provenance.get("own_keys", [])}
 
 

@@ -18,10 +18,10 @@ class Spill:
         except FileNotFoundError as error:  # how `tempfile` says that every folder is full
             name = "a temporary file (TMPDIR names another folder)"
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), name) from error
-        self._places: dict[Hashable, tuple[int, torch.Size, torch.dtype]] = {}
+        self._index: dict[Hashable, tuple[int, torch.Size, torch.dtype]] = {}
 
     def __setitem__(self, key: Hashable, tensor: Tensor) -> None:
-        self._places[key] = self._file.seek(0, 2), tensor.shape, tensor.dtype
+        self._index[key] = self._file.seek(0, 2), tensor.shape, tensor.dtype
         try:
             self._file.write(_bytes_of(tensor.cpu().contiguous()))
             self._file.flush()
@@ -32,16 +32,16 @@ class Spill:
             raise
 
     def __getitem__(self, key: Hashable) -> Tensor:
-        start, shape, dtype = self._places[key]
+        start, shape, dtype = self._index[key]
         tensor = torch.empty(shape, dtype=dtype)
         self._file.seek(start)
         self._file.readinto(_bytes_of(tensor))
         return tensor
 
     def joined(self) -> Tensor:
-        """All that was stored, joined along the first axis, and mapped from the file."""
-        shapes = [shape for _, shape, _ in self._places.values()]
-        dtype = next(iter(self._places.values()))[2]
+        """Return all the tensors, joined along the first axis and mapped from the file."""
+        shapes = [shape for _, shape, _ in self._index.values()]
+        dtype = next(iter(self._index.values()))[2]
         mapped = mmap.mmap(self._file.fileno(), 0)
         return torch.frombuffer(mapped, dtype=dtype).view(-1, *shapes[0][1:])
 

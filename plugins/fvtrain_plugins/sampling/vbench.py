@@ -36,13 +36,13 @@ class Entry(NamedTuple):
     seeds: int
 
 
-class Video(NamedTuple):
+class VBenchVideo(NamedTuple):
     name: str
-    text: str  # what it is made from
+    text: str  # the prompt, or its extended form
 
 
 def read_entries(path: Path, ignore_images: bool = False) -> list[Entry]:
-    """From VBench's `VBench_full_info.json`, or from any file of prompts."""
+    """Read VBench's `VBench_full_info.json`, or any file of prompts."""
     file = PromptFile(path)
     if not ignore_images:
         file.refuse_images("--vbench makes videos from text alone", "pass --ignore-images")
@@ -59,8 +59,8 @@ def read_entries(path: Path, ignore_images: bool = False) -> list[Entry]:
     return entries
 
 
-def videos_for(entries: Sequence[Entry], extended: Sequence[str] | None) -> list[Video]:
-    """A prompt that is listed twice has one set of files, made from its first extended form."""
+def videos_for(entries: Sequence[Entry], extended: Sequence[str] | None) -> list[VBenchVideo]:
+    """List the files to make. A repeated prompt has one set, from its first extended form."""
     if extended is not None and len(extended) != len(entries):
         raise UsageError(
             f"--extended has {len(extended)} prompts, and needs one for each of the {len(entries)}"
@@ -71,13 +71,13 @@ def videos_for(entries: Sequence[Entry], extended: Sequence[str] | None) -> list
         text = texts.setdefault(prompt, extended[number] if extended else prompt)
         for index in range(seeds):
             name = f"{prompt}-{index}.mp4"
-            if problem := _unfit(name):
+            if problem := _file_name_problem(name):
                 raise UsageError(f"prompt {number + 1}, '{prompt:.60}', {problem}")
-            videos[name] = Video(name, text)
+            videos[name] = VBenchVideo(name, text)
     return list(videos.values())
 
 
-def _unfit(name: str) -> str | None:
+def _file_name_problem(name: str) -> str | None:
     encoded = name.encode(errors="replace")
     if "/" in name or "\0" in name or encoded.decode() != name:
         return "holds a character, such as a slash, that a file's name cannot"
@@ -87,9 +87,9 @@ def _unfit(name: str) -> str | None:
 
 
 def write_missing(
-    run: Run, videos: Sequence[Video], folder: Path, schedule: str, seed: int, batch: int
+    run: Run, videos: Sequence[VBenchVideo], folder: Path, schedule: str, seed: int, batch: int
 ) -> None:
-    """Ranks share no model and never wait for each other, so any number of them may go on."""
+    """Write this rank's missing videos. Ranks never wait, so any number of them may resume."""
     rank, world = rank_and_world()
     record = {"format_version": FORMAT_VERSION} | provenance_of(run, schedule, seed)
     record["list of prompts"] = json_sha256(videos)
@@ -99,44 +99,44 @@ def write_missing(
     run.shows_notes = rank == 0  # one bar for the job
     with progress(run, "sampling", len(missing)) as advance:
         for first in range(0, len(missing), batch):
-            some = missing[first : first + batch]
-            text = codec.encode_text([video.text for video in some])
-            request = Request(run, text, [(f"{seed}.{video.name}", 0) for video in some])
-            for video, pixels in zip(some, request.videos(sampler, schedule), strict=True):
+            group = missing[first : first + batch]
+            text = codec.encode_text([video.text for video in group])
+            request = Request(run, text, [(f"{seed}.{video.name}", 0) for video in group])
+            for video, pixels in zip(group, request.videos(sampler, schedule), strict=True):
                 encoded = as_mp4(pixels, codec.fps, video.text)
-                with _holding(folder, record):
+                with _claiming(folder, record):
                     _add(folder / video.name, encoded)
-            advance(len(some))
-    there = sum((folder / video.name).exists() for video in videos)
-    print(f"{len(missing)} videos made; {there} of {len(videos)} are in {folder}", flush=True)
+            advance(len(group))
+    present = sum((folder / video.name).exists() for video in videos)
+    print(f"{len(missing)} videos made; {present} of {len(videos)} are in {folder}", flush=True)
 
 
 def _begin(folder: Path, record: dict[str, Any], names: set[str]) -> None:
-    """Make sure that all in the folder is this very job's."""
+    """Make sure that everything in the folder belongs to this job."""
     for path in folder.iterdir():
         if path.suffix != ".mp4" and not DRAFT.fullmatch(path.name):
             raise UsageError(f"VBench needs a folder of videos alone, but {path} is there")
-    with _holding(folder, record):
-        there = {path.name for path in folder.iterdir()}
-        for name in there - names:
+    with _claiming(folder, record):
+        present = {path.name for path in folder.iterdir()}
+        for name in present - names:
             if not (draft := DRAFT.fullmatch(name)):
                 raise UsageError(f"{folder / name} is not among this job's videos; move it")
-            # That of a missing video may be in use. If not, making the video will clear it away.
-            if not any(missing.endswith(draft[1]) for missing in names - there):
+            # A missing video's draft may be in use. If not, making the video removes it.
+            if not any(missing.endswith(draft[1]) for missing in names - present):
                 (folder / name).unlink(missing_ok=True)
-    if any((path := _record_of(folder)).parent.glob(".*.part")):  # a killed job's, or one in use
+    if any((path := _record_path(folder)).parent.glob(".*.part")):  # a killed job's, or one in use
         with writing(path) as copy:
             copy.write_bytes(path.read_bytes())
 
 
-def _record_of(folder: Path) -> Path:
+def _record_path(folder: Path) -> Path:
     return make_folder(folder.with_name(f"{folder.name}.fvtrain")) / "record.json"
 
 
 @contextmanager
-def _holding(folder: Path, record: dict[str, Any]) -> Iterator[None]:
+def _claiming(folder: Path, record: dict[str, Any]) -> Iterator[None]:
     """The folder belongs to the first job that puts a video there. Until then, jobs take turns."""
-    path = _record_of(folder)
+    path = _record_path(folder)
     while not _has_videos(folder):
         with writing(path) as draft:
             if _has_videos(folder):  # since we began to wait
@@ -163,6 +163,6 @@ def _check_same_job(folder: Path, old: dict[str, Any] | None, record: dict[str, 
 
 
 def _add(path: Path, content: bytes) -> None:
-    """Unless another job with the same record has made that video, or is writing it."""
+    """Write the video, unless another job with the same record has, or is writing it."""
     with suppress(UsageError), writing_new([path]) as (_, draft):
         draft.write_bytes(content)
