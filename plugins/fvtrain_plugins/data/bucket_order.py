@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fvtrain import Random
-from fvtrain_plugins.api import Shape
 from fvtrain_plugins.data.parquet_store import FooterCache, Group, RowStore
+from fvtrain_plugins.protocols.family import Shape
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,11 @@ class DatasetFolder:
     def receipt(self, number: int, kind: Receipt) -> Path:
         return self.shard(number).with_suffix(f".{kind}.json")
 
+    def lists(self) -> list[Path]:
+        """Return the paths of the receipts, and of the lists that sum them up."""
+        receipts = (self.root / SHARDS).glob("data_chunk_*.json")
+        return [self.root / SKIPPED, self.root / CROPPED, *receipts]
+
     def read_receipt(self, number: int, kind: Receipt) -> list[Any] | None:
         """Return its entries, or None if it is absent or damaged."""
         try:

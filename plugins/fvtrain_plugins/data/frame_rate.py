@@ -26,7 +26,7 @@ def set_frame_rate(run: Run, fps: float | None) -> dict[str, float]:
 def stored_frame_rate(trained: Trained) -> float | None:
     """Return None if the model learned from no videos of a known rate."""
     if trained.checkpoint:
-        facts = trained.checkpoint.state.get("facts", {})
+        facts = trained.checkpoint.state["facts"]
     else:
         facts = json.loads((trained.path / EXPORT_RECIPE).read_bytes())
     fps: float | None = facts.get(FPS)

@@ -17,11 +17,8 @@ from fvtrain_plugins.data.media_files import locate
 from fvtrain_plugins.data.parts import WHOLE, Part
 from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size
 from fvtrain_plugins.data.prompt_files import (
-    IMAGE_COLUMNS,
+    FIRST_IMAGE_COLUMNS,
     LAST_IMAGE_COLUMNS,
-    OTHER_IMAGE_COLUMNS,
-    OTHER_PATH_COLUMNS,
-    PATH_COLUMNS,
     PromptFile,
     PromptRow,
 )
@@ -31,7 +28,6 @@ from fvtrain_plugins.data.video_frames import UnusableClip
 MAX_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
 IN_WORDS = ("no image", "a first image", "a first and a last image")
 TEXT_ALONE = "this model makes videos from text alone"
-FIRST_COLUMNS = (*IMAGE_COLUMNS, *OTHER_IMAGE_COLUMNS, *PATH_COLUMNS, *OTHER_PATH_COLUMNS)
 
 
 class Scene(NamedTuple):
@@ -111,7 +107,7 @@ def _images_in(row: PromptRow, folder: Path, where: str) -> tuple[Image, ...]:
     cells = dict(row.images or row.files)
     first, last = (
         pick(cells, columns, where) if cells.keys() & set(columns) else None
-        for columns in (FIRST_COLUMNS, LAST_IMAGE_COLUMNS)
+        for columns in (FIRST_IMAGE_COLUMNS, LAST_IMAGE_COLUMNS)
     )
     if last is not None and first is None:
         raise UsageError(f"{where} has a last image but no first")

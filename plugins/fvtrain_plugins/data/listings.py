@@ -27,9 +27,7 @@ from fvtrain_plugins.data.media_files import (
 )
 from fvtrain_plugins.data.parts import parts_in, rate_in
 from fvtrain_plugins.data.prompt_files import (
-    IMAGE_COLUMNS,
-    OTHER_IMAGE_COLUMNS,
-    OTHER_PATH_COLUMNS,
+    FILE_COLUMNS,
     PATH_COLUMNS,
     PromptFile,
     as_texts,
@@ -179,7 +177,7 @@ def _names_clips(table: Path, text_only: bool) -> bool:
 
 def _path_columns(row: dict[str, Any]) -> tuple[str, ...]:
     """Return the columns that name the row's file. A clip takes precedence over an image."""
-    for kind in (PATH_COLUMNS, OTHER_PATH_COLUMNS, IMAGE_COLUMNS, OTHER_IMAGE_COLUMNS):
+    for kind in FILE_COLUMNS:
         if filled := tuple(column for column in kind if row.get(column)):
             return filled
     return ()

@@ -21,6 +21,7 @@ from fvtrain_plugins.data.parquet_origins import DatasetOrigins, allow_flag, ref
 from fvtrain_plugins.data.parquet_rows import TENSORS, RowFormat
 from fvtrain_plugins.data.parquet_store import FooterCache, RowStore, find_files, record_of
 from fvtrain_plugins.protocols.data import fields_in_use
+from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 
 

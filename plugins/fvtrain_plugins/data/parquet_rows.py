@@ -7,20 +7,14 @@ import torch
 from torch import Tensor
 
 from fvtrain import Run
-from fvtrain_plugins.api import (
-    SAMPLER,
-    TakesAnySize,
-    family_of,
-    image_fields,
-    images_of,
-    sampler_of,
-)
 from fvtrain_plugins.data.bucket_order import BucketRule
 from fvtrain_plugins.data.columns import tensor_columns, unpack
 from fvtrain_plugins.data.prompts import padded
+from fvtrain_plugins.model.services import SAMPLER, sampler_of
+from fvtrain_plugins.protocols.abilities import TakesAnySize
 from fvtrain_plugins.protocols.data import family_fields
-from fvtrain_plugins.protocols.family import pixel_size
-from fvtrain_plugins.protocols.images import FIRST_FRAME
+from fvtrain_plugins.protocols.family import Shape, family_of, pixel_size
+from fvtrain_plugins.protocols.images import FIRST_FRAME, image_fields, images_of
 
 TENSORS = {
     "text": ("text_embedding",),

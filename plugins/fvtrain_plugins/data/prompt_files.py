@@ -27,6 +27,9 @@ OTHER_IMAGE_COLUMNS = ("image_name", "img", "img_path", "start_image")
 LAST_IMAGE_COLUMNS = ("last_image", "last_image_path", "last_frame", "end_image")
 PATH_COLUMNS = ("path", "file_name", "video", "video_path", "file")
 OTHER_PATH_COLUMNS = ("filename", "file_path", "filepath", "media_path", "video_file", "video_name")
+# The columns that may name a row's file, by precedence.
+FILE_COLUMNS = (PATH_COLUMNS, OTHER_PATH_COLUMNS, IMAGE_COLUMNS, OTHER_IMAGE_COLUMNS)
+FIRST_IMAGE_COLUMNS = (*IMAGE_COLUMNS, *OTHER_IMAGE_COLUMNS, *PATH_COLUMNS, *OTHER_PATH_COLUMNS)
 OTHER_FORMAT_SUFFIXES = (
     *(".rtf", ".html", ".htm", ".xml", ".srt", ".vtt", ".tex"),
     *(".ini", ".cfg", ".py", ".sh", ".ipynb"),

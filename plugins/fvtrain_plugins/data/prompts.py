@@ -11,23 +11,16 @@ from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Batch, Location, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.api import (
-    DATA,
-    FAMILY,
-    Price,
-    Remedy,
-    Sketches,
-    family_of,
-    image_fields,
-    images_of,
-    memory_remedies,
-    require_of_codec,
-)
 from fvtrain_plugins.data import image_prompts
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.image_prompts import PromptWithImages
 from fvtrain_plugins.data.parts import WHOLE
 from fvtrain_plugins.data.prompt_files import PromptFile
+from fvtrain_plugins.protocols.abilities import Sketches
+from fvtrain_plugins.protocols.data import DATA
+from fvtrain_plugins.protocols.family import FAMILY, family_of, require_of_codec
+from fvtrain_plugins.protocols.images import image_fields, images_of
+from fvtrain_plugins.protocols.planning import Price, Remedy, memory_remedies
 
 # For `plan`, which has no tokenizer. A Chinese character is three bytes; English takes about four.
 BYTES_PER_TOKEN = 3

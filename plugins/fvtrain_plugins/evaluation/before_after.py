@@ -8,15 +8,6 @@ from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Location, Run, RunError, UsageError, hookimpl, write_file
-from fvtrain_plugins.api import (
-    EMA,
-    SAMPLER,
-    Denoiser,
-    family_of,
-    image_fields,
-    sampler_of,
-    shape_of,
-)
 from fvtrain_plugins.data import image_prompts
 from fvtrain_plugins.evaluation import closing
 from fvtrain_plugins.evaluation.cost_chart import cost_chart
@@ -24,10 +15,12 @@ from fvtrain_plugins.evaluation.sample_set import images_in
 from fvtrain_plugins.evaluation.score_rows import for_json
 from fvtrain_plugins.evaluation.scores import Rows, evaluate, images_of_judge, judge_of, score_table
 from fvtrain_plugins.evaluation.teacher import TeacherKeys, teacher_sampler
+from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.schedule import file_label
-from fvtrain_plugins.protocols.data import require_text_and_images_alone
-from fvtrain_plugins.protocols.family import Shape
-from fvtrain_plugins.protocols.images import FIRST_FRAME
+from fvtrain_plugins.model.services import EMA, SAMPLER, sampler_of
+from fvtrain_plugins.protocols.data import require_text_and_images_alone, shape_of
+from fvtrain_plugins.protocols.family import Shape, family_of
+from fvtrain_plugins.protocols.images import FIRST_FRAME, image_fields
 from fvtrain_plugins.sampling import media
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import starting_checkpoints, starting_point

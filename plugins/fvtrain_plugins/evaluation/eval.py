@@ -13,18 +13,11 @@ from fvtrain_plugins.api import CHECKPOINT, image_fields, sampler_of
 from fvtrain_plugins.data import image_prompts
 from fvtrain_plugins.data.digests import json_sha256
 from fvtrain_plugins.data.prompt_files import PromptFile
-from fvtrain_plugins.evaluation import eval_records
+from fvtrain_plugins.evaluation import eval_records, scores
 from fvtrain_plugins.evaluation.options import JUDGED_SAMPLES, SEEDS, EvalOptions
 from fvtrain_plugins.evaluation.sample_set import SampleSet, images_in
 from fvtrain_plugins.evaluation.score_rows import for_json
-from fvtrain_plugins.evaluation.scores import (
-    Rows,
-    batch_size,
-    evaluate,
-    evaluate_by_features,
-    judge_of,
-    score_table,
-)
+from fvtrain_plugins.evaluation.scores import Rows
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.sampling.long_video import clip_frames
 from fvtrain_plugins.sampling.source import open_for_scoring, refuse_unlearned_images
@@ -69,19 +62,21 @@ def _check_length(run: Run, frames: int) -> None:
 
 
 def _by_judge(run: Run, options: EvalOptions, schedules: list[str]) -> Rows:
-    if judge_of(run) is None:
+    if scores.judge_of(run) is None:
         raise UsageError(f"{options.source} has no judge; give --prompts FILE, or --clips PATH")
     run.call("setup")
-    return evaluate(run, schedules, options.samples or JUDGED_SAMPLES, options.seed, options.frames)
+    return scores.evaluate(
+        run, schedules, options.samples or JUDGED_SAMPLES, options.seed, options.frames
+    )
 
 
 def _by_features(
     run: Run, options: EvalOptions, file: PromptFile | None, schedules: list[str]
 ) -> tuple[Rows, dict[str, Any]]:
     """Return the scores, and the digests of the prompts and the networks for their record."""
-    scores, sampler = run.get(SCORES), sampler_of(run).sampler
+    plugin, sampler = run.get(SCORES), sampler_of(run).sampler
     if file is None:
-        listed = image_prompts.prompts_of_clips(run, scores.clips)
+        listed = image_prompts.prompts_of_clips(run, plugin.clips)
     elif options.ignore_images:
         listed = image_prompts.pair_with_images(file.prompts)
     else:
@@ -91,7 +86,7 @@ def _by_features(
         run.note(f"{len(listed) - len(prompts)} repeated prompts count once")
     prompts = prompts[: options.limit]
     count = options.samples or SEEDS * len(prompts)
-    scores.check_size(prompts, count)
+    plugin.check_size(prompts, count)
     subject = str(options.prompts or options.clips)
     image_prompts.check(run, prompts, subject, "--prompts with their columns")
     refuse_unlearned_images(run, max(len(images) for _, images in prompts))
@@ -102,13 +97,13 @@ def _by_features(
     run.call("setup")
     texts, images = [text for text, _ in prompts], images_in(run, prompts)
     image_prompts.note_cut_prompts(run, texts)
-    samples = SampleSet.cycling(run, texts, count, options.seed, batch_size(run), images)
-    rows = evaluate_by_features(samples, schedules, against, options.frames)
+    samples = SampleSet.cycling(run, texts, count, options.seed, scores.batch_size(run), images)
+    rows = scores.evaluate_by_features(samples, schedules, against, options.frames)
     inputs: dict[str, Any] = {
         "prompts_digest": json_sha256(texts)[:16],
-        "features": scores.measurer.fingerprint(),
+        "features": plugin.measurer.fingerprint(),
     }
-    return rows, inputs | ({"clips_left_out": scores.left_out} if scores.clips else {})
+    return rows, inputs | ({"clips_left_out": plugin.left_out} if plugin.clips else {})
 
 
 def _folder_for_records(run: Run, options: EvalOptions) -> Path | None:
@@ -140,6 +135,6 @@ def _store_and_print(
     except OSError as error:
         raise RunError(f"the scores are not stored: {error}") from None
     finally:
-        print(json.dumps(for_json(rows)) if options.json else score_table(rows), flush=True)
+        print(json.dumps(for_json(rows)) if options.json else scores.score_table(rows), flush=True)
     if path:
         run.note(f"the scores are in {path}, and their chart in {path.with_suffix('.svg').name}")

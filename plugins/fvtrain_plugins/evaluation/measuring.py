@@ -42,7 +42,8 @@ class Measurer:
             frames = self._as_frames(video[:, frame_numbers])
             rows.append(self._measure_frames(frames))
             if images is not None:
-                rows[-1] |= self._image_match(self._as_frames(images[number]), frames, rows[-1])
+                features = rows[-1]["appearance"]
+                rows[-1] |= self._image_scores(self._as_frames(images[number]), frames, features)
         measures = {
             name: torch.stack([row[name] for row in rows]).float().cpu() for name in rows[0]
         }
@@ -66,11 +67,9 @@ class Measurer:
             row["language"] = normalize(self.language.of_frames(frames), dim=1).mean(0)
         return row
 
-    def _image_match(
-        self, images: Tensor, frames: Tensor, row: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def _image_scores(self, images: Tensor, frames: Tensor, features: Tensor) -> Measures:
         """Leave the first frame out of `image_match`, as some models simply copy it."""
-        match = cosine_similarity(row["appearance"][1:], self.appearance.of_frames(images[:1]))
+        match = cosine_similarity(features[1:], self.appearance.of_frames(images[:1]))
         errors = ((frames[[0, -1][: len(images)]] - images) / 2).square().mean((1, 2, 3)).sqrt()
         return dict(zip(IMAGE_SCORES, [match.mean(), *errors], strict=False))
 

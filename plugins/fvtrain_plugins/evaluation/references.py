@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random, Role, Run, fingerprint
-from fvtrain_plugins.api import Sampler, family_of, load_start
+from fvtrain_plugins.api import Sampler, family_of, load_start, negative_for
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.digests import file_sha256
@@ -18,13 +18,8 @@ from fvtrain_plugins.data.pictures import Size
 from fvtrain_plugins.data.video_frames import UnusableClip
 from fvtrain_plugins.evaluation.cache import ReferenceCache
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures
-from fvtrain_plugins.evaluation.sample_set import (
-    SampleSet,
-    gather_results,
-    has_results,
-    rank_batches,
-)
-from fvtrain_plugins.model.services import negative_for
+from fvtrain_plugins.evaluation.sample_set import SampleSet
+from fvtrain_plugins.evaluation.sharing import gather_results, has_results, rank_batches
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.progress import progress
 

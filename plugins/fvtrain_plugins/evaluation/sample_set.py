@@ -1,9 +1,9 @@
-"""The videos that an evaluation asks for, and how the ranks share them."""
+"""The videos that an evaluation asks for, with their encoded prompts and images."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +13,10 @@ from fvtrain_plugins.api import family_of, image_fields, images_of, shape_of
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.image_prompts import PromptWithImages, encode_images, read_images
 from fvtrain_plugins.data.prompts import padded, without_padding
+from fvtrain_plugins.evaluation.sharing import rank_batches
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.spill import Spill
 
-T = TypeVar("T")
 Images = Callable[[int], Tensor]  # a prompt's, by its number: [3, count, H, W]
 
 
@@ -128,20 +128,3 @@ def images_in(run: Run, prompts: Sequence[PromptWithImages]) -> Images | None:
     if not prompts[0].images:
         return None
     return lambda number: read_images(prompts[number].images, video_shape(run)[1:])
-
-
-def rank_batches(run: Run, count: int, batch: int) -> Iterator[range]:
-    """Yield this rank's batches of `count` items. The last may be empty."""
-    for turn in range(0, count, batch * run.ranks.data_ranks):
-        first = turn + run.ranks.data_rank * batch
-        yield range(first, min(first + batch, count))
-
-
-def has_results(run: Run, numbers: range) -> bool:
-    """Whether this rank reports a batch. Of the ranks that share a sequence, the first does."""
-    return bool(numbers) and run.ranks.rank % run.ranks.sequence == 0
-
-
-def gather_results(run: Run, local: T | None) -> list[T]:
-    """Return every rank's result for one batch, in order, on every rank."""
-    return [result for result in run.ranks.gather(local) if result is not None]

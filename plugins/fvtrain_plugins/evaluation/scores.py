@@ -16,9 +16,10 @@ from fvtrain_plugins.api import IMAGE_JUDGE, JUDGE, family_of, images_of, sample
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.drift import start_and_end, with_drift
 from fvtrain_plugins.evaluation.measuring import Measured
-from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, gather_results, has_results
+from fvtrain_plugins.evaluation.sample_set import Images, SampleSet
 from fvtrain_plugins.evaluation.score_rows import END, HIGH, LOW, without_intervals
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
+from fvtrain_plugins.evaluation.sharing import gather_results, has_results
 from fvtrain_plugins.model.services import ImageJudge, Judge
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.long_video import LongVideo

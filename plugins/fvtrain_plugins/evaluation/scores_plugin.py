@@ -8,15 +8,6 @@ from pydantic import Field
 
 from fvtrain import Download, Location, Run, Service, UsageError, hookimpl
 from fvtrain.errors import listed
-from fvtrain_plugins.api import (
-    FRAME_FEATURES,
-    PROMPT_FEATURES,
-    SAMPLER,
-    Denoiser,
-    family_of,
-    require_of_codec,
-    teacher_of,
-)
 from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.evaluation import feature_scores
@@ -28,8 +19,10 @@ from fvtrain_plugins.evaluation.references import References
 from fvtrain_plugins.evaluation.sample_set import SampleSet
 from fvtrain_plugins.evaluation.score_rows import END
 from fvtrain_plugins.evaluation.teacher import TeacherKeys, TeacherOptions, teacher_sampler
-from fvtrain_plugins.model.services import negative_for
+from fvtrain_plugins.model.denoiser import Denoiser, teacher_of
+from fvtrain_plugins.model.services import FRAME_FEATURES, PROMPT_FEATURES, SAMPLER, negative_for
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
+from fvtrain_plugins.protocols.family import family_of, require_of_codec
 
 MAX_VIDEOS = 20_000  # in a set. The kernel distance takes every pair
 SCORES = Service["Scores"]("scores")

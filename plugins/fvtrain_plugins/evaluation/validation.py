@@ -13,32 +13,20 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from fvtrain import Location, Options, Run, Service, UsageError, hookimpl, write_file
-from fvtrain_plugins.api import (
-    DATA,
-    EMA,
-    SAMPLER,
-    Sampler,
-    family_of,
-    sampler_of,
-    spaced_timesteps,
-    trial_options,
-)
 from fvtrain_plugins.data import image_prompts
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.data.tables import MAX_PROMPT_CHARACTERS
 from fvtrain_plugins.evaluation.measuring import Measured
-from fvtrain_plugins.evaluation.sample_set import (
-    DataSamples,
-    SampleSet,
-    VideoSpec,
-    gather_results,
-    has_results,
-    images_in,
-)
+from fvtrain_plugins.evaluation.sample_set import DataSamples, SampleSet, VideoSpec, images_in
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
+from fvtrain_plugins.evaluation.sharing import gather_results, has_results
+from fvtrain_plugins.model.flow import spaced_timesteps
+from fvtrain_plugins.model.sampler import Sampler
 from fvtrain_plugins.model.schedule import file_label
-from fvtrain_plugins.model.services import negative_for
-from fvtrain_plugins.protocols.data import require_text_and_images_alone
+from fvtrain_plugins.model.services import EMA, SAMPLER, negative_for, sampler_of
+from fvtrain_plugins.protocols.data import DATA, require_text_and_images_alone
+from fvtrain_plugins.protocols.family import family_of
+from fvtrain_plugins.protocols.planning import trial_options
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.media import beside, write_video
 
@@ -249,10 +237,8 @@ class Validation:
         name, caption = f"{variant}_prompt{prompt}_seed{seed}", self.samples.prompts[prompt]
         entry = {"name": name, "variant": variant, "job": number, "caption": caption}
         shown = beside(self.samples.images(prompt), video) if self.samples.images else video
-        write_error = _try_to_write(
-            folder / f"{name}.mp4", shown, family_of(run).codec.fps, caption
-        )
-        return _Saved(entry, watch.summarise(video) if watch else None, write_error)
+        error = _try_to_write(folder / f"{name}.mp4", shown, family_of(run).codec.fps, caption)
+        return _Saved(entry, watch.summarise(video) if watch else None, error)
 
     def _publish(self, run: Run, folder: Path, written: list["_Saved"]) -> None:
         entries = [video.entry for video in written if video.write_error is None]

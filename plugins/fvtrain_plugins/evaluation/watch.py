@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool3d
 
 from fvtrain import Run, hookimpl
-from fvtrain_plugins.api import Denoiser
+from fvtrain_plugins.api import Denoiser, negative_for
 from fvtrain_plugins.data.digests import json_sha256
 from fvtrain_plugins.evaluation.teacher import TeacherKeys, TeacherOptions, teacher_sampler
 from fvtrain_plugins.evaluation.validation import VALIDATION, WATCH
-from fvtrain_plugins.model.services import negative_for
 
 THUMBNAIL = (8, 16, 16)
 FLOOR = 1e-4  # keeps ratios finite
@@ -63,9 +62,8 @@ class CollapseWatch:
             return
         self.validation = run.get(VALIDATION)
         if len(self.validation.options.seeds) < 2 and run.recipe.is_own(run.key_of(self)):
-            raise run.recipe.error(
-                run.key_of(self), "diversity needs two or more plugins.validation.seeds"
-            )
+            seeds = ".".join(run.key_of(VALIDATION, "seeds"))
+            raise run.recipe.error(run.key_of(self), f"diversity needs two or more {seeds}")
         self.teacher = self.options.for_teacher(run)
         if self.reference == "start":
             for key in TeacherOptions.model_fields:
@@ -73,24 +71,21 @@ class CollapseWatch:
         elif teacher is None:
             raise run.recipe.error(run.key_of(self, "reference"), "this recipe has no teacher")
         else:
-            teacher.check_guidance(
-                self.teacher.teacher_guidance, run.key_of(self, "teacher_guidance")
-            )
-        if self._is_set_by_user(run, "keep_best") and not run.settings.checkpoint.enabled:
+            key = run.key_of(self, "teacher_guidance")
+            teacher.check_guidance(self.teacher.teacher_guidance, key)
+        if self._user_sets(run, "keep_best") and not run.settings.checkpoint.enabled:
             raise run.recipe.error(run.key_of(self, "keep_best"), "needs checkpoint.enabled")
 
     def _check_without_validation(self, run: Run) -> None:
         """Refuse the watch, unless the user has only switched validation off."""
         is_switched_off = "validation" in run.recipe.values["plugins"]
-        relied_on = self._is_set_by_user(run, "keep_best") or self._is_set_by_user(
-            run, "stop_after"
-        )
+        relied_on = self._user_sets(run, "keep_best") or self._user_sets(run, "stop_after")
         if not run.resuming and (relied_on or not is_switched_off):
             problem = "has nothing to watch: select plugins.validation, or set enabled = false here"
             raise run.recipe.error(run.key_of(self), problem)
         run.note("collapse_watch: plugins.validation is off, so there is nothing to watch")
 
-    def _is_set_by_user(self, run: Run, key: str) -> bool:
+    def _user_sets(self, run: Run, key: str) -> bool:
         return bool(getattr(self.options, key)) and run.recipe.is_own(run.key_of(self, key))
 
     @hookimpl(trylast=True)

@@ -201,8 +201,7 @@ class Encoder:
             tensors |= self.images.encode(pixels[:, [0, -1][: self.image_count]], latent_frames)
             tensors[columns.PIL_IMAGE] = torch.empty(0)
         for name, tensor in tensors.items():
-            network = (
-                "the VAE" if name in ("vae_latent", FIRST_FRAME) else f"the encoder of '{name}'"
-            )
+            is_latent = name in ("vae_latent", FIRST_FRAME)
+            network = "the VAE" if is_latent else f"the encoder of '{name}'"
             row |= pack_finite(name, tensor, network, file)
         return row | {"num_frames": latent_frames}

@@ -41,29 +41,20 @@ def _write_shards(writer: DatasetWriter, shards: list[int], rank: int) -> None:
 
 
 def _finish(writer: DatasetWriter) -> None:
-    for entry in writer.finish()[:LISTED_SKIPS]:
+    skipped, cropped, samples = writer.finish(), writer.omissions("cropped"), writer.samples()
+    for entry in skipped[:LISTED_SKIPS]:
         print(f"skipped {entry['file']}: {entry['reason']}", file=sys.stderr)
-    if not writer.samples():
+    if not samples:
         raise UsageError(f"every clip was skipped; {writer.output / SKIPPED} says why")
-    print(_summary(writer))
-
-
-def _summary(writer: DatasetWriter) -> str:
-    samples, skipped = writer.samples(), writer.omissions("skipped")
-    lines = (
-        _bucket_table(writer, samples) + _omission_table(writer, skipped)
-        if writer.has_videos
-        else []
-    )
-    if cuts := [
-        entry["tokens_cut"] for entry in writer.omissions("cropped") if "tokens_cut" in entry
-    ]:
-        lines.append(
+    if writer.has_videos:
+        print(*_bucket_table(writer, samples), *_omission_table(writer, skipped), sep="\n")
+    if cuts := [entry["tokens_cut"] for entry in cropped if "tokens_cut" in entry]:
+        print(
             f"{len(cuts)} captions are longer than the model reads, and lost up to {max(cuts)} "
             f"tokens ({writer.output / CROPPED})"
         )
     total = f"{samples.total()} samples in {writer.output}"
-    return "\n".join([*lines, f"{total}; {len(skipped)} skipped ({writer.output / SKIPPED})"])
+    print(f"{total}; {len(skipped)} skipped ({writer.output / SKIPPED})")
 
 
 def _bucket_table(writer: DatasetWriter, samples: Counter[tuple[int, ...]]) -> list[str]:

@@ -5,6 +5,7 @@ checks and writes only its own shards.
 """
 
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,13 +19,7 @@ from fvtrain import RunError, UsageError, write_file
 from fvtrain.errors import listed
 from fvtrain.system.outputs import claimed, make_folder
 from fvtrain_plugins.data import columns
-from fvtrain_plugins.data.dataset_folder import (
-    CROPPED,
-    MANIFEST,
-    MODELS,
-    SHARDS,
-    SKIPPED,
-)
+from fvtrain_plugins.data.dataset_folder import MANIFEST, MODELS, SHARDS, SKIPPED
 from fvtrain_plugins.data.parquet_store import opened
 from fvtrain_plugins.preprocessing import migrations
 from fvtrain_plugins.preprocessing.writer import DatasetWriter
@@ -59,8 +54,7 @@ def _begin(writer: DatasetWriter) -> None:
     manifest = _matching_manifest(writer)
     if manifest is None:  # whatever was begun here before has made no sample
         manifest = writer.manifest
-        receipts = (writer.output / SHARDS).glob("data_chunk_*.json")
-        for stale in (writer.output / SKIPPED, writer.output / CROPPED, *receipts):
+        for stale in writer.folder.lists():
             stale.unlink(missing_ok=True)
     make_folder(writer.output / SHARDS)
     write_file(writer.output / MANIFEST, json.dumps(manifest, indent=1))
@@ -79,10 +73,7 @@ def _matching_manifest(writer: DatasetWriter) -> dict[str, Any] | None:
     output = writer.output
     # Look for data before the manifest: another rank writes them in the opposite order.
     has_data = writer.folder.has_data()
-    markers = (output / SKIPPED, output / CROPPED, *(output / SHARDS).glob("data_chunk_*.json"))
-    existing = [
-        path for path in (output / MANIFEST, *markers) if path.exists() or path.is_symlink()
-    ]
+    existing = list(filter(os.path.lexists, [output / MANIFEST, *writer.folder.lists()]))
     stored = writer.folder.manifest()
     if stored is None:
         if existing:
@@ -104,9 +95,8 @@ def _matching_manifest(writer: DatasetWriter) -> dict[str, Any] | None:
 
 
 def _differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    changed = [
-        k for k in current | stored if k not in NOT_COMPARED and stored.get(k) != current.get(k)
-    ]
+    keys = (key for key in current | stored if key not in NOT_COMPARED)
+    changed = [key for key in keys if stored.get(key) != current.get(key)]
     models = stored.get(MODELS, {})
     changed += [name for name, value in current[MODELS].items() if models.get(name, value) != value]
     return list(dict.fromkeys(changed))

@@ -10,22 +10,14 @@ import torch
 from torch import Tensor
 
 from fvtrain import Run, UsageError
-from fvtrain_plugins.api import (
-    CHECKPOINT,
-    SAMPLER,
-    Describes,
-    Past,
-    Stream,
-    family_of,
-    image_fields,
-    images_of,
-    require_of_codec,
-    sampler_of,
-)
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.model.causal import Causal
-from fvtrain_plugins.model.services import negative_for
-from fvtrain_plugins.protocols.family import StreamingCodec
+from fvtrain_plugins.model.past import Past
+from fvtrain_plugins.model.sampler import Stream
+from fvtrain_plugins.model.services import CHECKPOINT, SAMPLER, negative_for, sampler_of
+from fvtrain_plugins.protocols.abilities import Describes
+from fvtrain_plugins.protocols.family import StreamingCodec, family_of, require_of_codec
+from fvtrain_plugins.protocols.images import image_fields, images_of
 from fvtrain_plugins.sampling.finite import finite_latents
 from fvtrain_plugins.sampling.request import Request
 

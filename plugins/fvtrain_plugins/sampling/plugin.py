@@ -8,22 +8,16 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from fvtrain import Options, Run, UsageError, hookimpl
-from fvtrain_plugins.api import (
-    FAMILY,
-    PREDICTOR,
-    SAMPLER,
-    Conditions,
-    Denoiser,
-    Describes,
-    Sampler,
-    family_of,
-    is_dry,
-    spaced_timesteps,
-)
 from fvtrain_plugins.model import flow
 from fvtrain_plugins.model.causal import Causal
+from fvtrain_plugins.model.denoiser import Denoiser
+from fvtrain_plugins.model.flow import spaced_timesteps
+from fvtrain_plugins.model.sampler import Sampler
+from fvtrain_plugins.model.services import PREDICTOR, SAMPLER
+from fvtrain_plugins.protocols.abilities import Conditions, Describes
 from fvtrain_plugins.protocols.data import check_fields
-from fvtrain_plugins.protocols.family import Family, name_of_family, unsupported
+from fvtrain_plugins.protocols.family import FAMILY, Family, family_of, name_of_family, unsupported
+from fvtrain_plugins.protocols.planning import is_dry
 
 Timestep = Annotated[float, Field(gt=0, le=1000)]
 

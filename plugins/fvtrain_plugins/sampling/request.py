@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random, Run
-from fvtrain_plugins.api import Condition, Sampler, Schedule, Shape, family_of
+from fvtrain_plugins.api import Condition, Sampler, Schedule, family_of, negative_for
 from fvtrain_plugins.data.image_prompts import encode_images
-from fvtrain_plugins.model.services import negative_for
 from fvtrain_plugins.protocols.data import condition_from
 from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.sampling.finite import finite_latents, finite_pixels

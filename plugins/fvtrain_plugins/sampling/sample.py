@@ -10,19 +10,13 @@ from fvtrain import Recipe, Run, UsageError
 from fvtrain.parallel.devices import refuse_idle_gpus
 from fvtrain.system.outputs import make_folder
 from fvtrain.training.threads import using_threads
-from fvtrain_plugins.api import (
-    FAMILY,
-    SAMPLER,
-    family_of,
-    require_of_codec,
-    require_text_alone,
-    sampler_of,
-)
 from fvtrain_plugins.data import buckets, image_prompts
 from fvtrain_plugins.data.buckets import Sides
 from fvtrain_plugins.data.image_prompts import PromptWithImages
 from fvtrain_plugins.data.prompt_files import PromptFile, read_prompts
-from fvtrain_plugins.protocols.data import require_text_and_images_alone
+from fvtrain_plugins.model.services import SAMPLER, sampler_of
+from fvtrain_plugins.protocols.data import require_text_alone, require_text_and_images_alone
+from fvtrain_plugins.protocols.family import FAMILY, family_of, require_of_codec
 from fvtrain_plugins.sampling import vbench
 from fvtrain_plugins.sampling.job import NumberedJob, PromptBatch
 from fvtrain_plugins.sampling.long_video import LongVideo, can_stream, clip_frames
