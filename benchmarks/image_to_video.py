@@ -57,7 +57,7 @@ def main() -> None:
         settings = [f"run.seed={seed}", "plugins.before_after.enabled=false", *options.set]
         folder = options.output / f"seed_{seed}"
         with redirect_stdout(stderr):
-            train(load_recipe("i2v_dmd", settings), folder, resume=None)
+            train(load_recipe("i2v_dmd", settings), folder, resume="auto")
         rows[f"i2v_dmd, seed {seed}"] = scores(loaded(str(folder)))
     print(score_table(rows))
 

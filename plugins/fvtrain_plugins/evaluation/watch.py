@@ -66,8 +66,8 @@ class CollapseWatch:
             raise run.recipe.error(run.key_of(self), f"diversity needs two or more {seeds}")
         self.teacher = self.options.for_teacher(run)
         if self.reference == "start":
-            for key in TeacherOptions.model_fields:
-                run.note_unused(run.key_of(self, key), "the reference is the start")
+            for name in TeacherOptions.model_fields:
+                run.note_unused(run.key_of(self, name), "the reference is the start")
         elif teacher is None:
             raise run.recipe.error(run.key_of(self, "reference"), "this recipe has no teacher")
         else:
