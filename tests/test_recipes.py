@@ -1,6 +1,11 @@
 import json
+import math
+import re
+import shutil
 import subprocess
 import sys
+import tomllib
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -8,8 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fvtrain import Recipe, UsageError, load_recipe
+from fvtrain.config.recipe import shipped_recipes, walk
 from fvtrain.plugins.loading import load_plugins
-from helpers import MAIN, SMALL_RECIPES, flags, plugin
+from fvtrain_plugins.catalog import PURPOSES
+from helpers import MAIN, ROOT, SMALL_RECIPES, flags, plugin
+from write_plans import REAL_SIZE, rows_on_page
+
+SHIPPED = shipped_recipes()
+FILES = {path: tomllib.loads(path.read_text(encoding="utf-8")) for path in SHIPPED.values()}
+PARTS = {path for name, path in SHIPPED.items() if name.startswith("base/")}
+RUNNABLE = {name: path for name, path in SHIPPED.items() if path not in PARTS}
 
 TABLES = st.recursive(
     st.dictionaries(st.sampled_from("abc"), st.integers() | st.lists(st.booleans(), max_size=2)),
@@ -130,13 +143,14 @@ def test_a_broken_file_is_named(cli, text, expected):
     assert expected in cli("mine.toml", status=2).err
 
 
-def test_help_and_kernel_mistakes_need_no_torch():
+def test_help_the_listing_and_kernel_mistakes_need_no_torch():
     script = (
         "import sys, contextlib; from importlib.metadata import entry_points\n"
         "from fvtrain.cli import main\n"
         "for name in ['', *entry_points(group='fvtrain.commands').names]:\n"
         "    with contextlib.suppress(SystemExit): main([*name.split(), '--help'])\n"
         f"assert main(['{MAIN}', '--set', 'run.stpes=1']) == 2\n"
+        "assert main(['recipes']) == main(['recipes', 'wan/dmd']) == 0\n"
         "assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
@@ -166,3 +180,85 @@ def test_a_legacy_code_page_is_not_guessed():
     Path("a.toml").write_text('[a]\nb = "café"\n', "cp1252")
     with pytest.raises(UsageError, match=r"a\.toml, line 2: not UTF-8"):
         load_recipe("a.toml")
+
+
+def parents_of(path):
+    named = FILES[path].get("extends", [])
+    names = [named] if isinstance(named, str) else named
+    return [(path.parent / name).resolve() for name in names]
+
+
+def files_in_merge_order(path):
+    return [*(file for parent in parents_of(path) for file in files_in_merge_order(parent)), path]
+
+
+def depth_of(path):
+    return 1 + max(map(depth_of, parents_of(path)), default=0)
+
+
+def test_parts_have_no_parents_and_all_are_used():
+    assert [part.name for part in PARTS if parents_of(part)] == []
+    assert {parent for path in RUNNABLE.values() for parent in parents_of(path)} >= PARTS
+
+
+def test_a_recipe_extends_at_most_one_recipe_and_is_at_most_three_files_deep():
+    for name, path in RUNNABLE.items():
+        assert set(parents_of(path)[1:]) <= PARTS, name
+        assert depth_of(path) <= 3, name
+
+
+def test_no_recipe_changes_a_value_and_then_changes_it_back():
+    for name, path in RUNNABLE.items():
+        histories = {}
+        for file in files_in_merge_order(path):
+            for key, value in walk(FILES[file]):
+                if not isinstance(value, dict):
+                    histories.setdefault(key, []).append(repr(value))
+        for key, history in histories.items():
+            changes = [value for value, _ in groupby(history)]
+            assert len(changes) == len(set(changes)), (name, key, changes)
+
+
+def listed(cli):
+    """For each name that `fvtrain recipes` prints: its group's title, and the rest of its line."""
+    groups = [group.splitlines() for group in cli("recipes").out.split("\n\n")]
+    rows = [(title, *line.split(maxsplit=1)) for title, *lines in groups for line in lines]
+    assert len({name for _, name, _ in rows}) == len(rows)
+    return {name: (title, text) for title, name, text in rows}
+
+
+def test_the_listing_groups_every_recipe_by_what_it_trains(cli):
+    finetuning, causal, distilling, predictor, remaking = PURPOSES
+    rows = listed(cli)
+    assert rows.keys() == RUNNABLE.keys()
+    for name, (title, _) in rows.items():
+        plugins = load_recipe(name).values["plugins"]
+        if name.startswith(("nano/", "swerve/")):
+            purpose = remaking
+        elif "predictor_v4" in plugins:
+            purpose = predictor
+        elif "dmd" in plugins:
+            purpose = distilling
+        else:
+            purpose = causal if "chunk_frames" in plugins["sampler"] else finetuning
+        assert title.startswith(purpose), name
+        assert ("CPU" in title) == ("nano" in plugins), name
+
+
+def test_the_listed_hardware_is_what_the_plans_found(cli):
+    rows, plans = listed(cli), rows_on_page()
+    for name in REAL_SIZE:
+        gpus, _, needed_gib = (cell.strip() for cell in plans[name].split("|")[2:5])
+        expected = f"{gpus}, {math.ceil(float(needed_gib))} GiB"
+        assert rows[name][1].startswith(expected), f"correct the heading of {name}"
+        count = math.prod(load_recipe(name).values["parallel"].values())
+        assert gpus.startswith(f"{count} × "), name
+
+
+def test_the_listing_takes_a_users_own_files_among_the_shipped_ones(cli, monkeypatch):
+    folder = shutil.copytree(ROOT / "recipes", Path.cwd() / "recipes")
+    monkeypatch.setattr("fvtrain.config.recipe._shipped_folder", lambda: folder)
+    (folder / "wan/my_dmd.toml").write_text("extends = 'dmd.toml'")
+    (folder / "mine.toml").write_text("# A trial.\nnot = = TOML")
+    own = cli("recipes").out.split("\n\n")[-1]
+    assert re.fullmatch(r"Your own:\nmine +A trial\.\nwan/my_dmd\n", own)
