@@ -5,10 +5,12 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,6 +25,7 @@ SHIPPED = shipped_recipes()
 FILES = {path: tomllib.loads(path.read_text(encoding="utf-8")) for path in SHIPPED.values()}
 PARTS = {path for name, path in SHIPPED.items() if name.startswith("base/")}
 RUNNABLE = {name: path for name, path in SHIPPED.items() if path not in PARTS}
+load_once = cache(torch.load)
 
 TABLES = st.recursive(
     st.dictionaries(st.sampled_from("abc"), st.integers() | st.lists(st.booleans(), max_size=2)),
@@ -153,11 +156,13 @@ def test_help_the_listing_and_kernel_mistakes_need_no_torch():
         "assert main(['recipes']) == main(['recipes', 'wan/dmd']) == 0\n"
         "assert 'torch' not in sys.modules"
     )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("name", SMALL_RECIPES)
-def test_check_counts_the_samples(cli, name):
+def test_check_counts_the_samples(cli, monkeypatch, name):
+    monkeypatch.setattr(torch, "load", load_once)  # the recipes share two slow checkpoints
     expected = 96 * 4 if name == "i2v_dmd" else 24  # images in each direction, or else captions
     assert json.loads(cli("check", name, "--json").out)["samples"] == expected
 
