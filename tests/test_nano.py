@@ -25,6 +25,10 @@ class Stop:
 """
 
 
+def score(videos, scenes):
+    return judge.summarise(judge.measure(videos, scenes), scenes)
+
+
 @pytest.fixture(scope="module")
 def real():
     chance = torch.rand(len(SCENES), 3, generator=torch.Generator().manual_seed(0))
@@ -32,7 +36,7 @@ def real():
 
 
 def test_real_videos_pass(real):
-    scores = judge.score(real, SCENES)
+    scores = score(real, SCENES)
     assert scores["pass"] == 1
     assert scores["error"] < 0.003
     assert scores["diversity"] == pytest.approx(1, abs=0.06)
@@ -53,16 +57,16 @@ SPOILT = {
 
 @pytest.mark.parametrize("spoil", SPOILT)
 def test_spoilt_videos_fail(real, spoil):
-    assert judge.score(SPOILT[spoil](real[:96]), SCENES[:96])["pass"] == 0
+    assert score(SPOILT[spoil](real[:96]), SCENES[:96])["pass"] == 0
 
 
 def test_videos_that_are_all_alike_pass_but_have_no_diversity(real):
-    scores = judge.score(real[:24].repeat(4, 1, 1, 1, 1), SCENES[:96])
+    scores = score(real[:24].repeat(4, 1, 1, 1, 1), SCENES[:96])
     assert (scores["pass"], scores["diversity"]) == (1, 0)
 
 
 def test_error_is_relative_to_the_shapes_energy(real):
-    assert judge.score((real + 1) * 0.7 - 1, SCENES)["error"] == pytest.approx(0.3**2, abs=0.005)
+    assert score((real + 1) * 0.7 - 1, SCENES)["error"] == pytest.approx(0.3**2, abs=0.005)
 
 
 def test_the_shipped_weights_are_small_and_good(cli):
@@ -109,7 +113,7 @@ def test_sample_writes_videos_that_show_their_prompts(cli):
         "videos",
     )
     videos = torch.stack([decode(path) for path in sorted(Path("videos").glob("*.mp4"))])
-    assert judge.score(torch.nn.functional.avg_pool3d(videos, (1, 8, 8)), SCENES[:48])["pass"] > 0.9
+    assert score(torch.nn.functional.avg_pool3d(videos, (1, 8, 8)), SCENES[:48])["pass"] > 0.9
 
 
 def test_sample_takes_any_prompt_says_what_it_does_and_keeps_earlier_videos(cli):

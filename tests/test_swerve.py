@@ -14,6 +14,10 @@ SCENES = world.SCENES * 20
 SWERVE = ["plugins.nano.world=swerve", "plugins.wan.model=fvtrain_plugins:nano/swerve_weights"]
 
 
+def score(videos, scenes):
+    return swerve_judge.summarise(swerve_judge.measure(videos, scenes), scenes)
+
+
 def uniform(seed, *shape):
     return torch.rand(shape, generator=torch.Generator().manual_seed(seed))
 
@@ -39,7 +43,7 @@ def test_a_shape_moves_two_pixels_each_way_round_the_torus():
 
 @pytest.mark.parametrize(("frames", "count"), [(6, 480), (7, 240), (40, 96)])
 def test_real_videos_of_any_length_pass(frames, count):
-    scores = swerve_judge.score(film(SCENES[:count], frames), SCENES[:count])
+    scores = score(film(SCENES[:count], frames), SCENES[:count])
     assert (scores["pass"], scores["moves"]) == (1, 1)
     assert scores["error"] < 0.002
     assert scores["turns"] == pytest.approx(0.5, abs=0.04)
@@ -73,7 +77,7 @@ SPOILT = {
 
 @pytest.mark.parametrize("spoil", SPOILT)
 def test_spoilt_videos_fail(real, spoil):
-    scores = swerve_judge.score(SPOILT[spoil](real[:48]), SCENES[:48])
+    scores = score(SPOILT[spoil](real[:48]), SCENES[:48])
     assert scores["pass"] == 0
     if spoil in ("static", "backwards", "no swerve"):
         assert scores["moves"] == 0 and scores["error"] < 0.01
@@ -81,18 +85,18 @@ def test_spoilt_videos_fail(real, spoil):
 
 def test_error_sees_the_mean_of_both_sides():
     one, other = (film(SCENES[:48], coins=torch.full((48, 3), coin)) for coin in (0.0, 0.9))
-    assert swerve_judge.score((one + other) / 2, SCENES[:48])["error"] > 0.1
+    assert score((one + other) / 2, SCENES[:48])["error"] > 0.1
 
 
 @pytest.mark.parametrize(("coins", "turns"), [([0, 0, 0], 0), ([0, 1, 1], 0.5), ([1, 0, 1], 1)])
 def test_turns_count_the_changes_of_side(coins, turns):
     videos = film(SCENES[:48], coins=0.9 * torch.tensor([coins] * 48))
-    assert swerve_judge.score(videos, SCENES[:48])["turns"] == turns
+    assert score(videos, SCENES[:48])["turns"] == turns
 
 
 def test_diversity_sees_one_place_and_a_few_far_apart():
     def diversity(starts):
-        return swerve_judge.score(film(SCENES[:240], starts=starts), SCENES[:240])["diversity"]
+        return score(film(SCENES[:240], starts=starts), SCENES[:240])["diversity"]
 
     assert diversity(torch.full((240, 2), 0.3)) == pytest.approx(0.313, abs=0.002)
     assert diversity((uniform(3, 240, 2) * 2).floor() / 2) < 0.7
@@ -105,7 +109,7 @@ def test_the_dataset_has_videos_of_any_length_only_in_this_world():
     data = data.batches(1)[0][0].data
     scenes = [read_prompt(prompt)[0] for prompt in data["prompts"]]
     assert data["latents"].shape[2] == 31
-    assert swerve_judge.score(world.decode(data["latents"]), scenes)["moves"] == 1
+    assert score(world.decode(data["latents"]), scenes)["moves"] == 1
     with pytest.raises(UsageError, match="only 6 frames"):
         build("finetune", "plugins.wan.frames=8")
 
@@ -124,7 +128,7 @@ def test_the_teacher_goes_on_from_a_first_frame_whatever_colour_the_caption_name
     condition = Condition(request.text, given=world.encode(real[:48, :, :1]))
     with torch.no_grad():
         latents = sampler_of(run).sampler.generate(condition, request.noise, "F" * 16)
-    scores = swerve_judge.score(world.decode(latents), scenes)
+    scores = score(world.decode(latents), scenes)
     first_move = swerve_judge.measure(world.decode(latents)[:, :, :3], scenes)[:, 2]
     assert scores["error"] < 0.015 and scores["pass"] > 0.7 and first_move.mean() > 0.7
 

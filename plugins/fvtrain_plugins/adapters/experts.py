@@ -39,11 +39,9 @@ class MoeBoundary:
         return {f"{name}_{side}": chosen in (side, "both") for side in ("high", "low")}
 
     def refuse_starved(self, denoiser: Denoiser, shares: tuple[float, float]) -> None:
-        one_is_frozen = not all(expert.role.trainable for expert in denoiser.experts)
+        all_learn = all(expert.role.trainable for expert in denoiser.experts)
         for expert, share in zip(denoiser.experts, shares, strict=True):
-            if expert.role.trainable and share < (
-                1e-9 if one_is_frozen else self.options.min_share
-            ):
+            if expert.role.trainable and share < (self.options.min_share if all_learn else 1e-9):
                 raise denoiser.run.recipe.error(
                     denoiser.run.key_of(self, "boundary"),
                     f"{self.options.boundary} starves '{expert.role.name}', which gets "

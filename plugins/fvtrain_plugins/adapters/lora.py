@@ -1,7 +1,6 @@
 """The `lora` plugin: low-rank adapters (Hu et al., arXiv 2106.09685), through peft."""
 
 import json
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Annotated, Any
@@ -12,31 +11,18 @@ from torch import Tensor
 
 from fvtrain import Blueprint, Options, Role, Run, hookimpl
 from fvtrain.errors import suggest
-from fvtrain_plugins.api import (
-    LORA,
-    Denoiser,
-    Expert,
-    Export,
-    TakesLora,
-    family_with,
-    is_dry,
-    load_denoiser_role,
-    load_start,
-    on_export,
-)
-from fvtrain_plugins.protocols.family import name_of_family
-from fvtrain_plugins.weights.loading import LoadedModel
+from fvtrain_plugins.model.denoiser import Denoiser
+from fvtrain_plugins.model.expert import Expert
+from fvtrain_plugins.protocols.abilities import TakesLora
+from fvtrain_plugins.protocols.exports import Export, on_export
+from fvtrain_plugins.protocols.family import family_with, name_of_family
+from fvtrain_plugins.protocols.planning import is_dry
+from fvtrain_plugins.weights.loading import LoadedModel, load_denoiser_role, load_start
+from fvtrain_plugins.weights.lora_layers import LORA
 from fvtrain_plugins.weights.overlays import Overlay
 from fvtrain_plugins.weights.starts import start_of, stored_path
 
 _SHARED_ROLE_OPTIONS = {"offload", "recompute_every", "keep_attention", "keep_gathered", "compile"}
-_FACTOR = re.compile(r"(\.lora_[AB])(\.\w+)?(\.weight)$")
-
-
-def rename_adapter(name: str, adapter: str | None) -> str:
-    """Put a factor's name under `adapter`, or under none, as diffusers stores it."""
-    infix = f".{adapter}" if adapter else ""
-    return _FACTOR.sub(rf"\1{infix}\3", name.removeprefix("transformer."))
 
 
 class Lora:
@@ -113,9 +99,9 @@ class Lora:
 
     def to_export(self, run: Run, role: Role) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         loaded = load_start(run, role)
-        values = self._starting_values(loaded, None) if loaded.adapter else {}
-        factors = {name: tensor for name, tensor in values.items() if _FACTOR.search(name)}
-        return factors, {name: tensor for name, tensor in values.items() if name not in factors}
+        if loaded.adapter is None:
+            return {}, {}
+        return self._starting_factors(loaded, ""), loaded.adapter.replacements
 
     def load(self, run: Run, role: Role) -> None:
         experts = self._experts_sharing(run, role)
@@ -172,10 +158,13 @@ class Lora:
         role.base = first.role.base
         return loaded
 
-    def _starting_values(self, loaded: LoadedModel, adapter: str | None) -> dict[str, Tensor]:
-        """Initialise an adapter that changes nothing, and put any stored one in its first rows."""
+    def _starting_factors(self, loaded: LoadedModel, infix: str) -> dict[str, Tensor]:
+        """Initialise an adapter that changes nothing, and put any stored one in its first rows.
+
+        `infix` is peft's adapter name with a dot before it, or empty for diffusers' names.
+        """
         role, stored, rank = loaded.role, loaded.adapter, self.options.rank
-        values = dict(stored.replacements) if stored else {}
+        factors = {}
         for name, weight in loaded.bottom.items():
             if not name.endswith(self._endings):
                 continue
@@ -183,14 +172,12 @@ class Lora:
             down, up = torch.zeros(rank, weight.shape[1]), torch.zeros(len(weight), rank)
             with loaded.run.random.at("lora", f"{layer}.lora_A.{role.name}.weight").seeded():
                 torch.nn.init.kaiming_uniform_(down, a=5**0.5)
-            if stored and (factors := stored.factors.get(name)):
-                down[: len(factors.down)] = factors.down
-                up[:, : len(factors.down)] = factors.up.float() * (
-                    factors.scale / (self.alpha / rank)
-                )
-            values[rename_adapter(f"{layer}.lora_A.weight", adapter)] = down
-            values[rename_adapter(f"{layer}.lora_B.weight", adapter)] = up
-        return values
+            if stored and (old := stored.factors.get(name)):
+                down[: len(old.down)] = old.down
+                up[:, : len(old.down)] = old.up.float() * (old.scale / (self.alpha / rank))
+            factors[f"{layer}.lora_A{infix}.weight"] = down
+            factors[f"{layer}.lora_B{infix}.weight"] = up
+        return factors
 
     def _experts_sharing(self, run: Run, role: Role) -> list[Expert]:
         """Return the experts that use the same model as `role`, the student's first."""
@@ -218,7 +205,8 @@ class Lora:
         names = [name for name, _ in module.named_parameters()]
         wrapped_names = {name.replace(".base_layer.", "."): name for name in names}
         blueprint.weights = {wrapped_names.get(name, name): t for name, t in weights.items()}
-        blueprint.weights |= self._starting_values(loaded, adapter)
+        blueprint.weights |= loaded.adapter.replacements if loaded.adapter else {}
+        blueprint.weights |= self._starting_factors(loaded, f".{adapter}")
         return [name for name in names if name.endswith(f".{adapter}.weight")]
 
 

@@ -12,7 +12,7 @@ from fvtrain_plugins.api import Denoiser, dry_run_options, is_dry
 from fvtrain_plugins.chaining.selection import Inherited, inherit
 from fvtrain_plugins.data.frame_rate import inherit_rate
 from fvtrain_plugins.weights.files import is_available, is_whole, read_tensors
-from fvtrain_plugins.weights.lora_files import download_of
+from fvtrain_plugins.weights.lora_folders import download_of
 from fvtrain_plugins.weights.starts import (
     STORED_WEIGHTS,
     Start,
@@ -58,9 +58,8 @@ class StoredWeights:
 
     def start_of(self, run: Run, role: Role) -> Start:
         inherited = self._inherited(run, role)
-        start = (
-            inherited.start if inherited else Start(top=self._entry_for(self.options.roles, role))
-        )
+        top = self._entry_for(self.options.roles, role)
+        start = inherited.start if inherited else Start(top)
         base = self._entry_for(self.options.bases, role) or Base()
         start = Start(
             start.top,
@@ -76,15 +75,10 @@ class StoredWeights:
                 start = replace(start, source=None, files=_adapters_of(start))
         # A whole model replaces a checkpoint's base, but not the adapters that the user has named.
         key = run.key_of(self, "bases", role.name, "files")
-        is_from_user = not run.recipe.is_filled_in(key)
-        if (
-            start.top
-            and _is_whole(start.top)
-            and is_from_user
-            and (adapters := _adapters_of(start))
-        ):
-            return Start(files=(start.top, *adapters), strict=start.strict)
-        return start
+        if not (start.top and _is_whole(start.top)) or run.recipe.is_filled_in(key):
+            return start
+        adapters = _adapters_of(start)
+        return Start(files=(start.top, *adapters), strict=start.strict) if adapters else start
 
     def earlier_run_of(self, run: Run, role: Role) -> Trained | None:
         """Return the run of `--from` that `role` takes its weights from."""
@@ -129,12 +123,8 @@ class StoredWeights:
         start, values = self.start_of(run, role), dict(walk(run.resolved_recipe()))
         locations = [*reversed(start.all_files), *(start.source or {}).values()]
         locations += [values.get(key) for key in weight_keys(run, role)]
-        earlier_runs = (
-            run_that_saved(Location(location))
-            for location in locations
-            if isinstance(location, str)
-        )
-        return next(filter(None, earlier_runs), None)
+        paths = (Location(location) for location in locations if isinstance(location, str))
+        return next(filter(None, map(run_that_saved, paths)), None)
 
     @hookimpl(tryfirst=True)
     def setup(self, run: Run) -> None:
@@ -203,10 +193,8 @@ class StoredWeights:
             if inherited is None:
                 run.note(f"{name}: not from an earlier run, but as the recipe says")
                 continue
-            base_names = [
-                *map(str, (inherited.start.source or {}).values()),
-                *inherited.start.files,
-            ]
+            start = inherited.start
+            base_names = [*map(str, (start.source or {}).values()), *start.files]
             base = f" ({', '.join(base_names)})" if base_names else ""
             run.note(f"{name}: {inherited.description} from {inherited.earlier}{base}")
 

@@ -55,6 +55,4 @@ def losses(run: Run, clients: Clients) -> list[str]:
         "guidance": sampler.guidance != 1,
         "other steps for the first chunk": len({x.replace("P", "F") for x in schedule}) > 1,
     }
-    return [
-        f"ComfyUI's causal sampler has no {feature}" for feature, needed in lacks.items() if needed
-    ]
+    return [f"ComfyUI's causal sampler has no {name}" for name, needed in lacks.items() if needed]

@@ -63,12 +63,8 @@ class Extraction:
 
     def share_in_modulations(self) -> float:
         """Return the modulations' share of the change. ComfyUI and diffusers patch only layers."""
-        outside_layers = (
-            change
-            for name, change in self.changes.items()
-            if not name.endswith((".weight", ".bias"))
-        )
-        return sum(outside_layers) / sum(self.changes.values())
+        names = (name for name in self.changes if not name.endswith((".weight", ".bias")))
+        return sum(self.changes[name] for name in names) / sum(self.changes.values())
 
     def _change(self, name: str) -> Tensor:
         """Subtract in fp32, as a distillation's changes are near the resolution of bf16."""

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain import write_tensors, writing
-from fvtrain_plugins.api import read_tensors, write_json
-from fvtrain_plugins.weights.files import read_metadata
-from fvtrain_plugins.weights.pipelines import read_json
+from fvtrain_plugins.weights.files import read_metadata, read_tensors
+from fvtrain_plugins.weights.pipelines import read_json, write_json
 
 _IN_HUB_CACHE = re.compile(r"/.*/models--([^/]+?)--([^/]+)/snapshots/[^/]+")
 # The folders of an absolute path. They may hold spaces, and " with " joins a model's files.

@@ -12,36 +12,26 @@ from torch import Tensor
 
 from fvtrain import Location, Run
 from fvtrain.tensors.tensor_files import write_values
-from fvtrain_plugins.api import (
-    CHECKPOINT,
-    LORA,
-    Denoiser,
-    Export,
-    Exports,
-    HasClients,
-    family_of,
-    family_with,
-    on_export,
-    read_tensors,
-    sampler_of,
-    write_json,
-)
 from fvtrain_plugins.exporting.card import Card
 from fvtrain_plugins.exporting.paths import portable, strip_paths_in
 from fvtrain_plugins.exporting.steps import is_distilled, write_listed_scheduler
 from fvtrain_plugins.exporting.students import (
     ADAPTER_FILES,
     describe_source,
-    expert_of,
     finite_weights,
     load_checked,
     students_of,
+    write_factors,
 )
-from fvtrain_plugins.protocols.exports import as_type
-from fvtrain_plugins.protocols.family import name_of_family
+from fvtrain_plugins.model.denoiser import Denoiser
+from fvtrain_plugins.model.services import CHECKPOINT, sampler_of
+from fvtrain_plugins.protocols.abilities import Exports, HasClients
+from fvtrain_plugins.protocols.exports import Export, as_type, on_export
+from fvtrain_plugins.protocols.family import family_of, family_with, name_of_family
 from fvtrain_plugins.sampling.source import model_tables
+from fvtrain_plugins.weights.files import read_tensors
 from fvtrain_plugins.weights.loading import LoadedModel
-from fvtrain_plugins.weights.pipelines import write_adapter
+from fvtrain_plugins.weights.pipelines import write_json
 from fvtrain_plugins.weights.starts import EXPORT_RECIPE, EXPORT_VERSION, start_of
 
 
@@ -68,7 +58,9 @@ def export(
     )
     for student, file in zip(students, ADAPTER_FILES, strict=False):
         if as_adapter and student.adapter:
-            _add_with_adapter(job, student, file)
+            base = (student.blueprint.weights or {}) | write_factors(student, folder / file, dtype)
+            job.students[student.role] = as_type(base, dtype, describe_source(student))
+            job.files[student.role.name] = file
             card.add_file(file, student)
         else:
             job.students[student.role] = finite_weights(student, dtype)
@@ -84,16 +76,6 @@ def export(
     _check_other_weights(folder)
     strip_paths_in(folder)
     card.write(folder)
-
-
-def _add_with_adapter(job: Export, student: LoadedModel, file: str) -> None:
-    lora, source = student.run.get(LORA), describe_source(student)
-    factors, in_full = lora.to_export(student.run, student.role)
-    factors = as_type(factors, job.dtype, source)
-    write_adapter(job.folder / file, factors, lora.peft_config(), expert_of(student))
-    job.files[student.role.name] = file
-    base = (student.blueprint.weights or {}) | in_full
-    job.students[student.role] = as_type(base, job.dtype, source)
 
 
 def _check_other_weights(folder: Path) -> None:
@@ -134,9 +116,7 @@ class _WholeModels:
         elif top.path.stem == "student":
             del paths["student_ema"]  # --raw, or there is none
         present = {name: path for name, path in paths.items() if checkpoint.holds(path.name)}
-        checkpoint.verify(
-            path.name for path in present.values()
-        )  # at once, as they may share shards
+        checkpoint.verify(path.name for path in present.values())  # together: they may share shards
         return present
 
 

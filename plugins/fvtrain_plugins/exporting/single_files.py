@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import Run, UsageError, write_tensors
-from fvtrain_plugins.api import LORA, PREDICTOR, WritesSingleFiles, family_with, load_start
+from fvtrain_plugins.api import PREDICTOR, WritesSingleFiles, family_with, load_start
 from fvtrain_plugins.exporting import comfy
 from fvtrain_plugins.exporting.card import Card
 from fvtrain_plugins.exporting.extraction import Extraction
@@ -21,12 +21,12 @@ from fvtrain_plugins.exporting.students import (
     expert_of,
     finite_weights,
     students_of,
+    write_factors,
 )
 from fvtrain_plugins.protocols.exports import as_type
 from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.weights.loading import LoadedModel
 from fvtrain_plugins.weights.overlays import Factors, Overlay
-from fvtrain_plugins.weights.pipelines import write_adapter
 
 PREFIX = "diffusion_model."  # of an adapter's keys, for ComfyUI
 HEADER = {"format": "pt"}
@@ -41,13 +41,11 @@ class SingleFiles:
     allow_lossy: bool = False
 
     def write_diffusers_adapter(self) -> None:
-        students, lora = students_of(self.run, adapters=True), self.run.get(LORA)
+        students = students_of(self.run, adapters=True)
         card = self._card("diffusers adapter", students)
         for student, file in zip(students, ADAPTER_FILES, strict=False):
             if student.adapter:
-                factors, _ = lora.to_export(self.run, student.role)
-                factors = as_type(factors, self.dtype, describe_source(student))
-                write_adapter(self.folder / file, factors, lora.peft_config(), expert_of(student))
+                write_factors(student, self.folder / file, self.dtype)
                 card.add_file(file, student, base=student.base_of_adapter())
         card.write(self.folder)
 
@@ -56,12 +54,8 @@ class SingleFiles:
         card = self._card("comfy model", students)
         header = card.clients.causal_header if comfy.runs_chunks(self.run, card.clients) else None
         for student in students:
-            left_out = added_tensors(student)
-            weights = {
-                family.original_name(name): tensor
-                for name, tensor in student.merged().items()
-                if name not in left_out
-            }
+            stock = _without_added(student.merged(), student)
+            weights = {family.original_name(name): tensor for name, tensor in stock.items()}
             card.add_file(self._write(student, weights, header), student)
         family.write_config(self.run, students[0].role, self.folder)
         strip_paths_in(self.folder)
@@ -72,10 +66,7 @@ class SingleFiles:
         card = self._card("comfy adapter", students)
         for student in students:
             if student.adapter:
-                factors = {
-                    name: _scaled(stored) for name, stored in student.adapter.factors.items()
-                }
-                tensors = _in_comfy_style(Overlay("", factors), family.original_name)
+                tensors = _in_comfy_style(_scaled(student.adapter), family.original_name)
                 card.add_file(self._write(student, tensors), student, student.base_of_adapter())
         card.write(self.folder)
 
@@ -83,10 +74,7 @@ class SingleFiles:
         family, students = self._family(), students_of(self.run, adapters=False)
         card, is_changed = self._card("comfy adapter", students), False
         for student in students:
-            base, left_out = self._base_of(student), added_tensors(student)
-            weights = {
-                n: tensor for n, tensor in finite_weights(student).items() if n not in left_out
-            }
+            base, weights = self._base_of(student), _without_added(finite_weights(student), student)
             dtype = self.dtype or torch.float32
             try:
                 extraction = Extraction(finite_weights(base), weights, rank, dtype, self.run.device)
@@ -161,9 +149,16 @@ class SingleFiles:
         return card
 
 
-def _scaled(factors: Factors) -> Factors:
+def _without_added(weights: dict[str, Tensor], student: LoadedModel) -> dict[str, Tensor]:
+    left_out = added_tensors(student)
+    return {name: tensor for name, tensor in weights.items() if name not in left_out}
+
+
+def _scaled(adapter: Overlay) -> Overlay:
     """With alpha / rank multiplied into `up`, no reader can get the strength wrong."""
-    return Factors(factors.down, factors.up.float() * factors.scale, 1.0)
+    stored = adapter.factors.items()
+    factors = {name: Factors(down, up.float() * scale, 1.0) for name, (down, up, scale) in stored}
+    return Overlay(adapter.source, factors)
 
 
 def _in_comfy_style(overlay: Overlay, original_name: Callable[[str], str]) -> dict[str, Tensor]:

@@ -1,14 +1,16 @@
 """The weights that an export is made from."""
 
 import json
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fvtrain import Role, Run, UsageError
-from fvtrain_plugins.api import load_start, sampler_of
+from fvtrain_plugins.api import LORA, load_start, sampler_of
 from fvtrain_plugins.protocols.exports import as_type
 from fvtrain_plugins.weights.loading import LoadedModel
+from fvtrain_plugins.weights.pipelines import write_adapter
 from fvtrain_plugins.weights.starts import Start
 
 # By expert, under the names that diffusers looks for.
@@ -46,6 +48,15 @@ def added_layers(students: list[LoadedModel]) -> str:
 def finite_weights(student: LoadedModel, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
     """Return the merged weights, which raise when read if they are not finite."""
     return as_type(student.merged(), dtype, describe_source(student))
+
+
+def write_factors(student: LoadedModel, path: Path, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """Write the student's adapter for diffusers, and return what learned in full beside it."""
+    lora = student.run.get(LORA)
+    factors, in_full = lora.to_export(student.run, student.role)
+    factors = as_type(factors, dtype, describe_source(student))
+    write_adapter(path, factors, lora.peft_config(), expert_of(student))
+    return in_full
 
 
 def expert_of(student: LoadedModel) -> str:

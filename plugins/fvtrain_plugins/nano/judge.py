@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from fvtrain_plugins.nano import world
-from fvtrain_plugins.nano.fitting import (
-    Templates,
-    along_and_across,
-)
+from fvtrain_plugins.nano.fitting import Templates, along_and_across
 from fvtrain_plugins.nano.world import Scene
 
 SHORTEST_TRAVEL = 0.6 * world.SLOWEST * (world.FRAMES - 1)
@@ -23,16 +20,8 @@ def _templates() -> Templates:
     return Templates(torch.cartesian_prod(axis, axis), world.draw, lambda offsets: offsets)
 
 
-def score(videos: Tensor, scenes: list[Scene]) -> dict[str, float]:
-    """Return `pass`, `error` and `diversity` of videos [B, 3, F, 16, 16] in [-1, 1].
-
-    Pass alone rewards collapse, so the three belong together.
-    """
-    return summarise(measure(videos, scenes), scenes)
-
-
 def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
-    """[B, 3]: whether each video passes, its error, and where across the motion it starts."""
+    """Return [B, 3]: whether each video passes, its error, and where across its path it starts."""
     fit = _templates().fit(videos, scenes)
     along, across = along_and_across(fit.centres, scenes)
     travel, drift = along[:, -1] - along[:, 0], (across[:, -1] - across[:, 0]).abs()
@@ -41,6 +30,7 @@ def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
 
 
 def summarise(measures: Tensor, scenes: list[Scene]) -> dict[str, float]:
+    """Return `pass`, `error` and `diversity`. `pass` alone would reward collapse."""
     passed, error, across = measures.unbind(1)
     starts = [across[[scene == other for other in scenes]] for scene in sorted(set(scenes))]
     spread = torch.stack([start.var() for start in starts]).mean().sqrt()

@@ -64,7 +64,7 @@ def remake(
             f"{key}={json.dumps(str(path), ensure_ascii=False)}" for key, path in settings.items()
         ]
         recipe = load_recipe(f"{recipes}/{name}", [*assignments, *overrides])
-        run = train(recipe, work / name, resume=None)
+        run = train(recipe, work / name, resume="auto")
         if not (run.directory / "checkpoint_final").is_dir():
             run.note("that would finish this stage alone; for all, repeat the remake-nano command")
             raise KeyboardInterrupt

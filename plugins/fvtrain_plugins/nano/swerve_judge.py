@@ -23,13 +23,8 @@ def templates() -> Templates:
     return Templates(torch.cartesian_prod(axis, axis), swerve.draw, swerve.shortest)
 
 
-def score(videos: Tensor, scenes: list[Scene]) -> dict[str, float]:
-    """`pass`, `error`, `diversity`, `moves` and `turns` of videos [B, 3, F, 16, 16] in [-1, 1]."""
-    return summarise(measure(videos, scenes), scenes)
-
-
 def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
-    """[B, 6]: whether each video passes, its error, its moves, its turns, and where it starts."""
+    """Return [B, 6]: whether each video passes, its error, moves, turns, and where it starts."""
     fit, frames = templates().fit(videos, scenes), videos.shape[2]
     along, across = along_and_across(swerve.shortest(fit.centres.diff(dim=1)), scenes)
     # No move leads into the first frame, and the last chunk may be cut short.
@@ -58,14 +53,12 @@ def _diversity(starts: Tensor, scenes: list[Scene]) -> float:
     """
     nearness, pairs = 0.0, 0
     for scene in sorted(set(scenes)):
-        scene_starts = starts[[scene == other for other in scenes]]
-        places, counts = scene_starts.unique(
-            dim=0, return_counts=True
-        )  # at most one for each template
+        group = starts[[scene == other for other in scenes]]
+        places, counts = group.unique(dim=0, return_counts=True)  # at most one per template
         for place, count in zip(places.split(256), counts.split(256), strict=True):
             nearness += float(count.double() @ _gaussian(place[:, None] - places) @ counts.double())
-        nearness -= len(scene_starts)  # each start with itself
-        pairs += len(scene_starts) * (len(scene_starts) - 1)
+        nearness -= len(group)  # each start with itself
+        pairs += len(group) * (len(group) - 1)
     if not pairs:
         return float("nan")
     real_nearness = _gaussian(templates().centres).mean().item()

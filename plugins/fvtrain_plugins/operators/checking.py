@@ -47,10 +47,8 @@ def errors(
     }
     by_operator = {}
     for name, (call, inputs) in calls.items():
-        actual = outcomes(call, operators, inputs)
-        by_operator[name] = largest_error(
-            actual, outcomes(call, PLAIN, [x.float() for x in inputs])
-        )
+        expected = outcomes(call, PLAIN, [x.float() for x in inputs])
+        by_operator[name] = largest_error(outcomes(call, operators, inputs), expected)
     return by_operator
 
 
@@ -74,10 +72,8 @@ def outcomes(call: Call, subject: object, inputs: list[Tensor]) -> list[Tensor]:
 def largest_error(actual: list[Tensor], expected: list[Tensor]) -> float:
     """Return the largest relative error. A NaN counts as infinite."""
     pairs = zip(actual, expected, strict=True)
-    relative = torch.stack(
-        [(result.float() - reference).norm() / reference.norm() for result, reference in pairs]
-    )
-    return float(relative.nan_to_num(nan=torch.inf).max())
+    relative = [(got.float() - wanted).norm() / wanted.norm() for got, wanted in pairs]
+    return float(torch.stack(relative).nan_to_num(nan=torch.inf).max())
 
 
 def attention_error(

@@ -50,9 +50,9 @@ def forward(
 ) -> None:
     tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
     row = tl.program_id(1).to(tl.int64) * tiles + tile
-    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    raster = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
     tiled = _offsets(slots, others * TILE, heads, D)
-    query = tl.load(Query + offsets)
+    query = tl.load(Query + raster)
     largest = tl.full([TILE], float("-inf"), tl.float32)
     total, output = tl.zeros([TILE], tl.float32), tl.zeros([TILE, D], tl.float32)
     for index in range(kept):
@@ -67,7 +67,7 @@ def forward(
         output = _dot(weights, tl.load(TiledValue + tiled + at), output * shrink[:, None], WIDEN)
     is_token = slots < tl.load(Sizes + tile)
     tl.store(
-        Output + offsets, narrow(output / total[:, None], query.dtype, WIDEN), is_token[:, None]
+        Output + raster, narrow(output / total[:, None], query.dtype, WIDEN), is_token[:, None]
     )
     # Infinity gives a padding row weights of zero in the backward.
     log_sums = tl.where(is_token, largest + tl.log2(total), float("inf"))
@@ -98,10 +98,10 @@ def query_gradient(
     """Also store each row's sum of output × gradient in `Deltas`, for the next kernel."""
     tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
     row = tl.program_id(1).to(tl.int64) * tiles + tile
-    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    raster = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
     tiled = _offsets(slots, others * TILE, heads, D)
-    query, gradient = tl.load(Query + offsets), tl.load(Gradient + offsets)
-    deltas = tl.sum(tl.load(Output + offsets).to(tl.float32) * gradient.to(tl.float32), 1)
+    query, gradient = tl.load(Query + raster), tl.load(Gradient + raster)
+    deltas = tl.sum(tl.load(Output + raster).to(tl.float32) * gradient.to(tl.float32), 1)
     tl.store(Deltas + row * TILE + slots, deltas)
     log_sums = tl.load(LogSums + row * TILE + slots)
     d_query = tl.zeros([TILE, D], tl.float32)
@@ -114,8 +114,8 @@ def query_gradient(
         weights = tl.exp2(tl.where(real, logits - log_sums[:, None], float("-inf")))
         d_weights = _dot(gradient, tl.trans(tl.load(TiledValue + tiled + at)), None, WIDEN)
         d_query = _dot(weights * (d_weights - deltas[:, None]), key, d_query, WIDEN)
-    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
-    tl.store(OfQuery + offsets, d_query * scale, (slots < tl.load(Sizes + tile))[:, None])
+    raster = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    tl.store(OfQuery + raster, d_query * scale, (slots < tl.load(Sizes + tile))[:, None])
 
 
 @triton.jit
@@ -147,9 +147,9 @@ def key_value_gradients(
     """
     tile, tiles, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, TILE)
     first_row, part = tl.program_id(1).to(tl.int64) * others, tl.arange(0, STEP)
-    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    raster = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
     tiled = _offsets(part, others * TILE, heads, D)
-    key, value = tl.load(Key + offsets), tl.load(Value + offsets)
+    key, value = tl.load(Key + raster), tl.load(Value + raster)
     d_key, d_value = tl.zeros([TILE, D], tl.float32), tl.zeros([TILE, D], tl.float32)
     bounds = Starts + tl.program_id(1).to(tl.int64) * (tiles + 1) + tile
     PARTS: tl.constexpr = TILE // STEP
@@ -165,7 +165,7 @@ def key_value_gradients(
         d_weights = _dot(value, tl.trans(gradient), None, WIDEN)
         d_logits = weights * (d_weights - tl.load(Deltas + rows)[None, :])
         d_key = _dot(d_logits, query, d_key, WIDEN)
-    offsets = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
+    raster = _offsets(tl.load(Tokens + tile * TILE + slots), length, heads, D)
     is_token = (slots < tl.load(Sizes + tile))[:, None]
-    tl.store(OfKey + offsets, d_key * scale, is_token)
-    tl.store(OfValue + offsets, d_value, is_token)
+    tl.store(OfKey + raster, d_key * scale, is_token)
+    tl.store(OfValue + raster, d_value, is_token)

@@ -9,26 +9,18 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from fvtrain import Blueprint, Options, Role, Run, UsageError, hookimpl
 from fvtrain.errors import suggest
-from fvtrain_plugins.api import (
-    CHECKPOINT,
-    LORA,
-    SAMPLER,
-    AttendsSparsely,
-    Denoiser,
-    Export,
-    adapt_blueprint,
-    added_layers,
-    dry_run_options,
-    family_with,
-    on_export,
-    sampler_of,
-    trial_options,
-)
+from fvtrain_plugins.model.denoiser import Denoiser
+from fvtrain_plugins.model.services import CHECKPOINT, SAMPLER, sampler_of
 from fvtrain_plugins.operators.checking import TOLERANCE, verify
-from fvtrain_plugins.protocols.abilities import GATE
+from fvtrain_plugins.protocols.abilities import GATE, AttendsSparsely
+from fvtrain_plugins.protocols.exports import Export, on_export
+from fvtrain_plugins.protocols.family import family_with
+from fvtrain_plugins.protocols.planning import dry_run_options, trial_options
 from fvtrain_plugins.vsa.attention import SparseAttention
 from fvtrain_plugins.vsa.checking import REMEDY, sparse_error
 from fvtrain_plugins.vsa.tiles import Grid, Tiling
+from fvtrain_plugins.weights.loading import adapt_blueprint, added_layers
+from fvtrain_plugins.weights.lora_layers import LORA
 
 MAX_TILE = 4096
 NO_RAMP: dict[str, Any] = {"rate": 0.0, "linear_steps": 0}

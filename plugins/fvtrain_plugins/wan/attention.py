@@ -38,9 +38,7 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.view_as_real(pairs * rotation).flatten(-2).type_as(x)
 
 
-def with_sink_rotated(
-    history: Sequence[KeyValue], sink_tokens: int, rotation: Tensor
-) -> list[KeyValue]:
+def shifted_sink(history: Sequence[KeyValue], sink_tokens: int, rotation: Tensor) -> list[KeyValue]:
     """Shift the positions of the sink's keys, which come first in `history`, by `rotation`."""
     rotated, tokens = [], 0
     for keys, values in history:
@@ -76,21 +74,19 @@ class BlockCausal:
             [slice(span.start * per_frame, span.stop * per_frame) for span in causal.history(start)]
             for start in starts
         ]
-        shifts = [causal.sink_moves(start) for start in starts]
-        self.sink_rotations = [
-            rotation_by(frames) if rotation_by and frames else None for frames in shifts
-        ]
+        moves = [causal.sink_moves(start) for start in starts]
+        self.shifts = [rotation_by(frames) if rotation_by and frames else None for frames in moves]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *gate: Tensor) -> Tensor:
         """Sparse attention also takes a `gate`, laid out as the query is."""
         chunks = (x.split(self.chunk_tokens, dim=2) for x in (query, key, value, *gate))
         outputs = []
         for spans, rotation, chunk_query, chunk_key, chunk_value, *chunk_gate in zip(
-            self.histories, self.sink_rotations, *chunks, strict=True
+            self.histories, self.shifts, *chunks, strict=True
         ):
             history = [(key[:, :, span], value[:, :, span]) for span in spans]
             if rotation is not None:
-                history = with_sink_rotated(history, self.sink_tokens, rotation)
+                history = shifted_sink(history, self.sink_tokens, rotation)
             pieces = zip(*history, (chunk_key, chunk_value), strict=True)
             keys, values = (torch.cat(parts, dim=2) for parts in pieces)
             outputs.append(self.attend(chunk_query, keys, values, *chunk_gate))

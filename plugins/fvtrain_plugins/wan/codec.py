@@ -12,16 +12,12 @@ import torch
 from torch import Tensor
 
 from fvtrain import Download, UsageError
-from fvtrain_plugins.api import (
-    CONFIGS,
-    fingerprint_of_encoder,
-    fingerprint_of_vocabulary,
-    load_pretrained,
-)
 from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
 from fvtrain_plugins.wan.sources import ModelFolder
-from fvtrain_plugins.wan.streaming import StreamingDecoder
-from fvtrain_plugins.wan.vae import streamlined
+from fvtrain_plugins.wan.vae import StreamingDecoder, streamlined
+from fvtrain_plugins.weights.encoders import fingerprint_of_encoder, fingerprint_of_vocabulary
+from fvtrain_plugins.weights.pipelines import CONFIGS
+from fvtrain_plugins.weights.pretrained import load_pretrained
 
 TEXT_LENGTH = 512
 PARTS = ("vae", "text_encoder", "tokenizer")
@@ -76,15 +72,11 @@ class WanCodec:
         parts = (self.folder.download(f"{part}/*") for part in PARTS)
         return [self.folder.download(*CONFIGS), *parts]
 
-    def part(self, name: str) -> Path:
-        """Return the folder of one of `PARTS`."""
-        return self.folder.part(name)
-
     @cached_property
     def vae(self) -> Any:
         from diffusers import AutoencoderKLWan
 
-        vae = load_pretrained(AutoencoderKLWan, self.part("vae")).requires_grad_(False)
+        vae = load_pretrained(AutoencoderKLWan, self.folder.part("vae")).requires_grad_(False)
         vae = vae.to(self.device, non_blocking=True)
         return streamlined(vae) if self.device.type == "cuda" else vae
 
@@ -97,12 +89,12 @@ class WanCodec:
         placement = {"device_map": self.text_device} if self.text_device.type == "cuda" else {}
         # Prompts are not padded, and cuDNN's attention would make a new plan for each length.
         options = {"dtype": dtype, "attn_implementation": "eager", **placement}
-        encoder = load_pretrained(UMT5EncoderModel, self.part("text_encoder"), **options)
-        return load_tokenizer(self.part("tokenizer")), encoder
+        encoder = load_pretrained(UMT5EncoderModel, self.folder.part("text_encoder"), **options)
+        return load_tokenizer(self.folder.part("tokenizer")), encoder
 
     @cached_property
     def _counting_tokenizer(self) -> Any:
-        tokenizer = load_tokenizer(self.part("tokenizer"))
+        tokenizer = load_tokenizer(self.folder.part("tokenizer"))
         tokenizer.no_truncation()
         return tokenizer
 
@@ -163,7 +155,7 @@ class WanCodec:
         """Hash an encoder's weights or the vocabulary. Return None if `part` is missing."""
         if not self.folder.offers(part, download):
             return None
-        folder = self.part(part)
+        folder = self.folder.part(part)
         if part != "tokenizer":
             return fingerprint_of_encoder(folder)
         if not (folder / "tokenizer.json").is_file():

@@ -8,21 +8,17 @@ import diffusers
 from torch import Tensor
 
 from fvtrain import Role, Run, UsageError
-from fvtrain_plugins.api import (
-    CHECKPOINT,
-    EXPERTS,
-    Clients,
-    Export,
-    copy_contents,
-    family_of,
-    images_of,
-    sampler_of,
-    write_json,
-)
+from fvtrain_plugins.model.denoiser import EXPERTS
+from fvtrain_plugins.model.services import CHECKPOINT, sampler_of
+from fvtrain_plugins.protocols.exports import Clients, Export
+from fvtrain_plugins.protocols.family import family_of
+from fvtrain_plugins.protocols.images import images_of
 from fvtrain_plugins.wan.codec import WanCodec
 from fvtrain_plugins.wan.files import save_self_forcing, save_transformer
 from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
 from fvtrain_plugins.wan.scheduler import scheduler_config
+from fvtrain_plugins.wan.sources import ModelFolder
+from fvtrain_plugins.weights.pipelines import copy_contents, write_json
 
 CODEC_PARTS = {
     "vae": ["diffusers", "AutoencoderKLWan"],
@@ -101,10 +97,14 @@ def _copy_codec(run: Run, export: Export) -> dict[str, Any]:
     codec = family_of(run).codec
     if not isinstance(codec, WanCodec):
         return dict.fromkeys(CODEC_PARTS, ABSENT)
-    source_index = codec.folder.read_json("model_index.json") or {}
-    for part in CODEC_PARTS:
-        copy_contents(codec.part(part), export.folder / part)
-    return {part: source_index.get(part, default) for part, default in CODEC_PARTS.items()}
+    return _copy_parts(codec.folder, CODEC_PARTS, export)
+
+
+def _copy_parts(source: ModelFolder, parts: dict[str, list[str]], export: Export) -> dict[str, Any]:
+    source_index = source.read_json("model_index.json") or {}
+    for part in parts:
+        copy_contents(source.part(part), export.folder / part)
+    return {part: source_index.get(part, default) for part, default in parts.items()}
 
 
 def _copy_image_encoder(run: Run, export: Export) -> dict[str, Any]:
@@ -116,10 +116,7 @@ def _copy_image_encoder(run: Run, export: Export) -> dict[str, Any]:
     if images.count:  # else it stays a WanPipeline, whose folder the other class loads too
         entries |= {"_class_name": "WanImageToVideoPipeline"} | dict.fromkeys(CLIP_PARTS, ABSENT)
     if isinstance(images, Concatenation) and images.clip:
-        source_index = images.clip.folder.read_json("model_index.json") or {}
-        for part, default in CLIP_PARTS.items():
-            copy_contents(images.clip.folder.part(part), export.folder / part)
-            entries[part] = source_index.get(part, default)
+        entries |= _copy_parts(images.clip.folder, CLIP_PARTS, export)
     return entries
 
 

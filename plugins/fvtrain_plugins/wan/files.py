@@ -38,11 +38,9 @@ def save_self_forcing(path: Path, models: Mapping[str, Mapping[str, Tensor]]) ->
         except RuntimeError as error:  # PyTorch fails again on closing, and hides a full disk
             raise error.__context__ or error from None
     with FakeTensorMode():
-        placeholders = torch.load(path, weights_only=True)
+        slots = torch.load(path, weights_only=True)
     with path.open("r+b") as file:
         for key in {id(weights): key for key, weights in models.items()}.values():
-            for placeholder, tensor in zip(
-                placeholders[key].values(), models[key].values(), strict=True
-            ):
-                file.seek(placeholder.untyped_storage()._checkpoint_offset)
+            for slot, tensor in zip(slots[key].values(), models[key].values(), strict=True):
+                file.seek(slot.untyped_storage()._checkpoint_offset)
                 write_values(file, tensor)

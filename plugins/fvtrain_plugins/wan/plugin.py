@@ -13,42 +13,32 @@ from torch import Tensor, nn
 
 from fvtrain import Blueprint, Download, Location, Options, Role, Run, UsageError, hookimpl
 from fvtrain.errors import suggest
-from fvtrain_plugins.api import (
-    CODEC,
-    FAMILY,
-    SAMPLER,
-    Architecture,
-    Clients,
-    Denoiser,
-    Export,
-    PredictorParts,
-    Price,
-    Remedy,
-    TextEncoder,
-    is_dry,
-    memory_remedies,
-    weight_options,
-    write_json,
-)
+from fvtrain_plugins.model.denoiser import Denoiser
+from fvtrain_plugins.model.services import SAMPLER
 from fvtrain_plugins.operators.attention import Backend
 from fvtrain_plugins.operators.plain import PLAIN, Operators
-from fvtrain_plugins.protocols.abilities import GATE
-from fvtrain_plugins.protocols.family import Codec, latent_shape
+from fvtrain_plugins.protocols.abilities import GATE, Architecture, PredictorParts, TextEncoder
+from fvtrain_plugins.protocols.exports import Clients, Export
+from fvtrain_plugins.protocols.family import CODEC, FAMILY, Codec, latent_shape
+from fvtrain_plugins.protocols.planning import Price, Remedy, is_dry, memory_remedies
 from fvtrain_plugins.wan import stages
 from fvtrain_plugins.wan.codec import WanCodec
-from fvtrain_plugins.wan.images import CLIP_PARTS, Concatenation
-from fvtrain_plugins.wan.keys import to_diffusers, to_original
-from fvtrain_plugins.wan.kinds import Images, concatenates, image_input, kind_of
-from fvtrain_plugins.wan.published import (
-    DEFAULTS,
-    FLF2V_NEGATIVE_PROMPT,
-    I2V_NEGATIVE_PROMPT,
-    NEGATIVE_PROMPT,
+from fvtrain_plugins.wan.images import (
+    CLIP_PARTS,
+    Concatenation,
+    Images,
+    concatenates,
+    image_input,
+    kind_of,
 )
+from fvtrain_plugins.wan.keys import to_diffusers, to_original
+from fvtrain_plugins.wan.published import DEFAULTS, IMAGE_NEGATIVE_PROMPTS, NEGATIVE_PROMPT
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights, entry_of
 from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.weights.files import header_of
 from fvtrain_plugins.weights.lora_files import OverlayFile
+from fvtrain_plugins.weights.pipelines import write_json
+from fvtrain_plugins.weights.starts import weight_options
 
 MAX_LATENT_CELLS = 2**24  # frames × height × width of the latents; 81 frames of 720p have 302,400
 UMT5_XXL_WIDTH, UMT5_XXL_PARAMETERS = 4096, 5.68e9
@@ -108,10 +98,7 @@ class WanFamily:
         if self.clip:
             self.lora_targets += ("add_k_proj", "add_v_proj")
         if self.clip and self.images and isinstance(self.codec, WanCodec):
-            ends_in_image = self.images.count == 2
-            self.codec.negative_prompt = (
-                FLF2V_NEGATIVE_PROMPT if ends_in_image else I2V_NEGATIVE_PROMPT
-            )
+            self.codec.negative_prompt = IMAGE_NEGATIVE_PROMPTS[self.images.count]
         time = self.codec.stride[0]
         if (options.frames - 1) % time:
             problem = f"must be one more than a multiple of {time}, not {options.frames}"
@@ -145,7 +132,7 @@ class WanFamily:
             problem = f"no plugin uses this role. {suggest(unknown[0], known)}"
             raise run.recipe.error(run.key_of(self, "roles", unknown[0]), problem)
         for role in roles:
-            self._check_config(run, role, self.config(run, role))
+            self._check_config(run, role, self.weights.config(role))
         if self._replaces_first_frame and run.training and self.latent_shape[1] == 1:
             problem = "leaves nothing to make in a video of one frame"
             raise run.recipe.error(run.key_of(self, "images"), problem)
@@ -177,7 +164,7 @@ class WanFamily:
 
         choice = Choice(run.key_of(self), self.options.operators, self.options.attention)
         for role in Denoiser.roles_of(run):
-            sizes = _head_sizes(self.config(run, role))
+            sizes = _head_sizes(self.weights.config(role))
             if sizes not in self._operators:
                 self._operators[sizes] = choice.make(run, *sizes)
 
@@ -186,11 +173,8 @@ class WanFamily:
         for description in dict.fromkeys(map(str, self._operators.values())):
             run.note(f"  {description}")
 
-    def config(self, run: Run, role: Role) -> dict[str, Any]:
-        return self.weights.config(role)
-
     def describe(self, run: Run, role: Role) -> Architecture:
-        config = self.config(run, role)
+        config = self.weights.config(role)
         return Architecture(
             depth=config["num_layers"],
             heads=config["num_attention_heads"],
@@ -201,7 +185,7 @@ class WanFamily:
         )
 
     def blueprint(self, run: Run, role: Role, weights: Path | None) -> Blueprint:
-        blueprint = self._empty_blueprint(run, self.config(run, role))
+        blueprint = self._empty_blueprint(run, self.weights.config(role))
         source = self.weights.source(role)
         if weights:
             source = RoleSource(weights=Location(weights), strict=source.strict)
@@ -215,7 +199,7 @@ class WanFamily:
         return blueprint
 
     def sketch(self, run: Run, role: Role, depth: int) -> Blueprint:
-        return self._empty_blueprint(run, self.config(run, role) | {"num_layers": depth})
+        return self._empty_blueprint(run, self.weights.config(role) | {"num_layers": depth})
 
     def text_encoder(self) -> TextEncoder:
         is_xxl = self.codec.text_shape[1] == UMT5_XXL_WIDTH
@@ -245,24 +229,23 @@ class WanFamily:
     def refiner(
         self, spare: Blueprint, weights: Mapping[str, Tensor], source_blocks: Sequence[int]
     ) -> PredictorParts:
-        from fvtrain_plugins.wan.predictor import cut_predictor
-        from fvtrain_plugins.wan.refiner import RefinerNetwork
+        from fvtrain_plugins.wan.predictor import RefinerNetwork, cut_predictor
 
         return cut_predictor(spare, weights, source_blocks, RefinerNetwork)
 
     def export(self, run: Run, export: Export) -> dict[str, Any]:
         from fvtrain_plugins.wan.export import write_pipeline
 
-        configs = {role: self.config(run, role) for role in export.students}
+        configs = {role: self.weights.config(role) for role in export.students}
         write_pipeline(run, export, configs)
         return {"model": ".", "roles": {}, "operators": "auto", "attention": "auto"}
 
     def write_config(self, run: Run, role: Role, folder: Path) -> None:
-        config = {"_class_name": "WanTransformer3DModel"} | self.config(run, role)
+        config = {"_class_name": "WanTransformer3DModel"} | self.weights.config(role)
         write_json(folder / "config.json", config)
 
     def comfy_limits(self, run: Run, role: Role) -> list[str]:
-        config = self.config(run, role)
+        config = self.weights.config(role)
         return [
             f"ComfyUI misreads this model: it takes {key} to be {fixed}, and that is {config[key]}"
             for key, fixed in FIXED_IN_COMFY.items()
@@ -272,7 +255,7 @@ class WanFamily:
     def clients(self, run: Run, role: Role, timesteps: Sequence[float]) -> Clients:
         from fvtrain_plugins.wan.export import clients
 
-        return clients(run, self.config(run, role), timesteps)
+        return clients(run, self.weights.config(role), timesteps)
 
     def check_base(self, role: Role) -> None:
         self.weights.verify_file(role)

@@ -66,6 +66,8 @@ NEGATIVE_PROMPT = (
     "画得不好的脸部，畸形的，毁容的，形态畸形的肢体，手指融合，静止不动的画面，"
     "杂乱的背景，三条腿，背景人很多，倒着走"
 )
-# Wan2.1's image models add to it. Wan2.2's do not.
-I2V_NEGATIVE_PROMPT = "镜头晃动，" + NEGATIVE_PROMPT
-FLF2V_NEGATIVE_PROMPT = "镜头切换，" + I2V_NEGATIVE_PROMPT
+# Wan2.1's image models add to it, by their number of images. Wan2.2's do not.
+IMAGE_NEGATIVE_PROMPTS = {
+    1: "镜头晃动，" + NEGATIVE_PROMPT,
+    2: "镜头切换，镜头晃动，" + NEGATIVE_PROMPT,
+}

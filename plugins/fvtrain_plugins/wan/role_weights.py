@@ -21,11 +21,8 @@ from fvtrain_plugins.weights.files import (
     read_file,
 )
 from fvtrain_plugins.weights.loading import GENERATOR_KEYS, note_dropped, note_once
-from fvtrain_plugins.weights.lora_files import (
-    OverlayFile,
-    download_of,
-    holds_adapter,
-)
+from fvtrain_plugins.weights.lora_files import OverlayFile, holds_adapter
+from fvtrain_plugins.weights.lora_folders import download_of
 from fvtrain_plugins.weights.role_names import is_low_noise
 from fvtrain_plugins.weights.starts import STORED_TABLE, start_of
 from fvtrain_plugins.weights.verifying import verify
@@ -86,10 +83,9 @@ class RoleWeights:
             return []
         source = self.source(role)
         folder = self._folder(source)
-        downloads = [
-            folder.download(*CONFIGS),
-            download_of(source.weights) if source.weights else None,
-        ]
+        downloads = [folder.download(*CONFIGS)]
+        if source.weights:
+            downloads.append(download_of(source.weights))
         if not source.weights or not source.strict or _is_adapter(role, source):
             downloads.append(folder.download(*weight_patterns(_subfolder(folder, role))))
         return downloads
@@ -111,9 +107,9 @@ class RoleWeights:
         if folder.subfolder(low_noise=True):
             self._check_boundary(role, folder)
         subfolder, config = folder.transformer(is_low_noise(role.name))
-        pipeline = (
-            ModelFolder(self.model).transformer_config() if folder.is_original(subfolder) else None
-        )
+        if not folder.is_original(subfolder):
+            return config
+        pipeline = ModelFolder(self.model).transformer_config()
         if pipeline and pipeline["in_channels"] == config["in_channels"]:
             # Wan's own configs for Wan2.1 and Wan2.2 read alike, though only the first has CLIP.
             config |= {key: pipeline[key] for key in CLIP_KEYS if pipeline.get(key)}
@@ -142,9 +138,8 @@ class RoleWeights:
         missing = [name for name in wanted if name not in tensors]
         if not missing:
             return tensors, key
-        note_once(
-            self.run, f"{role.name}: {len(missing)} tensors from the model: {listed(missing)}"
-        )
+        note = f"{role.name}: {len(missing)} tensors from the model: {listed(missing)}"
+        note_once(self.run, note)
         return self._from_folder(role, source) | tensors, key
 
     def _folder(self, source: RoleSource) -> ModelFolder:

@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from fvtrain import UsageError
-from fvtrain_plugins.api import PipelineFolder
 from fvtrain_plugins.wan.keys import to_diffusers
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.weights.files import STOCK_NAME, read_folder, renamed
 from fvtrain_plugins.weights.formats import refuse_gguf_in, refuse_other_formats
-from fvtrain_plugins.weights.pipelines import read_json
+from fvtrain_plugins.weights.pipelines import PipelineFolder, read_json
 
 # Where the high-noise (or only) and the low-noise transformer may lie, in order of preference.
-SUBFOLDERS = (("transformer/", "high_noise_model/", ""), ("transformer_2/", "low_noise_model/"))
+FIRST_FOLDERS = ("transformer/", "high_noise_model/", "")
+LOW_NOISE_FOLDERS = ("transformer_2/", "low_noise_model/")
 # Wan's own image-to-video conversion left these in, and diffusers skips them.
 UNUSED = ".norm_added_q."
 
@@ -39,12 +39,8 @@ class ModelFolder(PipelineFolder):
         index = self.read_json("model_index.json") or {}
         if low_noise and index.get("transformer_2") == [None, None]:
             return None  # whatever such a folder holds, it is no part of the pipeline
-        for_high_noise, for_low_noise = SUBFOLDERS
-        candidates = for_low_noise if low_noise else for_high_noise
-        for name in candidates:
-            if self.read_json(f"{name}config.json"):
-                return name
-        return None
+        candidates = LOW_NOISE_FOLDERS if low_noise else FIRST_FOLDERS
+        return next((name for name in candidates if self.read_json(f"{name}config.json")), None)
 
     def transformer(self, low_noise: bool) -> tuple[str, dict[str, Any]]:
         """Return a transformer's subfolder and config. If there is one, both experts get it."""

@@ -15,7 +15,7 @@ from torch.nn.functional import linear, silu
 from fvtrain_plugins.api import Work
 from fvtrain_plugins.model.causal import Causal, Context, Features, KeyValue, KvCache, KvSlots
 from fvtrain_plugins.operators.plain import PLAIN, Operators, in_force
-from fvtrain_plugins.wan.attention import BlockCausal, rotations, with_sink_rotated
+from fvtrain_plugins.wan.attention import BlockCausal, rotations, shifted_sink
 from fvtrain_plugins.wan.block import Block, Call
 from fvtrain_plugins.wan.sequence import TokenSplit
 from fvtrain_plugins.wan.work import Pattern, count_work
@@ -181,9 +181,8 @@ def pattern_of(model: Any, latents: Tensor, extras: Mapping[str, Any]) -> Patter
 
 def rotation_by(model: Any, device: torch.device, frames: int) -> Tensor:
     """Return the rotation that shifts keys by `frames` frames."""
-    rotation: Tensor = model.rotations(
-        frames, (1, 1, 1), model.config["attention_head_dim"], device
-    )
+    head_size = model.config["attention_head_dim"]
+    rotation: Tensor = model.rotations(frames, (1, 1, 1), head_size, device)
     return rotation
 
 
@@ -210,9 +209,8 @@ def embed_patches(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
     layer = model.patch_embedding
     _, height, width = layer.kernel_size
     patches = rearrange(latents, "b c f (h p) (w q) -> b (f h w) (c p q)", p=height, q=width)
-    return linear(
-        patches[:, split.local].type_as(layer.weight), layer.weight.flatten(1), layer.bias
-    )
+    local = patches[:, split.local].type_as(layer.weight)
+    return linear(local, layer.weight.flatten(1), layer.bias)
 
 
 def unpatchify(model: Any, patches: Tensor, grid: Grid) -> Tensor:
@@ -266,7 +264,7 @@ def _history(
         return cache.room(layer, rows) or cache.history(layer, rows)
     sink_tokens = causal.sink * sum(call.split.sizes) // causal.chunk_frames
     rotation = rotation_by(model, tokens.device, frames)
-    return with_sink_rotated(cache.history(layer, rows), sink_tokens, rotation)
+    return shifted_sink(cache.history(layer, rows), sink_tokens, rotation)
 
 
 def run_blocks(
@@ -295,13 +293,11 @@ def run_blocks(
     for layer, block, block_text in zip(layers, model.blocks, texts, strict=False):
         history = _history(model, cache, layer, tokens, call) if cache else ()
         stop = keys_only and layer == layers[-1]
-        tokens, key_value, context = block(
-            tokens, modulation, block_text, call, history, stop, **image
-        )
+        tokens, kv, context = block(tokens, modulation, block_text, call, history, stop, **image)
         if outputs and layer in outputs:
             outputs[layer] = tokens
         if cache:
-            keys.append(key_value)
+            keys.append(kv)
             contexts.append(context)
     is_whole = len(layers) == len(model.blocks)
     if cache and is_whole and not cached and not torch.is_grad_enabled():

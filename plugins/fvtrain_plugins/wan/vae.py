@@ -1,4 +1,4 @@
-"""Wan's VAE with fewer passes over memory. On a GPU those take half of the stock one's time."""
+"""Wan's VAE, made faster and able to decode a video's latents as they come."""
 
 from types import MethodType
 from typing import Any
@@ -11,7 +11,7 @@ EPS = 1e-26  # it only keeps zeros from becoming NaN, as `normalize`'s does
 
 
 def streamlined(vae: Any) -> Any:
-    """Speed `vae` up in place. Its results change only by rounding."""
+    """Halve a GPU's time by fewer passes over memory. It works in place; only rounding changes."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanRMS_norm
 
     for module in vae.modules():
@@ -38,3 +38,29 @@ def _normalise(layer: Any, x: Tensor) -> Tensor:
     """One kernel in place of five. Wan's norms are over the channels, and have no bias."""
     weight = layer.gamma.flatten()
     return functional.rms_norm(x.movedim(1, -1), weight.shape, weight, EPS).movedim(-1, 1)
+
+
+class StreamingDecoder:
+    """Decodes one video. `AutoencoderKLWan.decode` would clear its cache at every call."""
+
+    def __init__(self, vae: Any) -> None:
+        from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d
+
+        self.vae, self.is_first = vae, True
+        convolutions = sum(isinstance(module, WanCausalConv3d) for module in vae.decoder.modules())
+        self.cache: list[object] = [None] * convolutions
+
+    def __call__(self, latents: Tensor) -> Tensor:
+        """Decode the next raw latents. The very first gives one frame, and each later one four."""
+        from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+
+        frames = []
+        # One at a time, as several would multiply the decoder's activations.
+        for latent in self.vae.post_quant_conv(latents).split(1, dim=2):
+            state = {"feat_cache": self.cache, "feat_idx": [0], "first_chunk": self.is_first}
+            frames.append(self.vae.decoder(latent, **state))
+            self.is_first = False
+        pixels = torch.cat(frames, dim=2)
+        if self.vae.config.patch_size is not None:
+            pixels = unpatchify(pixels, patch_size=self.vae.config.patch_size)
+        return pixels.clamp(-1, 1)

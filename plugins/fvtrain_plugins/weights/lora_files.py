@@ -2,24 +2,18 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from fvtrain import Download, Location, Role, UsageError
+from fvtrain import Location, Role, UsageError
 from fvtrain.errors import listed
 from fvtrain_plugins.weights.files import read_file
 from fvtrain_plugins.weights.lora_folders import adapter_file
-from fvtrain_plugins.weights.lora_scales import (
-    KOHYA_PREFIX,
-    MERGE_IT,
-    PEFT_CONFIG,
-    PEFT_PREFIX,
-    Scales,
-)
+from fvtrain_plugins.weights.lora_scales import KOHYA_PREFIX, MERGE_IT, PEFT_PREFIX, Scales
 from fvtrain_plugins.weights.overlays import Factors, Overlay
 
 PREFIXES = (PEFT_PREFIX, "transformer.", "pipe.dit.")
@@ -100,15 +94,6 @@ def holds_adapter(keys: Collection[str]) -> bool:
     parts = (PART.fullmatch(key) for key in keys)
     is_lora = any(part and part.lastgroup not in ("alpha", "rank") for part in parts)
     return is_lora or any(kind.search(key) for kind in OTHER_KINDS.values() for key in keys)
-
-
-def download_of(file: Location) -> Download | None:
-    """Return a Hub file's download, with the config that peft keeps beside an adapter."""
-    download = file.download
-    if download is None or Path(file).stem != "adapter_model":
-        return download
-    config = str(Path(download.patterns[0]).with_name(PEFT_CONFIG))
-    return replace(download, patterns=(*download.patterns, config))
 
 
 def read_overlay(

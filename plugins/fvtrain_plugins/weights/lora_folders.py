@@ -1,11 +1,13 @@
-"""Finds an adapter in a folder, which may hold one for each of two experts."""
+"""Finds an adapter's files on the Hub or in a folder, which may hold one for each expert."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from fvtrain import UsageError
+from fvtrain import Download, Location, UsageError
 from fvtrain.errors import listed
 from fvtrain_plugins.weights.files import header_of
+from fvtrain_plugins.weights.lora_scales import PEFT_CONFIG
 from fvtrain_plugins.weights.rules import RULES
 
 STOCK_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
@@ -34,6 +36,15 @@ def adapter_file(path: Path, role: str) -> Path:
         f"{len(candidates) or 'none'} of them for role '{role}'. Name one file for each role that "
         "is to have one, such as student_low"
     )
+
+
+def download_of(file: Location) -> Download | None:
+    """Return a Hub file's download, with the config that peft keeps beside an adapter."""
+    download = file.download
+    if download is None or Path(file).stem != "adapter_model":
+        return download
+    config = str(Path(download.patterns[0]).with_name(PEFT_CONFIG))
+    return replace(download, patterns=(*download.patterns, config))
 
 
 def _stock_file(folder: Path) -> Path | None:

@@ -18,9 +18,7 @@ class LoraService(Protocol):
     """What the loader and `export` need of the plugin that trains adapters."""
 
     alpha: float
-
-    @property
-    def shares_base(self) -> bool: ...
+    shares_base: bool
 
     def has_adapter(self, role: Role) -> bool: ...
 

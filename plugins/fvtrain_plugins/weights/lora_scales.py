@@ -98,7 +98,5 @@ def _config_beside(path: Path, keys: Collection[str]) -> Path | None:
     if path.stem == "adapter_model":
         return beside
     is_renamed = is_peft or path.stem == "pytorch_lora_weights"
-    describes_other_file = any(path.parent.glob("adapter_model.*"))
-    return (
-        beside if is_renamed and not describes_other_file and RULES.get().foreign_configs else None
-    )
+    is_for_other = any(path.parent.glob("adapter_model.*"))
+    return beside if is_renamed and not is_for_other and RULES.get().foreign_configs else None

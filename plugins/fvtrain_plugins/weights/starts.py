@@ -129,7 +129,7 @@ class Trained:
             for name, table in state["recipe"]["plugins"].items()
             if state["plugin_kinds"][name] == "model"
         }
-        precision, commits = state["recipe"]["precision"], state.get("commits", {})
+        precision, commits = state["recipe"]["precision"], state["commits"]
         return cls(checkpoint.path, tables, starts, descriptions, precision, checkpoint, commits)
 
     @classmethod
@@ -163,7 +163,7 @@ class Trained:
 
     @property
     def provenance(self) -> dict[str, list[str]]:
-        return dict(self.checkpoint.state.get("provenance", {})) if self.checkpoint else {}
+        return dict(self.checkpoint.state["provenance"]) if self.checkpoint else {}
 
     def __str__(self) -> str:
         step = f", step {self.checkpoint.state['student_step']}" if self.checkpoint else ""
