@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from torch import Tensor
 
@@ -111,30 +111,19 @@ class EmaService(Protocol):
 
 
 class Judge(Protocol):
-    """It gets all the videos at once, mapped from a temporary file."""
-
-    @property
-    def prompts(self) -> Sequence[str]: ...
-
-    def score(self, videos: Tensor, prompts: Sequence[str]) -> dict[str, float]: ...
-
-
-@runtime_checkable
-class MeasuringJudge(Protocol):
-    """It gets a batch at a time."""
+    """Scores videos for `eval`. It measures a batch at a time, and then summarises all rows."""
 
     @property
     def prompts(self) -> Sequence[str]: ...
 
     def measure(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
-        """A row of numbers for each video."""
+        """Return a row of numbers for each video."""
 
     def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]: ...
 
 
-@runtime_checkable
 class ImageJudge(Protocol):
-    """A `MeasuringJudge` for a recipe whose videos start from an image."""
+    """A `Judge` for a recipe whose videos start from an image."""
 
     @property
     def prompts(self) -> Sequence[str]: ...
@@ -170,7 +159,7 @@ DMD = Service[DmdService]("dmd")
 STREAMS = Service[object]("streams")  # the plugin whose rollouts go on from update to update
 PREDICTOR = Service[PredictorService]("predictor")
 EMA = Service[EmaService]("ema")
-JUDGE = Service[Judge | MeasuringJudge]("judge")
+JUDGE = Service[Judge]("judge")
 IMAGE_JUDGE = Service[ImageJudge]("image_judge")
 FRAME_FEATURES = Service[FrameFeatures]("frame_features")  # in place of DINOv2
 PROMPT_FEATURES = Service[PromptFeatures]("prompt_features")  # in place of SigLIP

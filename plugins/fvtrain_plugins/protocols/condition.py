@@ -72,10 +72,6 @@ class Condition:
         """Replace the text. `text` is [1, L, D], or has a row for each sample."""
         return Condition(text.expand_as(self.text), self.extras, self.given)
 
-    def or_bare_text(self) -> "Condition | Tensor":
-        """For a sampler that may be a lab's own, and older than conditions."""
-        return self.text if not self.extras and self.given is None else self
-
     def as_shown(self, latents: Tensor, timesteps: Tensor) -> tuple[Tensor, Tensor]:
         """Return the model's inputs, in which the given frames are clean and at timestep 0."""
         if self.given is None:
