@@ -133,7 +133,8 @@ class Denoiser:
         if first._request != self._request:
             raise UsageError(
                 f"two plugins ask for the denoiser '{self.name}' in different ways: "
-                f"{first._asked} and {self._asked}. teacher_of(run) and critic_of(run) ask alike"
+                f"{first._request} and {self._request}. teacher_of(run) and critic_of(run) "
+                "ask alike"
             )
         self.boundary, self.experts = first.boundary, first.experts
 
