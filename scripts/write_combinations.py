@@ -46,9 +46,10 @@ MODELS = {
 CHOICES = METHODS | MODELS
 INTRODUCTION = """# Which plugins combine
 
-`make docs` writes this page. It builds a nano recipe for every pair, and trains those that are not
-refused for two steps. The student is causal unless it says bidirectional, `gan`, `long_tuning` and
-`predictor_v4` come with `dmd`, and a pair with no method has `dmd` too. A number is a refusal.
+`make docs` writes this page. It builds a nano recipe for every pair, and trains each accepted pair
+for two steps. A number refers to the reason for a refusal, below the table. The student is causal
+unless the pair includes "bidirectional". `dmd` is added to `gan`, `long_tuning` and `predictor_v4`,
+and to any pair that has no loss.
 """
 
 

@@ -16,12 +16,22 @@ from fvtrain_plugins.performance.devices import DEVICES
 from fvtrain_plugins.planning.plan import Planner
 
 PAGE = Path(__file__).parents[1] / "docs" / "plans.md"
-INTRODUCTION = """# Plans of the real-size recipes
+INTRODUCTION = """# Estimated costs of the real-size recipes
 
-`make plans` writes this page with [`fvtrain plan`](performance.md#plan), on fake tensors. Only the
-two `_1gpu` recipes have been [measured](performance.md#on-an-h100). Memory is in GiB for each GPU:
-the peak of its tensors, that with overheads, and what it needs of the host's. GPU-hours are for
-the whole run, at 40% MFU.
+`make plans` writes this page with [`fvtrain plan`](clusters.md#will-it-fit). The figures are
+counted on tensors without values, and [only two](../benchmarks/README.md#on-an-h100) have been
+checked on a GPU. Memory is in GiB for each GPU.
+
+| Column | Counts |
+|---|---|
+| Peak | All tensors, at a rollout's worst exit. Offloaded gradients count as if on the GPU. |
+| Needed | The peak, plus an assumed 10% for the allocator and 3 GiB for CUDA and NCCL |
+| Host | Offloaded roles, a save's copy of the shards, cached prompts, and an assumed 16 GiB |
+| TFLOP | Executed work, with recomputation, averaged over exits |
+| GPU-hours | The whole run at 40% MFU. Offloaded gradients are added up at an assumed 20 GB/s. |
+
+Plans leave out validation, the VAE, the text encoder's FLOPs and activations, an offloaded role's
+optimizer step, and the workspaces of GPU kernels.
 
 | Recipe | GPUs | Peak | Needed | Host | TFLOP per step and sample | GPU-hours |
 |---|---|---|---|---|---|---|

@@ -1,22 +1,61 @@
 import re
 import runpy
+import shlex
 import shutil
 from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
 
+import fvtrain
 from fvtrain import Hook, Location, hooks
 from fvtrain.config.recipe import shipped_recipes
 from fvtrain_plugins import api
 from helpers import ROOT, flags, quick, read_log
 from write_plans import rows_on_page
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+GENERATED = [DOCS / name for name in ("options.md", "plans.md", "combinations.md")]
+MANUAL = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    *(page for page in sorted(DOCS.glob("*.md")) if page not in GENERATED),
+]
+PAGES = [*MANUAL, *GENERATED, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md"]
+CODE_FOLDERS = [ROOT / "core" / "fvtrain", ROOT / "plugins" / "fvtrain_plugins"]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
+
+
+def text_of(link):
+    """A page of docs/, or with `PAGE#ANCHOR` one of its second-level sections."""
+    page, _, anchor = link.partition("#")
+    text = (DOCS / page).read_text()
+    sections = {anchor_of(part.partition("\n")[0]): part for part in text.split("\n## ")}
+    return sections[anchor] if anchor else text
+
+
+def blocks(link, language):
+    return re.findall(rf"```{language}\n(.*?)```", text_of(link), re.DOTALL)
+
+
+def commands_in(link):
+    """The arguments of each command in an `sh` block. Other blocks need real models or a cluster."""
+    return [shlex.split(line)[1:] for block in blocks(link, "sh") for line in block.splitlines()]
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 16_000
+
+
+@pytest.mark.parametrize(("module", "limit"), [(fvtrain, 25), (api, 95)], ids=["fvtrain", "api"])
+def test_the_public_names_are_few_and_all_in_the_manual(module, limit):
+    manual = "".join(page.read_text() for page in MANUAL)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    assert set(module.__all__) - set(re.findall(r"\w+", code)) == set()
+    assert len(module.__all__) <= limit
 
 
 def test_the_options_page_is_current_and_complete():
@@ -32,38 +71,50 @@ def test_the_table_of_combinations_is_current():
     assert script["PAGE"].read_text() == script["page"](), "run make docs"
 
 
-def test_the_walk_throughs_have_the_planned_figures():
+def test_the_walkthroughs_have_the_planned_figures():
+    text = text_of("walkthroughs.md")
     plans = {name: row.split("|")[2:-1] for name, row in rows_on_page().items()}
-    stages = re.findall(r"\| `(wan/\w+)` \|.*?\|(.*)\|\n", (ROOT / "docs/real_job.md").read_text())
+    stages = re.findall(r"\| `(wan/\w+)` \|.*?\|(.*)\|\n", text)
     assert len(stages) == 5
     for name, figures in stages:
         gpus, _, needed, *_, hours = (cell.split()[0] for cell in plans[name])
         assert figures.replace("|", " ").split() == [gpus, needed, hours]
     _, _, needed, *_, hours = map(str.strip, plans["wan/finetune_lora"])
-    assert f"{needed} GiB and {hours} hours" in (ROOT / "docs/own_lora.md").read_text()
+    assert f"{needed} GiB and {hours} hours" in " ".join(text.split())
 
 
 def test_every_hook_and_command_is_documented():
     names = [name for name, value in vars(hooks).items() if hasattr(value, "fvtrain_spec")]
     names += [name for name, value in vars(api).items() if isinstance(value, Hook)]
-    assert [n for n in names if f"`{n}(" not in (ROOT / "docs/plugins.md").read_text()] == []
-    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in names if f"`{name}(" not in text_of("plugins.md")] == []
     commands = entry_points(group="fvtrain.commands").names
-    assert [name for name in commands if f"fvtrain {name}" not in manual] == []
+    assert [name for name in commands if f"`fvtrain {name}" not in text_of("recipes.md")] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in map(anchor_of, re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [p.name for p in MANUAL[2:] if p.name != "plugins.md" and commands_in(p.name)],
+)
+def test_the_commands_run(page, cli):
+    """Training is cut to three small steps. The plugin page's commands have their own test."""
+    Path("plugins").symlink_to(ROOT / "plugins")
+    for arguments in commands_in(page):
+        trains = any(argument.startswith("run.steps=") for argument in arguments)
+        cli(*arguments, *(flags(quick("run.global_batch=2")) if trains else []))
 
 
 def test_the_recipe_examples_are_valid(cli):
-    examples = [*blocks("recipes.md", "toml"), *blocks("watching.md", "toml")]
+    examples = [*blocks("recipes.md", "toml"), *blocks("evaluation.md", "toml")]
     assert len(examples) == 3
     for example in examples:
         Path("example.toml").write_text(example)
@@ -82,33 +133,35 @@ def test_the_example_of_naming_weights(cli):
 
 
 def test_the_method_guide_quotes_the_example_and_its_recipe_trains(cli):
-    example = ROOT / "plugins" / "example"
+    guide, example = "plugins.md#a-new-method", ROOT / "plugins" / "example"
     source = "".join(path.read_text() for path in example.rglob("*consistency.py"))
-    excerpts = blocks("new_method.md", "py")
+    excerpts = blocks(guide, "py")
     assert len(excerpts) == 6
-    assert [each for each in excerpts if "".join(each.split()) not in "".join(source.split())] == []
-    Path("consistency.toml").write_text(*blocks("new_method.md", "toml"))
+    assert [code for code in excerpts if "".join(code.split()) not in "".join(source.split())] == []
+    Path("consistency.toml").write_text(*blocks(guide, "toml"))
     cli("consistency.toml", *flags(quick("run.steps=1")), "--output", "out")
     assert read_log("out")[-1]["consistency_loss"] > 0
 
 
 def test_the_family_guides_model_trains_and_samples(cli):
-    Path("tiny.py").write_text(*blocks("new_family.md", "python"))
-    Path("tiny.toml").write_text(*blocks("new_family.md", "toml"))
-    for line in blocks("new_family.md", "sh")[0].splitlines():
-        cli(*line.split()[1:])
+    guide = "plugins.md#a-new-model-family"
+    Path("tiny.py").write_text(*blocks(guide, "python"))
+    Path("tiny.toml").write_text(*blocks(guide, "toml"))
+    for arguments in commands_in(guide):
+        cli(*arguments)
     assert Path("videos/00000.mp4").stat().st_size
 
 
 def test_the_example_of_a_declared_hook(cli):
-    Path("brevity.py").write_text(*blocks("plugins.md", "python"))
+    Path("brevity.py").write_text(*blocks("plugins.md#hooks-between-plugins", "python"))
     chosen = quick("run.steps=1", "plugins.brevity.plugin_file=brevity.py:Brevity")
     cli("finetune", *flags(chosen), "--output", "out")
     assert read_log("out")[-1]["reward"] == 1 / 5
 
 
 def test_the_map_names_every_folder_and_only_what_is_there():
-    text, package = (ROOT / "docs" / "code_map.md").read_text(), ROOT / "plugins/fvtrain_plugins"
-    folders = [path.parent.name for path in package.glob("*/__init__.py")]
-    assert [name for name in folders if f"`{name}/`" not in text] == []
-    assert all((package / name).is_file() for name in re.findall(r"\w+/\w+\.py", text))
+    text = text_of("plugins.md#a-map-of-the-code")
+    folders = {path.parent.name for root in CODE_FOLDERS for path in root.glob("*/__init__.py")}
+    assert set(re.findall(r"`(\w+)/`", text)) == folders
+    for name in re.findall(r"[\w/]+\.py", text):
+        assert any((root / name).is_file() for root in CODE_FOLDERS), name
