@@ -42,7 +42,7 @@ def blocks(link, language):
 
 
 def commands_in(link):
-    """The arguments of each command in an `sh` block. Other blocks need real models or a cluster."""
+    """Each command's arguments. Those that need real models are not in `sh` blocks."""
     return [shlex.split(line)[1:] for block in blocks(link, "sh") for line in block.splitlines()]
 
 
@@ -100,17 +100,20 @@ def test_links_lead_somewhere(page):
             assert anchor in map(anchor_of, re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE))
 
 
+# The plugin page's commands need its example files, and so have their own test.
+COMMAND_PAGES = [page.name for page in MANUAL if page.parent == DOCS and page.name != "plugins.md"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [p.name for p in MANUAL[2:] if p.name != "plugins.md" and commands_in(p.name)],
-)
+@pytest.mark.parametrize("page", list(filter(commands_in, COMMAND_PAGES)))
 def test_the_commands_run(page, cli):
-    """Training is cut to three small steps. The plugin page's commands have their own test."""
     Path("plugins").symlink_to(ROOT / "plugins")
     for arguments in commands_in(page):
-        trains = any(argument.startswith("run.steps=") for argument in arguments)
-        cli(*arguments, *(flags(quick("run.global_batch=2")) if trains else []))
+        if steps := re.search(r"run\.steps=(\d+)", " ".join(arguments)):
+            # A very short run keeps its length, as its other flags name certain steps.
+            length = steps[1] if int(steps[1]) < 10 else 1
+            arguments += flags(quick(f"run.steps={length}", "run.global_batch=2"))
+        cli(*arguments)
 
 
 def test_the_recipe_examples_are_valid(cli):
