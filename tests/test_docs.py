@@ -4,6 +4,7 @@ import shlex
 import shutil
 from importlib.metadata import entry_points
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -160,6 +161,12 @@ def test_the_example_of_a_declared_hook(cli):
     chosen = quick("run.steps=1", "plugins.brevity.plugin_file=brevity.py:Brevity")
     cli("finetune", *flags(chosen), "--output", "out")
     assert read_log("out")[-1]["reward"] == 1 / 5
+
+
+def test_the_functions_behind_the_commands_exist():
+    names = re.findall(r"`(fvtrain_plugins[\w.]+)`", text_of("plugins.md#training-from-python"))
+    assert len(names) == 4
+    assert all(callable(resolve_name(name)) for name in names)
 
 
 def test_the_map_names_every_folder_and_only_what_is_there():
