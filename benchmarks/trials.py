@@ -82,7 +82,7 @@ def result_of(
     folder.parent.mkdir(parents=True, exist_ok=True)
     printed = stored.with_suffix(".log")
     with printed.open("a") as log, redirect_stdout(log), redirect_stderr(log):
-        train(load_recipe(recipe, settings + overrides), folder, resume=None)
+        train(load_recipe(recipe, settings + overrides), folder, resume="auto")
         chosen = best_checkpoint(folder, trial) if "best_of_every" in trial else folder / "latest"
         code = [setting for setting in settings if ".plugin_file=" in setting]
         result = {

@@ -1,13 +1,14 @@
 """`fvtrain check`: validates a recipe, its data and its weights' shapes, with no GPU."""
 
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
-from fvtrain import Recipe, Run
+from fvtrain import Download, Recipe, Run
 from fvtrain.config.settings import Settings
 from fvtrain.errors import listed
 from fvtrain_plugins.api import Denoiser
-from fvtrain_plugins.downloads import missing_downloads
+from fvtrain_plugins.downloads import downloads_of
 from fvtrain_plugins.weights.loading import check_weights
 
 
@@ -15,19 +16,25 @@ def check_recipe(recipe: Recipe, world: int | None = None) -> dict[str, Any]:
     """Raise `UsageError` for a mistake, or return facts about the data, roles and plugins."""
     run = unchecked_run(recipe, world)
     run.check()
-    if missing := missing_downloads(run):
+    if missing := check_files(run):
         repositories = listed(dict.fromkeys(download.repository for download in missing))
         run.note(f"the weights are not checked until `fvtrain fetch` has got {repositories}")
-    else:
-        check_weights(run, Denoiser.roles_of(run))
     names = {"roles": list(run.roles), "plugins": list(run.plugins)}
     return run.facts | names | {"ranks": run.ranks.world}
 
 
-def unchecked_run(recipe: Recipe, world: int | None = None) -> Run:
+def check_files(run: Run) -> list[Download]:
+    """Return the downloads that are not cached. If there are none, check the weights' shapes."""
+    missing = [download for download in downloads_of(run) if not download.cached()]
+    if not missing:
+        check_weights(run, Denoiser.roles_of(run))
+    return missing
+
+
+def unchecked_run(recipe: Recipe, world: int | None = None, directory: Path | None = None) -> Run:
     """Configure a copy of `recipe` on the CPU. By default `world` is the least that it allows."""
     recipe = deepcopy(recipe)
     layout = recipe.validate(Settings, recipe.values).parallel
     world = world or layout.replicate * (layout.shard or 1) * layout.sequence
     recipe.override("run.device=cpu")
-    return Run(recipe, world=world, check=False)
+    return Run(recipe, world=world, check=False, directory=directory)

@@ -3,17 +3,51 @@
 import inspect
 import json
 from collections.abc import Iterator
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from fvtrain.errors import UsageError, suggest
+
 
 class Option(NamedTuple):
     key: str
     default: str
     text: str
+
+
+def describe_plugins(name: str | None = None) -> Iterator[str]:
+    """Yield lines about every installed plugin, or more about the one that is named."""
+    installed = entry_points(group="fvtrain.plugins")
+    if name and name not in installed.names:
+        raise UsageError(f"no plugin '{name}' is installed. {suggest(name, installed.names)}")
+    for entry in sorted(installed, key=lambda entry: entry.name):
+        if name in (None, entry.name):
+            yield from _describe(entry, in_full=bool(name))
+
+
+def _describe(entry: EntryPoint, in_full: bool) -> list[str]:
+    package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+    heading = f"{entry.name} ({package})"
+    try:
+        plugin = entry.load()
+    except Exception as error:  # one broken package must not hide the others
+        return [f"{heading}: cannot be imported: {type(error).__name__}: {error}"]
+    options = list(options_of(getattr(plugin, "Options", None)))
+    lines = [f"{heading}: {summary_of(plugin)}"]
+    sections = {"hooks": hooks_of(plugin)}
+    if in_full:
+        sections |= {key: list(getattr(plugin, key, ())) for key in ("provides", "needs")}
+    else:
+        sections["options"] = [f"{option.key}={option.default}" for option in options]
+    lines += [f"  {key}: {', '.join(values)}" for key, values in sections.items() if values]
+    if in_full:
+        for option in options:
+            lines += [f"  {option.key} = {option.default}", f"      {option.text}"]
+    return lines
 
 
 def summary_of(plugin: type) -> str:

@@ -18,10 +18,6 @@ def downloads_of(run: Run) -> list[Download]:
     return list(dict.fromkeys(downloads))
 
 
-def missing_downloads(run: Run) -> list[Download]:
-    return [download for download in downloads_of(run) if not download.cached()]
-
-
 def _hub_files(value: object) -> Iterator[Download]:
     if isinstance(value, dict):
         yield from _hub_files(list(value.values()))

@@ -59,7 +59,7 @@ def fetch_for_run(folder: Path, overrides: Sequence[str] = (), *, dry_run: bool 
     recipe = recipe_of_run(folder, overrides)
     recipe.remove(("parallel",))
     run = unchecked_run(recipe)
-    run.resuming = Checkpoint.at(folder)
+    run.resume_from(Checkpoint.at(folder))
     _fetch_all(run, dry_run)
 
 

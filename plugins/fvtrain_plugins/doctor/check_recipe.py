@@ -43,21 +43,21 @@ class RecipeCheck:
         self._begin_stage("recipe")
         world, fitted = int(os.environ.get("WORLD_SIZE", "1")), deepcopy(recipe)
         notes = [f"for {world} ranks: {change}" for change in fit_layout(fitted, world)]
-        self._checked_run = Run(fitted)
-        refuse_idle_gpus(self._checked_run.settings.run.device)
-        self.settings, self.ranks = self._checked_run.settings, self._checked_run.ranks
-        self.machine = Machine(self.ranks, self._checked_run.compute_dtype)
+        run = self._checked_run = Run(fitted)
+        refuse_idle_gpus(run.settings.run.device)
+        self.settings, self.ranks = run.settings, run.ranks
+        self.machine = Machine(run.ranks, run.compute_dtype)
         self.trial, left_out = trial_recipe(recipe, world)
         notes += [f"checked, but not run: {', '.join(left_out)}"] if left_out else []
         self.findings[-1].note = "; ".join(notes) or None
         self.comparison = PlanComparison(recipe, self.trial, self.machine)
-        self.overrides = _overrides_for_sampling(self._checked_run)
+        self.overrides = _overrides_for_sampling(run)
         if world > 1:
             self.ranks.connect()
         self._claim = ExitStack()
         self.scratch = self.ranks.on_main(lambda: _scratch_folder(parent, self._claim))
         self.folder = self.scratch / "run"
-        self.first_start, self.second_start = Measurements(self._begin_stage), Measurements()
+        self.first, self.resumed = Measurements(self._begin_stage), Measurements()
         self._weights_gib = 0.0  # of a weights-only save
         self._out_of_memory: Finding | None = None
 
@@ -84,11 +84,10 @@ class RecipeCheck:
             if is_reporter:
                 shutil.rmtree(self.scratch, ignore_errors=True)
             self._claim.close()
-        deadline = perf_counter() + REPORT_SECONDS
-        while (
-            not (is_reporter or self.passed) and self.scratch.exists() and perf_counter() < deadline
-        ):
-            sleep(0.1)
+        if not (is_reporter or self.passed):
+            deadline = perf_counter() + REPORT_SECONDS
+            while self.scratch.exists() and perf_counter() < deadline:
+                sleep(0.1)
         return self.passed
 
     def _is_first_to_fail(self) -> bool:
@@ -111,10 +110,8 @@ class RecipeCheck:
             self._run_final_stages()
 
     def _run_final_stages(self) -> None:
-        memory = (
-            self.first_start.step_peak_bytes,
-            max(self.first_start.reserved_bytes, self.second_start.reserved_bytes),
-        )
+        reserved_here = max(self.first.reserved_bytes, self.resumed.reserved_bytes)
+        memory = self.first.step_peak_bytes, reserved_here
         peaks, reserved = zip(*self.ranks.gather(memory), strict=True)
         self.ranks.disconnect()
         if not self.ranks.is_main:
@@ -123,9 +120,7 @@ class RecipeCheck:
         self._run_stage("sample", lambda: stages.sample(self.folder, self.overrides))
         self._run_stage("export", lambda: stages.export(self.folder, self.overrides, exported))
         self._run_stage("memory", lambda: self.comparison.memory(max(peaks), max(reserved)))
-        self._run_stage(
-            "step time", lambda: self.comparison.step_time(self.first_start.step_seconds)
-        )
+        self._run_stage("step time", lambda: self.comparison.step_time(self.first.step_seconds))
 
     def _begin_stage(self, stage: str) -> None:
         self._end_stage()
@@ -156,7 +151,7 @@ class RecipeCheck:
 
     def _train(self) -> None:
         try:
-            train(with_probe(self.trial, self.first_start), self.folder)
+            train(with_probe(self.trial, self.first), self.folder)
         except Preempted:
             checkpoint = Checkpoint.at(self.folder)
             self.findings[-1].figures = {"gib": _folder_bytes(checkpoint.path) / GIB}
@@ -165,7 +160,7 @@ class RecipeCheck:
             raise KeyboardInterrupt
 
     def _resume(self) -> None:
-        first, second = self.first_start, self.second_start
+        first, second = self.first, self.resumed
         train(with_probe(self.trial, second), self.folder, resume=True)
         if first.saved_state != second.saved_state:
             raise RunError("the restored weights, optimizer state or EMA are not the saved ones")
@@ -184,7 +179,7 @@ class RecipeCheck:
         self._advise_on_saving(self.findings[-2])
 
     def _advise_on_saving(self, save: Finding) -> None:
-        seconds = save.figures["seconds"] = self.second_start.save_seconds
+        seconds = save.figures["seconds"] = self.resumed.save_seconds
         # A new checkpoint is written before an old one is removed.
         needed = save.figures["gib"] * (max(1, self.settings.checkpoint.keep) + 1)
         if every := self.settings.checkpoint.weights_every:
@@ -195,21 +190,18 @@ class RecipeCheck:
                 f"its checkpoints need {needed:.0f} GiB, and this disk has {free:.0f}: lower "
                 "checkpoint.keep, raise checkpoint.weights_every, or choose another --output"
             )
-        elif (margin := seconds + self.first_start.step_seconds) > SAVE_SECONDS / 2:
+        elif (margin := seconds + self.first.step_seconds) > SAVE_SECONDS / 2:
             save.advice = f"a step and a save are slow: set FVTRAIN_SAVE_SECONDS={2 * margin:.0f}"
 
 
 def _overrides_for_sampling(run: Run) -> list[str]:
     """Repeat the device and the models' plugin files, which a stored run does not load unasked."""
-    files = {
-        name: plugin.table["plugin_file"]
-        for name, plugin in run.plugins.items()
-        if plugin.kind == "model" and "plugin_file" in plugin.table
-    }
-    overrides = (
-        f"plugins.{n}.plugin_file={json.dumps(f, ensure_ascii=False)}" for n, f in files.items()
-    )
-    return [f"run.device={run.device.type}", *overrides]
+    overrides = [f"run.device={run.device.type}"]
+    for name, plugin in run.plugins.items():
+        if plugin.kind == "model" and "plugin_file" in plugin.table:
+            file = json.dumps(plugin.table["plugin_file"], ensure_ascii=False)
+            overrides.append(f"plugins.{name}.plugin_file={file}")
+    return overrides
 
 
 def _scratch_folder(parent: Path, claim: ExitStack) -> Path:

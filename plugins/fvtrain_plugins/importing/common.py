@@ -2,15 +2,19 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from fvtrain import UsageError
-from fvtrain_plugins.importing.draft import Draft, count, integer, number, text
-from fvtrain_plugins.importing.models import has_experts
+from fvtrain_plugins.importing.draft import Draft
 from fvtrain_plugins.importing.presets import Preset
+from fvtrain_plugins.importing.readers import count, integer, number, numbers, switch, text
+from fvtrain_plugins.importing.roles import has_experts
 
 ALL_CHECKPOINTS = 1_000_000
 VAE_TIME_STRIDE = 4
+DENSE_BACKENDS = ("FLASH_ATTN", "TORCH_SDPA")
+NO_RESUME = "FastVideo's optimizer state is not read; name the weights in plugins.wan.roles"
 NEAR_NOISE = 990  # a first timestep from here up is taken for pure noise
 
 
@@ -22,7 +26,7 @@ def latent_frames(video_frames: int) -> int:
     return (video_frames - 1) // VAE_TIME_STRIDE + 1
 
 
-def put_step_count(draft: Draft, name: str, key: str, interval: int) -> None:
+def put_count(draft: Draft, name: str, key: str, interval: int) -> None:
     """Convert a count of steps: FastVideo counts critic updates, and fvtrain student updates."""
     if (steps := draft.take(name, integer, None)) is not None:
         draft.put(key, math.ceil(steps / interval))
@@ -32,7 +36,7 @@ def put_steps(draft: Draft, name: str, interval: int) -> int | None:
     """Set `run.steps`. Return the source's count, which is the length of its schedules."""
     total: int | None = draft.take(name, count, None)
     if total is None:
-        draft.required_changes.append(f"set run.steps: the source gives no {name}")
+        draft.require(f"set run.steps: the source gives no {name}")
     else:
         draft.put("run.steps", max(1, total // interval))
     if interval > 1:
@@ -43,12 +47,15 @@ def put_steps(draft: Draft, name: str, interval: int) -> int | None:
 def take_learning_rate(draft: Draft, name: str) -> dict[str, float]:
     if rate := draft.take(name, number, 0.0):
         return {"lr": rate}
-    draft.required_changes.append(f"set each role's lr: the source gives no {name}")
+    draft.require(f"set each role's lr: the source gives no {name}")
     return {}
 
 
-def timesteps_from_noise(draft: Draft, name: str, steps: list[float]) -> list[float]:
+def take_timesteps(
+    draft: Draft, name: str, default: Sequence[float] = (), without_last: bool = False
+) -> list[float]:
     """Start the timesteps at 1000, and drop 0. The source's may begin just below, and end in 0."""
+    steps = draft.take(name, numbers, default)[: -1 if without_last else None]
     if not steps:
         raise UsageError(f"{draft.source} lacks {name}")
     first, *later = steps
@@ -80,6 +87,15 @@ def put_multistep_sampler(draft: Draft, preset: Preset, shift: float, guidance_k
         guidance = [guidance, preset.low_noise_guidance]  # which that key does not replace
     sampler = {"solver": "euler", "steps": 50, "shift": shift, "guidance": guidance}
     draft.put("plugins.sampler", sampler)
+
+
+def put_exit_step(draft: Draft, table: str) -> None:
+    same_step = f"{table}same_step_across_blocks"
+    if draft.take(f"{table}last_step_only", switch, False):
+        draft.put("plugins.rollout.exit_step", len(draft.tables["plugins"]["sampler"]["steps"]) - 1)
+        draft.ignore(same_step, "every chunk exits at the last step")
+    else:
+        draft.expect(same_step, switch, True, "all chunks share one exit", False)
 
 
 def put_score_range(draft: Draft, table: str, least: float, most: float) -> None:
@@ -138,9 +154,7 @@ def folders(value: Any) -> list[tuple[str, int]]:
 def put_data(draft: Draft, name: str) -> None:
     entries = draft.take(name, folders, None)
     if not entries:
-        draft.required_changes.append(
-            "set plugins.parquet.path: the source does not say where the data is"
-        )
+        draft.require("set plugins.parquet.path: the source does not say where the data is")
     paths, weights = map(list, zip(*(entries or [("data", 1)]), strict=True))
     draft.put("plugins.parquet.path", paths[0] if len(paths) == 1 else paths)
     if any(weight != 1 for weight in weights):

@@ -24,7 +24,7 @@ def convert_file(path: Path) -> Draft:
     from fvtrain_plugins.importing.validation import validation_error  # it imports torch
 
     if error_text := validation_error(draft.tables):
-        draft.required_changes.append(error_text)
+        draft.require(error_text)
     return draft
 
 

@@ -1,7 +1,6 @@
 """A recipe under construction, which records what became of each setting of its source."""
 
 import json
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import tomli_w
 
 from fvtrain import UsageError
 
-KINDS = {"count": "a whole number above 0", "integer": "a whole number", "number": "a number"}
+Reader = Callable[[Any], Any]
 
 
 class Unresolved(str):
@@ -26,11 +25,8 @@ class Draft:
         self.notes: list[str] = []
         self.required_changes: list[str] = []
 
-    def take(self, name: str, read: Callable[[Any], Any], default: Any) -> Any:
-        """Use up a source setting, and return it as `read` parses it.
-
-        In an error, the docstring of `read` says what kind of value was expected.
-        """
+    def take(self, name: str, read: Reader, default: Any) -> Any:
+        """Use up a source setting, and return it as `read` parses it."""
         value = self.unused.pop(name, None)
         if isinstance(value, Unresolved):
             self.drop(name, value, "its value is known only when the script runs")
@@ -38,23 +34,18 @@ class Draft:
             try:
                 return read(value)
             except (ValueError, TypeError, OverflowError):
-                expected = KINDS.get(read.__name__, read.__doc__)
-                raise UsageError(
-                    f"{self.source}: {name} must be {expected}, not {_abbreviated(value)}"
-                ) from None
+                problem = f"must be {read.__doc__}, not {_abbreviated(value)}"
+                raise UsageError(f"{self.source}: {name} {problem}") from None
         return default
 
-    def copy(self, name: str, read: Callable[[Any], Any], *keys: str, default: Any = None) -> None:
+    def copy(self, name: str, read: Reader, *keys: str, default: Any = None) -> None:
         """Take a source setting, and put it under each of the recipe's `keys`."""
         value = self.take(name, read, default)
-        if value is None:
-            return
-        for key in keys:
-            self.put(key, value)
+        if value is not None:
+            for key in keys:
+                self.put(key, value)
 
-    def expect(
-        self, name: str, read: Callable[[Any], Any], supported: Any, reason: str, default: Any
-    ) -> None:
+    def expect(self, name: str, read: Reader, supported: Any, reason: str, default: Any) -> None:
         """Take a setting of which fvtrain supports only one value, and report any other."""
         if (value := self.take(name, read, default)) != supported:
             self.drop(name, value, reason)
@@ -64,6 +55,9 @@ class Draft:
         for name in names.split():
             if name in self.unused:
                 self.ignored[f"{name} = {_abbreviated(self.unused.pop(name))}"] = reason
+
+    def require(self, change: str) -> None:
+        self.required_changes.append(change)
 
     def note(self, line: str) -> None:
         if line not in self.notes:
@@ -118,55 +112,3 @@ def _abbreviated(value: Any) -> str:
     if is_nested or isinstance(value, dict):
         return "…"
     return f"{value!s:.70}"
-
-
-def number(value: Any) -> float:
-    if isinstance(value, bool) or not math.isfinite(result := float(value)):
-        raise ValueError
-    return result
-
-
-def integer(value: Any) -> int:
-    if (result := number(value)) % 1:
-        raise ValueError
-    return int(result)
-
-
-def count(value: Any) -> int:
-    if (result := integer(value)) < 1:
-        raise ValueError
-    return result
-
-
-def text(value: Any) -> str:
-    """text"""
-    if isinstance(value, bool | list | dict):
-        raise ValueError
-    return str(value).encode(errors="replace").decode()
-
-
-def word(value: Any) -> str:
-    """text"""
-    return text(value).strip().lower()
-
-
-def switch(value: Any) -> bool:
-    """true or false"""
-    spelling = str(value).lower() if isinstance(value, bool | int | str) else ""
-    if spelling not in ("true", "false", "1", "0", "yes", "no"):
-        raise ValueError
-    return spelling in ("true", "1", "yes")
-
-
-def numbers(value: Any) -> list[float]:
-    """a list of numbers"""
-    parts = value if isinstance(value, list) else text(value).replace(",", " ").split()
-    values = [number(part) for part in parts]
-    return [int(item) if item.is_integer() else item for item in values]
-
-
-def texts(value: Any) -> list[str]:
-    """a list of names"""
-    if isinstance(value, list):
-        return [text(item) for item in value]
-    return text(value).replace(",", " ").split()

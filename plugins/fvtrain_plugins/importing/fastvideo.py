@@ -4,36 +4,21 @@ import math
 import re
 from typing import Any
 
-from fvtrain_plugins.importing import common
+from fvtrain_plugins.importing import common, roles
 from fvtrain_plugins.importing.detection import training_launch
-from fvtrain_plugins.importing.draft import (
-    Draft,
-    Unresolved,
-    count,
-    integer,
-    number,
-    numbers,
-    switch,
-    text,
-)
-from fvtrain_plugins.importing.models import (
-    allow_bidirectional_start,
-    has_experts,
-    lora_options,
-    put_models,
-    put_weights,
-)
+from fvtrain_plugins.importing.draft import Draft, Unresolved
 from fvtrain_plugins.importing.presets import THREE_STEPS, Preset, preset_of
+from fvtrain_plugins.importing.readers import count, integer, number, numbers, switch, text
 from fvtrain_plugins.importing.schedules import Schedules
 from fvtrain_plugins.importing.shell import Script
 
 BACKEND = "FASTVIDEO_ATTENTION_BACKEND"
-DENSE_BACKENDS = ("FLASH_ATTN", "TORCH_SDPA")
 NO_EFFECT = """mixed_precision master_weight_type checkpoints_total_limit train_sp_batch_size
 multi_phased_distill_schedule not_apply_cfg_solver num_frames tp_size generator_model_path
 dit_model_name_or_path cache_dir num_euler_timesteps num_train_epochs scale_lr logging_dir
 validation_preprocessed_path enable_gradient_masking gradient_mask_last_n_frames
 weighting_scheme logit_mean logit_std mode_scale precondition_outputs"""
+LAUNCHER_FLAGS = "master_addr master_port node_rank rdzv_backend rdzv_endpoint rdzv_id"
 DEFAULT_BETAS = [0.9, 0.999]
 SCORED_FRAMES = 21  # the latent frames at the end of a self-forcing rollout
 _PROGRAM = re.compile(r"pipeline(\.py)?$")
@@ -67,7 +52,7 @@ def translate(source: str, name: str) -> Draft:
         _fine_tuning(draft, preset)
     if causal:
         _self_forcing(draft)
-    allow_bidirectional_start(draft)
+    roles.allow_bidirectional_start(draft)
     common.put_negative_prompt(draft, preset)
     _lora(draft, trained_roles)
     common.put_data(draft, "data_path")
@@ -85,11 +70,8 @@ def _remaining_settings(draft: Draft) -> None:
     draft.ignore("output_dir", "pass it to fvtrain as --output")
     draft.ignore("dataloader_num_workers", "data is read ahead by one thread")
     draft.ignore("log_visualization visualization_steps", "only validation makes videos")
-    draft.ignore(
-        "master_addr master_port node_rank rdzv_backend rdzv_endpoint rdzv_id", "the launcher's"
-    )
-    reason = "FastVideo's optimizer state is not read; name the weights in plugins.wan.roles"
-    draft.expect("resume_from_checkpoint", text, "", reason, "")
+    draft.ignore(LAUNCHER_FLAGS, "the launcher's")
+    draft.expect("resume_from_checkpoint", text, "", common.NO_RESUME, "")
     draft.expect("dit_precision", text, "fp32", "master weights are always fp32", "fp32")
     draft.expect("inference_mode", switch, False, "this is a trainer", False)
 
@@ -100,7 +82,7 @@ def _environment(draft: Draft, script: Script) -> None:
     for name in sorted(script.exported):
         if name == BACKEND and "vsa" not in draft.tables["plugins"]:
             reason = "attention is dense, with the kernel of plugins.wan.attention"
-            if (backend := " ".join(script.variables.get(name, ()))) not in DENSE_BACKENDS:
+            if (backend := " ".join(script.variables.get(name, ()))) not in common.DENSE_BACKENDS:
                 draft.drop(name, backend, reason)
         elif name.startswith("FASTVIDEO_") and name != BACKEND:
             draft.drop(name, "(not shown)", "it may change training, and only FastVideo reads it")
@@ -138,26 +120,22 @@ def _models(draft: Draft, is_distillation: bool) -> Preset:
     pipeline = draft.take("model_path", text, None)
     student = draft.take("pretrained_model_name_or_path", text, pipeline)
     if student is None:
-        draft.required_changes.append(
-            "set plugins.wan.model: the script does not say which model it trains"
-        )
+        draft.require("set plugins.wan.model: the script does not say which model it trains")
         student = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
     models = {"student": student}
     if is_distillation:
         models["teacher"] = draft.take("real_score_model_path", text, student)
         models["critic"] = draft.take("fake_score_model_path", text, student)
-    put_models(draft, student, models)
+    roles.put_models(draft, student, models)
     low_noise_key = "init_weights_from_safetensors_2"
     if weights := draft.take("init_weights_from_safetensors", text, None):
-        put_weights(draft, "student", weights)
-    if has_experts(draft, "student") and (weights := draft.take(low_noise_key, text, None)):
-        put_weights(draft, "student", weights, side="low")
+        roles.put_weights(draft, "student", weights)
+    if roles.has_experts(draft, "student") and (weights := draft.take(low_noise_key, text, None)):
+        roles.put_weights(draft, "student", weights, side="low")
     draft.ignore(low_noise_key, "the student has no second expert")
     # model_path decides the timesteps, and the student's own name how it is guided.
-    pipeline_preset = preset_of(draft, pipeline or student)
-    return preset_of(draft, student)._replace(
-        shift=pipeline_preset.shift, steps=pipeline_preset.steps
-    )
+    timing = preset_of(draft, pipeline or student)
+    return preset_of(draft, student)._replace(shift=timing.shift, steps=timing.steps)
 
 
 def _video(draft: Draft) -> None:
@@ -193,7 +171,7 @@ def _optimizers(draft: Draft, trained_roles: list[str]) -> None:
         draft.put(f"roles.{role}", dict(role_options))
     betas = draft.take("betas", numbers, DEFAULT_BETAS)
     draft.put("roles.student.betas", betas)
-    if betas != DEFAULT_BETAS and has_experts(draft, "student"):
+    if betas != DEFAULT_BETAS and roles.has_experts(draft, "student"):
         draft.put("roles.student_low.betas", DEFAULT_BETAS)
         draft.note("as in FastVideo, betas does not reach the student's low-noise expert")
     if "critic" in trained_roles:
@@ -217,15 +195,11 @@ def _distillation(draft: Draft, preset: Preset, interval: int) -> None:
     draft.put("run.critic_updates", interval)
     name = "dmd_denoising_steps"
     if name not in draft.unused and preset.steps is None:
-        draft.required_changes.append(
-            f"set plugins.sampler.steps: neither the script nor its model has {name}"
-        )
-    steps = draft.take(name, numbers, list(preset.steps or THREE_STEPS))
+        draft.require(f"set plugins.sampler.steps: neither the script nor its model has {name}")
+    steps = common.take_timesteps(draft, name, preset.steps or THREE_STEPS)
     shift = draft.take("flow_shift", number, preset.shift)
     warp = shift if draft.take("warp_denoising_step", switch, False) else 1.0
-    draft.put(
-        "plugins.sampler", {"steps": common.timesteps_from_noise(draft, name, steps), "shift": warp}
-    )
+    draft.put("plugins.sampler", {"steps": steps, "shift": warp})
     simulates = draft.take("simulate_generator_forward", switch, False)
     draft.put("plugins.rollout.start", "noise" if simulates else "data")
     draft.put("plugins.dmd.shift", shift)
@@ -234,7 +208,7 @@ def _distillation(draft: Draft, preset: Preset, interval: int) -> None:
     common.put_score_range(draft, "", 0.2, 0.98)
     if (decay := draft.take("ema_decay", number, 0.999)) > 0:
         draft.put("plugins.ema.decay", decay)
-        common.put_step_count(draft, "ema_start_step", "plugins.ema.start", interval)
+        common.put_count(draft, "ema_start_step", "plugins.ema.start", interval)
     draft.ignore("ema_start_step", "there is no average")
     draft.ignore("validation_guidance_scale", "a distilled student takes no guidance")
 
@@ -243,15 +217,11 @@ def _self_forcing(draft: Draft) -> None:
     draft.put("plugins.rollout.start", "noise")
     draft.copy("num_frame_per_block", count, "plugins.sampler.chunk_frames", default=3)
     draft.copy("context_noise", number, "plugins.sampler.context_noise")
-    wan, sampler = (draft.tables["plugins"][table] for table in ("wan", "sampler"))
-    if draft.take("last_step_only", switch, False):
-        draft.put("plugins.rollout.exit_step", len(sampler["steps"]) - 1)
-        draft.ignore("same_step_across_blocks", "every chunk exits at the last step")
-    else:
-        draft.expect("same_step_across_blocks", switch, True, "all chunks share one exit", False)
+    common.put_exit_step(draft, "")
     draft.expect("independent_first_frame", switch, False, "all chunks have the same length", False)
     causal = "CausalWanTransformer3DModel"
     draft.expect("override_transformer_cls_name", text, causal, "the student is causal", causal)
+    wan = draft.tables["plugins"]["wan"]
     if (frames := common.latent_frames(wan["frames"])) > SCORED_FRAMES:
         reason = f"rollouts have only the {SCORED_FRAMES} frames that are scored; see long_tuning"
         draft.drop("num_latent_t", frames, reason)
@@ -266,7 +236,7 @@ def _lora(draft: Draft, trained_roles: list[str]) -> None:
         return
     rank = draft.take("lora_rank", count, 32)
     alpha = draft.take("lora_alpha", number, rank)
-    options = lora_options(draft, rank, alpha, "lora_target_modules")
+    options = roles.lora_options(draft, rank, alpha, "lora_target_modules")
     draft.put("plugins.lora", {"roles": trained_roles} | options)
 
 
@@ -295,10 +265,8 @@ def _sparsity(draft: Draft, script: Script, interval: int, is_distillation: bool
 
 
 def _observers(draft: Draft, interval: int) -> None:
-    common.put_step_count(draft, "training_state_checkpointing_steps", "checkpoint.every", interval)
-    common.put_step_count(
-        draft, "weight_only_checkpointing_steps", "checkpoint.weights_every", interval
-    )
+    common.put_count(draft, "training_state_checkpointing_steps", "checkpoint.every", interval)
+    common.put_count(draft, "weight_only_checkpointing_steps", "checkpoint.weights_every", interval)
     draft.put("checkpoint.keep", common.ALL_CHECKPOINTS)
     common.put_default_observers(draft)
     if project := draft.take("tracker_project_name", text, None):
@@ -316,7 +284,7 @@ def _validation(draft: Draft, interval: int, is_distillation: bool) -> None:
         draft.ignore(names, "validation is off")
         return
     draft.put("plugins.validation", {"path": path, "seeds": [0]})
-    common.put_step_count(draft, "validation_steps", "plugins.validation.every", interval)
+    common.put_count(draft, "validation_steps", "plugins.validation.every", interval)
     if not is_distillation:
         draft.copy("validation_sampling_steps", numbers, "plugins.validation.steps")
     else:

@@ -3,25 +3,11 @@
 from typing import Any
 
 from fvtrain import UsageError
-from fvtrain_plugins.importing import common
-from fvtrain_plugins.importing.draft import (
-    Draft,
-    count,
-    integer,
-    number,
-    numbers,
-    switch,
-    text,
-    texts,
-)
-from fvtrain_plugins.importing.models import (
-    allow_bidirectional_start,
-    lora_options,
-    put_models,
-    put_weights,
-)
+from fvtrain_plugins.importing import common, roles
+from fvtrain_plugins.importing.draft import Draft
 from fvtrain_plugins.importing.modular_methods import METHODS, Job, Method
 from fvtrain_plugins.importing.presets import Preset, preset_of
+from fvtrain_plugins.importing.readers import count, integer, number, numbers, switch, text, texts
 from fvtrain_plugins.importing.schedules import Schedules
 
 WAN_CLASSES = ("WanModel", "WanCausalModel")
@@ -32,7 +18,8 @@ CALLBACKS = {
     "EMACallback": "ema",
     "ValidationCallback": "validation",
 }
-SPARSE, DENSE = "VIDEO_SPARSE_ATTN", ("FLASH_ATTN", "TORCH_SDPA")
+SPARSE, DENSE = "VIDEO_SPARSE_ATTN", common.DENSE_BACKENDS
+ONLY_SPEED = "training.distributed.pin_cpu_memory training.vsa.cache_tile_buf"
 NO_EFFECT = """training.model.weighting_scheme training.model.logit_mean training.model.logit_std
 training.model.mode_scale training.model.precondition_outputs training.vsa.decay_rate
 training.vsa.decay_interval_steps training.data.num_frames method.attn_kind"""
@@ -61,7 +48,7 @@ def translate(config: dict[str, Any], name: str) -> Draft:
     _attention(draft, method)
     method.translate(draft, job)
     common.fit_to_chunks(draft, "training.data.num_latent_t")
-    allow_bidirectional_start(draft)
+    roles.allow_bidirectional_start(draft)
     common.put_negative_prompt(draft, preset)
     has_ema = _ema(draft, interval)
     _trackers(draft)
@@ -99,8 +86,8 @@ def _flatten(table: dict[Any, Any], prefix: str, draft: Draft) -> None:
 
 
 def _method_of(draft: Draft, config: dict[str, Any]) -> Method:
-    roles = config["models"] if isinstance(config.get("models"), dict) else {}
-    for role in dict.fromkeys(["student", *roles]):
+    models = config["models"] if isinstance(config.get("models"), dict) else {}
+    for role in dict.fromkeys(["student", *models]):
         target = draft.take(f"models.{role}._target_", text, "")
         if not target.startswith("fastvideo."):
             raise UsageError(f"{draft.source} is not FastVideo's: models.{role} has no class of it")
@@ -123,18 +110,16 @@ def _models(draft: Draft, method: Method) -> Preset:
     models = {"student": student}
     for source_role, role in method.roles.items():
         if role not in models and f"models.{source_role}.init_from" not in draft.unused:
-            draft.required_changes.append(
-                f"set plugins.wan.roles.{role}.model: the source names none"
-            )
+            draft.require(f"set plugins.wan.roles.{role}.model: the source names none")
         models[role] = draft.take(f"models.{source_role}.init_from", text, student)
-    put_models(draft, pipeline, models)
+    roles.put_models(draft, pipeline, models)
     for source_role, role in method.roles.items():
         table = f"models.{source_role}."
         key = f"{table}transformer_override_safetensor"
         if draft.take(f"{table}disable_custom_init_weights", switch, False):
             draft.ignore(key, "disable_custom_init_weights turns it off")
         elif weights := draft.take(key, text, ""):
-            put_weights(draft, role, weights)
+            roles.put_weights(draft, role, weights)
         learns = source_role != "teacher"
         draft.expect(f"{table}trainable", switch, learns, "the method decides what learns", learns)
     # The student's name decides the shift, and model_path how it is guided.
@@ -152,9 +137,8 @@ def _attention(draft: Draft, method: Method) -> None:
         if backend == SPARSE and role == "student":
             draft.put("plugins.vsa.sparsity", sparsity)
         elif backend not in DENSE:
-            draft.drop(
-                key, backend, "attention is dense; see plugins.wan.attention and plugins.vsa"
-            )
+            reason = "attention is dense; see plugins.wan.attention and plugins.vsa"
+            draft.drop(key, backend, reason)
 
 
 def _run(draft: Draft, interval: int) -> None:
@@ -163,7 +147,7 @@ def _run(draft: Draft, interval: int) -> None:
     common.put_layout(draft, "training.distributed.", None, micro_batch, accumulation)
     draft.copy("training.data.seed", integer, "run.seed", default=0)
     table = "training.checkpoint."
-    common.put_step_count(
+    common.put_count(
         draft, f"{table}training_state_checkpointing_steps", "checkpoint.every", interval
     )
     keep = draft.take(f"{table}checkpoints_total_limit", integer, 0)
@@ -225,7 +209,7 @@ def _lora_of(draft: Draft, role: str) -> dict[str, Any] | None:
         return None
     rank = draft.take(f"{table}rank", count, 32)
     alpha = draft.take(f"{table}alpha", integer, rank)
-    return lora_options(draft, rank, alpha, f"{table}target_modules")
+    return roles.lora_options(draft, rank, alpha, f"{table}target_modules")
 
 
 def _ema(draft: Draft, interval: int) -> bool:
@@ -237,7 +221,7 @@ def _ema(draft: Draft, interval: int) -> bool:
         if not 0 <= decay < 1:
             raise UsageError(f"{draft.source}: callbacks.ema.decay must be from 0 to below 1")
         draft.put("plugins.ema.decay", round(decay**interval, 12))
-        common.put_step_count(draft, "callbacks.ema.start_iter", "plugins.ema.start", interval)
+        common.put_count(draft, "callbacks.ema.start_iter", "plugins.ema.start", interval)
     return True
 
 
@@ -266,9 +250,8 @@ def _validation(draft: Draft, interval: int, method: Method, has_ema: bool) -> N
     path = draft.take(f"{table}dataset_file", text, "")
     every = draft.take(f"{table}every_steps", integer, 100)
     if not path or every < 1:
-        draft.ignore(
-            " ".join(key for key in draft.unused if key.startswith(table)), "validation is off"
-        )
+        names = " ".join(key for key in draft.unused if key.startswith(table))
+        draft.ignore(names, "validation is off")
         return
     draft.put("plugins.validation", {"path": path, "seeds": [0], "every": -(-every // interval)})
     draft.copy(f"{table}run_at_start", switch, "plugins.validation.at_start")
@@ -278,28 +261,22 @@ def _validation(draft: Draft, interval: int, method: Method, has_ema: bool) -> N
         draft.ignore(f"{table}sampling_steps", "a distilled student takes its own steps")
     else:
         draft.copy(f"{table}sampling_steps", numbers, "plugins.validation.steps", default=[40])
-    draft.ignore(
-        f"{table}num_frames {table}sampling_timesteps",
-        "validation has the length and the timesteps of training",
-    )
+    reason = "validation has the length and the timesteps of training"
+    draft.ignore(f"{table}num_frames {table}sampling_timesteps", reason)
     draft.ignore(f"{table}guidance_scale", "a distilled student takes no guidance")
-    draft.ignore(
-        f"{table}pipeline_target {table}output_dir", "the run's sampler and folder are used"
-    )
+    reason = "the run's sampler and folder are used"
+    draft.ignore(f"{table}pipeline_target {table}output_dir", reason)
 
 
 def _remaining_settings(draft: Draft) -> None:
     draft.ignore(NO_EFFECT, "it has no effect in FastVideo")
     draft.ignore("training.checkpoint.output_dir", "pass it to fvtrain as --output")
     draft.ignore("training.data.dataloader_num_workers", "data is read ahead by one thread")
-    draft.ignore(
-        "training.distributed.pin_cpu_memory training.vsa.cache_tile_buf", "it only affects speed"
-    )
+    draft.ignore(ONLY_SPEED, "it only affects speed")
     draft.ignore("callbacks.grad_clip.log_grad_norms", "they are always logged")
     key = "training.checkpoint.resume_from_checkpoint"
     if draft.unused.get(key) in ("", "latest"):
         draft.ignore(key, "pass --auto-resume to fvtrain, for its own checkpoints")
-    reason = "FastVideo's optimizer state is not read; name the weights in plugins.wan.roles"
-    draft.expect(key, text, "", reason, "")
+    draft.expect(key, text, "", common.NO_RESUME, "")
     draft.expect("training.distributed.tp_size", integer, 1, "it splits only the text encoder", 1)
     draft.expect("training.dit_precision", text, "fp32", "master weights are always fp32", "fp32")

@@ -6,17 +6,9 @@ from typing import Any, NamedTuple
 
 from fvtrain import UsageError
 from fvtrain_plugins.importing import common
-from fvtrain_plugins.importing.draft import (
-    Draft,
-    count,
-    integer,
-    number,
-    numbers,
-    switch,
-    text,
-    word,
-)
+from fvtrain_plugins.importing.draft import Draft
 from fvtrain_plugins.importing.presets import Preset
+from fvtrain_plugins.importing.readers import count, integer, number, switch, text, word
 
 STREAMING_STAGES = ("streaming_long", "long", "streaming")
 STARTS = {
@@ -88,8 +80,7 @@ def _dmd(draft: Draft, job: Job) -> None:
 
 
 def _distribution_matching(draft: Draft, job: Job, warp: float) -> None:
-    key = "method.dmd_denoising_steps"
-    steps = common.timesteps_from_noise(draft, key, draft.take(key, numbers, []))
+    steps = common.take_timesteps(draft, "method.dmd_denoising_steps")
     warps = draft.take("method.warp_denoising_step", switch, False)
     draft.put("plugins.sampler", {"steps": steps, "shift": warp if warps else 1.0})
     draft.put("run.critic_updates", job.interval)
@@ -123,12 +114,7 @@ def _causal_dmd(draft: Draft, job: Job) -> None:
         draft.put("plugins.sampler.solver", "euler")
     if noise := draft.take("method.context_noise", number, 0):
         draft.put("plugins.sampler.context_noise", noise)
-    key = "method.same_step_across_blocks"
-    if draft.take("method.last_step_only", switch, False):
-        draft.put("plugins.rollout.exit_step", len(draft.tables["plugins"]["sampler"]["steps"]) - 1)
-        draft.ignore(key, "every chunk exits at the last step")
-    else:
-        draft.expect(key, switch, True, "all chunks share one exit", False)
+    common.put_exit_step(draft, "method.")
     reason = "every chunk gets gradient"
     draft.expect("method.enable_gradient_in_rollout", switch, True, reason, True)
 
@@ -195,9 +181,7 @@ def _take_streaming_stage(draft: Draft, interval: int) -> None:
     draft.take("method.end_step", integer, None)  # the last stage lasts until max_train_steps
     if earlier:
         draft.drop(key, f"the stages before step {start}", "a run here has one stage")
-        draft.required_changes.append(
-            "train the earlier stages first, and start this recipe --from that run"
-        )
+        draft.require("train the earlier stages first, and start this recipe --from that run")
     if "steps" in draft.tables["run"]:
         draft.tables["run"]["steps"] -= start // interval
 
@@ -215,9 +199,7 @@ def _stages(value: Any) -> list[dict[str, Any]]:
 
 def _ode_regression(causal: bool, draft: Draft, job: Job) -> None:
     # The last entry is where the trajectory ends.
-    steps = common.timesteps_from_noise(
-        draft, "method.t_list", draft.take("method.t_list", numbers, [])[:-1]
-    )
+    steps = common.take_timesteps(draft, "method.t_list", without_last=True)
     draft.put("plugins.sampler", {"steps": steps, "shift": 1.0})
     draft.expect("method.student_sample_steps", count, len(steps), "t_list decides", len(steps))
     if causal:
@@ -251,6 +233,7 @@ def _consistency(draft: Draft, job: Job) -> None:
 
 _STUDENT = {"student": "student"}
 _WITH_TEACHER = _STUDENT | {"teacher": "teacher"}
+_WITH_CAUSAL_TEACHER = _STUDENT | {"teacher": "causal_teacher"}
 _WITH_CRITIC = _WITH_TEACHER | {"critic": "critic"}
 METHODS = {
     "FineTuneMethod": Method(_fine_tuning, _STUDENT),
@@ -261,7 +244,5 @@ METHODS = {
     "StreamingLongTuningMethod": Method(_long_tuning, _WITH_CRITIC),
     "KDMethod": Method(partial(_ode_regression, False), _WITH_TEACHER),
     "KDCausalMethod": Method(partial(_ode_regression, True), _WITH_TEACHER),
-    "CausalConsistencyDistillationMethod": Method(
-        _consistency, _STUDENT | {"teacher": "causal_teacher"}
-    ),
+    "CausalConsistencyDistillationMethod": Method(_consistency, _WITH_CAUSAL_TEACHER),
 }

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fvtrain_plugins.importing.draft import Draft, integer, number
+from fvtrain_plugins.importing.draft import Draft
+from fvtrain_plugins.importing.readers import integer, number
 
 SCHEDULES = {
     "constant_with_warmup": "constant",

@@ -5,14 +5,11 @@ from typing import Any
 
 from fvtrain import UsageError
 from fvtrain.errors import listed
-from fvtrain_plugins.importing.common import (
-    put_default_observers,
-    timesteps_from_noise,
-    video_frames,
-)
+from fvtrain_plugins.importing.common import put_default_observers, take_timesteps, video_frames
 from fvtrain_plugins.importing.detection import read_yaml, refuse_other_configs
-from fvtrain_plugins.importing.draft import Draft, count, integer, number, numbers, switch, text
-from fvtrain_plugins.importing.models import allow_bidirectional_start
+from fvtrain_plugins.importing.draft import Draft
+from fvtrain_plugins.importing.readers import count, integer, number, numbers, switch, text
+from fvtrain_plugins.importing.roles import allow_bidirectional_start
 
 GPUS = 64  # of the published run; its config does not say
 UNUSED = """discriminator_lr_multiplier ckpt_step prompt_name prompt_path eval_first_n num_samples
@@ -30,11 +27,12 @@ FIXED_SETTINGS = {
 
 def translate(source: str, name: str) -> Draft:
     draft = Draft(name, _settings(source, name))
-    method = (
-        draft.take("trainer", text, "score_distillation"),
-        draft.take("distribution_loss", text, "dmd"),
-    )
-    if method != ("score_distillation", "dmd") or "denoising_step_list" not in draft.unused:
+    trainer = draft.take("trainer", text, "score_distillation")
+    loss = draft.take("distribution_loss", text, "dmd")
+    if (trainer, loss) != (
+        "score_distillation",
+        "dmd",
+    ) or "denoising_step_list" not in draft.unused:
         raise UsageError(f"{name} is no Self-Forcing DMD config, with a denoising_step_list")
     ratio = draft.take("dfake_gen_update_ratio", count, 5)
     _run(draft, ratio)
@@ -147,9 +145,7 @@ def _models(draft: Draft) -> None:
 
 
 def _method(draft: Draft, ratio: int) -> None:
-    steps = timesteps_from_noise(
-        draft, "denoising_step_list", draft.take("denoising_step_list", numbers, [])
-    )
+    steps = take_timesteps(draft, "denoising_step_list")
     shift = max(1.0, draft.take("timestep_shift", number, 1.0))  # it ignores one below 1
     warp = draft.take("model_kwargs.timestep_shift", number, 8.0)
     warps = draft.take("warp_denoising_step", switch, False)

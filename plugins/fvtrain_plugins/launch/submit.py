@@ -17,9 +17,7 @@ from fvtrain.training.own_copies import hold_for_job
 from fvtrain.training.queued_recipe import write_job
 from fvtrain.training.resume import newest_checkpoint
 from fvtrain.training.stored_recipe import recipe_of_run, resumed
-from fvtrain_plugins.api import Denoiser
-from fvtrain_plugins.checking import unchecked_run
-from fvtrain_plugins.downloads import missing_downloads
+from fvtrain_plugins.checking import check_files, unchecked_run
 from fvtrain_plugins.launch import slurm
 from fvtrain_plugins.launch.submission import Submission
 from fvtrain_plugins.performance.devices import ASSUMED_DEVICE, device_named, look_up_device
@@ -27,7 +25,6 @@ from fvtrain_plugins.performance.nsys import profiled_ranks
 from fvtrain_plugins.planning.layout import fit_layout
 from fvtrain_plugins.planning.plan import Planner
 from fvtrain_plugins.planning.text import as_flags, verdict
-from fvtrain_plugins.weights.loading import check_weights
 
 DOCTOR_HOST_GIB = 8.0  # for each GPU
 
@@ -77,7 +74,7 @@ def _doctor_job(submission: Submission, nodes: slurm.Nodes | None) -> _CheckedJo
     with redirect_stdout(sys.stderr):
         run = unchecked_run(fitted, submission.world)
         run.check()
-        _check_files(run)
+        _require_files(run)
     host_gib, faster = _plan(fitted, submission, nodes)
     _add_overrides(job, recipe, faster)
     return _CheckedJob(job, host_gib, (recipe, run))
@@ -129,8 +126,7 @@ def _fit_layout(recipe: Recipe, world: int) -> list[str]:
 
 def _checked_run(recipe: Recipe, folder: Path, submission: Submission) -> Run:
     """Make the checks that the job would make on starting."""
-    run = unchecked_run(recipe, submission.world)
-    run.directory = folder
+    run = unchecked_run(recipe, submission.world, folder)
     check_stop(run, submission.stop_after)
     if submission.nsys:
         profiled_ranks(recipe)
@@ -139,17 +135,16 @@ def _checked_run(recipe: Recipe, folder: Path, submission: Submission) -> Run:
     else:
         run.check()
         refuse_used_folder(run)
-    _check_files(run)
+    _require_files(run)
     return run
 
 
-def _check_files(run: Run) -> None:
-    if missing := missing_downloads(run):
+def _require_files(run: Run) -> None:
+    if missing := check_files(run):
         raise UsageError(
             f"the job cannot download {listed(map(str, missing))}; "
             "first run `fvtrain fetch` with this recipe"
         )
-    check_weights(run, Denoiser.roles_of(run))
 
 
 def _plan(

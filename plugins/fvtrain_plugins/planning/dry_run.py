@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -20,6 +21,8 @@ from fvtrain import Recipe, Role, Run
 from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, sampler_of
 from fvtrain_plugins.planning.fake_step import Figures, measure_sampling, measure_step
 from fvtrain_plugins.planning.stand_ins import dry_run_recipe, plannable_family
+
+Variant = tuple[int, int | None]  # an exit, and the true depth whose models get more blocks
 
 
 @dataclass
@@ -52,18 +55,13 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
         exits = exits[:1]
     shallow = _ShallowModels(outline, exits)
 
-    jobs: dict[tuple[int, int | None], Future[Figures]] = {}
+    measure = partial(pool.submit, measure_step, recipe, world)
+    jobs: dict[Variant, Future[Figures]] = {}
     for exit_step in exits:
-        deepened = [
-            depth
-            for depth in shallow.cut_depths
-            if shallow.exit_measured_at(exit_step, depth) == exit_step
-        ]
-        for depth in (None, *deepened):
-            depths, for_memory = shallow.depths(exit_step, depth), exit_step == exits[0]
-            jobs[exit_step, depth] = pool.submit(
-                measure_step, recipe, world, depths, exit_step, for_memory
-            )
+        for depth in (None, *shallow.cut_depths):
+            if depth is None or shallow.exit_measured_at(exit_step, depth) == exit_step:
+                depths, for_memory = shallow.depths(exit_step, depth), exit_step == exits[0]
+                jobs[exit_step, depth] = measure(depths, exit_step, for_memory)
     measured = {key: job.result() for key, job in jobs.items()}
     full = {exit_step: shallow.extrapolate(measured, exit_step) for exit_step in exits}
 
@@ -144,9 +142,7 @@ class _ShallowModels:
         # Even a frozen block is measured where memory is, as a loss may pass gradient through it.
         return exit_step if depth in self.student_depths else self.exits[0]
 
-    def extrapolate(
-        self, measured: dict[tuple[int, int | None], Figures], exit_step: int
-    ) -> Figures:
+    def extrapolate(self, measured: dict[Variant, Figures], exit_step: int) -> Figures:
         """Return the figures at the true depths: all at the worst exit, and FLOPs elsewhere."""
         figures = {
             key: size

@@ -38,9 +38,7 @@ def measure_step(
     if full_run.find(STREAMS):  # each micro-batch holds a cache from one update to the next
         updates = options.critic_updates
         micro_batches = options.global_batch if for_memory else 1
-    samples = min(
-        micro_batches * full_run.micro_batch, options.global_batch // full_run.ranks.data_ranks
-    )
+    samples = min(micro_batches, full_run.accumulation_steps) * full_run.micro_batch
     recipe.values["run"] |= {
         "critic_updates": updates,
         "global_batch": samples * full_run.ranks.data_ranks,
@@ -123,9 +121,8 @@ def _measure_state(run: Run, meter: Meter) -> Figures:
         for kind, size in sizes.items():
             figures["state", role.name, kind] = 0 if role.options.offload else size
         if role.sharded_units and not (role.options.keep_gathered or role.options.offload):
-            figures["gathered", role.kind] = figures.get(("gathered", role.kind), 0) + sum(
-                weight.numel() * run.compute_dtype.itemsize for weight in weights
-            )
+            whole = sum(weight.numel() for weight in weights) * run.compute_dtype.itemsize
+            figures["gathered", role.kind] = figures.get(("gathered", role.kind), 0) + whole
         if role.options.offload:
             figures["offloaded", role.name] = sizes["gradients"]
         # The weights that learn are as large as their gradients.

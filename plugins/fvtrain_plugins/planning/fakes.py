@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 
-_DEVICE, _META = torch.ops.prim.device.default, torch.device("meta")
+_META = torch.device("meta")
 _PLAIN = {bool, int, float, str, type(None), torch.dtype, torch.device}
 _PLAIN |= {torch.layout, torch.memory_format}
 
@@ -51,11 +51,10 @@ class Replay:
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self._mode = mode
+        self._attributes: dict[torch.device, dict[str, Any]] = {}
         self._cache: dict[Hashable, tuple[type | None, list[_Output | None]]] = {}
 
     def __call__(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if operator is _DEVICE:
-            return args[0].fake_device
         inputs: list[Tensor] = []
         try:
             key = operator, _signature((args, *kwargs.items()), inputs)
@@ -80,7 +79,14 @@ class Replay:
             meta = torch.empty_strided(size, stride, dtype=dtype, device=_META)
             if view_of is not None:
                 meta.set_(inputs[view_of].untyped_storage(), offset, size, stride)
-        return FakeTensor(self._mode, meta, device)
+        # FakeTensor's constructor takes longer than all the rest, so copy what it has set before.
+        if device not in self._attributes:
+            self._attributes[device] = dict(vars(FakeTensor(self._mode, meta, device)))
+        fake = Tensor._make_subclass(
+            FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device
+        )
+        vars(fake).update(self._attributes[device])
+        return fake
 
 
 def _signature(values: Any, inputs: list[Tensor]) -> tuple[Hashable, ...]:

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fvtrain import local
 
-_aten = torch.ops.aten
+_aten, _DEVICE = torch.ops.aten, torch.ops.prim.device.default
 # PyTorch counts its CPU attention as nothing, and a backward as 2.5 forwards where we take 2.
 _ATTENTION = {
     _aten._scaled_dot_product_flash_attention_for_cpu: (0, 1),
@@ -47,10 +47,12 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is _DEVICE:  # over half of all calls
+            return args[0].fake_device
         if DTensor in types:
             return NotImplemented  # it comes back as operators on this rank's part
         result = self._execute(function, args, kwargs or {})
-        if self._paused or isinstance(result, torch.device):
+        if self._paused:
             return result
         self.flops += operator_flops(function.overloadpacket, args, kwargs or {}, result)
         results = result if isinstance(result, tuple | list) else [result]

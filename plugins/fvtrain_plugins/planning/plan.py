@@ -7,13 +7,13 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from fvtrain import Recipe, Run
-from fvtrain_plugins.api import DATA, ROLLOUT, Denoiser, family_of, images_of
+from fvtrain_plugins.api import DATA, FAMILY, ROLLOUT, Denoiser, family_of, images_of
 from fvtrain_plugins.performance.devices import ASSUMED_MFU, Device
 from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
 from fvtrain_plugins.planning.layout import layout_overrides, with_overrides
 from fvtrain_plugins.planning.savings import last_resorts, savings_by_price
 from fvtrain_plugins.planning.stand_ins import dry_run_recipe, models_and_data, plannable_family
-from fvtrain_plugins.protocols.family import name_of_family, pixel_size
+from fvtrain_plugins.protocols.family import pixel_size
 from fvtrain_plugins.protocols.planning import CachesText, EncodesPrompts, HasBuckets
 
 GIB = 2**30
@@ -54,7 +54,7 @@ class _Memory:
         size = self._cost.host
         if isinstance(self._data, CachesText):
             size += self._data.cache_bytes(run)
-        if _accumulations(run):  # a micro-batch's gradients are held beside their sum
+        if run.accumulation_steps > 1:  # a micro-batch's gradients are held beside their sum
             size += sum(self._cost.offloaded.values())
         return (size / GIB + self._host_encoder_gib) * (1 + SLACK) + PROCESS_GIB
 
@@ -176,16 +176,12 @@ def _offload_seconds(run: Run, cost: Cost) -> float:
     """Return the time in each step that the CPU takes to add up offloaded gradients."""
     experts = (expert for denoiser in Denoiser.all_of(run) for expert in denoiser.experts)
     shares = {expert.role.name: expert.share for expert in experts}
+    additions = run.accumulation_steps - 1  # the first micro-batch's gradients cause no wait
     total_bytes = 0.0
     for name, size in cost.offloaded.items():
         updates = run.settings.run.critic_updates if run.roles[name].learns_in == "critic" else 1
-        total_bytes += size * _accumulations(run) * updates * shares.get(name, 1)
+        total_bytes += size * additions * updates * shares.get(name, 1)
     return total_bytes / ACCUMULATED_BYTES_PER_SECOND
-
-
-def _accumulations(run: Run) -> int:
-    """Count an update's micro-batches after the first, whose gradients are sent with no wait."""
-    return run.settings.run.global_batch // (run.micro_batch * run.ranks.data_ranks) - 1
 
 
 def _if_gathered(cost: Cost, peak_gib: float) -> float:
@@ -205,7 +201,6 @@ def _largest_bucket(recipe: Recipe) -> list[str]:
     bucket = data.largest_bucket() if isinstance(data, HasBuckets) else None
     if bucket is None:
         return []
-    sizes = zip(
-        ("frames", "height", "width"), pixel_size(family_of(run).codec, bucket), strict=True
-    )
-    return [f"plugins.{name_of_family(run)}.{key}={size}" for key, size in sizes]
+    frames, height, width = pixel_size(family_of(run).codec, bucket)
+    table = ".".join(run.key_of(FAMILY))
+    return [f"{table}.frames={frames}", f"{table}.height={height}", f"{table}.width={width}"]

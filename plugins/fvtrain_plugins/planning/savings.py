@@ -21,9 +21,7 @@ def savings_by_price(outline: Run, data_run: Run) -> list[list[str]]:
         for remedy in remedies:
             for key, value in remedy.options.items():
                 if tables[plugin].get(key) != value:
-                    by_price[remedy.price].append(
-                        f"plugins.{plugin}.{key}={_as_override_value(value)}"
-                    )
+                    by_price[remedy.price].append(f"plugins.{plugin}.{key}={_for_set(value)}")
     groups = []
     for price in Price:
         groups.append(by_price[price])
@@ -37,7 +35,7 @@ def last_resorts(run: Run) -> list[str]:
     options = ["GPUs with more memory", "a smaller video"]
     # Offloading has left no state on the GPUs, so more of them help only to split a video further.
     widest = max([run.ranks.sequence, *_wider_splits(run)])
-    if wider := [sequence for sequence in _sequence_splits(run) if sequence > widest]:
+    if wider := [sequence for sequence in _splits(run) if sequence > widest]:
         options.append(f"a multiple of {wider[-1]} GPUs, to split each video over them")
     lora = run.find(LORA)
     trained = [role for role in Denoiser.roles_of(run) if role.trainable]
@@ -70,7 +68,7 @@ def _role_overrides(roles: Iterable[Role], setting: str) -> list[str]:
     return [f"roles.{kind}.{setting}" for kind in dict.fromkeys(role.kind for role in roles)]
 
 
-def _sequence_splits(run: Run) -> list[int]:
+def _splits(run: Run) -> list[int]:
     """Return the numbers of ranks over which every model can split a sample's tokens."""
     models = [plannable_family(run).describe(run, role) for role in Denoiser.roles_of(run)]
     if not all(model.sequence_parallel for model in models):
@@ -81,11 +79,7 @@ def _sequence_splits(run: Run) -> list[int]:
 
 def _wider_splits(run: Run) -> list[int]:
     ranks = run.ranks
-    return [
-        split
-        for split in _sequence_splits(run)
-        if split > ranks.sequence and ranks.world % split == 0
-    ]
+    return [split for split in _splits(run) if split > ranks.sequence and ranks.world % split == 0]
 
 
 def _one_replica(run: Run, sequence: int) -> list[str]:
@@ -97,7 +91,8 @@ def _one_replica(run: Run, sequence: int) -> list[str]:
     return changes
 
 
-def _as_override_value(value: object) -> str:
+def _for_set(value: object) -> str:
+    """Write `value` as `--set` takes it."""
     if isinstance(value, str) and value.isalpha():
         return value
     return json.dumps(value)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from fvtrain_plugins.importing.draft import Draft, texts
+from fvtrain_plugins.importing.draft import Draft
 from fvtrain_plugins.importing.presets import architecture_of, boundary_of, is_causal
+from fvtrain_plugins.importing.readers import texts
 
 # Each of our LoRA targets, with FastVideo's names for it. FastVideo matches any part of a name.
 LORA_LAYERS = {
