@@ -74,11 +74,10 @@ class CountedRollout:
 
 
 def count(overrides: list[str], depth: int = DEPTH) -> dict[str, Any]:
-    rollout_only = ["plugins.dmd.enabled=false", "run.critic_updates=0", "!roles.critic"]
-    rollout_only += ["!plugins.wan.roles.teacher", "plugins.rollout.exit_step=3"]
-    recipe = load_recipe(
-        "wan/self_forcing_dmd", [*rollout_only, "precision.compute=bfloat16", *overrides]
-    )
+    settings = ["plugins.dmd.enabled=false", "run.critic_updates=0", "!roles.critic"]
+    settings += ["!plugins.wan.roles.teacher", "plugins.rollout.exit_step=3"]
+    settings += ["precision.compute=bfloat16"]
+    recipe = load_recipe("wan/self_forcing_dmd", [*settings, *overrides])
     recipe.override("plugins.counted={}")
     recipe.classes["counted"] = CountedRollout
     run = Run(dry_run_recipe(recipe, {DEPTH: depth}), world=RANKS)

@@ -87,9 +87,7 @@ def main() -> None:
         for rows in (10_000, 100_000):
             write_dataset(folder / str(rows), rows)
             data = ["plugins.nano_videos.enabled=false", f"plugins.parquet.path={folder}/{rows}"]
-            settings = [
-                part for override in (*data, "run.steps=200") for part in ("--set", override)
-            ]
+            settings = [f"--set={override}" for override in (*data, "run.steps=200")]
             # Each size gets a process, and first of all, because a child inherits our own peak.
             command = [sys.executable, "-m", "fvtrain", "finetune", *settings, "--output", "out"]
             subprocess.run(command, cwd=folder / str(rows), stdout=sys.stderr, check=True)

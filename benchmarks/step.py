@@ -44,7 +44,7 @@ class Cycle(NamedTuple):
     """A cycle that fvtrain has run, for the baseline to repeat."""
 
     draws: list[Draws]
-    measures_memory: bool
+    with_memory: bool
     cost: Cost
     metrics: dict[str, float]
 
@@ -90,27 +90,25 @@ def draws_of_next_step(run: Run) -> list[Draws]:
     return draws
 
 
-def cost_of(work: Callable[[], object], device: torch.device, measures_memory: bool) -> Cost:
-    with measuring_peak(device) if measures_memory else nullcontext(Peak()) as peak:
+def cost_of(work: Callable[[], object], device: torch.device, with_memory: bool) -> Cost:
+    with measuring_peak(device) if with_memory else nullcontext(Peak()) as peak:
         elapsed = seconds(work, device)
     return Cost(elapsed, peak.added_bytes)
 
 
 def cycles_of(run: Run, memory_cycles: list[bool]) -> Iterator[Cycle]:
-    for measures_memory in memory_cycles:
+    for with_memory in memory_cycles:
         draws = draws_of_next_step(run)
-        cost = cost_of(partial(train_step, run), run.device, measures_memory)
+        cost = cost_of(partial(train_step, run), run.device, with_memory)
         run.metrics["step_time_s"] = 1  # so that the monitor's rate is the cycle's work
         run.call("after_step")
-        yield Cycle(draws, measures_memory, cost, run.metrics)
+        yield Cycle(draws, with_memory, cost, run.metrics)
 
 
 def repeat_on_baseline(cycle: Cycle, baseline: Baseline, device: torch.device) -> dict[str, Any]:
     """Return both sides' costs, or exit if their losses differ."""
     losses: dict[str, float] = {}
-    cost = cost_of(
-        lambda: losses.update(baseline.cycle(cycle.draws)), device, cycle.measures_memory
-    )
+    cost = cost_of(lambda: losses.update(baseline.cycle(cycle.draws)), device, cycle.with_memory)
     gaps = {name: abs(cycle.metrics[name] / value - 1) for name, value in losses.items()}
     for name, gap in gaps.items():
         if not gap < (5e-2 if baseline.mixed else 1e-4):

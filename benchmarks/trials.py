@@ -58,7 +58,7 @@ def best_checkpoint(folder: Path, trial: Trial) -> Path:
 
 
 def result_of(
-    trials: dict[str, Trial], name: str, output: Path, overrides: list[str]
+    trials: dict[str, Trial], name: str, output: Path, extra: list[str]
 ) -> dict[str, Any]:
     trial, folder = trials[name], output / name
     stored = folder.with_name(f"{folder.name}.json")
@@ -68,11 +68,11 @@ def result_of(
         rows = scores(trial["recipe"], trial, SAMPLES, 0, trial.get("set", []))
         folder.parent.mkdir(parents=True, exist_ok=True)
         stored.write_text(json.dumps({"training_tflop": 0.0, "scores": rows}, indent=1))
-        return result_of(trials, name, output, overrides)
+        return result_of(trials, name, output, extra)
     settings = ["run.threads=1", "run.log_every=1", *(f"plugins.{n}.enabled=false" for n in QUIET)]
     earlier_tflop = 0.0
     if "from" in trial:
-        earlier = result_of(trials, trial["from"], output, overrides)
+        earlier = result_of(trials, trial["from"], output, extra)
         earlier_tflop = earlier["training_tflop"]
         settings.append(f"plugins.stored_weights.runs={json.dumps([earlier['checkpoint']])}")
     settings += [setting.replace("HERE", str(HERE)) for setting in trial.get("set", [])]
@@ -82,7 +82,7 @@ def result_of(
     folder.parent.mkdir(parents=True, exist_ok=True)
     printed = stored.with_suffix(".log")
     with printed.open("a") as log, redirect_stdout(log), redirect_stderr(log):
-        train(load_recipe(recipe, settings + overrides), folder, resume="auto")
+        train(load_recipe(recipe, settings + extra), folder, resume="auto")
         chosen = best_checkpoint(folder, trial) if "best_of_every" in trial else folder / "latest"
         code = [setting for setting in settings if ".plugin_file=" in setting]
         result = {

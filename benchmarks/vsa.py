@@ -81,7 +81,7 @@ def dense_baseline(backend: str | None) -> Attend:
     return attend
 
 
-def forward_and_backward(attend: Attend, inputs: list[Tensor], gradient: Tensor) -> list[Tensor]:
+def both_passes(attend: Attend, inputs: list[Tensor], gradient: Tensor) -> list[Tensor]:
     output = attend(*inputs)
     return [output, *torch.autograd.grad(output, inputs, gradient, allow_unused=True)]
 
@@ -145,14 +145,13 @@ def main() -> None:
     for backend in GPU_BACKENDS if gpu else (None,):
         variants[f"dense {backend or 'sdpa'}".lower()] = dense_baseline(backend)
     work = {
-        name: partial(forward_and_backward, attend, inputs, gradient)
-        for name, attend in variants.items()
+        name: partial(both_passes, attend, inputs, gradient) for name, attend in variants.items()
     }
 
     if options.tune:
         tune(work["vsa"], options.head_size, device)
     first_head = [x[:, :1].detach().float().requires_grad_() for x in inputs]
-    expected = forward_and_backward(
+    expected = both_passes(
         partial(masked, tiling, sparse.kept), first_head, gradient[:, :1].float()
     )
     check("vsa", work["vsa"](), expected, 2e-2 if gpu else 1e-4)

@@ -26,7 +26,7 @@ REPORTED = ("step_time_s", "perf/estimated_mfu", "peak_memory_gib", "peak_reserv
 
 
 def last_step(recipe: str, folder: Path, settings: list[str], *flags: str) -> dict[str, float]:
-    overrides = [part for setting in settings for part in ("--set", setting)]
+    overrides = [f"--set={setting}" for setting in settings]
     command = [sys.executable, "-m", "fvtrain", recipe, *overrides, *flags, "--output", str(folder)]
     subprocess.run(command, check=True)
     logged = json.loads((folder / "train_log.jsonl").read_text().splitlines()[-1])

@@ -101,9 +101,8 @@ def environment_for_checkout(site: Path, wheels: Path | None) -> dict[str, str]:
         subprocess.run([*pip, "--no-compile", "--target", site, *wheels.glob("*.whl")], check=True)
     paths = [CHECKOUT / "core", CHECKOUT / "plugins", site, os.environ.get("PYTHONPATH")]
     settings = {"FVTRAIN_TEST_GPU": "1", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    return (
-        os.environ | settings | {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
-    )
+    settings["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    return os.environ | settings
 
 
 def run_python(arguments: list[str], environment: dict[str, str], limit: float) -> dict[str, Any]:
@@ -186,9 +185,8 @@ def main(arguments: list[str] | None = None) -> int:
 def _show(result: dict[str, Any]) -> None:
     print(f"  {result['outcome']} in {result['seconds']:.0f} s")
     for name, target in result["targets"].items():
-        print(
-            f"  {name} is {target['value']}: its target is {'met' if target['met'] else 'missed'}"
-        )
+        outcome = "met" if target["met"] else "missed"
+        print(f"  {name} is {target['value']}: its target is {outcome}")
     if result["outcome"] != "passed":
         print(*(f"  | {line}" for line in result["output"].splitlines()[-15:]), sep="\n")
 

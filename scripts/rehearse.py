@@ -114,23 +114,21 @@ def expect(condition: object, problem: str) -> None:
 
 def rehearse(work: Path, prompts: Path) -> None:
     write_repositories(work / "hub")
-    installation = Installation(work, prompts)
+    user = Installation(work, prompts)
     with serving(work / "hub") as hub:
-        installation.fvtrain(
-            "fetch", "wan/predictor_v4_joint", *installation.smaller, HF_ENDPOINT=hub.address
-        )
+        user.fvtrain("fetch", "wan/predictor_v4_joint", *user.smaller, HF_ENDPOINT=hub.address)
     stage1, run = "runs/predictor_v4_stage1", "runs/predictor_v4_joint"
-    installation.train(stage1, "checkpoint_final", "wan/predictor_v4_stage1", *installation.smaller)
-    main_job = ["wan/predictor_v4_joint", "--from", stage1, *installation.smaller]
-    report = installation.submit("runs/doctor", "doctor", *main_job)
+    user.train(stage1, "checkpoint_final", "wan/predictor_v4_stage1", *user.smaller)
+    main_job = ["wan/predictor_v4_joint", "--from", stage1, *user.smaller]
+    report = user.submit("runs/doctor", "doctor", *main_job)
     expect("\nok      step time" in report and "FAILED" not in report, "doctor found a fault")
-    installation.train(run, "checkpoint_step_00001", *main_job, "--stop-after", "1")
-    installation.train(run, "checkpoint_final", run)
+    user.train(run, "checkpoint_step_00001", *main_job, "--stop-after", "1")
+    user.train(run, "checkpoint_final", run)
     offline = {"HF_ENDPOINT": hub.address}  # now a closed port
-    installation.fvtrain(
+    user.fvtrain(
         "sample", run, "--prompt", "a cat on a skateboard", "--output", "videos", **offline
     )
-    installation.fvtrain("export", run, "--output", "exported", **offline)
+    user.fvtrain("export", run, "--output", "exported", **offline)
     WanPipeline.from_pretrained(work / "exported")
     place = "a GPU" if torch.cuda.is_available() else "the simulated GPU"
     print(f"\nevery command worked on {place}, and stock diffusers loads the export")

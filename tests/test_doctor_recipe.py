@@ -16,6 +16,7 @@ from fvtrain.training import resume
 from fvtrain_plugins.doctor.plan_comparison import PlanComparison
 from fvtrain_plugins.doctor.trial_run import trial_recipe
 from helpers import flags
+from planning_worker import plan_in_a_forked_worker  # noqa: F401
 from processes import command, finish, start
 from shallow import shallow
 from test_docs import blocks
@@ -64,7 +65,9 @@ def stock(folder):
 
 
 def test_it_reports_every_stage_beside_the_plan_and_leaves_nothing_behind(cli):
-    settings = flags(["plugins.wan.operators=plain", "plugins.tensorboard={}"])
+    settings = flags(
+        ["plugins.wan.operators=plain", "plugins.tensorboard={}", "run.critic_updates=1"]
+    )
     said = cli("doctor", shallow("self_forcing_dmd"), *settings, "--json").out
     found = findings_in(said)
     assert json.loads(said)["sound"] and list(found) == STAGES
@@ -179,6 +182,7 @@ def test_the_disk_must_have_room_for_the_weights_that_are_kept(cli, monkeypatch)
     own.write_text("kept")
     usage = shutil.disk_usage(".")._replace(free=50 * 2**20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(PlanComparison, "plan", None)
     long = flags(["run.steps=1000", "checkpoint.weights_every=1"])
     assert "checkpoint.weights_every" in cli("doctor", *FINETUNE, *long, "--json").out
     assert own.exists()

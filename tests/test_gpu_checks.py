@@ -12,9 +12,11 @@ import torch
 import cycle
 import gpu_checks
 import step as step_benchmark
+from fvtrain import load_recipe
 from fvtrain_plugins.planning.layout import with_overrides
 from fvtrain_plugins.wan import stages
 from gpu_checks import Part
+from shallow import shallow
 from simulated import on_simulated_gpu
 
 PARTS = {
@@ -80,6 +82,7 @@ def test_on_a_gpu_the_cycles_two_sides_agree_and_do_not_share_its_memory(size, t
     stages.PUBLISHED = {
         "so that it is of Wan's size": {"transformer/config.json": cycle.WIDE | narrow}
     }
+    cycle.load_recipe = lambda name, overrides: load_recipe(shallow(name), overrides)
     shorter = ["run={global_batch=2, critic_updates=1}"]
     step_benchmark.cycle_recipe = lambda *a: with_overrides(cycle.cycle_recipe(*a), shorter)
     found = step_benchmark.compare(size, torch.device("cuda"), 1)

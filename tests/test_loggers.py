@@ -9,12 +9,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import broken_trackers
 from fvtrain.testing import train_on_nano
 from fvtrain_plugins.loggers.jsonl import JsonlLog
 from fvtrain_plugins.loggers.tracker import Tracker, TrackerOptions
+from fvtrain_plugins.sampling.media import write_video
 from helpers import ROOT, flags, plugin, quick, read_log, train
+from shallow import shallow
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +105,14 @@ def offline(monkeypatch, tmp_path):
 
 def test_an_overlay_adds_all_three_and_each_continues_its_run(cli):
     Path("lab.toml").write_text("".join(f"[plugins.{name}]\n" for name in READERS))
-    arguments = ["finetune", "--output", "out", "--overlay", "lab.toml", *flags(quick(VALIDATION))]
+    arguments = [
+        shallow("finetune"),
+        "--output",
+        "out",
+        "--overlay",
+        "lab.toml",
+        *flags(quick(VALIDATION)),
+    ]
     printed = cli(*arguments, "--stop-after", "2").err + cli(*arguments, "--resume").err
     expected = [(entry["student_step"], entry["flow_loss"]) for entry in read_log("out")[1:]]
     for name, read in READERS.items():
@@ -118,17 +128,15 @@ def test_an_overlay_adds_all_three_and_each_continues_its_run(cli):
 def test_wandb_gets_each_step_at_once_and_loses_no_late_video():
     script = """
 from pathlib import Path
-import torch
 from fvtrain_plugins.loggers.wandb import WandBBackend
-from fvtrain_plugins.sampling.media import write_video
 Path("wandb").mkdir()
 backend = WandBBackend(Path("wandb"), "id", 0, {}, {"mode": "offline"})
 backend.scalars(5, {"flow_loss": 1.0})
 assert backend.run.step == 6, "step 5 is still open"
-write_video(Path("a.mp4"), torch.zeros(3, 2, 16, 16), 6)
 backend.video(5, "late", "a.mp4", "")
 backend.finish(None)
 """
+    write_video(Path("a.mp4"), torch.zeros(3, 2, 16, 16), 6)
     subprocess.run([sys.executable, "-c", script], check=True)
     histories = [record.history for record in wandb_records(".") if record.HasField("history")]
     assert "late" in str(histories[-1])
@@ -141,7 +149,7 @@ def test_a_failure_is_marked_and_every_tracker_forgets_the_lost_steps():
     named = "plugins.swanlab={project = 'p', name = 'n', description = 'd', tags = ['t']}"
     fault = [plugin("fault", "Fault"), "plugins.fault.what=raise", "plugins.fault.step=4"]
     with pytest.raises(ZeroDivisionError):
-        train("finetune", "out", *settings, *fault, named, "plugins.wandb={}")
+        train(shallow("finetune"), "out", *settings, *fault, named, "plugins.wandb={}")
     records = list(swanlab_records("out"))
     (start,), (finish,) = (
         [getattr(r, kind) for r in records if r.HasField(kind)] for kind in ("start", "finish")
@@ -154,7 +162,7 @@ def test_a_failure_is_marked_and_every_tracker_forgets_the_lost_steps():
         for path in [*Path("out", name).glob("run-*"), *Path("out", name).glob("wandb")]:
             shutil.rmtree(path)
     settings += [named, "plugins.wandb={}", "run.global_batch=2"]
-    train("finetune", "out", *settings, resume=True, allow_changes=True)
+    train(shallow("finetune"), "out", *settings, resume=True, allow_changes=True)
     expected = [(entry["student_step"], entry["flow_loss"]) for entry in read_log("out")[1:]]
     for name, read in READERS.items():
         losses, videos, *_ = read("out")
@@ -170,15 +178,15 @@ def test_a_failure_is_marked_and_every_tracker_forgets_the_lost_steps():
     [
         ("NeverStarts", "_API_KEY was refused"),
         ("Raises", "could not log scalars"),
-        ("Hangs", "no answer in 3 s"),
+        ("Hangs", "no answer in 1 s"),
         ("Dies", "ended with status 1"),
     ],
 )
 def test_a_tracker_that_fails_or_hangs_never_stops_training(backend, message, capsys):
     attributes = {"library": "json", "backend": getattr(broken_trackers, backend)}
     logger = type("Lab", (Tracker,), attributes | {"Options": TrackerOptions})
-    timeout = 3 if backend == "Hangs" else 60
-    assert train_on_nano(logger, "out", {"timeout": timeout}, recipe="finetune").step == 2
+    timeout = 1 if backend == "Hangs" else 60
+    assert train_on_nano(logger, "out", {"timeout": timeout}, recipe=shallow("finetune")).step == 2
     assert capsys.readouterr().err.count(message) == 1
 
 

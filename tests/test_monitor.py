@@ -14,6 +14,7 @@ from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.wan.transformer import Wan
 from fvtrain_plugins.wan.work import count_work
 from helpers import MAIN, PLAIN_FORM, build, read_log, train
+from shallow import shallow
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 WAN_SHAPE = (1, 16, 21, 60, 104)
@@ -56,7 +57,7 @@ def monitored(run, work):
 )
 @pytest.mark.parametrize("learning", [False, True])
 def test_flops_of_a_call_equal_pytorchs_count(recipe, extras, density, learning):
-    run = build(recipe)
+    run = build(shallow(recipe))
     inputs = torch.zeros(2, 12, 6, 4, 4), torch.full((2,), 500.0), torch.zeros(2, 2, 16)
 
     @torch.set_grad_enabled(learning)
@@ -75,7 +76,7 @@ def test_flops_of_a_call_equal_pytorchs_count(recipe, extras, density, learning)
     ("schedule", "window", "calls"), [("FFFF", 6, (14, 0)), ("FF", 3, (8, 0)), ("FPPP", 6, (5, 9))]
 )
 def test_flops_of_cached_and_predictor_calls_equal_pytorchs_count(schedule, window, calls):
-    run = build(MAIN, PLAIN_FORM, f"plugins.sampler.window={window}")
+    run = build(shallow(MAIN), PLAIN_FORM, f"plugins.sampler.window={window}")
     request = Request.of(run, ["a red disc moving up"] * 2, 0)
     metrics, counted = monitored(run, lambda: request.latents(sampler_of(run).sampler, schedule))
     assert metrics["perf/estimated_tflops_per_gpu"] == pytest.approx(counted, rel=1e-3)
@@ -88,7 +89,13 @@ def test_the_published_models_cost_what_is_known():
 
 
 def test_a_step_logs_every_metric_for_every_role():
-    run = train("moe_dmd", "out", "run.steps=1", "plugins.perf.peak_tflops=2")
+    run = train(
+        shallow("moe_dmd"),
+        "out",
+        "run.steps=1",
+        "checkpoint.enabled=false",
+        "plugins.perf.peak_tflops=2",
+    )
     perf = {n.removeprefix("perf/"): v for n, v in run.metrics.items() if n.startswith("perf/")}
     assert {name for name in perf if "/" not in name} == {
         *("steps_per_sec", "samples_per_sec", "model_forward_calls", "causal_chunks"),
@@ -102,7 +109,7 @@ def test_a_step_logs_every_metric_for_every_role():
 
 def test_a_fault_in_the_monitor_warns_once(monkeypatch, capsys):
     monkeypatch.delattr(Wan, "work")
-    run = train("finetune", "out")
+    run = train(shallow("finetune"), "out")
     assert capsys.readouterr().err.count("perf: its figures are incomplete") == 1
     assert len(read_log("out")) == 3 and "perf/estimated_tflops_per_gpu" not in run.metrics
     assert "perf/query_tokens_per_sec" not in run.metrics and run.metrics["perf/steps_per_sec"]
@@ -125,7 +132,7 @@ def test_peaks_are_matched_on_whole_words():
 @pytest.mark.parametrize("recipe", [MAIN, "moe_dmd", "finetune_vsa"])
 def test_each_update_reads_from_the_device_once(recipe):
     reading = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__"}
-    run, reads = build(recipe), []
+    run, reads = build(shallow(recipe)), []
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -17,11 +17,10 @@ from fvtrain_plugins.planning.text import verdict
 from fvtrain_plugins.sampling.request import Request
 from helpers import MAIN, OUTSIDE_LOSSES, PLAIN_FORM, build, flags, quick
 from measuring import peak_bytes
+from planning_worker import plan_in_a_forked_worker  # noqa: F401
 from shallow import shallow
 from test_monitor import operator_counter
 from tiny_pipeline import save_pipeline
-
-pytestmark = pytest.mark.slow
 
 
 def wider(blocks, head_size, frames, side):
@@ -38,12 +37,15 @@ def wider(blocks, head_size, frames, side):
 SIZES = {
     "nano": lambda: (
         "predictor_v4_joint",
-        ["run.global_batch=32", "run.critic_updates=1", "plugins.rollout.exit_step=1"],
+        [
+            *("run.global_batch=32", "run.critic_updates=1", "plugins.rollout.exit_step=1"),
+            "plugins.wan.frames=4",
+        ],
     ),
     "activations": lambda: (
         "self_forcing_dmd",
         [
-            *wider(6, 32, 13, 128),
+            *wider(5, 32, 13, 128),
             *("run.global_batch=2", "run.micro_batch=1", "plugins.rollout.exit_step=0"),
             "run.critic_updates=1",
             *("roles.student.recompute_every=1", "roles.critic.recompute_every=1"),
@@ -76,6 +78,7 @@ def measure_real_run(recipe):
 
 
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.slow
 def test_the_plan_matches_a_real_run(size):
     name, overrides = SIZES[size]()
     recipe = load_recipe(name, quick(*overrides, PLAIN_FORM))
@@ -87,6 +90,7 @@ def test_the_plan_matches_a_real_run(size):
     assert planned.flops == pytest.approx(flops, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_deeper_teacher_that_passes_gradient_has_its_activations_counted():
     overrides = quick(
         "plugins.wan.roles.teacher.model=fvtrain_plugins:nano/weights",
@@ -102,6 +106,7 @@ def test_a_deeper_teacher_that_passes_gradient_has_its_activations_counted():
     assert planned.peak == pytest.approx(peak, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_process_that_has_trained_can_plan_a_job_that_splits_its_tokens():
     build(shallow("finetune"), "precision.compute=bfloat16")
     assert torch.distributed.get_world_size() == 1
@@ -133,9 +138,10 @@ def test_replayed_operators_give_what_real_ones_do():
         assert (meter.peak, meter.live) == (first_peak, 0)
 
 
+@pytest.mark.slow
 def test_flops_are_the_mean_over_exits():
     exits = "plugins.rollout={exit_weights=[1, 2, 4], other_exits={F-F=3}}"
-    recipe = load_recipe("dmd", quick("plugins.sampler.steps=3", exits))
+    recipe = load_recipe("dmd", quick("plugins.sampler.steps=3", "run.critic_updates=1", exits))
     with plan.workers() as pool:
         mean = dry_run(recipe, 1, pool).flops
     each = []
@@ -148,6 +154,7 @@ def test_flops_are_the_mean_over_exits():
     assert mean == pytest.approx((each[0] + (2 + 3) * each[1] + 4 * each[2]) / 10, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_sampling_costs_what_a_real_sample_does():
     run = build(MAIN, PLAIN_FORM, "plugins.sampler.schedule=FFFF/FP-P", "plugins.wan.frames=4")
     with plan.workers() as pool:
@@ -159,6 +166,7 @@ def test_sampling_costs_what_a_real_sample_does():
         assert flops == pytest.approx(counter.get_total_flops(), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_at_real_size_fppp_with_no_context_pass_costs_a_quarter_of_ffff():
     recipe = load_recipe("wan/predictor_v4_joint_1gpu", ["plugins.sampler.context_pass=false"])
     tflop = plan.Planner(recipe, 1, DEVICES["H100"]).sampling_tflop()
@@ -166,13 +174,14 @@ def test_at_real_size_fppp_with_no_context_pass_costs_a_quarter_of_ffff():
     assert tflop["FPPP"] <= 0.28 * tflop["FFFF with the context pass"]
 
 
+@pytest.mark.slow
 def test_a_14b_run_that_does_not_fit_is_told_what_would(cli):
     def planned(*overrides):
         arguments = ["wan/finetune_14b", "--gpus", "16", "--json", *flags(overrides)]
         return json.loads(cli("plan", *arguments).out)
 
     without = "roles.student.recompute_every=0"
-    found = planned(without)
+    found = planned(without, "plugins.sampler.steps=2")
     assert not found["fits"] and found["remedy"] == ["roles.student.recompute_every=1"]
     assert found["tflop_per_step_per_sample"] == pytest.approx(3 * 1678.4, rel=1e-3)
     assert found["roles_gib"]["student"]["optimizer"] == pytest.approx(
@@ -238,6 +247,7 @@ def test_mistakes_are_named(cli):
         plan.Planner(load_recipe("dmd", ["plugins.dmd.guidanc=1"]), 1, None)
 
 
+@pytest.mark.slow
 def test_the_time_includes_adding_up_offloaded_gradients():
     def report(batch):
         settings = ["roles.critic.offload=true", "plugins.rollout.exit_step=0"]

@@ -21,7 +21,7 @@ def regions(folder, rank=0):
 
 def test_the_window_is_timed_by_nested_region(capsys):
     options = "plugins.profiler={steps = [2, 3], trace = false}"
-    train("dmd", "out", "run.steps=4", "run.micro_batch=2", "checkpoint.every=3", options)
+    train(shallow("dmd"), "out", "run.steps=4", "run.micro_batch=2", "checkpoint.every=3", options)
     found = regions("out")
     loss = "student_update > micro_batch > dmd.student_loss"
     calls = {
@@ -41,7 +41,7 @@ def test_the_window_is_timed_by_nested_region(capsys):
 
 def test_the_trace_has_regions_shapes_stacks_and_flops():
     options = "plugins.profiler={steps = [2, 2], shapes = true, stacks = true, flops = true}"
-    train("finetune", "out", options)
+    train(shallow("finetune"), "out", "run.steps=2", "checkpoint.enabled=false", options)
     events = json.loads(Path("out/profile/trace_rank0.json").read_text())["traceEvents"]
     assert Counter(event["name"] for event in events)["student_update"] == 1
     assert any("block.py" in event["name"] for event in events)
@@ -51,7 +51,7 @@ def test_the_trace_has_regions_shapes_stacks_and_flops():
 
 def test_step_zero_is_the_loading_and_regions_can_be_chosen():
     options = "plugins.profiler={steps = [0, 1], regions = ['*.setup', 'teacher_*'], trace = false}"
-    train("dmd", "out", "run.steps=2", options)
+    train(shallow("dmd"), "out", "run.steps=2", "checkpoint.enabled=false", options)
     names = {row["path"][-1] for row in regions("out").values()}
     loading = {"wan.setup", "sampler.setup", "dmd.setup", "ema.before_load", "ema.setup"}
     assert names == {*loading, "teacher_score", "teacher.forward"}

@@ -8,7 +8,7 @@ import pytest
 from fvtrain import Run, UsageError, load_recipe
 from fvtrain.config.recipe import walk
 from fvtrain.plugins.loading import load_plugins
-from processes import one_worker
+from planning_worker import SharedWorker
 from write_plans import REAL_SIZE, digest_of, named_gpus, planner_of, rows_on_page
 
 
@@ -70,7 +70,6 @@ TIGHTEST = ("wan/finetune_lora", "wan/dmd_14b", "wan/predictor_v4_joint_1gpu")
 )
 def test_planned_again_its_peak_is_the_same_and_fits(name):
     planner = planner_of(name)
-    with one_worker() as pool:
-        needed = planner.needed_gib(pool)
+    needed = planner.needed_gib(SharedWorker())
     assert needed <= planner.device.gib
     assert needed == pytest.approx(figures_of(name)[1], rel=0.02), "run write_plans.py"

@@ -9,9 +9,12 @@ import pytest
 
 from fvtrain import UsageError
 from fvtrain.training.queued_recipe import open_recipe
-from fvtrain_plugins.launch.slurm import Job, Nodes, value_of
+from fvtrain_plugins.launch.slurm import SAVE_SECONDS, Job, Nodes, script, value_of
+from fvtrain_plugins.launch.submission import Submission
+from fvtrain_plugins.launch.submit import submit
 from fvtrain_plugins.planning import plan
 from helpers import ROOT, assert_same_run, flags, quick, train
+from planning_worker import plan_in_a_forked_worker  # noqa: F401
 from released.commands import TINY
 from shallow import shallow
 
@@ -52,10 +55,10 @@ def test_it_checks_plans_and_asks_for_cpus_and_memory(cli, cluster):
     said = cli("submit", *JOB, "--", "--time", "10").out
     assert "on 4 × A40:" in said and "it fits" in said and "submitted job 41" in said
     asked = Path("asked").read_text().splitlines()
-    script = asked.index(str(ROOT / "scripts/slurm.sh"))
+    end = asked.index(str(ROOT / "scripts/slurm.sh"))
     resources = {"--nodes=2", "--gpus-per-node=2", "--cpus-per-gpu=6", f"--mem={33 * 1024}M"}
-    assert resources <= {*asked[:script]} and asked[script - 2 : script] == ["--time", "10"]
-    assert "HF_HUB_OFFLINE=1" in asked[script:]
+    assert resources <= {*asked[:end]} and asked[end - 2 : end] == ["--time", "10"]
+    assert "HF_HUB_OFFLINE=1" in asked[end:]
     assert open_recipe(queued()[0], [], []).values["run"]["steps"] == 4
 
 
@@ -93,6 +96,27 @@ def test_the_users_own_options_replace_ours(cli, cluster, own, left_out):
     for ours in ("--mem=", "--cpus-per-gpu", "--gpus-per-node"):
         assert any(word.startswith(ours) for word in command) == (ours != left_out)
     assert not Path("asked").exists() and not Path("out").exists()
+
+
+def test_python_code_can_submit(cluster):
+    job = {"source": shallow("finetune"), "nodes": 1, "gpus_per_node": 2, "plan": False}
+    assert submit(Submission(**job, output=Path("out"), stop_after=2)) == "41"
+    assert queued()[1:] == [
+        "--output",
+        str(Path("out").resolve()),
+        "--stop-after=2",
+        "--auto-resume",
+    ]
+    with pytest.raises(UsageError, match="takes no --output"):
+        Submission(**job, resume=True, output=Path("out"))
+    with pytest.raises(UsageError, match="doctor takes no --stop-after"):
+        Submission(**job, doctor=True, stop_after=2)
+    with pytest.raises(UsageError, match="needs a recipe or a run folder"):
+        submit(Submission(source=None, nodes=1, gpus_per_node=2))
+
+
+def test_doctor_knows_the_batch_scripts_margin():
+    assert f"\nSAVE_SECONDS={SAVE_SECONDS}\n" in script().read_text()
 
 
 def test_options_are_found_however_they_are_written():

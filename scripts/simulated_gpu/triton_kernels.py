@@ -165,9 +165,7 @@ def _sparse_forward(a: Arguments) -> None:
 
 
 def _query_gradient(a: Arguments) -> None:
-    output, gradient = (
-        _gathered(tensor, a, a.Chosen.shape[2]) for tensor in (a.Output, a.Gradient)
-    )
+    output, gradient = (_gathered(x, a, a.Chosen.shape[2]) for x in (a.Output, a.Gradient))
     _write(a.Deltas, (output * gradient).sum(3))
     of_logits = _of_logits(_weights(_chosen_logits(a), a), gradient, _by_head(a.TiledValue), a)
     _scatter(a.OfQuery, of_logits @ _by_head(a.TiledKey), a)

@@ -67,7 +67,7 @@ class Preempted(Exception):
 def with_probe(trial: Recipe, measurements: Measurements) -> Recipe:
     probed = deepcopy(trial)
     probed.override("plugins.doctor={}")
-    probed.classes["doctor"] = type("Probe", (Probe,), {"readings": measurements})
+    probed.classes["doctor"] = type("Probe", (Probe,), {"measurements": measurements})
     return probed
 
 

@@ -47,10 +47,10 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is _DEVICE:  # over half of all calls
-            return args[0].fake_device
         if DTensor in types:
             return NotImplemented  # it comes back as operators on this rank's part
+        if function is _DEVICE:  # over half of all calls
+            return args[0].fake_device
         result = self._execute(function, args, kwargs or {})
         if self._paused:
             return result
