@@ -68,8 +68,8 @@ def main() -> None:
                 peak_of([str(recipe), *epoch, f"--output={scratch}/run on {name}"]),
             )
             ratios = (
-                f"{own:,} ({own / first:.3f})"
-                for own, first in zip(peaks[name], peaks["first"], strict=True)
+                f"{size:,} ({size / first:.3f})"
+                for size, first in zip(peaks[name], peaks["first"], strict=True)
             )
             print(f"{name}: preprocess and training take {' and '.join(ratios)}", flush=True)
 

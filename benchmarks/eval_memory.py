@@ -31,7 +31,7 @@ def tiny_job(folder: Path) -> list[str]:
         folder / "run",
     )
     settings = [*save_features(folder), "plugins.scores.teacher_steps=2"]
-    return [str(folder / "run"), f"--prompts={prompts}", *(f"--set={each}" for each in settings)]
+    return [str(folder / "run"), f"--prompts={prompts}", *(f"--set={key}" for key in settings)]
 
 
 def peak_of(arguments: list[str]) -> int:
@@ -45,8 +45,8 @@ def peak_of(arguments: list[str]) -> int:
 
 def peak_memory(arguments: list[str], samples: int, cache: Path) -> int:
     """The cache is new, so that the reference is made too."""
-    own = [f"--samples={samples}", f"--set=plugins.scores.cache={cache}"]
-    return peak_of(["eval", *arguments, *own])
+    flags = [f"--samples={samples}", f"--set=plugins.scores.cache={cache}"]
+    return peak_of(["eval", *arguments, *flags])
 
 
 def main() -> None:

@@ -8,6 +8,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+# Overrides for tests that need a step to have happened, whatever it has learned.
+SMALL_STEP = "run={global_batch=2, critic_updates=1}"
+
+
+def shorten_judge(monkeypatch):
+    """Leave nano's judge two of its captions, so that four samples are enough to score."""
+    from fvtrain_plugins.nano.plugin import Nano
+
+    monkeypatch.setattr(Nano, "prompts", Nano.prompts[:2])
+
 
 def write_clip(path, frames, fps=16):
     """`frames` is [F, H, W, 3] in uint8, and is stored without loss."""

@@ -3,7 +3,6 @@
 import json
 import math
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +68,9 @@ def clips():
 def test_each_clip_keeps_its_shape_and_gives_its_longest_samples(cli, pipeline, clips):
     cutting = ("--buckets", "--lengths", "9,5", "--samples-per-clip", 2)
     size = ("--height", 32, "--width", 32)
-    said = cli("preprocess", "clips", "--model", pipeline, *size, *cutting, "--output", "data").out
+    printed = cli(
+        "preprocess", "clips", "--model", pipeline, *size, *cutting, "--output", "data"
+    ).out
     vae = AutoencoderKLWan.from_pretrained(pipeline / "vae")
     clips["still"] = noise_clip(0, 1, 32, 32)
     cuts = [("square", 0, 5), ("still", 0, 1), ("tall", 0, 9), ("tall", 9, 14)]
@@ -81,7 +82,7 @@ def test_each_clip_keeps_its_shape_and_gives_its_longest_samples(cli, pipeline, 
         torch.testing.assert_close(stored, vae.encode(pixels).latent_dist.mean[0])
         assert (row["caption"], row["media_type"] == "image") == (name, name == "still")
     assert len({row["id"] for row in rows}) == 6
-    table = [line.split() for line in said[said.index("frames") :].splitlines()]
+    table = [line.split() for line in printed[printed.index("frames") :].splitlines()]
     assert [" ".join(cells[:4]) for cells in table[1:-1]] == [
         *("1 32 32 1", "5 32 32 1", "5 64 16 1", "9 16 64 2", "9 64 16 1"),
         *("files", "1 skipped: it is", "1 cut short, with"),
@@ -93,8 +94,8 @@ def test_by_default_a_clip_that_would_lose_over_a_third_keeps_its_shape(cli, pip
         write_clip(f"clips/{name}.mp4", noise_clip(0, 5, *sides))
         Path(f"clips/{name}.txt").write_text(name)
     shape = ("--frames", 5, "--height", 32, "--width", 32)
-    said = cli("preprocess", "clips", "--model", pipeline, *shape, "--output", "data").err
-    assert "strip.mp4: its shape fits none of the model's sizes: it would lose 60%" in said
+    printed = cli("preprocess", "clips", "--model", pipeline, *shape, "--output", "data").err
+    assert "strip.mp4: its shape fits none of the model's sizes: it would lose 60%" in printed
     sizes = {row["caption"]: (row["height"], row["width"]) for row in read_rows("data")}
     assert sizes == {"nearly": (32, 32), "square": (32, 32), "tall": (64, 16), "wide": (16, 64)}
     run = build(
@@ -164,7 +165,7 @@ def test_after_changes_of_the_batch_an_epoch_still_has_every_sample_once(buckete
         run.stretches = list(stretches)
         run.check()
         for step in range(first, first + steps):
-            seen += [int(each.split()[1]) for each in run.batches(step)[-1][0].data["prompts"]]
+            seen += [int(item.split()[1]) for item in run.batches(step)[-1][0].data["prompts"]]
         stretches.append(Stretch(steps, 1, batch))
         first += steps
     assert sorted(seen[:15]) == sorted(seen[15:30]) == list(range(15))
@@ -173,18 +174,24 @@ def test_after_changes_of_the_batch_an_epoch_still_has_every_sample_once(buckete
 def test_a_sample_weighs_the_same_in_a_short_update(bucketed):
     write_rows("data/a.parquet", video_rows(range(4), (4, 1, 2, 2)))
     write_rows("data/b.parquet", video_rows(range(4), (4, 2, 2, 2)))
-    found = {}
+    actual = {}
     for batch in (4, 8):
         run = build("finetune", *bucketed, f"run.global_batch={batch}")
         run.step = 1
         train_step(run)
-        found[batch] = run.metrics
-    assert found[8]["flow_loss"] == pytest.approx(found[4]["flow_loss"])
-    assert found[8]["student_grad_norm"] == pytest.approx(found[4]["student_grad_norm"] / 2)
+        actual[batch] = run.metrics
+    assert actual[8]["flow_loss"] == pytest.approx(actual[4]["flow_loss"])
+    assert actual[8]["student_grad_norm"] == pytest.approx(actual[4]["student_grad_norm"] / 2)
 
 
+def train_sharded_and_split(recipe, *overrides):
+    train(recipe, "shards", *overrides, "run.micro_batch=1", "checkpoint.enabled=false")
+    train(recipe, "moved", *overrides, "parallel.sequence=2", stop_after=1)
+
+
+# An epoch has six updates, and a step of DMD three.
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "steps"), [("finetune_vsa", 8), ("dmd", 3)])
+@pytest.mark.parametrize(("recipe", "steps"), [("finetune_vsa", 7), ("dmd", 2)])
 def test_resume_and_layouts_hold_with_buckets(bucketed, recipe, steps):
     overrides = [*bucketed, f"run.steps={steps}", "plugins.parquet.caption_dropout=0.3"]
     train(recipe, "whole", *overrides)
@@ -192,9 +199,8 @@ def test_resume_and_layouts_hold_with_buckets(bucketed, recipe, steps):
     train(recipe, "parts", *overrides, resume=True)
     assert_same_run("whole", "parts")
     assert len(read_log("whole")) == steps
-    on_ranks(2, train, recipe, "shards", *overrides, "run.micro_batch=1")
+    on_ranks(2, train_sharded_and_split, recipe, *overrides)
     assert_close_logs("whole", "shards")
-    on_ranks(2, partial(train, stop_after=1), recipe, "moved", *overrides, "parallel.sequence=2")
     train(recipe, "moved", *overrides, resume=True)
     assert_close_logs("whole", "moved")
 

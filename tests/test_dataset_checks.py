@@ -64,7 +64,7 @@ def test_a_flipped_bit_in_any_column_is_noticed(preprocess):
     preprocess()
     path = SHARDS / "data_chunk_0.parquet"
     whole, group = path.read_bytes(), pq.read_metadata(path).row_group(0)
-    chunks = {each.path_in_schema: each for each in map(group.column, range(group.num_columns))}
+    chunks = {item.path_in_schema: item for item in map(group.column, range(group.num_columns))}
     for name in ("vae_latent_bytes", "text_embedding_bytes", "caption"):
         damaged = bytearray(whole)
         damaged[chunks[name].data_page_offset + chunks[name].total_compressed_size - 2] ^= 1
@@ -88,6 +88,7 @@ def test_a_stored_value_that_is_not_finite_is_named(capsys, column, field):
     assert expected in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "name"),
     [("text_encoder", "encoder.block"), ("vae", "encoder.conv_in"), ("image_encoder", "")],
@@ -123,6 +124,7 @@ def test_images_that_would_go_unused_are_refused(image_pipeline):
         checked(*model, f"plugins.wan.images={choice}")
 
 
+@pytest.mark.slow
 def test_a_run_plays_at_its_datas_rate_and_so_do_its_export_and_next_stage(cli, preprocess):
     preprocess("--fps", 12)
     train(shallow("finetune"), "run", *PARQUET, "run.steps=1")
@@ -133,8 +135,8 @@ def test_a_run_plays_at_its_datas_rate_and_so_do_its_export_and_next_stage(cli, 
             assert video.streams.video[0].average_rate == 12
 
     def rate_of(recipe, *more):
-        said = cli("check", shallow(recipe), *flags(quick(*more)), "--from", "run", "--json").out
-        return json.loads(said).get("fps")
+        printed = cli("check", shallow(recipe), *flags(quick(*more)), "--from", "run", "--json").out
+        return json.loads(printed).get("fps")
 
     assert rate_of("finetune") == 12
     assert rate_of("dmd") is None  # it comes to move as the stock teacher does
@@ -151,6 +153,7 @@ def test_data_of_two_rates_needs_one_to_be_chosen(preprocess):
     assert checked(mixed, "plugins.parquet.fps=10").services["family"].codec.fps == 10
 
 
+@pytest.mark.slow
 def test_a_run_that_began_on_data_that_is_now_refused_goes_on(preprocess):
     preprocess()
     overrides = (*PARQUET, "run.steps=2")

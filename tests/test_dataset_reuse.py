@@ -49,6 +49,7 @@ def alter(model, part, name, change=lambda tensor: tensor + 0.01):
     save_file(weights | {key: change(weights[key])}, path, {"format": "pt"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "every"), [(CLIPS, 1), (TEACHER, 5)])
 def test_after_a_kill_at_any_rename_a_repeat_gives_the_same_folder(
     cli, monkeypatch, command, every
@@ -76,11 +77,11 @@ def test_a_full_disk_is_told_and_leaves_no_draft(cli, command):
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
     try:
-        said = cli(*command, "--output", "data", status=1).err
+        printed = cli(*command, "--output", "data", status=1).err
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert f"could not write {SHARDS}/data_chunk_0.parquet" in said
+    assert f"could not write {SHARDS}/data_chunk_0.parquet" in printed
     assert list(contents("data")) == ["preprocess.json"]
 
 
@@ -166,8 +167,8 @@ def test_a_model_is_known_by_its_encoders_wherever_it_lies(cli, pipeline):
     alter("moved", "text_encoder", "encoder.block.0.layer.1.DenseReluDense.wo")
     tokenizer = Path("moved/tokenizer/tokenizer.json")
     tokenizer.write_text(tokenizer.read_text().replace('"Z"', '"?"'))
-    said = cli(*with_model("./moved"), "--output", "data", status=2).err
-    assert "another text_encoder, another tokenizer, another vae; use a new --output" in said
+    printed = cli(*with_model("./moved"), "--output", "data", status=2).err
+    assert "another text_encoder, another tokenizer, another vae; use a new --output" in printed
 
 
 def test_a_dataset_that_release_0_2_began_goes_on_with_its_model_moved(cli, released_0_2):
@@ -200,18 +201,18 @@ def test_an_encoder_that_gives_nan_is_named(cli, pipeline, part, name, expected)
 
 def test_the_teachers_nan_is_not_written(cli, monkeypatch):
     monkeypatch.setattr(Nano, "denormalise", lambda self, latents: latents / 0)
-    said = cli(*TEACHER, "--output", "data", status=1).err
-    assert f"the teacher gives values that are not finite for the prompt '{CAPTIONS[0]}'" in said
+    printed = cli(*TEACHER, "--output", "data", status=1).err
+    assert f"the teacher gives values that are not finite for the prompt '{CAPTIONS[0]}'" in printed
     assert not read_rows("data")
 
 
 def test_captions_that_are_cut_are_counted_and_listed(cli, pipeline):
     # This tokenizer has a token for each letter, one for the word's start and one for the end.
     Path("prompts.txt").write_text("\n".join("a" * letters for letters in (510, 511, 600)))
-    said = cli(*with_model(pipeline, "prompts.txt"), "--output", "data").out
-    assert "2 captions are longer than the model reads, and lost up to 90 tokens" in said
+    printed = cli(*with_model(pipeline, "prompts.txt"), "--output", "data").out
+    assert "2 captions are longer than the model reads, and lost up to 90 tokens" in printed
     listed = map(json.loads, Path("data/cropped.jsonl").read_text().splitlines())
-    assert [(len(each["caption"]), each["tokens_cut"]) for each in listed] == [(511, 1), (600, 90)]
+    assert [(len(item["caption"]), item["tokens_cut"]) for item in listed] == [(511, 1), (600, 90)]
 
 
 def test_prompts_alone_are_refused_for_a_model_that_starts_from_an_image(cli, image_pipeline):

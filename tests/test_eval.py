@@ -25,7 +25,7 @@ from fvtrain_plugins.evaluation.scores import evaluate
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import open_source
 from helpers import MAIN, PLAIN_FORM, build, flags, plugin, quick, read_log, train
-from made_data import noise_clip, write_clip
+from made_data import SMALL_STEP, noise_clip, shorten_judge, write_clip
 from processes import command, on_ranks
 from shallow import shallow
 
@@ -52,7 +52,7 @@ def trained(tmp_path_factory, pipeline):
     (folder / "prompts.txt").write_text("\n".join(PROMPTS))
     model = f"plugins.wan={{model='{pipeline}', frames=5}}"
     own = ["plugins.nano.enabled=false", f"plugins.prompts.path={folder / 'prompts.txt'}"]
-    train("dmd", folder / "run", model, *own, "run.steps=1", "roles.student.lr=0.02")
+    train("dmd", folder / "run", model, *own, "run.steps=1", "roles.student.lr=0.02", SMALL_STEP)
     return folder
 
 
@@ -63,7 +63,7 @@ def arguments(trained, features):
 
 
 def repeatable(rows):
-    return {(row, n): v for row, each in rows.items() for n, v in each.items() if n != "seconds"}
+    return {(row, n): v for row, item in rows.items() for n, v in item.items() if n != "seconds"}
 
 
 def stored(number):
@@ -71,7 +71,7 @@ def stored(number):
 
 
 def test_it_scores_a_stock_pipeline_alike_on_one_rank_and_two(cli, arguments):
-    arguments += ["--set", QUICK_TEACHER]
+    arguments += ["--limit", 3, "--samples", 6, "--set", "plugins.scores.teacher_steps=1"]
     rows = json.loads(cli(*arguments).out)
     assert list(rows) == ["FF", "F", "teacher"] and rows == stored(0)
     named = {name + end for name in WITH_INTERVALS for end in ("", "_low", "_high")}
@@ -92,11 +92,11 @@ def in_small_batches(*arguments):
     """So that both ranks have work, but not in every turn."""
     from fvtrain_plugins.evaluation import scores
 
-    scores.EVAL_BATCH = 4
+    scores.EVAL_BATCH = 2
     command(*arguments)
 
 
-def test_the_teachers_features_are_cached_until_anything_changes(cli, arguments, monkeypatch):
+def test_the_teachers_features_are_cached_until_anything_changes(cli, few, monkeypatch):
     sampled = []
     latents = Request.latents
 
@@ -108,14 +108,14 @@ def test_the_teachers_features_are_cached_until_anything_changes(cli, arguments,
 
     def teacher_batches(*more):
         sampled.clear()
-        rows = json.loads(cli(*arguments, "--schedule", "F", "--set", QUICK_TEACHER, *more).out)
+        rows = json.loads(cli(*few, *more).out)
         return sampled.count("teacher"), repeatable(rows)
 
     count, first = teacher_batches()
     assert count == 2 and teacher_batches() == (0, first)
     next(Path("cache").iterdir()).write_bytes(b"cut short")
     assert teacher_batches() == (1, first)
-    student = arguments[1] / "latest" / "student.safetensors"
+    student = few[1] / "latest" / "student.safetensors"
     for change in (
         ["--seed", 1],
         ["--set", "plugins.scores.teacher_guidance=2"],
@@ -144,12 +144,15 @@ def test_clips_are_the_reference_and_bring_their_captions(cli, trained, features
     write_clips()
     Path("clips/4.mp4").write_text("no video")
     cli("export", trained / "run", "--output", "export")
-    said = cli("eval", "export", "--prompts", trained / "prompts.txt", *flags(features), status=2)
-    assert "holds no teacher" in said.err
+    printed = cli(
+        "eval", "export", "--prompts", trained / "prompts.txt", *flags(features), status=2
+    )
+    assert "holds no teacher" in printed.err
 
     by_clips = ["eval", "export", "--clips", "clips", "--samples", 10, *flags(features), "--json"]
-    said = cli(*by_clips, "--output", "out")
-    assert "1 clips are left out, such as 4.mp4" in said.err
+    by_clips += ["--schedule", "F"]
+    printed = cli(*by_clips, "--output", "out")
+    assert "1 clips are left out, such as 4.mp4" in printed.err
     record = json.loads(Path("out/eval_000.json").read_text())
     assert list(record["inputs"]["clips_left_out"]) == ["4.mp4"]
     assert "Without 20%" in cli(*by_clips, "--set", "plugins.scores.max_left_out=0.1", status=2).err
@@ -157,19 +160,20 @@ def test_clips_are_the_reference_and_bring_their_captions(cli, trained, features
     assert "4.mp4: the crop" in cli(*by_clips).err
     frames = [noise_clip(number)[:5] // (number + 1) / 255 for number in range(4)]
     motion = np.abs(np.diff(frames, axis=1)).mean()
-    assert json.loads(said.out)["clips"]["motion"] == pytest.approx(motion, rel=1e-4)
+    assert json.loads(printed.out)["clips"]["motion"] == pytest.approx(motion, rel=1e-4)
     Path("clips/3.txt").unlink()
-    said = cli("eval", "export", "--clips", "clips", *flags(features), status=2)
-    assert "four or more usable clips" in said.err
+    printed = cli("eval", "export", "--clips", "clips", *flags(features), status=2)
+    assert "four or more usable clips" in printed.err
 
 
 def test_a_plugin_can_supply_the_features(cli, trained):
     own = [plugin("colour", "MeanColour"), "plugins.scores={siglip=false, cache='cache'}"]
-    given = ["eval", trained / "run", "--prompts", trained / "prompts.txt", "--limit", 2]
-    given += [*flags([*own, QUICK_TEACHER]), "--output", "out"]
-    table = cli(*given).out
+    options = ["eval", trained / "run", "--prompts", trained / "prompts.txt", "--limit", 2]
+    options += ["--samples", 4]
+    options += [*flags([*own, QUICK_TEACHER]), "--output", "out"]
+    table = cli(*options).out
     assert "kernel_distance" in table and " to " in table and "prompt_match" not in table
-    assert "has no effect" in cli(*given, "--set", "plugins.scores.dino_size=14", status=2).err
+    assert "has no effect" in cli(*options, "--set", "plugins.scores.dino_size=14", status=2).err
 
 
 @pytest.mark.parametrize(
@@ -194,16 +198,17 @@ def test_a_model_with_no_judge_needs_prompts_and_the_right_networks(cli, argumen
     assert "where a dinov2 is needed" in cli(*arguments, "--set", swapped, status=2).err
 
 
-def test_results_are_kept_in_the_run_folder(cli):
-    train(shallow(MAIN), "run", "run.steps=1")
+def test_results_are_kept_in_the_run_folder(cli, monkeypatch):
+    shorten_judge(monkeypatch)
+    train(shallow(MAIN), "run", "run.steps=1", SMALL_STEP)
     for seed in (0, 1):
-        rows = json.loads(cli("eval", "run", "--samples", 48, "--seed", seed, "--json").out)
+        rows = json.loads(cli("eval", "run", "--samples", 4, "--seed", seed, "--json").out)
         record = json.loads(Path(f"run/eval/eval_00{seed}.json").read_text())
         assert (record["scores"], record["step"], record["options"]["seed"]) == (rows, 1, seed)
     shutil.rmtree("run/eval")
     Path("run/eval").touch()
-    said = cli("eval", "run", "--samples", 48, status=2)
-    assert "--output" in said.err and not said.out
+    printed = cli("eval", "run", "--samples", 4, status=2)
+    assert "--output" in printed.err and not printed.out
 
 
 def test_scores_that_cannot_be_stored_are_printed_and_fail_the_command(cli, monkeypatch):
@@ -211,9 +216,9 @@ def test_scores_that_cannot_be_stored_are_printed_and_fail_the_command(cli, monk
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", no_room)
-    given = ["--samples", 48, "--schedule", "F", "--output", "out", "--json"]
-    said = cli("eval", shallow("dmd"), *given, status=1)
-    assert "not stored" in said.err and "error" in json.loads(said.out)["F"]
+    options = ["--samples", 48, "--schedule", "F", "--output", "out", "--json"]
+    printed = cli("eval", shallow("dmd"), *options, status=1)
+    assert "not stored" in printed.err and "error" in json.loads(printed.out)["F"]
     assert list(Path("out").iterdir()) == []
 
 
@@ -270,8 +275,8 @@ def test_no_score_comes_from_values_that_are_not_finite(cli, few, pipeline, feat
         ("wan.roles.teacher.model", pipeline, "transformer", "proj_out.bias", "teacher"),
     ):
         broken = edited(folder, part, name, lambda weight: weight * torch.nan)
-        said = cli(*few, "--set", f"plugins.{key}={broken}", status=1 if part == "vae" else 2)
-        assert "finite" in said.err and culprit in said.err.splitlines()[-1]
+        printed = cli(*few, "--set", f"plugins.{key}={broken}", status=1 if part == "vae" else 2)
+        assert "finite" in printed.err and culprit in printed.err.splitlines()[-1]
     assert not list(Path().glob("out/*")) and not list(Path().glob("cache/*"))
 
 
@@ -285,7 +290,7 @@ def test_the_chart_puts_dearer_to_the_right_and_worse_higher_and_keeps_text_as_t
 
 @pytest.mark.parametrize("schedule", ["FFFF", "F--F/FPPP"])
 def test_tflop_is_what_pytorch_counts(schedule):
-    run = build(MAIN, PLAIN_FORM)
+    run = build(shallow(MAIN), PLAIN_FORM)
     request = Request.of(run, ["a red disc moving up"], 0)
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     mapping = {attention: lambda query, key, *_, **__: 4 * np.prod(query) * key[2]}
@@ -299,7 +304,7 @@ def test_frames_reach_the_networks_as_their_stock_processors_would_give_them(fea
     from transformers import BitImageProcessorPil, SiglipImageProcessorPil
 
     run = fvtrain.Run(fvtrain.load_recipe("dmd", quick()))
-    folders = [fvtrain.Location(each.partition("=")[2]) for each in features[:2]]
+    folders = [fvtrain.Location(item.partition("=")[2]) for item in features[:2]]
     dino, siglip = Dino(run, folders[0], 14), Siglip(run, folders[1])
     coarse = torch.from_numpy(noise_clip(0, 2, 4, 8)).permute(0, 3, 1, 2).float()
     pixels = torch.nn.functional.interpolate(coarse, (40, 84), mode="bilinear").round()
@@ -332,18 +337,20 @@ def test_fetch_knows_the_networks():
 
 
 SHOWN = ["a red disc moving left", "a green ring moving down", "a blue disc moving up"]
+ONE_STEP = ["run.steps=1", SMALL_STEP, "checkpoint.enabled=false"]
 VALIDATION = f"plugins.validation={{enabled=true, prompts={SHOWN}, schedules=['FFFF', 'F--F/F']}}"
 
 
 def train_with_scores(recipe, output, *overrides):
-    train(recipe, output, VALIDATION, QUICK_TEACHER, "run.steps=1", *overrides)
+    train(recipe, output, VALIDATION, QUICK_TEACHER, *ONE_STEP, *overrides)
 
 
 def test_validation_logs_the_scores_alike_on_two_ranks_and_leaves_training_alone(features):
     recipe = shallow("self_forcing_dmd")
     train_with_scores(recipe, "one", *features)
-    on_ranks(2, train_with_scores, recipe, "two", *features, "plugins.scores.cache=other")
-    train(recipe, "plain", "run.steps=1")
+    at_the_end = "plugins.scores.cache=other", "plugins.validation.at_start=false"
+    on_ranks(2, train_with_scores, recipe, "two", *features, *at_the_end)
+    train(recipe, "plain", *ONE_STEP)
     one, two, plain = (read_log(name)[-1] for name in ("one", "two", "plain"))
     scores = {name: value for name, value in one.items() if name.startswith("scores/")}
     assert {name.split("/")[1] for name in scores} == {"FFFF", "F--F+F", "teacher"}

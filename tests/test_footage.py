@@ -90,8 +90,8 @@ def test_frames_are_chosen_by_their_timestamps(suffix, start):
 def test_each_container_keeps_every_frame_in_order(suffix, codec):
     reordered = {} if suffix in ("webm", "wmv") else {"bf": "2"}
     encode(f"a.{suffix}", [grey(20 + 10 * n) for n in range(20)], codec, b="2M", **reordered)
-    found = levels(f"a.{suffix}", (20, 32, 32), 25).mean((1, 2, 3))
-    assert found == pytest.approx(20 + 10 * np.arange(20), abs=4)
+    actual = levels(f"a.{suffix}", (20, 32, 32), 25).mean((1, 2, 3))
+    assert actual == pytest.approx(20 + 10 * np.arange(20), abs=4)
 
 
 @pytest.mark.parametrize("suffix", ["gif", "webp", "png"])
@@ -114,9 +114,9 @@ def test_a_videos_eight_orientations_with_wide_pixels(turns, mirrored):
     encode("a.mp4", [rgb(UPRIGHT)], "libx264rgb", prepare=tag, crf="0")
     # FFmpeg's rule: anticlockwise, and then the mirror.
     shown = np.rot90(UPRIGHT.repeat(2, axis=1), turns)[:, :: -1 if mirrored else 1]
-    found = whole("a.mp4")
-    assert found.shape == shown.shape
-    assert np.corrcoef(found.ravel(), shown.ravel())[0, 1] > 0.9
+    actual = whole("a.mp4")
+    assert actual.shape == shown.shape
+    assert np.corrcoef(actual.ravel(), shown.ravel())[0, 1] > 0.9
 
 
 BT_601, BT_709 = (0.299, 0.114), (0.2126, 0.0722)
@@ -322,7 +322,7 @@ def test_interlaced_video_shows_each_frames_first_field(top_first):
         graph.add("setfield", "tff" if top_first else "bff"),
         graph.add("buffersink"),
     ).configure()
-    frames = [graph.push(rgb(each)) or graph.pull() for each in woven]
+    frames = [graph.push(rgb(item)) or graph.pull() for item in woven]
     encode("a.mp4", frames, qp="4", flags="+ildct")
     assert np.abs(levels("a.mp4", (6, 64, 128), 25) - moments[::2]).mean() < 2
 
@@ -345,7 +345,7 @@ def test_white_shows_through_a_transparent_video(name, codec, layout):
 @pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.avi", "mpeg4")])
 def test_a_damaged_frame_is_never_shown(name, codec):
     options = {"g": "4", "bf": "0", "sc_threshold": "1000000000" if codec == "mpeg4" else "0"}
-    encode(name, [rgb(each) for each in noise_clip(0, 12, 64, 64)], codec, **options)
+    encode(name, [rgb(item) for item in noise_clip(0, 12, 64, 64)], codec, **options)
     good, content = levels(name, (12, 8, 8), 25), bytearray(Path(name).read_bytes())
     with av.open(name) as file:
         packet = list(file.demux(video=0))[8]
@@ -374,8 +374,8 @@ def write_counting(name):
 def test_a_range_gives_its_own_frames_and_no_more(name):
     write_counting(name)
     for part in ({"start": 3.3, "end": 3.9}, {"start": 33, "end": 39, "in_frames": True}):
-        found = levels(name, (6, 8, 8), 10, rate=10, **part).mean((1, 2, 3))
-        assert found == pytest.approx(5 * np.arange(33, 39), abs=2)
+        actual = levels(name, (6, 8, 8), 10, rate=10, **part).mean((1, 2, 3))
+        assert actual == pytest.approx(5 * np.arange(33, 39), abs=2)
         with pytest.raises(UnusableClip, match="too short: 6 frames"):
             levels(name, (7, 8, 8), 10, rate=10, **part)
     with pytest.raises(UnusableClip, match="range goes past its end"):
@@ -385,8 +385,8 @@ def test_a_range_gives_its_own_frames_and_no_more(name):
 def test_a_clip_that_was_already_cut_to_its_range_is_taken_whole():
     write_counting("a.mp4")
     for start in (2, 120):
-        found = levels("a.mp4", (50, 8, 8), 10, start=start, end=start + 5).mean((1, 2, 3))
-        assert found == pytest.approx(5 * np.arange(50), abs=2)
+        actual = levels("a.mp4", (50, 8, 8), 10, start=start, end=start + 5).mean((1, 2, 3))
+        assert actual == pytest.approx(5 * np.arange(50), abs=2)
 
 
 def test_a_folder_of_frames_without_a_rate_gives_each_once():
@@ -399,8 +399,8 @@ def test_a_folder_of_frames_without_a_rate_gives_each_once():
 def test_a_box_is_cut_from_the_upright_picture():
     stored = [rgb(np.rot90(UPRIGHT, -1))]
     encode("a.mp4", stored, "libx264rgb", prepare=lambda s: s.set_display_rotation(90), crf="0")
-    found = levels("a.mp4", (1, 8, 20), box=(10, 30, 2, 10))[0]
-    np.testing.assert_allclose(found, UPRIGHT[2:10, 10:30], atol=0.01)
+    actual = levels("a.mp4", (1, 8, 20), box=(10, 30, 2, 10))[0]
+    np.testing.assert_allclose(actual, UPRIGHT[2:10, 10:30], atol=0.01)
     with pytest.raises(UnusableClip, match="crop lies outside"):
         levels("a.mp4", (1, 8, 20), box=(10, 33, 2, 10))
 
@@ -416,8 +416,8 @@ def test_a_box_is_cut_from_the_upright_picture():
 def test_open_groups_of_pictures_are_not_taken_for_damage(codec, options):
     for name in ("a.mp4", "a.ts"):
         encode(name, [grey(20 + 3 * number) for number in range(70)], codec, **options)
-    found = levels("a.mp4", (10, 8, 8), 25, start=2).mean((1, 2, 3))
-    assert found == pytest.approx(20 + 3 * np.arange(50, 60), abs=2.5)
+    actual = levels("a.mp4", (10, 8, 8), 25, start=2).mean((1, 2, 3))
+    assert actual == pytest.approx(20 + 3 * np.arange(50, 60), abs=2.5)
     content = Path("a.ts").read_bytes()
     Path("late.ts").write_bytes(content[len(content) // 188 // 3 * 188 :])
     first, *_, last = levels("late.ts", (20, 8, 8), 25).mean((1, 2, 3))

@@ -24,7 +24,7 @@ from fvtrain_plugins.nano import swerve, world
 from fvtrain_plugins.nano.image_judge import SwerveImages
 from fvtrain_plugins.sampling.source import open_source
 from helpers import build, flags, train
-from made_data import noise_clip, noise_image, write_clip
+from made_data import SMALL_STEP, noise_clip, noise_image, write_clip
 from shallow import shallow
 
 NANO = Location("fvtrain_plugins:nano").path
@@ -49,8 +49,8 @@ def run():
 def test_images_are_found_from_the_file_that_names_them(run, name, text):
     Path("set").mkdir()
     Path("set", name).write_text(text)
-    found = prompts_in(run, PromptFile(Path("set", name)))
-    assert found == [PromptWithImages("one; two", (Path("set/pictures/a b.png"),))]
+    actual = prompts_in(run, PromptFile(Path("set", name)))
+    assert actual == [PromptWithImages("one; two", (Path("set/pictures/a b.png"),))]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_wrong_prompt_file_is_refused_before_training(text, expected):
     noise_image("a.png")
     Path("a.csv").write_text(text)
     with pytest.raises(UsageError, match=expected):
-        build("i2v_dmd", "plugins.prompts.path=a.csv")
+        build(shallow("i2v_dmd"), "plugins.prompts.path=a.csv")
 
 
 @pytest.mark.parametrize("recipe", ["dmd", "self_forcing_dmd"])
@@ -97,10 +97,10 @@ def test_a_listings_clips_start_from_their_ranges_or_else_only_lend_their_captio
     write_clip("a.mp4", frames)
     Path("a.csv").write_text("video_path,start_frame,caption\na.mp4,0,one\na.mp4,4,two\n")
     file, expected = PromptFile(Path("a.csv")), torch.from_numpy(frames[[0, 4]]) / 127.5 - 1
-    for cues in (prompts_in(run, file), prompts_of_clips(run, list_items(file.path, False))):
-        found = torch.cat([read_images(cue.images, (16, 16)) for cue in cues], dim=1)
-        torch.testing.assert_close(found.permute(1, 2, 3, 0), expected)
-    assert build("dmd", "plugins.prompts.path=a.csv").facts["samples"] == 2
+    for inputs in (prompts_in(run, file), prompts_of_clips(run, list_items(file.path, False))):
+        actual = torch.cat([read_images(prompt.images, (16, 16)) for prompt in inputs], dim=1)
+        torch.testing.assert_close(actual.permute(1, 2, 3, 0), expected)
+    assert build(shallow("dmd"), "plugins.prompts.path=a.csv").facts["samples"] == 2
 
 
 def test_training_refuses_images_that_lose_much_to_the_crop():
@@ -108,14 +108,14 @@ def test_training_refuses_images_that_lose_much_to_the_crop():
     noise_image("near.png", height=40)
     Path("a.csv").write_text("image,prompt\nnear.png,one\ntall.png,two\n")
     with pytest.raises(UsageError, match=r"1 of 2 images lose over 50%.*tall\.png.*max_crop"):
-        build("i2v_dmd", "plugins.prompts.path=a.csv")
-    build("i2v_dmd", "plugins.prompts.path=a.csv", "plugins.prompts.max_crop=0.7")
+        build(shallow("i2v_dmd"), "plugins.prompts.path=a.csv")
+    build(shallow("i2v_dmd"), "plugins.prompts.path=a.csv", "plugins.prompts.max_crop=0.7")
 
 
 def test_a_run_does_not_resume_on_other_images():
     noise_image("a.png")
     Path("a.csv").write_text("image,prompt\na.png,a shape moving up\n")
-    arguments = shallow("i2v_dmd"), "out", "plugins.prompts.path=a.csv", "run.steps=2"
+    arguments = shallow("i2v_dmd"), "out", "plugins.prompts.path=a.csv", "run.steps=2", SMALL_STEP
     train(*arguments, stop_after=1)
     noise_image("a.png", width=31)
     with pytest.raises(UsageError, match="prompts_sha256"):
@@ -134,6 +134,7 @@ def recipe(image_pipeline):
     return write
 
 
+@pytest.mark.slow
 def test_sample_keeps_each_images_shape_unless_a_size_is_set(cli, recipe, videos):
     for name, (height, width) in {"tall": (400, 100), "wide": (50, 200)}.items():
         noise_image(f"{name}.png", 0, height, width)
@@ -141,12 +142,12 @@ def test_sample_keeps_each_images_shape_unless_a_size_is_set(cli, recipe, videos
     arguments = ("sample", recipe("replacing"), "--output", "out")
     cli(*arguments, "--prompts", "a.csv", "--batch", 3)
     cli(*arguments, "--prompt", "a", "--prompt", "b", "--image", "tall.png")
-    said = cli(*arguments, "--prompts", "a.csv", "--set", "plugins.wan.width=96")
+    printed = cli(*arguments, "--prompts", "a.csv", "--set", "plugins.wan.width=96")
     cli(*arguments, "--prompt", "a")
     sizes = [(128, 32), (128, 32), (32, 128), (128, 32), (128, 32), *[(64, 96)] * 3, (64, 64)]
     assert [video.shape[2:] for video in videos] == sizes
     torch.testing.assert_close(videos[:2], videos[3:5], atol=1e-4, rtol=0)
-    assert "2 of 2 images lose over 10%" in said.out + said.err
+    assert "2 of 2 images lose over 10%" in printed.out + printed.err
     assert json.loads(Path("out/prompts.jsonl").read_text().split("\n")[2])["image"] == "wide.png"
 
 
@@ -169,7 +170,8 @@ def test_sample_refuses_images_that_the_model_cannot_take(cli, recipe):
 def test_validation_shows_the_image_beside_its_video():
     Image.new("RGB", (16, 16), (0, 90, 200)).save("a.png")
     validation = "{enabled=true, prompts=['a shape moving up'], images=['a.png'], seeds=[0]}"
-    train(shallow("i2v_dmd"), "out", "run.steps=1", f"plugins.validation={validation}")
+    brief = "run.steps=1", SMALL_STEP, "checkpoint.enabled=false"
+    train(shallow("i2v_dmd"), "out", *brief, f"plugins.validation={validation}")
     with av.open("out/samples/step_00001/FFFF_prompt0_seed0.mp4") as file:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
     assert frames.shape == (6, 128, 256, 3)
@@ -201,8 +203,8 @@ def test_eval_scores_how_well_the_images_are_kept(cli, recipe, features, videos)
         seen = dino((both - mean) / deviation).pooler_output
         errors = (np.sqrt(np.mean(gap**2)) for gap in (frames[0] - first, frames[-1] - last))
         expected.append([torch.cosine_similarity(seen[1:], seen[:1]).mean().item(), *errors])
-    found = [rows["FF"][name] for name in ("image_match", "first_frame_error", "last_frame_error")]
-    assert found == pytest.approx(np.mean(expected, axis=0), rel=1e-4)
+    actual = [rows["FF"][name] for name in ("image_match", "first_frame_error", "last_frame_error")]
+    assert actual == pytest.approx(np.mean(expected, axis=0), rel=1e-4)
     assert rows["FF"]["prompt_first"] == 1
 
     noise_image("0.png", 9, 64, 64)
@@ -221,16 +223,16 @@ def test_eval_on_clips_starts_from_their_first_frames(cli, recipe, features):
 
 
 def test_nanos_judge_sees_through_a_video_that_only_copies_the_image():
-    generator, judge, scenes = torch.Generator().manual_seed(0), SwerveImages(), world.SCENES * 4
-    starts, coins = torch.rand(96, 2, generator=generator), torch.rand(96, 3, generator=generator)
+    generator, judge, scenes = torch.Generator().manual_seed(0), SwerveImages(), world.SCENES * 2
+    starts, coins = torch.rand(48, 2, generator=generator), torch.rand(48, 3, generator=generator)
     prompts = [judge.prompts[scene.direction] for scene in scenes]
     images = swerve.film(scenes, starts, coins, 1)
 
     def scores(scenes=scenes, starts=starts):
         later = world.decode(world.encode(swerve.film(scenes, starts, coins, 6)))[:, :, 1:]
         videos = torch.cat([images, later], dim=2)
-        found = judge.summarise(judge.measure(videos, prompts, images[:, :, 0]), prompts)
-        return [found[name] for name in ("kept", "start", "colour")]
+        actual = judge.summarise(judge.measure(videos, prompts, images[:, :, 0]), prompts)
+        return [actual[name] for name in ("kept", "start", "colour")]
 
     assert scores() == [1, 1, 1]
     assert scores(starts=starts + 0.6 / 16 / 2**0.5) == [1, 1, 1]

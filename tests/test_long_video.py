@@ -93,10 +93,10 @@ def test_positions_go_on_past_the_stock_table(start):
     cache.start = start
     expert(earlier, torch.zeros(2), request.text, cache=cache)
     cache.append(cache.take_features().layers)
-    found = noisy - expert(noisy, torch.full((2,), 1000.0), request.text, cache=cache)
+    actual = noisy - expert(noisy, torch.full((2,), 1000.0), request.text, cache=cache)
     frames = [0, 1, 2, 3]
     expected = next_chunk(run, earlier, noisy, request.text, frames, in_window(frames, 2))
-    assert relative_error(found, expected) < 1e-5
+    assert relative_error(actual, expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -162,14 +162,14 @@ def frames_of(path):
 
 
 def test_sample_streams_exactly_the_frames_asked_for(cli):
-    asked = "--prompt", PROMPTS[0], "--prompt", PROMPTS[1], "--batch", 2, "--schedule", "F"
-    said = cli(
-        "sample", RECIPE, *asked, "--frames", 21, "--switch", 1.5, OTHER, "--output", "v"
+    options = "--prompt", PROMPTS[0], "--prompt", PROMPTS[1], "--batch", 2, "--schedule", "F"
+    printed = cli(
+        "sample", RECIPE, *options, "--frames", 21, "--switch", 1.5, OTHER, "--output", "v"
     ).err
-    assert "a chunk sees 6 latent frames" in said
+    assert "a chunk sees 6 latent frames" in printed
     entry = json.loads(Path("v/prompts.jsonl").read_text().splitlines()[1])
     assert (entry["frames"], entry["switch"]) == (21, [[1.5, OTHER]])
-    assert f"{entry['frames_per_second']:.1f} a second" in said
+    assert f"{entry['frames_per_second']:.1f} a second" in printed
     assert 0 < entry["seconds_to_first_frame"] < 21 / entry["frames_per_second"]
 
     run = opened()
@@ -207,9 +207,10 @@ def test_mistakes_are_named_before_anything_is_written(cli, recipe, asked, cause
     assert not Path("v").exists()
 
 
+@pytest.mark.slow
 def test_eval_scores_the_start_the_end_and_the_drift(cli):
-    asked = "--schedule", "F", "--samples", 48, "--json"
-    rows = json.loads(cli("eval", RECIPE, *asked, "--frames", 14, "--output", "scores").out)
+    options = "--schedule", "F", "--samples", 48, "--json"
+    rows = json.loads(cli("eval", RECIPE, *options, "--frames", 14, "--output", "scores").out)
     run = opened()
     short, judge = evaluate(run, ["F"], 48)["F"], run.services["judge"]
     prompts = [*judge.prompts] * 2
@@ -229,8 +230,8 @@ def test_an_end_is_paired_with_the_other_schedules_end(cli):
     Path("prompts.txt").write_text("\n".join(PROMPTS))
     own = [plugin("colour", "MeanColour"), "plugins.scores={siglip=false, teacher_steps=1}"]
     own += ["plugins.scores.cache=cache"]
-    asked = "--prompts", "prompts.txt", "--samples", 4, "--schedule", "F", "--against", "FF"
-    rows = json.loads(cli("eval", RECIPE, *asked, *flags(own), "--frames", 14, "--json").out)
+    options = "--prompts", "prompts.txt", "--samples", 4, "--schedule", "F", "--against", "FF"
+    rows = json.loads(cli("eval", RECIPE, *options, *flags(own), "--frames", 14, "--json").out)
 
     run = opened()
 

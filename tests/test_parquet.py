@@ -64,7 +64,7 @@ def test_weighted_folders_with_new_order_and_dropout_each_epoch():
         "plugins.parquet={path=['data', 'more'], weights=[1, 2], caption_dropout=0.5, "
         "shuffle_groups=3}"
     )
-    data = read(build("finetune", *PARQUET, options), 12)
+    data = read(build(shallow("finetune"), *PARQUET, options), 12)
     numbers = [int(latents[0, 0, 0, 0]) for latents in data["latents"]]
     dropped = [number for number, text in zip(numbers, data["text"], strict=True) if not text.any()]
     assert Counter(numbers[:24]) == Counter(numbers[24:]) == Counter([*range(17), *range(10, 17)])
@@ -79,7 +79,7 @@ def test_a_row_group_is_read_once_an_epoch_and_few_are_held(monkeypatch):
     monkeypatch.setattr(
         pq.ParquetFile, "read_row_group", lambda f, g, **o: reads.append(g) or original(f, g, **o)
     )
-    run = build("finetune", *PARQUET, "plugins.parquet.shuffle_groups=3")
+    run = build(shallow("finetune"), *PARQUET, "plugins.parquet.shuffle_groups=3")
     read(run, 20)
     assert sorted(reads) == list(range(20))
     assert len(run.services["data"].store._loaded) == 3
@@ -90,7 +90,7 @@ def test_text_only_files_feed_distillation_but_not_fine_tuning(cli):
     write_rows(
         "data/a.parquet", [{"id": str(n), "text_embedding": text, "caption": "c"} for n in range(4)]
     )
-    assert read(build("dmd", *PARQUET), 1)["text"][0][:, 0].tolist() == [1, 0]
+    assert read(build(shallow("dmd"), *PARQUET), 1)["text"][0][:, 0].tolist() == [1, 0]
     assert (
         "a.parquet has no column vae_latent_bytes"
         in cli("check", "finetune", *flags(PARQUET), status=2).err
@@ -111,8 +111,8 @@ def test_ode_files_give_the_states_at_the_students_timesteps():
     )
     run = build("ode_init", *PARQUET)
     assert "teacher" not in run.roles
-    found = read(run, 1)["trajectory"][0][:, 0, 0, 0, 0]
-    assert found.tolist() == pytest.approx([1000, 937.5, 2500 / 3, 625, 0], abs=1e-2)
+    actual = read(run, 1)["trajectory"][0][:, 0, 0, 0, 0]
+    assert actual.tolist() == pytest.approx([1000, 937.5, 2500 / 3, 625, 0], abs=1e-2)
     with pytest.raises(UsageError, match=r"a.parquet.*misses the student's timestep 900"):
         build("ode_init", *PARQUET, "plugins.sampler.shift=3")
 
@@ -151,11 +151,13 @@ def test_resume_and_layouts_hold_on_parquet():
         *PARQUET,
         "plugins.parquet.caption_dropout=0.3",
         "plugins.rollout.start=data",
-        "run.steps=2",
+        "run={steps=2, critic_updates=1}",
     )
     train(shallow("dmd"), "whole", *overrides)
     train(shallow("dmd"), "parts", *overrides, stop_after=1)
     train(shallow("dmd"), "parts", *overrides, resume=True)
     assert_same_run("whole", "parts")
-    on_ranks(2, train, shallow("dmd"), "two", *overrides, "run.micro_batch=1")
+    on_ranks(
+        2, train, shallow("dmd"), "two", *overrides, "run.micro_batch=1", "checkpoint.enabled=false"
+    )
     assert_close_logs("whole", "two")

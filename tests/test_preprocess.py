@@ -13,6 +13,7 @@ from fvtrain_plugins.data.footage import open_footage, read_clip
 from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.preprocessing import encoding, writer
+from fvtrain_plugins.preprocessing.options import PreprocessOptions
 from helpers import flags, quick
 from made_data import noise_clip, noise_image, read_rows, tensor_in, write_clip
 from processes import command, on_ranks
@@ -35,13 +36,13 @@ def test_latents_are_the_vaes_and_skipped_clips_are_listed(cli, pipeline):
     Path("clips/1.mp4").write_bytes(Path("clips/1.mp4").read_bytes()[:300])
     write_clip("clips/2.mp4", noise_clip(0, frames=3))
     Path("clips/3.txt").unlink()
-    said = cli("preprocess", "clips", "--model", pipeline, *SHAPE, "--output", "data").err
+    printed = cli("preprocess", "clips", "--model", pipeline, *SHAPE, "--output", "data").err
     for reason in (
         "1.mp4: it cannot be read",
         "2.mp4: it is too short: 3 frames",
         "3.mp4: it has no caption",
     ):
-        assert reason in said
+        assert reason in printed
     assert len(Path("data/skipped.jsonl").read_text().splitlines()) == 3
     first, last = read_rows("data")
     assert list(first) == T2V_COLUMNS.split()
@@ -91,8 +92,8 @@ def test_every_kind_of_listing(files):
 @pytest.mark.parametrize("stored", ["caf\xe9.mp4", "cafe\u0301.mp4"])
 def test_a_file_is_found_however_its_accents_are_encoded(listed, stored):
     write_files({stored: "it", "listing.csv": f"path,caption\n{listed},a\nno {listed},b"})
-    found, missing = list_items(Path("listing.csv"), text_only=False)
-    assert found.video.read_text() == "it" and missing.video == Path(f"no {listed}")
+    actual, missing = list_items(Path("listing.csv"), text_only=False)
+    assert actual.video.read_text() == "it" and missing.video == Path(f"no {listed}")
 
 
 def test_it_resumes_and_refuses_another_job(cli, pipeline, monkeypatch):
@@ -187,19 +188,24 @@ def test_every_captioned_file_is_encoded_or_named_and_hidden_ones_are_neither(cl
     write_files({"clips/latin.txt": "café".encode("latin-1"), "clips/notes.docx": "PK"})
     left = ("._good.mp4", "._good.txt", ".DS_Store", "Thumbs.db", "__MACOSX/a.mp4", "good.json")
     write_files({f"clips/{name}": b"\0\5\26\7" for name in left})
-    said = cli("preprocess", "clips", "--recipe", "finetune", "--output", "data")
+    printed = cli("preprocess", "clips", "--recipe", "finetune", "--output", "data")
     assert [row["file_name"] for row in read_rows("data")] == ["good.mp4", "odd.nut"]
     skipped = map(json.loads, Path("data/skipped.jsonl").read_text().splitlines())
-    assert {Path(each["file"]).name: each["reason"].partition(":")[0] for each in skipped} == {
+    assert {Path(item["file"]).name: item["reason"].partition(":")[0] for item in skipped} == {
         "latin.mp4": "its caption cannot be read",
         "notes.docx": "it cannot be read",
         "other.webp": "it is a still, which needs --buckets or --frames 1",
         "still.png": "it is a still, which needs --buckets or --frames 1",
     }
-    assert "       2  skipped: it is a still\n" in said.out
+    assert "       2  skipped: it is a still\n" in printed.out
     write_files({"data/._data_chunk_0.parquet": b"\0\5\26\7"})
     data = ["plugins.nano_videos.enabled=false", "plugins.parquet.path=data", "run.global_batch=2"]
     assert json.loads(cli("check", "finetune", *flags(data), "--json").out)["samples"] == 2
+
+
+def test_a_call_from_python_needs_a_model_or_a_recipe():
+    with pytest.raises(UsageError, match="either --model or --recipe"):
+        PreprocessOptions(input=Path("clips"), output=Path("data"))
 
 
 def test_a_thousand_clips_give_every_rank_work():

@@ -25,7 +25,7 @@ def prompt_file(in_scratch_folder):
 
 
 def note_cached_and_drawn(recipe):
-    run = train(recipe, "out", *CACHED)
+    run = train(recipe, "out", *CACHED, "checkpoint.enabled=false")
     cached = sorted(run.services["data"].cached)
     batches = (batch for step in (1, 2) for update in run.batches(step) for batch in update)
     drawn = sorted(prompt for batch in batches for prompt in batch.data["prompts"])
@@ -39,6 +39,7 @@ def test_each_rank_encodes_only_what_it_draws():
     assert first == drawn and second == other and len({*first, *second}) == 8
 
 
+@pytest.mark.slow
 def test_it_changes_no_result_even_if_it_comes_with_a_resume():
     train(shallow("dmd"), "plain", *OWN_FILE)
     train(shallow("dmd"), "cached", *OWN_FILE, stop_after=1)

@@ -17,6 +17,7 @@ from fvtrain_plugins.data.prompt_files import PromptFile, read_prompts
 from fvtrain_plugins.data.prompts import Prompts
 from fvtrain_plugins.data.tables import read_rows
 from helpers import build, train
+from made_data import SMALL_STEP
 from shallow import shallow
 
 LETTERS = st.characters(codec="utf-8", exclude_characters="\0\r\n\x1a\ufeff\xa0") | st.sampled_from(
@@ -132,6 +133,7 @@ def test_what_is_unclear_is_named(name, content, expected):
         read(name, content)
 
 
+@pytest.mark.slow
 def test_memory_is_proportional_to_the_file():
     Path("p.txt").write_text(
         "".join(f"a cat that walks through the snow at night, take {n}\n" for n in range(50_000))
@@ -194,9 +196,10 @@ def test_a_story_is_refused_with_the_way_to_make_it():
         read("a.jsonl", '{"prompts": ["a cat sits", "it leaves"]}')
 
 
+@pytest.mark.slow
 def test_a_run_on_the_lines_of_a_yaml_file_goes_on_with_them(monkeypatch):
     Path("a.yaml").write_text("prompts:\n- a red disc moving up\n")
-    arguments = shallow("dmd"), "out", "plugins.prompts.path=a.yaml", "run.steps=2"
+    arguments = shallow("dmd"), "out", "plugins.prompts.path=a.yaml", "run.steps=2", SMALL_STEP
 
     class Earlier(Prompts.Options):
         verbatim: bool = Field(True, exclude=True)  # as it was before there was such a key

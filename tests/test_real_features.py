@@ -32,9 +32,9 @@ def measurer_of(*overrides) -> Measurer:
 
 
 def measured(measurer, videos, prompts):
-    found = Measured()
-    found.add(measurer.measure(videos), [number % prompts for number in range(len(videos))])
-    return found
+    actual = Measured()
+    actual.add(measurer.measure(videos), [number % prompts for number in range(len(videos))])
+    return actual
 
 
 def test_the_scores_tell_each_fault_from_other_seeds():
@@ -87,10 +87,16 @@ def test_the_prompt_match_sees_videos_under_the_wrong_prompts():
 def test_it_ranks_schedules_as_the_judge_does(cli):
     Path("prompts.txt").write_text("\n".join(scene.caption for scene in world.SCENES))
     schedules = ["FFFF", "FF", "F"]
-    asked = ["eval", MAIN, *(f"--schedule={each}" for each in schedules), "--samples=192", "--json"]
-    judged = json.loads(cli(*asked).out)
+    options = [
+        "eval",
+        MAIN,
+        *(f"--schedule={item}" for item in schedules),
+        "--samples=192",
+        "--json",
+    ]
+    judged = json.loads(cli(*options).out)
     own = flags([*SMALL, "plugins.scores.siglip=false"])
-    scored = json.loads(cli(*asked, "--prompts", "prompts.txt", *own).out)
+    scored = json.loads(cli(*options, "--prompts", "prompts.txt", *own).out)
     print(score_table(judged), score_table(scored), sep="\n")
-    assert sorted(schedules, key=lambda each: judged[each]["error"]) == schedules
-    assert sorted(schedules, key=lambda each: scored[each]["kernel_distance"]) == schedules
+    assert sorted(schedules, key=lambda item: judged[item]["error"]) == schedules
+    assert sorted(schedules, key=lambda item: scored[item]["kernel_distance"]) == schedules

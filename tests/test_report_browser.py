@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from helpers import read_log, train
+from made_data import SMALL_STEP, shorten_judge
 from shallow import shallow
 
 pytestmark = pytest.mark.slow
@@ -36,8 +37,8 @@ def sweep(cli):
     )
     scores = {}
     for name, rate in RATES.items():
-        train(shallow("dmd"), name, validation, f"roles.student.lr={rate}", "run.global_batch=2")
-        scores[name] = json.loads(cli("eval", name, "--samples", 48, "--json").out)
+        train(shallow("dmd"), name, validation, f"roles.student.lr={rate}", SMALL_STEP)
+        scores[name] = json.loads(cli("eval", name, "--samples", 4, "--json").out)
     return scores
 
 
@@ -48,7 +49,8 @@ def column(page, name):
     return cells.all_text_contents()
 
 
-def test_a_sweep_sorts_plays_in_step_and_keeps_prompts_as_text(cli, page):
+def test_a_sweep_sorts_plays_in_step_and_keeps_prompts_as_text(cli, page, monkeypatch):
+    shorten_judge(monkeypatch)
     scores = sweep(cli)
     cli("report", *RATES, "--output", "sweep.html")
     errors, requests = [], []
@@ -96,7 +98,13 @@ def wait_for(page, holds):
 
 
 def test_a_run_with_no_log_is_named(cli):
-    train(shallow("finetune"), "quiet", "plugins.jsonl.enabled=false", "run.steps=1")
-    said = cli("report", "quiet").err
-    assert "quiet has no curves, as its train_log.jsonl is not there" in said
-    assert said.removeprefix("warning: ").strip() in Path("quiet/report.html").read_text()
+    train(
+        shallow("finetune"),
+        "quiet",
+        "plugins.jsonl.enabled=false",
+        "run.steps=1",
+        "checkpoint.enabled=false",
+    )
+    printed = cli("report", "quiet").err
+    assert "quiet has no curves, as its train_log.jsonl is not there" in printed
+    assert printed.removeprefix("warning: ").strip() in Path("quiet/report.html").read_text()

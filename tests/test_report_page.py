@@ -114,7 +114,7 @@ def test_videos_are_thinned_and_end_before_the_page_is_full(monkeypatch):
 def test_runs_at_different_steps_share_eight_columns_and_show_their_latest():
     Path("v.mp4").write_bytes(b"video")
     videos = [{("F", "cat"): dict.fromkeys(range(n + 1), Path("v.mp4"))} for n in (3, 14)]
-    shown = Parsed(rendered([record(videos=each) for each in videos]))
+    shown = Parsed(rendered([record(videos=item) for item in videos]))
     assert shown.texts("th")[-9:] == [*(f"step {step}" for step in range(0, 15, 2)), "latest"]
     assert shown.texts("video") == ["", "", "step 3", *[""] * 8]
 

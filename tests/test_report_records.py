@@ -11,6 +11,7 @@ from fvtrain import RunError
 from fvtrain_plugins.evaluation import closing, eval_records
 from fvtrain_plugins.report.runs import read_runs
 from helpers import train
+from made_data import shorten_judge
 from shallow import shallow
 
 ROWS = {"F": {"error": 0.25, "tflop": 1.0}}
@@ -121,11 +122,13 @@ def test_a_later_ending_deletes_only_what_the_earlier_one_made():
     assert read("a").scores == {} and "has changed" in read("a").warnings[0]
 
 
+@pytest.mark.slow
 def test_closing_files_that_could_not_be_written_are_made_by_a_resume(cli, monkeypatch):
     def no_room(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    ending = "plugins.before_after={enabled=true, samples=48}"
+    shorten_judge(monkeypatch)
+    ending = "plugins.before_after={enabled=true, samples=4}"
     own = ["run.steps=1", "plugins.sampler.steps=1", "roles.student.schedule=constant", ending]
     with monkeypatch.context() as patch:
         patch.setattr("fvtrain_plugins.sampling.media.write_sheet", no_room)

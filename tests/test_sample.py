@@ -14,12 +14,14 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from fvtrain import RunError, write_file
+from fvtrain import RunError, UsageError, write_file
 from fvtrain.system.signals import interrupting
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.sampling import growing, media, numbered
 from fvtrain_plugins.sampling.growing import GrowingVideo
+from fvtrain_plugins.sampling.options import SampleOptions
 from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.sampling.sample import sample
 from fvtrain_plugins.sampling.source import open_for_teacher
 from helpers import build, flags, train
 from shallow import _weights, shallow
@@ -86,22 +88,20 @@ def test_two_jobs_in_one_folder_lose_no_video(cli, monkeypatch):
     assert len(both) == len(entries) == 6
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "number", "failure", "status"),
-    [
+@pytest.mark.slow
+def test_an_interrupted_job_is_finished_by_repeating_it(cli, monkeypatch):
+    cli(*SAMPLE, "--batch", 2, "--output", "unbroken")
+    for owner, name, number, failure, status in (
         (media, "as_mp4", 2, interrupt, 130),  # within a batch
         (numbered, "append_file", 3, fill_disk, 1),  # before the second video appears
         (numbered, "append_file", 6, fill_disk, 1),  # after the last has, but is not listed
-    ],
-)
-def test_an_interrupted_job_is_finished_by_repeating_it(
-    cli, monkeypatch, owner, name, number, failure, status
-):
-    cli(*SAMPLE, "--batch", 2, "--output", "unbroken")
-    before_call(monkeypatch, owner, name, number, failure)
-    cli(*SAMPLE, "--batch", 2, "--output", "videos", status=status)
-    cli(*SAMPLE, "--batch", 2, "--output", "videos")
-    assert contents("videos") == contents("unbroken")
+    ):
+        command = *SAMPLE, "--batch", 2, "--output", f"{name}_{number}"
+        with monkeypatch.context() as patch:
+            before_call(patch, owner, name, number, failure)
+            cli(*command, status=status)
+        cli(*command)
+        assert contents(command[-1]) == contents("unbroken"), (name, number)
 
 
 @pytest.mark.parametrize("change", ["seed", "deleted"])
@@ -131,12 +131,21 @@ def test_ranks_share_the_videos(cli, monkeypatch):
     assert both == alone
 
 
+def test_the_function_makes_the_commands_videos(cli):
+    cli(*SAMPLE, "--output", "command")
+    sample(SampleOptions(source=shallow("dmd"), prompts=PROMPTS, schedule="F", output=Path("call")))
+    assert contents("call") == contents("command")
+    with pytest.raises(UsageError, match="prompts must be a list"):
+        SampleOptions(source="dmd", prompts=PROMPTS[0], output=Path("letters"))
+
+
 def test_a_file_of_prompts_is_not_taken_for_the_list(cli):
     write_file(Path("prompts.jsonl"), '{"prompt": "a red disc moving left"}\n')
-    said = cli("sample", "dmd", "--prompts", "prompts.jsonl", "--output", ".", status=2).err
-    assert "prompts.jsonl exists and is not the list" in said
+    printed = cli("sample", "dmd", "--prompts", "prompts.jsonl", "--output", ".", status=2).err
+    assert "prompts.jsonl exists and is not the list" in printed
 
 
+@pytest.mark.slow
 def test_an_interrupted_long_video_keeps_its_frames_for_good(cli, monkeypatch):
     for frames in (6, 12):
         with monkeypatch.context() as patch:
@@ -204,10 +213,10 @@ def damaged(tmp_path_factory):
 )
 def test_nothing_is_made_of_a_model_that_is_not_finite(cli, damaged, command):
     Path("prompts.txt").write_text(PROMPTS[0])
-    said = cli(
+    printed = cli(
         command[0], shallow("dmd"), *command[1:], *flags(damaged), "--output", "out", status=2
     )
-    assert "latents are not finite: the model has overflowed" in said.err
+    assert "latents are not finite: the model has overflowed" in printed.err
     assert not [path for path in Path("out").rglob("*") if path.suffix in (".mp4", ".parquet")]
 
 
@@ -230,6 +239,7 @@ def test_pixels_that_are_not_finite_are_not_written():
     assert not Path("0.mp4").exists()
 
 
+@pytest.mark.slow
 def test_a_student_takes_an_image_only_if_it_has_learned_to(cli):
     Path("prompts.txt").write_text(PROMPTS[0])
     Image.new("RGB", (16, 16), "red").save("start.png")
@@ -266,9 +276,9 @@ COMMANDS = {
 def test_a_key_that_would_be_ignored_is_refused(cli, commands, key, value):
     Path("prompts.txt").write_text(PROMPTS[0])
     for command in commands:
-        given = *COMMANDS[command], "--set", f"{key}={value}", "--output", "out"
-        said = cli(command, shallow("dmd"), *given, status=2).err
-        assert f"--set {key} would have no effect on `{command}`" in said
+        options = *COMMANDS[command], "--set", f"{key}={value}", "--output", "out"
+        printed = cli(command, shallow("dmd"), *options, status=2).err
+        assert f"--set {key} would have no effect on `{command}`" in printed
 
 
 def test_weights_for_a_misspelt_role_are_refused(cli):

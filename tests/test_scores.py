@@ -42,14 +42,14 @@ def test_the_kernel_distance_and_its_interval_match_the_formula(monkeypatch):
     first = Points(normal(0, 11, 2, 5), torch.arange(11) % 8)
     second = Points(normal(1, 8, 3, 5) + 0.5, torch.arange(8).flip(0))
     bootstrap = Bootstrap(8)
-    found = bootstrap.kernel_distance(first, second)
+    actual = bootstrap.kernel_distance(first, second)
     whole, *resampled = (
         kid(frames_of(first, counts), frames_of(second, counts))
         for counts in bootstrap.counts.tolist()
     )
     assert bootstrap.counts[0].tolist() == [1] * 8 and (bootstrap.counts.sum(1) == 8).all()
-    assert found.value == pytest.approx(whole, rel=1e-10)
-    assert [found.low, found.high] == pytest.approx(np.quantile(resampled, [0.025, 0.975]))
+    assert actual.value == pytest.approx(whole, rel=1e-10)
+    assert [actual.low, actual.high] == pytest.approx(np.quantile(resampled, [0.025, 0.975]))
 
 
 def test_intervals_cover_the_truth_although_a_prompts_videos_are_alike():
@@ -66,7 +66,7 @@ def measured(appearance, prompts, **more):
     videos = Measured()
     rows = {"appearance": appearance, "motion": torch.ones(len(prompts)), **more}
     for part in (slice(4), slice(4, None)):
-        videos.add({name: each[part] for name, each in rows.items()}, prompts[part])
+        videos.add({name: item[part] for name, item in rows.items()}, prompts[part])
     return videos
 
 
@@ -78,8 +78,8 @@ def test_the_other_scores_match_their_formulas():
     prompts, own, twins = [0, 1, 2] * 3, normal(0, 9, 3, 4) + 1, normal(1, 9, 3, 4)
     seen, texts = normal(2, 9, 6), normal(3, 3, 6)
     videos, bootstrap = measured(own, prompts, language=seen), Bootstrap(3)
-    found = feature_scores.reference_free_scores(bootstrap, videos, texts)
-    found["paired"] = feature_scores.paired_distance(bootstrap, videos, measured(twins, prompts))
+    actual = feature_scores.reference_free_scores(bootstrap, videos, texts)
+    actual["paired"] = feature_scores.paired_distance(bootstrap, videos, measured(twins, prompts))
 
     def apart(first, second):
         return np.mean([1 - cosine(a, b) for a, b in zip(first, second, strict=True)])
@@ -96,7 +96,7 @@ def test_the_other_scores_match_their_formulas():
         "paired": np.mean([apart(own[i], twins[i]) for i in range(9)])
         / np.mean([apart(twins[i], twins[j]) for i, j in seeds]),
     }
-    assert {name: each.value for name, each in found.items()} == pytest.approx(expected, rel=1e-5)
+    assert {name: item.value for name, item in actual.items()} == pytest.approx(expected, rel=1e-5)
 
 
 class Pixels:

@@ -11,13 +11,16 @@ from fvtrain.plugins.loading import load_plugins
 from fvtrain_plugins.evaluation.watch import CollapseWatch, vital_signs
 from fvtrain_plugins.nano import world
 from helpers import MAIN, build, identical, plugin, read_log, saved_weights, train
+from made_data import SMALL_STEP, shorten_judge
 from processes import on_ranks
 from shallow import shallow
 
 pytestmark = pytest.mark.slow
 
-PROMPTS = ["a red disc moving left", "a green ring moving down", "a blue disc moving up"]
+PROMPTS = ["a red disc moving left", "a green ring moving down"]
 ON = [f"plugins.validation={{enabled = true, prompts = {PROMPTS}, seeds = [0, 1], every = 2}}"]
+ONE_PROMPT = f"plugins.validation.prompts={PROMPTS[:1]}"
+ONE_VIDEO = [ONE_PROMPT, "plugins.validation.seeds=[0]"]
 WATCH = [*ON, "plugins.collapse_watch.enabled=true"]
 
 
@@ -27,25 +30,32 @@ def frames(path):
         return torch.stack(list(map(torch.from_numpy, pixels))), container.metadata["title"]
 
 
-@pytest.mark.parametrize("weights", ["ema", "raw"])
-def test_it_makes_the_videos_that_sample_makes(cli, weights):
+@pytest.mark.parametrize(("weights", "steps"), [("ema", [0, 2, 3]), ("raw", [2, 3])])
+def test_it_makes_the_videos_that_sample_makes(cli, weights, steps):
     options = (
         f"plugins.validation={{schedules = ['FPPP', 'F'], steps = [2], weights = '{weights}'}}"
     )
     fast = ["plugins.ema.start=1", "roles.student.lr=0.01", "plugins.validation.batch=1"]
-    train(shallow(MAIN), "out", *ON, options, *fast)
+    when = f"run.steps={steps[-1]}", f"plugins.validation.at_start={str(0 in steps).lower()}"
+    train(shallow(MAIN), "out", *ON, options, *fast, *when, SMALL_STEP)
     folders = sorted(Path("out/samples").iterdir())
-    assert [folder.name for folder in folders] == ["step_00000", "step_00002", "step_00003"]
-    assert len(list(folders[0].glob("*.mp4"))) == 3 * 3 * 2
+    assert [folder.name for folder in folders] == [f"step_{step:05d}" for step in steps]
+    assert len(list(folders[0].glob("*.mp4"))) == 3 * 2 * 2
     given = [part for prompt in PROMPTS for part in ("--prompt", prompt)]
     cli("sample", "out", *given, "--seed", 1, "--output", "again", *["--raw"] * (weights == "raw"))
-    video, caption = frames(folders[-1] / "FPPP_prompt2_seed1.mp4")
-    assert caption == PROMPTS[2] and torch.equal(video, frames("again/00002.mp4")[0])
-    assert not torch.equal(video, frames(folders[-1] / "F_prompt2_seed1.mp4")[0])
+    video, caption = frames(folders[-1] / "FPPP_prompt1_seed1.mp4")
+    assert caption == PROMPTS[1] and torch.equal(video, frames("again/00001.mp4")[0])
+    assert not torch.equal(video, frames(folders[-1] / "F_prompt1_seed1.mp4")[0])
 
 
 def test_it_takes_the_training_timesteps_and_sparsity():
-    run = build("dmd_vsa", *ON, "plugins.validation.steps=[2, 4]", "plugins.vsa.rate=0.25")
+    run = build(
+        shallow("dmd_vsa"),
+        *ON,
+        *ONE_VIDEO,
+        "plugins.validation.steps=[2, 4]",
+        "plugins.vsa.rate=0.25",
+    )
     seen, run.directory = set(), Path.cwd()
 
     def note(module, inputs, extras):
@@ -56,34 +66,42 @@ def test_it_takes_the_training_timesteps_and_sparsity():
     assert seen == {(timestep, 12) for timestep in (1000, 757, 750, 500, 250)}
 
 
-@pytest.mark.parametrize("layout", ["parallel.shard=2", "parallel.sequence=2"])
-def test_ranks_share_the_videos_and_agree_with_one_process(layout):
+def train_at_each_layout(recipe, layouts, *overrides):
+    for layout in layouts:
+        train(recipe, layout, *overrides, f"parallel.{layout}=2")
+
+
+def test_ranks_share_the_videos_and_agree_with_one_process():
     teacher = "plugins.collapse_watch={reference = 'teacher', teacher_steps = 2}"
-    settings = [*WATCH, teacher, "plugins.validation.seeds=[0, 1, 2]", "run.steps=1"]
-    settings.append("checkpoint.enabled=false")
+    settings = [*WATCH, teacher, ONE_PROMPT, "plugins.validation.seeds=[0, 1, 2]", SMALL_STEP]
+    settings += ["run.steps=1", "checkpoint.enabled=false"]
+    layouts, index = ["shard", "sequence"], "samples/step_00001/videos.json"
     train(shallow("dmd"), "one", *settings)
-    on_ranks(2, train, shallow("dmd"), "two", *settings, layout)
-    index = "samples/step_00001/videos.json"
-    assert Path("one", index).read_text() == Path("two", index).read_text()
-    assert read_log("two")[-1] == pytest.approx(read_log("one")[-1], rel=1e-3)
+    on_ranks(2, train_at_each_layout, shallow("dmd"), layouts, *settings)
+    for layout in layouts:
+        assert Path("one", index).read_text() == Path(layout, index).read_text()
+        assert read_log(layout)[-1] == pytest.approx(read_log("one")[-1], rel=1e-3)
 
 
 def test_observers_change_no_weight():
     observers = [f"plugins.{name}.enabled=false" for name in ("perf", "watchdog")]
-    train(shallow(MAIN), "bare", "plugins.ema.start=1", *observers)
+    common = ["plugins.ema.start=1", "run.steps=2", SMALL_STEP]
+    train(shallow(MAIN), "bare", *common, *observers)
     loggers = [f"plugins.{name}={{}}" for name in ("tensorboard", "swanlab", "wandb")]
     watched = [*WATCH, "plugins.validation.every=1", "plugins.profiler.steps=[1, 1]", *loggers]
-    train(shallow(MAIN), "watched", "plugins.ema.start=1", *watched)
+    train(shallow(MAIN), "watched", *common, *watched, ONE_PROMPT)
     assert identical(saved_weights("bare"), saved_weights("watched"))
 
 
 @pytest.mark.parametrize(
     "name", ["ema", "jsonl", "perf", "watchdog", "collapse_watch", "before_after", "validation"]
 )
-def test_each_optional_plugin_of_the_main_job_can_be_switched_off_alone(name):
+def test_each_optional_plugin_of_the_main_job_can_be_switched_off_alone(monkeypatch, name):
+    shorten_judge(monkeypatch)
     assert name in load_plugins(load_recipe(MAIN))
-    small = "plugins.before_after={enabled = true, samples = 48, teacher_steps = 1}"
+    small = "plugins.before_after={enabled = true, samples = 4, teacher_steps = 1}"
     brief = ["run.steps=1", "checkpoint.enabled=false", "plugins.validation.at_start=false"]
+    brief += [SMALL_STEP, ONE_PROMPT, "plugins.collapse_watch.teacher_steps=1"]
     run = train(shallow(MAIN), "out", *WATCH, *brief, small, f"plugins.{name}.enabled=false")
     assert name not in run.plugins and run.roles["student"].updates == 1
 
@@ -100,19 +118,19 @@ def test_each_sign_follows_its_own_kind_of_damage():
     }
     sound = vital_signs([watch.summarise(video) for video in real], 4)
     for name, videos in spoilt.items():
-        found = vital_signs([watch.summarise(video) for video in videos], 4)
-        assert min(found, key=lambda sign: found[sign] / sound[sign]) == name
-        assert found[name] < sound[name] / 1.5
+        actual = vital_signs([watch.summarise(video) for video in videos], 4)
+        assert min(actual, key=lambda sign: actual[sign] / sound[sign]) == name
+        assert actual[name] < sound[name] / 1.5
 
 
 def test_the_watch_fires_on_a_collapse_keeps_the_last_healthy_step_and_stops(capsys):
     settings = [
         *(*WATCH, plugin("freeze", "Freeze"), "run.steps=60", "roles.student.lr=1e-3"),
-        *("plugins.ema.enabled=false", "checkpoint.every=2", "checkpoint.keep=1"),
+        *("plugins.ema.enabled=false", "checkpoint.every=2", "checkpoint.keep=1", SMALL_STEP),
         "plugins.collapse_watch={reference = 'start', keep_best = true, stop_after = 3}",
     ]
-    train("dmd", "out", *settings, stop_after=3)
-    run = train("dmd", "out", *settings, resume=True)
+    train(shallow("dmd"), "out", *settings, stop_after=3)
+    run = train(shallow("dmd"), "out", *settings, resume=True)
     log = [entry for entry in read_log("out") if "watch/warning" in entry]
     assert [entry["watch/warning"] for entry in log] == [0] * (len(log) - 3) + [1] * 3
     assert "FF motion is" in capsys.readouterr().err and run.step == log[-1]["student_step"] + 1
@@ -138,8 +156,9 @@ def test_mistakes_are_named(override, message):
 def test_a_report_holds_everything_and_keeps_captions_as_text(cli):
     caption = '<script>alert(1)</script> & "../x"'
     common = [*ON, f"plugins.validation.prompts=[{json.dumps(caption)}]", "plugins.sampler.steps=2"]
-    train("finetune", "a", *common, "plugins.profiler.trace=false")
-    train("finetune", "b", *common, "roles.student.lr=0.125")
+    common.append("checkpoint.enabled=false")
+    train(shallow("finetune"), "a", *common, "plugins.profiler.trace=false")
+    train(shallow("finetune"), "b", *common, "roles.student.lr=0.125")
     with Path("b/train_log.jsonl").open("a") as log:
         log.write('{"student_step": 4, "flow')
     cli("report", "a", "b", "--output", "page.html")

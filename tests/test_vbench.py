@@ -76,26 +76,24 @@ def test_the_tools_own_list_gives_flicker_prompts_more_videos(cli):
     assert contents("v").keys() == {f"{p}-{i}.mp4" for p, n in counts.items() for i in range(n)}
 
 
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
+@pytest.mark.slow
+def test_a_folder_is_never_finished_by_another_job(cli, arguments):
+    cli(*arguments, "--output", "videos", "--batch", 10)
+    for change, expected in (
         (["--seed", 1], "another seed"),
         (["--schedule", "F"], "another schedule"),
         (["--set", "plugins.wan.model=fvtrain_plugins:nano/weights"], "another model"),
         (["--extended", "short.txt"], "another list of prompts"),
         (["--set", "precision.compute=bfloat16"], "another compute type"),
-    ],
-)
-def test_a_folder_is_never_finished_by_another_job(cli, arguments, change, expected):
-    cli(*arguments, "--output", "videos", "--batch", 10)
-    assert expected in cli(*arguments, "--output", "videos", *change, status=2).err
+    ):
+        assert expected in cli(*arguments, "--output", "videos", *change, status=2).err
 
 
 def test_options_of_the_models_plugins_are_recorded(cli, arguments):
-    given = *arguments[:3], "--prompt", "a", "--batch", 5, "--schedule", "F", "--output", "videos"
-    cli(*given, "--set", "plugins.vsa.sparsity=0.5")
-    said = cli(*given, "--set", "plugins.vsa.sparsity=0.8", status=2).err
-    assert "another plugins.vsa.sparsity" in said
+    options = *arguments[:3], "--prompt", "a", "--batch", 5, "--schedule", "F", "--output", "videos"
+    cli(*options, "--set", "plugins.vsa.sparsity=0.5")
+    printed = cli(*options, "--set", "plugins.vsa.sparsity=0.8", status=2).err
+    assert "another plugins.vsa.sparsity" in printed
 
 
 @pytest.mark.parametrize(
@@ -106,28 +104,38 @@ def test_the_networks_around_the_model_are_recorded(cli, pipeline, part, weight,
     (path,) = shutil.copytree(pipeline, Path("model")).glob(f"{part}/*.safetensors")
     wan = "wan={model='model', frames=1, height=16, width=16}"
     Path("recipe.toml").write_text(f"[plugins]\n{wan}\nsampler.steps=1")
-    given = "sample", "recipe.toml", "--vbench", "--prompt", "a", "--batch", 5, "--output", "videos"
-    cli(*given)
+    options = (
+        "sample",
+        "recipe.toml",
+        "--vbench",
+        "--prompt",
+        "a",
+        "--batch",
+        5,
+        "--output",
+        "videos",
+    )
+    cli(*options)
     tensors = {name: tensor + (name == weight) for name, tensor in load_file(path).items()}
     save_file(tensors, path, {"format": "pt"})
-    assert f"another {expected}" in cli(*given, status=2).err
+    assert f"another {expected}" in cli(*options, status=2).err
 
 
 def test_of_two_jobs_that_begin_a_folder_together_one_has_it(cli, arguments, monkeypatch):
-    given = *arguments[:3], "--prompt", "a", "--batch", 5, "--schedule", "F", "--output"
+    options = *arguments[:3], "--prompt", "a", "--batch", 5, "--schedule", "F", "--output"
     encode = vbench.as_mp4
 
     def after_another_job(*video):
         monkeypatch.setattr(vbench, "as_mp4", encode)
-        cli(*given, "videos", "--seed", 1)
+        cli(*options, "videos", "--seed", 1)
         return encode(*video)
 
     monkeypatch.setattr(vbench, "as_mp4", after_another_job)
-    assert "another seed" in cli(*given, "videos", status=2).err
+    assert "another seed" in cli(*options, "videos", status=2).err
     for draft in (".a-1.mp4.part", ".a-2.mp4.lock"):  # as a kill leaves them
         Path("videos", draft).touch()
-    assert "0 videos made" in cli(*given, "videos", "--seed", 1).out
-    cli(*given, "alone", "--seed", 1)
+    assert "0 videos made" in cli(*options, "videos", "--seed", 1).out
+    cli(*options, "alone", "--seed", 1)
     assert contents("videos") == contents("alone")
 
 
