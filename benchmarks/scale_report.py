@@ -35,8 +35,8 @@ def make_run(folder: Path, number: int, video: Path, options: Namespace) -> None
         samples = folder / "samples" / f"step_{step:05d}"
         samples.mkdir(parents=True)
         (samples / "videos.json").write_text(json.dumps(index))
-        for entry in index:
-            (samples / f"{entry['name']}.mp4").hardlink_to(video)
+        for listed in index:
+            (samples / f"{listed['name']}.mp4").hardlink_to(video)
 
 
 def measure(runs: list[Path], page: Path) -> tuple[float, float, float]:
