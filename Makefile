@@ -3,14 +3,18 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 NUMPY ?= numpy
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# With cached bytecode, the processes that tests start do not each compile the source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick lint gpu hub slurm rehearse plans docs install
+.PHONY: demo test pytest quick lint gpu hub slurm rehearse plans docs install
 
 demo: install
 	$(BIN)/fvtrain recipes/predictor_v4_joint.toml --output runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: lint
+test: install
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going lint pytest
+
+pytest: install
 	$(PYTEST)
 
 quick: install

@@ -20,6 +20,7 @@ from processes import one_worker
 from tiny_features import save_features
 from tiny_pipeline import save_image_pipeline, save_pipeline
 
+gc.set_threshold(50_000)  # at the default of 700, collections take a seventh of the imports' time
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -1,6 +1,7 @@
 """The shipped recipes on two of nano's eight blocks, for tests that need no good model."""
 
 import json
+import os
 import re
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from fvtrain_plugins.weights.files import read_metadata
 NANO = Path(fvtrain_plugins.__file__).parent / "nano"
 KEPT = {"2": "0", "6": "1"}  # the blocks that stay, and their new numbers
 FOLDER = TemporaryDirectory()
+BUILT = "FVTRAIN_TEST_SHALLOW"  # tells child processes where their parent has put the recipes
 
 
 def _cut(tensors):
@@ -54,6 +56,8 @@ def _weights(name):
 @cache
 def _recipes():
     """A copy of the shipped recipes that points at the cut weights."""
+    if BUILT in os.environ:
+        return Path(os.environ[BUILT])
     source, folder = shipped_recipes()["finetune"].parent, Path(FOLDER.name, "recipes")
     for path in [*source.glob("*.toml"), *source.glob("base/*.toml")]:
         text = path.read_text()
@@ -62,6 +66,7 @@ def _recipes():
         copy = folder / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_text(re.sub(r"(source_blocks|layers) = \[.*\]", r"\1 = [0, 1]", text))
+    os.environ[BUILT] = str(folder)
     return folder
 
 
