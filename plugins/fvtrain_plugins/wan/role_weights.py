@@ -49,16 +49,16 @@ class RoleWeights:
     def source(self, role: Role) -> RoleSource:
         """Return the source that an earlier run has passed on, or else the recipe's."""
         if inherited := start_of(self.run, role).source:
-            at = (*STORED_TABLE, "bases", role.name, "source")
-            return self.run.recipe.validate(RoleSource, inherited, at)
+            table_key = (*STORED_TABLE, "bases", role.name, "source")
+            return self.run.recipe.validate(RoleSource, inherited, table_key)
         keys = {}
         for name in (role.kind, role.name):
             table = self.tables.get(name, RoleSource())
             for key in table.model_fields_set:
                 # A default that was only filled in for storing must not hide the kind's value.
                 is_default = getattr(table, key) == getattr(RoleSource(), key)
-                at = self.run.key_of(FAMILY, "roles", name, key)
-                if not (is_default and self.run.recipe.is_filled_in(at)):
+                full_key = self.run.key_of(FAMILY, "roles", name, key)
+                if not (is_default and self.run.recipe.is_filled_in(full_key)):
                     keys[key] = getattr(table, key)
         return RoleSource(**keys)
 

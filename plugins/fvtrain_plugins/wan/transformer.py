@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from diffusers.models.modeling_utils import no_init_weights
 from diffusers.models.transformers.transformer_wan import WanTransformer3DModel
 from einops import rearrange
 from torch import Tensor, nn
@@ -38,6 +39,15 @@ class Wan(WanTransformer3DModel):  # type: ignore[misc]
         model.blocks = nn.ModuleList(make_block(model.config) for _ in model.blocks)
         del model.rope
         model.rotations = lru_cache(maxsize=KEPT_ROTATIONS)(rotations)
+        return model
+
+    @classmethod
+    def on_meta_device(cls, config: Mapping[str, Any]) -> "Wan":
+        """As `build`, but quicker: it initialises no weights, and makes no stock blocks first."""
+        with torch.device("meta"), no_init_weights():
+            model = cls.build({**config, "num_layers": 0})
+            model.blocks.extend(make_block(model.config) for _ in range(config["num_layers"]))
+        model.register_to_config(num_layers=config["num_layers"])
         return model
 
     def forward(

@@ -3,7 +3,7 @@
 import json
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +109,7 @@ def read_file(
 
 def names_in(path: Path, key: str | None, preferred: Sequence[str]) -> list[str]:
     """Return the stored names of the tensors that `read_file` would choose."""
-    stored = _unpickle(path, "meta") if is_pickle(path) else _read_safetensors(path)
+    stored = _outline(path) if is_pickle(path) else _read_safetensors(path)
     return list(_select_entry(path, stored, key, preferred)[0])
 
 
@@ -175,7 +175,7 @@ def _open_file(path: Path) -> dict[str, Any]:
     if not is_pickle(path):
         return _read_safetensors(path)
     # Only on the meta device does PyTorch say where in the file a storage lies.
-    meta_tensors: list[Any] = tensors_in(_unpickle(path, "meta"))
+    meta_tensors: list[Any] = tensors_in(_outline(path))
     offsets = [
         tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
         for tensor in meta_tensors
@@ -208,6 +208,17 @@ def _shard_names(index: Path) -> Iterable[str]:
         return {Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{index} is no index of shards: {error!r}") from None
+
+
+def _outline(path: Path) -> dict[str, Any]:
+    """Unpickle on the meta device. That is slow, so it is done once for each version of a file."""
+    status = path.stat()
+    return _cached_outline(path, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=8)
+def _cached_outline(path: Path, version: tuple[int, ...]) -> dict[str, Any]:
+    return _unpickle(path, "meta")
 
 
 def _unpickle(path: Path, device: str) -> dict[str, Any]:

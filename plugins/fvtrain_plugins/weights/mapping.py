@@ -15,6 +15,7 @@ from fvtrain.tensors.mapped_files import note_file_offset, read_rows
 
 Load = Callable[[], dict[str, Any]]  # maps a file, and returns its tensors
 
+LEAST_BUDGET = 2**22  # bytes read between mappings, as each one parses the file's header again
 _ONE_AT_A_TIME = ContextVar("one_at_a_time", default=False)
 
 
@@ -40,7 +41,8 @@ def mapped(path: Path, map_file: Load, offsets: Sequence[int]) -> dict[str, Any]
     if not _ONE_AT_A_TIME.get():
         return load()
     leaves, layout = tree_flatten(load())
-    file = _Remapped(load, max((x.nbytes for x in leaves if isinstance(x, Tensor)), default=0) // 2)
+    largest = max((leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor)), default=0)
+    file = _Remapped(load, max(largest // 2, LEAST_BUDGET))
     lazy = [
         LazyTensor(x.shape, x.dtype, partial(file.read, number)) if isinstance(x, Tensor) else x
         for number, x in enumerate(leaves)
