@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+import quick_interpreter  # noqa: F401
 from fvtrain import RunError
 from fvtrain_plugins.operators import choice, launch
 from fvtrain_plugins.operators.fused import Fused

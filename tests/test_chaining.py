@@ -1,8 +1,10 @@
 """One run starts from another, and a checkpoint knows what it stands on."""
 
+import io
 import json
 import re
 import shutil
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -10,17 +12,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fvtrain.cli
-from fvtrain import UsageError, fingerprint
+import helpers
+from fvtrain import UsageError, fingerprint, load_recipe
 from fvtrain_plugins.sampling.source import open_source
 from fvtrain_plugins.weights.files import read_metadata
-from helpers import MAIN, build, flags, identical, plugin, quick, read_log, saved_weights, train
+from helpers import MAIN, build, flags, identical, plugin, quick, read_log, saved_weights
 from processes import on_ranks
 from released.commands import sample_of
 from shallow import shallow
 
 pytestmark = pytest.mark.slow
 FINETUNE, STAGE1 = shallow("finetune"), shallow("predictor_v4_stage1")
-SHORT = ("run.steps=2", "run.global_batch=2")
+SHORT = ("run.steps=2", "run.global_batch=1")
 LORA = "plugins.lora={rank=2, alpha=6}"
 FAST = "roles.student={lr=0.01, warmup=0, schedule='constant'}"
 STILL = "roles.student.lr=0"
@@ -34,6 +37,18 @@ def start_from(*runs):
     return f"plugins.stored_weights.runs={json.dumps([str(run) for run in runs])}"
 
 
+def cheaper(recipe):
+    """Overrides for one update of the critic, and two chunks, in the recipes that have those."""
+    values = load_recipe(recipe).values
+    overrides = ["run.critic_updates=1"] * bool(values.get("run", {}).get("critic_updates"))
+    is_causal = values.get("plugins", {}).get("sampler", {}).get("chunk_frames") == 2
+    return overrides + ["plugins.wan.frames=4"] * is_causal
+
+
+def train(recipe, output, *overrides, **options):
+    return helpers.train(recipe, output, *cheaper(recipe), *overrides, **options)
+
+
 def weights_of(run, role="student"):
     return run.roles[role].module.state_dict()
 
@@ -42,7 +57,7 @@ def weights_of(run, role="student"):
 def stage(cli):
     def run(recipe, output, *overrides, start=(), status=0):
         starts = [part for each in start for part in ("--from", each)]
-        settings = flags(quick(*SHORT, *overrides))
+        settings = flags(quick(*SHORT, *cheaper(recipe), *overrides))
         return cli(recipe, *settings, *starts, "--output", output, status=status).err
 
     return run
@@ -55,14 +70,43 @@ def distilled(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def fine_tune(tmp_path_factory):
+    return train(FINETUNE, tmp_path_factory.mktemp("fine_tune"), *SHORT, FAST).directory
+
+
 @pytest.fixture
-def tuned():
-    train(FINETUNE, "a", *SHORT, FAST)
+def tuned(fine_tune):
+    """A fine-tune in the folder `a`, and its weights."""
+    shutil.copytree(fine_tune, "a", symlinks=True)
     return load_file("a/latest/student.safetensors")
 
 
-def test_the_three_stages_chain_with_no_other_setting(stage, distilled):
-    said = stage(STAGE1, "stage1", start=[distilled])
+@pytest.fixture(scope="module")
+def unbroken_dmd(tmp_path_factory, fine_tune):
+    folder = tmp_path_factory.mktemp("unbroken_dmd")
+    train(shallow("dmd"), folder, *SHORT, start_from(fine_tune))
+    return saved_weights(folder)
+
+
+@pytest.fixture(scope="module")
+def first_stage(tmp_path_factory, distilled):
+    """A Predictor's run on `distilled`, and what it printed."""
+    folder, settings = tmp_path_factory.mktemp("stage1"), flags(quick(*SHORT, *cheaper(STAGE1)))
+    with redirect_stderr(io.StringIO()) as printed:
+        arguments = [STAGE1, *settings, "--from", str(distilled), "--output", str(folder)]
+        assert fvtrain.cli.main(arguments) == 0
+    return folder, printed.getvalue()
+
+
+@pytest.fixture
+def stage1(first_stage):
+    shutil.copytree(first_stage[0], "stage1", symlinks=True)
+    return first_stage[1]
+
+
+def test_the_three_stages_chain_with_no_other_setting(stage, distilled, stage1):
+    said = stage1
     assert f"student: EMA weights of student from {distilled}/checkpoint_final, step 2" in said
     assert "predictor: not from an earlier run" in said
     said = stage(shallow(MAIN), "joint", STILL, start=["stage1"])
@@ -157,7 +201,7 @@ def test_a_lora_keeps_the_stored_model_that_it_was_trained_on(cli, tuned):
     ],
 )
 def test_a_changed_base_is_refused(cli, tuned, base):
-    train(FINETUNE, "lora", LORA, base, stop_after=1)
+    train(FINETUNE, "lora", *SHORT, LORA, base, stop_after=1)
     train(FINETUNE, "a", *SHORT, FAST, "run.steps=3", resume=True)
     shutil.rmtree("lora/bases")  # as in a run of release 0.2, which kept no copy
     commands = [
@@ -210,7 +254,8 @@ def test_a_role_that_learns_in_full_outlives_its_start(cli, distilled):
     shutil.copytree(distilled, "first", symlinks=True)
     train(STAGE1, "second", *SHORT, start_from("first"))
     closing = "plugins.before_after={enabled=true, samples=48, teacher_steps=1}"
-    command = (shallow(MAIN), *flags(quick(*SHORT, closing)), "--from", "first", "--from", "second")
+    settings = flags(quick(*SHORT, *cheaper(shallow(MAIN)), closing))
+    command = (shallow(MAIN), *settings, "--from", "first", "--from", "second")
     cli(*command, "--output", "whole")
     cli(*command, "--output", "parts", "--stop-after", 1)
     shutil.rmtree("first")
@@ -231,13 +276,12 @@ def test_a_role_that_learns_in_full_outlives_its_start(cli, distilled):
         start_from("a/latest"),
     ],
 )
-def test_the_same_command_goes_on_once_the_link_to_its_start_is_gone(tuned, start):
+def test_the_same_command_goes_on_once_the_link_to_its_start_is_gone(tuned, unbroken_dmd, start):
     save_file(tuned, "a/copy.safetensors")
-    train(shallow("dmd"), "whole", *SHORT, start)
     train(shallow("dmd"), "parts", *SHORT, start, stop_after=1)
     shutil.rmtree("a")
     train(shallow("dmd"), "parts", *SHORT, start, resume=True)
-    assert identical(saved_weights("whole"), saved_weights("parts"))
+    assert identical(unbroken_dmd, saved_weights("parts"))
 
 
 def test_a_base_that_has_moved_is_named_and_can_be_pointed_to(cli, tuned):
@@ -287,8 +331,7 @@ def test_a_sparse_model_starts_a_dense_one_only_when_asked(stage):
     assert "4 tensors dropped" in stage(FINETUNE, "dense", lenient, start=["sparse"])
 
 
-def test_a_predictor_with_another_full_is_refused(cli, stage, distilled):
-    stage(STAGE1, "stage1", start=[distilled])
+def test_a_predictor_with_another_full_is_refused(cli, stage, distilled, stage1):
     init = "plugins.predictor_v4.init=stage1/latest/predictor.safetensors"
     said = stage(shallow(MAIN), "joint", init, status=2)
     assert re.search(r"trained on the Full \S+student_ema.* Full is \S+self_forcing_dmd.pt", said)

@@ -10,11 +10,13 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline, WanTransform
 from safetensors.torch import load_file
 
 from fvtrain import Random
+from fvtrain.cli import main
 from fvtrain_plugins.api import spaced_timesteps
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.scheduler import scheduler_config
 from helpers import MAIN, flags, identical, quick, relative_error, train
 from made_data import noise_clip, write_clip
+from shallow import shallow
 from tiny_pipeline import stock_transformer
 
 pytestmark = pytest.mark.slow
@@ -30,6 +32,19 @@ def sample(cli, videos):
         return videos[-1]
 
     return run
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory, pipeline):
+    """Both pipelines have the same encoders."""
+    folder = tmp_path_factory.mktemp("dataset")
+    for number in range(4):
+        write_clip(folder / f"clips/{number}.mp4", noise_clip(number, width=32))
+        (folder / f"clips/{number}.txt").write_text("a clip")
+    shape = ["--frames", 5, "--height", 16, "--width", 32]
+    command = ["preprocess", folder / "clips", "--model", pipeline, *shape]
+    assert main([*map(str, command), "--output", str(folder / "data")]) == 0
+    return folder / "data"
 
 
 def stock_sample(pipe, steps):
@@ -48,30 +63,15 @@ def stock_sample(pipe, steps):
 
 
 @pytest.mark.parametrize("kind", ["one expert", "two experts", "lora", "two experts with lora"])
-def test_from_clips_to_the_stock_pipeline(cli, sample, pipeline, two_expert_pipeline, kind):
+def test_from_clips_to_the_stock_pipeline(
+    cli, sample, dataset, pipeline, two_expert_pipeline, kind
+):
     model = two_expert_pipeline if "two" in kind else pipeline
-    for number in range(4):
-        write_clip(f"clips/{number}.mp4", noise_clip(number, width=32))
-        Path(f"clips/{number}.txt").write_text("a clip")
-    cli(
-        "preprocess",
-        "clips",
-        "--model",
-        model,
-        "--frames",
-        5,
-        "--height",
-        16,
-        "--width",
-        32,
-        "--output",
-        "data",
-    )
     overrides = [
         *(
             "plugins.nano.enabled=false",
             "plugins.nano_videos.enabled=false",
-            "plugins.parquet.path=data",
+            f"plugins.parquet.path={dataset}",
         ),
         f"plugins.wan={{model='{model}', frames=5, width=32}}",
         "plugins.sampler={steps=4, guidance=3.0, negative_prompt='blurry'}",
@@ -93,16 +93,13 @@ def test_from_clips_to_the_stock_pipeline(cli, sample, pipeline, two_expert_pipe
     )
     exported = WanPipeline.from_pretrained("export", scheduler=euler)
     assert relative_error(stock_sample(exported, 4), ours) < 1e-4
-    assert torch.equal(sample("export"), ours) or "lora" in kind
+    assert "lora" in kind or torch.equal(sample("export"), ours)
     untrained = WanPipeline.from_pretrained(model, scheduler=exported.scheduler)
     assert relative_error(stock_sample(untrained, 4), ours) > 1e-2
 
     cli("export", "run", "--raw", "--output", "raw")
-    assert (
-        relative_error(sample("raw"), sample("run", "--raw"))
-        < 1e-4
-        < relative_error(sample("raw"), ours)
-    )
+    raw = sample("raw")
+    assert relative_error(raw, sample("run", "--raw")) < 1e-4 < relative_error(raw, ours)
     if "lora" in kind:
         cli("export", "run", "--adapter", "--output", "adapter")
         untrained.load_lora_weights("adapter", weight_name="pytorch_lora_weights.safetensors")
@@ -174,13 +171,14 @@ def test_the_main_job_on_a_stock_pipeline_and_a_self_forcing_file(cli, sample, p
             f"plugins.wan={{model='{pipeline}', frames=13}}",
             "plugins.predictor_v4.source_blocks=[0, 2]",
         ),
-        *("run.steps=2", "run.global_batch=2"),
+        *("run.steps=2", "run.global_batch=1"),
     ]
     train("predictor_v4_stage1", "stage1", *shared, "plugins.prompts.cache=true")
     stage2 = [
         *(
             "plugins.predictor_v4={init='stage1/latest/predictor.safetensors', init_step=2}",
             "plugins.ema.start=0",
+            "run.critic_updates=1",
         ),
         *(
             "plugins.wan.roles.critic.weights=false",
@@ -212,7 +210,7 @@ def test_the_main_job_on_a_stock_pipeline_and_a_self_forcing_file(cli, sample, p
 
 
 def test_nano_exports_both_experts_with_their_boundary_and_trains_on(cli):
-    train("moe_finetune", "run")
+    train(shallow("moe_finetune"), "run", "run.global_batch=1")
     cli("export", "run", "--output", "export")
     assert json.loads(Path("export/model_index.json").read_text())["boundary_ratio"] == 0.875
     for folder, role in (("transformer", "student_high"), ("transformer_2", "student_low")):

@@ -8,9 +8,10 @@ import torch
 from diffusers import DiffusionPipeline, WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file, save_file
 
-from fvtrain import write_tensors
+from fvtrain import UsageError, write_tensors
 from fvtrain.tensors.lazy import LazyTensor
 from fvtrain_plugins.exporting.extraction import Extraction
+from fvtrain_plugins.exporting.model import export_model
 from fvtrain_plugins.sampling.source import open_source
 from fvtrain_plugins.weights.files import read_metadata
 from helpers import MAIN, identical, relative_error, train
@@ -192,7 +193,14 @@ def test_every_file_takes_the_type_and_the_card_has_the_settings(cli):
     assert "is causal" in said
     assert "is causal" in card
 
-    cli("export", "finetune", settings, "--set=plugins.sampler.guidance=2", "--output", "guided")
+    cli(
+        "export",
+        shallow("finetune"),
+        settings,
+        "--set=plugins.sampler.guidance=2",
+        "--output",
+        "guided",
+    )
     lines = Path("guided/README.md").read_text().splitlines()
     assert [line for line in lines if "bad" in line] == [
         f"    negative prompt        {json.dumps(prompt)}"
@@ -212,7 +220,9 @@ def test_what_a_single_file_cannot_express_is_said(cli):
 def test_values_beyond_float16_are_refused(cli):
     save_file({"proj_out.bias": torch.full((48,), 1e5)}, "large.safetensors")
     over = "--set=plugins.stored_weights.roles.student=large.safetensors"
-    said = cli("export", "finetune", over, "--dtype", "float16", "--output", "x", status=2).err
+    said = cli(
+        "export", shallow("finetune"), over, "--dtype", "float16", "--output", "x", status=2
+    ).err
     assert "proj_out.bias has values beyond float16's range" in said
     assert not Path("x").exists()
 
@@ -227,13 +237,33 @@ def test_values_beyond_float16_are_refused(cli):
     ],
 )
 def test_flags_that_do_not_go_together_are_named(cli, flags, cause):
-    assert cause in cli("export", "finetune", *flags, "--output", "x", status=2).err
+    assert cause in cli("export", shallow("finetune"), *flags, "--output", "x", status=2).err
+
+
+def test_python_exports_as_the_command_does(cli):
+    export_model(shallow("finetune"), Path("mine"), "comfy", dtype="bfloat16")
+    cli("export", shallow("finetune"), "--format=comfy", "--dtype=bf16", "--output", "theirs")
+    assert identical(load_file("mine/mine.safetensors"), load_file("theirs/theirs.safetensors"))
+    for options, cause in (
+        ({"form": "comfi"}, "Did you mean 'comfy'"),
+        ({"extract_rank": 4}, "goes with the form 'comfy_adapter'"),
+        ({"form": "adapter", "model_pt": True}, "goes with a pipeline"),
+    ):
+        with pytest.raises(UsageError, match=cause):
+            export_model("finetune", Path("x"), **options)
+    assert not Path("x").exists()
 
 
 def test_a_fine_tune_keeps_its_models_own_scheduler(cli, pipeline):
     tiny = f"plugins.wan={{model='{pipeline}', frames=5}}", "plugins.nano.enabled=false"
     four = "plugins.sampler.steps=4"
-    cli("export", "finetune", *(f"--set={each}" for each in (*tiny, four)), "--output", "mine")
+    cli(
+        "export",
+        shallow("finetune"),
+        *(f"--set={each}" for each in (*tiny, four)),
+        "--output",
+        "mine",
+    )
     own, exported = (
         DiffusionPipeline.from_pretrained(path).scheduler for path in (pipeline, "mine")
     )

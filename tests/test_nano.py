@@ -8,11 +8,14 @@ import pytest
 import torch
 from PIL import Image
 
+from fvtrain import load_recipe
 from fvtrain_plugins.nano import judge, world
 from helpers import MAIN, ROOT, V4, flags, quick, train
+from shallow import shallow
 
 SCENES = world.SCENES * 20
 NANO = ROOT / "plugins" / "fvtrain_plugins" / "nano"
+FEW_SAMPLES = ("run={steps=2, global_batch=1, critic_updates=1}", "plugins.ema.start=0")
 STOPS_ONCE = """
 from fvtrain import hookimpl
 
@@ -69,6 +72,7 @@ def test_error_is_relative_to_the_shapes_energy(real):
     assert score((real + 1) * 0.7 - 1, SCENES)["error"] == pytest.approx(0.3**2, abs=0.005)
 
 
+@pytest.mark.slow
 def test_the_shipped_weights_are_small_and_good(cli):
     assert sum(path.stat().st_size for path in NANO.glob("*weights/**/*")) < 20e6
     scores = json.loads(cli("eval", MAIN, *flags(V4), "--json", "--samples", 240).out)
@@ -79,6 +83,7 @@ def test_the_shipped_weights_are_small_and_good(cli):
     assert scores["FFFF"]["error"] < scores["F"]["error"]
 
 
+@pytest.mark.slow
 def test_the_shipped_predictor_is_as_good_as_full_for_less_than_skipping_steps(cli):
     full, predicted, skipping, one = json.loads(
         cli("eval", MAIN, "--json", "--samples", 240).out
@@ -116,8 +121,9 @@ def test_sample_writes_videos_that_show_their_prompts(cli):
     assert score(torch.nn.functional.avg_pool3d(videos, (1, 8, 8)), SCENES[:48])["pass"] > 0.9
 
 
+@pytest.mark.slow
 def test_sample_takes_any_prompt_says_what_it_does_and_keeps_earlier_videos(cli):
-    train(MAIN, "run", "plugins.ema.start=0", "roles.student.lr=0.01")
+    train(shallow(MAIN), "run", *FEW_SAMPLES, "roles.student.lr=0.01")
     command = ("sample", "run", "--prompt", "../a red 猫", "--output", "videos")
     said = cli(*command).err
     assert "does not know the words 猫" in said
@@ -153,16 +159,13 @@ def test_sample_refuses(cli, source, schedule, expected):
 
 @pytest.mark.slow
 def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
-    overrides = quick(
-        "plugins.before_after.enabled=true",
-        "plugins.before_after.samples=48",
-        "plugins.ema.start=0",
-    )
-    printed = cli(ROOT / "recipes" / f"{MAIN}.toml", *flags(overrides), "--output", "run").out
+    closing = "plugins.before_after={enabled=true, samples=48, teacher_steps=2}"
+    overrides = quick(*FEW_SAMPLES, closing)
+    printed = cli(shallow(MAIN), *flags(overrides), "--output", "run").out
     assert "FPPP before" in printed
     assert "FPPP after" in printed
     scores = json.loads(Path("run/samples/scores.json").read_text())
-    for when, source in (("before", MAIN), ("after", "run")):
+    for when, source in (("before", shallow(MAIN)), ("after", "run")):
         evaluated = json.loads(cli("eval", source, "--json", "--samples", 48).out)
         assert scores[when]["FPPP"]["error"] == pytest.approx(evaluated["FPPP"]["error"], rel=1e-5)
     names = {path.stem.rpartition("_")[0] for path in Path("run/samples").glob("*.mp4")}
@@ -173,7 +176,9 @@ def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
 @pytest.mark.slow
 @pytest.mark.parametrize(("world", "folder"), [("glide", "weights"), ("swerve", "swerve_weights")])
 def test_remade_weights_have_the_shipped_form_and_train(cli, world, folder):
-    short = flags(["run.steps=21", "run.global_batch=1"])
+    distilling = load_recipe(f"{'nano' if world == 'glide' else world}/self_forcing_dmd").values
+    assert distilling["plugins"]["ema"]["start"] < distilling["run"]["steps"]  # its EMA is shipped
+    short = flags(["run.steps=3", "run.global_batch=1", "plugins.ema.start=0"])
     command = ["remake-nano", "--world", world, "--output", "nano", *short]
     Path("stop.py").write_text(STOPS_ONCE)
     stopped = cli(*command, "--set", "plugins.stop.plugin_file=stop.py:Stop", status=130)
@@ -184,4 +189,4 @@ def test_remade_weights_have_the_shipped_form_and_train(cli, world, folder):
     assert listings[0] == listings[1]
     own = [f"model={remade}", f"roles.student.weights={remade}/self_forcing_dmd.pt"]
     init = f"plugins.predictor_v4.init={remade}/predictor.safetensors"
-    assert train(MAIN, "run", init, *(f"plugins.wan.{each}" for each in own)).step == 3
+    assert train(MAIN, "run", *FEW_SAMPLES, init, *(f"plugins.wan.{key}" for key in own)).step == 2

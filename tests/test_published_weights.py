@@ -203,7 +203,8 @@ def mxfp8(rows, columns):
 @pytest.mark.parametrize("place", ["header", "tensor"])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
 @pytest.mark.parametrize("shape", [(256, 384), (160, 192)])
-def test_mxfp8_gives_its_true_values(place, dtype, shape):
+def test_mxfp8_gives_its_true_values(monkeypatch, place, dtype, shape):
+    monkeypatch.setattr("fvtrain_plugins.weights.mapping.LEAST_BUDGET", 0)  # so it is mapped anew
     tensors, true = mxfp8(*shape)
     tensors["model.layer.weight_scale"] = tensors["model.layer.weight_scale"].view(dtype)
     tensors, header = described(tensors, {"format": "mxfp8"}, place)
@@ -211,6 +212,7 @@ def test_mxfp8_gives_its_true_values(place, dtype, shape):
     assert identical(read_file(Path("mx.safetensors"))[0], {"model.layer.weight": true})
     with one_tensor_at_a_time():
         weight = read_file(Path("mx.safetensors"))[0]["model.layer.weight"]
+    assert torch.equal(read_rows(weight, ...), true)
     assert torch.equal(read_rows(weight, slice(100, 150)), true[100:150])
 
 
@@ -263,6 +265,12 @@ def test_a_file_of_another_format_is_refused_as_that(pipeline, name, content, me
     for naming in (as_stored(name), as_weights(name), f"plugins.wan.roles.student.model=./{name}"):
         with pytest.raises(UsageError, match=message):
             loaded(pipeline, naming)
+
+
+def test_a_pickle_that_is_replaced_is_read_anew():
+    for tensors in ({"a": torch.ones(2)}, {"b": torch.zeros(300), "a": torch.zeros(3)}):
+        torch.save(tensors, "w.pt")
+        assert identical(read_file(Path("w.pt"))[0], tensors)
 
 
 def test_weights_nested_in_an_entry_are_not_dropped(pipeline):

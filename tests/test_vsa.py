@@ -114,12 +114,12 @@ def velocity(run, name="student"):
 
 
 def test_with_no_sparsity_and_a_zero_gate_the_model_is_the_dense_one():
-    run = build("dmd_vsa", "plugins.vsa.sparsity=0", "plugins.vsa.tile=[4, 1, 2]")
+    run = build(shallow("dmd_vsa"), "plugins.vsa.sparsity=0", "plugins.vsa.tile=[4, 1, 2]")
     assert relative_error(velocity(run), velocity(run, "teacher")) < 1e-5
 
 
 def test_a_block_gates_with_its_modulated_input():
-    run, seen = build("dmd_vsa"), {}
+    run, seen = build(shallow("dmd_vsa")), {}
     model = run.roles["student"].module
     block = model.blocks[0]
     torch.nn.init.normal_(block.to_gate_compress.weight)
@@ -142,20 +142,20 @@ def test_a_block_gates_with_its_modulated_input():
 @pytest.mark.parametrize("shared", [False, True])
 def test_only_the_student_is_sparse_and_its_gate_learns(shared, capsys):
     lora = ["plugins.lora.roles=['student', 'critic']", "plugins.lora.share_base=true"]
-    run = build("dmd_vsa", *lora * shared)
+    run = build(shallow("dmd_vsa"), *lora * shared)
     assert "torch back end" in capsys.readouterr().err
-    dense = velocity(build("dmd"))
+    dense = velocity(build(shallow("dmd")))
     assert torch.equal(velocity(run, "critic"), dense) and torch.equal(
         velocity(run, "teacher"), dense
     )
     assert not torch.allclose(velocity(run), dense, atol=1e-5)
     train_step(run)
-    assert run.roles["student"].parameters["blocks.3.to_gate_compress.weight"].any()
+    assert run.roles["student"].parameters["blocks.1.to_gate_compress.weight"].any()
     assert torch.equal(velocity(run, "teacher"), dense)
 
 
 def test_the_recipe_can_make_the_critic_sparse():
-    run = build("dmd_vsa", "plugins.vsa.roles=['student', 'critic']")
+    run = build(shallow("dmd_vsa"), "plugins.vsa.roles=['student', 'critic']")
     assert torch.equal(velocity(run, "critic"), velocity(run))
 
 

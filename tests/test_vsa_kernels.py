@@ -19,7 +19,7 @@ TRIALS = [(case, *variant) for case in CASES for variant in VARIANTS] + [
     ("partial tiles on every axis", *variant) for variant in ALL_VARIANTS[2:]
 ]
 INTERPRETED = """
-import json, sys, torch
+import json, sys, torch, quick_interpreter
 from vsa_oracle import errors
 trials = json.loads(sys.argv[1])
 print(json.dumps([errors(case, "triton", getattr(torch, t), size) for case, t, size in trials]))

@@ -68,6 +68,14 @@ def assert_same_values_and_gradients(ours, stock, output, expected):
     )
 
 
+def test_on_the_meta_device_it_has_the_same_config_and_parameters(models):
+    built = models[0]
+    empty = Wan.on_meta_device(built.config)
+    assert list(empty.config.items()) == list(built.config.items())
+    shapes = [[(n, p.shape) for n, p in model.named_parameters()] for model in (empty, built)]
+    assert shapes[0] == shapes[1]
+
+
 def test_bidirectional_equals_stock(models, inputs):
     (ours, stock), (x, t, text) = models, inputs
     assert_same_values_and_gradients(
