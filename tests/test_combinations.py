@@ -31,7 +31,7 @@ METHODS = ["causal_cd", "dmd_gan", "long_tuning"]
 LORA = [
     "plugins.lora.rank=2",
     "roles.student={lr=0.01, warmup=0}",
-    "run.steps=2",
+    "run={steps=2, global_batch=2}",
     "plugins.ema.start=0",
 ]
 EXPERTS = "plugins.moe_boundary.boundary=0.875"
@@ -48,16 +48,18 @@ def latents_of(source):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", METHODS)
 def test_with_lora_it_matches_on_two_ranks_and_exports(cli, recipe):
+    settings = LORA if recipe == "causal_cd" else [*LORA, "run.critic_updates=1"]
     recipe = shallow(recipe)
-    train(recipe, "one", *LORA)
-    on_ranks(2, train, recipe, "two", *LORA)
+    train(recipe, "one", *settings)
+    on_ranks(2, train, recipe, "two", *settings, "checkpoint.enabled=false")
     assert_close_logs("one", "two")
     assert all(".lora_" in name for name in saved_weights("one") if name.startswith("student"))
 
     cli("export", "one", "--output", "exported")
     WanTransformer3DModel.from_pretrained("exported/transformer")
-    assert relative_error(latents_of("exported"), latents_of("one")) < 1e-5
-    assert relative_error(latents_of(recipe), latents_of("one")) > 1e-3
+    trained = latents_of("one")
+    assert relative_error(latents_of("exported"), trained) < 1e-5
+    assert relative_error(latents_of(recipe), trained) > 1e-3
 
 
 @pytest.mark.parametrize("recipe", METHODS)

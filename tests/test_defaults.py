@@ -252,6 +252,7 @@ def test_one_bad_sample_costs_one_update(recipe, spoilt):
             return data | {"text": data["text"] * torch.nan} if batch.update == spoilt else data
 
     settings = quick("run={steps=2, global_batch=1, skip_nonfinite=9}", "plugins.spoil={}")
+    settings += [] if spoilt else ["checkpoint.enabled=false"]
     loaded = load_recipe(shallow(recipe), [*settings, "plugins.rollout.exit_step=0"])
     loaded.classes["spoil"] = Spoil
     assert train(loaded, "whole").skipped_updates == 1

@@ -71,7 +71,9 @@ def test_from_clips_of_any_shape_to_the_stock_pipeline(cli, model, videos, kind)
     cli("finetune", *flags(quick(*own, *tuning)), "--output", "tuned")
     steps = "plugins.sampler={steps=4, shift=5.0, solver='euler'}"
     closing = "plugins.before_after={enabled=true, teacher_steps=2}"
-    distilling = quick(*own, steps, "run.steps=2", "plugins.dmd.shift=8", closing)
+    distilling = quick(
+        *own, steps, "run={steps=2, critic_updates=1}", "plugins.dmd.shift=8", closing
+    )
     distilling += ["plugins.validation={enabled=true, data_samples=1, at_start=false, seeds=[0]}"]
     cli("dmd", *flags(distilling), "--from", "tuned", "--output", "run")
     assert Path("run/samples/step_00002/FFFF_prompt0_seed0.mp4").exists()
@@ -104,7 +106,7 @@ def test_the_columns_are_fastvideos_and_hold_what_stock_computes(cli, image_pipe
         noise_clip(0, 9, 32, 32),
     )
     ends = clip[[0, -1] if kind == "first_and_last" else [0]]
-    first, *last = (torch.from_numpy(each).permute(2, 0, 1)[None] / 127.5 - 1 for each in ends)
+    first, *last = (torch.from_numpy(part).permute(2, 0, 1)[None] / 127.5 - 1 for part in ends)
     with torch.no_grad():
         _, known = stock.prepare_latents(
             first, 1, 4, 32, 32, 9, torch.float32, last_image=(last or [None])[0]
@@ -176,7 +178,7 @@ def test_student_critic_and_both_teacher_branches_see_the_same_image(model, imag
         torch.tensor(VAE[name]).view(4, 1, 1, 1) for name in ("latents_mean", "latents_std")
     )
     expected = (vae.encode(image).latent_dist.mean - mean) / deviation
-    for latents, timesteps, _, extras in (call for each in calls.values() for call in each):
+    for latents, timesteps, _, extras in (call for part in calls.values() for call in part):
         if kind == "clip":
             assert torch.equal(extras["image_features"], conditional[3]["image_features"])
             latents = extras["known_frames"][:, 4:]
@@ -212,6 +214,8 @@ METHODS = [
 def test_every_method_takes_the_image_on_one_rank_and_split_over_two(cli, model, recipe, kind, own):
     overrides = [*model(kind, frames=13), *own, "run.steps=2", "run.global_batch=2"]
     overrides += ["checkpoint.enabled=false", "plugins.sampler.shift=5"]
+    if "dmd" in recipe:  # the main job keeps its two, whose rollouts share a batch
+        overrides.append("run.critic_updates=1")
     if own is PARQUET:
         write_clips([(32, 32)] * 2, frames=13)
         cli(
@@ -238,7 +242,14 @@ def test_every_method_takes_the_image_on_one_rank_and_split_over_two(cli, model,
 def test_an_adapter_on_the_image_layers_loads_in_the_stock_pipeline(cli, model, image_pipeline):
     write_prompts()
     lora = ["plugins.lora.targets=['add_k_proj', 'add_v_proj']", "roles.student.lr=0.05"]
-    train("dmd_lora", "run", *model("clip"), *PROMPTS, *lora, "run.steps=2")
+    train(
+        "dmd_lora",
+        "run",
+        *model("clip"),
+        *PROMPTS,
+        *lora,
+        "run={steps=2, global_batch=1, critic_updates=1}",
+    )
     cli("export", "run", "--output", "export")
     cli("export", "run", "--adapter", "--output", "apart")
     merged = WanImageToVideoPipeline.from_pretrained("export").transformer.blocks[0].attn2

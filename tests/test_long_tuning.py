@@ -1,5 +1,6 @@
 """Streams that go on across updates: what they make, what is scored, and what is saved."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -127,7 +128,13 @@ def test_a_stream_switches_its_prompt_once_and_then_a_new_one_begins():
 
 def test_the_student_meets_every_segment():
     """Six segments would fit, but with three updates a step it would see only two of them."""
-    train(LONG, "out", "plugins.long_tuning.frames=26", "run={steps=5, global_batch=1}")
+    train(
+        LONG,
+        "out",
+        "plugins.long_tuning.frames=26",
+        "run={steps=5, global_batch=1}",
+        "checkpoint.enabled=false",
+    )
     assert sorted(entry["stream_frame"] for entry in read_log("out")) == [0, 6, 10, 14, 18]
 
 
@@ -154,16 +161,17 @@ def test_with_the_predictor_and_the_gan_term_streams_move_between_layouts():
         "plugins.sampler={window=6, sink=2, positions='relative'}",
         "plugins.long_tuning.frames=30",
         "plugins.predictor_v4.regression=1.0",
+        "run.global_batch=2",
     ]
     recipe = shallow(MAIN)
     train(recipe, "whole", *together)
     last = read_log("whole")[-1]
     assert min(last[f"{role}_step"] for role in ("student", "predictor", "critic", "gan_head")) > 0
     train(recipe, "parts", *together, stop_after=1)
+    shutil.copytree("parts", "moved", symlinks=True)
     train(recipe, "parts", *together, resume=True)
     assert_same_run("whole", "parts")
 
-    train(recipe, "moved", *together, stop_after=1)
     on_ranks(2, partial(train, resume=True, stop_after=2), recipe, "moved", *together)
     train(recipe, "moved", *together, "run.micro_batch=1", resume=True)
     assert_close_logs("whole", "moved")

@@ -7,11 +7,12 @@ import torch
 from diffusers import WanTransformer3DModel
 from diffusers.training_utils import compute_density_for_timestep_sampling
 
-from fvtrain import Location, UsageError, train_step
+from fvtrain import Run, UsageError, load_recipe, train_step
 from fvtrain_plugins.api import sampler_of
+from fvtrain_plugins.methods import rollout
+from fvtrain_plugins.sampling.plugin import StudentSampler
 from fvtrain_plugins.sampling.request import Request
 from helpers import (
-    GLIDE,
     build,
     flags,
     identical,
@@ -27,9 +28,20 @@ SHAPE = (12, 6, 4, 4)
 VIDEOS = ("plugins.prompts.enabled=false", "plugins.nano_videos={}")
 
 
+def unloaded(recipe, *overrides):
+    """A checked run with no weights."""
+    return Run(load_recipe(recipe, quick(*overrides)))
+
+
 @pytest.fixture(scope="module")
-def teacher():
-    folder = Location("fvtrain_plugins:nano/weights/transformer").path
+def glide():
+    """The folder of the shallow model that `teacher` is."""
+    return unloaded(shallow("finetune")).plugins["wan"].table["model"]
+
+
+@pytest.fixture(scope="module")
+def teacher(glide):
+    folder = f"{glide}/transformer"
     model = WanTransformer3DModel.from_pretrained(folder).requires_grad_(False)
     return lambda x, t, text: model(x, torch.as_tensor(t).float().expand(len(x)), text).sample
 
@@ -43,7 +55,7 @@ def spy(run, role):
 
 @pytest.mark.parametrize("target", ["velocity", "x0"])
 def test_flow_matching_loss(teacher, target):
-    run = build("finetune", f"plugins.flow_matching.target={target}")
+    run = build(shallow("finetune"), f"plugins.flow_matching.target={target}")
     batch = run.batches(1)[0][0]
     share, clean, noise = (
         torch.tensor(batch.uniform("timestep.0")),
@@ -61,7 +73,7 @@ def test_flow_matching_loss(teacher, target):
 
 @pytest.mark.parametrize("scheme", ["uniform", "logit_normal", "mode"])
 def test_timestep_distributions_equal_diffusers(scheme):
-    run = build(
+    run = unloaded(
         "finetune", f"plugins.flow_matching={{timesteps='{scheme}', shift=1, logit_mean=0.5}}"
     )
     drawn = compute_density_for_timestep_sampling(
@@ -74,7 +86,7 @@ def test_timestep_distributions_equal_diffusers(scheme):
 
 
 def test_teacher_forcing_hides_the_clean_chunk_itself_and_later_ones():
-    run = build("causal_init")
+    run = build(shallow("causal_init"))
     batch = run.batches(1)[0][0]
     clean, seen = batch.data["latents"], {}
     run.roles["student"].module.register_forward_pre_hook(
@@ -97,11 +109,11 @@ def test_teacher_forcing_hides_the_clean_chunk_itself_and_later_ones():
     assert len(seen["t"].unique()) == 4 * 3
 
 
-def test_ode_trajectories_are_the_teachers_at_the_students_timesteps(teacher):
+def test_ode_trajectories_are_the_teachers_at_the_students_timesteps(teacher, glide):
     run = build(
-        "ode_init",
+        shallow("ode_init"),
         "plugins.ode_regression={substeps=2, guidance=2.0}",
-        f"plugins.wan.model={GLIDE}",
+        f"plugins.wan.model={glide}",
     )
     batch = run.batches(1)[0][0]
     x, text, states = batch.normal("noise.0", SHAPE), batch.data["text"], []
@@ -136,7 +148,7 @@ def test_ode_trajectories_are_the_teachers_at_the_students_timesteps(teacher):
 @pytest.mark.parametrize("start", ["noise", "data"])
 def test_bidirectional_rollout(teacher, start):
     run = build(
-        "dmd",
+        shallow("dmd"),
         *VIDEOS,
         "plugins.sampler.steps=[1000, 757, 522]",
         f"plugins.rollout={{exit_step=1, start='{start}'}}",
@@ -153,7 +165,9 @@ def test_bidirectional_rollout(teacher, start):
 
 def test_context_noise_reaches_the_context_pass():
     run = build(
-        "self_forcing_dmd", "plugins.sampler.context_noise=100", "plugins.rollout.exit_step=0"
+        shallow("self_forcing_dmd"),
+        "plugins.sampler.context_noise=100",
+        "plugins.rollout.exit_step=0",
     )
     batch, calls = run.batches(1)[-1][0], []
     run.roles["student"].module.register_forward_pre_hook(lambda _, inputs: calls.append(inputs))
@@ -200,7 +214,7 @@ def test_one_expert_learns_in_an_update_and_only_in_its_range(recipe, extra):
 
 
 def test_experts_are_chosen_by_their_share_of_the_timesteps():
-    run = build("moe_finetune", "run.steps=1000")
+    run = unloaded("moe_finetune", "run.steps=1000")
     student, method = sampler_of(run).student, run.services["sample"]
     drawn = torch.tensor(
         [student.draw_timesteps(run.batches(s)[0][0], "t", method.timestep) for s in range(1, 2001)]
@@ -215,7 +229,7 @@ def test_experts_are_chosen_by_their_share_of_the_timesteps():
 def test_twin_experts_with_a_cache_each_sample_as_one_model():
     videos = []
     for extra in ([], ["plugins.moe_boundary.boundary=0.875"]):
-        run = build("self_forcing_dmd", *extra)
+        run = build(shallow("self_forcing_dmd"), *extra)
         videos.append(
             Request.of(run, ["a red ring moving up"], 0).latents(sampler_of(run).sampler, "FFFF")
         )
@@ -224,7 +238,8 @@ def test_twin_experts_with_a_cache_each_sample_as_one_model():
 
 @pytest.mark.parametrize(("recipe", "side"), [("moe_finetune", "high"), ("moe_dmd", "low")])
 def test_one_expert_can_learn_alone_and_ranges_are_shown(cli, recipe, side):
-    said = cli(recipe, *flags(quick(f"plugins.moe_boundary.train={side}")), "--output", "out").err
+    settings = quick(f"plugins.moe_boundary.train={side}", "checkpoint.enabled=false")
+    said = cli(shallow(recipe), *flags(settings), "--output", "out").err
     span = {"high": (875, 1000), "low": (0, 875)}[side]
     assert f"student_{side}: timesteps {span[0]} to {span[1]}, 100% of updates" in said
     last = read_log("out")[-1]
@@ -294,7 +309,31 @@ def test_a_base_that_cannot_be_shared_is_refused(override, expected):
 
 @pytest.mark.parametrize("weights", [[1, 1, 1, 1], [1, 2, 1, 6]])
 def test_exits_are_drawn_by_their_weights(weights):
-    run = build("self_forcing_dmd", f"plugins.rollout.exit_weights={weights}")
+    run = unloaded("self_forcing_dmd", f"plugins.rollout.exit_weights={weights}")
     drawn = [run.services["rollout"].exit_step(run.batches(s)[-1][0]) for s in range(1, 4001)]
     shares = [drawn.count(step) / len(drawn) for step in range(4)]
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("plugins.my_rollout.reuse=9", "plugins.my_rollout.reuse: exceeds run.critic_updates"),
+        ("plugins.my_sampler.guidance=2", "plugins.my_sampler.guidance: must be 1 for a rollout"),
+        (
+            "plugins.my_rollout.history_gradient=true",
+            "plugins.my_rollout.history_gradient: needs plugins.my_sampler.chunk_frames",
+        ),
+    ],
+)
+def test_an_error_names_a_plugin_as_the_recipe_selects_it(setting, expected):
+    renamed = [
+        "plugins.rollout.enabled=false",
+        f"plugins.my_rollout.plugin_file={rollout.__file__}:Rollout",
+        "plugins.sampler.enabled=false",
+        "plugins.my_sampler={}",
+    ]
+    recipe = load_recipe("dmd", quick(*renamed, setting))
+    recipe.classes["my_sampler"] = StudentSampler
+    with pytest.raises(UsageError, match=expected):
+        Run(recipe)

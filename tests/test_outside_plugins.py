@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -8,10 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fvtrain import Blueprint, UsageError, hookimpl
+from fvtrain import Blueprint, Run, UsageError, hookimpl, load_recipe
 from fvtrain.testing import check_resume, train_on_nano
 from helpers import MAIN, ROOT, build, flags, quick, read_log
 from outside_family import MEAN
+from processes import one_worker
+from shallow import shallow
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +64,7 @@ class Discriminator:
 
 def test_an_outside_role_learns_and_resumes():
     run = check_resume(
-        Discriminator, "out", recipe="dmd", steps=2, overrides=["roles.judge.lr=0.1"]
+        Discriminator, "out", recipe=shallow("dmd"), steps=2, overrides=["roles.judge.lr=0.1"]
     )
     assert run.metrics["judge_step"] == 4 and run.metrics["lr_judge"] == 0.1
     assert Path("out/parts/latest/judge.safetensors").exists()
@@ -79,7 +80,7 @@ def test_forgotten_state_is_found():
             return {"growing": self.calls * batch.sample.square().mean()}
 
     with pytest.raises(AssertionError, match="at step 2 differs after a resume"):
-        check_resume(Forgetful, "out", recipe="finetune", steps=2)
+        check_resume(Forgetful, "out", recipe=shallow("finetune"), steps=2)
 
 
 def test_a_missing_or_conflicting_plugin_is_named():
@@ -128,7 +129,8 @@ def test_a_plugin_is_described(cli):
 def test_a_copied_recipe_is_the_shipped_one(cli):
     assert re.search(f"^{MAIN} +The main job", cli("recipes").out, re.MULTILINE)
     cli("recipes", MAIN, "--output", "mine/copy.toml")
-    assert build("mine/copy.toml").resolved_recipe() == build(MAIN).resolved_recipe()
+    copied, shipped = (Run(load_recipe(name, quick())) for name in ("mine/copy.toml", MAIN))
+    assert copied.resolved_recipe() == shipped.resolved_recipe()
     assert 'path = "./data/latents"' in cli("recipes", "wan/finetune").out
 
 
@@ -138,13 +140,38 @@ def test_the_tutorials_files_work_as_written():
     assert [name for name, _ in files] == ["brightness.py", "dim.toml", "test_brightness.py"]
     for name, content in files:
         Path(name).write_text(content)
-    train_on_nano(None, "out", recipe="dim.toml")
+    train_on_nano(None, "out", recipe="dim.toml", steps=1, overrides=["checkpoint.enabled=false"])
     assert read_log("out")[-1]["brightness_loss"] > 0
-    subprocess.run([sys.executable, "-m", "pytest", "-q", "test_brightness.py"], check=True)
+    with one_worker() as worker:
+        assert worker.submit(pytest.main, ["-q", "test_brightness.py"]).result() == 0
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_the_main_job_runs_by_name(source, tmp_path):
+# Runs its arguments as a command, once for each folder of packages that standard input lists.
+# The slow libraries are imported once, and each folder's fvtrain in a separate fork.
+RUN_INSTALLED = """
+import gc, multiprocessing, sys
+import torch._dynamo, torch.distributed.fsdp
+from diffusers import WanTransformer3DModel
+
+def run(site):
+    assert "fvtrain" not in sys.modules
+    sys.path.insert(0, site)
+    import fvtrain.cli, fvtrain_plugins, fvtrain_example
+    from fvtrain.config.recipe import shipped_recipes
+    paths = [fvtrain.__file__, fvtrain_plugins.__file__, fvtrain_example.__file__]
+    assert all(str(path).startswith(site) for path in [*paths, *shipped_recipes().values()])
+    sys.exit(fvtrain.cli.main([*sys.argv[1:], "--output", f"{site}_run"]))
+
+gc.freeze()
+for site in sys.stdin.read().splitlines():
+    fork = multiprocessing.get_context("fork").Process(target=run, args=(site,))
+    fork.start()
+    fork.join()
+    assert fork.exitcode == 0, site
+"""
+
+
+def test_installed_from_wheels_or_git_the_main_job_runs_by_name(tmp_path):
     def python(*arguments, **options):
         done = subprocess.run(
             [sys.executable, *arguments], capture_output=True, text=True, **options
@@ -152,24 +179,18 @@ def test_installed_outside_the_checkout_the_main_job_runs_by_name(source, tmp_pa
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    if source == "git" and not (ROOT / ".git").exists():
-        pytest.skip("this tree is no git checkout")
-    packages = [f"git+{ROOT.as_uri()}", f"git+{ROOT.as_uri()}#subdirectory=plugins/example"]
-    if source == "wheel":
-        for project in (ROOT, ROOT / "plugins" / "example"):
-            python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", project)
-        packages = list(Path("dist").glob("*.whl"))
-        assert max(wheel.stat().st_size for wheel in packages) < 25e6
+    for project in (ROOT, ROOT / "plugins" / "example"):
+        python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", project)
+    wheels = list(Path("dist").glob("*.whl"))
+    assert max(wheel.stat().st_size for wheel in wheels) < 25e6
+    sites = {str(tmp_path / "wheel"): wheels}
+    if (ROOT / ".git").exists():
+        url = f"git+{ROOT.as_uri()}"
+        sites[str(tmp_path / "git")] = [url, f"{url}#subdirectory=plugins/example"]
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile"]
-    python("-m", "pip", "install", *offline, "--target", "site", *packages)
-    run = """
-import sys, fvtrain.cli, fvtrain_plugins, fvtrain_example
-from fvtrain.config.recipe import shipped_recipes
-paths = [fvtrain.__file__, fvtrain_plugins.__file__, fvtrain_example.__file__]
-assert all(str(p).startswith(sys.argv[1]) for p in [*paths, *shipped_recipes().values()])
-sys.exit(fvtrain.cli.main(sys.argv[2:]))
-"""
-    site, settings = str(tmp_path / "site"), flags(quick("run.steps=1", "plugins.motion={}"))
-    assert "motion_loss" in python(
-        "-c", run, site, MAIN, *settings, env=os.environ | {"PYTHONPATH": site}
-    )
+    for site, packages in sites.items():
+        python("-m", "pip", "install", *offline, "--target", site, *packages)
+    settings = quick("run={steps=1, global_batch=1, critic_updates=1}", "plugins.motion={}")
+    printed = python("-c", RUN_INSTALLED, MAIN, *flags(settings), input="\n".join(sites))
+    assert printed.count("motion_loss") >= len(sites)
+    assert all(read_log(f"{site}_run")[-1]["motion_loss"] >= 0 for site in sites)

@@ -19,6 +19,7 @@ from helpers import (
     state_of,
     train,
 )
+from shallow import shallow
 
 LOG_NAMES = """student_step predictor_step critic_step training_mode exit_step dmd_loss
 dmd_gradient_norm dmd_score_timestep predictor_grad_norm full_grad_norm critic_loss critic_grad_norm
@@ -69,7 +70,7 @@ def test_the_predictor_gets_the_inputs_that_it_should():
 
 
 def test_an_f0_exit_leaves_the_predictor_alone():
-    run = build(MAIN, "plugins.ema.start=0")
+    run = build(shallow(MAIN), "plugins.ema.start=0", "run.critic_updates=1")
     predictor, full, rollout = run.roles["predictor"], run.roles["student"], run.services["rollout"]
     for exit_step in (2, 0, 1):
         rollout.student_exits = [exit_step]
@@ -82,7 +83,7 @@ def test_an_f0_exit_leaves_the_predictor_alone():
 
 
 def test_the_frozen_parts_follow_full_and_its_ema():
-    run = build(MAIN, "plugins.ema.start=0")
+    run = build(shallow(MAIN), "plugins.ema.start=0", "run.critic_updates=1")
     for _ in range(3):
         before = embeddings(run, "predictor")
         train_step(run)
@@ -96,7 +97,7 @@ def test_the_frozen_parts_follow_full_and_its_ema():
 
 
 def test_predictor_only_leaves_full_alone_and_never_exits_at_f0():
-    run = build("predictor_v4_only")
+    run = build(shallow("predictor_v4_only"))
     full, predictor = (
         snapshot(run.roles[name].module.state_dict()) for name in ("student", "predictor")
     )
@@ -134,7 +135,7 @@ def test_joint_gradient_runs_through_every_p_step_and_into_f0():
 def test_stage_one_regresses_onto_fulls_next_steps():
     """Untrained, and with one chunk and one P step, its loss is the gap between F and FF."""
     one_step = ["plugins.wan.frames=2", "plugins.sampler.steps=[1000, 500]"]
-    run = build("predictor_v4_stage1", "plugins.predictor_v4.design=v4", *one_step)
+    run = build(shallow("predictor_v4_stage1"), "plugins.predictor_v4.design=v4", *one_step)
     batch = run.batches(1)[0][0]
     with torch.no_grad():
         one, two = (
@@ -169,7 +170,8 @@ def test_a_start_that_does_not_fit_is_refused(override, expected):
 
 def test_log_and_checkpoint():
     only_fppp = "plugins.rollout.other_exits.FFFF=0"
-    train(MAIN, "out", "run.steps=5", "run.log_every=2", "plugins.ema.start=1", only_fppp)
+    five_steps = "run={steps=5, log_every=2, global_batch=1}"
+    train(shallow(MAIN), "out", five_steps, "plugins.ema.start=1", only_fppp)
     log = read_log("out")
     assert {*LOG_NAMES.split()} <= json.loads(
         Path("out/train_log.jsonl").read_text().split("\n")[0]
@@ -188,7 +190,7 @@ def test_log_and_checkpoint():
     with safe_open("out/latest/predictor_ema.safetensors", "pt") as file:
         header = {
             "design": "refiner",
-            "source_blocks": "[6, 7]",
+            "source_blocks": "[0, 1]",
             "rollout": "F0_P1_P2_P3",
             "full_key": "generator_ema",
             "ema_decay": "0.99",

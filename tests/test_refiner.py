@@ -91,14 +91,14 @@ def test_gradient_runs_through_every_p_step_and_into_f():
 
 
 def test_beside_dmd_the_regression_is_stage_ones_loss_times_its_weight():
-    init = "plugins.predictor_v4.init=fvtrain_plugins:nano/swerve_weights/predictor.safetensors"
-    stage1 = build(STAGE1, init)
     joint = build(
-        MAIN,
+        shallow(MAIN),
         "run.critic_updates=1",
         "plugins.rollout.exit_step=3",
         "plugins.predictor_v4.regression=2.5",
     )
+    init = joint.plugins["predictor_v4"].table["init"]
+    stage1 = build(shallow(STAGE1), f"plugins.predictor_v4.init={init}")
     batch = stage1.batches(1)[0][0]
     twin = joint.batches(1)[-1][0]
     twin.data, twin.normal = batch.data, batch.normal
@@ -111,7 +111,9 @@ def test_beside_dmd_the_regression_is_stage_ones_loss_times_its_weight():
 
 @pytest.mark.slow
 def test_an_old_predictor_keeps_its_design_through_training_and_export(cli):
-    settings = quick("run.steps=1", *V4, "plugins.rollout.exit_step=3")
+    settings = quick(
+        "run={steps=1, global_batch=1, critic_updates=1}", *V4, "plugins.rollout.exit_step=3"
+    )
     said = cli(MAIN, *flags(settings), "--output", "run").err
     assert 'design = "v4", source_blocks = [2, 6]' in said and "warning" not in said
     assert read_metadata(Path("run/latest/predictor.safetensors"))["design"] == "v4"
@@ -123,7 +125,14 @@ def test_an_old_predictor_keeps_its_design_through_training_and_export(cli):
 
 def test_other_exits_are_counted_apart_and_the_predictors_rate_falls_over_its_own():
     exits = "plugins.rollout={exit_weights=[0, 0, 0, 1], other_exits={FFFF=3}}"
-    run = train(shallow(MAIN), "run", "run.steps=8", "run.global_batch=1", exits)
+    run = train(
+        shallow(MAIN),
+        "run",
+        "run={steps=8, global_batch=1}",
+        ONE_CHUNK,
+        exits,
+        "checkpoint.enabled=false",
+    )
     last = read_log("run")[-1]
     assert run.roles["predictor"].schedule_updates == 2
     assert 0 < last["exit_count_p3"] == last["predictor_step"] == 8 - last["exit_count_other"] < 8

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import step as step_benchmark
-from fvtrain import train_step
+from fvtrain import load_recipe, train_step
 from fvtrain_plugins.methods.rollout import Rollout
 from helpers import MAIN, PLAIN_FORM, assert_close_logs, build, train
 from shallow import shallow
@@ -47,7 +47,7 @@ def test_a_limit_splits_the_critics_rollouts_into_batches(reuse, sizes, monkeypa
 
 
 def test_reused_rollouts_keep_their_prompts_and_get_new_noise():
-    run, seen = build("self_forcing_dmd_economy", *FIVE), {}
+    run, seen = build(shallow("self_forcing_dmd_economy"), *FIVE), {}
     dmd = run.plugins["dmd"].instance
     noising = dmd.noising
 
@@ -65,7 +65,7 @@ def test_reused_rollouts_keep_their_prompts_and_get_new_noise():
 
 def test_kept_attention_is_not_recomputed():
     def measure(*overrides):
-        run = build("causal_init", PLAIN_FORM, *overrides)
+        run = build(shallow("causal_init"), PLAIN_FORM, *overrides)
         with operator_counter() as counter:
             train_step(run)
         counts = counter.get_flop_counts()["Global"]
@@ -73,7 +73,7 @@ def test_kept_attention_is_not_recomputed():
 
     plain, kept = measure(), measure("roles.student.recompute_every=1")
     dropped = measure("roles.student.recompute_every=1", "roles.student.keep_attention=false")
-    to_the_text = 8 * 4 * 4 * 48 * 2 * 64  # blocks × 4·b·Q·T·d, which is cheap to recompute
+    to_the_text = 2 * 4 * 4 * 48 * 2 * 64  # blocks × 4·b·Q·T·d, which is cheap to recompute
     assert plain[0] == kept[0] - to_the_text == dropped[0] / 2
     assert plain[1] < kept[1] < dropped[1]
     assert plain[2] == kept[2] == dropped[2]
@@ -88,10 +88,11 @@ def test_compiled_blocks_give_the_same(recipe):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    train(recipe, "eager", "run.steps=2")
+    short = "run={steps=2, global_batch=2}", "checkpoint.enabled=false"
+    train(recipe, "eager", *short)
     with torch.compiler.set_stance(force_backend=backend):
         options = "roles.student={compile = true, recompute_every = 1}"
-        train(recipe, "compiled", "run.steps=2", options)
+        train(recipe, "compiled", *short, options)
     assert_close_logs("eager", "compiled")
     assert 1 <= len(graphs) <= 2, "each block must be one graph, and blocks must share it"
 
@@ -99,13 +100,15 @@ def test_compiled_blocks_give_the_same(recipe):
 def test_a_rollout_can_be_compiled_and_recomputed():
     recipe, options = shallow("self_forcing_dmd"), "{compile = true, recompute_every = 1}"
     torch.compiler.reset()
-    train(recipe, "eager", "run.steps=1")
+    short = "run.steps=1", "checkpoint.enabled=false"
+    train(recipe, "eager", *short)
     with torch.compiler.set_stance(force_backend="aot_eager"):
-        train(recipe, "compiled", "run.steps=1", f"roles.student={options}")
+        train(recipe, "compiled", *short, f"roles.student={options}")
     assert_close_logs("eager", "compiled")
 
 
 def test_the_benchmarks_baseline_gives_the_same_losses(monkeypatch):
+    monkeypatch.setattr("cycle.load_recipe", lambda name, sets: load_recipe(shallow(name), sets))
     assert step_benchmark.compare("small", torch.device("cpu"), 1)["largest_loss_difference"] < 1e-4
     monkeypatch.setattr(
         step_benchmark.Baseline,

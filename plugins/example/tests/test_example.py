@@ -18,7 +18,8 @@ def test_only_too_little_motion_is_penalised():
 @pytest.mark.slow
 def test_the_loss_changes_the_weights(tmp_path):
     def trained(name, plugin, **options):
-        run = train_on_nano(plugin, tmp_path / name, options, steps=1)
+        short = ["run.critic_updates=1", "plugins.rollout.exit_step=0", "checkpoint.enabled=false"]
+        run = train_on_nano(plugin, tmp_path / name, options, steps=1, overrides=short)
         return run.roles["student"].parameters["proj_out.weight"]
 
     plain = trained("plain", None)
@@ -28,7 +29,7 @@ def test_the_loss_changes_the_weights(tmp_path):
 
 @pytest.mark.slow
 def test_the_log_has_each_step_once_after_resuming(tmp_path):
-    run = check_resume("csv_log", tmp_path, recipe="finetune")
+    run = check_resume("csv_log", tmp_path, recipe="finetune", overrides=["plugins.wan.frames=2"])
     with (tmp_path / "parts" / "metrics.csv").open() as file:
         losses = [row for row in csv.DictReader(file) if row["name"] == "flow_loss"]
     assert [row["step"] for row in losses] == ["1", "2", "3"]

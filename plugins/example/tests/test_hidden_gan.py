@@ -6,7 +6,11 @@ from fvtrain.testing import check_resume, train_on_nano
 pytestmark = pytest.mark.slow
 SETTINGS = {
     "recipe": "dmd",
-    "overrides": ["plugins.prompts.enabled=false", "plugins.nano_videos={}"],
+    "overrides": [
+        "plugins.prompts.enabled=false",
+        "plugins.nano_videos={}",
+        "plugins.rollout.exit_step=1",
+    ],
 }
 
 

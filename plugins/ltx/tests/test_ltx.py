@@ -1,11 +1,14 @@
 """Every tool on a tiny random stock pipeline, which is also the oracle."""
 
 import json
+import multiprocessing
+import os
 import shutil
+import socket
 import string
-import subprocess
 import sys
 import textwrap
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import av
@@ -106,11 +109,13 @@ class Lab:
             f"plugins.{data}",
         ]
 
-    def run(self, *arguments, settings=(), status=0):
-        recipes = [each for each in arguments if each in (FINETUNE, DMD)]
+    def command(self, *arguments, settings=()):
+        recipes = [argument for argument in arguments if argument in (FINETUNE, DMD)]
         overrides = [*(self.settings(recipes[0]) if recipes else ()), *settings]
-        flags = [f"--set={override}" for override in overrides]
-        assert main([*map(str, arguments), *flags]) == status
+        return [*map(str, arguments), *(f"--set={override}" for override in overrides)]
+
+    def run(self, *arguments, settings=(), status=0):
+        assert main(self.command(*arguments, settings=settings)) == status
 
     def loaded(self, recipe, *settings):
         run = fvtrain.Run(fvtrain.load_recipe(recipe, [*self.settings(recipe), *settings]))
@@ -121,6 +126,28 @@ class Lab:
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     return Lab(tmp_path_factory.mktemp("lab"))
+
+
+def _main_in_child(command, environment, output):
+    os.environ.update(environment)
+    with output.open("w") as file, redirect_stdout(file):
+        sys.exit(main(command))
+
+
+def in_processes(command, environments, folder):
+    """Run a command in a process for each environment. Return what the first one printed."""
+    context = multiprocessing.get_context("forkserver")  # which need not import torch each time
+    children = [
+        context.Process(target=_main_in_child, args=(command, environment, folder / f"{n}.out"))
+        for n, environment in enumerate(environments)
+    ]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(600)
+        child.kill()
+    assert [child.exitcode for child in children] == [0] * len(children)
+    return (folder / "0.out").read_text()
 
 
 def close(actual, expected, tolerance=1e-4):
@@ -237,7 +264,11 @@ def test_a_cards_lines_visit_the_trained_timesteps(
 def test_two_ranks_with_recomputation_give_one_ranks_plain_run(lab, tmp_path):
     plain = [LORA, "roles.student.recompute_every=0", "roles.critic.recompute_every=0"]
     lab.run(DMD, "--output", tmp_path / "one", settings=plain)
-    lab.run(DMD, "--output", tmp_path / "two", "--nproc", 2, settings=[LORA])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    command = lab.command(DMD, "--output", tmp_path / "two", settings=[LORA])
+    in_processes(command, [job | {"RANK": rank} for rank in "01"], tmp_path)
     one, two = (
         json.loads((tmp_path / name / "train_log.jsonl").read_text().splitlines()[-1])
         for name in ("one", "two")
@@ -246,11 +277,10 @@ def test_two_ranks_with_recomputation_give_one_ranks_plain_run(lab, tmp_path):
         assert two[name] == pytest.approx(one[name], rel=1e-3) and one[name] > 0
 
 
-def test_the_plan_has_a_real_steps_flops(lab):
+def test_the_plan_has_a_real_steps_flops(lab, tmp_path):
     settings = ["roles.student.recompute_every=0"]
-    flags = [f"--set={each}" for each in (*lab.settings(FINETUNE), *settings)]
-    command = [sys.executable, "-m", "fvtrain", "plan", FINETUNE, "--gpus=1", "--json", *flags]
-    plan, aten = json.loads(subprocess.check_output(command)), torch.ops.aten
+    command = lab.command("plan", FINETUNE, "--gpus=1", "--json", settings=settings)
+    plan, aten = json.loads(in_processes(command, [{}], tmp_path)), torch.ops.aten
     attention = {
         aten._scaled_dot_product_flash_attention_for_cpu: (
             lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)
