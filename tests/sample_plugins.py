@@ -3,11 +3,14 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 from pydantic import BaseModel, SecretStr
 
 from fvtrain import Blueprint, hookimpl, local
+
+LINE = str(Path(__file__).with_name("line.toml"))  # a recipe of the plugin below
 
 
 class Line:
@@ -78,6 +81,8 @@ class Fault:
             raise ZeroDivisionError("on purpose")
         if self.due(run, "stall"):
             time.sleep(600)
+        while self.due(run, "await_signal") and not run.stop_requested:
+            time.sleep(0.01)
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
             if self.due(run, number.name):
                 os.kill(os.getpid(), number)

@@ -23,7 +23,8 @@ from helpers import (
     read_log,
     train,
 )
-from processes import command, finish, free_port, start
+from processes import command, finish, free_port, on_ranks, start
+from sample_plugins import LINE
 from shallow import shallow
 
 pytestmark = pytest.mark.slow
@@ -32,9 +33,9 @@ KILLS = int(os.environ.get("FVTRAIN_KILLS", "3"))
 FVTRAIN = str(Path(sys.executable).with_name("fvtrain"))
 
 
-def faulty(what, rank=1, *overrides):
+def faulty(what, rank=1, *overrides, recipe=FINETUNE):
     fault = (plugin("fault", "Fault"), f"plugins.fault={{what='{what}', rank={rank}}}")
-    return FINETUNE, *flags(quick("checkpoint.every=1", *fault, *overrides)), "--output", "out"
+    return recipe, *flags(quick("checkpoint.every=1", *fault, *overrides)), "--output", "out"
 
 
 def newest():
@@ -50,18 +51,19 @@ def wait_for(condition):
 
 def test_the_main_job_survives_kills_at_random_moments():
     overrides = (f"run.steps={2 * KILLS}", "checkpoint.every=1", "plugins.ema.start=2")
-    train(MAIN, "whole", *overrides)
+    recipe = shallow(MAIN)
+    train(recipe, "whole", *overrides, "checkpoint.every=0")
     chance, config = random.Random(0), Path("out/train_config.json")
     for _ in range(KILLS):
         config.unlink(missing_ok=True)
         (rank,) = start(
-            1, command, MAIN, *flags(quick(*overrides)), "--output", "out", "--auto-resume"
+            1, command, recipe, *flags(quick(*overrides)), "--output", "out", "--auto-resume"
         )
         wait_for(lambda rank=rank: config.exists() or not rank.is_alive())
-        time.sleep(chance.uniform(0.2, 2.5))
+        time.sleep(chance.uniform(0.1, 1.0))
         rank.kill()
         rank.join()
-    train(MAIN, "out", *overrides, resume="auto")
+    train(recipe, "out", *overrides, resume="auto")
     assert_same_run("whole", "out")
 
 
@@ -87,9 +89,10 @@ def test_a_non_finite_gradient_on_one_rank_stops_all():
 
 
 def test_a_stall_names_rank_step_and_hook():
-    codes, errors = finish(start(2, command, *faulty("stall", 1, "plugins.watchdog.timeout=15")))
+    arguments = faulty("stall", 1, "plugins.watchdog.timeout=4", recipe=LINE)
+    codes, errors = finish(start(2, command, *arguments))
     assert all(codes)
-    assert "rank 1 stalled for 15 s at step 2, in fault.before_step" in errors[1]
+    assert "rank 1 stalled for 4 s at step 2, in fault.before_step" in errors[1]
     assert newest() == "checkpoint_step_00001"
 
 
@@ -114,18 +117,20 @@ def test_a_mistake_that_only_rank_0_can_see_ends_all_ranks_alike():
     assert all("nothing to resume" in error and "Traceback" not in error for error in errors)
 
 
+def _torchrun(*arguments):
+    from torch.distributed.run import main
+
+    main(arguments)
+
+
 def test_nproc_ends_the_job_when_a_rank_fails_and_torchrun_resumes_it():
-    failed = subprocess.run(
-        [FVTRAIN, *faulty("raise"), "--nproc", "2"], capture_output=True, text=True
-    )
+    failing = [FVTRAIN, *faulty("raise", recipe=LINE), "--nproc", "2"]
+    failed = subprocess.run(failing, capture_output=True, text=True)
     assert failed.returncode == 1
     assert "in plugin 'fault', hook before_step, at step 2" in failed.stderr
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    subprocess.run(
-        [*torchrun, *rendezvous, "-m", "fvtrain", *faulty("nothing"), "--resume"], check=True
-    )
-    train(FINETUNE, "whole")
+    job = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    on_ranks(1, _torchrun, *job, "-m", "fvtrain", *faulty("nothing", recipe=LINE), "--resume")
+    train(LINE, "whole")
     assert_close_logs("whole", "out")
 
 
@@ -147,7 +152,8 @@ SCRIPT = ROOT / "scripts" / "slurm.sh"
 
 def test_slurm_saves_requeues_and_resumes(slurm):
     overrides = ("run.steps=12", "run.global_batch=2")
-    arguments = [FINETUNE, *flags(quick(*overrides)), "--output", "out"]
+    waiting = (plugin("fault", "Fault"), "plugins.fault.what=await_signal")
+    arguments = [LINE, *flags(quick(*overrides, *waiting)), "--output", "out"]
     batch_job = subprocess.Popen([SCRIPT, *arguments], env=slurm | {"SLURM_JOB_ID": "77"})
     log = Path("out/train_log.jsonl")
     wait_for(lambda: batch_job.poll() is not None or (log.exists() and log.stat().st_size))
@@ -159,7 +165,7 @@ def test_slurm_saves_requeues_and_resumes(slurm):
     subprocess.run([SCRIPT, "--jobid", "77", *arguments], env=slurm, check=True)
     assert Path("requeued").read_text() == "77\n"
     assert "resumed after step" in Path("slurm-logs/77/rank_0.log").read_text()
-    train(FINETUNE, "whole", *overrides)
+    train(LINE, "whole", *overrides)
     assert_close_logs("whole", "out", 1e-3)
 
 

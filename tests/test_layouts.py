@@ -1,6 +1,7 @@
 """Any layout gives one process's run. All of it runs on CPU ranks over gloo."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +21,10 @@ from helpers import (
     train,
 )
 from processes import on_ranks
+from rank_pair import on_two_ranks as on_two_ranks
 from shallow import shallow
+from unbroken import job
+from unbroken import unbroken as unbroken
 
 pytestmark = pytest.mark.slow
 FINETUNE, JOINT = shallow("finetune"), shallow(MAIN)
@@ -36,12 +40,13 @@ LAYOUTS = {
     "mix": (4, ["parallel.replicate=2", "parallel.sequence=2"]),
 }
 EARLY_EMA = "plugins.ema.start=0"
+JOB = (EARLY_EMA, "run.critic_updates=1")
 
 
 @pytest.fixture(scope="module")
 def one_process(tmp_path_factory):
     folder = tmp_path_factory.mktemp("one_process")
-    train(JOINT, folder, EARLY_EMA)
+    train(JOINT, folder, *JOB)
     assert read_log(folder)[-1]["predictor_step"] > 0
     return folder
 
@@ -57,64 +62,56 @@ def assert_close_runs(expected, actual):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_main_job_at_each_layout(one_process, layout):
+def test_the_main_job_at_each_layout(one_process, on_two_ranks, layout):
     world, overrides = LAYOUTS[layout]
-    on_ranks(world, train, JOINT, "out", EARLY_EMA, *overrides)
+    if world == 2:
+        on_two_ranks(train, JOINT, "out", *JOB, *overrides)
+    else:
+        on_ranks(world, train, JOINT, "out", *JOB, *overrides)
     assert_close_runs(one_process, "out")
 
 
-@pytest.mark.parametrize("layout", ["shards", "sequence"])
-def test_hidden_states_and_a_called_average_at_a_layout(layout):
-    overrides = [*OUTSIDE_LOSSES, "run.steps=2", "roles.critic.recompute_every=1"]
+def test_hidden_states_and_a_called_average_at_a_layout(on_two_ranks):
+    sizes = ("run={steps=2, critic_updates=1}", "roles.critic.recompute_every=1")
+    overrides = [*OUTSIDE_LOSSES, *sizes]
     train(shallow("dmd"), "one", *overrides)
-    on_ranks(2, train, shallow("dmd"), "two", *overrides, *LAYOUTS[layout][1])
-    assert_close_runs("one", "two")
-    assert [entry["critic_step"] for entry in read_log("two")] == [2, 4]
+    for layout in ("shards", "sequence"):
+        on_two_ranks(train, shallow("dmd"), layout, *overrides, *LAYOUTS[layout][1])
+        assert_close_runs("one", layout)
+        assert [entry["critic_step"] for entry in read_log(layout)] == [1, 2]
 
 
-def test_checkpoints_move_between_one_rank_and_two(one_process):
-    train(JOINT, "out", EARLY_EMA, stop_after=1)
-    on_ranks(
-        2,
-        partial(train, resume=True, stop_after=2),
-        JOINT,
-        "out",
-        EARLY_EMA,
-        "checkpoint.background=true",
-    )
-    train(JOINT, "out", EARLY_EMA, resume=True)
+def test_checkpoints_move_between_one_rank_and_two(one_process, on_two_ranks):
+    train(JOINT, "out", *JOB, stop_after=1)
+    background = "checkpoint.background=true"
+    on_two_ranks(train, JOINT, "out", *JOB, background, resume=True, stop_after=2)
+    train(JOINT, "out", *JOB, resume=True)
     assert_close_runs(one_process, "out")
 
 
-def test_two_ranks_resume_bit_for_bit():
-    on_ranks(2, train, FINETUNE, "whole", EARLY_EMA)
-    on_ranks(2, partial(train, stop_after=1), FINETUNE, "parts", EARLY_EMA)
-    on_ranks(2, partial(train, resume=True), FINETUNE, "parts", EARLY_EMA)
+def test_two_ranks_resume_bit_for_bit(on_two_ranks):
+    on_two_ranks(train, FINETUNE, "whole", EARLY_EMA)
+    on_two_ranks(train, FINETUNE, "parts", EARLY_EMA, stop_after=1)
+    on_ranks(2, partial(train, resume=True), FINETUNE, "parts", EARLY_EMA)  # in new processes
     assert_same_run("whole", "parts")
 
 
 @pytest.mark.parametrize("recipe", [name for name in SMALL_RECIPES if name != MAIN])
-def test_every_recipe_sharded_and_split_with_recomputation(recipe):
+def test_every_recipe_sharded_and_split_with_recomputation(unbroken, on_two_ranks, recipe):
     learner = "predictor" if "predictor" in recipe else "student"
-    overrides = ["run.steps=2", "run.global_batch=2", "checkpoint.enabled=false"]
-    recipe = shallow(recipe)
-    train(recipe, "one", *overrides)
-    on_ranks(
-        2,
-        train,
-        recipe,
-        "two",
-        *overrides,
-        "parallel.sequence=2",
-        f"roles.{learner}.recompute_every=1",
-    )
-    assert_close_logs("one", "two")
+    layout = ("parallel.sequence=2", f"roles.{learner}.recompute_every=1")
+    stop = (plugin("fault", "Fault"), "plugins.fault={what='SIGTERM', step=2}")
+    path, settings = job(recipe)
+    on_two_ranks(train, path, "two", *settings, *layout, *stop, "checkpoint.enabled=false")
+    first_steps = (unbroken(recipe) / "train_log.jsonl").read_text().splitlines()[:2]
+    Path("train_log.jsonl").write_text("\n".join(first_steps))
+    assert_close_logs(".", "two")
 
 
 @pytest.mark.parametrize(
     ("width", "why"), [(48, "three tokens a frame"), (16, "fewer tokens than ranks")]
 )
-def test_token_counts_that_do_not_divide(pipeline, width, why):
+def test_token_counts_that_do_not_divide(pipeline, on_two_ranks, width, why):
     overrides = [
         *("run.steps=2", "run.global_batch=1", "run.critic_updates=1", "checkpoint.enabled=false"),
         *("plugins.nano.enabled=false", f"plugins.wan.model={pipeline}", "plugins.wan.frames=9"),
@@ -125,34 +122,34 @@ def test_token_counts_that_do_not_divide(pipeline, width, why):
         "plugins.predictor_v4={init=false, source_blocks=[0, 2]}",
         "plugins.rollout={exit_step=2, history_gradient=true}",
     ]
-    for recipe, own in (
+    for recipe, specific in (
         (MAIN, joint),
         ("ode_init", ["run.critic_updates=0", "plugins.ode_regression.substeps=1"]),
     ):
-        train(recipe, f"one_{recipe}", *overrides, *own)
-        on_ranks(2, train, recipe, f"two_{recipe}", *overrides, *own, "parallel.sequence=2")
+        train(recipe, f"one_{recipe}", *overrides, *specific)
+        on_two_ranks(train, recipe, f"two_{recipe}", *overrides, *specific, "parallel.sequence=2")
         assert_close_logs(f"one_{recipe}", f"two_{recipe}")
 
 
-@pytest.mark.parametrize("every", [1, 3])
-def test_recomputation_changes_no_gradient(every):
-    gradients, calls = [], []
-    for setting in (0, every):
-        roles = (f"roles.{role}.recompute_every={setting}" for role in ("student", "predictor"))
-        run = build(MAIN, "plugins.rollout={exit_step=2, history_gradient=true}", *roles)
-        (terms,) = run.call("student_loss", batch=run.batches(1)[-1][0])
-        for block in run.roles["student"].module.blocks:
-            block.attn2.to_q.register_forward_pre_hook(lambda *_: calls.append(1))
-        terms["dmd_loss"].backward()
-        gradients.append(
-            [
-                p.grad
-                for name in ("student", "predictor")
-                for p in run.roles[name].parameters.values()
-            ]
-        )
-    torch.testing.assert_close(*gradients, rtol=0, atol=1e-7)
-    assert len(calls) == 3 * len(range(0, 8, every))
+def _gradients_and_recomputed_blocks(every):
+    names, calls = ("student", "predictor"), []
+    settings = (f"roles.{name}.recompute_every={every}" for name in names)
+    rollout = "plugins.rollout={exit_step=2, history_gradient=true}"
+    run = build(MAIN, rollout, "run.global_batch=2", *settings)
+    (terms,) = run.call("student_loss", batch=run.batches(1)[-1][0])
+    for block in run.roles["student"].module.blocks:
+        block.attn2.to_q.register_forward_pre_hook(lambda *_: calls.append(1))
+    terms["dmd_loss"].backward()
+    return [p.grad for name in names for p in run.roles[name].parameters.values()], len(calls)
+
+
+def test_recomputation_changes_no_gradient():
+    expected, calls = _gradients_and_recomputed_blocks(0)
+    assert calls == 0
+    for every in (1, 3):
+        gradients, calls = _gradients_and_recomputed_blocks(every)
+        torch.testing.assert_close(gradients, expected, rtol=0, atol=1e-7)
+        assert calls == 3 * len(range(0, 8, every))
 
 
 def test_each_ranks_share_of_the_state_falls_with_the_shard_count():
@@ -172,7 +169,7 @@ def test_each_ranks_share_of_the_state_falls_with_the_shard_count():
 
 def _check_bf16_inputs():
     every_step = ["plugins.sampler.schedule=FFFP", "plugins.rollout.exit_step=3"]
-    run = build(MAIN, "precision.compute=bfloat16", "run.global_batch=1", *every_step)
+    run = build(JOINT, "precision.compute=bfloat16", "run.global_batch=1", *every_step)
     received, waves, computed = [], [], set()
     for role in ("student", "predictor"):
         embedder = run.roles[role].module.condition_embedder
@@ -217,22 +214,16 @@ def test_in_bf16_updates_far_below_its_resolution_accumulate():
     on_ranks(1, _check_small_updates)
 
 
-def test_bf16_with_a_shared_frozen_base_stays_near_fp32():
+def test_bf16_with_a_shared_frozen_base_stays_near_fp32(on_two_ranks):
     overrides = (
         "run.steps=1",
         "run.global_batch=2",
         "run.critic_updates=1",
         "checkpoint.enabled=false",
     )
-    train("dmd_lora", "exact", *overrides)
-    on_ranks(
-        2,
-        train,
-        "dmd_lora",
-        "half",
-        *overrides,
-        "precision={compute='bfloat16', reduce='bfloat16', output='bfloat16'}",
-    )
+    bf16 = "precision={compute='bfloat16', reduce='bfloat16', output='bfloat16'}"
+    train(shallow("dmd_lora"), "exact", *overrides)
+    on_two_ranks(train, shallow("dmd_lora"), "half", *overrides, bf16)
     exact, half = (read_log(folder)[0]["critic_loss"] for folder in ("exact", "half"))
     assert half != exact
     assert half == pytest.approx(exact, rel=0.05)

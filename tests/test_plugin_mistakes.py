@@ -65,14 +65,16 @@ def train_through_the_critic(output, *overrides):
 @pytest.mark.parametrize(("ranks", "recompute"), [(1, 0), (1, 1), (2, 1)])
 def test_a_loss_through_the_critic_does_not_train_it(ranks, recompute):
     # With a student that stands still, the critic must end as if the loss were not there.
-    still = ["roles.student.lr=0", f"roles.critic.recompute_every={recompute}", "run.micro_batch=1"]
+    still = ["roles.student.lr=0", f"roles.critic.recompute_every={recompute}"]
+    still.append(f"run={{critic_updates=1, micro_batch=1, global_batch={2 * ranks}}}")
+    still.append(f"checkpoint.enabled={str(ranks == 1).lower()}")
     train(DMD, "plain", *still)
     if ranks == 1:
         train_through_the_critic("out", *still)
     else:
         on_ranks(ranks, train_through_the_critic, "out", *still)
     plain, log = read_log("plain"), read_log("out")
-    assert [entry["critic_step"] for entry in log] == [2, 4, 6]
+    assert [entry["critic_step"] for entry in log] == [1, 2, 3]
     for ours, theirs in zip(log, plain, strict=True):
         assert ours["critic_grad_norm"] == pytest.approx(theirs["critic_grad_norm"], rel=1e-3)
         assert ours["student_grad_norm"] != pytest.approx(theirs["student_grad_norm"], rel=1e-3)
@@ -194,7 +196,7 @@ class CalledTarget:
 )
 def test_the_average_is_a_target_whether_it_is_called_or_swapped_in(recipe, overrides):
     for target in (SwappedTarget, CalledTarget):
-        early = ["plugins.ema={start=0, decay=0.5}", *overrides]
+        early = ["run.critic_updates=1", "plugins.ema={start=0, decay=0.5}", *overrides]
         fvtrain.train(with_plugins(shallow(recipe), [target], *early), target.__name__)
     called, swapped = saved_weights("CalledTarget"), saved_weights("SwappedTarget")
     assert identical(called, swapped) and any("_ema/" in name for name in called)

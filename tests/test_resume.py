@@ -14,7 +14,10 @@ from torch.distributed.checkpoint import BytesStorageMetadata
 from fvtrain import RunError, UsageError
 from fvtrain.formats.checkpoint import checksum
 from helpers import MAIN, SMALL_RECIPES, assert_same_run, flags, plugin, quick, read_log, train
+from sample_plugins import LINE
 from shallow import shallow
+from unbroken import job
+from unbroken import unbroken as unbroken
 
 pytestmark = pytest.mark.slow
 FINETUNE = shallow("finetune")
@@ -23,6 +26,20 @@ FINETUNE = shallow("finetune")
 @pytest.fixture(scope="module")
 def stopped_main_job(tmp_path_factory):
     return train(shallow(MAIN), tmp_path_factory.mktemp("stopped"), stop_after=1).directory
+
+
+@pytest.fixture(scope="module")
+def finetuned(tmp_path_factory):
+    """Holds the run `whole`, and the same run `stopped` after its first step."""
+    folder = tmp_path_factory.mktemp("finetuned")
+    train(FINETUNE, folder / "whole")
+    train(FINETUNE, folder / "stopped", stop_after=1)
+    return folder
+
+
+@pytest.fixture
+def stopped(finetuned):
+    shutil.copytree(finetuned / "stopped", "out", symlinks=True)
 
 
 def listing(folder="out"):
@@ -37,28 +54,19 @@ def reseal(folder, name):
 
 
 @pytest.mark.parametrize("recipe", SMALL_RECIPES)
-def test_a_resumed_run_is_bit_identical(recipe):
-    """Stops fall before, at and after the EMA's start, and the 24 captions run out on the way."""
-    overrides = [
-        "run.steps=4",
-        "run.global_batch=7",
-        "plugins.ema.start=2",
-        plugin("extra", "Stateful"),
-    ]
-    recipe = recipe if recipe == MAIN else shallow(recipe)
-    train(recipe, "whole", *overrides)
+def test_a_resumed_run_is_bit_identical(unbroken, recipe):
+    """Stops fall before, at and after the EMA's start."""
+    path, settings = job(recipe)
     for stop in (1, 2, 3, None):
-        assert train(recipe, "parts", *overrides, resume="auto", stop_after=stop).step == (
-            stop or 4
-        )
-    assert_same_run("whole", "parts")
+        assert train(path, "parts", *settings, resume="auto", stop_after=stop).step == (stop or 4)
+    assert_same_run(unbroken(recipe), "parts")
     assert Path("parts/latest/note.txt").read_text() == "step 4"
 
 
 @pytest.mark.parametrize("setting", ["checkpoint.background=false", "roles.student.optimizer=muon"])
 def test_the_log_is_cut_back_to_the_checkpoint(setting):
     overrides = ["run.steps=6", "checkpoint.every=2", "plugins.muon={}", setting]
-    train(FINETUNE, "whole", *overrides)
+    train(FINETUNE, "whole", *overrides, "checkpoint.every=0")
     with pytest.raises(ZeroDivisionError):
         train(
             FINETUNE,
@@ -84,24 +92,20 @@ def without_nohup():
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP"])
 def test_a_signal_finishes_the_step_and_saves(cli, without_nohup, name):
     overrides = quick(plugin("fault", "Fault"), f"plugins.fault.what={name}")
-    assert "stopped after step 2" in cli(FINETUNE, *flags(overrides), "--output", "out").err
+    assert "stopped after step 2" in cli(LINE, *flags(overrides), "--output", "out").err
     assert listing() == ["checkpoint_step_00002"]
 
 
 @pytest.mark.parametrize(("keep", "expected"), [(0, []), (1, []), (3, [3, 4])])
 def test_rotation_never_removes_the_newest(keep, expected):
-    train(FINETUNE, "out", "run.steps=5", "checkpoint.every=1", f"checkpoint.keep={keep}")
+    train(LINE, "out", "run.steps=5", "checkpoint.every=1", f"checkpoint.keep={keep}")
     assert listing() == ["checkpoint_final", *(f"checkpoint_step_0000{step}" for step in expected)]
     assert Path("out/latest").readlink() == Path("checkpoint_final")
 
 
 def test_saving_can_be_switched_off(cli):
-    command = (
-        FINETUNE,
-        *flags(quick("checkpoint.enabled=false", "checkpoint.every=1")),
-        "--output",
-        "out",
-    )
+    settings = quick("checkpoint.enabled=false", "checkpoint.every=1")
+    command = (LINE, *flags(settings), "--output", "out")
     cli(*command)
     assert listing() == []
     assert "already holds a run" in cli(*command, status=2).err
@@ -126,8 +130,7 @@ def test_nothing_to_resume(cli):
     assert "nothing to resume" in cli(FINETUNE, "--resume", "--output", "out", status=2).err
 
 
-def test_a_folder_takes_one_run():
-    train(FINETUNE, "out", stop_after=1)
+def test_a_folder_takes_one_run(stopped):
     with pytest.raises(UsageError, match="already holds a run"):
         train(FINETUNE, "out")
     with Path("out/.lock").open("a") as lock:
@@ -180,7 +183,7 @@ def test_changed_data_is_noticed():
 )
 @pytest.mark.parametrize("damage", ["truncate", "alter", "delete"])
 def test_damage_is_found_and_an_intact_checkpoint_is_named(name, damage):
-    train(FINETUNE, "out", "checkpoint.every=1", stop_after=2)
+    train(LINE, "out", "checkpoint.every=1", stop_after=2)
     path = Path("out/checkpoint_step_00002", name)
     content = bytearray(path.read_bytes())
     content[-20] ^= 1
@@ -188,13 +191,12 @@ def test_damage_is_found_and_an_intact_checkpoint_is_named(name, damage):
     if damage == "delete":
         path.unlink()
     with pytest.raises(UsageError, match=r"00002 is damaged.*\ncheckpoint_step_00001 is intact"):
-        train(FINETUNE, "out", resume=True)
+        train(LINE, "out", resume=True)
     Path("out/checkpoint_step_00002").rename("damaged")
-    assert train(FINETUNE, "out", resume=True).step == 3
+    assert train(LINE, "out", resume=True).step == 3
 
 
-def test_a_newer_format_is_refused(cli):
-    train(FINETUNE, "out", stop_after=1)
+def test_a_newer_format_is_refused(cli, stopped):
     state = Path("out/latest/state.json")
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 99}))
     with pytest.raises(UsageError, match="format_version 99"):
@@ -204,9 +206,9 @@ def test_a_newer_format_is_refused(cli):
 
 @pytest.mark.parametrize("background", ["false", "true"])
 @pytest.mark.parametrize("room", [50_000, 300_000, 500_000, 1_000_000])
-def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(room, background):
-    train(FINETUNE, "whole")
-    train(FINETUNE, "out", stop_after=1)
+def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(
+    finetuned, stopped, room, background
+):
     limits, handler = (
         resource.getrlimit(resource.RLIMIT_FSIZE),
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
@@ -221,15 +223,14 @@ def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(room, backgrou
     assert listing() == ["checkpoint_step_00001"]
     assert not any(Path("out").glob(".saving*"))
     train(FINETUNE, "out", resume=True)
-    assert_same_run("whole", "out")
+    assert_same_run(finetuned / "whole", "out")
 
 
-def test_a_checkpoint_never_runs_code(cli):
+def test_a_checkpoint_never_runs_code(cli, stopped):
     class MakesAFile:
         def __reduce__(self):
             return open, ("ran", "w")
 
-    train(FINETUNE, "out", stop_after=1)
     index = pickle.loads(Path("out/latest/resume/.metadata").read_bytes())
     index.state_dict_metadata["plugins/nano/pickled"] = BytesStorageMetadata()
     for content in (MakesAFile(), index):

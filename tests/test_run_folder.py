@@ -10,6 +10,7 @@ import fvtrain
 from fvtrain import UsageError
 from helpers import assert_same_run, flags, identical, quick, saved_weights, train
 from processes import CONTEXT
+from sample_plugins import LINE
 from shallow import shallow
 
 FINETUNE = shallow("finetune")
@@ -46,6 +47,12 @@ def test_a_run_does_not_start_over_files_that_it_would_replace(name, resume):
     assert own.read_text() == "[1]" and len(list(Path("out").iterdir())) == 1
 
 
+@pytest.mark.parametrize("resume", [None, "always"])
+def test_an_unknown_way_to_resume_is_refused(resume):
+    with pytest.raises(UsageError, match="resume must be True, False or 'auto'"):
+        train(LINE, "out", resume=resume)
+
+
 def test_a_resume_does_not_take_the_users_folder_for_its_link(cli):
     train(FINETUNE, "out", stop_after=1)
     Path("out/latest").unlink()
@@ -56,12 +63,12 @@ def test_a_resume_does_not_take_the_users_folder_for_its_link(cli):
 def test_rotation_spares_links_and_what_the_user_has_added():
     settings = ("run.steps=5", "checkpoint.every=1")
     notes = put("out/notes.txt")
-    train(FINETUNE, "out", *settings, "checkpoint.keep=3", stop_after=3)
+    train(LINE, "out", *settings, "checkpoint.keep=3", stop_after=3)
     shutil.move("out/checkpoint_step_00001", "archive")
     Path("out/checkpoint_step_00001").symlink_to(Path("archive").resolve())
     video = put("out/checkpoint_step_00002/videos/best.mp4")
     put("out/checkpoint_step_00003/.DS_Store")
-    train(FINETUNE, "out", *settings, "checkpoint.keep=1", resume=True)
+    train(LINE, "out", *settings, "checkpoint.keep=1", resume=True)
     assert checkpoints("out") == [*(f"checkpoint_step_0000{n}" for n in (1, 2)), "checkpoint_final"]
     fvtrain.Checkpoint(Path("archive")).verify()
     assert notes.exists() and video.exists()
@@ -75,16 +82,16 @@ def read_slowly(folder, pipe):
 
 
 def test_a_checkpoint_is_not_rotated_while_it_is_read():
-    train(FINETUNE, "out", *ROTATING, stop_after=1)
+    train(LINE, "out", *ROTATING, stop_after=1)
     own_end, other_end = CONTEXT.Pipe()
     reader = CONTEXT.Process(target=read_slowly, args=(Path("out").resolve(), other_end))
     reader.start()
     assert own_end.poll(120)
-    train(FINETUNE, "out", *ROTATING, resume=True, stop_after=2)
+    train(LINE, "out", *ROTATING, resume=True, stop_after=2)
     own_end.send("go on")
     reader.join()
     assert reader.exitcode == 0
-    train(FINETUNE, "out", *ROTATING, resume=True)
+    train(LINE, "out", *ROTATING, resume=True)
     assert checkpoints("out") == ["checkpoint_final"]
 
 
@@ -245,7 +252,7 @@ def test_a_stored_run_keeps_the_defaults_that_it_began_with():
             added: bool = True
 
     def options_with(plugin, folder, **how):
-        recipe = fvtrain.load_recipe(FINETUNE, quick("plugins.lab={}"))
+        recipe = fvtrain.load_recipe(LINE, quick("plugins.lab={}"))
         recipe.classes["lab"] = plugin
         return fvtrain.train(recipe, folder, **how).plugins["lab"].table
 

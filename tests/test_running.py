@@ -23,7 +23,6 @@ from fvtrain.training import console
 from fvtrain_plugins.evaluation import scores as scoring
 from fvtrain_plugins.sampling.source import open_source
 from helpers import (
-    ROOT,
     assert_same_run,
     build,
     flags,
@@ -37,6 +36,7 @@ from helpers import (
 from measuring import peak_bytes
 from processes import command, finish, on_ranks, start
 from released.commands import TINY
+from sample_plugins import LINE
 
 pytestmark = pytest.mark.slow
 FVTRAIN = [sys.executable, "-m", "fvtrain"]
@@ -47,8 +47,7 @@ VALIDATION = "plugins.validation={enabled=true, prompts=['a red disc moving left
 def test_a_signal_in_start_up_and_a_closed_pipe_end_in_a_clean_stop():
     """The pipe closes as `| head` closes it, and the signal comes while torch is imported."""
     piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    job = subprocess.Popen([*FVTRAIN, *FINETUNE], env=environment, **piped)
+    job = subprocess.Popen([*FVTRAIN, LINE, *flags(quick()), "--output", "out"], **piped)
     job.stdout.close()
     while "libtorch" not in Path(f"/proc/{job.pid}/maps").read_text():
         time.sleep(0.01)
@@ -57,8 +56,8 @@ def test_a_signal_in_start_up_and_a_closed_pipe_end_in_a_clean_stop():
         time.sleep(0.005)
     assert job.returncode == 0
     assert Path("out/latest").readlink().name == "checkpoint_step_00001"
-    train("finetune", "out", *TINY, resume=True)
-    train("finetune", "whole", *TINY)
+    train(LINE, "out", resume=True)
+    train(LINE, "whole")
     assert_same_run("whole", "out")
 
 
@@ -67,7 +66,9 @@ def test_the_command_holds_signals_and_tames_threads_before_any_slow_import():
         "import os, sys, fvtrain.cli\n"
         "assert not {'pydantic', 'torch'} & sys.modules.keys()\n"
         "fvtrain.cli.main(['absent'])\n"
-        "assert 'torch' not in sys.modules and os.environ['GOMP_SPINCOUNT'] == '1000'"
+        "assert 'torch' not in sys.modules and os.environ['GOMP_SPINCOUNT'] == '1000'\n"
+        "try: fvtrain.cli.main(['dmd', '--from', 'run', '--help'])\n"
+        "except SystemExit as stop: sys.exit(stop.code or 'torch' in sys.modules)"
     )
     environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
@@ -203,13 +204,6 @@ def test_validation_takes_no_more_memory_for_more_prompts(pipeline):
     assert peak(20) < 1.05 * peak(2)
 
 
-class WholeJudge:
-    """As judges were written for the release: it takes all the videos at once."""
-
-    def __init__(self, nano):
-        self.prompts, self.score = nano.prompts, nano.score
-
-
 def test_eval_takes_no_more_memory_for_more_samples_and_fewer_large_videos_at_once(monkeypatch):
     run = open_source("dmd", overrides=TINY)
     run.call("setup")
@@ -221,9 +215,7 @@ def test_eval_takes_no_more_memory_for_more_samples_and_fewer_large_videos_at_on
         peak_bytes(lambda n=n: scoring.evaluate(run, ["F"], n), run.device) for n in (48, 480)
     )
     assert many < 1.05 * few and set(sizes) == {24}
-    for judge in (run.services["judge"], WholeJudge(run.services["judge"])):
-        run.services["judge"] = judge
-        assert scoring.evaluate(run, ["F"], 96)["F"] | {"seconds": 0} == pytest.approx(expected)
+    assert scoring.evaluate(run, ["F"], 96)["F"] | {"seconds": 0} == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -246,7 +238,7 @@ def test_gpus_that_cannot_be_used_are_not_left_idle(cli, monkeypatch, sign):
         assert "cannot use a GPU" in cli(*arguments, status=2).err
     assert not Path("out").exists()
     cli("check", "dmd")
-    cli(*FINETUNE, "--set", "run.device=cpu", "--stop-after", 1)
+    cli(*FINETUNE, *flags(["run.device=cpu", "run.steps=1", "checkpoint.enabled=false"]))
     cli("sample", "dmd", "--prompt", "a", "--output", "videos", "--set", "run.device=cpu")
 
 

@@ -22,6 +22,7 @@ from fvtrain_plugins.weights.files import read_metadata
 from helpers import MAIN, build, flags, identical, plugin, quick, saved_weights, train
 from processes import command, finish, on_ranks, start
 from released.commands import TINY, UNTRAINED, sample_of
+from sample_plugins import LINE
 from shallow import shallow
 
 pytestmark = pytest.mark.slow
@@ -171,7 +172,7 @@ def test_each_save_is_staged_under_a_new_name():
         def on_save(self, directory):
             self.seen.append(directory)
 
-    train_on_nano(Names, "out", recipe="finetune", overrides=[*TINY, "checkpoint.every=1"])
+    train_on_nano(Names, "out", recipe=LINE, steps=4, overrides=["checkpoint.every=1"])
     assert len(set(Names.seen)) == 4 and not any(path.exists() for path in Names.seen)
     assert json.loads(Path("out/latest/state.json").read_text())["format_version"] == 2
 
@@ -186,9 +187,7 @@ class WeightReader:
 def _read_weights_in_on_save():
     problem = "student.safetensors was opened before .*plugin 'WeightReader'.*run.save_as"
     with pytest.raises(RunError, match=problem):
-        train_on_nano(
-            WeightReader, "out", recipe="finetune", overrides=[*TINY, "checkpoint.every=1"]
-        )
+        train_on_nano(WeightReader, "out", recipe=LINE, overrides=["checkpoint.every=1"])
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -7,7 +7,7 @@ from fvtrain import UsageError
 from fvtrain_plugins.api import Cache, Schedule, sampler_of
 from fvtrain_plugins.sampling.request import Request
 from helpers import MAIN, assert_close_logs, assert_same_run, build, relative_error, train
-from processes import on_ranks
+from rank_pair import on_two_ranks as on_two_ranks
 from shallow import shallow
 
 FORCING, NO_CONTEXT = shallow("self_forcing_dmd"), "plugins.sampler.context_pass=false"
@@ -88,13 +88,14 @@ MIXED = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [[], [NO_CONTEXT]], ids=["context pass", "none"])
-def test_a_mixed_run_is_the_same_resumed_unbatched_and_on_two_ranks(more):
+def test_a_mixed_run_is_the_same_resumed_unbatched_and_on_two_ranks(on_two_ranks, more):
     recipe = shallow(MAIN)
     train(recipe, "whole", *MIXED, *more)
     train(recipe, "parts", *MIXED, *more, stop_after=1)
     train(recipe, "parts", *MIXED, *more, resume=True)
     assert_same_run("whole", "parts")
-    train(recipe, "unbatched", *MIXED, *more, "plugins.rollout.batch_critic=false")
+    unsaved = [*MIXED, *more, "checkpoint.enabled=false"]
+    train(recipe, "unbatched", *unsaved, "plugins.rollout.batch_critic=false")
     assert_close_logs("whole", "unbatched", 1e-3)
-    on_ranks(2, train, recipe, "two", *MIXED, *more)
+    on_two_ranks(train, recipe, "two", *unsaved)
     assert_close_logs("whole", "two", 1e-3)

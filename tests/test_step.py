@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from fvtrain import Checkpoint, Random, RunError, UsageError, train_step
+from fvtrain import Batch, Checkpoint, Random, RunError, UsageError, train_step
 from fvtrain.config.settings import RoleOptions
 from fvtrain.roles.role import schedule_factor
 from helpers import (
@@ -26,6 +26,8 @@ from helpers import (
     train,
 )
 from shallow import shallow
+
+FINETUNE = shallow("finetune")
 
 
 @pytest.fixture
@@ -95,6 +97,16 @@ def test_schedules_equal_diffusers_above_their_floor(schedule, oracle, extra):
     assert [schedule_factor(options, n, 24) for n in range(25)] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("value", "logged"), [(7.0, "3.0"), (float("inf"), "nan")])
+def test_a_filler_batch_adds_nothing_unless_it_is_not_finite(line, monkeypatch, value, logged):
+    run = build(*line)
+    batches = [Batch(run, 1, 0, range(1), 1, is_filler) for is_filler in (False, True)]
+    batches[0].metrics["probe"], batches[1].metrics["probe"] = 3.0, torch.tensor(value)
+    monkeypatch.setattr(run, "batches", lambda step: [batches])
+    train_step(run)
+    assert str(run.metrics["probe"]) == logged
+
+
 def test_a_group_that_matches_nothing_is_refused(line):
     with pytest.raises(UsageError, match=r"roles\.student\.groups\.head.* holds no parameter"):
         build(*line, "roles.student.groups.head={match=['head.*']}")
@@ -136,7 +148,7 @@ def test_epochs_and_seeds_differ_and_are_unbiased():
 
 
 def test_every_sample_phase_and_step_draws_its_own():
-    run = build(MAIN, "run.micro_batch=2")
+    run = build(shallow(MAIN), "run.micro_batch=2")
     batches = [batch for step in (1, 2) for update in run.batches(step) for batch in update]
     assert [place for batch in batches for place in batch.positions] == list(range(24))
     assert len({draw for batch in batches for draw in batch.uniform("t")}) == 24
@@ -144,7 +156,7 @@ def test_every_sample_phase_and_step_draws_its_own():
 
 
 def test_a_non_finite_gradient_stops_the_run_before_the_optimizer():
-    run = build("finetune", plugin("fault", "Fault"), "plugins.fault.what=poison")
+    run = build(FINETUNE, plugin("fault", "Fault"), "plugins.fault.what=poison")
     train_step(run)
     before = snapshot(run.roles["student"].parameters)
     with pytest.raises(RunError, match="non-finite gradient in role student at step 2"):
@@ -154,7 +166,7 @@ def test_a_non_finite_gradient_stops_the_run_before_the_optimizer():
 
 def test_an_allowed_non_finite_update_is_skipped():
     train(
-        "finetune",
+        FINETUNE,
         "out",
         plugin("fault", "Fault"),
         "plugins.fault.what=poison",
@@ -166,24 +178,28 @@ def test_an_allowed_non_finite_update_is_skipped():
 
 def test_an_error_names_plugin_hook_and_step():
     with pytest.raises(ZeroDivisionError, match="plugin 'fault', hook before_step, at step 2"):
-        train("finetune", "out", plugin("fault", "Fault"), "plugins.fault.what=raise")
+        train(FINETUNE, "out", plugin("fault", "Fault"), "plugins.fault.what=raise")
 
 
 @pytest.mark.parametrize("recipe", [MAIN, "finetune", "ode_init", "predictor_v4_stage1"])
 def test_an_outside_loss_on_the_sample_changes_the_weights(recipe):
-    train(shallow(recipe), "plain", "run.steps=2")
-    train(shallow(recipe), "extra", "run.steps=2", plugin("mine", "Regulariser"))
+    def weights_after_training(folder, *overrides):
+        run = train(shallow(recipe), folder, "run.steps=2", "checkpoint.enabled=false", *overrides)
+        roles = run.roles.values()
+        return {(role.name, name): t for role in roles for name, t in role.parameters.items()}
+
+    extra = weights_after_training("extra", plugin("mine", "Regulariser"))
     assert read_log("extra")[0]["energy"] > 0
-    assert not identical(saved_weights("plain"), saved_weights("extra"))
+    assert not identical(weights_after_training("plain"), extra)
 
 
 def test_two_terms_may_not_share_a_name():
     with pytest.raises(UsageError, match="energy"):
-        train("finetune", "out", plugin("a", "Regulariser"), plugin("b", "Regulariser"))
+        train(FINETUNE, "out", plugin("a", "Regulariser"), plugin("b", "Regulariser"))
 
 
 def test_hooks_run_in_recipe_order():
-    run = build("finetune", plugin("mine", "Regulariser"))
+    run = build(FINETUNE, plugin("mine", "Regulariser"))
     terms = run.call("student_loss", batch=run.batches(1)[0][0])
     assert [name for term in terms for name in term] == ["flow_loss", "energy"]
 

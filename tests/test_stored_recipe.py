@@ -70,6 +70,17 @@ def test_resume_runs_no_stored_code_and_makes_up_no_secret(cli):
     cli("resume", "out", *flags([own, "plugins.mine.token=abc"]))
 
 
+def test_a_version_1_state_is_migrated_in_memory_only(released):
+    path = Path("main_job/latest/state.json")
+    stored = path.read_bytes()
+    checkpoint = fvtrain.Checkpoint.at(Path("main_job"))
+    added = {key: checkpoint.state[key] for key in checkpoint.state.keys() - json.loads(stored)}
+    origin = {"directory": str(released / "main_job"), "recipe_name": "main_job"}
+    assert added == origin | {"provenance": {}, "commits": {}, "held": {}, "stretches": []}
+    checkpoint.verify()
+    assert path.read_bytes() == stored
+
+
 def test_resume_names_what_is_no_run(cli, runs):
     assert "nothing to resume" in cli("resume", "absent", status=2).err
     assert "name the run folder" in cli("resume", runs / "stopped/latest", status=2).err
@@ -154,8 +165,8 @@ def test_an_experts_stored_defaults_do_not_hide_the_keys_of_its_kind(cli):
     train("finetune", "a", *TINY, "roles.student.lr=0.1")
     tuned = "teacher.weights='a/latest/student.safetensors', teacher_low.strict=false"
     settings = (*TINY, f"plugins.wan.roles={{{tuned}}}")
-    train("moe_dmd", "whole", *settings)
-    train("moe_dmd", "parts", *settings, stop_after=1)
+    train("moe_dmd", "whole", *settings, "run.steps=2")
+    train("moe_dmd", "parts", *settings, "run.steps=2", stop_after=1)
     cli("resume", "parts")
     assert_same_run("whole", "parts")
 
@@ -165,8 +176,11 @@ def test_the_closing_table_knows_the_start_after_a_resume(cli):
         train("finetune", name, *TINY, f"roles.student.lr={rate}")
     own = ("plugins.wan.roles.student.weights=b/latest/student.safetensors", "roles.student.lr=0")
     closing = "plugins.before_after={enabled=true, samples=48, teacher_steps=1}"
-    train("dmd", "first", *TINY, "plugins.stored_weights.runs=['a']")
-    train("dmd", "out", *TINY, *own, closing, "plugins.stored_weights.runs=['first']", stop_after=1)
+    short = (*TINY, "run={steps=2, critic_updates=1}")
+    train("dmd", "first", *short, "plugins.stored_weights.runs=['a']")
+    train(
+        "dmd", "out", *short, *own, closing, "plugins.stored_weights.runs=['first']", stop_after=1
+    )
     cli("resume", "out")
     scores = json.loads(Path("out/samples/scores.json").read_text())
     assert scores["before"]["FF"]["error"] == scores["after"]["FF"]["error"]

@@ -23,6 +23,7 @@ from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.rolling_cache import RollingCache
 from helpers import MAIN, build, identical, relative_error, saved_weights
 from processes import on_ranks
+from rank_pair import on_two_ranks as on_two_ranks
 from shallow import shallow
 from test_plugin_mistakes import SwappedTarget, with_plugins
 
@@ -93,7 +94,7 @@ def counted_run(output, *overrides):
 
 def both_ways(setting, *overrides):
     for value in ("false", "true"):
-        counted_run(value, *overrides, *(each.format(value) for each in setting))
+        counted_run(value, *overrides, *(template.format(value) for template in setting))
 
 
 def counts_both_ways():
@@ -101,9 +102,10 @@ def counts_both_ways():
 
 
 @pytest.mark.slow
-def test_weights_that_stay_gathered_change_nothing_but_the_gathers():
+def test_weights_that_stay_gathered_change_nothing_but_the_gathers(on_two_ranks):
     kept = [f"roles.{role}.keep_gathered={{}}" for role in ("student", "predictor", "critic")]
-    on_ranks(2, both_ways, kept, "run.micro_batch=1", "roles.student.recompute_every=1")
+    sizes = "run={micro_batch=1, critic_updates=1}"
+    on_two_ranks(both_ways, kept, sizes, "roles.student.recompute_every=1")
     each_call, once = counts_both_ways()
     assert identical(saved_weights("false"), saved_weights("true"))
     assert once["norms"] == each_call["norms"]
@@ -111,11 +113,12 @@ def test_weights_that_stay_gathered_change_nothing_but_the_gathers():
 
 
 @pytest.mark.slow
-def test_replicas_reduce_once_an_update():
-    on_ranks(2, both_ways, ["parallel.reduce_once={}"], "run.micro_batch=1", "parallel.replicate=2")
+def test_replicas_reduce_once_an_update(on_two_ranks):
+    settings = "run={micro_batch=1, critic_updates=1}", "checkpoint.enabled=false"
+    on_two_ranks(both_ways, ["parallel.reduce_once={}"], *settings, "parallel.replicate=2")
     each_batch, once = counts_both_ways()
     assert once["norms"] == pytest.approx(each_batch["norms"], rel=1e-3)
-    reads = 3  # of the metrics, one for each update
+    reads = 2  # of the metrics, one for each update
     assert once["allreduce_"] == 2 * reads < each_batch["allreduce_"]
 
 
@@ -152,7 +155,7 @@ class EachBatchItsOwnWeights:
 
 def check_gradients_of_different_weights(*layout):
     batches = "run={steps=1, global_batch=4, micro_batch=1}"
-    settings = batches, "roles.head.clip=0", "parallel.replicate=2"
+    settings = batches, "roles.head.clip=0", "parallel.replicate=2", "checkpoint.enabled=false"
     recipe = with_plugins(shallow("finetune"), [EachBatchItsOwnWeights], *settings, *layout)
     plugins = (each.instance for each in fvtrain.train(recipe, "out").plugins.values())
     (head,) = (each for each in plugins if isinstance(each, EachBatchItsOwnWeights))

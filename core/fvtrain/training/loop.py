@@ -37,6 +37,8 @@ def train(
     allow_changes: bool = False,
 ) -> Run:
     """Train into the folder `output`. With `resume="auto"`, resume if it has a checkpoint."""
+    if resume not in (True, False, "auto"):
+        raise UsageError(f"resume must be True, False or 'auto', not {resume!r}")
     directory = Path(output).expanduser().resolve()
     # A resumed run is checked later, once the checkpoint that replaces its weights is known.
     is_new = resume is False or not Checkpoint.all_in(directory)
