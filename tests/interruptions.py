@@ -36,7 +36,7 @@ class Fault(NamedTuple):
 
 class Outcome(NamedTuple):
     status: int
-    said: str = ""
+    printed: str = ""
     operations: int = 0
 
 
@@ -68,7 +68,7 @@ def _run(folder, words, hub, fault, pipe):
     constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = words[0] != "fetch", f"{folder}/cache"
     constants.ENDPOINT = hub
     constants.HUGGINGFACE_CO_URL_TEMPLATE = hub + "/{repo_id}/resolve/{revision}/{filename}"
-    operations, is_full, said = count(), threading.Event(), io.StringIO()
+    operations, is_full, printed = count(), threading.Event(), io.StringIO()
 
     def strike():
         if fault.kind == "full disk":
@@ -90,10 +90,10 @@ def _run(folder, words, hub, fault, pipe):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.fsdecode(path))
 
     sys.addaudithook(before)
-    with redirect_stdout(said), redirect_stderr(said):
+    with redirect_stdout(printed), redirect_stderr(printed):
         try:
             status = main(words)
         except BaseException:
             status = 1
             traceback.print_exc()
-    pipe.send(Outcome(status, said.getvalue(), next(operations)))
+    pipe.send(Outcome(status, printed.getvalue(), next(operations)))

@@ -54,12 +54,16 @@ def test_the_main_job_survives_kills_at_random_moments():
     recipe = shallow(MAIN)
     train(recipe, "whole", *overrides, "checkpoint.every=0")
     chance, config = random.Random(0), Path("out/train_config.json")
+
+    def last_start():
+        return config.exists() and config.stat().st_mtime_ns
+
     for _ in range(KILLS):
-        config.unlink(missing_ok=True)
+        before = last_start()
         (rank,) = start(
             1, command, recipe, *flags(quick(*overrides)), "--output", "out", "--auto-resume"
         )
-        wait_for(lambda rank=rank: config.exists() or not rank.is_alive())
+        wait_for(lambda rank=rank, before=before: last_start() != before or not rank.is_alive())
         time.sleep(chance.uniform(0.1, 1.0))
         rank.kill()
         rank.join()

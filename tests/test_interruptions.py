@@ -105,7 +105,7 @@ class Workplace:
 
     def run_well(self, arguments):
         outcome = self.run(arguments)
-        assert outcome.status == 0, outcome.said
+        assert outcome.status == 0, outcome.printed
         return outcome
 
     def _unbroken(self, name):
@@ -178,10 +178,10 @@ def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, nam
     workplace.reset()
 
     broken = workplace.run(COMMANDS[name], fault)
-    print(name, fault, broken.status, broken.said)
-    assert "Traceback" not in broken.said
+    print(name, fault, broken.status, broken.printed)
+    assert "Traceback" not in broken.printed
     if kind == "full disk" and broken.status:
-        assert re.search("[Nn]o space left|File too large", broken.said)
+        assert re.search("[Nn]o space left|File too large", broken.printed)
     for path, before in workplace.before.items():
         if unbroken.get(path) == before:
             assert content(workplace.path / path) == before, path
@@ -191,7 +191,7 @@ def test_an_interrupted_command_loses_nothing_and_can_be_repeated(workplace, nam
         return  # it had finished, and would now add a second result
 
     repeated = workplace.run(COMMANDS[name])
-    assert repeated.status == 0 or re.search(FINISHED, repeated.said), repeated.said
+    assert repeated.status == 0 or re.search(FINISHED, repeated.printed), repeated.printed
     for part in workplace.path.glob("out/*.part.mp4"):  # what was made of a long video is kept
         with av.open(part) as video:
             assert list(video.decode())
@@ -213,5 +213,8 @@ def test_no_command_replaces_a_file_that_it_did_not_make(workplace, name):
         (workplace.path / place).parent.mkdir(parents=True)
         (workplace.path / place).write_text("a week of work")
         outcome = workplace.run(COMMANDS[name])
-        assert outcome.status in (0, 2) and "Traceback" not in outcome.said, (place, outcome.said)
+        assert outcome.status in (0, 2) and "Traceback" not in outcome.printed, (
+            place,
+            outcome.printed,
+        )
         assert (workplace.path / place).read_bytes().startswith(b"a week of work"), place

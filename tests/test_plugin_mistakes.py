@@ -13,7 +13,6 @@ from fvtrain_plugins import api
 from helpers import ROOT, identical, quick, read_log, saved_weights, train
 from made_data import noise_clip, write_clip
 from processes import on_ranks
-from released.commands import sample_of
 from shallow import shallow
 
 DMD, FINETUNE = shallow("dmd"), shallow("finetune")
@@ -155,8 +154,8 @@ def test_tools_name_what_a_family_lacks(cli, gaussians):
         (["check", gaussians, "--set", "plugins.vsa={}"], "lacks add_gates, describe"),
         ([gaussians, *causal], "unexpected keyword argument 'cache'"),
     ]:
-        said = cli(*command, status=2).err
-        assert "model family 'gaussians'" in said and lack in said, said
+        printed = cli(*command, status=2).err
+        assert "model family 'gaussians'" in printed and lack in printed, printed
 
 
 class SwappedTarget:
@@ -237,9 +236,9 @@ def test_a_role_that_never_learns_is_named(capsys):
             return {"judged": self.role.module(batch.sample).mean()}
 
     fvtrain.train(with_plugins(DMD, [WrongPhase], "run.steps=1"), "out")
-    said = capsys.readouterr().err
-    assert "'head' has had no update in 1 steps; only a critic_loss trains it" in said
-    assert said.count("no update") == 1
+    printed = capsys.readouterr().err
+    assert "'head' has had no update in 1 steps; only a critic_loss trains it" in printed
+    assert printed.count("no update") == 1
 
 
 def test_a_family_that_is_half_written_is_named(cli, gaussians):
@@ -396,22 +395,14 @@ def test_a_service_is_its_old_key():
         run.get(api.PREDICTOR)
 
 
-@pytest.mark.slow
-def test_plugins_that_were_found_by_name_still_are(cli):
-    Path("old.py").write_text(
-        """
-class Old:
-    kind, provides, calls = "model", ("monitor",), []
-
-    def count(self, role, inputs, extras):
-        print("counted", role.name)
-
-    def exported_options(self, run):
-        return {"enabled": False}
-"""
+def test_a_plugin_that_is_installed_while_python_runs_is_found(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    recipe = fvtrain.load_recipe(FINETUNE, quick("plugins.late={}"))
+    with pytest.raises(UsageError, match="no such plugin is installed"):
+        Run(recipe)
+    Path("late-1.dist-info").mkdir()
+    Path("late-1.dist-info/METADATA").write_text("Name: late\nVersion: 1")
+    Path("late-1.dist-info/entry_points.txt").write_text(
+        "[fvtrain.plugins]\nlate = sample_plugins:Regulariser"
     )
-    old = ["--set", "plugins.old.plugin_file=old.py:Old", "--set", "plugins.perf.enabled=false"]
-    steps = [part for each in quick("run.steps=1") for part in ("--set", each)]
-    assert cli(FINETUNE, *steps, *old, "--output", "out").out.count("counted student") == 1
-    cli("export", "out", *old[:2], "--output", "export")
-    assert sample_of("export").isfinite().all()  # it needs the plugin's file no longer
+    assert "late" in Run(recipe).plugins

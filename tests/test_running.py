@@ -115,8 +115,8 @@ def full(monkeypatch):
 def test_a_lost_video_or_profile_never_ends_a_run(cli, full):
     train("finetune", "whole", *TINY)
     full += ["*.mp4", "videos.json", "regions_*"]
-    said = cli(*FINETUNE, *flags([VALIDATION, "plugins.profiler.trace=false"])).err
-    assert said.count("are lost") == 3 + 1 and "No space left" in said
+    printed = cli(*FINETUNE, *flags([VALIDATION, "plugins.profiler.trace=false"])).err
+    assert printed.count("are lost") == 3 + 1 and "No space left" in printed
     assert identical(saved_weights("whole"), saved_weights("out"))
     cli("report", "out")
 
@@ -144,8 +144,8 @@ def test_the_log_catches_up_when_there_is_room_again(full, capsys):
 )
 def test_a_full_disk_gets_a_message(cli, full, pattern, arguments):
     full.append(pattern)
-    said = cli(*arguments, status=1).err
-    assert "could not write" in said and os.strerror(errno.ENOSPC) in said
+    printed = cli(*arguments, status=1).err
+    assert "could not write" in printed and os.strerror(errno.ENOSPC) in printed
     assert [path for path in Path().rglob("*") if path.is_file()] == []
 
 

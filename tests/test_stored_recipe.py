@@ -73,7 +73,7 @@ def test_resume_runs_no_stored_code_and_makes_up_no_secret(cli):
 def test_a_version_1_state_is_migrated_in_memory_only(released):
     path = Path("main_job/latest/state.json")
     stored = path.read_bytes()
-    checkpoint = fvtrain.Checkpoint.at(Path("main_job"))
+    checkpoint = fvtrain.Checkpoint.at(released / "main_job")
     added = {key: checkpoint.state[key] for key in checkpoint.state.keys() - json.loads(stored)}
     origin = {"directory": str(released / "main_job"), "recipe_name": "main_job"}
     assert added == origin | {"provenance": {}, "commits": {}, "held": {}, "stretches": []}
@@ -115,8 +115,8 @@ def test_an_old_command_line_goes_on_after_a_retuning(cli, runs, retune):
     command = (MAIN, *flags(quick(*JOB)), "--output", "out", "--resume")
     refused = cli(*command, "--set", "roles.critic.lr=0.5", status=2).err
     assert "has changed since" in refused and "roles.critic.lr: 0.001 -> 0.5" in refused
-    said = cli(*command, "--stop-after", 3).err
-    assert "using the stored recipe" in said and "roles.student.lr: 0.0001 -> 0.001" in said
+    printed = cli(*command, "--stop-after", 3).err
+    assert "using the stored recipe" in printed and "roles.student.lr: 0.0001 -> 0.001" in printed
     cli(*command)
     assert_same_run(runs / "whole", "out")
 
@@ -142,9 +142,9 @@ def test_only_a_shipped_recipes_own_changes_are_taken_back(cli, retune):
 def test_the_users_own_edits_are_never_taken_for_a_retuning(cli, retune, released):
     def resume(recipe, *more, folder="out", status=2):
         arguments = (recipe, *flags(quick(*TINY)), "--output", folder, "--resume", *more)
-        said = cli(*arguments, status=status).err
-        assert "using the stored" not in said
-        return said
+        printed = cli(*arguments, status=status).err
+        assert "using the stored" not in printed
+        return printed
 
     mine = Path("recipes/mine.toml")  # among the shipped ones, as in a checkout
     mine.write_text("extends = 'dmd'\nroles.critic.lr = 0.5")

@@ -58,9 +58,8 @@ def _report(message: str, error: Exception) -> None:
 
 
 def _dispatch(arguments: list[str], owns_process: bool) -> int:
-    from importlib.metadata import entry_points
-
     from fvtrain.cli import train_command
+    from fvtrain.system.installed import entry_points
 
     commands = entry_points(group="fvtrain.commands")
     first = arguments[0] if arguments else ""

@@ -259,9 +259,10 @@ def load_recipe(
 
 
 def _find(source: str, folder: Path, context: str) -> Path:
-    path, shipped = folder / Path(source).expanduser(), shipped_recipes()
+    path = folder / Path(source).expanduser()
     if path.is_file():
         return path.resolve()
+    shipped = shipped_recipes()
     if source in shipped:
         return shipped[source]
     hint = suggest(Path(source).stem, shipped)

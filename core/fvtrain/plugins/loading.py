@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 from hashlib import sha256
-from importlib.metadata import EntryPoints, entry_points
+from importlib.metadata import EntryPoints
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from fvtrain.config.options import Options
 from fvtrain.config.recipe import Recipe
 from fvtrain.errors import UsageError, suggest
+from fvtrain.system.installed import entry_points
 
 KINDS = ("training", "model", "observer")
 
@@ -51,7 +52,7 @@ class Plugin:
 
 
 def load_plugins(recipe: Recipe) -> dict[str, Plugin]:
-    plugins, installed = {}, entry_points(group="fvtrain.plugins")  # reads every package's list
+    plugins, installed = {}, entry_points(group="fvtrain.plugins")
     for name, table in recipe.values.get("plugins", {}).items():
         at = ("plugins", name)
         common = {key: value for key, value in table.items() if key in Selection.model_fields}

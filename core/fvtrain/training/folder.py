@@ -3,7 +3,7 @@
 import json
 import platform
 from contextlib import ExitStack
-from importlib.metadata import entry_points, version
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from fvtrain.formats.checkpoint import FINAL, FORMAT_VERSION, Checkpoint
 from fvtrain.formats.migrations import migrate_config
 from fvtrain.roles.role import Role
 from fvtrain.run import Run
+from fvtrain.system.installed import entry_points
 from fvtrain.system.outputs import claimed, write_file
 
 CONFIG = "train_config.json"
