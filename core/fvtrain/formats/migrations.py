@@ -55,5 +55,5 @@ def has_same_plugins(
     state: dict[str, Any], plugins: Mapping[str, Plugin], observers: set[str]
 ) -> bool:
     """The best sign that a run which began in version 1, and so names no recipe, had this one."""
-    added_or_removed = state["plugin_kinds"].keys() ^ plugins.keys()
+    added_or_removed = set(state["plugin_kinds"]) ^ set(plugins)
     return added_or_removed <= observers
