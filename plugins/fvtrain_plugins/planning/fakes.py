@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -49,10 +49,12 @@ class Replay:
     A step is the same few hundred calls over and over, and the mode's own cache is slow.
     """
 
+    # It holds no tensors, so it serves all the dry runs of a process.
+    _cache: ClassVar[dict[Hashable, tuple[type | None, list[_Output | None]]]] = {}
+
     def __init__(self, mode: FakeTensorMode) -> None:
         self._mode = mode
         self._attributes: dict[torch.device, dict[str, Any]] = {}
-        self._cache: dict[Hashable, tuple[type | None, list[_Output | None]]] = {}
 
     def __call__(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs: list[Tensor] = []
