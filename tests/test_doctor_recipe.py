@@ -119,8 +119,8 @@ def test_state_that_is_restored_wrongly_fails_the_resume(cli, monkeypatch):
 
 
 def test_a_family_that_lacks_a_stage_has_it_skipped(cli):
-    Path("tiny.py").write_text(*blocks("new_family.md", "python"))
-    Path("tiny.toml").write_text(*blocks("new_family.md", "toml"))
+    Path("tiny.py").write_text(*blocks("plugins.md#a-new-model-family", "python"))
+    Path("tiny.toml").write_text(*blocks("plugins.md#a-new-model-family", "toml"))
     lines = cli("doctor", "tiny.toml").out.splitlines()
     assert [line.split()[1] for line in lines if line.startswith("skipped")] == ["export"]
     assert any("there is no plan to compare with" in line for line in lines)

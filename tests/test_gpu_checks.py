@@ -6,6 +6,7 @@ import venv
 import zipfile
 from pathlib import Path
 
+import lazy_loader
 import pytest
 import torch
 
@@ -50,6 +51,7 @@ def test_a_python_that_lacks_the_project_gets_it_and_the_wheels():
     Path("wheels").mkdir()
     with zipfile.ZipFile("wheels/lacking-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("lacking.py", "")
+        wheel.write(lazy_loader.__file__, "lazy_loader.py")  # `import fvtrain` needs it
         wheel.writestr(
             "lacking-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: lacking\nVersion: 1"
         )
