@@ -55,13 +55,13 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
         exits = exits[:1]
     shallow = _ShallowModels(outline, exits)
 
-    measure = partial(pool.submit, measure_step, recipe, world)
+    measure = partial(measure_step, recipe, world)
     jobs: dict[Variant, Future[Figures]] = {}
     for exit_step in exits:
         for depth in (None, *shallow.cut_depths):
             if depth is None or shallow.exit_measured_at(exit_step, depth) == exit_step:
                 depths, for_memory = shallow.depths(exit_step, depth), exit_step == exits[0]
-                jobs[exit_step, depth] = measure(depths, exit_step, for_memory)
+                jobs[exit_step, depth] = pool.submit(measure, depths, exit_step, for_memory)
     measured = {key: job.result() for key, job in jobs.items()}
     full = {exit_step: shallow.extrapolate(measured, exit_step) for exit_step in exits}
 
