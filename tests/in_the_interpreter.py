@@ -20,6 +20,7 @@ STEP = [
     "plugins.wan.frames=4",
     "plugins.rollout.exit_step=1",
     "roles.student.recompute_every=1",
+    "checkpoint.enabled=false",
 ]
 
 

@@ -5,8 +5,10 @@ longer than the kernels do. Here that is done once for each module of kernels, a
 """
 
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 _patch, _patched_modules = interpreter._patch_lang, set()
@@ -23,3 +25,7 @@ interpreter._patch_lang = _patch_once
 # Each integer operation is also repeated in int64, for an assertion that only debug mode makes.
 builder = interpreter.interpreter_builder
 builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+# Its table of types is built anew for each value. Only scalar types can be hashed.
+_numpy_type = interpreter._get_np_dtype
+_cached_type = cache(_numpy_type)
+interpreter._get_np_dtype = lambda t: (_cached_type if type(t) is tl.dtype else _numpy_type)(t)

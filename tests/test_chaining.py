@@ -4,7 +4,8 @@ import io
 import json
 import re
 import shutil
-from contextlib import redirect_stderr
+from contextlib import chdir, redirect_stderr
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ FINETUNE, STAGE1 = shallow("finetune"), shallow("predictor_v4_stage1")
 SHORT = ("run.steps=2", "run.global_batch=1")
 LORA = "plugins.lora={rank=2, alpha=6}"
 FAST = "roles.student={lr=0.01, warmup=0, schedule='constant'}"
+NO_SAVE = "checkpoint.enabled=false"
 STILL = "roles.student.lr=0"
 OTHER_FULL = "plugins.predictor_v4.allow_other_full=true"
 BIDIRECTIONAL = "plugins.wan.allow_bidirectional_start=true"
@@ -320,7 +322,7 @@ def test_an_allowed_change_of_a_carried_teacher_takes_effect(stage, tuned):
     train("mine.toml", "out", *settings, stop_after=1)
     with Path("mine.toml").open("a") as file:
         file.write("plugins.wan.roles.teacher.weights = 'a/latest/student.safetensors'")
-    run = train("mine.toml", "out", *settings, resume=True, allow_changes=True)
+    run = train("mine.toml", "out", *settings, NO_SAVE, resume=True, allow_changes=True)
     assert identical(weights_of(run, "teacher"), tuned)
 
 
@@ -328,7 +330,7 @@ def test_a_sparse_model_starts_a_dense_one_only_when_asked(stage):
     stage(shallow("finetune_vsa"), "sparse")
     assert "to_gate_compress" in stage(FINETUNE, "dense", start=["sparse"], status=2)
     lenient = "plugins.wan.roles.student.strict=false"
-    assert "4 tensors dropped" in stage(FINETUNE, "dense", lenient, start=["sparse"])
+    assert "4 tensors dropped" in stage(FINETUNE, "dense", lenient, NO_SAVE, start=["sparse"])
 
 
 def test_a_predictor_with_another_full_is_refused(cli, stage, distilled, stage1):
@@ -343,7 +345,8 @@ def test_a_predictor_with_another_full_is_refused(cli, stage, distilled, stage1)
 
     cli("export", "joint", "--output", "export")
     for source in ("joint", "export"):
-        assert "warning" not in stage(STAGE1, f"after_{source}", "run.steps=1", start=[source])
+        said = stage(STAGE1, f"after_{source}", "run.steps=1", NO_SAVE, start=[source])
+        assert "warning" not in said
     alone = shutil.copy("joint/latest/predictor.safetensors", "alone.safetensors")
     said = stage(STAGE1, "apart", "run.steps=1", f"plugins.predictor_v4.init=./{alone}", status=2)
     assert "joint, step 2 (fingerprint" in said
@@ -437,7 +440,7 @@ def test_the_real_stage_one_trains_from_a_safetensors_file(stage, tuned):
         "plugins.predictor_v4.source_blocks=[0, 1]",
     ]
     own = "plugins.wan.roles.student.weights=a/latest/student.safetensors"
-    stage("wan/predictor_v4_stage1", "out", *at_nanos_size, own, BIDIRECTIONAL)
+    stage("wan/predictor_v4_stage1", "out", *at_nanos_size, own, BIDIRECTIONAL, NO_SAVE)
     assert read_log("out")[-1]["predictor_step"] == 2
 
 
@@ -451,20 +454,19 @@ def _sample_in_bf16(recipe, precision):
     )
     run = train(shallow(recipe), "out", *SHORT, watch, precision, "plugins.ema.start=0")
     for source in ("out", "export"):
-        assert torch.equal(run.services["family"].codec.decode(sample_of(source))[0], videos[-1])
+        video = run.services["family"].codec.decode(sample_of(source))[0]
+        assert torch.equal(video, videos[-1]), (recipe, precision, source)
         if source == "out":
             adapter = ["--adapter"] * ("lora" in recipe)
             assert fvtrain.cli.main(["export", "out", "--output", "export", *adapter]) == 0
 
 
-@pytest.mark.parametrize(
-    ("recipe", "precision"),
-    [
-        (MAIN, "precision.compute=bfloat16"),
-        (MAIN, "precision.frozen=bfloat16"),
-        ("dmd_lora", "precision.compute=bfloat16"),
-        ("dmd_lora", "precision.frozen=bfloat16"),
-    ],
-)
-def test_sample_makes_validations_video_in_any_precision(recipe, precision):
-    on_ranks(1, _sample_in_bf16, recipe, precision)
+def _sample_in_each_precision():
+    for recipe, key in product((MAIN, "dmd_lora"), ("compute", "frozen")):
+        Path(recipe, key).mkdir(parents=True)
+        with chdir(Path(recipe, key)):
+            _sample_in_bf16(recipe, f"precision.{key}=bfloat16")
+
+
+def test_sample_makes_validations_video_in_any_precision():
+    on_ranks(1, _sample_in_each_precision)

@@ -189,4 +189,5 @@ def test_remade_weights_have_the_shipped_form_and_train(cli, world, folder):
     assert listings[0] == listings[1]
     own = [f"model={remade}", f"roles.student.weights={remade}/self_forcing_dmd.pt"]
     init = f"plugins.predictor_v4.init={remade}/predictor.safetensors"
-    assert train(MAIN, "run", *FEW_SAMPLES, init, *(f"plugins.wan.{key}" for key in own)).step == 2
+    weights = [init, *(f"plugins.wan.{key}" for key in own)]
+    assert train(MAIN, "run", *FEW_SAMPLES, *weights, "checkpoint.enabled=false").step == 2

@@ -88,8 +88,8 @@ def test_a_block_of_triton_operators_compiles_as_one_graph():
 @pytest.mark.slow
 def test_the_cpu_form_trains_as_the_plain_one(capsys):
     for operators in ("plain", "auto"):
-        small = "run={global_batch=2, critic_updates=1}"
-        train(shallow(MAIN), operators, small, f"plugins.wan.operators={operators}")
+        small = "run={global_batch=2, critic_updates=1}", "checkpoint.enabled=false"
+        train(shallow(MAIN), operators, *small, f"plugins.wan.operators={operators}")
     assert_close_logs("plain", "auto")
     said = capsys.readouterr().err
     assert said.index("plain operators, PyTorch's attention") < said.index("cpu operators")

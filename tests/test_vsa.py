@@ -97,8 +97,8 @@ def test_it_is_an_operator_that_compiles_and_counts():
 
 @pytest.mark.slow
 def test_memory_is_at_most_twice_dense_attentions():
-    inputs = [torch.randn(1, 8192, 2, 128).transpose(1, 2).requires_grad_() for _ in range(4)]
-    sparse = SparseAttention(Tiling((8, 32, 32), (4, 4, 4), CPU), 0.9, "torch")
+    inputs = [torch.randn(1, 2048, 8, 128).transpose(1, 2).requires_grad_() for _ in range(4)]
+    sparse = SparseAttention(Tiling((8, 16, 16), (4, 4, 4), CPU), 0.9, "torch")
     dense = torch.nn.functional.scaled_dot_product_attention
     peaks = [
         peak_bytes(lambda f=f, x=x: torch.autograd.grad(f(*x), x, inputs[0]), CPU)
@@ -159,13 +159,14 @@ def test_the_recipe_can_make_the_critic_sparse():
     assert torch.equal(velocity(run, "critic"), velocity(run))
 
 
-@pytest.mark.parametrize("keep", ["true", "false"])
-def test_it_trains_experts_alike_with_recomputation(keep):
+def test_it_trains_experts_alike_with_recomputation():
     common = ["plugins.moe_boundary.boundary=0.875", "plugins.vsa.interval=1", "run.steps=4"]
+    common.append("checkpoint.enabled=false")
     train(shallow("finetune_vsa"), "plain", *common)
-    recompute = ["roles.student.recompute_every=1", f"roles.student.keep_attention={keep}"]
-    train(shallow("finetune_vsa"), "recomputed", *common, *recompute)
-    assert_close_logs("plain", "recomputed", 1e-5)
+    for keep in ("true", "false"):
+        recompute = f"roles.student={{recompute_every=1, keep_attention={keep}}}"
+        train(shallow("finetune_vsa"), f"keep_{keep}", *common, recompute)
+        assert_close_logs("plain", f"keep_{keep}", 1e-5)
     assert [entry["vsa_sparsity"] for entry in read_log("plain")] == [0.1, 0.2, 0.3, 0.4]
 
 

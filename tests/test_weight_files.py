@@ -62,7 +62,7 @@ def stock_output(model):
 
 def factors(layer, rank=3):
     outputs, inputs = BASE[f"{layer}.weight"].shape
-    generator = torch.manual_seed(len(layer) + outputs)
+    generator = torch.Generator().manual_seed(len(layer) + outputs)
     return (torch.randn(*s, generator=generator) / 4 for s in ((rank, inputs), (outputs, rank)))
 
 
