@@ -132,9 +132,6 @@ class Nano:
     def fingerprint(self) -> str:
         return "nano-1"
 
-    def score(self, videos: Tensor, prompts: Sequence[str]) -> dict[str, float]:
-        return self.summarise(self.measure(videos, prompts), prompts)
-
     def measure(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
         scenes, frames = [read_prompt(prompt)[0] for prompt in prompts], videos.shape[2]
         if self.swerves:

@@ -1,4 +1,7 @@
-"""Wan's VAE, made faster and able to decode a video's latents as they come."""
+"""Wan's VAE, made faster and able to decode a video's latents as they come.
+
+It stays in fp32: bf16 is twice as fast, but changes the pixels by 2%.
+"""
 
 from types import MethodType
 from typing import Any
