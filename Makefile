@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# The version that the figures in docs/ were measured with.
+# The version that the figures in benchmarks/README.md were measured with.
 TORCH ?= torch==2.13.0
 NUMPY ?= numpy
 BIN := .venv/bin

@@ -6,8 +6,8 @@ such as 'gan/*' or '*/seed_0'.
 
 from statistics import fmean
 
+from fvtrain_plugins.evaluation.score_rows import END
 from fvtrain_plugins.evaluation.scores import score_table
-from fvtrain_plugins.report.score_rows import END
 from trials import Trial, parse, read_trials, result_of
 
 SEEDS = (0, 1, 2)

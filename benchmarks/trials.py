@@ -19,8 +19,8 @@ from typing import Any
 import torch
 
 from fvtrain import Checkpoint, load_recipe, train
+from fvtrain_plugins.evaluation.score_rows import END
 from fvtrain_plugins.evaluation.scores import Rows, evaluate
-from fvtrain_plugins.report.score_rows import END
 from fvtrain_plugins.sampling.source import open_source
 
 HERE = Path(__file__).resolve().parent

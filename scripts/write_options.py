@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from fvtrain.config.recipe import shipped_recipes
 from fvtrain.config.settings import RoleOptions, Settings
 from fvtrain.plugins.loading import Selection
-from fvtrain_plugins.commands.recipes import heading
+from fvtrain_plugins.catalog import heading
 from fvtrain_plugins.describe import options_of, summary_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fvtrain import load_recipe
 from fvtrain.config.recipe import shipped_recipes
-from fvtrain_plugins.commands.recipes import heading
+from fvtrain_plugins.catalog import heading
 from fvtrain_plugins.performance.devices import DEVICES
 from fvtrain_plugins.planning.plan import Planner
 

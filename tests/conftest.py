@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from processes import one_worker
+from planning_worker import SharedWorker
 from tiny_features import save_features
 from tiny_pipeline import save_image_pipeline, save_pipeline
 
@@ -49,7 +49,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def plan_in_a_forked_worker(monkeypatch):
     """Its own workers would import everything anew, once this process has been in a job."""
-    monkeypatch.setattr("fvtrain_plugins.planning.plan.workers", one_worker)
+    monkeypatch.setattr("fvtrain_plugins.planning.plan.workers", SharedWorker)
 
 
 @pytest.fixture

@@ -192,7 +192,7 @@ def test_every_dmd_recipe_keeps_earlier_weights_and_at_real_size_watches_the_tea
     assert real_size >= 18
 
 
-def test_the_shipped_recipes_take_what_the_manual_measures_as_better():
+def test_the_shipped_recipes_take_what_the_benchmarks_measure_as_better():
     for name in ("long_tuning", "wan/long_tuning"):
         assert load_recipe(name).values["plugins"]["sampler"]["positions"] == "relative"
     assert load_recipe("dmd_gan").values["roles"]["student"]["optimizer"] == "muon"

@@ -16,7 +16,6 @@ from fvtrain.training import resume
 from fvtrain_plugins.doctor.plan_comparison import PlanComparison
 from fvtrain_plugins.doctor.trial_run import trial_recipe
 from helpers import flags
-from planning_worker import plan_in_a_forked_worker  # noqa: F401
 from processes import command, finish, start
 from shallow import shallow
 from test_docs import blocks

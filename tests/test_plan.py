@@ -17,7 +17,6 @@ from fvtrain_plugins.planning.text import verdict
 from fvtrain_plugins.sampling.request import Request
 from helpers import MAIN, OUTSIDE_LOSSES, PLAIN_FORM, build, flags, quick
 from measuring import peak_bytes
-from planning_worker import plan_in_a_forked_worker  # noqa: F401
 from shallow import shallow
 from test_monitor import operator_counter
 from tiny_pipeline import save_pipeline

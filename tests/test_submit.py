@@ -14,7 +14,6 @@ from fvtrain_plugins.launch.submission import Submission
 from fvtrain_plugins.launch.submit import submit
 from fvtrain_plugins.planning import plan
 from helpers import ROOT, assert_same_run, flags, quick, train
-from planning_worker import plan_in_a_forked_worker  # noqa: F401
 from released.commands import TINY
 from shallow import shallow
 

@@ -15,10 +15,7 @@ from fvtrain_plugins.data.tables import (
     as_list,
     pick,
     read_rows,
-    read_text,
 )
-
-__all__ = ["PromptFile", "read_prompts", "read_text"]
 
 PROMPT_COLUMNS = ("prompt", "caption")
 OTHER_PROMPT_COLUMNS = ("prompt_en", "prompts", "captions")  # the first is VBench's

@@ -10,7 +10,7 @@ from torch import Tensor
 from fvtrain import Random, Run, RunError, UsageError
 from fvtrain_plugins.api import Denoiser, Exports, family_of, images_of, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
-from fvtrain_plugins.exporting import export as write_export
+from fvtrain_plugins.exporting.pipeline import export as write_export
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.protocols.family import family_with, require_of_codec
 from fvtrain_plugins.sampling.media import write_video

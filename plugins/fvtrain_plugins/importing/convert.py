@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fvtrain import UsageError
-from fvtrain_plugins.data.prompt_files import read_text
+from fvtrain_plugins.data.tables import read_text
 from fvtrain_plugins.importing import detection, fastvideo, modular, self_forcing
 from fvtrain_plugins.importing.draft import Draft
 
