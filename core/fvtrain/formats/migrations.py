@@ -3,7 +3,7 @@
 Migrations change only the copy in memory, after its checksum has been verified.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +51,7 @@ def lists_user_keys(state: dict[str, Any]) -> bool:
     return bool(state["provenance"])
 
 
-def has_same_plugins(
-    state: dict[str, Any], plugins: Mapping[str, Plugin], observers: set[str]
-) -> bool:
+def has_same_plugins(state: dict[str, Any], plugins: Iterable[str], observers: set[str]) -> bool:
     """The best sign that a run which began in version 1, and so names no recipe, had this one."""
     added_or_removed = set(state["plugin_kinds"]) ^ set(plugins)
     return added_or_removed <= observers

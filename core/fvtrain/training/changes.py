@@ -54,13 +54,11 @@ def observers_of(run: Run, saved: dict[str, Any]) -> set[str]:
     return before | now
 
 
-def changes(run: Run, saved: dict[str, Any]) -> list[str]:
-    """How the recipe and data differ from the saved run's, where that would alter the result."""
-    return [str(difference) for difference in differences(run, saved)]
-
-
 def differences(run: Run, saved: dict[str, Any], with_free: bool = False) -> list[Difference]:
-    """The keys whose values differ from the saved run's, each table before its keys."""
+    """How the recipe and data differ from the saved run's, each table before its keys.
+
+    Keys that cannot alter the result are left out, unless `with_free`.
+    """
     free = [] if with_free else _free_keys(run, saved)
     old = dict(walk(saved["recipe"] | {"data": saved["facts"]}))
     new = dict(walk(run.resolved_recipe() | {"data": run.facts}))
@@ -76,7 +74,7 @@ def differences(run: Run, saved: dict[str, Any], with_free: bool = False) -> lis
     ]
 
 
-def replaced_by_copies(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> list[Difference]:
+def copied_paths(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> list[Difference]:
     """The keys where the recipe names another run's weights, and the checkpoint the run's copy."""
     places = checkpoint.state["held"]
     written = dict(walk(run.recipe.values))

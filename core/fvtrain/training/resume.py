@@ -56,23 +56,18 @@ def newest_checkpoint(folder: Path, ranks: Ranks | None = None) -> Checkpoint:
     raise UsageError("\n".join([*map(str, damage), "No older checkpoint is intact"]))
 
 
-def _check_state_fits(
-    run: Run,
-    checkpoint: Checkpoint,
-    stored: dict[str, Any],
-    live: dict[str, Tensor],
-    live_values: dict[str, Any],
-) -> None:
-    saved = checkpoint.state
+def restore(run: Run, checkpoint: Checkpoint) -> None:
+    saved, reader = checkpoint.state, DataOnlyReader(checkpoint.path / RESUMABLE)
+    stored = reader.read_metadata().state_dict_metadata
+    live, live_values = collect_state(run)
     unmatched = [key for key in live.keys() ^ stored.keys() if key.startswith("weights/")]
     one_sided = live_values.keys() ^ saved["plugins"].keys()
     unmatched += [f"plugins/{name}" for name in one_sided - observers_of(run, saved)]
     if unmatched:
         names = ", ".join(sorted(unmatched)[:5])
         raise UsageError(f"{checkpoint.path} and this run do not hold the same state: {names}")
-    for role in run.roles.values():
-        if not role.trainable:
-            continue
+    learners = [role for role in run.roles.values() if role.trainable]
+    for role in learners:
         earlier = saved["recipe"]["roles"][role.name]["optimizer"]
         if earlier != role.options.optimizer:
             raise UsageError(
@@ -88,12 +83,6 @@ def _check_state_fits(
                 "To change a model's shape, start a new run --from this one"
             )
 
-
-def restore(run: Run, checkpoint: Checkpoint) -> None:
-    saved, reader = checkpoint.state, DataOnlyReader(checkpoint.path / RESUMABLE)
-    stored = reader.read_metadata().state_dict_metadata
-    live, live_values = collect_state(run)
-    _check_state_fits(run, checkpoint, stored, live, live_values)
     tensors = {
         key: _destination(run, key, entry, live)
         for key, entry in stored.items()
@@ -110,10 +99,9 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
         elif area == "plugins":
             states[owner][name] = tensor
     run.step, run.skipped_updates = saved["student_step"], saved["skipped_updates"]
-    for role in run.roles.values():
-        if role.trainable:
-            role.updates = saved["updates"][role.name]
-            run.call("on_weights_replaced", role=role)
+    for role in learners:
+        role.updates = saved["updates"][role.name]
+        run.call("on_weights_replaced", role=role)
     for plugin, load_state_dict in run.implementers("load_state_dict").items():
         if plugin in states:
             load_state_dict(state=states[plugin])

@@ -13,14 +13,7 @@ from fvtrain.formats import migrations
 from fvtrain.formats.checkpoint import STATE, Checkpoint, DamagedCheckpoint
 from fvtrain.plugins.loading import original_plugin_file
 from fvtrain.run import Run
-from fvtrain.training.changes import (
-    ABSENT,
-    Difference,
-    changes,
-    differences,
-    observers_of,
-    replaced_by_copies,
-)
+from fvtrain.training.changes import ABSENT, Difference, copied_paths, differences, observers_of
 
 MASKED_SECRET = "**********"  # what pydantic stores for a secret
 
@@ -102,7 +95,7 @@ def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
     """The checked run that resumes `checkpoint`: `run`, or a new one with some stored values."""
     saved = checkpoint.state
     has_other_commits = run.recipe.commits.adopt(saved["commits"])
-    to_revert = _earlier_defaults(run, saved) + replaced_by_copies(run, checkpoint, allow_changes)
+    to_revert = _earlier_defaults(run, saved) + copied_paths(run, checkpoint, allow_changes)
     if to_revert or has_other_commits:
         recipe = _reverted(run.recipe, checkpoint, to_revert) if to_revert else run.recipe
         run = _rebuilt(run, recipe)
@@ -119,7 +112,7 @@ def resumed(run: Run, checkpoint: Checkpoint, allow_changes: bool) -> Run:
         run.note(f"{old} has moved with the run, to {new}")
     run.resume_from(checkpoint, allow_changes)
     run.check()
-    if lines := changes(run, saved):
+    if lines := [str(difference) for difference in differences(run, saved)]:
         report = "\n".join([f"the recipe or its data has changed since {checkpoint.path}:", *lines])
         if not allow_changes:
             raise UsageError(
