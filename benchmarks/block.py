@@ -22,7 +22,7 @@ from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.doctor.check_machine import this_machine
 from fvtrain_plugins.planning.fake_step import fake_job
 from fvtrain_plugins.planning.stand_ins import dry_run_recipe
-from fvtrain_plugins.wan import examination
+from fvtrain_plugins.wan import doctor
 
 RANKS, DEPTH, CHUNK = 64, 30, 3
 PRODUCTS = ("addmm", "mm", "bmm", "scaled_dot_product")
@@ -105,7 +105,7 @@ def main() -> None:
     report = count(options.set)
     if torch.cuda.is_available():
         machine = this_machine()
-        (timed,) = examination.block(machine)
+        (timed,) = doctor.block(machine)
         if timed.problem:
             raise SystemExit(timed.problem)
         report["timed"] = timed.figures | {"hardware": machine.name}

@@ -13,7 +13,7 @@ from fvtrain import Run, RunError, UsageError, hookimpl, load_recipe, train
 from fvtrain.config.recipe import shipped_recipes
 from fvtrain.config.settings import Settings
 from fvtrain.plugins.loading import load_plugins
-from fvtrain_plugins.evaluation.watch import Summary, vital_signs
+from fvtrain_plugins.evaluation.watch import VideoStatistics, vital_signs
 from fvtrain_plugins.nano import world
 from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.wan.published import PUBLISHED
@@ -214,7 +214,7 @@ def test_coming_nearer_to_the_teacher_is_no_collapse():
     watch, warnings = run.services["watch"], []
 
     def videos(motion):
-        return [Summary({"motion": motion}, torch.tensor([float(n % 2)])) for n in range(4)]
+        return [VideoStatistics({"motion": motion}, torch.tensor([float(n % 2)])) for n in range(4)]
 
     watch.state["references"]["teacher"] = {"motion": 1.0, "diversity": 0.5**0.5}
     for run.step, motion in enumerate([0.1, 0.3, 0.2, 0.9, 0.8, 0.5, 2.0]):
@@ -266,5 +266,5 @@ def test_a_shipped_recipes_watch_takes_a_validation_with_one_seed(cli):
     Path("p.txt").write_text("a cat")
     one_seed = ("plugins.prompts.path=p.txt", "plugins.validation={prompts=['a'], seeds=[0]}")
     cli("check", "wan/dmd", *flags(one_seed))
-    videos = [Summary({"motion": motion}, torch.zeros(3, 1, 1, 1)) for motion in (1.0, 2.0)]
+    videos = [VideoStatistics({"motion": motion}, torch.zeros(3, 1, 1, 1)) for motion in (1.0, 2.0)]
     assert vital_signs(videos, seeds=1) == {"motion": 1.5}

@@ -71,7 +71,7 @@ def test_a_block_of_triton_operators_compiles_as_one_graph():
     from torch._subclasses import FakeTensorMode
 
     from fvtrain_plugins.wan.block import Call
-    from fvtrain_plugins.wan.examination import CONFIG, make_block
+    from fvtrain_plugins.wan.doctor import CONFIG, make_block
     from fvtrain_plugins.wan.sequence import TokenSplit
 
     graphs = []

@@ -8,7 +8,7 @@ from pathlib import Path
 import tomli_w
 
 from fvtrain import load_recipe
-from fvtrain.config.recipe import _shipped_name, shipped_recipes
+from fvtrain.config.recipe import shipped_name, shipped_recipes
 
 # Each purpose, with a pattern for the names of its recipes.
 PURPOSES = {
@@ -44,7 +44,7 @@ def standalone_copy(path: Path) -> str:
 def _groups() -> Iterator[tuple[str, list[str]]]:
     files = {name: path for name, path in shipped_recipes().items() if not name.startswith("base/")}
     rows = {name: _row(name, path) for name, path in files.items()}
-    shipped = [name for name, path in files.items() if _shipped_name(path)]
+    shipped = [name for name, path in files.items() if shipped_name(path)]
     for purpose, pattern in PURPOSES.items():
         names = [name for name in shipped if re.fullmatch(pattern, name)]
         small = [rows[name] for name in names if not name.startswith("wan/")]

@@ -5,6 +5,7 @@ This module imports little at its top, so that signals are caught from the first
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from fvtrain.system import leases, signals, streams
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    signals.hold_stop_signals()
+    signals.block_stop_signals()
     try:
         return _run_reporting_errors(list(sys.argv[1:] if argv is None else argv), argv is None)
     finally:
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_reporting_errors(arguments: list[str], owns_process: bool) -> int:
     streams.ignore_errors(streams.READER_GONE)
+    if owns_process:
+        gc.set_threshold(50_000)  # at the default of 700, collections are a seventh of start-up
     if "OMP_WAIT_POLICY" not in os.environ:
         # By default a waiting OpenMP thread spins for milliseconds, and starves the one it awaits.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")

@@ -229,7 +229,7 @@ def _shipped_folder() -> Path:
     return in_wheel if in_wheel.is_dir() else in_checkout
 
 
-def _shipped_name(path: Path) -> str | None:
+def shipped_name(path: Path) -> str | None:
     """A shipped recipe's name. A checkout has users' recipes too, so `shipped.txt` decides."""
     folder = _shipped_folder()
     if folder not in path.parents:
@@ -286,9 +286,9 @@ def _read_into(recipe: Recipe, path: Path, children: tuple[Path, ...], read: lis
             raise UsageError(f"{path}: unset: must be a key or a list of keys")
         recipe.unset(key, str(path))
     recipe.merge(values, str(path), path.parent)
-    if name := _shipped_name(path):
+    if name := shipped_name(path):
         recipe.shipped_sources.add(str(path))
-        if not children or not _shipped_name(children[-1]):
+        if not children or not shipped_name(children[-1]):
             recipe.named.append(name)
 
 

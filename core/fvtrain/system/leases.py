@@ -15,6 +15,7 @@ _open_files: dict[Path, BinaryIO] = {}
 
 def take(path: Path) -> None:
     """Lease the file `path`, until `release_all`."""
+    path = path.absolute()  # `lost` may be asked from another working directory
     with suppress(OSError):  # not every file system has locks
         _close(path)
         _open_files[path] = path.open("rb")

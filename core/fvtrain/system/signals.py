@@ -9,7 +9,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _FATAL = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)  # Ctrl-C ends a start-up cleanly
 
 
-def hold_stop_signals() -> None:
+def block_stop_signals() -> None:
     """Block stop signals until `handling_stop_signals` is entered. Child processes inherit it."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _FATAL)
 

@@ -18,7 +18,7 @@ from fvtrain.parallel.devices import deterministic_kernels, host_peak_bytes, ref
 from fvtrain.run import Run
 from fvtrain.system import leases, signals
 from fvtrain.training import console, folder
-from fvtrain.training.own_copies import copy_dependencies
+from fvtrain.training.dependencies import copy_dependencies
 from fvtrain.training.resume import newest_checkpoint, restore
 from fvtrain.training.saving import Saver
 from fvtrain.training.step import train_step

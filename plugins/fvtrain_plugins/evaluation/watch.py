@@ -19,12 +19,12 @@ THUMBNAIL = (8, 16, 16)
 FLOOR = 1e-4  # keeps ratios finite
 
 
-class Summary(NamedTuple):
+class VideoStatistics(NamedTuple):
     signs: dict[str, float]
     thumbnail: Tensor
 
 
-def vital_signs(summaries: Sequence[Summary], seeds: int) -> dict[str, float]:
+def vital_signs(summaries: Sequence[VideoStatistics], seeds: int) -> dict[str, float]:
     """Average the statistics of videos ordered by prompt, and add the spread across seeds."""
     signs = {n: sum(s.signs[n] for s in summaries) / len(summaries) for n in summaries[0].signs}
     if seeds == 1:
@@ -93,7 +93,7 @@ class CollapseWatch:
         if run.find(VALIDATION) and self.reference == "teacher":
             negative_for(run, self.teacher.teacher_guidance)  # while the text encoder is loaded
 
-    def summarise(self, video: Tensor) -> Summary:
+    def summarise(self, video: Tensor) -> VideoStatistics:
         """Return root mean squares, on [0, 1] pixels, of `video` [3, F, H, W] in [-1, 1]."""
         pixels = (video.float().clamp(-1, 1) + 1) / 2
         changes = {
@@ -103,9 +103,9 @@ class CollapseWatch:
         }
         signs = {n: x.square().mean().sqrt().item() for n, x in changes.items() if x.numel()}
         size = tuple(map(min, THUMBNAIL, pixels.shape[1:]))
-        return Summary(signs, adaptive_avg_pool3d(pixels, size))  # type: ignore[arg-type]
+        return VideoStatistics(signs, adaptive_avg_pool3d(pixels, size))  # type: ignore[arg-type]
 
-    def review(self, run: Run, summaries: dict[str, list[Summary]]) -> None:
+    def review(self, run: Run, summaries: dict[str, list[VideoStatistics]]) -> None:
         """Every rank gets all the summaries, and so decides alike."""
         self._drop_stale_references()
         drifts, warnings = [], []

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from fvtrain.system.signals import handling_stop_signals, hold_stop_signals
+from fvtrain.system.signals import block_stop_signals, handling_stop_signals
 
 GRACE = 3.0  # seconds for the other ranks to report, once one has failed
 # A rank waits on its standard input, a pipe that closes when the launcher dies.
@@ -33,7 +33,7 @@ def launch(arguments: list[str], count: int) -> int:
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(count),
     }
-    hold_stop_signals()  # the ranks inherit this, and defer a signal until they can save
+    block_stop_signals()  # the ranks inherit this, and defer a signal until they can save
     # In separate sessions, the ranks get a Ctrl-C only from here, and not from the terminal too.
     ranks = [
         subprocess.Popen(

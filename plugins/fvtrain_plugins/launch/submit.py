@@ -11,9 +11,9 @@ from typing import NamedTuple
 from fvtrain import Checkpoint, Recipe, Run, UsageError, load_recipe
 from fvtrain.errors import listed
 from fvtrain.system.outputs import make_folder
+from fvtrain.training.dependencies import copy_for_job
 from fvtrain.training.folder import check_stop, refuse_used_folder
 from fvtrain.training.loop import is_finished
-from fvtrain.training.own_copies import hold_for_job
 from fvtrain.training.queued_recipe import write_job
 from fvtrain.training.resume import newest_checkpoint
 from fvtrain.training.stored_recipe import recipe_of_run, resumed
@@ -184,5 +184,5 @@ def _add_overrides(job: slurm.Job, recipe: Recipe, overrides: list[str]) -> None
 def _write_copy(job: slurm.Job, recipe: Recipe, run: Run) -> Path:
     """Copy the recipe: while the job waits, its files may be edited and its start rotated away."""
     has_dependency = slurm.value_of(job.options, "--dependency", "-d") is not None
-    resolved, recipe.held = hold_for_job(run, job.folder, waits=has_dependency)
+    resolved, recipe.held = copy_for_job(run, job.folder, waits=has_dependency)
     return write_job(recipe, resolved, job.folder, job.logs)

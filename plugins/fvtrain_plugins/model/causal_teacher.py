@@ -12,7 +12,7 @@ from fvtrain_plugins.protocols.abilities import CarriesSources
 from fvtrain_plugins.protocols.condition import Condition
 from fvtrain_plugins.protocols.family import family_of, name_of_family
 from fvtrain_plugins.weights.role_names import is_low_noise
-from fvtrain_plugins.weights.starts import DefaultStart, Start, asked_start, default_start
+from fvtrain_plugins.weights.starts import DefaultStart, Start, default_start, requested_start
 
 CAUSAL_TEACHER = "causal_teacher"
 
@@ -40,7 +40,7 @@ def teacher_forced(condition: Condition, clean: Tensor) -> Condition:
 def _start_of_student(run: Run, teacher: Role) -> Start:
     experts = sampler_of(run).student.experts
     student = experts[-1 if is_low_noise(teacher.name) else 0].role
-    start, family = asked_start(run, student), family_of(run)
+    start, family = requested_start(run, student), family_of(run)
     if start.source or not isinstance(family, CarriesSources):
         return start
     table = run.plugins[name_of_family(run)].table

@@ -184,7 +184,7 @@ def run_that_saved(location: Location) -> Trained | None:
 
 
 def start_of(run: Run, role: Role) -> Start:
-    return _resumed_start(run, role, run.resuming) if run.resuming else asked_start(run, role)
+    return _resumed_start(run, role, run.resuming) if run.resuming else requested_start(run, role)
 
 
 def stored_path(run: Run, role: Role) -> Path | None:
@@ -193,7 +193,7 @@ def stored_path(run: Run, role: Role) -> Path | None:
     return layers[-1].path if layers else None
 
 
-def asked_start(run: Run, role: Role) -> Start:
+def requested_start(run: Run, role: Role) -> Start:
     """Return the start of a role in a run that does not resume."""
     plugin, default = run.find(STORED_WEIGHTS), run.find(default_start(role.kind))
     start = plugin.start_of(run, role) if plugin else Start()
@@ -224,7 +224,7 @@ def _resumed_start(run: Run, role: Role, checkpoint: Checkpoint) -> Start:
     keys = ((*STORED_TABLE, "runs"), (*STORED_TABLE, "roles"))
     if not run.allow_changes or all((old.get(k) or None) == (new.get(k) or None) for k in keys):
         return start
-    requested = asked_start(run, role)
+    requested = requested_start(run, role)
     files = requested.layers
     if start.top:  # it has replaced any adapter that the role trained further
         fewest = 1 if requested.whole else 0

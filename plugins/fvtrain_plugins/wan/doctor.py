@@ -62,7 +62,7 @@ def block(machine: Machine) -> Iterator[Finding]:
     fast: Operators = OnCpu()
     if machine.has_gpu:
         gpu = Gpu.at(machine.device)
-        # The examination of attention reports a package that does not load.
+        # The check of attention reports a package that does not load.
         attend = first_that_loads(gpu.usable(machine.dtype, HEAD_SIZE), gpu, note=lambda _: None)
         plain, fast = Operators(attend), Fused(attend)
     trial = BlockTrial(GRID_480P if machine.has_gpu else SMALL_GRID, machine.device, machine.dtype)

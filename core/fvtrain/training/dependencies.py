@@ -32,7 +32,7 @@ def _copy_code(run: Run, folder: Path) -> None:
             write_file(copy, plugin.code)
 
 
-def hold_for_job(run: Run, folder: Path, *, waits: bool) -> tuple[dict[str, Any], dict[str, str]]:
+def copy_for_job(run: Run, folder: Path, *, waits: bool) -> tuple[dict[str, Any], dict[str, str]]:
     """Copy a queued job's dependencies. Returns the recipe that names the copies, and their paths.
 
     A job that `waits` for another must read that job's output, so only its plugin files are copied.
