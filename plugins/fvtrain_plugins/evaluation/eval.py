@@ -15,7 +15,7 @@ from fvtrain_plugins.data.digests import json_sha256
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.evaluation import eval_records, scores
 from fvtrain_plugins.evaluation.options import JUDGED_SAMPLES, SEEDS, EvalOptions
-from fvtrain_plugins.evaluation.sample_set import SampleSet, images_in
+from fvtrain_plugins.evaluation.sample_set import SampleSet, cycling_specs, images_in
 from fvtrain_plugins.evaluation.score_rows import for_json
 from fvtrain_plugins.evaluation.scores import Rows
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
@@ -97,7 +97,8 @@ def _by_features(
     run.call("setup")
     texts, images = [text for text, _ in prompts], images_in(run, prompts)
     image_prompts.note_cut_prompts(run, texts)
-    samples = SampleSet.cycling(run, texts, count, options.seed, scores.batch_size(run), images)
+    specs = cycling_specs(len(texts), count, options.seed)
+    samples = SampleSet(run, texts, specs, scores.batch_size(run), images)
     rows = scores.evaluate_by_features(samples, schedules, against, options.frames)
     inputs: dict[str, Any] = {
         "prompts_digest": json_sha256(texts)[:16],

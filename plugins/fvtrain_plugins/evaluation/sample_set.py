@@ -14,6 +14,7 @@ from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.image_prompts import PromptWithImages, encode_images, read_images
 from fvtrain_plugins.data.prompts import padded, without_padding
 from fvtrain_plugins.evaluation.sharing import rank_batches
+from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.spill import Spill
 
@@ -26,6 +27,10 @@ class VideoSpec(NamedTuple):
     prompt: int
     seed: int | str
     number: int
+
+
+def cycling_specs(prompts: int, videos: int, seed: int) -> list[VideoSpec]:
+    return [VideoSpec(number % prompts, seed, number) for number in range(videos)]
 
 
 class SampleSet:
@@ -41,22 +46,9 @@ class SampleSet:
     ) -> None:
         self.run, self.prompts, self.specs, self.batch = run, prompts, specs, batch
         self.images = images
+        self.shape: Shape | None = None  # if it is not the recipe's
         self.text = Spill()  # by prompt
         self.image_fields: defaultdict[str, Spill] = defaultdict(Spill)  # by name and prompt
-
-    @classmethod
-    def cycling(
-        cls,
-        run: Run,
-        prompts: Sequence[str],
-        samples: int,
-        seed: int,
-        batch: int,
-        images: Images | None = None,
-    ) -> "SampleSet":
-        """Return a set of `samples` videos that cycle through the prompts."""
-        specs = [VideoSpec(number % len(prompts), seed, number) for number in range(samples)]
-        return cls(run, prompts, specs, batch, images)
 
     def with_other_seeds(self, name: str) -> "SampleSet":
         other = copy(self)
@@ -93,7 +85,8 @@ class SampleSet:
             name: torch.stack([field[spec.prompt] for spec in specs])
             for name, field in self.image_fields.items()
         }
-        return Request(self.run, text, [(spec.seed, spec.number) for spec in specs], image_fields)
+        addresses = [(spec.seed, spec.number) for spec in specs]
+        return Request(self.run, text, addresses, image_fields, self.shape)
 
     def images_for(self, numbers: range) -> Tensor | None:
         """Return the videos' images [B, 3, count, H, W], if the prompts have any."""
@@ -116,11 +109,6 @@ class DataSamples(SampleSet):
             self.text[number] = source.data["text"][number]
             for name in image_fields(run):
                 self.image_fields[name][number] = source.data[name][number]
-
-    def request(self, numbers: range) -> Request:
-        request = super().request(numbers)
-        request.shape = self.shape
-        return request
 
 
 def images_in(run: Run, prompts: Sequence[PromptWithImages]) -> Images | None:

@@ -16,7 +16,7 @@ from fvtrain_plugins.api import IMAGE_JUDGE, JUDGE, family_of, images_of, sample
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.drift import start_and_end, with_drift
 from fvtrain_plugins.evaluation.measuring import Measured
-from fvtrain_plugins.evaluation.sample_set import Images, SampleSet
+from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, cycling_specs
 from fvtrain_plugins.evaluation.score_rows import END, HIGH, LOW, without_intervals
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.evaluation.sharing import gather_results, has_results
@@ -68,7 +68,8 @@ def evaluate(
         )
     prompts = list(islice(cycle(judge.prompts), samples))
     distinct = prompts if images else judge.prompts  # every sample has a different image
-    sample_set = SampleSet.cycling(run, distinct, samples, seed, batch_size(run), images)
+    specs = cycling_specs(len(distinct), samples, seed)
+    sample_set = SampleSet(run, distinct, specs, batch_size(run), images)
     sample_set.encode()
     kept = {label: Spill() for schedule in schedules for label in _labels(schedule, frames)}
 
