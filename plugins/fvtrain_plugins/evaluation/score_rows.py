@@ -31,3 +31,15 @@ def from_json(rows: Mapping[str, Mapping[str, float | None]]) -> dict[str, dict[
         label: {name: math.nan if score is None else float(score) for name, score in row.items()}
         for label, row in rows.items()
     }
+
+
+def with_drift(rows: Mapping[str, dict[str, float]]) -> dict[str, dict[str, float]]:
+    """Add a drift row after each end row: its scores minus the start's, without intervals."""
+    result = {}
+    for label, row in rows.items():
+        result[label] = row
+        if label.endswith(END):
+            schedule = label.removesuffix(END)
+            scores = without_intervals(row)
+            result[schedule + DRIFT] = {name: row[name] - rows[schedule][name] for name in scores}
+    return result

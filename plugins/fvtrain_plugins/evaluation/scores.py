@@ -9,20 +9,20 @@ from functools import partial
 from itertools import cycle, islice
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from fvtrain import Run, UsageError
 from fvtrain_plugins.api import IMAGE_JUDGE, JUDGE, family_of, images_of, sampler_of
 from fvtrain_plugins.evaluation.cost import count_flops
-from fvtrain_plugins.evaluation.drift import start_and_end, with_drift
 from fvtrain_plugins.evaluation.measuring import Measured
 from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, cycling_specs
-from fvtrain_plugins.evaluation.score_rows import END, HIGH, LOW, without_intervals
+from fvtrain_plugins.evaluation.score_rows import END, HIGH, LOW, with_drift, without_intervals
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.evaluation.sharing import gather_results, has_results
 from fvtrain_plugins.model.services import ImageJudge, Judge
 from fvtrain_plugins.sampling.finite import finite_pixels
-from fvtrain_plugins.sampling.long_video import LongVideo
+from fvtrain_plugins.sampling.long_video import LongVideo, clip_frames
 from fvtrain_plugins.sampling.progress import progress
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.spill import Spill
@@ -169,11 +169,27 @@ def _sample(
 def _clips(request: Request, schedule: str, long: LongVideo | None) -> tuple[float, list[Tensor]]:
     """Return the seconds spent denoising, and the pixels that are scored."""
     if long:
-        return start_and_end(long, request, schedule)
+        return _start_and_end(long, request, schedule)
     run, started = request.run, time.perf_counter()
     latents = request.latents(sampler_of(run).sampler, schedule).cpu()
     seconds = time.perf_counter() - started
     return seconds, [family_of(run).codec.decode(latents.to(run.device))]
+
+
+@torch.no_grad()
+def _start_and_end(video: LongVideo, request: Request, schedule: str) -> tuple[float, list[Tensor]]:
+    """Return the seconds spent denoising, and the pixels of the first and the last clip."""
+    length, decode = clip_frames(video.run), video.codec.decoder()
+    start: list[Tensor] = []
+    end: list[Tensor] = []
+    seconds, began = 0.0, time.perf_counter()
+    for chunk in video.latents(request, schedule):
+        chunk.cpu()  # waits for the device
+        seconds += time.perf_counter() - began
+        pixels = decode(chunk).unbind(2)
+        start, end = [*start, *pixels][:length], [*end, *pixels][-length:]
+        began = time.perf_counter()
+    return seconds, [torch.stack(frames, dim=2) for frames in (start, end)]
 
 
 def score_table(rows: Mapping[str, Mapping[str, float]]) -> str:
