@@ -1,5 +1,6 @@
 """Scores with intervals. Videos of one prompt are not independent, so prompts are resampled."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -58,25 +59,22 @@ class Bootstrap:
     def _mean_kernel(self, first: Points, second: Points) -> Tensor:
         total = torch.zeros(len(self.counts), dtype=torch.float64, device=self.device)
         pairs = torch.zeros_like(total)
-        for rows in self._blocks(first):
-            x, row_weights = self._block(first, rows)
-            for columns in self._blocks(second):
-                y, column_weights = self._block(second, columns)
+        for x, row_prompts, row_weights in self._blocks(first):
+            for y, column_prompts, column_weights in self._blocks(second):
                 products = torch.einsum("afd,bgd->abfg", x, y)
                 kernel = (products / x.shape[2] + 1).pow(3).mean((2, 3))
-                differ = (first.prompts[rows, None] != second.prompts[columns]).to(kernel)
+                differ = (row_prompts[:, None] != column_prompts).to(kernel)
                 total += (row_weights @ (kernel * differ) * column_weights).sum(1)
                 pairs += (row_weights @ differ * column_weights).sum(1)
         return total / pairs
 
-    def _blocks(self, points: Points) -> list[slice]:
+    def _blocks(self, points: Points) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield some videos' features, their prompts, and how often each resample holds each."""
         size = max(1, BLOCK_FRAMES // points.features.shape[1])
-        return [slice(first, first + size) for first in range(0, len(points.prompts), size)]
-
-    def _block(self, points: Points, videos: slice) -> tuple[Tensor, Tensor]:
-        """Return the videos' features, and how often each resample holds each video."""
-        weights = self.counts[:, points.prompts[videos]]
-        return points.features[videos].to(self.device).double(), weights.to(self.device).double()
+        for first in range(0, len(points.prompts), size):
+            features, prompts = (column[first : first + size] for column in points)
+            weights = self.counts[:, prompts].to(self.device).double()
+            yield features.to(self.device).double(), prompts, weights
 
 
 def _estimate(values: Tensor) -> Score:
