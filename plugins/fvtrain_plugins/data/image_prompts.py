@@ -73,7 +73,7 @@ def prompts_of_clips(run: Run, clips: Sequence[Item]) -> list[PromptWithImages]:
         if not (images and images.count and clip.video):
             prompts[clip.caption] = PromptWithImages(clip.caption)
             continue
-        # The reference names those that are left out.
+        # An unusable clip is reported later, when the reference is measured.
         with suppress(UnusableClip), open_footage(clip.video, clip.part) as footage:
             next(footage.frames(1, 1, 1))
             prompts[clip.caption] = PromptWithImages(clip.caption, (_image(clip.video, clip.part),))

@@ -56,7 +56,7 @@ class FooterCache:
             yield file
 
 
-def find_files(folder: Path, follow_links: bool = True) -> list[Path]:
+def find_files(folder: Path, follow_links: bool) -> list[Path]:
     if not folder.exists():
         raise UsageError(f"{folder} does not exist")
     return [folder] if folder.is_file() else list(visible_files(folder, "*.parquet", follow_links))

@@ -196,7 +196,7 @@ def _delimited_rows(
             last = header_line + reader.line_num
             if not any(map(str.strip, cells)):
                 continue
-            if _names(cells) == header or cells == ["```"]:
+            if list(map(_column, cells)) == header or cells == ["```"]:
                 raise UsageError(f"{path}, {place} is a second header or a code fence; remove it")
             if any(map(str.strip, cells[len(header) :])):
                 raise UsageError(
@@ -206,10 +206,6 @@ def _delimited_rows(
             yield place, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
     except csv.Error as error:
         raise UsageError(f"{path}, line {last + 1}: {error}; check the double quotes") from None
-
-
-def _names(cells: list[str]) -> list[str]:
-    return [_column(cell) for cell in cells]
 
 
 def _column(name: str) -> str:
@@ -225,7 +221,7 @@ def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, 
             delimiters = line[4]
         for delimiter in delimiters:
             cells = next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
-            names = _names(cells)
+            names = list(map(_column, cells))
             if known := [name for name in names if name in columns]:
                 if len(set(known)) < len(known):
                     raise UsageError(f"{path}, line {number}: two columns are named '{known[0]}'")

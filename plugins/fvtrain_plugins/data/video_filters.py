@@ -1,6 +1,6 @@
 """The FFmpeg filters that a player applies: deinterlacing, tone mapping and gamut conversion."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -100,10 +100,8 @@ def _filtered(name: str, options: str, *inputs: Sequence[Any]) -> list[Any]:
             source.push(frame)
             frame.pts = stamp
         source.push(None)
-    return list(_drained(sink))
-
-
-def _drained(sink: Any) -> Iterator[Any]:
+    output = []
     with suppress(av.EOFError):
         while True:
-            yield sink.pull()
+            output.append(sink.pull())
+    return output

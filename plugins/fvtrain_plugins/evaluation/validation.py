@@ -237,8 +237,13 @@ class Validation:
         name, caption = f"{variant}_prompt{prompt}_seed{seed}", self.samples.prompts[prompt]
         entry = {"name": name, "variant": variant, "job": number, "caption": caption}
         shown = beside(self.samples.images(prompt), video) if self.samples.images else video
-        error = _try_to_write(folder / f"{name}.mp4", shown, family_of(run).codec.fps, caption)
-        return _Saved(entry, watch.summarise(video) if watch else None, error)
+        write_error = None
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_video(folder / f"{name}.mp4", shown, family_of(run).codec.fps, caption)
+        except OSError as error:  # a lost video must not end a run
+            write_error = str(error)
+        return _Saved(entry, watch.summarise(video) if watch else None, write_error)
 
     def _publish(self, run: Run, folder: Path, written: list["_Saved"]) -> None:
         entries = [video.entry for video in written if video.write_error is None]
@@ -265,13 +270,3 @@ class _Saved(NamedTuple):
 def _variant_name(schedule: str) -> str:
     is_long_and_plain = len(schedule) > 8 and set(schedule) == {"F"}
     return f"{len(schedule)}_steps" if is_long_and_plain else file_label(schedule)
-
-
-def _try_to_write(path: Path, video: Tensor, fps: float, caption: str) -> str | None:
-    """Return any error, as a lost video must not end a run."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_video(path, video, fps, caption)
-    except OSError as error:
-        return str(error)
-    return None

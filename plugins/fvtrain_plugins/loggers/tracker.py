@@ -175,14 +175,11 @@ class Tracker:
             self.overflowed = True
 
     def _feed(self, pipe: Any, first: Iterable[Message]) -> None:
-        try:
-            with pipe:
-                lines = (json.dumps(message) + "\n" for message in first)
-                for line in chain(lines, iter(self.messages.get, None)):
-                    pipe.write(line)
-                    pipe.flush()
-        except OSError:
-            pass  # the worker has ended, which `_relay` reports
+        lines = (json.dumps(message) + "\n" for message in first)
+        with suppress(OSError), pipe:  # the worker may have ended, which `_relay` reports
+            for line in chain(lines, iter(self.messages.get, None)):
+                pipe.write(line)
+                pipe.flush()
 
     def _relay(self, pipe: Any) -> None:
         with pipe:

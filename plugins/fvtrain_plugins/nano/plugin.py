@@ -20,7 +20,7 @@ TEXT_SHAPE = (2, 16)
 ATTRIBUTES = {"colour": world.COLOURS, "shape": world.SHAPES, "direction": world.DIRECTIONS}
 FILLERS = {"a", "an", "the", "is", "to", "moves", "moving"}
 ANY_LOOK = "shape"  # leaves colour and shape open on purpose, as for an image to decide
-MOST_NOTES = 3
+MAX_NOTES = 3
 
 
 def read_prompt(prompt: str) -> tuple[Scene, list[str]]:
@@ -103,9 +103,9 @@ class Nano:
         if not prompt:
             return text
         scene, shortfalls = read_prompt(prompt)
-        if shortfalls and self.notes < MOST_NOTES:
+        if shortfalls and self.notes < MAX_NOTES:
             self.notes += 1
-            more = " (and will not mention further prompts)" if self.notes == MOST_NOTES else ""
+            more = " (and will not mention further prompts)" if self.notes == MAX_NOTES else ""
             self.run.note(f"nano {'; '.join(shortfalls)}: drawing '{scene.caption}'{more}")
         text[:, [scene.colour, 3 + scene.shape, 5 + scene.direction]] = 2
         text[0, 9] = text[1, 10] = 1
