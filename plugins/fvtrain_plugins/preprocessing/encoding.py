@@ -110,12 +110,11 @@ class Encoder:
         if self.images and self.image_count:
             names += self.images.shapes(latent_shape(self.codec, *self.shape), self.image_count)
             names.append(columns.PIL_IMAGE)
-        fields = [
-            *columns.VIDEO_SCHEMA,
-            *(f for name in names for f in columns.tensor_fields(name)),
-        ]
         absent = columns.tensor_columns("vae_latent") if self.cutting.first_frames else []
-        return pa.schema(field for field in pa.schema(fields) if field.name not in absent)
+        fields = [field for field in columns.VIDEO_SCHEMA if field.name not in absent]
+        for name in names:
+            fields += columns.tensor_fields(name)
+        return pa.schema(fields)
 
     def rows(self, item: Item, number: int, omissions: Omissions) -> Iterator[Row]:
         """Yield the item's rows. A clip that breaks off keeps the samples that came before."""

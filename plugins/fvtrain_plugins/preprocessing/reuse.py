@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +39,12 @@ def pending_shards(
     writer: DatasetWriter, rank: int, world: int, update: bool
 ) -> Iterator[list[int]]:
     """Begin or resume the dataset, and yield the shards that this rank has yet to write."""
-    if rank == 0:
-        with claimed(writer.output):
-            has_data = writer.folder.has_data()
-            _begin(writer)
-            yield _unwritten_shards(writer, rank, world, update or not has_data)
-    else:
+    with claimed(writer.output) if rank == 0 else nullcontext():
         has_data = writer.folder.has_data()
-        _wait_for_beginning(writer)
+        if rank == 0:
+            _begin(writer)
+        else:
+            _wait_for_beginning(writer)
         yield _unwritten_shards(writer, rank, world, update or not has_data)
 
 

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -77,7 +77,7 @@ class DatasetWriter:
         if self.data_fields and not self.has_videos:
             names = ", ".join(data_field.name for data_field in self.data_fields)
             raise UsageError(f"the model also needs {names}, which come from clips")
-        self._file_digests: dict[Path, str | None] = {}
+        self._clip_digest = cache(_digest_of_clip)  # many time ranges may share a film
 
     @cached_property
     def shards(self) -> list[range]:
@@ -114,10 +114,7 @@ class DatasetWriter:
     def sources(self, shard: int) -> list[str | None]:
         """Return a digest of each item's content, or None if its file cannot be read."""
         paths = [self.items[number].video for number in self.shards[shard]]
-        for path in paths:
-            if path and path not in self._file_digests:  # many time ranges may share a film
-                self._file_digests[path] = _digest_of_clip(path)
-        return [self._file_digests[path] if path else None for path in paths]
+        return [self._clip_digest(path) if path else None for path in paths]
 
     def write_shard(self, shard: int, advance: Callable[[], None]) -> None:
         # Before the encoding, so that a clip that is replaced meanwhile counts as changed.
