@@ -33,6 +33,8 @@ class SampleOptions:
             raise UsageError("--last-image goes with --image")
         if self.images and self.vbench:
             raise UsageError("--vbench makes videos from text alone, so it takes no --image")
+        if self.extended and not self.vbench:
+            raise UsageError("--extended goes with --vbench")
         if self.vbench and (self.frames or self.switches):
             raise UsageError(
                 "--vbench makes videos of the model's length, so no --frames or --switch"

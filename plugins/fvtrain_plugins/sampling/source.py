@@ -58,7 +58,7 @@ def open_for_scoring(source: str, raw: bool, overrides: Sequence[str], by_featur
     run = _open(source, raw, overrides, _Purpose(world, scores=by_features))
     refuse_unused_keys(run, overrides, "eval")
     if by_features:
-        _check_teacher(run, source, " to compare with. Give --clips, or")
+        _check_teacher(run, source, "holds no teacher to compare with. Give --clips, or")
     return run
 
 
@@ -67,7 +67,7 @@ def open_for_teacher(source: str, overrides: Sequence[str]) -> Run:
     refuse_training_keys(overrides, "teacher-videos")
     run = _open(source, False, overrides, _Purpose(teacher=True))
     refuse_unused_keys(run, overrides, "teacher-videos")
-    _check_teacher(run, source, ";")
+    _check_teacher(run, source, "holds no teacher;")
     return run
 
 
@@ -91,12 +91,12 @@ def refuse_unlearned_images(run: Run, count: int) -> None:
         )
 
 
-def _check_teacher(run: Run, source: str, advice: str) -> None:
+def _check_teacher(run: Run, source: str, problem: str) -> None:
     teacher = Denoiser.find(run, "teacher")
     is_export = Path(source, EXPORT_RECIPE).expanduser().is_file()
     if is_export and teacher and not all(weight_keys(run, e.role) for e in teacher.experts):
         raise UsageError(
-            f"{source} is an export, which holds no teacher{advice} "
+            f"{source} is an export, which {problem} "
             f"name one with --set plugins.{name_of_family(run)}.roles.teacher.model=MODEL"
         )
 
