@@ -210,15 +210,6 @@ def nested(key: Key, value: Any) -> dict[str, Any]:
     return {key[0]: nested(key[1:], value)}
 
 
-def replaced(value: Any, substitutes: dict[str, str]) -> Any:
-    """A copy of nested tables and lists, with the strings in `substitutes` replaced."""
-    if isinstance(value, dict):
-        return {key: replaced(item, substitutes) for key, item in value.items()}
-    if isinstance(value, list):
-        return [replaced(item, substitutes) for item in value]
-    return substitutes.get(value, value)
-
-
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 

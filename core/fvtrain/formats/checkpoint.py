@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fvtrain.errors import UsageError
 from fvtrain.formats.migrations import migrate_state
@@ -58,7 +59,7 @@ class Checkpoint:
         self.moved: dict[str, str] = {}
         for key in ("recipe", "bases"):
             if key in state:
-                self.state[key] = self._relocated(state[key])
+                self.state[key] = tree_map_only(str, self._relocated, state[key])
 
     @staticmethod
     def all_in(folder: Path) -> list[Path]:
@@ -150,15 +151,11 @@ class Checkpoint:
         times = stat.st_mtime_ns, stat.st_ctime_ns
         return stat.st_dev, stat.st_ino, stat.st_size, times, self.checksums.get(name)
 
-    def _relocated(self, value: Any) -> Any:
-        """`value`, with each missing path looked up at its old place relative to the run."""
-        if isinstance(value, dict):
-            return {key: self._relocated(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._relocated(item) for item in value]
+    def _relocated(self, value: str) -> str:
+        """`value`, or if it is a missing path, the file at its old place relative to the run."""
         # Not pathlib, which raises for a long prompt that happens to start with a slash.
         exists = os.path.exists
-        if not isinstance(value, str) or not value.startswith("/"):
+        if not value.startswith("/"):
             return value
         if copy := self._copy_to_use(value):
             return copy

@@ -5,11 +5,11 @@ The copies of checkpoints are hard links where the file system allows, and so ta
 
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fvtrain.config.recipe import replaced
+from torch.utils._pytree import tree_leaves, tree_map_only
+
 from fvtrain.formats.checkpoint import BASES, CHECKSUMS, RESUMABLE, STATE, WEIGHT_FILES, Checkpoint
 from fvtrain.plugins.loading import code_copy, plugin_file_keys
 from fvtrain.run import Run
@@ -52,7 +52,7 @@ def copy_for_job(run: Run, folder: Path, *, waits: bool) -> tuple[dict[str, Any]
             )
             _copy_weight_files(checkpoint.state.get("bases"), folder)
     copies = {path: str(folder / place) for path, place in places.items()}
-    return replaced(resolved, copies), places
+    return tree_map_only(str, lambda text: copies.get(text, text), resolved), places
 
 
 def _copy_weight_files(tables: Any, folder: Path) -> dict[str, str]:
@@ -79,13 +79,10 @@ def _copy_checkpoint(checkpoint: Checkpoint, names: list[str], folder: Path) -> 
     return place
 
 
-def _paths_in(value: Any) -> Iterator[Path]:
+def _paths_in(tables: Any) -> list[Path]:
     """The absolute paths among nested tables and lists."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _paths_in(item)
-    elif isinstance(value, str) and value.startswith("/"):
-        yield Path(value)
+    texts = (value for value in tree_leaves(tables) if isinstance(value, str))
+    return [Path(text) for text in texts if text.startswith("/")]
 
 
 def _is_checkpoint(folder: Path) -> bool:

@@ -7,7 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fvtrain.config.recipe import replaced
+from torch.utils._pytree import tree_map_only
+
 from fvtrain.config.settings import Resume
 from fvtrain.errors import UsageError, listed
 from fvtrain.formats import rotation
@@ -80,9 +81,8 @@ def _can_start_over(run: Run) -> bool:
 
 def _without_copies(recipe: dict[str, Any], held: dict[str, str], folder: Path) -> dict[str, Any]:
     """The recipe with the original files in place of the copies that a queued job names."""
-    original: dict[str, Any] = replaced(
-        recipe, {str(folder / at): path for path, at in held.items()}
-    )
+    originals = {str(folder / place): path for path, place in held.items()}
+    original: dict[str, Any] = tree_map_only(str, lambda text: originals.get(text, text), recipe)
     for table in original["plugins"].values():
         if "plugin_sha256" in table:
             table["plugin_file"] = Path(table["plugin_file"]).name
