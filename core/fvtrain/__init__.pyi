@@ -10,7 +10,7 @@ from .formats.checkpoint import Checkpoint as Checkpoint
 from .hooks import hookimpl as hookimpl
 from .parallel.ranks import local as local
 from .plugins.declared_hooks import Hook as Hook
-from .plugins.services import Service as Service
+from .plugins.loading import Service as Service
 from .randomness import Random as Random
 from .roles.placement import Blueprint as Blueprint
 from .roles.recompute import keeping_attention as keeping_attention

@@ -20,9 +20,8 @@ from fvtrain.data_position import Stretch, stretches_until
 from fvtrain.errors import UsageError
 from fvtrain.formats.checkpoint import Checkpoint
 from fvtrain.parallel.ranks import Ranks
-from fvtrain.plugins.loading import connect_services, load_plugins
+from fvtrain.plugins.loading import Service, connect_services, load_plugins
 from fvtrain.plugins.registration import register_plugins
-from fvtrain.plugins.services import Service
 from fvtrain.randomness import Random
 from fvtrain.roles.placement import Blueprint, compute_dtype, copy_of, named_tensors, place
 from fvtrain.roles.role import MakeOptimizer, Phase, Role, adamw

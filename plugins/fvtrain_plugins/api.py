@@ -66,12 +66,12 @@ from fvtrain_plugins.protocols.images import TakesImages, image_fields, images_o
 from fvtrain_plugins.protocols.planning import (
     Price,
     Remedy,
+    Work,
     dry_run_options,
     is_dry,
     memory_remedies,
     trial_options,
 )
-from fvtrain_plugins.protocols.work import Work
 from fvtrain_plugins.weights.encoders import fingerprint_of_encoder, fingerprint_of_vocabulary
 from fvtrain_plugins.weights.files import header_of, read_folder, read_tensors
 from fvtrain_plugins.weights.loading import (

@@ -10,8 +10,7 @@ from fvtrain.config.recipe import Key, Recipe
 from fvtrain.config.settings import Settings
 from fvtrain.data_position import Stretch
 from fvtrain.parallel.ranks import Ranks
-from fvtrain.plugins.loading import Plugin
-from fvtrain.plugins.services import Service
+from fvtrain.plugins.loading import Plugin, Service
 from fvtrain.randomness import Random
 from fvtrain.roles.role import Role
 

@@ -1,4 +1,4 @@
-"""Finds the plugins that a recipe selects, and builds each with its validated options."""
+"""Builds the plugins that a recipe selects, and connects their services."""
 
 import sys
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from hashlib import sha256
 from importlib.metadata import EntryPoints
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
@@ -16,6 +16,7 @@ from fvtrain.errors import UsageError, suggest
 from fvtrain.system.installed import entry_points
 
 KINDS = ("training", "model", "observer")
+T = TypeVar("T")
 
 
 class Selection(Options):
@@ -72,6 +73,15 @@ def load_plugins(recipe: Recipe) -> dict[str, Plugin]:
         instance = plugin_class(options) if schema else plugin_class()
         plugins[name] = Plugin(instance, resolved, code)
     return plugins
+
+
+class Service(str, Generic[T]):
+    """A name for `provides` and `needs` that also says what `run.get` returns for it.
+
+    `JUDGE = Service[Judge]("judge")`. Being a string, it is the same key as "judge".
+    """
+
+    __slots__ = ()
 
 
 def connect_services(plugins: dict[str, Plugin]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a plugin may tell `plan`, which runs the real step on fake tensors, and `doctor`."""
+"""What a plugin may tell the monitor, `doctor` and `plan`, which runs a step on fake tensors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -44,6 +44,21 @@ class HasBuckets(Protocol):
 
     def largest_bucket(self) -> Shape | None:
         """The largest latent shape. None if all have the recipe's size, or the data is absent."""
+
+
+@dataclass
+class Work:
+    """What a model call costs. A module tells the monitor through `work(*inputs, **extras)`.
+
+    All are sums over the call's samples. FLOPs are those of the forward's matrix products.
+    """
+
+    flops: float
+    frames: int
+    tokens: int
+    pairs: float  # of tokens that attend to each other, over all layers
+    dense_pairs: float  # as if each token saw all those up to the end of the call
+    chunks: int = 0
 
 
 class Price(IntEnum):
