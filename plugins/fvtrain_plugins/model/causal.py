@@ -1,7 +1,6 @@
 """What a causal model may look at, and the cache that holds it between chunks."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 from torch import Tensor
 
@@ -74,50 +73,50 @@ class KvSlots:
         return whole
 
 
-class KvCache(Protocol):
+class KvCache:
     """One model's memory of one rollout, as the sampler and a causal model use it.
 
     It must be a plain class, because FSDP copies dicts and dataclasses on entry.
     """
 
-    causal: Causal
-    start: int  # the current chunk's first frame
-    latest: Features | None  # set by each forward
-    text: dict[object, list[Context]]  # by model
+    def __init__(self, causal: Causal) -> None:
+        self.causal = causal
+        self.start = 0  # the current chunk's first frame
+        self.latest: Features | None = None  # set by each forward
+        self.text: dict[object, list[Context]] = {}  # by model
 
     def take_features(self) -> Features:
         """Return `latest`, and clear it."""
+        features, self.latest = self.latest, None
+        assert features is not None, "no forward has used this cache"
+        return features
 
     def append(self, layers: list[KeyValue]) -> None:
         """Store the current chunk, move on to the next, and evict what it cannot see."""
+        raise NotImplementedError
 
     def history(self, layer: int, rows: int) -> list[KeyValue]:
         """Return the earlier keys and values that the current chunk sees, for `rows` samples."""
+        raise NotImplementedError
 
     def room(self, layer: int, rows: int) -> KvSlots | None:
         """Return a writable view of the layer's history, or None if it has to be copied."""
+        return None
 
     def detach(self) -> None:
         """Cut the gradient to the stored chunks, and forget the text, which may now change."""
+        self.text = {}
 
 
-class Cache:
+class Cache(KvCache):
     """A `KvCache` that never writes to a tensor, so recomputation finds what its forward saw.
 
     `start` may be moved forward. The skipped frames are then missing from the history.
     """
 
     def __init__(self, causal: Causal) -> None:
-        self.causal = causal
-        self.start = 0
-        self.latest: Features | None = None
-        self.text: dict[object, list[Context]] = {}
+        super().__init__(causal)
         self._chunks: dict[int, list[KeyValue]] = {}
-
-    def take_features(self) -> Features:
-        features, self.latest = self.latest, None
-        assert features is not None, "no forward has used this cache"
-        return features
 
     def append(self, layers: list[KeyValue]) -> None:
         self._chunks[self.start] = layers
@@ -135,11 +134,8 @@ class Cache:
             pieces.append((key, value))
         return pieces
 
-    def room(self, layer: int, rows: int) -> None:
-        return None
-
     def detach(self) -> None:
-        self.text = {}
+        super().detach()
         for first, layers in self._chunks.items():
             self._chunks[first] = [(key.detach(), value.detach()) for key, value in layers]
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from fvtrain import UsageError
-from fvtrain_plugins.model.causal import Cache, Causal, Context, Features, KeyValue, KvSlots
+from fvtrain_plugins.model.causal import Cache, Causal, KeyValue, KvCache, KvSlots
 
 
-class RollingCache:
+class RollingCache(KvCache):
     """A `KvCache` with a slot for each frame: the sink's first, then a ring for the window's.
 
     A chunk overwrites exactly the frames that have left its window, so nothing is moved.
@@ -16,18 +16,11 @@ class RollingCache:
 
     def __init__(self, causal: Causal, frames: int) -> None:
         """`frames` is the expected length of the video. The cache grows if more frames come."""
-        self.causal, self.start = causal, 0
-        self.latest: Features | None = None
-        self.text: dict[object, list[Context]] = {}
+        super().__init__(causal)
         self._slots = min(frames, causal.window or frames)
         self._layers: list[KeyValue] = []  # each [B, heads, tokens, D], and laid out token by token
         self._frame_tokens = 0
         self._rooms: dict[tuple[int, int], KvSlots] = {}  # the current chunk's, by layer and rows
-
-    def take_features(self) -> Features:
-        features, self.latest = self.latest, None
-        assert features is not None, "no forward has used this cache"
-        return features
 
     def append(self, layers: list[KeyValue]) -> None:
         if any(key.requires_grad for key, _ in layers):
@@ -55,9 +48,6 @@ class RollingCache:
         if not self._layers or torch.is_grad_enabled():
             return None
         return self._room(layer, rows)
-
-    def detach(self) -> None:
-        self.text = {}
 
     def immutable(self) -> Cache:
         """Return a `Cache` with the same history."""
