@@ -4,7 +4,7 @@ With a causal sampler this is Self-Forcing (Huang et al., arXiv 2506.08009); oth
 DMD2's backward simulation (Yin et al., arXiv 2405.14867).
 """
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -31,13 +31,6 @@ from fvtrain_plugins.api import (
 from fvtrain_plugins.methods import sampler_keys
 
 Weight = Annotated[int, Field(ge=0, le=1000)]
-
-
-class _Prepared(NamedTuple):
-    """A sample that is ready for a later critic update, with the data that it was made from."""
-
-    data: dict[str, Any]
-    sample: Tensor
 
 
 class Rollout:
@@ -70,8 +63,8 @@ class Rollout:
         self.reads = ("latents",) if options.start == "data" else ()
         self.batches_critic = options.batch_critic and options.start == "noise"
         self.reuses, self.history_gradient = options.reuse > 1, options.history_gradient
-        # Rollouts for the step's later critic updates, by phase and sample indices.
-        self._prepared: dict[tuple[int, range], _Prepared] = {}
+        # The data and sample of the step's later critic updates, by phase and sample indices.
+        self._prepared: dict[tuple[int, range], tuple[dict[str, Any], Tensor]] = {}
         self._skipped_updates = 0
 
     @hookimpl
@@ -176,8 +169,8 @@ class Rollout:
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any] | None:
         """Give an update that reuses a rollout the data of that rollout."""
         self._forget_after_a_skip(run)
-        prepared = self._prepared.get((batch.phase, batch.indices))
-        return prepared.data if prepared and batch.step == run.step else None
+        data, _ = self._prepared.get((batch.phase, batch.indices), (None, None))
+        return data if batch.step == run.step else None
 
     @hookimpl
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
@@ -220,7 +213,7 @@ class Rollout:
         for source, sample in zip(fresh, self._roll(run, fresh), strict=True):
             first = coming.index(source)
             for user in coming[first : first + reuse]:
-                self._prepared[user.phase, user.indices] = _Prepared(source.data, sample)
+                self._prepared[user.phase, user.indices] = source.data, sample
 
     def _roll(self, run: Run, batches: list[Batch]) -> list[Tensor]:
         """Return the sample of each micro-batch."""
@@ -232,22 +225,20 @@ class Rollout:
             shape = shape_of(batch), condition_of(batch).given_frames
             by_shape.setdefault(shape, []).append(batch)
         samples: dict[Batch, Tensor] = {}
-        for group in by_shape.values():
-            samples |= self._roll_same_shape(sampler, group)
+        for same_shape in by_shape.values():
+            for schedule, group in self._by_schedule(same_shape).items():
+                samples |= zip(group, self._generate(sampler, schedule, group), strict=True)
         return [samples[batch] for batch in batches]
 
-    def _roll_same_shape(self, sampler: Sampler, batches: list[Batch]) -> dict[Batch, Tensor]:
-        """Sample micro-batches of one shape. Those whose exits lie on one schedule run together."""
+    def _by_schedule(self, batches: list[Batch]) -> dict[Schedule, list[Batch]]:
+        """Group the micro-batches whose exits lie on one schedule, as they can run together."""
         groups: dict[Schedule, list[Batch]] = {}
         # The rows that exit first come last, so that they can drop off the batch's end.
         for batch in sorted(batches, key=self.exit_step, reverse=True):
             schedule, exit_step = self.schedule(batch), self.exit_step(batch)
             longer = (other for other in groups if other.until(exit_step) == schedule)
             groups.setdefault(next(longer, schedule), []).append(batch)
-        samples: dict[Batch, Tensor] = {}
-        for schedule, group in groups.items():
-            samples |= dict(zip(group, self._generate(sampler, schedule, group), strict=True))
-        return samples
+        return groups
 
     def _generate(
         self, sampler: Sampler, schedule: Schedule, group: list[Batch]

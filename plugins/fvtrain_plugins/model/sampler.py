@@ -455,12 +455,6 @@ def _copied(features: Features, earlier: Features | None) -> Features:
         return torch.cat([new.detach(), old[len(new) :].detach()])
 
     earlier = earlier or features
-    return Features(
-        joined(features.hidden, earlier.hidden),
-        [
-            (joined(key, old_key), joined(value, old_value))
-            for (key, value), (old_key, old_value) in zip(
-                features.layers, earlier.layers, strict=True
-            )
-        ],
-    )
+    pairs = zip(features.layers, earlier.layers, strict=True)
+    layers = [(joined(new[0], old[0]), joined(new[1], old[1])) for new, old in pairs]
+    return Features(joined(features.hidden, earlier.hidden), layers)

@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fvtrain import Hook, Role, Run, UsageError
-from fvtrain.tensors.lazy import LazyTensor
+from fvtrain.tensors.lazy import LazyTensor, Rows
 
 
 @dataclass
@@ -57,7 +56,7 @@ def as_type(
 ) -> dict[str, Tensor]:
     """Convert tensors lazily, and refuse values that are not finite. None keeps their types."""
 
-    def converted(name: str, rows: slice | EllipsisType) -> Tensor:
+    def converted(name: str, rows: Rows) -> Tensor:
         stored = tensors[name][rows]
         values = stored.to(dtype or stored.dtype)
         if _is_finite(values):

@@ -12,7 +12,7 @@ class ExitCounts:
     """The student's exits so far. The fields are saved in checkpoints."""
 
     exit_counts: list[int]  # by step of the trained schedule
-    other_exits: int = 0
+    other_exits: int = 0  # older checkpoints lack it
 
     def add(self, exit_index: int) -> None:
         if exit_index < len(self.exit_counts):

@@ -1,7 +1,6 @@
-"""Fills in what the Predictor's files and saved states of earlier releases lack."""
+"""Fills in what the Predictor's files of earlier releases lack."""
 
 from pathlib import Path
-from typing import Any
 
 from fvtrain_plugins.api import header_of
 
@@ -18,8 +17,3 @@ SHIPPED_PAIRS = {
 def read_header(path: Path) -> dict[str, str]:
     """Return a Predictor's header. A file that names no design is from before the refiner."""
     return {"design": "v4", "noise_share": "1.0"} | header_of(path)
-
-
-def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
-    """A state from before `rollout.other_exits` has no count of them."""
-    return {"other_exits": 0} | state

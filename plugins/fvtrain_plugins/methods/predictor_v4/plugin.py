@@ -46,7 +46,7 @@ from fvtrain_plugins.api import (
     weight_options,
 )
 from fvtrain_plugins.methods import sampler_keys
-from fvtrain_plugins.methods.predictor_v4 import exits, header, migrations, pairing
+from fvtrain_plugins.methods.predictor_v4 import exits, header, pairing
 from fvtrain_plugins.methods.predictor_v4.designs import V4, Design, Refiner
 from fvtrain_plugins.methods.predictor_v4.regression import Regression
 
@@ -303,7 +303,7 @@ class PredictorV4:
 
     @hookimpl
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.exit_counts = exits.ExitCounts(**migrations.upgrade_state(state))
+        self.exit_counts = exits.ExitCounts(**state)
 
     def _starting_file(self) -> Path | None:
         """The Predictor of the stored run that is opened, or else `init`."""
