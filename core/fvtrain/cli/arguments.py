@@ -8,10 +8,6 @@ from typing import Any
 MAX_LOCAL_RANKS = 256
 
 
-def positive(text: str) -> int:
-    return at_most(10**12)(text)
-
-
 def at_most(limit: int) -> Callable[[str], int]:
     """An argparse type for a whole number from 1 to `limit`."""
 
@@ -23,6 +19,9 @@ def at_most(limit: int) -> Callable[[str], int]:
         return int(text)
 
     return count
+
+
+positive = at_most(10**12)
 
 
 def add_overrides(parser: ArgumentParser) -> None:

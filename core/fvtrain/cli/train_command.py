@@ -27,19 +27,15 @@ def start(arguments: list[str], commands: list[str]) -> int:
     add("--auto-resume", action="store_true", help="resume if there is a checkpoint, else start")
     _add_training_flags(parser)
     add("--version", action="version", version=fvtrain.__version__)
-    if arguments:
-        _refuse_unknown_word(arguments[0], commands)
+    word = arguments[0] if arguments else ""
+    if word.isidentifier() and word not in shipped_recipes() and not Path(word).exists():
+        hint = suggest(word, [*commands, *shipped_recipes()])
+        raise UsageError(f"'{word}' is not a command, a recipe file or a shipped recipe. {hint}")
     options = parser.parse_args(arguments)
     recipe = open_recipe(options.recipe, options.set, options.overlay)
     output = options.output or Path("runs", recipe.name)
     resuming: Resume = "auto" if options.auto_resume and not options.resume else options.resume
     return _train(recipe, output, resuming, options, arguments)
-
-
-def _refuse_unknown_word(word: str, commands: list[str]) -> None:
-    if word.isidentifier() and word not in shipped_recipes() and not Path(word).exists():
-        hint = suggest(word, [*commands, *shipped_recipes()])
-        raise UsageError(f"'{word}' is not a command, a recipe file or a shipped recipe. {hint}")
 
 
 def resume(arguments: list[str]) -> int:

@@ -102,7 +102,10 @@ class Ranks:
             )
         # The groups that a mesh makes for itself would ignore `parallel.timeout`.
         grid = torch.arange(self.world).view(self.replicate, -1)
-        groups = [self._subgroup(lines.tolist()) for lines in (grid.T, grid)]
+        groups = [
+            dist.new_subgroups_by_enumeration(lines.tolist(), timeout=self.timeout)[0]
+            for lines in (grid.T, grid)
+        ]
         return DeviceMesh.from_group(
             groups, self.device.type, grid, mesh_dim_names=("replicate", "shard")
         )
@@ -113,10 +116,6 @@ class Ranks:
             return self.mesh
         group = self.mesh.get_group("shard")
         return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shard",))
-
-    def _subgroup(self, members: list[list[int]]) -> dist.ProcessGroup:
-        group, _ = dist.new_subgroups_by_enumeration(members, timeout=self.timeout)
-        return cast(dist.ProcessGroup, group)
 
     @cached_property
     def sequence_group(self) -> dist.ProcessGroup | None:

@@ -12,6 +12,7 @@ from fvtrain.plugins.declared_hooks import Hook
 from fvtrain.plugins.host import RunView
 
 Declared = dict[str, Hook[..., object]]
+KERNEL_HOOKS = [name for name, value in vars(hooks).items() if hasattr(value, "fvtrain_spec")]
 
 
 def register_plugins(run: RunView) -> pluggy.HookRelay:
@@ -38,10 +39,6 @@ def register_plugins(run: RunView) -> pluggy.HookRelay:
     return manager.hook
 
 
-def _kernel_hooks() -> list[str]:
-    return [name for name, value in vars(hooks).items() if hasattr(value, "fvtrain_spec")]
-
-
 def _declared_hooks(run: RunView) -> Declared:
     """The plugin-declared hooks that a selected plugin implements."""
     declared: Declared = {}
@@ -51,17 +48,17 @@ def _declared_hooks(run: RunView) -> Declared:
             if hook is None:
                 continue
             first = declared.setdefault(hook.name, hook)
-            if hook.name in _kernel_hooks() or first.origin != hook.origin:
+            if hook.name in KERNEL_HOOKS or first.origin != hook.origin:
                 raise UsageError(f"plugin '{name}': two different hooks are named '{hook.name}'")
     return declared
 
 
 def _refuse_unknown(hook: str, impl: pluggy.HookImpl, declared: Declared) -> None:
     is_declared = hook in declared and hasattr(impl.function, "fvtrain_hook")
-    if is_declared or impl.optionalhook or hook in _kernel_hooks():
+    if is_declared or impl.optionalhook or hook in KERNEL_HOOKS:
         return
     raise UsageError(
-        f"plugin '{impl.plugin_name}': no hook '{hook}'. {suggest(hook, _kernel_hooks())} "
+        f"plugin '{impl.plugin_name}': no hook '{hook}'. {suggest(hook, KERNEL_HOOKS)} "
         f"If a plugin declares it, import it, and mark the method with @{hook}.impl"
     )
 

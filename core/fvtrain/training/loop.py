@@ -67,10 +67,8 @@ def train(
         stack.enter_context(using_threads(threads_for(run)))
         saver = _start(run)
         stack.callback(saver.close)  # even after an error, the folder stays locked until it is done
-        end = run.settings.run.steps
-        if stop_after:
-            end = min(stop_after, end)
-        _train_until(run, saver, end)
+        steps = run.settings.run.steps
+        _train_until(run, saver, end=min(stop_after or steps, steps))
         _finish(run)
     return run
 
@@ -120,7 +118,8 @@ def _train_until(run: Run, saver: Saver, end: int) -> None:
             run.metrics["step_time_s"] = time.perf_counter() - started
             run.metrics |= {name: size / 2**30 for name, size in _peak_bytes(run.device).items()}
             run.call("after_step")
-            logged = _should_log(run)
+            is_first_or_last = run.step in (1, options.steps)
+            logged = _is_due(run, options.log_every) or is_first_or_last or run.log_requested
             if logged:
                 run.call("log_metrics", metrics=run.metrics)
             show(logged)
@@ -137,11 +136,6 @@ def _train_until(run: Run, saver: Saver, end: int) -> None:
 
 def _is_due(run: Run, every: int) -> bool:
     return every > 0 and run.step % every == 0
-
-
-def _should_log(run: Run) -> bool:
-    options = run.settings.run
-    return _is_due(run, options.log_every) or run.step in (1, options.steps) or run.log_requested
 
 
 def _save_what_is_due(run: Run, saver: Saver, *, stopping: bool, as_planned: bool) -> None:

@@ -58,7 +58,7 @@ class Saver:
         target = run.directory / f"{kind}_step_{run.step:05d}"
         with run.region("save"):
             with self._reporting_failure(target):
-                self.staging = run.ranks.on_main(lambda: self._make_staging_folder(target))
+                self.staging = run.ranks.on_main(self._make_staging_folder)
                 snapshot = self._snapshot(resumable)
             leases.release_all()
             self._kept_steps = set(run.kept_steps)
@@ -89,11 +89,10 @@ class Saver:
             rotation.point_latest(folder)
             rotation.rotate(folder, self.options.keep, self._kept_steps)
 
-    def _make_staging_folder(self, target: Path) -> Path:
+    def _make_staging_folder(self) -> Path:
         # The name is new each time: on NFS, a node's cache may map an old name to the last save.
         staging = self.run.directory / f".saving-{uuid.uuid4().hex[:8]}"
-        with self._reporting_failure(target):
-            staging.mkdir()
+        staging.mkdir()
         return staging
 
     def _snapshot(self, resumable: bool) -> Snapshot:

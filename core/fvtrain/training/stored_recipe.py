@@ -24,7 +24,9 @@ def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
     checkpoint = _newest_readable(folder)
     state = checkpoint.state
     values = deepcopy(state["recipe"])
-    values["roles"] = {name: _without_defaults(table) for name, table in values["roles"].items()}
+    defaults = RoleOptions().model_dump(mode="json")
+    for name, table in values["roles"].items():
+        values["roles"][name] = {key: table[key] for key in table if table[key] != defaults[key]}
     _fold_roles(values["roles"], _roles_named_in(overrides))
     recipe = Recipe(state["recipe_name"])
     recipe.merge_stored(values, checkpoint.path, state["provenance"])
@@ -38,11 +40,6 @@ def recipe_of_run(folder: Path, overrides: Sequence[str] = ()) -> Recipe:
         if value == MASKED_SECRET:
             raise recipe.error(key, "is a secret, so it was not stored; repeat it with --set")
     return recipe
-
-
-def _without_defaults(role: dict[str, Any]) -> dict[str, Any]:
-    defaults = RoleOptions().model_dump(mode="json")
-    return {key: value for key, value in role.items() if value != defaults[key]}
 
 
 def _newest_readable(folder: Path) -> Checkpoint:
