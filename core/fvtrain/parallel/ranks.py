@@ -144,15 +144,19 @@ class Ranks:
             dist.all_gather_object(values, value, group=group)
         return values
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def on_all(self, work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+        """Every rank's result of `work`. If it fails on one rank, all raise that error."""
+        outcome: Any
+        try:
+            outcome = work()
+        except (UsageError, RunError, OSError) as error:
+            outcome = error
+        outcomes = self.gather(outcome, group)
+        for outcome in outcomes:
+            if isinstance(outcome, UsageError | RunError | OSError):
+                raise outcome
+        return outcomes
+
+    def on_main(self, work: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
         """Do `work` on rank 0. Every rank gets its result, or raises its error."""
-        outcome: Any = None
-        if self.is_main:
-            try:
-                outcome = work()
-            except (UsageError, RunError, OSError) as error:
-                outcome = error
-        result: T = self.gather(outcome)[0]
-        if isinstance(result, UsageError | RunError | OSError):
-            raise result
-        return result
+        return cast(T, self.on_all(lambda: work() if self.is_main else None, group)[0])

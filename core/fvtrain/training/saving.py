@@ -7,11 +7,10 @@ so that no rank gathers a model and no GPU takes part.
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
@@ -36,8 +35,6 @@ from fvtrain.system import leases
 from fvtrain.system.outputs import flushed
 from fvtrain.tensors.tensor_files import write_tensors
 from fvtrain.training.snapshot import Snapshot
-
-T = TypeVar("T")
 
 
 class Saver:
@@ -121,28 +118,27 @@ class Saver:
         return None
 
     def _write(self, snapshot: Snapshot, target: Path, resumable: bool, whole: bool) -> None:
-        ranks = self.run.ranks
+        ranks, group = self.run.ranks, self.run.ranks.saving_group
         with self._reporting_failure(target):
             self._refuse_non_finite(snapshot)
             if resumable or ranks.world > 1:
                 self._write_shards(snapshot)
             if whole:
-                self._on_all_ranks(lambda: self._write_whole(snapshot))
-            files = self._on_all_ranks(lambda: self._write_records(snapshot, resumable))[0]
-            checksums = self._checksums(files)
-            self._on_all_ranks(lambda: self._commit(target, checksums))
+                ranks.on_all(lambda: self._write_whole(snapshot), group)
+            files = ranks.on_main(lambda: self._write_records(snapshot, resumable), group)
+            by_rank = ranks.on_all(lambda: self._checksums(files), group)
+            checksums = {name: digest for part in by_rank for name, digest in part.items()}
+            ranks.on_main(lambda: self._commit(target, checksums), group)
 
     def _refuse_non_finite(self, snapshot: Snapshot) -> None:
-        by_rank = self._on_all_ranks(snapshot.non_finite)
+        by_rank = self.run.ranks.on_all(snapshot.non_finite, self.run.ranks.saving_group)
         if broken := sorted({key for keys in by_rank for key in keys}):
             raise _SaveRefused(f"the weights are not finite ({listed(broken, 3)})")
 
     def _checksums(self, files: list[str]) -> dict[str, str]:
-        """Each rank flushes and reads its share of the files."""
-        ranks = self.run.ranks
-        paths = {name: self.staging / name for name in files[ranks.rank :: ranks.world]}
-        by_rank = self._on_all_ranks(lambda: {n: checksum(flushed(p)) for n, p in paths.items()})
-        return {name: digest for part in by_rank for name, digest in part.items()}
+        """Flush and hash this rank's share of the files."""
+        share = files[self.run.ranks.rank :: self.run.ranks.world]
+        return {name: checksum(flushed(self.staging / name)) for name in share}
 
     def _write_shards(self, snapshot: Snapshot) -> None:
         group = self.run.ranks.saving_group
@@ -162,9 +158,7 @@ class Saver:
             write_tensors(self.staging / name, tensors, entry["header"])
 
     def _write_records(self, snapshot: Snapshot, resumable: bool) -> list[str]:
-        """Rank 0 writes the records, and lists the checkpoint's files."""
-        if not self.run.is_main:
-            return []
+        """Write the records, and list the checkpoint's files."""
         (self.staging / STATE).write_text(snapshot.state)
         if resumable:
             (self.staging / WEIGHT_FILES).write_text(json.dumps(snapshot.weight_files))
@@ -174,27 +168,12 @@ class Saver:
         return sorted(path.relative_to(self.staging).as_posix() for path in files)
 
     def _commit(self, target: Path, checksums: dict[str, str]) -> None:
-        if not self.run.is_main:
-            return
         (self.staging / CHECKSUMS).write_text(json.dumps(checksums, indent=1, sort_keys=True))
         flushed(self.staging / CHECKSUMS)
         rotation.move_aside(target)
         flushed(self.staging).rename(target)
         flushed(target.parent)
         self.tidy()
-
-    def _on_all_ranks(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`. An OSError on one rank is raised on all."""
-        outcome: Any
-        try:
-            outcome = work()
-        except OSError as error:
-            outcome = error
-        outcomes = self.run.ranks.gather(outcome, self.run.ranks.saving_group)
-        for outcome in outcomes:
-            if isinstance(outcome, OSError):
-                raise outcome
-        return outcomes
 
     @contextmanager
     def _reporting_failure(self, target: Path) -> Iterator[None]:
