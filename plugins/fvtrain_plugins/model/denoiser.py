@@ -28,7 +28,7 @@ class Denoiser:
         self.run, self.name = run, name
         self.updates = run.settings.run.steps if updates is None else updates
         self.boundary: float | None = None
-        self.experts: list[Expert]  # the high-noise one first
+        self.experts: list[Expert] = []  # the high-noise one first
         self._request = {"trainable": trainable, "updates": self.updates, "learns_in": learns_in}
         if first := Denoiser.find(run, name):
             self._share_with(first)
@@ -37,7 +37,6 @@ class Denoiser:
         mixture = run.find(EXPERTS)
         if mixture and mixture.splits(name):
             self.boundary, parts = mixture.boundary, mixture.parts(name)
-        self.experts = []
         for part, may_learn in parts.items():
             learns = trainable and may_learn
             role = run.declare_role(

@@ -51,10 +51,6 @@ class Ema:
         return self._experts.setdefault(expert.role, copy(expert))
 
     @hookimpl
-    def configure(self, run: Run) -> None:
-        self.run = run
-
-    @hookimpl
     def check(self, run: Run) -> None:
         learning = [role for role in run.roles.values() if role.trainable]
         names = {name for role in learning for name in (role.name, role.kind)}
@@ -88,11 +84,11 @@ class Ema:
             self._blueprints[blueprint.module] = run.copy_of(blueprint)
 
     @hookimpl(trylast=True)
-    def setup(self) -> None:
+    def setup(self, run: Run) -> None:
         # Allocated now, so that a job that does not fit fails at once and not at `start`.
         for role in self.roles:
             if role in self._experts:
-                self.averages[role] = self._make_twin(self.run, role)
+                self.averages[role] = self._make_twin(run, role)
             else:
                 self.averages[role] = {n: p.detach().clone() for n, p in role.parameters.items()}
         self._blueprints.clear()
