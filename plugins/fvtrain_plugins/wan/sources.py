@@ -8,8 +8,12 @@ from torch import Tensor
 from fvtrain import UsageError
 from fvtrain_plugins.wan.keys import to_diffusers
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
-from fvtrain_plugins.weights.files import STOCK_NAME, read_folder, renamed
-from fvtrain_plugins.weights.formats import refuse_gguf_in, refuse_other_formats
+from fvtrain_plugins.weights.files import (
+    STOCK_NAME,
+    read_folder,
+    refuse_gguf_in,
+    refuse_other_formats,
+)
 from fvtrain_plugins.weights.pipelines import PipelineFolder, read_json
 
 # Where the high-noise (or only) and the low-noise transformer may lie, in order of preference.
@@ -88,5 +92,10 @@ def _diffusers_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_diffusers_names(tensors: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
-    used = {name: tensor for name, tensor in tensors.items() if UNUSED not in name}
-    return renamed(used, to_diffusers, str(source))
+    origins: dict[str, str] = {}  # the stored name for each of diffusers'
+    for name in tensors:
+        if UNUSED in name:
+            continue
+        if (first := origins.setdefault(to_diffusers(name), name)) != name:
+            raise UsageError(f"{source}: '{first}' and '{name}' are two values for one tensor")
+    return {new_name: tensors[old_name] for new_name, old_name in origins.items()}

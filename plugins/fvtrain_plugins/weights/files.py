@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fvtrain import Checkpoint, Location, UsageError
 from fvtrain.errors import listed, suggest
-from fvtrain_plugins.weights.formats import refuse_gguf_in, refuse_other_formats
 from fvtrain_plugins.weights.mapping import mapped, tensors_in
 from fvtrain_plugins.weights.quantised import dequantised
 from fvtrain_plugins.weights.rules import RULES
@@ -21,6 +20,14 @@ from fvtrain_plugins.weights.verifying import verify
 
 FORMAT_VERSION = 1
 STOCK_NAME = "diffusion_pytorch_model"
+_GGUF = "a GGUF file, which fvtrain does not read; use the model's .safetensors, in bf16 or fp8"
+_WEB_PAGE = "a web page, and not the file that the page is about; download that with `hf download`"
+_BY_FIRST_BYTES = {
+    b"gguf": _GGUF,
+    b"version https://git-lfs": "a Git LFS pointer; get the weights with `git lfs pull`",
+    b"<!doctype html": _WEB_PAGE,
+    b"<html": _WEB_PAGE,
+}
 
 
 def _sharded_checkpoint(path: Path) -> Checkpoint | None:
@@ -158,17 +165,24 @@ def read_folder(folder: Path) -> dict[str, Tensor]:
     return dequantised(tensors, str(folder), map(header_of, files))
 
 
-def renamed(
-    tensors: Mapping[str, Tensor], rename: Callable[[str], str], source: str
-) -> dict[str, Tensor]:
-    origins: dict[str, str] = {}
-    for name in tensors:
-        new_name = rename(name)
-        if new_name in origins:
-            first = origins[new_name]
-            raise UsageError(f"{source}: '{first}' and '{name}' are two values for one tensor")
-        origins[new_name] = name
-    return {new_name: tensors[old_name] for new_name, old_name in origins.items()}
+def refuse_other_formats(path: Path) -> None:
+    """Recognise a file by its first bytes, as it may have any name."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(32).lower()
+    except OSError:
+        return  # the caller reports this when it reads the file
+    if not start:
+        raise UsageError(f"{path} is empty; copy or download it again")
+    for magic, description in _BY_FIRST_BYTES.items():
+        if start.startswith(magic):
+            raise UsageError(f"{path} is {description}")
+
+
+def refuse_gguf_in(folder: Path) -> None:
+    """Name a GGUF file as the reason why no weights were found in `folder`."""
+    if files := sorted(folder.glob("*.gguf")):
+        raise UsageError(f"{files[0]} is {_GGUF}")
 
 
 def _open_file(path: Path) -> dict[str, Any]:
@@ -199,8 +213,7 @@ def _weight_files(folder: Path) -> list[Path]:
         refuse_gguf_in(folder)
         raise UsageError(f"{folder} holds no .safetensors weights")
     # Variants, such as `NAME.fp16.safetensors`, repeat the others.
-    without_variants = [path for path in files if "." not in path.stem]
-    return without_variants or files
+    return [path for path in files if "." not in path.stem] or files
 
 
 def _shard_names(index: Path) -> Iterable[str]:
