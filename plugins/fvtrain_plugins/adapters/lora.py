@@ -20,7 +20,7 @@ from fvtrain_plugins.protocols.planning import is_dry
 from fvtrain_plugins.weights.loading import LoadedModel, load_denoiser_role, load_start
 from fvtrain_plugins.weights.lora_layers import LORA
 from fvtrain_plugins.weights.overlays import Overlay
-from fvtrain_plugins.weights.starts import start_of, stored_path
+from fvtrain_plugins.weights.starts import start_of
 
 _SHARED_ROLE_OPTIONS = {"offload", "recompute_every", "keep_attention", "keep_gathered", "compile"}
 
@@ -61,7 +61,7 @@ class Lora:
         if not run.training:
             return
         roles = Denoiser.roles_of(run)
-        adaptable = [role for role in roles if role.trainable or stored_path(run, role)]
+        adaptable = [role for role in roles if role.trainable or start_of(run, role).layers]
         names = {name for role in adaptable for name in (role.name, role.kind)}
         if unknown := sorted(set(self.options.roles) - names):
             problem = f"'{unknown[0]}' is no denoiser that learns. {suggest(unknown[0], names)}"
@@ -86,13 +86,6 @@ class Lora:
                 problem = f"must equal that of '{first.name}', whose model it shares"
                 raise run.recipe.error(("roles", role.kind, key), problem)
 
-    @load_denoiser_role.impl
-    def load_if_adapted(self, run: Run, role: Role) -> bool | None:
-        if role.is_loaded or not (self.has_adapter(role) or self.shares_base):
-            return None
-        self.load(run, role)
-        return True
-
     @on_export.impl
     def on_export(self, export: Export) -> dict[str, Any] | None:
         return None if export.keeps_adapters else {"enabled": False}
@@ -103,7 +96,10 @@ class Lora:
             return {}, {}
         return self._starting_factors(loaded, ""), loaded.adapter.replacements
 
-    def load(self, run: Run, role: Role) -> None:
+    @load_denoiser_role.impl
+    def load(self, run: Run, role: Role) -> bool | None:
+        if role.is_loaded or not (self.has_adapter(role) or self.shares_base):
+            return None
         experts = self._experts_sharing(run, role)
         first = load_start(run, experts[0].role)
         blueprint = first.blueprint
@@ -125,6 +121,7 @@ class Lora:
                 blueprint.module.get_parameter(name).requires_grad_(expert.role.trainable)
         for expert in experts:
             run.load_role(expert.role, blueprint, learning.get(expert, []))
+        return True
 
     def peft_config(self) -> dict[str, Any]:
         targets = list(self.options.targets)

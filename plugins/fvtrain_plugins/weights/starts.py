@@ -1,6 +1,7 @@
 """Where a role's weights come from: the family's own model, and the files that lie over it."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -69,10 +70,7 @@ class Starts(Protocol):
 
 
 STORED_WEIGHTS = Service[Starts]("stored_weights")
-
-
-class DefaultStart(Protocol):
-    def __call__(self, role: Role, /) -> Start: ...
+DefaultStart = Callable[[Role], Start]
 
 
 def default_start(kind: str) -> Service[DefaultStart]:
@@ -185,12 +183,6 @@ def run_that_saved(location: Location) -> Trained | None:
 
 def start_of(run: Run, role: Role) -> Start:
     return _resumed_start(run, role, run.resuming) if run.resuming else requested_start(run, role)
-
-
-def stored_path(run: Run, role: Role) -> Path | None:
-    """Return the uppermost file that `role` starts from, if it has any."""
-    layers = start_of(run, role).layers
-    return layers[-1].path if layers else None
 
 
 def requested_start(run: Run, role: Role) -> Start:
