@@ -3,14 +3,14 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fvtrain import Blueprint, Download, Location, Options, Role, Run, UsageError, hookimpl
 from fvtrain.config.recipe import walk
 from fvtrain.errors import listed, suggest
-from fvtrain_plugins.api import Denoiser, dry_run_options, is_dry
-from fvtrain_plugins.chaining.selection import Inherited, inherit
+from fvtrain_plugins.api import CarriesSources, Denoiser, dry_run_options, family_of, is_dry
 from fvtrain_plugins.data.frame_rate import inherit_rate
+from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.weights.files import is_available, is_whole, read_tensors
 from fvtrain_plugins.weights.lora_folders import download_of
 from fvtrain_plugins.weights.starts import (
@@ -36,6 +36,12 @@ class Base(Options):
     """The fingerprint that the base's weights must have. A checkpoint fills this in."""
     strict: bool = True
     """False lets an adapter lie on another base than it was trained on, with a warning."""
+
+
+class Inherited(NamedTuple):
+    start: Start
+    earlier: Trained
+    description: str
 
 
 class StoredWeights:
@@ -159,21 +165,19 @@ class StoredWeights:
         if self._entry_for(self.options.roles, role):
             return None
         for earlier in reversed(self._earlier_runs):
-            if inherited := inherit(run, role, earlier):
+            if inherited := _inherit(run, role, earlier):
                 run.recipe.commits.update(earlier.commits_under(inherited.start))
                 return inherited
         return None
 
     def _refuse_ignored_keys(self, run: Run, role: Role) -> None:
         whole = self.start_of(run, role).whole
-        if whole is None:
-            return
-        for key in keys_on_command_line(run, role):
+        if whole and (keys := keys_on_command_line(run, role)):
             problem = (
                 f"would not be used, as {whole} is a whole model. To replace that, or to lay a "
                 f"LoRA over it, name the file as {'.'.join(run.key_of(self, 'roles', role.name))}"
             )
-            raise run.recipe.error(key, problem)
+            raise run.recipe.error(keys[0], problem)
 
     def _note_inherited(self, run: Run) -> None:
         by_role = {role.name: self._inherited(run, role) for role in run.roles.values()}
@@ -184,19 +188,43 @@ class StoredWeights:
             return
         for name, inherited in by_role.items():
             role = run.roles[name]
-            if (
-                inherited is None
-                and default_start(role.kind) in run.services
-                and not weight_keys(run, role)
-            ):
-                continue  # it follows another role, whose start is named
-            if inherited is None:
+            if inherited:
+                start = inherited.start
+                base_names = [*map(str, (start.source or {}).values()), *start.files]
+                base = f" ({', '.join(base_names)})" if base_names else ""
+                run.note(f"{name}: {inherited.description} from {inherited.earlier}{base}")
+            # A role with a default start follows another role, which has its own note.
+            elif default_start(role.kind) not in run.services or weight_keys(run, role):
                 run.note(f"{name}: not from an earlier run, but as the recipe says")
-                continue
-            start = inherited.start
-            base_names = [*map(str, (start.source or {}).values()), *start.files]
-            base = f" ({', '.join(base_names)})" if base_names else ""
-            run.note(f"{name}: {inherited.description} from {inherited.earlier}{base}")
+
+
+def _inherit(run: Run, role: Role, earlier: Trained) -> Inherited | None:
+    """Return what `role` takes from `earlier`, if anything. Two experts may take one model."""
+    name = role.name if role.name in earlier.starts else role.kind
+    if name not in earlier.starts:
+        if f"{role.kind}_high" in earlier.starts and not keys_on_command_line(run, role):
+            raise UsageError(
+                f"{earlier} has two experts, but role '{role.name}' has one; select "
+                f"plugins.moe_boundary, or name one expert's weights with --set"
+            )
+        return None
+    if keys_on_command_line(run, role):
+        return None
+    learned = name in earlier.descriptions
+    # A recipe that names its teacher means that one, whichever taught the earlier stage.
+    if not learned and role.kind != "student" and weight_keys(run, role):
+        return None
+    start = earlier.starts[name]
+    if Denoiser.find(run, role.kind):
+        family, plugin = family_of(run), name_of_family(run)
+        if plugin not in earlier.tables and not start.whole:
+            raise UsageError(f"{earlier} is of another model family: it has no plugins.{plugin}")
+        if start.source is None and not start.whole and isinstance(family, CarriesSources):
+            source = family.source_in(earlier.tables[plugin], name, role.kind)
+            start = replace(start, source=dict(source))
+    if not (start.top or start.files or start.source):
+        return None
+    return Inherited(start, earlier, earlier.descriptions.get(name, f"the frozen {name}"))
 
 
 def _is_whole(file: Location) -> bool:
