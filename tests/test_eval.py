@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fvtrain
 from fvtrain import UsageError
 from fvtrain_plugins.api import sampler_of
-from fvtrain_plugins.downloads import downloads_of
+from fvtrain_plugins.checking import downloads_of
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.cost_chart import cost_chart
 from fvtrain_plugins.evaluation.features import Dino, Siglip

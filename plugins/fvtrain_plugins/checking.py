@@ -1,14 +1,14 @@
 """`fvtrain check`: validates a recipe, its data and its weights' shapes, with no GPU."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from fvtrain import Download, Recipe, Run
+from fvtrain import Download, Location, Recipe, Run
 from fvtrain.config.settings import Settings
 from fvtrain.errors import listed
 from fvtrain_plugins.api import Denoiser
-from fvtrain_plugins.downloads import downloads_of
 from fvtrain_plugins.weights.loading import check_weights
 
 
@@ -38,3 +38,25 @@ def unchecked_run(recipe: Recipe, world: int | None = None, directory: Path | No
     world = world or layout.replicate * (layout.shard or 1) * layout.sequence
     recipe.override("run.device=cpu")
     return Run(recipe, world=world, check=False, directory=directory)
+
+
+def downloads_of(run: Run) -> list[Download]:
+    """List every plugin's files on the Hub. `run` may be unchecked, as its data may be missing."""
+    hooks = run.implementers("downloads")
+    downloads: list[Download] = []
+    for name, plugin in run.plugins.items():
+        if name in hooks:
+            downloads += cast(list[Download] | None, hooks[name]()) or []
+        else:
+            downloads += _hub_files(plugin.table)
+    return list(dict.fromkeys(downloads))
+
+
+def _hub_files(value: object) -> Iterator[Download]:
+    if isinstance(value, dict):
+        yield from _hub_files(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _hub_files(item)
+    elif isinstance(value, str) and (download := Location(value).download):
+        yield download

@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -66,7 +66,7 @@ def options_of(model: type[BaseModel] | None, prefix: str = "") -> Iterator[Opti
         yield Option(prefix + name, _default_of(field), _text_of(field))
         table = "NAME." if get_origin(field.annotation) is dict else ""
         for inner in get_args(field.annotation):
-            if _is_model(inner):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
                 yield from options_of(inner, f"{prefix}{name}.{table}")
 
 
@@ -95,7 +95,3 @@ def _upper_limit(field: FieldInfo) -> float | None:
             rules += annotation.metadata
         annotations += get_args(annotation)
     return max((rule.le for rule in rules if hasattr(rule, "le")), default=None)
-
-
-def _is_model(annotation: Any) -> bool:
-    return isinstance(annotation, type) and issubclass(annotation, BaseModel)

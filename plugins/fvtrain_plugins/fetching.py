@@ -12,8 +12,7 @@ from rich.filesize import decimal
 from fvtrain import Checkpoint, Download, Recipe, Run, UsageError
 from fvtrain.config.hub import Commits
 from fvtrain.training.stored_recipe import recipe_of_run
-from fvtrain_plugins.checking import unchecked_run
-from fvtrain_plugins.downloads import downloads_of
+from fvtrain_plugins.checking import downloads_of, unchecked_run
 
 
 class NewestCommits(Commits):
