@@ -36,11 +36,7 @@ from fvtrain_plugins.weights.starts import EXPORT_RECIPE, EXPORT_VERSION, start_
 
 
 def export(
-    run: Run,
-    folder: Path,
-    as_adapter: bool,
-    model_pt: bool | None,
-    dtype: torch.dtype | None = None,
+    run: Run, folder: Path, as_adapter: bool, model_pt: bool | None, dtype: torch.dtype | None
 ) -> None:
     family = family_with(run, Exports, "export")
     students = students_of(run, as_adapter)

@@ -38,7 +38,7 @@ class SingleFiles:
     folder: Path
     stem: str  # of ComfyUI's files, which end up in a folder with those of other models
     dtype: torch.dtype | None
-    allow_lossy: bool = False
+    allow_lossy: bool
 
     def write_diffusers_adapter(self) -> None:
         students = students_of(self.run, adapters=True)

@@ -63,7 +63,11 @@ def write_pipeline(run: Run, export: Export, configs: dict[Role, dict[str, Any]]
         "transformer_2": transformer if has_two_experts else ABSENT,
         "boundary_ratio": run.get(EXPERTS).ratio if has_two_experts else None,
     }
-    index |= _copy_codec(run, export) | _copy_image_encoder(run, export)
+    if isinstance(codec := family_of(run).codec, WanCodec):
+        index |= _copy_parts(codec.folder, CODEC_PARTS, export)
+    else:
+        index |= dict.fromkeys(CODEC_PARTS, ABSENT)
+    index |= _copy_image_encoder(run, export)
     write_json(export.folder / "model_index.json", index)
 
     is_causal = sampler_of(run).causal is not None
@@ -92,15 +96,8 @@ def _base_scheduler(run: Run) -> dict[str, Any] | None:
     return None if is_fitted and run.find(CHECKPOINT) else config
 
 
-def _copy_codec(run: Run, export: Export) -> dict[str, Any]:
-    """Copy the VAE, text encoder and tokenizer, and return their entries in the index."""
-    codec = family_of(run).codec
-    if not isinstance(codec, WanCodec):
-        return dict.fromkeys(CODEC_PARTS, ABSENT)
-    return _copy_parts(codec.folder, CODEC_PARTS, export)
-
-
 def _copy_parts(source: ModelFolder, parts: dict[str, list[str]], export: Export) -> dict[str, Any]:
+    """Copy parts of a pipeline, and return their entries in the index."""
     source_index = source.read_json("model_index.json") or {}
     for part in parts:
         copy_contents(source.part(part), export.folder / part)

@@ -58,15 +58,12 @@ _FASTVIDEO_IN_BLOCKS = {
 }
 
 
-def strip_wrappers(name: str) -> str:
-    for wrapper in WRAPPERS:
-        name = name.replace(wrapper, "")
-    return name.removeprefix("model.").removeprefix("diffusion_model.")
-
-
 def to_diffusers(name: str) -> str:
     """Translate any spelling to diffusers'. A name that has it already is unchanged."""
-    return _rename(strip_wrappers(name), inverse=False)
+    for wrapper in WRAPPERS:
+        name = name.replace(wrapper, "")
+    name = name.removeprefix("model.").removeprefix("diffusion_model.")
+    return _rename(name, inverse=False)
 
 
 def to_original(name: str) -> str:
