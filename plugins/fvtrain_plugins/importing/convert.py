@@ -35,6 +35,6 @@ def _translate(source: str, path: Path) -> Draft:
     if suffix not in (".yaml", ".yml"):
         return fastvideo.translate(source, name)
     config = detection.read_yaml(source, name)
-    if detection.is_modular(config):
+    if isinstance(config.get("models"), dict) or isinstance(config.get("method"), dict):
         return modular.translate(config, name)
     return self_forcing.translate(source, name)

@@ -86,10 +86,6 @@ def read_yaml(source: str, name: str) -> dict[str, Any]:
     return {str(key): value for key, value in config.items()}
 
 
-def is_modular(config: dict[str, Any]) -> bool:
-    return isinstance(config.get("models"), dict) or isinstance(config.get("method"), dict)
-
-
 def refuse_other_configs(config: dict[str, Any], name: str) -> None:
     """Refuse a YAML file that only looks like Self-Forcing's."""
     for trainer, marker_keys in SIMILAR_TRAINERS.items():

@@ -54,9 +54,8 @@ def _causal_fine_tuning(teacher_forcing: bool, draft: Draft, job: Job) -> None:
     _chunks(draft, "method.chunk_size")
     draft.put("plugins.flow_matching.teacher_forcing", teacher_forcing)
     for end, limit in (("min", 0), ("max", 1)):
-        draft.expect(
-            f"method.{end}_timestep_ratio", number, limit, "all timesteps are drawn", limit
-        )
+        key = f"method.{end}_timestep_ratio"
+        draft.expect(key, number, limit, "all timesteps are drawn", limit)
     draft.dropped["weighting by a bell over timesteps"] = "all frames weigh alike"
 
 

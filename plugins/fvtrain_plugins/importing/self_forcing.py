@@ -29,10 +29,8 @@ def translate(source: str, name: str) -> Draft:
     draft = Draft(name, _settings(source, name))
     trainer = draft.take("trainer", text, "score_distillation")
     loss = draft.take("distribution_loss", text, "dmd")
-    if (trainer, loss) != (
-        "score_distillation",
-        "dmd",
-    ) or "denoising_step_list" not in draft.unused:
+    is_dmd = trainer == "score_distillation" and loss == "dmd"
+    if not is_dmd or "denoising_step_list" not in draft.unused:
         raise UsageError(f"{name} is no Self-Forcing DMD config, with a denoising_step_list")
     ratio = draft.take("dfake_gen_update_ratio", count, 5)
     _run(draft, ratio)
