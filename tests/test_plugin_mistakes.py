@@ -406,3 +406,22 @@ def test_a_plugin_that_is_installed_while_python_runs_is_found(monkeypatch):
         "[fvtrain.plugins]\nlate = sample_plugins:Regulariser"
     )
     assert "late" in Run(recipe).plugins
+
+
+@pytest.mark.parametrize(
+    ("service", "method", "hook"),
+    [
+        ("adapter.lab", "adapt", api.adapt_blueprint),
+        ("monitor", "count", api.on_model_call),
+        ("lab", "exported_options", api.on_export),
+    ],
+)
+def test_a_method_that_is_no_longer_found_by_its_name_is_refused(service, method, hook):
+    def check(function):
+        recipe = fvtrain.load_recipe(FINETUNE, ["plugins.lab={}", "plugins.perf.enabled=false"])
+        recipe.classes["lab"] = type("Lab", (), {"provides": (service,), method: function})
+        Run(recipe)
+
+    with pytest.raises(UsageError, match=f"'lab': nothing calls {method}; mark it @{hook.name}"):
+        check(lambda self, run: None)
+    check(hook.impl(lambda self, run: None))

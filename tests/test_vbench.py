@@ -153,3 +153,8 @@ def test_what_the_tool_would_misread_is_refused(cli, arguments):
     assert "already holds other videos" in refusal()
     Path("videos/notes.txt").touch()
     assert "videos alone" in refusal()
+
+
+def test_python_callers_cannot_extend_prompts_without_vbench():
+    with pytest.raises(UsageError, match="--extended goes with --vbench"):
+        SampleOptions(source="run", prompts=["a"], output=Path("out"), extended=Path("long.txt"))

@@ -37,7 +37,7 @@ def evaluate_source(options: EvalOptions) -> Rows:
     sampler = sampler_of(run).sampler
     schedules = list(dict.fromkeys(options.schedules or sampler.usual_schedules))
     for schedule in schedules:
-        sampler.check_schedule(schedule)
+        sampler.parse(schedule)
     if options.frames:
         _check_length(run, options.frames)
     folder = _folder_for_records(run, options)  # before the work, which may take hours
@@ -92,7 +92,7 @@ def _by_features(
     refuse_unlearned_images(run, max(len(images) for _, images in prompts))
     against = options.against or sampler.full_schedule
     if options.against:
-        sampler.check_schedule(against)
+        sampler.parse(against)
         schedules = list(dict.fromkeys([*schedules, against]))
     run.call("setup")
     texts, images = [text for text, _ in prompts], images_in(run, prompts)

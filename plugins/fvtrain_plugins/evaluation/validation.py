@@ -117,7 +117,7 @@ class Validation:
             schedules = [sampler.default_schedule]
         for schedule in schedules:
             try:
-                sampler.check_schedule(schedule)
+                sampler.parse(schedule)
             except UsageError as error:
                 raise run.recipe.error(run.key_of(self, "schedules"), str(error)) from None
             self.variants[_variant_name(schedule)] = sampler, schedule

@@ -157,9 +157,6 @@ class Sampler:
         skipping = ["F" + SKIP * (len(self.timesteps) - 2) + "F"] if self.predictor else []
         return list(dict.fromkeys([self.full_schedule, self.default_schedule, *skipping, "F"]))
 
-    def check_schedule(self, schedule: str) -> None:
-        self.parse(schedule)
-
     def parse(self, schedule: str) -> Schedule:
         """Parse a schedule, and refuse one that this sampler cannot run."""
         parsed = Schedule.parse(schedule, len(self.timesteps))

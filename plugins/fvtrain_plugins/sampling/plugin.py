@@ -106,9 +106,10 @@ class StudentSampler:
     @hookimpl
     def check(self, run: Run) -> None:
         self._check_family(run)
+        _refuse_uncalled_methods(run)
         if self.options.schedule is not None:
             try:
-                self.sampler.check_schedule(self.options.schedule)
+                self.sampler.parse(self.options.schedule)
             except UsageError as error:
                 raise run.recipe.error(run.key_of(self, "schedule"), str(error)) from None
         if run.training and not is_dry(run):
@@ -157,3 +158,17 @@ class StudentSampler:
     def negative(self) -> Tensor:
         """The encoded negative prompt [1, L, D]."""
         return family_of(self.run).codec.encode_text([self.negative_prompt]).to(self.run.device)
+
+
+def _refuse_uncalled_methods(run: Run) -> None:
+    """Release 0.2 found these methods by name. Without the call, a model would silently differ."""
+    for name, plugin in run.plugins.items():
+        provides = getattr(plugin.instance, "provides", ())
+        hooks = {"exported_options": "on_export"}
+        if "monitor" in provides:
+            hooks["count"] = "on_model_call"
+        if any(service.startswith("adapter.") for service in provides):
+            hooks["adapt"] = "adapt_blueprint"
+        for method, hook in hooks.items():
+            if hasattr(plugin.instance, method) and name not in run.implementers(hook):
+                raise UsageError(f"plugin '{name}': nothing calls {method}; mark it @{hook}.impl")

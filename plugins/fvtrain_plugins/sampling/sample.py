@@ -77,7 +77,7 @@ def _open(options: SampleOptions) -> tuple[Run, str]:
     require_text_and_images_alone(run, "sample")
     sampler = sampler_of(run).sampler
     schedule = sampler.default_schedule if options.schedule is None else options.schedule
-    sampler.check_schedule(schedule)
+    sampler.parse(schedule)
     return run, schedule
 
 
