@@ -8,7 +8,9 @@ import av
 import pytest
 from safetensors.torch import load_file, save_file
 
+from fvtrain import UsageError
 from fvtrain_plugins.sampling import vbench
+from fvtrain_plugins.sampling.options import SampleOptions
 from processes import command, on_ranks
 from shallow import shallow
 
