@@ -17,6 +17,7 @@ import pytest
 from hypothesis import settings
 
 from planning_worker import SharedWorker
+from rank_pair import on_two_ranks as on_two_ranks
 from tiny_features import save_features
 from tiny_pipeline import save_image_pipeline, save_pipeline
 
@@ -44,6 +45,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def without_waiting_for_the_disk(monkeypatch):
+    """Only a power cut could tell. Other processes still flush, and test_outputs checks when."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @pytest.fixture(autouse=True)

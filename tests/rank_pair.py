@@ -68,7 +68,7 @@ class RankPair:
             rank.kill()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def on_two_ranks():
     pair = RankPair()
     yield pair

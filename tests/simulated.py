@@ -18,7 +18,7 @@ import torch
 import simulated_gpu
 from fvtrain.cli import main
 from processes import SLOW_IMPORTS, free_port
-from shallow import shallow
+from shallow import one_block, shallow
 
 FORK = multiprocessing.get_context("fork")
 
@@ -61,6 +61,7 @@ def _serve(module, name, arguments, folder):
         for each in SLOW_IMPORTS:
             import_module(each)
         shallow("finetune")
+        one_block("finetune")
         gc.freeze()
     os.chdir(folder)
     test = getattr(import_module(module), name).__wrapped__

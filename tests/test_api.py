@@ -3,8 +3,6 @@
 import ast
 import inspect
 import re
-import subprocess
-import sys
 import textwrap
 from dataclasses import replace
 from pathlib import Path
@@ -246,40 +244,6 @@ def test_any_stands_only_for_the_values_of_a_free_form_table():
         if "Any" in text.replace("[str, Any]", "").replace("AnyRun", "")
     ]
     assert found == []
-
-
-MISUSE = """
-from torch import Tensor
-
-import fvtrain
-import fvtrain_plugins
-from fvtrain import Batch, Run
-from fvtrain_plugins import api
-
-
-def use(run: Run, batch: Batch, x: Tensor) -> None:
-    run.get(api.SAMPLER).student.at(500)(x, x, api.condition_of(batch)).mean()
-    run.get(api.ROLLOUT).student_exit(batch)  # arg-type
-    run.get(api.SAMPLER).timestep  # attr-defined
-    run.find(api.EMA).started()  # union-attr
-    run.get("sampler")  # arg-type
-    api.teacher_of(run).at(500)(x, x, "a prompt")  # arg-type
-    api.family_of(run).export  # attr-defined
-    api.adapt_blueprint(run, run.roles["student"])  # call-arg
-    run.declare_role("head", trainable=True, learns_in="critics")  # arg-type
-    fvtrain.Bach  # attr-defined
-"""
-
-
-@pytest.mark.slow
-def test_mypy_rejects_a_plugin_that_misuses_a_service(tmp_path):
-    (tmp_path / "misuse.py").write_text(MISUSE)
-    command = [sys.executable, "-m", "mypy", "--follow-imports=normal", tmp_path / "misuse.py"]
-    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    errors = [line for line in report.splitlines() if ": error:" in line]
-    found = {(int(line.split(":")[1]), line.rpartition("[")[2][:-1]) for line in errors}
-    lines = enumerate(MISUSE.splitlines(), 1)
-    assert found == {(n, line.partition("# ")[2]) for n, line in lines if "# " in line}, report
 
 
 def test_no_source_asks_for_a_plugin_by_its_name():

@@ -27,7 +27,6 @@ from made_data import (
     write_clip,
     write_rows,
 )
-from processes import on_ranks
 
 # The numbers of the samples of each shape.
 SHAPES = {(4, 3, 4, 4): range(9), (4, 2, 2, 6): range(9, 14), (4, 1, 6, 2): range(14, 15)}
@@ -192,14 +191,14 @@ def train_sharded_and_split(recipe, *overrides):
 # An epoch has six updates, and a step of DMD three.
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "steps"), [("finetune_vsa", 7), ("dmd", 2)])
-def test_resume_and_layouts_hold_with_buckets(bucketed, recipe, steps):
+def test_resume_and_layouts_hold_with_buckets(on_two_ranks, bucketed, recipe, steps):
     overrides = [*bucketed, f"run.steps={steps}", "plugins.parquet.caption_dropout=0.3"]
     train(recipe, "whole", *overrides)
     train(recipe, "parts", *overrides, stop_after=steps // 2)
     train(recipe, "parts", *overrides, resume=True)
     assert_same_run("whole", "parts")
     assert len(read_log("whole")) == steps
-    on_ranks(2, train_sharded_and_split, recipe, *overrides)
+    on_two_ranks(train_sharded_and_split, recipe, *overrides)
     assert_close_logs("whole", "shards")
     train(recipe, "moved", *overrides, resume=True)
     assert_close_logs("whole", "moved")

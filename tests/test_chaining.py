@@ -20,10 +20,10 @@ from fvtrain_plugins.weights.files import read_metadata
 from helpers import MAIN, build, flags, identical, plugin, quick, read_log, saved_weights
 from processes import on_ranks
 from released.commands import sample_of
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
-FINETUNE, STAGE1 = shallow("finetune"), shallow("predictor_v4_stage1")
+FINETUNE, STAGE1 = one_block("finetune"), one_block("predictor_v4_stage1")
 SHORT = ("run.steps=2", "run.global_batch=1")
 LORA = "plugins.lora={rank=2, alpha=6}"
 FAST = "roles.student={lr=0.01, warmup=0, schedule='constant'}"
@@ -68,7 +68,7 @@ def stage(cli):
 @pytest.fixture(scope="module")
 def distilled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("distilled")
-    train(shallow("self_forcing_dmd"), folder, *SHORT, FAST, "plugins.ema.start=0")
+    train(one_block("self_forcing_dmd"), folder, *SHORT, FAST, "plugins.ema.start=0")
     return folder
 
 
@@ -87,7 +87,7 @@ def tuned(fine_tune):
 @pytest.fixture(scope="module")
 def unbroken_dmd(tmp_path_factory, fine_tune):
     folder = tmp_path_factory.mktemp("unbroken_dmd")
-    train(shallow("dmd"), folder, *SHORT, start_from(fine_tune))
+    train(one_block("dmd"), folder, *SHORT, start_from(fine_tune))
     return saved_weights(folder)
 
 
@@ -111,14 +111,14 @@ def test_the_three_stages_chain_with_no_other_setting(stage, distilled, stage1):
     said = stage1
     assert f"student: EMA weights of student from {distilled}/checkpoint_final, step 2" in said
     assert "predictor: not from an earlier run" in said
-    said = stage(shallow(MAIN), "joint", STILL, start=["stage1"])
+    said = stage(one_block(MAIN), "joint", STILL, start=["stage1"])
     assert "student: the frozen student from" in said and "predictor: raw weights" in said
     assert "warning" not in said and f"({distilled}/checkpoint_final/student_ema." in said
     average = load_file(distilled / "latest/student_ema.safetensors")
     assert not identical(average, load_file(distilled / "latest/student.safetensors"))
     assert identical(load_file("joint/latest/student.safetensors"), average)
 
-    run = build(shallow(MAIN), start_from(distilled, "stage1"))
+    run = build(one_block(MAIN), start_from(distilled, "stage1"))
     assert identical(weights_of(run, "critic"), load_file(distilled / "latest/critic.safetensors"))
     assert identical(
         run.roles["predictor"].weights, load_file("stage1/latest/predictor.safetensors")
@@ -126,7 +126,7 @@ def test_the_three_stages_chain_with_no_other_setting(stage, distilled, stage1):
 
 
 def test_the_last_run_wins_and_the_command_line_beats_both(distilled, tuned):
-    recipe, average = shallow("dmd"), load_file(distilled / "latest/student_ema.safetensors")
+    recipe, average = one_block("dmd"), load_file(distilled / "latest/student_ema.safetensors")
 
     def start(*overrides):
         return weights_of(build(recipe, "plugins.nano.allow_other_world=true", *overrides))
@@ -139,13 +139,13 @@ def test_the_last_run_wins_and_the_command_line_beats_both(distilled, tuned):
 
 def test_a_frozen_role_is_carried_but_a_recipe_keeps_the_teacher_that_it_names(tuned):
     teacher = "plugins.wan.roles.teacher.weights=a/latest/student.safetensors"
-    train(shallow("ode_init"), "ode", *SHORT, teacher, "plugins.ode_regression.substeps=1")
-    run = build(shallow("self_forcing_dmd"), start_from("ode"))
+    train(one_block("ode_init"), "ode", *SHORT, teacher, "plugins.ode_regression.substeps=1")
+    run = build(one_block("self_forcing_dmd"), start_from("ode"))
     assert identical(weights_of(run), load_file("ode/latest/student.safetensors"))
     assert identical(weights_of(run, "teacher"), tuned)
     stock = Path(FINETUNE).parents[1] / "weights"
     Path("own.toml").write_text(
-        f"extends = '{shallow('self_forcing_dmd')}'\nplugins.wan.roles.teacher.model = '{stock}'"
+        f"extends = '{one_block('self_forcing_dmd')}'\nplugins.wan.roles.teacher.model = '{stock}'"
     )
     assert identical(
         weights_of(build("own.toml", start_from("ode")), "teacher"), load_file(stock / WEIGHTS)
@@ -223,12 +223,12 @@ def test_a_changed_base_is_refused(cli, tuned, base):
 def test_one_changed_value_of_a_teacher_is_noticed(tuned):
     save_file(tuned, "teacher.safetensors")
     settings = (*SHORT, "plugins.wan.roles.teacher.weights=./teacher.safetensors")
-    train(shallow("dmd"), "out", *settings, stop_after=1)
+    train(one_block("dmd"), "out", *settings, stop_after=1)
     changed = tuned[f"{QUERY}.weight"].clone()
     changed[17, 40] *= 1.01
     save_file(tuned | {f"{QUERY}.weight": changed}, "teacher.safetensors")
     with pytest.raises(UsageError, match="the base of role 'teacher' has changed"):
-        train(shallow("dmd"), "out", *settings, resume=True)
+        train(one_block("dmd"), "out", *settings, resume=True)
 
 
 def _fingerprints(overrides):
@@ -256,8 +256,8 @@ def test_a_role_that_learns_in_full_outlives_its_start(cli, distilled):
     shutil.copytree(distilled, "first", symlinks=True)
     train(STAGE1, "second", *SHORT, start_from("first"))
     closing = "plugins.before_after={enabled=true, samples=48, teacher_steps=1}"
-    settings = flags(quick(*SHORT, *cheaper(shallow(MAIN)), closing))
-    command = (shallow(MAIN), *settings, "--from", "first", "--from", "second")
+    settings = flags(quick(*SHORT, *cheaper(one_block(MAIN)), closing))
+    command = (one_block(MAIN), *settings, "--from", "first", "--from", "second")
     cli(*command, "--output", "whole")
     cli(*command, "--output", "parts", "--stop-after", 1)
     shutil.rmtree("first")
@@ -280,9 +280,9 @@ def test_a_role_that_learns_in_full_outlives_its_start(cli, distilled):
 )
 def test_the_same_command_goes_on_once_the_link_to_its_start_is_gone(tuned, unbroken_dmd, start):
     save_file(tuned, "a/copy.safetensors")
-    train(shallow("dmd"), "parts", *SHORT, start, stop_after=1)
+    train(one_block("dmd"), "parts", *SHORT, start, stop_after=1)
     shutil.rmtree("a")
-    train(shallow("dmd"), "parts", *SHORT, start, resume=True)
+    train(one_block("dmd"), "parts", *SHORT, start, resume=True)
     assert identical(unbroken_dmd, saved_weights("parts"))
 
 
@@ -316,7 +316,7 @@ def test_an_adapter_named_beside_a_whole_model_is_merged_over_it_or_refused(cli,
 
 
 def test_an_allowed_change_of_a_carried_teacher_takes_effect(stage, tuned):
-    Path("mine.toml").write_text(f"extends = '{shallow('dmd')}'\n")
+    Path("mine.toml").write_text(f"extends = '{one_block('dmd')}'\n")
     stage("mine.toml", "first")
     settings = (*SHORT, start_from("first"))
     train("mine.toml", "out", *settings, stop_after=1)
@@ -327,21 +327,21 @@ def test_an_allowed_change_of_a_carried_teacher_takes_effect(stage, tuned):
 
 
 def test_a_sparse_model_starts_a_dense_one_only_when_asked(stage):
-    stage(shallow("finetune_vsa"), "sparse")
+    stage(one_block("finetune_vsa"), "sparse")
     assert "to_gate_compress" in stage(FINETUNE, "dense", start=["sparse"], status=2)
     lenient = "plugins.wan.roles.student.strict=false"
-    assert "4 tensors dropped" in stage(FINETUNE, "dense", lenient, NO_SAVE, start=["sparse"])
+    assert "2 tensors dropped" in stage(FINETUNE, "dense", lenient, NO_SAVE, start=["sparse"])
 
 
 def test_a_predictor_with_another_full_is_refused(cli, stage, distilled, stage1):
     init = "plugins.predictor_v4.init=stage1/latest/predictor.safetensors"
-    said = stage(shallow(MAIN), "joint", init, status=2)
+    said = stage(one_block(MAIN), "joint", init, status=2)
     assert re.search(r"trained on the Full \S+student_ema.* Full is \S+self_forcing_dmd.pt", said)
     for ranks in (1, 2):
-        command = ("check", shallow(MAIN), "--ranks", ranks)
+        command = ("check", one_block(MAIN), "--ranks", ranks)
         assert "allow_other_full" in cli(*command, "--set", init, status=2).err
         cli(*command, "--from", "stage1")
-    stage(shallow(MAIN), "joint", init, FAST, "plugins.ema.start=0", OTHER_FULL)
+    stage(one_block(MAIN), "joint", init, FAST, "plugins.ema.start=0", OTHER_FULL)
 
     cli("export", "joint", "--output", "export")
     for source in ("joint", "export"):
@@ -365,7 +365,7 @@ def test_the_shipped_predictor_knows_its_full(capsys):
 
 
 def test_a_predictor_is_cut_from_full_as_adapted(stage, tuned):
-    stage(shallow("self_forcing_dmd"), "lora", LORA, FAST, "plugins.ema.enabled=false")
+    stage(one_block("self_forcing_dmd"), "lora", LORA, FAST, "plugins.ema.enabled=false")
     run = build(STAGE1, LORA, start_from("lora"))
     full = weights_of(run)
     change = full[f"{QUERY}.lora_B.student.weight"] @ full[f"{QUERY}.lora_A.student.weight"]
@@ -374,7 +374,7 @@ def test_a_predictor_is_cut_from_full_as_adapted(stage, tuned):
     torch.testing.assert_close(weights_of(run, "predictor")[f"{QUERY}.weight"], expected)
 
     untrained = "plugins.predictor_v4.init=false"
-    assert "warning" not in stage(shallow(MAIN), "joint", LORA, FAST, untrained, start=["lora"])
+    assert "warning" not in stage(one_block(MAIN), "joint", LORA, FAST, untrained, start=["lora"])
     assert "warning" not in stage(STAGE1, "merged", start=["joint"])
     whole = "plugins.stored_weights.roles.student=a/latest/student.safetensors"
     replaced = open_source("merged", overrides=[whole, OTHER_FULL])
@@ -383,19 +383,19 @@ def test_a_predictor_is_cut_from_full_as_adapted(stage, tuned):
 
 
 def test_experts_start_from_one_model_and_never_the_other_way(stage, tuned):
-    run = build(shallow("moe_dmd"), start_from("a"))
+    run = build(one_block("moe_dmd"), start_from("a"))
     assert all(identical(weights_of(run, f"student_{side}"), tuned) for side in ("high", "low"))
-    stage(shallow("moe_finetune"), "two")
+    stage(one_block("moe_finetune"), "two")
     assert "has two experts" in stage(FINETUNE, "one", start=["two"], status=2)
 
 
 def test_a_shared_base_takes_both_adapters(stage):
-    stage(shallow("dmd_lora"), "first", "plugins.ema.enabled=false")
-    run = build(shallow("dmd_lora"), start_from("first"))
+    stage(one_block("dmd_lora"), "first", "plugins.ema.enabled=false")
+    run = build(one_block("dmd_lora"), start_from("first"))
     for role in ("student", "critic"):
         assert identical(run.roles[role].weights, load_file(f"first/latest/{role}.safetensors"))
     with pytest.raises(UsageError, match="start from different weights"):
-        build(shallow("dmd_lora"), start_from("first"), "plugins.lora.rank=2")
+        build(one_block("dmd_lora"), start_from("first"), "plugins.lora.rank=2")
 
 
 def test_a_role_of_an_outside_plugin_is_carried(stage):
@@ -437,7 +437,7 @@ def test_the_real_stage_one_trains_from_a_safetensors_file(stage, tuned):
     at_nanos_size = [
         *("plugins.nano={}", "plugins.prompts.path=p.txt", "parallel={replicate=1, shard=1}"),
         "plugins.wan={model='fvtrain_plugins:nano/weights', frames=6, height=16, width=16}",
-        "plugins.predictor_v4.source_blocks=[0, 1]",
+        "plugins.predictor_v4.source_blocks=[0]",
     ]
     own = "plugins.wan.roles.student.weights=a/latest/student.safetensors"
     stage("wan/predictor_v4_stage1", "out", *at_nanos_size, own, BIDIRECTIONAL, NO_SAVE)
@@ -452,7 +452,7 @@ def _sample_in_bf16(recipe, precision):
     watch = (
         "plugins.validation={enabled=true, prompts=['a red ring moving up'], seeds=[3], batch=1}"
     )
-    run = train(shallow(recipe), "out", *SHORT, watch, precision, "plugins.ema.start=0")
+    run = train(one_block(recipe), "out", *SHORT, watch, precision, "plugins.ema.start=0")
     for source in ("out", "export"):
         video = run.services["family"].codec.decode(sample_of(source))[0]
         assert torch.equal(video, videos[-1]), (recipe, precision, source)

@@ -24,8 +24,7 @@ from helpers import (
     saved_weights,
     train,
 )
-from processes import on_ranks
-from shallow import shallow
+from shallow import one_block, shallow
 
 METHODS = ["causal_cd", "dmd_gan", "long_tuning"]
 LORA = [
@@ -47,11 +46,11 @@ def latents_of(source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", METHODS)
-def test_with_lora_it_matches_on_two_ranks_and_exports(cli, recipe):
+def test_with_lora_it_matches_on_two_ranks_and_exports(on_two_ranks, cli, recipe):
     settings = LORA if recipe == "causal_cd" else [*LORA, "run.critic_updates=1"]
-    recipe = shallow(recipe)
+    recipe = one_block(recipe)
     train(recipe, "one", *settings)
-    on_ranks(2, train, recipe, "two", *settings, "checkpoint.enabled=false")
+    on_two_ranks(train, recipe, "two", *settings, "checkpoint.enabled=false")
     assert_close_logs("one", "two")
     assert all(".lora_" in name for name in saved_weights("one") if name.startswith("student"))
 

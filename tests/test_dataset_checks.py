@@ -13,7 +13,7 @@ from fvtrain import Run, UsageError, load_recipe
 from fvtrain_plugins.data.parquet_store import FooterCache
 from helpers import build, flags, quick, train
 from made_data import noise_clip, noise_image, video_rows, write_clip, write_rows
-from shallow import shallow
+from shallow import one_block
 from test_dataset_reuse import SHARDS, alter, with_model
 
 PARQUET = ("plugins.nano_videos.enabled=false", "plugins.parquet.path=data", "run.global_batch=1")
@@ -127,7 +127,7 @@ def test_images_that_would_go_unused_are_refused(image_pipeline):
 @pytest.mark.slow
 def test_a_run_plays_at_its_datas_rate_and_so_do_its_export_and_next_stage(cli, preprocess):
     preprocess("--fps", 12)
-    train(shallow("finetune"), "run", *PARQUET, "run.steps=1")
+    train(one_block("finetune"), "run", *PARQUET, "run.steps=1")
     cli("export", "run", "--output", "export")
     for source in ("run", "export"):
         cli("sample", source, "--prompt", "a red disc moving left", "--output", f"from_{source}")
@@ -135,7 +135,9 @@ def test_a_run_plays_at_its_datas_rate_and_so_do_its_export_and_next_stage(cli, 
             assert video.streams.video[0].average_rate == 12
 
     def rate_of(recipe, *more):
-        printed = cli("check", shallow(recipe), *flags(quick(*more)), "--from", "run", "--json").out
+        printed = cli(
+            "check", one_block(recipe), *flags(quick(*more)), "--from", "run", "--json"
+        ).out
         return json.loads(printed).get("fps")
 
     assert rate_of("finetune") == 12
@@ -157,9 +159,9 @@ def test_data_of_two_rates_needs_one_to_be_chosen(preprocess):
 def test_a_run_that_began_on_data_that_is_now_refused_goes_on(preprocess):
     preprocess()
     overrides = (*PARQUET, "run.steps=2")
-    train(shallow("finetune"), "run", *overrides, stop_after=1)
+    train(one_block("finetune"), "run", *overrides, stop_after=1)
     Path("data/skipped.jsonl").unlink()
-    train(shallow("finetune"), "run", *overrides, resume=True)
+    train(one_block("finetune"), "run", *overrides, resume=True)
     assert Path("run/checkpoint_final").is_dir()
 
 

@@ -16,12 +16,12 @@ from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.preprocessing import reuse
 from made_data import noise_clip, read_rows, write_clip, write_rows
 from released.v0_2.commands import PREPROCESS
-from shallow import shallow
+from shallow import one_block
 
 CAPTIONS = ("a red disc moving left", "a blue ring moving up")
 SHARDS = Path("data/combined_parquet_dataset/worker_0")
 CLIPS = ("preprocess", "clips", "--recipe", "finetune", "--fps", 16)
-TEACHER = ("teacher-videos", shallow("dmd"), "--prompts", "prompts.txt", "--steps", 1)
+TEACHER = ("teacher-videos", one_block("dmd"), "--prompts", "prompts.txt", "--steps", 1)
 both = pytest.mark.parametrize("command", [CLIPS, TEACHER], ids=lambda command: command[0])
 
 

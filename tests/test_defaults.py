@@ -19,10 +19,10 @@ from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.wan.published import PUBLISHED
 from helpers import MAIN, build, flags, quick, read_log
 from made_data import video_rows, write_rows
-from shallow import shallow
+from shallow import one_block
 
 TINY = ("run={steps=1, global_batch=1}",)
-STAGE1 = shallow("predictor_v4_stage1")
+STAGE1 = one_block("predictor_v4_stage1")
 WATCHED = (
     "plugins.validation={enabled=true, data_samples=2}",
     "plugins.collapse_watch={enabled=true, teacher_steps=1}",
@@ -37,7 +37,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stages")
     own = "plugins.sampler={steps=[1000, 600], window=4, sink=2, positions='relative'}"
     for name, recipe, *more in (("bidirectional", "i2v_finetune"), ("causal", "causal_init", own)):
-        train(load_recipe(shallow(recipe), quick(*TINY, *more)), folder / name)
+        train(load_recipe(one_block(recipe), quick(*TINY, *more)), folder / name)
         assert main(["export", str(folder / name), "--output", str(folder / f"{name}_export")]) == 0
     return folder
 
@@ -61,7 +61,7 @@ def start_flags(way, run):
     ],
 )
 def test_a_causal_stage_refuses_a_bidirectional_start(cli, runs, recipe, way):
-    command = ("check", shallow(recipe), *start_flags(way, runs / "bidirectional"))
+    command = ("check", one_block(recipe), *start_flags(way, runs / "bidirectional"))
     assert "which is bidirectional" in cli(*command, status=2).err
     cli(*command, "--set", "plugins.wan.allow_bidirectional_start=true")
 
@@ -88,7 +88,7 @@ def test_wans_own_model_is_bidirectional_in_any_folder(cli):
     ],
 )
 def test_a_frozen_model_keeps_the_sampler_that_it_learned(cli, runs, recipe, way, differing):
-    command = ("check", shallow(recipe), *start_flags(way, runs / "causal"))
+    command = ("check", one_block(recipe), *start_flags(way, runs / "causal"))
     said = cli(*command, status=2).err
     assert f"another {differing} than it learned" in said
     cli(*command, *shlex.split(re.search("Pass (.*)", said)[1]))
@@ -97,13 +97,13 @@ def test_a_frozen_model_keeps_the_sampler_that_it_learned(cli, runs, recipe, way
 
 def test_a_frozen_text_model_is_given_no_images(cli, runs):
     teacher, text_model = "plugins.wan.roles.teacher", Path(STAGE1).parents[1] / "weights"
-    command = ("check", shallow("i2v_dmd"), "--set", f"{teacher}.model={text_model}")
+    command = ("check", one_block("i2v_dmd"), "--set", f"{teacher}.model={text_model}")
     assert "role 'teacher' is frozen and would be given images" in cli(*command, status=2).err
     cli(*command, "--set", "plugins.wan.allow_text_model=true")
     cli(*command, "--set", f"{teacher}.weights={runs}/bidirectional/latest/student.safetensors")
-    cli("check", shallow("finetune"), "--set", "plugins.wan.images=first")  # which learns them
+    cli("check", one_block("finetune"), "--set", "plugins.wan.images=first")  # which learns them
     Path("prompts.txt").write_text("a\nb")
-    scoring = ("eval", shallow("finetune"), "--set", "plugins.wan.images=first")
+    scoring = ("eval", one_block("finetune"), "--set", "plugins.wan.images=first")
     assert "--clips needs no teacher" in cli(*scoring, "--prompts", "prompts.txt", status=2).err
 
 
@@ -135,9 +135,9 @@ def test_a_stored_run_goes_on_with_what_a_new_one_may_not_start_with(cli, runs):
     ],
 )
 def test_a_useless_run_is_refused_with_its_way_out(cli, recipe, setting, problem, way_out):
-    assert problem in cli("check", shallow(recipe), "--set", setting, status=2).err
+    assert problem in cli("check", one_block(recipe), "--set", setting, status=2).err
     if way_out:
-        cli("check", shallow(recipe), *flags([setting, way_out]))
+        cli("check", one_block(recipe), *flags([setting, way_out]))
 
 
 def test_a_teachers_guidance_is_not_dropped_for_stored_trajectories():
@@ -166,10 +166,10 @@ def test_a_teachers_guidance_is_not_dropped_for_stored_trajectories():
     ],
 )
 def test_a_key_with_no_effect_is_named(capsys, recipe, setting, use):
-    Run(load_recipe(shallow(recipe), [setting]))
+    Run(load_recipe(one_block(recipe), [setting]))
     warning = f"{setting.partition('=')[0]} has no effect"
     assert warning in capsys.readouterr().err
-    Run(load_recipe(shallow(recipe), [setting, use]))
+    Run(load_recipe(one_block(recipe), [setting, use]))
     assert warning not in capsys.readouterr().err
 
 
@@ -201,7 +201,7 @@ def test_the_shipped_recipes_take_what_the_benchmarks_measure_as_better():
 
 
 def test_validation_starts_from_the_datas_own_prompts_and_images():
-    run = build(shallow("i2v_dmd"), *WATCHED)
+    run = build(one_block("i2v_dmd"), *WATCHED)
     samples, batch = run.services["validation"].samples, run.batches(1)[0][0]
     assert samples.prompts == batch.data["prompts"][:2]
     condition = samples.request(range(4)).condition()  # two seeds for each
@@ -210,7 +210,7 @@ def test_validation_starts_from_the_datas_own_prompts_and_images():
 
 
 def test_coming_nearer_to_the_teacher_is_no_collapse():
-    run = build(shallow("dmd"), *WATCHED)
+    run = build(one_block("dmd"), *WATCHED)
     watch, warnings = run.services["watch"], []
 
     def videos(motion):
@@ -229,7 +229,7 @@ def test_coming_nearer_to_the_teacher_is_no_collapse():
 
 @pytest.mark.parametrize("source", ["student", "teacher", "decoder"])
 def test_validation_keeps_nothing_that_is_not_finite(monkeypatch, source):
-    run = build(shallow("dmd"), *WATCHED)
+    run = build(one_block("dmd"), *WATCHED)
     run.directory = Path.cwd()
     if source == "decoder":
         monkeypatch.setattr(Nano, "decode", lambda _, latents: world.decode(latents) * torch.nan)
@@ -253,7 +253,7 @@ def test_one_bad_sample_costs_one_update(recipe, spoilt):
 
     settings = quick("run={steps=2, global_batch=1, skip_nonfinite=9}", "plugins.spoil={}")
     settings += [] if spoilt else ["checkpoint.enabled=false"]
-    loaded = load_recipe(shallow(recipe), [*settings, "plugins.rollout.exit_step=0"])
+    loaded = load_recipe(one_block(recipe), [*settings, "plugins.rollout.exit_step=0"])
     loaded.classes["spoil"] = Spoil
     assert train(loaded, "whole").skipped_updates == 1
     if spoilt:  # the step's last update, so the save comes next

@@ -17,14 +17,14 @@ from fvtrain_plugins.doctor.plan_comparison import PlanComparison
 from fvtrain_plugins.doctor.trial_run import trial_recipe
 from helpers import flags
 from processes import command, finish, start
-from shallow import shallow
+from shallow import one_block
 from test_docs import blocks
 
 pytestmark = pytest.mark.slow
 
 STAGES = ["recipe", "text encoder", "VAE", "loading", "training", "save", "resume"]
 STAGES += ["sample", "export", "memory", "step time"]
-FINETUNE = [shallow("finetune"), "--set", "run.global_batch=2"]
+FINETUNE = [one_block("finetune"), "--set", "run.global_batch=2"]
 FORGETFUL = """
 from fvtrain import hookimpl
 
@@ -67,7 +67,7 @@ def test_it_reports_every_stage_beside_the_plan_and_leaves_nothing_behind(cli):
     settings = flags(
         ["plugins.wan.operators=plain", "plugins.tensorboard={}", "run.critic_updates=1"]
     )
-    said = cli("doctor", shallow("self_forcing_dmd"), *settings, "--json").out
+    said = cli("doctor", one_block("self_forcing_dmd"), *settings, "--json").out
     found = findings_in(said)
     assert json.loads(said)["sound"] and list(found) == STAGES
     assert not any(finding["skipped"] for finding in found.values())

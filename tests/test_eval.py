@@ -27,7 +27,7 @@ from fvtrain_plugins.sampling.source import open_source
 from helpers import MAIN, PLAIN_FORM, build, flags, plugin, quick, read_log, train
 from made_data import SMALL_STEP, noise_clip, shorten_judge, write_clip
 from processes import command, on_ranks
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
 
@@ -128,7 +128,7 @@ def test_the_teachers_features_are_cached_until_anything_changes(cli, few, monke
 
 
 def test_a_judge_with_only_score_is_refused_before_any_sampling():
-    run = open_source(shallow("dmd"))  # never set up, so it could not sample
+    run = open_source(one_block("dmd"))  # never set up, so it could not sample
     run.services["judge"] = SimpleNamespace(prompts=PROMPTS, score=lambda videos, prompts: {})
     with pytest.raises(UsageError, match=r"needs `measure\(.*`summarise\("):
         evaluate(run, ["F"], 10)
@@ -200,7 +200,7 @@ def test_a_model_with_no_judge_needs_prompts_and_the_right_networks(cli, argumen
 
 def test_results_are_kept_in_the_run_folder(cli, monkeypatch):
     shorten_judge(monkeypatch)
-    train(shallow(MAIN), "run", "run.steps=1", SMALL_STEP)
+    train(one_block(MAIN), "run", "run.steps=1", SMALL_STEP)
     for seed in (0, 1):
         rows = json.loads(cli("eval", "run", "--samples", 4, "--seed", seed, "--json").out)
         record = json.loads(Path(f"run/eval/eval_00{seed}.json").read_text())
@@ -217,7 +217,7 @@ def test_scores_that_cannot_be_stored_are_printed_and_fail_the_command(cli, monk
 
     monkeypatch.setattr(os, "fsync", no_room)
     options = ["--samples", 48, "--schedule", "F", "--output", "out", "--json"]
-    printed = cli("eval", shallow("dmd"), *options, status=1)
+    printed = cli("eval", one_block("dmd"), *options, status=1)
     assert "not stored" in printed.err and "error" in json.loads(printed.out)["F"]
     assert list(Path("out").iterdir()) == []
 
@@ -290,7 +290,7 @@ def test_the_chart_puts_dearer_to_the_right_and_worse_higher_and_keeps_text_as_t
 
 @pytest.mark.parametrize("schedule", ["FFFF", "F--F/FPPP"])
 def test_tflop_is_what_pytorch_counts(schedule):
-    run = build(shallow(MAIN), PLAIN_FORM)
+    run = build(one_block(MAIN), PLAIN_FORM)
     request = Request.of(run, ["a red disc moving up"], 0)
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     mapping = {attention: lambda query, key, *_, **__: 4 * np.prod(query) * key[2]}
@@ -345,11 +345,13 @@ def train_with_scores(recipe, output, *overrides):
     train(recipe, output, VALIDATION, QUICK_TEACHER, *ONE_STEP, *overrides)
 
 
-def test_validation_logs_the_scores_alike_on_two_ranks_and_leaves_training_alone(features):
-    recipe = shallow("self_forcing_dmd")
+def test_validation_logs_the_scores_alike_on_two_ranks_and_leaves_training_alone(
+    on_two_ranks, features
+):
+    recipe = one_block("self_forcing_dmd")
     train_with_scores(recipe, "one", *features)
     at_the_end = "plugins.scores.cache=other", "plugins.validation.at_start=false"
-    on_ranks(2, train_with_scores, recipe, "two", *features, *at_the_end)
+    on_two_ranks(train_with_scores, recipe, "two", *features, *at_the_end)
     train(recipe, "plain", *ONE_STEP)
     one, two, plain = (read_log(name)[-1] for name in ("one", "two", "plain"))
     scores = {name: value for name, value in one.items() if name.startswith("scores/")}

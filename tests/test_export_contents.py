@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from fvtrain_plugins.exporting.paths import public_name
 from fvtrain_plugins.wan.keys import to_diffusers
 from helpers import MAIN, identical, train
-from shallow import FOLDER, shallow
+from shallow import FOLDER, one_block
 from test_export_cards import CAUSAL, FORMS, LAYER, WEIGHTS, code_of, recipe
 
 pytestmark = pytest.mark.slow
@@ -88,7 +88,7 @@ def test_a_base_keeps_its_public_name(location, name):
 
 def test_a_trained_predictor_names_no_folder_and_model_pt_holds_the_exported_student(cli, tmp_path):
     small = "run={steps=2, global_batch=1, critic_updates=1}", "plugins.ema={start=0, decay=0.5}"
-    saved = train(shallow(MAIN), f"{SECRET}/run", *small).directory / "latest"
+    saved = train(one_block(MAIN), f"{SECRET}/run", *small).directory / "latest"
     raw, ema = (load_file(saved / f"{name}.safetensors") for name in ("student", "student_ema"))
     assert not identical(raw, ema)
     for flags, exported in (([], ema), (["--raw"], raw)):

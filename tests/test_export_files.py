@@ -15,7 +15,7 @@ from fvtrain_plugins.exporting.model import export_model
 from fvtrain_plugins.sampling.source import open_source
 from fvtrain_plugins.weights.files import read_metadata
 from helpers import MAIN, identical, relative_error, train
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
 LORA = "plugins.lora={rank=2, alpha=6, targets=['to_q', 'to_v', 'to_out.0', 'ffn.net.2']}"
@@ -182,7 +182,7 @@ def test_a_large_layers_randomised_factors_are_nearly_the_best():
 def test_every_file_takes_the_type_and_the_card_has_the_settings(cli):
     prompt = "a <b>`bad`</b>\n# one"
     settings = f"--set=plugins.sampler.negative_prompt={json.dumps(prompt)}"
-    said = cli("export", shallow(MAIN), "--dtype", "fp16", settings, "--output", "half").err
+    said = cli("export", one_block(MAIN), "--dtype", "fp16", settings, "--output", "half").err
     files = [load_file(path) for path in Path("half").rglob("*.safetensors")]
     files += torch.load("half/model.pt", weights_only=True).values()
     assert len(files) == 4
@@ -195,7 +195,7 @@ def test_every_file_takes_the_type_and_the_card_has_the_settings(cli):
 
     cli(
         "export",
-        shallow("finetune"),
+        one_block("finetune"),
         settings,
         "--set=plugins.sampler.guidance=2",
         "--output",
@@ -210,7 +210,7 @@ def test_every_file_takes_the_type_and_the_card_has_the_settings(cli):
 def test_what_a_single_file_cannot_express_is_said(cli):
     sparse = "--set=plugins.vsa={}", "--set=plugins.predictor_v4.init=false"
     lossy = "--format", "comfy", "--allow-lossy"
-    said = cli("export", shallow(MAIN), *sparse, *lossy, "--output", "mine").err
+    said = cli("export", one_block(MAIN), *sparse, *lossy, "--output", "mine").err
     for limit in ("is causal", "Predictor is left out", "to_gate_compress are left out"):
         assert limit in said
         assert limit in Path("mine/README.md").read_text()
@@ -221,7 +221,7 @@ def test_values_beyond_float16_are_refused(cli):
     save_file({"proj_out.bias": torch.full((48,), 1e5)}, "large.safetensors")
     over = "--set=plugins.stored_weights.roles.student=large.safetensors"
     said = cli(
-        "export", shallow("finetune"), over, "--dtype", "float16", "--output", "x", status=2
+        "export", one_block("finetune"), over, "--dtype", "float16", "--output", "x", status=2
     ).err
     assert "proj_out.bias has values beyond float16's range" in said
     assert not Path("x").exists()
@@ -237,12 +237,12 @@ def test_values_beyond_float16_are_refused(cli):
     ],
 )
 def test_flags_that_do_not_go_together_are_named(cli, flags, cause):
-    assert cause in cli("export", shallow("finetune"), *flags, "--output", "x", status=2).err
+    assert cause in cli("export", one_block("finetune"), *flags, "--output", "x", status=2).err
 
 
 def test_python_exports_as_the_command_does(cli):
-    export_model(shallow("finetune"), Path("mine"), "comfy", dtype="bfloat16")
-    cli("export", shallow("finetune"), "--format=comfy", "--dtype=bf16", "--output", "theirs")
+    export_model(one_block("finetune"), Path("mine"), "comfy", dtype="bfloat16")
+    cli("export", one_block("finetune"), "--format=comfy", "--dtype=bf16", "--output", "theirs")
     assert identical(load_file("mine/mine.safetensors"), load_file("theirs/theirs.safetensors"))
     for options, cause in (
         ({"form": "comfi"}, "Did you mean 'comfy'"),
@@ -259,7 +259,7 @@ def test_a_fine_tune_keeps_its_models_own_scheduler(cli, pipeline):
     four = "plugins.sampler.steps=4"
     cli(
         "export",
-        shallow("finetune"),
+        one_block("finetune"),
         *(f"--set={each}" for each in (*tiny, four)),
         "--output",
         "mine",

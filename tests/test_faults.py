@@ -25,10 +25,10 @@ from helpers import (
 )
 from processes import command, finish, free_port, on_ranks, start
 from sample_plugins import LINE
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
-FINETUNE = shallow("finetune")
+FINETUNE = one_block("finetune")
 KILLS = int(os.environ.get("FVTRAIN_KILLS", "3"))
 FVTRAIN = str(Path(sys.executable).with_name("fvtrain"))
 
@@ -51,7 +51,7 @@ def wait_for(condition):
 
 def test_the_main_job_survives_kills_at_random_moments():
     overrides = (f"run.steps={2 * KILLS}", "checkpoint.every=1", "plugins.ema.start=2")
-    recipe = shallow(MAIN)
+    recipe = one_block(MAIN)
     train(recipe, "whole", *overrides, "checkpoint.every=0")
     chance, config = random.Random(0), Path("out/train_config.json")
 

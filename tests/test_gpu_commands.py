@@ -13,7 +13,7 @@ from fvtrain_plugins.api import family_of
 from fvtrain_plugins.planning import plan
 from helpers import build, flags, quick, read_log, relative_error
 from made_data import noise_clip, read_rows, write_clip
-from shallow import shallow
+from shallow import one_block
 from simulated import (
     FORK,
     on_any_gpu,
@@ -46,7 +46,7 @@ def test_the_text_encoder_needs_no_hub_and_no_plan_for_each_length(gpu_pipeline)
 def test_ranks_that_never_connect_launch_on_their_own_gpu(command):
     Path("prompts.txt").write_text("a red disc moving left\na blue ring moving up\n")
     own = ["--vbench"] if command == "sample" else ["--steps", 2]
-    arguments = [command, shallow("dmd"), "--prompts", "prompts.txt", *own, "--output", "out"]
+    arguments = [command, one_block("dmd"), "--prompts", "prompts.txt", *own, "--output", "out"]
 
     def job():
         run_command(*arguments)
@@ -80,7 +80,7 @@ def test_from_clips_to_an_export(gpu_pipeline, features):
 def test_a_causal_model_streams_and_is_judged():
     take_the_last_gpu()
     switch = ["--switch", 1, "a blue ring moving up", "--frames", 14]
-    recipe = shallow("predictor_v4_joint")
+    recipe = one_block("predictor_v4_joint")
     run_command("sample", recipe, "--prompt", "a red disc moving left", *switch, "--output", "long")
     assert Path("long/00000.mp4").stat().st_size
     assert "FPPP" in run_command("eval", recipe, "--samples", 48, "--schedule", "FPPP")
@@ -103,7 +103,7 @@ def findings_of(*arguments, status=0):
 def test_doctor_measures_what_plan_gave_and_mends_a_job_that_runs_out_of_memory():
     from simulated_gpu.runtime import set_capacity
 
-    recipe = [shallow("finetune"), "--set", "run.global_batch=64"]
+    recipe = [one_block("finetune"), "--set", "run.global_batch=64"]
     with plan_in_a_fork():
         found = findings_of(*recipe)
         memory = found["memory"]["figures"]

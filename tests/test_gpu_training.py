@@ -21,7 +21,7 @@ from helpers import (
     saved_weights,
     train,
 )
-from shallow import shallow
+from shallow import one_block, shallow
 from simulated import on_any_gpu, on_both_gpus, on_simulated_gpu
 
 SHORT = ["run.steps=2", "run.global_batch=2"]
@@ -44,7 +44,7 @@ def stock(pipeline, frames=5):
 def test_each_recipe_trains_in_bf16_with_the_triton_operators(recipe):
     from simulated_gpu.triton_kernels import launches
 
-    run = train(shallow(recipe), "out", "run.steps=1", "run.global_batch=2")
+    run = train(one_block(recipe), "out", "run.steps=1", "run.global_batch=2")
     assert run.device.type == "cuda" and run.compute_dtype == torch.bfloat16
     assert launches["norm_backward"] > 2  # more than the check at the start
     (logged,) = read_log("out")
@@ -67,7 +67,7 @@ def test_the_main_job_validates_profiles_and_ends_with_its_table():
         "plugins.collapse_watch={enabled=true}",
         "plugins.profiler={steps=[1, 1], trace=false}",
     ]
-    train(shallow(MAIN), "out", "run.steps=1", "run.global_batch=2", *observers)
+    train(one_block(MAIN), "out", "run.steps=1", "run.global_batch=2", *observers)
     logged = json.loads(Path("out/train_log.jsonl").read_text().splitlines()[-1])
     assert 0 < logged["peak_memory_gib"] <= logged["peak_reserved_gib"] < 0.1
     assert logged["perf/peak_tflops_per_gpu"] == 989.5
@@ -97,11 +97,11 @@ def test_a_deterministic_run_resumes_exactly_and_another_does_not(gpu_pipeline):
 def test_offloaded_roles_give_a_resident_runs_results_across_a_resume():
     settings = [*SHORT, EXACT, "run={micro_batch=1, critic_updates=1}", "plugins.ema.start=0"]
     offloaded = [f"roles.{name}.offload=true" for name in ("student", "critic", "teacher")]
-    train(shallow("dmd"), "resident", *settings)
-    train(shallow("dmd"), "offloaded", *settings, *offloaded, stop_after=1)
-    run = train(shallow("dmd"), "offloaded", *settings, *offloaded, resume=True)
+    train(one_block("dmd"), "resident", *settings)
+    train(one_block("dmd"), "offloaded", *settings, *offloaded, stop_after=1)
+    run = train(one_block("dmd"), "offloaded", *settings, *offloaded, resume=True)
     assert all(each.to_local().is_pinned() for each in run.roles["critic"].parameters.values())
-    train(shallow("dmd"), "unbroken", *settings, *offloaded)
+    train(one_block("dmd"), "unbroken", *settings, *offloaded)
     assert_same_run("unbroken", "offloaded")
     if os.environ.get("FVTRAIN_TEST_GPU"):  # its AdamW rounds otherwise than the CPU's
         assert_close_logs("resident", "offloaded", 1e-2)
@@ -129,14 +129,14 @@ def test_two_ranks_each_keep_to_their_own_gpu_and_give_one_ranks_losses():
 def test_muon_trains_in_bf16_as_in_fp32_and_resumes():
     settings = [*SHORT, EXACT, "plugins.muon={}", "roles.student={optimizer='muon', warmup=0}"]
     name = "student/blocks.0.attn1.to_v.weight"
-    start = build(shallow("finetune")).roles["student"].parameters[name.partition("/")[2]]
+    start = build(one_block("finetune")).roles["student"].parameters[name.partition("/")[2]]
     start = start.detach().to_local().cpu()
-    train(shallow("finetune"), "fp32", *settings, FP32)
-    train(shallow("finetune"), "bf16", *settings)
+    train(one_block("finetune"), "fp32", *settings, FP32)
+    train(one_block("finetune"), "bf16", *settings)
     moved, expected = (saved_weights(each)[name] - start for each in ("bf16", "fp32"))
     assert relative_error(moved, expected) < 0.2
-    train(shallow("finetune"), "parts", *settings, stop_after=1)
-    train(shallow("finetune"), "parts", *settings, resume=True)
+    train(one_block("finetune"), "parts", *settings, stop_after=1)
+    train(one_block("finetune"), "parts", *settings, resume=True)
     assert_same_run("bf16", "parts")
 
 

@@ -12,7 +12,7 @@ from fvtrain_plugins.model import flow
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import sampling_run
 from helpers import relative_error, train
-from shallow import shallow
+from shallow import one_block
 
 
 def student(model, guidance, experts=True):
@@ -83,7 +83,7 @@ def scales(monkeypatch):
 )
 def test_a_method_guides_each_of_the_teachers_experts(scales, recipe, overrides):
     small = "run={steps=5, global_batch=1}", "checkpoint.enabled=false"
-    train(shallow(recipe), "run", "plugins.moe_boundary.boundary=0.9", *small, *overrides)
+    train(one_block(recipe), "run", "plugins.moe_boundary.boundary=0.9", *small, *overrides)
     used = {(role.removeprefix("causal_"), scale) for role, scale in scales}
     assert used == {("teacher_high", 4), ("teacher_low", 3)}
 

@@ -25,7 +25,7 @@ from fvtrain_plugins.nano.image_judge import SwerveImages
 from fvtrain_plugins.sampling.source import open_source
 from helpers import build, flags, train
 from made_data import SMALL_STEP, noise_clip, noise_image, write_clip
-from shallow import shallow
+from shallow import one_block
 
 NANO = Location("fvtrain_plugins:nano").path
 
@@ -69,7 +69,7 @@ def test_a_wrong_prompt_file_is_refused_before_training(text, expected):
     noise_image("a.png")
     Path("a.csv").write_text(text)
     with pytest.raises(UsageError, match=expected):
-        build(shallow("i2v_dmd"), "plugins.prompts.path=a.csv")
+        build(one_block("i2v_dmd"), "plugins.prompts.path=a.csv")
 
 
 @pytest.mark.parametrize("recipe", ["dmd", "self_forcing_dmd"])
@@ -100,7 +100,7 @@ def test_a_listings_clips_start_from_their_ranges_or_else_only_lend_their_captio
     for inputs in (prompts_in(run, file), prompts_of_clips(run, list_items(file.path, False))):
         actual = torch.cat([read_images(prompt.images, (16, 16)) for prompt in inputs], dim=1)
         torch.testing.assert_close(actual.permute(1, 2, 3, 0), expected)
-    assert build(shallow("dmd"), "plugins.prompts.path=a.csv").facts["samples"] == 2
+    assert build(one_block("dmd"), "plugins.prompts.path=a.csv").facts["samples"] == 2
 
 
 def test_training_refuses_images_that_lose_much_to_the_crop():
@@ -108,14 +108,14 @@ def test_training_refuses_images_that_lose_much_to_the_crop():
     noise_image("near.png", height=40)
     Path("a.csv").write_text("image,prompt\nnear.png,one\ntall.png,two\n")
     with pytest.raises(UsageError, match=r"1 of 2 images lose over 50%.*tall\.png.*max_crop"):
-        build(shallow("i2v_dmd"), "plugins.prompts.path=a.csv")
-    build(shallow("i2v_dmd"), "plugins.prompts.path=a.csv", "plugins.prompts.max_crop=0.7")
+        build(one_block("i2v_dmd"), "plugins.prompts.path=a.csv")
+    build(one_block("i2v_dmd"), "plugins.prompts.path=a.csv", "plugins.prompts.max_crop=0.7")
 
 
 def test_a_run_does_not_resume_on_other_images():
     noise_image("a.png")
     Path("a.csv").write_text("image,prompt\na.png,a shape moving up\n")
-    arguments = shallow("i2v_dmd"), "out", "plugins.prompts.path=a.csv", "run.steps=2", SMALL_STEP
+    arguments = one_block("i2v_dmd"), "out", "plugins.prompts.path=a.csv", "run.steps=2", SMALL_STEP
     train(*arguments, stop_after=1)
     noise_image("a.png", width=31)
     with pytest.raises(UsageError, match="prompts_sha256"):
@@ -171,7 +171,7 @@ def test_validation_shows_the_image_beside_its_video():
     Image.new("RGB", (16, 16), (0, 90, 200)).save("a.png")
     validation = "{enabled=true, prompts=['a shape moving up'], images=['a.png'], seeds=[0]}"
     brief = "run.steps=1", SMALL_STEP, "checkpoint.enabled=false"
-    train(shallow("i2v_dmd"), "out", *brief, f"plugins.validation={validation}")
+    train(one_block("i2v_dmd"), "out", *brief, f"plugins.validation={validation}")
     with av.open("out/samples/step_00001/FFFF_prompt0_seed0.mp4") as file:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
     assert frames.shape == (6, 128, 256, 3)

@@ -21,7 +21,6 @@ from made_data import (
     write_clip,
     write_rows,
 )
-from processes import on_ranks
 from tiny_pipeline import CLIP_TOKENS, VAE
 
 pytestmark = pytest.mark.slow
@@ -188,7 +187,7 @@ def test_student_critic_and_both_teacher_branches_see_the_same_image(model, imag
 
 
 FRESH = "plugins.wan.roles={student.weights=false, critic.weights=false}"
-NEW_PREDICTOR = "plugins.predictor_v4={init=false, source_blocks=[1, 2]}"
+NEW_PREDICTOR = "plugins.predictor_v4={init=false, source_blocks=[0, 1]}"
 EXITS = "plugins.rollout={exit_step=2, history_gradient=true}"
 METHODS = [
     ("finetune_vsa", "replacing", PARQUET),
@@ -211,7 +210,9 @@ METHODS = [
 @pytest.mark.parametrize(
     ("recipe", "kind", "own"), METHODS, ids=[f"{r}-{k}" for r, k, _ in METHODS]
 )
-def test_every_method_takes_the_image_on_one_rank_and_split_over_two(cli, model, recipe, kind, own):
+def test_every_method_takes_the_image_on_one_rank_and_split_over_two(
+    on_two_ranks, cli, model, recipe, kind, own
+):
     overrides = [*model(kind, frames=13), *own, "run.steps=2", "run.global_batch=2"]
     overrides += ["checkpoint.enabled=false", "plugins.sampler.shift=5"]
     if "dmd" in recipe:  # the main job keeps its two, whose rollouts share a batch
@@ -231,7 +232,7 @@ def test_every_method_takes_the_image_on_one_rank_and_split_over_two(cli, model,
         )
     write_prompts(2)
     train(recipe, "one", *overrides)
-    on_ranks(2, train, recipe, "two", *overrides, "parallel.sequence=2")
+    on_two_ranks(train, recipe, "two", *overrides, "parallel.sequence=2")
     assert_close_logs("one", "two")
     if own is not PARQUET:
         noise_image("images/0.png", 7)

@@ -23,7 +23,7 @@ from helpers import flags, quick, read_log
 from interruptions import KINDS, Fault, run_command
 from local_hub import serving
 from made_data import noise_clip, write_clip
-from shallow import shallow
+from shallow import one_block
 from tiny_pipeline import save_pipeline
 
 pytestmark = pytest.mark.slow
@@ -33,8 +33,8 @@ WATCHED = (
     "plugins.validation={enabled=true, every=2, prompts=['a red disc moving up']}",
     "plugins.before_after={enabled=true, samples=48}",
 )
-TUNING = [shallow("finetune"), *flags(quick(*SAVES))]
-STREAMING = [shallow("long_tuning")]
+TUNING = [one_block("finetune"), *flags(quick(*SAVES))]
+STREAMING = [one_block("long_tuning")]
 PROMPTS = ["--prompt", "a red disc moving up", "--prompt", "a blue ring moving left"]
 SMALL = ["--model", "./pipeline", "--height", 32, "--width", 32, "--frames", 5]
 ONE_GPU = ["--nodes", 1, "--gpus-per-node", 1, "--no-plan"]
@@ -52,7 +52,7 @@ COMMANDS = {
     "eval": ["eval", "run", "--samples", 48],
     "report": ["report", "run", "--output", "out/report.html"],
     "preprocess": ["preprocess", "clips", *SMALL, *OUT],
-    "teacher-videos": ["teacher-videos", shallow("dmd"), "--prompts", "prompts.txt", *OUT],
+    "teacher-videos": ["teacher-videos", one_block("dmd"), "--prompts", "prompts.txt", *OUT],
     "import": ["import", "config.yaml", "--output", "out/recipe.toml"],
     "recipes": ["recipes", "dmd", "--output", "out/recipe.toml"],
     "submit": ["submit", *TUNING, "--from", "run", *ONE_GPU, *OUT],

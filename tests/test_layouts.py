@@ -21,7 +21,6 @@ from helpers import (
     train,
 )
 from processes import on_ranks
-from rank_pair import on_two_ranks as on_two_ranks
 from shallow import shallow
 from unbroken import job
 from unbroken import unbroken as unbroken

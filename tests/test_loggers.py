@@ -17,7 +17,7 @@ from fvtrain_plugins.loggers.jsonl import JsonlLog
 from fvtrain_plugins.loggers.tracker import Tracker, TrackerOptions
 from fvtrain_plugins.sampling.media import write_video
 from helpers import ROOT, flags, plugin, quick, read_log, train
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
 
@@ -106,7 +106,7 @@ def offline(monkeypatch, tmp_path):
 def test_an_overlay_adds_all_three_and_each_continues_its_run(cli):
     Path("lab.toml").write_text("".join(f"[plugins.{name}]\n" for name in READERS))
     arguments = [
-        shallow("finetune"),
+        one_block("finetune"),
         "--output",
         "out",
         "--overlay",
@@ -149,7 +149,7 @@ def test_a_failure_is_marked_and_every_tracker_forgets_the_lost_steps():
     named = "plugins.swanlab={project = 'p', name = 'n', description = 'd', tags = ['t']}"
     fault = [plugin("fault", "Fault"), "plugins.fault.what=raise", "plugins.fault.step=4"]
     with pytest.raises(ZeroDivisionError):
-        train(shallow("finetune"), "out", *settings, *fault, named, "plugins.wandb={}")
+        train(one_block("finetune"), "out", *settings, *fault, named, "plugins.wandb={}")
     records = list(swanlab_records("out"))
     (start,), (finish,) = (
         [getattr(r, kind) for r in records if r.HasField(kind)] for kind in ("start", "finish")
@@ -162,7 +162,7 @@ def test_a_failure_is_marked_and_every_tracker_forgets_the_lost_steps():
         for path in [*Path("out", name).glob("run-*"), *Path("out", name).glob("wandb")]:
             shutil.rmtree(path)
     settings += [named, "plugins.wandb={}", "run.global_batch=2"]
-    train(shallow("finetune"), "out", *settings, resume=True, allow_changes=True)
+    train(one_block("finetune"), "out", *settings, resume=True, allow_changes=True)
     expected = [(entry["student_step"], entry["flow_loss"]) for entry in read_log("out")[1:]]
     for name, read in READERS.items():
         losses, videos, *_ = read("out")
@@ -186,7 +186,9 @@ def test_a_tracker_that_fails_or_hangs_never_stops_training(backend, message, ca
     attributes = {"library": "json", "backend": getattr(broken_trackers, backend)}
     logger = type("Lab", (Tracker,), attributes | {"Options": TrackerOptions})
     timeout = 1 if backend == "Hangs" else 60
-    assert train_on_nano(logger, "out", {"timeout": timeout}, recipe=shallow("finetune")).step == 2
+    assert (
+        train_on_nano(logger, "out", {"timeout": timeout}, recipe=one_block("finetune")).step == 2
+    )
     assert capsys.readouterr().err.count(message) == 1
 
 

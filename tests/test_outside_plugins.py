@@ -12,7 +12,7 @@ from fvtrain.testing import check_resume, train_on_nano
 from helpers import MAIN, ROOT, build, flags, quick, read_log
 from outside_family import MEAN
 from processes import one_worker
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +64,7 @@ class Discriminator:
 
 def test_an_outside_role_learns_and_resumes():
     run = check_resume(
-        Discriminator, "out", recipe=shallow("dmd"), steps=2, overrides=["roles.judge.lr=0.1"]
+        Discriminator, "out", recipe=one_block("dmd"), steps=2, overrides=["roles.judge.lr=0.1"]
     )
     assert run.metrics["judge_step"] == 4 and run.metrics["lr_judge"] == 0.1
     assert Path("out/parts/latest/judge.safetensors").exists()
@@ -80,7 +80,7 @@ def test_forgotten_state_is_found():
             return {"growing": self.calls * batch.sample.square().mean()}
 
     with pytest.raises(AssertionError, match="at step 2 differs after a resume"):
-        check_resume(Forgetful, "out", recipe=shallow("finetune"), steps=2)
+        check_resume(Forgetful, "out", recipe=one_block("finetune"), steps=2)
 
 
 def test_a_missing_or_conflicting_plugin_is_named():

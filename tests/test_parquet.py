@@ -11,7 +11,7 @@ from fvtrain_plugins.model.flow import shifted
 from helpers import assert_close_logs, assert_same_run, build, flags, train
 from made_data import video_rows, write_rows
 from processes import on_ranks
-from shallow import shallow
+from shallow import one_block
 from tiny_pipeline import VAE
 
 PARQUET = (
@@ -64,7 +64,7 @@ def test_weighted_folders_with_new_order_and_dropout_each_epoch():
         "plugins.parquet={path=['data', 'more'], weights=[1, 2], caption_dropout=0.5, "
         "shuffle_groups=3}"
     )
-    data = read(build(shallow("finetune"), *PARQUET, options), 12)
+    data = read(build(one_block("finetune"), *PARQUET, options), 12)
     numbers = [int(latents[0, 0, 0, 0]) for latents in data["latents"]]
     dropped = [number for number, text in zip(numbers, data["text"], strict=True) if not text.any()]
     assert Counter(numbers[:24]) == Counter(numbers[24:]) == Counter([*range(17), *range(10, 17)])
@@ -79,7 +79,7 @@ def test_a_row_group_is_read_once_an_epoch_and_few_are_held(monkeypatch):
     monkeypatch.setattr(
         pq.ParquetFile, "read_row_group", lambda f, g, **o: reads.append(g) or original(f, g, **o)
     )
-    run = build(shallow("finetune"), *PARQUET, "plugins.parquet.shuffle_groups=3")
+    run = build(one_block("finetune"), *PARQUET, "plugins.parquet.shuffle_groups=3")
     read(run, 20)
     assert sorted(reads) == list(range(20))
     assert len(run.services["data"].store._loaded) == 3
@@ -90,7 +90,7 @@ def test_text_only_files_feed_distillation_but_not_fine_tuning(cli):
     write_rows(
         "data/a.parquet", [{"id": str(n), "text_embedding": text, "caption": "c"} for n in range(4)]
     )
-    assert read(build(shallow("dmd"), *PARQUET), 1)["text"][0][:, 0].tolist() == [1, 0]
+    assert read(build(one_block("dmd"), *PARQUET), 1)["text"][0][:, 0].tolist() == [1, 0]
     assert (
         "a.parquet has no column vae_latent_bytes"
         in cli("check", "finetune", *flags(PARQUET), status=2).err
@@ -153,11 +153,17 @@ def test_resume_and_layouts_hold_on_parquet():
         "plugins.rollout.start=data",
         "run={steps=2, critic_updates=1}",
     )
-    train(shallow("dmd"), "whole", *overrides)
-    train(shallow("dmd"), "parts", *overrides, stop_after=1)
-    train(shallow("dmd"), "parts", *overrides, resume=True)
+    train(one_block("dmd"), "whole", *overrides)
+    train(one_block("dmd"), "parts", *overrides, stop_after=1)
+    train(one_block("dmd"), "parts", *overrides, resume=True)
     assert_same_run("whole", "parts")
     on_ranks(
-        2, train, shallow("dmd"), "two", *overrides, "run.micro_batch=1", "checkpoint.enabled=false"
+        2,
+        train,
+        one_block("dmd"),
+        "two",
+        *overrides,
+        "run.micro_batch=1",
+        "checkpoint.enabled=false",
     )
     assert_close_logs("whole", "two")

@@ -13,9 +13,9 @@ from fvtrain_plugins import api
 from helpers import ROOT, identical, quick, read_log, saved_weights, train
 from made_data import noise_clip, write_clip
 from processes import on_ranks
-from shallow import shallow
+from shallow import one_block
 
-DMD, FINETUNE = shallow("dmd"), shallow("finetune")
+DMD, FINETUNE = one_block("dmd"), one_block("finetune")
 GAUSSIANS = f"""
 run = {{ steps = 3, global_batch = 4, critic_updates = 1 }}
 roles.student.lr = 0.3
@@ -196,7 +196,7 @@ class CalledTarget:
 def test_the_average_is_a_target_whether_it_is_called_or_swapped_in(recipe, overrides):
     for target in (SwappedTarget, CalledTarget):
         early = ["run.critic_updates=1", "plugins.ema={start=0, decay=0.5}", *overrides]
-        fvtrain.train(with_plugins(shallow(recipe), [target], *early), target.__name__)
+        fvtrain.train(with_plugins(one_block(recipe), [target], *early), target.__name__)
     called, swapped = saved_weights("CalledTarget"), saved_weights("SwappedTarget")
     assert identical(called, swapped) and any("_ema/" in name for name in called)
 
@@ -348,8 +348,8 @@ def test_a_misspelt_kind_or_field_is_named():
 def test_an_option_outside_its_mode_is_named(cli, recipe, setting, mode):
     outside = ["--set", "plugins.vsa.rate=0"] if "vsa" in recipe else []
     warning = f"warning: {setting.partition('=')[0]} has no effect"
-    assert warning in cli("check", shallow(recipe), *outside, "--set", setting).err
-    assert "no effect" not in cli("check", shallow(recipe), "--set", setting, "--set", mode).err
+    assert warning in cli("check", one_block(recipe), *outside, "--set", setting).err
+    assert "no effect" not in cli("check", one_block(recipe), "--set", setting, "--set", mode).err
 
 
 @Hook

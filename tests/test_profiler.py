@@ -9,7 +9,7 @@ import pytest
 
 from fvtrain import UsageError
 from helpers import ROOT, flags, quick, train
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,9 @@ def regions(folder, rank=0):
 
 def test_the_window_is_timed_by_nested_region(capsys):
     options = "plugins.profiler={steps = [2, 3], trace = false}"
-    train(shallow("dmd"), "out", "run.steps=4", "run.micro_batch=2", "checkpoint.every=3", options)
+    train(
+        one_block("dmd"), "out", "run.steps=4", "run.micro_batch=2", "checkpoint.every=3", options
+    )
     found = regions("out")
     loss = "student_update > micro_batch > dmd.student_loss"
     calls = {
@@ -41,7 +43,7 @@ def test_the_window_is_timed_by_nested_region(capsys):
 
 def test_the_trace_has_regions_shapes_stacks_and_flops():
     options = "plugins.profiler={steps = [2, 2], shapes = true, stacks = true, flops = true}"
-    train(shallow("finetune"), "out", "run.steps=2", "checkpoint.enabled=false", options)
+    train(one_block("finetune"), "out", "run.steps=2", "checkpoint.enabled=false", options)
     events = json.loads(Path("out/profile/trace_rank0.json").read_text())["traceEvents"]
     assert Counter(event["name"] for event in events)["student_update"] == 1
     assert any("block.py" in event["name"] for event in events)
@@ -51,7 +53,7 @@ def test_the_trace_has_regions_shapes_stacks_and_flops():
 
 def test_step_zero_is_the_loading_and_regions_can_be_chosen():
     options = "plugins.profiler={steps = [0, 1], regions = ['*.setup', 'teacher_*'], trace = false}"
-    train(shallow("dmd"), "out", "run.steps=2", "checkpoint.enabled=false", options)
+    train(one_block("dmd"), "out", "run.steps=2", "checkpoint.enabled=false", options)
     names = {row["path"][-1] for row in regions("out").values()}
     loading = {"wan.setup", "sampler.setup", "dmd.setup", "ema.before_load", "ema.setup"}
     assert names == {*loading, "teacher_score", "teacher.forward"}
@@ -60,15 +62,15 @@ def test_step_zero_is_the_loading_and_regions_can_be_chosen():
 
 def test_a_window_that_the_run_never_reaches_is_moved_or_refused():
     with pytest.raises(UsageError, match="would record nothing"):
-        train(shallow("finetune"), "never", "plugins.profiler.steps=[4, 5]")
-    train(shallow("finetune"), "out", "run.steps=4", stop_after=3)
-    train(shallow("finetune"), "out", "run.steps=4", "plugins.profiler.trace=false", resume=True)
+        train(one_block("finetune"), "never", "plugins.profiler.steps=[4, 5]")
+    train(one_block("finetune"), "out", "run.steps=4", stop_after=3)
+    train(one_block("finetune"), "out", "run.steps=4", "plugins.profiler.trace=false", resume=True)
     assert regions("out")
 
 
 def test_nsys_wraps_the_chosen_rank_alone():
     settings = flags(quick("plugins.profiler.ranks=[1]", "checkpoint.enabled=false"))
-    command = [sys.executable, "-m", "fvtrain", shallow("finetune"), "--nproc", "2", "--nsys"]
+    command = [sys.executable, "-m", "fvtrain", one_block("finetune"), "--nproc", "2", "--nsys"]
     path = f"{ROOT / 'tests' / 'stand_ins'}:{os.environ['PATH']}"
     subprocess.run(
         [*command, *settings, "--output", "out"], env=os.environ | {"PATH": path}, check=True

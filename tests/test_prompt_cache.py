@@ -12,7 +12,7 @@ from fvtrain_plugins.planning import plan
 from fvtrain_plugins.planning.dry_run import Cost
 from helpers import assert_same_run, train
 from processes import on_ranks
-from shallow import shallow
+from shallow import one_block
 
 PROMPTS = [f"a red disc moving left {number}" for number in range(500)]
 OWN_FILE = ["plugins.prompts.path=prompts.txt", "run={steps=2, global_batch=2, critic_updates=1}"]
@@ -34,16 +34,16 @@ def note_cached_and_drawn(recipe):
 
 @pytest.mark.slow
 def test_each_rank_encodes_only_what_it_draws():
-    on_ranks(2, note_cached_and_drawn, shallow("dmd"))
+    on_ranks(2, note_cached_and_drawn, one_block("dmd"))
     (first, drawn), (second, other) = (json.loads(Path(f"{n}.json").read_text()) for n in (0, 1))
     assert first == drawn and second == other and len({*first, *second}) == 8
 
 
 @pytest.mark.slow
 def test_it_changes_no_result_even_if_it_comes_with_a_resume():
-    train(shallow("dmd"), "plain", *OWN_FILE)
-    train(shallow("dmd"), "cached", *OWN_FILE, stop_after=1)
-    run = train(shallow("dmd"), "cached", *CACHED, resume=True)
+    train(one_block("dmd"), "plain", *OWN_FILE)
+    train(one_block("dmd"), "cached", *OWN_FILE, stop_after=1)
+    run = train(one_block("dmd"), "cached", *CACHED, resume=True)
     assert_same_run("plain", "cached")
     beyond = Batch(run, 9, 0, range(2)).data
     assert beyond["text"].equal(run.services["codec"].encode_text(beyond["prompts"]))

@@ -18,7 +18,7 @@ from fvtrain_plugins.data.prompts import Prompts
 from fvtrain_plugins.data.tables import read_rows
 from helpers import build, train
 from made_data import SMALL_STEP
-from shallow import shallow
+from shallow import one_block
 
 LETTERS = st.characters(codec="utf-8", exclude_characters="\0\r\n\x1a\ufeff\xa0") | st.sampled_from(
     ',;"\t]}\u2028\x0c\x85'
@@ -199,7 +199,7 @@ def test_a_story_is_refused_with_the_way_to_make_it():
 @pytest.mark.slow
 def test_a_run_on_the_lines_of_a_yaml_file_goes_on_with_them(monkeypatch):
     Path("a.yaml").write_text("prompts:\n- a red disc moving up\n")
-    arguments = shallow("dmd"), "out", "plugins.prompts.path=a.yaml", "run.steps=2", SMALL_STEP
+    arguments = one_block("dmd"), "out", "plugins.prompts.path=a.yaml", "run.steps=2", SMALL_STEP
 
     class Earlier(Prompts.Options):
         verbatim: bool = Field(True, exclude=True)  # as it was before there was such a key
@@ -212,10 +212,19 @@ def test_a_run_on_the_lines_of_a_yaml_file_goes_on_with_them(monkeypatch):
 
 def test_the_prompts_that_are_cut_are_counted(cli, capsys, monkeypatch):
     Path("a.txt").write_text("a red disc moving up\n" + "a red disc moving left\n" * 2)
-    run = build(shallow("dmd"), "plugins.prompts.path=a.txt")
+    run = build(one_block("dmd"), "plugins.prompts.path=a.txt")
     codec = type(family_of(run).codec)
     monkeypatch.setattr(codec, "tokens_cut", lambda _, text: text.count("left"), raising=False)
     run.plugins["prompts"].instance.on_start(run)
     assert "2 of 3 prompts are cut" in capsys.readouterr().err
-    sample = ("sample", shallow("dmd"), "--prompts", "a.txt", "--schedule", "F", "--output", "out")
+    sample = (
+        "sample",
+        one_block("dmd"),
+        "--prompts",
+        "a.txt",
+        "--schedule",
+        "F",
+        "--output",
+        "out",
+    )
     assert "2 of 3 prompts are cut" in cli(*sample).err

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from helpers import read_log, train
 from made_data import SMALL_STEP, shorten_judge
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
 PROMPT = '<img src=x onerror="window.ran = 1"></script><b>a red disc</b> & "more"'
@@ -37,7 +37,7 @@ def sweep(cli):
     )
     scores = {}
     for name, rate in RATES.items():
-        train(shallow("dmd"), name, validation, f"roles.student.lr={rate}", SMALL_STEP)
+        train(one_block("dmd"), name, validation, f"roles.student.lr={rate}", SMALL_STEP)
         scores[name] = json.loads(cli("eval", name, "--samples", 4, "--json").out)
     return scores
 
@@ -99,7 +99,7 @@ def wait_for(page, holds):
 
 def test_a_run_with_no_log_is_named(cli):
     train(
-        shallow("finetune"),
+        one_block("finetune"),
         "quiet",
         "plugins.jsonl.enabled=false",
         "run.steps=1",

@@ -15,17 +15,17 @@ from fvtrain import RunError, UsageError
 from fvtrain.formats.checkpoint import checksum
 from helpers import MAIN, SMALL_RECIPES, assert_same_run, flags, plugin, quick, read_log, train
 from sample_plugins import LINE
-from shallow import shallow
+from shallow import one_block
 from unbroken import job
 from unbroken import unbroken as unbroken
 
 pytestmark = pytest.mark.slow
-FINETUNE = shallow("finetune")
+FINETUNE = one_block("finetune")
 
 
 @pytest.fixture(scope="module")
 def stopped_main_job(tmp_path_factory):
-    return train(shallow(MAIN), tmp_path_factory.mktemp("stopped"), stop_after=1).directory
+    return train(one_block(MAIN), tmp_path_factory.mktemp("stopped"), stop_after=1).directory
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +152,7 @@ def test_a_folder_takes_one_run(stopped):
 )
 def test_a_change_that_matters_is_shown(stopped_main_job, override, shown):
     with pytest.raises(UsageError, match=shown):
-        train(shallow(MAIN), stopped_main_job, override, resume=True)
+        train(one_block(MAIN), stopped_main_job, override, resume=True)
 
 
 def test_other_changes_are_free_and_any_can_be_allowed(stopped_main_job):
@@ -163,19 +163,19 @@ def test_other_changes_are_free_and_any_can_be_allowed(stopped_main_job):
         "roles.critic.recompute_every=1",
         "plugins.watchdog.timeout=99",
     ]
-    train(shallow(MAIN), "out", *free, resume=True, stop_after=2)
+    train(one_block(MAIN), "out", *free, resume=True, stop_after=2)
     with pytest.raises(UsageError, match="do not hold the same state: plugins/ema"):
-        train(shallow(MAIN), "out", "plugins.ema.enabled=false", resume=True, allow_changes=True)
-    train(shallow(MAIN), "out", "roles.critic.lr=1e-6", resume=True, allow_changes=True)
+        train(one_block(MAIN), "out", "plugins.ema.enabled=false", resume=True, allow_changes=True)
+    train(one_block(MAIN), "out", "roles.critic.lr=1e-6", resume=True, allow_changes=True)
     assert read_log("out")[-1]["lr_critic"] == 1e-6
 
 
 def test_changed_data_is_noticed():
     Path("p.txt").write_text("a red ring moving up\n")
-    train(shallow("dmd"), "out", "plugins.prompts.path=p.txt", stop_after=1)
+    train(one_block("dmd"), "out", "plugins.prompts.path=p.txt", stop_after=1)
     Path("p.txt").write_text("a red ring moving down\n")
     with pytest.raises(UsageError, match=r"data\.prompts_sha256"):
-        train(shallow("dmd"), "out", "plugins.prompts.path=p.txt", resume=True)
+        train(one_block("dmd"), "out", "plugins.prompts.path=p.txt", resume=True)
 
 
 @pytest.mark.parametrize(

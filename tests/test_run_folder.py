@@ -11,9 +11,9 @@ from fvtrain import UsageError
 from helpers import assert_same_run, flags, identical, quick, saved_weights, train
 from processes import CONTEXT
 from sample_plugins import LINE
-from shallow import shallow
+from shallow import one_block
 
-FINETUNE = shallow("finetune")
+FINETUNE = one_block("finetune")
 ROTATING = ("checkpoint.every=1", "checkpoint.keep=1")
 
 
@@ -200,7 +200,7 @@ def test_a_resume_with_another_batch_goes_on_from_its_place_in_the_data():
     Spy.seen.clear()
     for stop, batch, updates in ((1, 3, 1), (2, 1, 1), (3, 1, 1), (4, 2, 2)):
         sizes = ("run.steps=4", f"run.global_batch={batch}", f"run.critic_updates={updates}")
-        recipe = fvtrain.load_recipe(shallow("dmd"), quick(*sizes, "plugins.spy={}"))
+        recipe = fvtrain.load_recipe(one_block("dmd"), quick(*sizes, "plugins.spy={}"))
         recipe.values["plugins"] = {"spy": {}} | recipe.values["plugins"]
         recipe.classes["spy"] = Spy
         fvtrain.train(recipe, "out", resume="auto", stop_after=stop, allow_changes=True)

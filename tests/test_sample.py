@@ -24,12 +24,12 @@ from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.sample import sample
 from fvtrain_plugins.sampling.source import open_for_teacher
 from helpers import build, flags, train
-from shallow import _weights, shallow
+from shallow import one_block
 
 PROMPTS = ["a red disc moving left", "a blue ring moving up", "a green disc moving down"]
 ASKED = [word for prompt in PROMPTS for word in ("--prompt", prompt)]
-SAMPLE = ["sample", shallow("dmd"), *ASKED, "--schedule", "F"]
-LONG = ["sample", shallow("long_tuning"), *ASKED[:2], "--schedule", "F", "--output", "videos"]
+SAMPLE = ["sample", one_block("dmd"), *ASKED, "--schedule", "F"]
+LONG = ["sample", one_block("long_tuning"), *ASKED[:2], "--schedule", "F", "--output", "videos"]
 
 
 def contents(folder):
@@ -133,7 +133,9 @@ def test_ranks_share_the_videos(cli, monkeypatch):
 
 def test_the_function_makes_the_commands_videos(cli):
     cli(*SAMPLE, "--output", "command")
-    sample(SampleOptions(source=shallow("dmd"), prompts=PROMPTS, schedule="F", output=Path("call")))
+    sample(
+        SampleOptions(source=one_block("dmd"), prompts=PROMPTS, schedule="F", output=Path("call"))
+    )
     assert contents("call") == contents("command")
     with pytest.raises(UsageError, match="prompts must be a list"):
         SampleOptions(source="dmd", prompts=PROMPTS[0], output=Path("letters"))
@@ -193,7 +195,9 @@ def test_a_growing_video_plays_at_any_moment_and_on_a_full_disk():
 @pytest.fixture(scope="module")
 def damaged(tmp_path_factory):
     """The overrides for a model whose weights are finite, so that it loads, but which overflows."""
-    folder = shutil.copytree(_weights("weights"), tmp_path_factory.mktemp("overflow") / "model")
+    folder = shutil.copytree(
+        Path(one_block("dmd")).parents[1] / "weights", tmp_path_factory.mktemp("overflow") / "model"
+    )
     path = folder / "transformer/diffusion_pytorch_model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     weights["blocks.1.attn1.to_v.weight"].fill_(1e38)
@@ -214,7 +218,7 @@ def damaged(tmp_path_factory):
 def test_nothing_is_made_of_a_model_that_is_not_finite(cli, damaged, command):
     Path("prompts.txt").write_text(PROMPTS[0])
     printed = cli(
-        command[0], shallow("dmd"), *command[1:], *flags(damaged), "--output", "out", status=2
+        command[0], one_block("dmd"), *command[1:], *flags(damaged), "--output", "out", status=2
     )
     assert "latents are not finite: the model has overflowed" in printed.err
     assert not [path for path in Path("out").rglob("*") if path.suffix in (".mp4", ".parquet")]
@@ -223,11 +227,11 @@ def test_nothing_is_made_of_a_model_that_is_not_finite(cli, damaged, command):
 def test_validation_stops_a_run_whose_model_is_not_finite(damaged):
     validation = "plugins.validation={enabled=true, prompts=['a red disc moving left']}"
     with pytest.raises(RunError, match="latents are not finite"):
-        train(shallow("dmd"), "run", *damaged, validation)
+        train(one_block("dmd"), "run", *damaged, validation)
 
 
 def test_a_weight_that_is_no_longer_finite_is_named():
-    run = build(shallow("finetune"))
+    run = build(one_block("finetune"))
     run.roles["student"].module.get_parameter("proj_out.bias").data[0] = torch.nan
     with pytest.raises(RunError, match=r"proj_out\.bias of 'student'"):
         Request.of(run, PROMPTS, seed=0).latents(sampler_of(run).sampler, "F")
@@ -244,7 +248,7 @@ def test_a_student_takes_an_image_only_if_it_has_learned_to(cli):
     Path("prompts.txt").write_text(PROMPTS[0])
     Image.new("RGB", (16, 16), "red").save("start.png")
     short = "run={steps=1, global_batch=1, critic_updates=1}", "plugins.prompts.path=prompts.txt"
-    train(shallow("i2v_dmd"), "run", *short, "!plugins.wan.images")
+    train(one_block("i2v_dmd"), "run", *short, "!plugins.wan.images")
     command = "sample", "run", *ASKED[:2], "--output", "videos"
     assert "saw no images" in cli(*command, "--image", "start.png", status=2).err
     cli(*command)
@@ -277,7 +281,7 @@ def test_a_key_that_would_be_ignored_is_refused(cli, commands, key, value):
     Path("prompts.txt").write_text(PROMPTS[0])
     for command in commands:
         options = *COMMANDS[command], "--set", f"{key}={value}", "--output", "out"
-        printed = cli(command, shallow("dmd"), *options, status=2).err
+        printed = cli(command, one_block("dmd"), *options, status=2).err
         assert f"--set {key} would have no effect on `{command}`" in printed
 
 
@@ -287,5 +291,5 @@ def test_weights_for_a_misspelt_role_are_refused(cli):
 
 
 def test_a_roles_placement_is_taken_from_the_command_line():
-    run = open_for_teacher(shallow("dmd"), ["roles.teacher.offload=true"])
+    run = open_for_teacher(one_block("dmd"), ["roles.teacher.offload=true"])
     assert [run.roles[name].options.offload for name in ("student", "teacher")] == [False, True]

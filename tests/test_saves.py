@@ -23,7 +23,7 @@ from helpers import MAIN, build, flags, identical, plugin, quick, saved_weights,
 from processes import command, finish, on_ranks, start
 from released.commands import TINY, UNTRAINED, sample_of
 from sample_plugins import LINE
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
 JOB = (*TINY, *UNTRAINED, "plugins.ema.start=0", "plugins.rollout.exit_step=1")
@@ -221,6 +221,6 @@ def test_no_thread_holds_a_run_once_it_has_ended(monkeypatch, owner, name):
     last_act = getattr(owner, name)
     # A thread may be put aside between its last act and dropping its arguments.
     monkeypatch.setattr(owner, name, lambda *given: (last_act(*given), time.sleep(1)))
-    run = weakref.ref(train(shallow("finetune"), "out", "run.steps=2", "checkpoint.every=1"))
+    run = weakref.ref(train(one_block("finetune"), "out", "run.steps=2", "checkpoint.every=1"))
     gc.collect()
     assert run() is None

@@ -7,7 +7,6 @@ from fvtrain import UsageError
 from fvtrain_plugins.api import Cache, Schedule, sampler_of
 from fvtrain_plugins.sampling.request import Request
 from helpers import MAIN, assert_close_logs, assert_same_run, build, relative_error, train
-from rank_pair import on_two_ranks as on_two_ranks
 from shallow import shallow
 
 FORCING, NO_CONTEXT = shallow("self_forcing_dmd"), "plugins.sampler.context_pass=false"

@@ -25,9 +25,9 @@ from helpers import (
     snapshot,
     train,
 )
-from shallow import shallow
+from shallow import one_block
 
-FINETUNE = shallow("finetune")
+FINETUNE = one_block("finetune")
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_epochs_and_seeds_differ_and_are_unbiased():
 
 
 def test_every_sample_phase_and_step_draws_its_own():
-    run = build(shallow(MAIN), "run.micro_batch=2")
+    run = build(one_block(MAIN), "run.micro_batch=2")
     batches = [batch for step in (1, 2) for update in run.batches(step) for batch in update]
     assert [place for batch in batches for place in batch.positions] == list(range(24))
     assert len({draw for batch in batches for draw in batch.uniform("t")}) == 24
@@ -184,7 +184,9 @@ def test_an_error_names_plugin_hook_and_step():
 @pytest.mark.parametrize("recipe", [MAIN, "finetune", "ode_init", "predictor_v4_stage1"])
 def test_an_outside_loss_on_the_sample_changes_the_weights(recipe):
     def weights_after_training(folder, *overrides):
-        run = train(shallow(recipe), folder, "run.steps=2", "checkpoint.enabled=false", *overrides)
+        run = train(
+            one_block(recipe), folder, "run.steps=2", "checkpoint.enabled=false", *overrides
+        )
         roles = run.roles.values()
         return {(role.name, name): t for role in roles for name, t in role.parameters.items()}
 

@@ -10,7 +10,7 @@ import pytest
 import fvtrain.config.recipe
 from helpers import MAIN, ROOT, assert_same_run, flags, plugin, quick, read_log, train
 from released.commands import TINY, UNTRAINED, sample_of
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
 JOB = (*TINY, *UNTRAINED, "plugins.ema.start=1")
@@ -135,7 +135,7 @@ def test_only_a_shipped_recipes_own_changes_are_taken_back(cli, retune):
     resume = (*flags(quick(*TINY)), "--output", "out", "--resume")
     assert "roles.student.lr: 0.5 -> 0.0002" in cli("finetune", *resume, status=2).err
     assert "plugins.vsa: absent" in cli("finetune_vsa", *resume, "--set", rate, status=2).err
-    own = cli(shallow("finetune"), *resume, "--set", "run.seed=1", "--set", rate, status=2).err
+    own = cli(one_block("finetune"), *resume, "--set", "run.seed=1", "--set", rate, status=2).err
     assert "fvtrain resume" in own and "using the stored" not in own
 
 

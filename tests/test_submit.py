@@ -15,7 +15,7 @@ from fvtrain_plugins.launch.submit import submit
 from fvtrain_plugins.planning import plan
 from helpers import ROOT, assert_same_run, flags, quick, train
 from released.commands import TINY
-from shallow import shallow
+from shallow import one_block
 
 SETTINGS = (*TINY, "run.global_batch=4")
 JOB = ["finetune", *flags(quick(*SETTINGS)), "--nodes", 2, "--gpus-per-node", 2, "--output", "out"]
@@ -75,7 +75,7 @@ def test_a_rollouts_weights_stay_gathered_if_there_is_room_and_the_user_has_not_
         job = [recipe, *flags(quick("run.critic_updates=1", "plugins.rollout.exit_step=0"))]
         return cli("submit", "--dry-run", *job, *JOB[-6:], *arguments).out
 
-    recipe, taken = shallow("dmd"), "--set=roles.student.keep_gathered=true"
+    recipe, taken = one_block("dmd"), "--set=roles.student.keep_gathered=true"
     assert taken in queued()
     assert taken not in queued("--set", "roles.student.keep_gathered=false")
 
@@ -98,7 +98,7 @@ def test_the_users_own_options_replace_ours(cli, cluster, own, left_out):
 
 
 def test_python_code_can_submit(cluster):
-    job = {"source": shallow("finetune"), "nodes": 1, "gpus_per_node": 2, "plan": False}
+    job = {"source": one_block("finetune"), "nodes": 1, "gpus_per_node": 2, "plan": False}
     assert submit(Submission(**job, output=Path("out"), stop_after=2)) == "41"
     assert queued()[1:] == [
         "--output",
@@ -169,7 +169,7 @@ class Scaled:
 
 
 def test_a_job_trains_what_was_submitted_whatever_happens_while_it_waits(cli, cluster):
-    recipe = shallow("finetune")
+    recipe = one_block("finetune")
     earlier = ("run.steps=2", "checkpoint.keep=1", "checkpoint.every=1")
     train(recipe, "earlier", *earlier, stop_after=1)
     Path("lab.py").write_text(SCALED % 2)
@@ -192,7 +192,7 @@ def test_a_job_trains_what_was_submitted_whatever_happens_while_it_waits(cli, cl
 
 
 def test_a_job_holds_the_base_of_its_start_and_can_start_over(cli, cluster):
-    recipe, lora = shallow("finetune"), ("run.steps=1", "plugins.lora.rank=2")
+    recipe, lora = one_block("finetune"), ("run.steps=1", "plugins.lora.rank=2")
     train(recipe, "base", "run.steps=1")
     train(recipe, "adapter", *lora, "plugins.stored_weights.runs=['base']")
     job = (recipe, "--from", "adapter", *flags(quick(*lora)))
@@ -211,8 +211,8 @@ def test_a_job_holds_the_base_of_its_start_and_can_start_over(cli, cluster):
 def test_a_run_that_is_submitted_to_go_on_keeps_its_plugins_code(cli, cluster):
     Path("lab.py").write_text(SCALED % 2)
     named = "plugins.lab.plugin_file=lab.py:Scaled"
-    train(shallow("finetune"), "whole", named)
-    train(shallow("finetune"), "out", named, stop_after=1)
+    train(one_block("finetune"), "whole", named)
+    train(one_block("finetune"), "out", named, stop_after=1)
     cli("submit", "out", "--set", named, *ONE_GPU)
     Path("lab.py").write_text(SCALED % 3)
     cli(*queued())
@@ -220,7 +220,7 @@ def test_a_run_that_is_submitted_to_go_on_keeps_its_plugins_code(cli, cluster):
 
 
 def test_a_job_that_waits_for_another_starts_from_its_end(cli, cluster):
-    recipe = shallow("finetune")
+    recipe = one_block("finetune")
     train(recipe, "earlier", "run.steps=2", stop_after=1)
     job = (recipe, "--from", "earlier/latest", *flags(quick("run.steps=1")), "--output", "out")
     cli("submit", *job, *ONE_GPU, "--", "--dependency=afterok:7")
@@ -230,7 +230,7 @@ def test_a_job_that_waits_for_another_starts_from_its_end(cli, cluster):
 
 def test_a_job_whose_data_has_changed_is_refused(cli, cluster):
     Path("p.txt").write_text("a red disc moving left")
-    job = (shallow("dmd"), *flags(quick("plugins.prompts.path=p.txt")), "--output", "out")
+    job = (one_block("dmd"), *flags(quick("plugins.prompts.path=p.txt")), "--output", "out")
     cli("submit", *job, *ONE_GPU)
     Path("p.txt").write_text("a blue disc moving left")
     assert "changed since the job was submitted" in cli(*queued(), status=2).err

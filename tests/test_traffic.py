@@ -23,7 +23,6 @@ from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.rolling_cache import RollingCache
 from helpers import MAIN, build, identical, relative_error, saved_weights
 from processes import on_ranks
-from rank_pair import on_two_ranks as on_two_ranks
 from shallow import shallow
 from test_plugin_mistakes import SwappedTarget, with_plugins
 

@@ -12,8 +12,7 @@ from fvtrain_plugins.evaluation.watch import CollapseWatch, vital_signs
 from fvtrain_plugins.nano import world
 from helpers import MAIN, build, identical, plugin, read_log, saved_weights, train
 from made_data import SMALL_STEP, shorten_judge
-from processes import on_ranks
-from shallow import shallow
+from shallow import one_block
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +36,7 @@ def test_it_makes_the_videos_that_sample_makes(cli, weights, steps):
     )
     fast = ["plugins.ema.start=1", "roles.student.lr=0.01", "plugins.validation.batch=1"]
     when = f"run.steps={steps[-1]}", f"plugins.validation.at_start={str(0 in steps).lower()}"
-    train(shallow(MAIN), "out", *ON, options, *fast, *when, SMALL_STEP)
+    train(one_block(MAIN), "out", *ON, options, *fast, *when, SMALL_STEP)
     folders = sorted(Path("out/samples").iterdir())
     assert [folder.name for folder in folders] == [f"step_{step:05d}" for step in steps]
     assert len(list(folders[0].glob("*.mp4"))) == 3 * 2 * 2
@@ -50,7 +49,7 @@ def test_it_makes_the_videos_that_sample_makes(cli, weights, steps):
 
 def test_it_takes_the_training_timesteps_and_sparsity():
     run = build(
-        shallow("dmd_vsa"),
+        one_block("dmd_vsa"),
         *ON,
         *ONE_VIDEO,
         "plugins.validation.steps=[2, 4]",
@@ -71,13 +70,13 @@ def train_at_each_layout(recipe, layouts, *overrides):
         train(recipe, layout, *overrides, f"parallel.{layout}=2")
 
 
-def test_ranks_share_the_videos_and_agree_with_one_process():
+def test_ranks_share_the_videos_and_agree_with_one_process(on_two_ranks):
     teacher = "plugins.collapse_watch={reference = 'teacher', teacher_steps = 2}"
     settings = [*WATCH, teacher, ONE_PROMPT, "plugins.validation.seeds=[0, 1, 2]", SMALL_STEP]
     settings += ["run.steps=1", "checkpoint.enabled=false"]
     layouts, index = ["shard", "sequence"], "samples/step_00001/videos.json"
-    train(shallow("dmd"), "one", *settings)
-    on_ranks(2, train_at_each_layout, shallow("dmd"), layouts, *settings)
+    train(one_block("dmd"), "one", *settings)
+    on_two_ranks(train_at_each_layout, one_block("dmd"), layouts, *settings)
     for layout in layouts:
         assert Path("one", index).read_text() == Path(layout, index).read_text()
         assert read_log(layout)[-1] == pytest.approx(read_log("one")[-1], rel=1e-3)
@@ -86,10 +85,10 @@ def test_ranks_share_the_videos_and_agree_with_one_process():
 def test_observers_change_no_weight():
     observers = [f"plugins.{name}.enabled=false" for name in ("perf", "watchdog")]
     common = ["plugins.ema.start=1", "run.steps=2", SMALL_STEP]
-    train(shallow(MAIN), "bare", *common, *observers)
+    train(one_block(MAIN), "bare", *common, *observers)
     loggers = [f"plugins.{name}={{}}" for name in ("tensorboard", "swanlab", "wandb")]
     watched = [*WATCH, "plugins.validation.every=1", "plugins.profiler.steps=[1, 1]", *loggers]
-    train(shallow(MAIN), "watched", *common, *watched, ONE_PROMPT)
+    train(one_block(MAIN), "watched", *common, *watched, ONE_PROMPT)
     assert identical(saved_weights("bare"), saved_weights("watched"))
 
 
@@ -102,7 +101,7 @@ def test_each_optional_plugin_of_the_main_job_can_be_switched_off_alone(monkeypa
     small = "plugins.before_after={enabled = true, samples = 4, teacher_steps = 1}"
     brief = ["run.steps=1", "checkpoint.enabled=false", "plugins.validation.at_start=false"]
     brief += [SMALL_STEP, ONE_PROMPT, "plugins.collapse_watch.teacher_steps=1"]
-    run = train(shallow(MAIN), "out", *WATCH, *brief, small, f"plugins.{name}.enabled=false")
+    run = train(one_block(MAIN), "out", *WATCH, *brief, small, f"plugins.{name}.enabled=false")
     assert name not in run.plugins and run.roles["student"].updates == 1
 
 
@@ -129,8 +128,8 @@ def test_the_watch_fires_on_a_collapse_keeps_the_last_healthy_step_and_stops(cap
         *("plugins.ema.enabled=false", "checkpoint.every=2", "checkpoint.keep=1", SMALL_STEP),
         "plugins.collapse_watch={reference = 'start', keep_best = true, stop_after = 3}",
     ]
-    train(shallow("dmd"), "out", *settings, stop_after=3)
-    run = train(shallow("dmd"), "out", *settings, resume=True)
+    train(one_block("dmd"), "out", *settings, stop_after=3)
+    run = train(one_block("dmd"), "out", *settings, resume=True)
     log = [entry for entry in read_log("out") if "watch/warning" in entry]
     assert [entry["watch/warning"] for entry in log] == [0] * (len(log) - 3) + [1] * 3
     assert "FF motion is" in capsys.readouterr().err and run.step == log[-1]["student_step"] + 1
@@ -157,8 +156,8 @@ def test_a_report_holds_everything_and_keeps_captions_as_text(cli):
     caption = '<script>alert(1)</script> & "../x"'
     common = [*ON, f"plugins.validation.prompts=[{json.dumps(caption)}]", "plugins.sampler.steps=2"]
     common.append("checkpoint.enabled=false")
-    train(shallow("finetune"), "a", *common, "plugins.profiler.trace=false")
-    train(shallow("finetune"), "b", *common, "roles.student.lr=0.125")
+    train(one_block("finetune"), "a", *common, "plugins.profiler.trace=false")
+    train(one_block("finetune"), "b", *common, "roles.student.lr=0.125")
     with Path("b/train_log.jsonl").open("a") as log:
         log.write('{"student_step": 4, "flow')
     cli("report", "a", "b", "--output", "page.html")

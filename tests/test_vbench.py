@@ -12,7 +12,7 @@ from fvtrain import UsageError
 from fvtrain_plugins.sampling import vbench
 from fvtrain_plugins.sampling.options import SampleOptions
 from processes import command, on_ranks
-from shallow import shallow
+from shallow import one_block
 
 SHORT = ["In a still frame, a cat.", "a  dog: 100% (猫)", "In a still frame, a cat."]
 LONG = [f"a {colour} disc moving left" + " the" * 80 for colour in ("red", "blue", "green")]
@@ -24,7 +24,7 @@ def arguments():
     Path("long.txt").write_text("\n".join(LONG))
     return [
         "sample",
-        shallow("dmd"),
+        one_block("dmd"),
         "--vbench",
         "--prompts",
         "short.txt",
@@ -65,7 +65,7 @@ def test_the_tools_own_list_gives_flicker_prompts_more_videos(cli):
     Path("info.json").write_text(json.dumps(entries))
     cli(
         "sample",
-        shallow("dmd"),
+        one_block("dmd"),
         "--vbench",
         "--prompts",
         "info.json",

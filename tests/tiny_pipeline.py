@@ -89,7 +89,8 @@ def save_image_pipeline(folder, kind):
     from transformers import CLIPImageProcessor, CLIPVisionConfig, CLIPVisionModel
 
     boundary, vae = 0.9 if kind == "experts" else None, WAN_2_2_VAE if kind == "replacing" else VAE
-    text_only = save_pipeline(folder / "parts", boundary, IMAGE_KINDS[kind], vae)
+    config = IMAGE_KINDS[kind] | {"num_layers": 2}
+    text_only = save_pipeline(folder / "parts", boundary, config, vae)
     parts = WanPipeline.from_pretrained(text_only).components
     if "image_dim" in IMAGE_KINDS[kind]:
         sizes = {"hidden_size": 8, "intermediate_size": 16, "image_size": 16, "patch_size": 8}

@@ -7,15 +7,15 @@ from filelock import FileLock
 
 import fvtrain
 from helpers import MAIN, plugin, train
-from shallow import shallow
+from shallow import one_block, shallow
 
-# It takes two critic updates to batch or reuse a rollout. These recipes test that; others get one.
+# It takes two critic updates to batch or reuse a rollout. These recipes test that, on two blocks.
 CRITIC_UPDATES = {MAIN: 2, "self_forcing_dmd_economy": 2}
 
 
 def job(recipe):
     """The recipe and its overrides. The EMA starts, and the 24 captions run out, on the way."""
-    path = shallow(recipe)
+    path = shallow(recipe) if recipe in CRITIC_UPDATES else one_block(recipe)
     settings = ["run.steps=4", "run.global_batch=7", "plugins.ema.start=2"]
     if fvtrain.load_recipe(path).values["run"].get("critic_updates"):
         settings.append(f"run={{global_batch=5, critic_updates={CRITIC_UPDATES.get(recipe, 1)}}}")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -220,7 +220,9 @@ def embed_patches(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
     _, height, width = layer.kernel_size
     patches = rearrange(latents, "b c f (h p) (w q) -> b (f h w) (c p q)", p=height, q=width)
     local = patches[:, split.local].type_as(layer.weight)
-    return linear(local, layer.weight.flatten(1), layer.bias)
+    tokens = linear(local, layer.weight.flatten(1), layer.bias)
+    # The same memory as no view, or torch.compile would trace the first block apart from others.
+    return cast(Tensor, torch.ops.aten._unsafe_view(tokens, tokens.shape))
 
 
 def unpatchify(model: Any, patches: Tensor, grid: Grid) -> Tensor:
