@@ -61,6 +61,7 @@ def test_with_lora_it_matches_on_two_ranks_and_exports(on_two_ranks, cli, recipe
     assert relative_error(latents_of(recipe), trained) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", METHODS)
 def test_plan_counts_what_a_real_step_does(cli, recipe):
     same = [PLAIN_FORM, "precision.compute=float32", "run.global_batch=1", "plugins.wan.frames=4"]
@@ -99,6 +100,7 @@ def test_with_two_experts_the_predictor_needs_only_the_first_to_sample():
     assert relative_error(answer, expected) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_predictor_trains_and_exports_with_two_sparse_experts(cli):
     untrained = "plugins.predictor_v4.init=false"
     train(

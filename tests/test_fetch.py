@@ -48,6 +48,7 @@ def downloaded(hub):
     return [path[1:].replace(f"/resolve/{'1' * 40}", "") for path in files]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [SMALL, "lab/tiny"])
 def test_after_one_fetch_nothing_asks_the_hub(cli, hub, model):
     recipe = ("wan/self_forcing_dmd", *flags([*TINY, f"plugins.wan.model={model}"]))
@@ -104,6 +105,7 @@ def test_a_model_that_was_not_fetched_is_downloaded_as_it_always_was(cli, hub):
     assert read_log("run")[-1]["student_step"] == 1
 
 
+@pytest.mark.slow
 def test_what_an_earlier_stage_supplies_is_not_fetched(cli, hub):
     cli("fetch", "wan/dmd", *flags(TINY))
     cli("wan/dmd", *flags(TINY), "--output", "first")
@@ -144,6 +146,7 @@ def change_all(hub):
         save_file({name: 0.5 * t for name, t in load_file(path).items()}, path, {"format": "pt"})
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_commits_and_a_new_one_takes_the_newest(cli, hub):
     recipe = (*ADAPTED, "--set", "run.steps=3")
     cli("fetch", *recipe)

@@ -27,6 +27,7 @@ PARTS = {
 }
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_failures_and_adds_to_one_file(monkeypatch):
     monkeypatch.setattr(gpu_checks, "DESCRIBE", """print('{"gpu": "A card"}')""")
     monkeypatch.setattr(gpu_checks, "PARTS", PARTS)

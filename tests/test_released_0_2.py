@@ -15,6 +15,7 @@ from test_released import assert_log_of_the_release
 pytestmark = pytest.mark.usefixtures("released_0_2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_run_in_shards_goes_on_from_its_stored_recipe(cli, released_0_2, name):
     assert Checkpoint.at(Path(name)).in_shards and not list(Path(name).rglob("*.safetensors"))
@@ -29,6 +30,7 @@ def test_it_goes_on_with_its_old_command_line(cli, released_0_2, name):
     assert_log_of_the_release(released_0_2, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["main_job", "lora", "long_tuning", "buckets", "export"])
 def test_stored_models_sample_and_export_as_they_did(cli, name):
     expected = load_file("samples.safetensors")[name]

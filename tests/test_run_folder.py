@@ -112,6 +112,7 @@ def no_links(*_):
     raise OSError(18, "Invalid cross-device link")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "fate"),
     [
@@ -196,6 +197,7 @@ class Spy:
         self.seen += batch.positions
 
 
+@pytest.mark.slow
 def test_a_resume_with_another_batch_goes_on_from_its_place_in_the_data():
     Spy.seen.clear()
     for stop, batch, updates in ((1, 3, 1), (2, 1, 1), (3, 1, 1), (4, 2, 2)):

@@ -120,6 +120,7 @@ def sampled_weights(folder, *overrides):
     return run.roles["student"].module.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", [{"lora_alpha": 8}, {"lora_alpha": 2, "init_lora_weights": "pissa"}], ids=str
 )
