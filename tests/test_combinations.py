@@ -24,7 +24,7 @@ from helpers import (
     saved_weights,
     train,
 )
-from shallow import one_block, shallow
+from shallow import shallow
 
 METHODS = ["causal_cd", "dmd_gan", "long_tuning"]
 LORA = [
@@ -48,7 +48,7 @@ def latents_of(source):
 @pytest.mark.parametrize("recipe", METHODS)
 def test_with_lora_it_matches_on_two_ranks_and_exports(on_two_ranks, cli, recipe):
     settings = LORA if recipe == "causal_cd" else [*LORA, "run.critic_updates=1"]
-    recipe = one_block(recipe)
+    recipe = shallow(recipe)
     train(recipe, "one", *settings)
     on_two_ranks(train, recipe, "two", *settings, "checkpoint.enabled=false")
     assert_close_logs("one", "two")

@@ -177,6 +177,7 @@ def test_on_a_real_gpu_recomputed_and_compiled_blocks_give_the_same(kind, saving
 
 
 @pytest.mark.parametrize("kind", ["clip", "replacing"])
+@pytest.mark.slow
 def test_image_models_train_from_a_prompt_file(kind, image_pipeline):
     train_from_images(pipeline=image_pipeline(kind))
 

@@ -200,7 +200,7 @@ def damaged(tmp_path_factory):
     )
     path = folder / "transformer/diffusion_pytorch_model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    weights["blocks.1.attn1.to_v.weight"].fill_(1e38)
+    weights["blocks.0.attn1.to_v.weight"].fill_(1e38)
     save_file(weights, path)
     return [f"plugins.wan.model={folder}"]
 
