@@ -186,9 +186,9 @@ def _delimited_rows(
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_PROMPT_CHARACTERS))
     delimiter, header_line, header = _find_header(text, columns, path)
     body = "".join(text.split("\n", header_line)[header_line:])
-    reader = csv.reader(
-        io.StringIO(body), delimiter=delimiter, skipinitialspace=not verbatim, strict=True
-    )
+    if not verbatim:
+        body = _without_spaces_around_quotes(body, delimiter)
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True)
     last = header_line  # the line on which the previous row ended
     try:
         for cells in reader:
@@ -206,6 +206,12 @@ def _delimited_rows(
             yield place, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
     except csv.Error as error:
         raise UsageError(f"{path}, line {last + 1}: {error}; check the double quotes") from None
+
+
+def _without_spaces_around_quotes(text: str, delimiter: str) -> str:
+    """`csv` refuses a space after a quoted cell, and keeps the quotes of a cell after a space."""
+    edge = f"[^{re.escape(delimiter)}\n]"
+    return re.sub(f'(?<!{edge}) *+("(?:[^"]++|"")*+") *+(?!{edge})', r"\1", text)
 
 
 def _column(name: str) -> str:
