@@ -470,3 +470,17 @@ def _sample_in_each_precision():
 
 def test_sample_makes_validations_video_in_any_precision():
     on_ranks(1, _sample_in_each_precision)
+
+
+def test_stored_weights_for_an_unknown_role_are_refused():
+    misspelt = f"plugins.stored_weights.roles.studnet={Path(FINETUNE).parents[1]}/weights/{WEIGHTS}"
+    with pytest.raises(UsageError, match=r"stored_weights\.roles\.studnet: no such role.*student"):
+        fvtrain.Run(load_recipe(FINETUNE, [misspelt]))
+
+
+def test_a_stage_is_planned_before_its_starting_weights_exist(cli):
+    def peak(*overrides):
+        printed = cli("plan", FINETUNE, *flags(quick(*overrides)), "--gpus", 1, "--json").out
+        return json.loads(printed)["peak_gib"]
+
+    assert peak("plugins.stored_weights.roles.student=./later/student.safetensors") == peak()
