@@ -34,6 +34,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def job_environment(world):
+    return {"WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+
+
 def _enter(environment, function, arguments):
     gc.freeze()
     os.environ.update(environment)
@@ -43,7 +47,7 @@ def _enter(environment, function, arguments):
 
 
 def start(world, function, *arguments):
-    job = {"WORLD_SIZE": str(world), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = job_environment(world)
     ranks = [
         CONTEXT.Process(target=_enter, args=(job | {"RANK": str(rank)}, function, arguments))
         for rank in range(world)

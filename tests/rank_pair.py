@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from processes import CONTEXT, free_port
+from processes import CONTEXT, job_environment
 
 
 def _serve(environment, pipe):
@@ -51,7 +51,7 @@ class RankPair:
             raise
 
     def _start(self):
-        job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        job = job_environment(2)
         for rank in ("0", "1"):
             pipe, other_end = CONTEXT.Pipe()
             self.ranks[pipe] = CONTEXT.Process(

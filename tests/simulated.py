@@ -17,7 +17,7 @@ import torch
 
 import simulated_gpu
 from fvtrain.cli import main
-from processes import SLOW_IMPORTS, free_port
+from processes import SLOW_IMPORTS, job_environment
 from shallow import one_block, shallow
 
 FORK = multiprocessing.get_context("fork")
@@ -98,7 +98,7 @@ def in_forks(environments, work):
 
 def on_both_gpus(work):
     """As the two ranks of a job. Call it before this process has computed any gradient."""
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = job_environment(2)
     failure = in_forks([job | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"], work)
     assert failure is None, failure
 

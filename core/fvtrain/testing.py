@@ -1,6 +1,6 @@
 """Helpers for plugin authors' tests. They need a model, so a plugin implements them."""
 
-from importlib.metadata import entry_points
+from fvtrain.system.installed import entry_points
 
 _helpers = entry_points(group="fvtrain.testing")
 train_on_nano = _helpers["train_on_nano"].load()

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterator
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from typing import Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from fvtrain.errors import UsageError, suggest
+from fvtrain.system.installed import entry_points
 
 
 class Option(NamedTuple):

@@ -2,8 +2,9 @@
 
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from importlib.metadata import entry_points
 from typing import Any
+
+from fvtrain.system.installed import entry_points
 
 MAX_LOCAL_RANKS = 256
 

@@ -16,7 +16,7 @@ class Relaunched(Exception):
 def relaunch_on_ranks(arguments: list[str], count: int) -> None:
     """Run `fvtrain ARGUMENTS` on `count` ranks. The launching process raises `Relaunched`."""
     if count > 1 and "RANK" not in os.environ:
-        from importlib.metadata import entry_points  # late, as in `fvtrain.cli`
+        from fvtrain.system.installed import entry_points  # late, as in `fvtrain.cli`
 
         launch = entry_points(group="fvtrain.launchers")["local"].load()
         raise Relaunched(launch(arguments, count))

@@ -1,7 +1,6 @@
 """`fvtrain RECIPE` and `fvtrain resume RUN`."""
 
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import fvtrain
@@ -10,6 +9,7 @@ from fvtrain.cli.relaunch import relaunch_on_ranks
 from fvtrain.config.recipe import Recipe, shipped_recipes
 from fvtrain.config.settings import Resume, Settings
 from fvtrain.errors import UsageError, suggest
+from fvtrain.system.installed import entry_points
 from fvtrain.training.queued_recipe import open_recipe
 
 

@@ -3,7 +3,6 @@
 import os
 import statistics
 from collections.abc import Callable
-from importlib.metadata import entry_points
 from typing import Any
 
 from fvtrain import UsageError
@@ -11,6 +10,7 @@ from fvtrain.config.settings import Settings
 from fvtrain.parallel.devices import refuse_idle_gpus
 from fvtrain.parallel.ranks import Ranks
 from fvtrain.roles.placement import compute_dtype
+from fvtrain.system.installed import entry_points
 from fvtrain_plugins.doctor.machine import Finding, Machine
 
 STRAGGLER = 1.25  # times the median rank's time

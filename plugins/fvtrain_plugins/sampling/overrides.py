@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from importlib.metadata import entry_points
 
 from fvtrain import Recipe, Run, UsageError
 from fvtrain.config.recipe import walk
+from fvtrain.system.installed import entry_points
 from fvtrain_plugins.api import sampler_of
 
 Key = tuple[str, ...]
@@ -79,7 +79,7 @@ def _is_shipped_for_training(plugin: str) -> bool:
     """Only shipped plugins count: another package's may have hooks that these commands call."""
     return any(
         getattr(entry.load(), "kind", "training") != "model"
-        for entry in entry_points(group="fvtrain.plugins", name=plugin)
+        for entry in entry_points(group="fvtrain.plugins").select(name=plugin)
         if entry.module.startswith("fvtrain_plugins.")
     )
 
