@@ -131,8 +131,32 @@ def doctor_into_a_file(*arguments):
         command("doctor", *arguments, "--json")
 
 
+def doctor_whose_lock_goes_at_the_worst_moment(*arguments):
+    """Rank 0 unlocks the run's folder while the others go on, so perhaps just as they look."""
+    stat, unlink = os.stat, os.unlink
+
+    def unlink_all_but_the_lock(path, **options):
+        if not str(path).endswith("/run/.lock"):
+            unlink(path, **options)
+
+    def stat_then_unlock(path, **options):
+        status = stat(path, **options)
+        if str(path).endswith("/run/.lock"):
+            unlink(path)
+        return status
+
+    if os.environ["RANK"] == "0":
+        os.unlink = unlink_all_but_the_lock
+    else:
+        os.stat = stat_then_unlock
+    doctor_into_a_file(*arguments)
+
+
 def test_on_two_ranks_the_first_reports():
-    codes, errors = finish(start(2, doctor_into_a_file, *FINETUNE))
+    codes, errors = finish(start(2, doctor_whose_lock_goes_at_the_worst_moment, *FINETUNE))
+    reports = filter(None, (Path(f"{rank}.json").read_text() for rank in range(2)))
+    findings = [finding for report in reports for finding in findings_in(report).values()]
+    assert not [finding["problem"] for finding in findings if finding["problem"]]
     assert codes == [0, 0], errors
     assert list(findings_in(Path("0.json").read_text())) == STAGES
     assert not Path("1.json").read_text() and not list(Path("runs").iterdir())

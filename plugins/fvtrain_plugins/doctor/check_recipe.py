@@ -184,7 +184,9 @@ class RecipeCheck:
         needed = save.figures["gib"] * (max(1, self.settings.checkpoint.keep) + 1)
         if every := self.settings.checkpoint.weights_every:
             needed += self._weights_gib * (self.settings.run.steps // every)
-        free = (shutil.disk_usage(self.scratch).free + _folder_bytes(self.folder)) / GIB
+        # Only the checkpoints are measured: rank 0 may still be removing the folder's lock.
+        taken_by_trial = sum(map(_folder_bytes, Checkpoint.all_in(self.folder)))
+        free = (shutil.disk_usage(self.scratch).free + taken_by_trial) / GIB
         if needed > free:
             save.advice = (
                 f"its checkpoints need {needed:.0f} GiB, and this disk has {free:.0f}: lower "
