@@ -170,6 +170,11 @@ class Sampler:
                 raise UsageError(f"with two experts, {subject} needs the context pass")
         return parsed
 
+    def step_noises(self, noise: Noise, schedule: Schedule) -> dict[int, Tensor]:
+        """Draw the noise of each step that takes any. Under Euler, only the first does."""
+        steps = schedule.steps if self.solver == "renoise" else [0]
+        return {index: noise(f"noise.{index}") for index in steps}
+
     def generate(
         self,
         text: Condition | Tensor,
@@ -216,8 +221,7 @@ class Sampler:
         `rows[i]` samples take step i: that batches unguided rollouts with different exits.
         """
         parsed, condition = self.parse(schedule), self._with_branches(text, negative)
-        noised_steps = parsed.steps if self.solver == "renoise" else [0]
-        noises = {index: noise(f"noise.{index}") for index in noised_steps}
+        noises = self.step_noises(noise, parsed)
         if self.causal is None:
             if state is not None:
                 raise UsageError("only a causal sampler can carry a stream on")

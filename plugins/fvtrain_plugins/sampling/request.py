@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random, Run
-from fvtrain_plugins.api import Condition, Sampler, Schedule, family_of, negative_for
+from fvtrain_plugins.api import Condition, Sampler, family_of, negative_for
 from fvtrain_plugins.data.image_prompts import encode_images
 from fvtrain_plugins.protocols.data import condition_from
 from fvtrain_plugins.protocols.family import Shape
@@ -69,9 +69,7 @@ class Request:
 
     def draw_noise(self, sampler: Sampler, schedule: str) -> None:
         """Draw all the noise that `schedule` needs, ahead of time."""
-        steps = Schedule.parse(schedule, len(sampler.timesteps)).steps
-        for index in steps if sampler.solver == "renoise" else [0]:
-            self.noise(f"noise.{index}")
+        sampler.step_noises(self.noise, sampler.parse(schedule))
 
     @torch.no_grad()
     def latents(self, sampler: Sampler, schedule: str) -> Tensor:
