@@ -1,6 +1,5 @@
 """The object that every hook receives."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -26,6 +25,7 @@ from fvtrain.randomness import Random
 from fvtrain.roles.placement import Blueprint, compute_dtype, copy_of, named_tensors, place
 from fvtrain.roles.role import MakeOptimizer, Phase, Role, adamw
 from fvtrain.roles.swapping import swapped_weights
+from fvtrain.system.job_environment import rank_and_world
 
 T = TypeVar("T")
 LossHook = Literal["critic_loss", "student_loss"]
@@ -56,7 +56,7 @@ class Run:
         self.services = connect_services(self.plugins)
         rank = 0
         if not world:
-            world, rank = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
+            rank, world = rank_and_world()
         self.ranks = Ranks(self.settings, world, rank)
         self.device, self.is_main = self.ranks.device, self.ranks.is_main
         self.shows_notes = self.is_main

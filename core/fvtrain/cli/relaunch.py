@@ -3,6 +3,7 @@
 import os
 
 from fvtrain.errors import UsageError
+from fvtrain.system.job_environment import rank_and_world
 
 
 class Relaunched(Exception):
@@ -20,5 +21,6 @@ def relaunch_on_ranks(arguments: list[str], count: int) -> None:
 
         launch = entry_points(group="fvtrain.launchers")["local"].load()
         raise Relaunched(launch(arguments, count))
-    if count not in (1, int(os.environ.get("WORLD_SIZE", "1"))):
+    _, world = rank_and_world()
+    if count not in (1, world):
         raise UsageError("--nproc starts ranks itself; leave it out under torchrun or srun")

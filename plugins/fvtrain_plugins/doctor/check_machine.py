@@ -1,6 +1,5 @@
 """`fvtrain doctor` with no recipe: runs every check on every rank, and merges their findings."""
 
-import os
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ from fvtrain.parallel.devices import refuse_idle_gpus
 from fvtrain.parallel.ranks import Ranks
 from fvtrain.roles.placement import compute_dtype
 from fvtrain.system.installed import entry_points
+from fvtrain.system.job_environment import rank_and_world
 from fvtrain_plugins.doctor.machine import Finding, Machine
 
 STRAGGLER = 1.25  # times the median rank's time
@@ -31,7 +31,7 @@ def check_machine(show: Callable[[dict[str, Any]], object]) -> bool:
 
 def this_machine() -> Machine:
     settings = Settings.model_validate({"parallel": {"timeout": TIMEOUT}})
-    world, rank = int(os.environ.get("WORLD_SIZE", "1")), int(os.environ.get("RANK", "0"))
+    rank, world = rank_and_world()
     ranks = Ranks(settings, world, rank)
     if world > 1:
         ranks.connect()

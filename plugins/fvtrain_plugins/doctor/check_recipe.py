@@ -3,7 +3,6 @@
 import gc
 import json
 import math
-import os
 import shutil
 import sys
 import uuid
@@ -18,6 +17,7 @@ import torch
 
 from fvtrain import Checkpoint, Recipe, Run, RunError, UsageError, train
 from fvtrain.parallel.devices import refuse_idle_gpus
+from fvtrain.system.job_environment import rank_and_world
 from fvtrain.system.outputs import claimed, make_folder
 from fvtrain_plugins.doctor import stages
 from fvtrain_plugins.doctor.machine import Finding, Machine
@@ -41,7 +41,8 @@ class RecipeCheck:
         self.findings: list[Finding] = []
         self.recipe_name = recipe.name
         self._begin_stage("recipe")
-        world, fitted = int(os.environ.get("WORLD_SIZE", "1")), deepcopy(recipe)
+        _, world = rank_and_world()
+        fitted = deepcopy(recipe)
         notes = [f"for {world} ranks: {change}" for change in fit_layout(fitted, world)]
         run = self._checked_run = Run(fitted)
         refuse_idle_gpus(run.settings.run.device)
@@ -126,7 +127,8 @@ class RecipeCheck:
         self._end_stage()
         self.findings.append(Finding(stage))
         self._started = perf_counter()
-        if os.environ.get("RANK", "0") == "0":  # so that the log of a killed job names the stage
+        rank, _ = rank_and_world()
+        if rank == 0:  # so that the log of a killed job names the stage
             print(f"doctor: {stage}", file=sys.stderr, flush=True)
 
     def _end_stage(self) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fvtrain import Recipe, UsageError
 from fvtrain.plugins.loading import load_plugins
+from fvtrain.system.job_environment import rank_and_world
 
 UNDER_NSYS = "FVTRAIN_UNDER_NSYS"
 
@@ -20,7 +21,7 @@ def profiled_ranks(recipe: Recipe) -> list[int]:
 
 def wrap(recipe: Recipe, output: Path) -> None:
     """Replace this process by nsys, unless its rank is not profiled or is under nsys already."""
-    rank = int(os.environ.get("RANK", "0"))
+    rank, _ = rank_and_world()
     if rank not in profiled_ranks(recipe) or os.environ.get(UNDER_NSYS):
         return
     nsys = shutil.which("nsys")

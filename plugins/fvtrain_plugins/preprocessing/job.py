@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable
 
 from fvtrain import UsageError
+from fvtrain.system.job_environment import rank_and_world
 from fvtrain.system.progress import progress_bar
 from fvtrain_plugins.data.dataset_folder import CROPPED, SKIPPED
 from fvtrain_plugins.data.pictures import NOTABLE_CROP
 from fvtrain_plugins.preprocessing.reuse import is_complete, pending_shards
 from fvtrain_plugins.preprocessing.writer import DatasetWriter
 from fvtrain_plugins.protocols.family import pixel_frames
-from fvtrain_plugins.sampling.source import rank_and_world
 
 LISTED_SKIPS, PROGRESS_LINES = 20, 20
 

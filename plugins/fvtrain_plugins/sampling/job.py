@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fvtrain import Run
+from fvtrain.system.job_environment import rank_and_world
 from fvtrain_plugins.api import family_of, sampler_of
 from fvtrain_plugins.data.buckets import Sides
 from fvtrain_plugins.data.digests import json_sha256
@@ -19,7 +20,6 @@ from fvtrain_plugins.sampling.long_video import LongVideo
 from fvtrain_plugins.sampling.numbered import NumberedFolder, numbered_folder
 from fvtrain_plugins.sampling.provenance import provenance_of
 from fvtrain_plugins.sampling.request import Request
-from fvtrain_plugins.sampling.source import rank_and_world
 
 # The indices of the prompts that are sampled together, and the size of their images.
 PromptBatch = tuple[list[int], Sides | None]

@@ -1,7 +1,6 @@
 """Rebuilds a trained model from a run folder, a checkpoint, an export or a recipe."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from fvtrain import Checkpoint, Recipe, Run, Service, UsageError, load_recipe
 from fvtrain.config.recipe import shipped_recipes, walk
 from fvtrain.config.settings import Settings
 from fvtrain.plugins.loading import load_plugins
+from fvtrain.system.job_environment import rank_and_world
 from fvtrain.training.stored_recipe import refuse_stored_code
 from fvtrain_plugins.api import CHECKPOINT, Denoiser, family_of, images_of, sampler_of, teacher_of
 from fvtrain_plugins.data.frame_rate import set_frame_rate, stored_frame_rate
@@ -69,11 +69,6 @@ def open_for_teacher(source: str, overrides: Sequence[str]) -> Run:
     refuse_unused_keys(run, overrides, "teacher-videos")
     _check_teacher(run, source, "holds no teacher;")
     return run
-
-
-def rank_and_world() -> tuple[int, int]:
-    """Return this process's rank and the job's size, which a one-process `Run` ignores."""
-    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def refuse_unlearned_images(run: Run, count: int) -> None:

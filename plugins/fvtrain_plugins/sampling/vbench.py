@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fvtrain import Run, UsageError, writing
+from fvtrain.system.job_environment import rank_and_world
 from fvtrain.system.outputs import make_folder, writing_new
 from fvtrain_plugins.api import family_of, sampler_of
 from fvtrain_plugins.data.digests import json_sha256
@@ -22,7 +23,6 @@ from fvtrain_plugins.sampling.media import as_mp4
 from fvtrain_plugins.sampling.progress import progress
 from fvtrain_plugins.sampling.provenance import provenance_of
 from fvtrain_plugins.sampling.request import Request
-from fvtrain_plugins.sampling.source import rank_and_world
 from fvtrain_plugins.weights.pipelines import read_json
 
 SEEDS, FLICKER_SEEDS = 5, 25  # the tool drops the flicker prompts' videos that move
