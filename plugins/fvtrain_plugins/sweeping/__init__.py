@@ -1,0 +1,1 @@
+"""`fvtrain sweep`: trains and scores a grid of settings and seeds."""
