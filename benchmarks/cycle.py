@@ -57,7 +57,7 @@ def cycle_recipe(size: str, device: torch.device, folder: Path) -> Recipe:
         return recipe
     config, height, width, length = RANDOM_MODELS[size]
     with Random(size).seeded(), device:
-        save_transformer(folder / "transformer", config, Wan.build(config).state_dict())
+        save_transformer(folder / "transformer", config, Wan(config).state_dict())
     shape = {"frames": 21, "height": height, "width": width}
     # The text is random, so `plan` must not count an encoder on the GPU.
     start = {"model": str(folder), "allow_bidirectional_start": True, "text_encoder": "cpu"}

@@ -40,7 +40,7 @@ def make_model(folder: Path, depth: int) -> None:
     )
     sizes = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": INNER}
     config = nano | sizes | {"num_layers": depth}
-    weights = Wan.build(config).state_dict()
+    weights = Wan(config).state_dict()
     save_transformer(folder / "transformer", config, weights)
     save_self_forcing(folder / "tuned.pt", {"generator": {n: x * 1.01 for n, x in weights.items()}})
     factors = {

@@ -12,7 +12,7 @@ from pathlib import Path
 SLOW_IMPORTS = [
     *(
         "fvtrain.training.loop",
-        "fvtrain_plugins.wan.transformer",
+        "torch._dynamo",
         "torch.distributed.fsdp",
         "pytest",
     ),

@@ -31,7 +31,7 @@ SAMPLER = {"steps": 4, "shift": 5.0, "solver": "euler", "guidance": 3.0, "negati
 
 def models(folder):
     stock = WanTransformer3DModel.from_pretrained(folder / "transformer")
-    ours = Wan.build(stock.config)
+    ours = Wan(stock.config)
     ours.load_state_dict(stock.state_dict())
     return ours, stock
 
@@ -124,9 +124,7 @@ def test_a_sampling_run_equals_the_stock_pipelines(image_pipeline, kind, count):
 )
 def test_parameter_counts_at_real_size(name, count):
     with torch.device("meta"):
-        model = Wan.build(
-            DEFAULTS | PUBLISHED[f"Wan-AI/{name}-Diffusers"]["transformer/config.json"]
-        )
+        model = Wan(DEFAULTS | PUBLISHED[f"Wan-AI/{name}-Diffusers"]["transformer/config.json"])
     assert sum(parameter.numel() for parameter in model.parameters()) == count
 
 

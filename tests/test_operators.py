@@ -70,13 +70,13 @@ def test_on_a_gpu_the_main_job_is_the_same_on_either_path():
 def test_a_block_of_triton_operators_compiles_as_one_graph():
     from torch._subclasses import FakeTensorMode
 
-    from fvtrain_plugins.wan.block import Call
-    from fvtrain_plugins.wan.doctor import CONFIG, make_block
+    from fvtrain_plugins.wan.block import Block, Call
+    from fvtrain_plugins.wan.doctor import CONFIG
     from fvtrain_plugins.wan.sequence import TokenSplit
 
     graphs = []
     with FakeTensorMode():
-        block, x = make_block(CONFIG), torch.empty(1, 6, 1536, requires_grad=True)
+        block, x = Block(CONFIG), torch.empty(1, 6, 1536, requires_grad=True)
         rotation = torch.empty(6, 1, 64, dtype=torch.complex64)
         call = Call(rotation, TokenSplit(6, None), operators=Fused())
         compiled = torch.compile(block, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)

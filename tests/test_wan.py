@@ -26,7 +26,7 @@ LAYOUTS = [Causal(2), Causal(1, window=3), Causal(2, window=5, sink=1), Causal(2
 @pytest.fixture
 def models():
     stock = stock_transformer()
-    ours = Wan.build(stock.config)
+    ours = Wan(stock.config)
     ours.load_state_dict(stock.state_dict())
     return ours, stock
 
@@ -68,12 +68,20 @@ def assert_same_values_and_gradients(ours, stock, output, expected):
     )
 
 
-def test_on_the_meta_device_it_has_the_same_config_and_parameters(models):
-    built = models[0]
-    empty = Wan.on_meta_device(built.config)
-    assert list(empty.config.items()) == list(built.config.items())
-    shapes = [[(n, p.shape) for n, p in model.named_parameters()] for model in (empty, built)]
-    assert shapes[0] == shapes[1]
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"cross_attn_norm": False, "out_channels": None},
+        {"image_dim": 8, "added_kv_proj_dim": 24, "pos_embed_seq_len": 10},
+    ],
+)
+def test_a_seed_gives_the_parameters_of_stock_in_their_order(changes):
+    parameters = []
+    for build in (Wan, WanTransformer3DModel.from_config):
+        torch.manual_seed(0)
+        parameters.append(dict(build(TRANSFORMER | changes).named_parameters()))
+    assert list(parameters[0]) == list(parameters[1]) and identical(*parameters)
 
 
 def test_bidirectional_equals_stock(models, inputs):

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 
 from fvtrain.errors import UsageError
 from fvtrain.formats.migrations import migrate_state
-from fvtrain.formats.shards import Shards
 from fvtrain.parallel.ranks import Ranks
 from fvtrain.system import leases
 from fvtrain.system.outputs import claimed, write_file, writing
@@ -101,6 +100,8 @@ class Checkpoint:
 
     def read_shards(self, name: str) -> dict[str, Tensor]:
         """The tensors of a weight file that is `in_shards`. They are read when they are used."""
+        from fvtrain.formats.shards import Shards  # DCP's import takes a third as long as torch's
+
         self.verify([f"{RESUMABLE}/.metadata"])
         return Shards(self.path / RESUMABLE).tensors(self.in_shards[name]["keys"])
 

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from safetensors.torch import load_file
 
 from fvtrain import Location, Random, UsageError, load_recipe, train, write_file
 from fvtrain_plugins.api import write_json
+from fvtrain_plugins.wan.block import Block
 from fvtrain_plugins.wan.files import save_self_forcing, save_transformer
 from fvtrain_plugins.wan.published import DEFAULTS
 from fvtrain_plugins.wan.transformer import Wan
@@ -30,7 +31,9 @@ CONFIG = DEFAULTS | {
 def initial_weights() -> dict[str, torch.Tensor]:
     """Return random weights near the identity, which is most of what a velocity is."""
     with Random("nano").seeded():
-        model = Wan.build(CONFIG)
+        model: Any = Wan(CONFIG)
+        # The shipped weights began with this second draw of the blocks.
+        model.blocks = torch.nn.ModuleList(Block(CONFIG) for _ in model.blocks)
     passthrough = torch.eye(*model.proj_out.weight.T.shape).unflatten(1, (-1, 2, 2))
     model.patch_embedding.weight.copy_(passthrough[:, :, None])
     model.proj_out.weight.copy_(passthrough.permute(2, 3, 1, 0).flatten(0, 2))

@@ -1,14 +1,15 @@
 """A Wan block with diffusers' parameters and a forward that changes no state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
 from fvtrain import keeping_attention
 from fvtrain_plugins.model.causal import Context, KeyValue, KvSlots
 from fvtrain_plugins.operators.plain import PLAIN, Operators
+from fvtrain_plugins.wan.layers import Attention, feed_forward, modulation_table, width_of
 from fvtrain_plugins.wan.sequence import TokenSplit
 from fvtrain_plugins.weights.lora_layers import with_adapter
 
@@ -43,7 +44,19 @@ class Call:
         return self.operators.gelu(self.project(layer, x))
 
 
-class Block(WanTransformerBlock):  # type: ignore[misc]
+class Block(nn.Module):
+    ffn: Any
+    to_gate_compress: nn.Linear  # sparse attention adds it
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        width, self.eps = width_of(config), config["eps"]
+        self.attn1 = Attention(config)
+        self.attn2 = Attention(config, config.get("added_kv_proj_dim"))
+        self.norm2 = nn.LayerNorm(width, self.eps) if config["cross_attn_norm"] else nn.Identity()
+        self.ffn = feed_forward(width, config["ffn_dim"], width, gelu="tanh")
+        self.scale_shift_table = modulation_table(6, width)
+
     def forward(
         self,
         x: Tensor,
@@ -60,7 +73,7 @@ class Block(WanTransformerBlock):  # type: ignore[misc]
         """
         table = self.scale_shift_table + modulation
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = table.unbind(2)
-        operators, eps = call.operators, self.norm1.eps
+        operators, eps = call.operators, self.eps
 
         normed = operators.modulate(x, shift, scale, eps)
         key_value = self._keys_and_values(normed, call)
@@ -124,10 +137,9 @@ def _normed(call: Call, norm: nn.RMSNorm, x: Tensor, angles: Tensor | None = Non
     return call.operators.rms_rope(x, norm.weight, angles, norm.eps)
 
 
-def _by_head(x: Tensor, attention: nn.Module) -> Tensor:
+def _by_head(x: Tensor, attention: Attention) -> Tensor:
     batch, tokens, width = x.shape
-    heads: int = attention.heads  # type: ignore[assignment]
-    return x.view(batch, tokens, heads, width // heads)
+    return x.view(batch, tokens, attention.heads, width // attention.heads)
 
 
 def _joined(history: Sequence[KeyValue] | KvSlots, key_value: KeyValue) -> KeyValue:

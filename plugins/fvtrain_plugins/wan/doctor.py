@@ -15,10 +15,10 @@ from fvtrain_plugins.operators.fused import Fused
 from fvtrain_plugins.operators.on_cpu import OnCpu
 from fvtrain_plugins.operators.plain import Operators
 from fvtrain_plugins.wan.attention import rotations
-from fvtrain_plugins.wan.block import Call
+from fvtrain_plugins.wan.block import Block, Call
 from fvtrain_plugins.wan.published import DEFAULTS, PUBLISHED
 from fvtrain_plugins.wan.sequence import TokenSplit
-from fvtrain_plugins.wan.transformer import Grid, make_block
+from fvtrain_plugins.wan.transformer import Grid
 
 CONFIG = DEFAULTS | PUBLISHED["Wan-AI/Wan2.1-T2V-1.3B-Diffusers"]["transformer/config.json"]
 HEAD_SIZE, FFN = CONFIG["attention_head_dim"], CONFIG["ffn_dim"]
@@ -33,7 +33,7 @@ class BlockTrial:
     @torch.no_grad()
     def __init__(self, grid: Grid, device: torch.device, dtype: torch.dtype) -> None:
         with Random("block").seeded():
-            self.block = make_block(CONFIG).to(device, dtype)
+            self.block = Block(CONFIG).to(device, dtype)
         frames, tokens = grid[0], grid[0] * grid[1] * grid[2]
         self.rotation = rotations(CHUNK * frames, grid, HEAD_SIZE, device)
         self.x = Random("x").normal((1, tokens, WIDTH)).to(device, dtype)

@@ -333,7 +333,8 @@ class WanFamily:
     def _empty_blueprint(self, run: Run, config: dict[str, Any]) -> Blueprint:
         from fvtrain_plugins.wan.transformer import Wan
 
-        model = Wan.on_meta_device(config)
+        with torch.device("meta"):
+            model = Wan(config)
         # `check` and `plan` build the model too, outside the job that would split its tokens.
         is_in_job = dist.is_initialized() and dist.get_world_size() == run.ranks.world
         model.sequence_group = run.ranks.sequence_group if is_in_job else None

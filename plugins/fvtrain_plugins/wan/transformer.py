@@ -7,8 +7,6 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from diffusers.models.modeling_utils import no_init_weights
-from diffusers.models.transformers.transformer_wan import WanTransformer3DModel
 from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
@@ -18,6 +16,8 @@ from fvtrain_plugins.model.causal import Causal, Context, Features, KeyValue, Kv
 from fvtrain_plugins.operators.plain import PLAIN, Operators, in_force
 from fvtrain_plugins.wan.attention import BlockCausal, rotations, shifted_sink
 from fvtrain_plugins.wan.block import Block, Call
+from fvtrain_plugins.wan.layers import ConditionEmbedder, modulation_table, width_of
+from fvtrain_plugins.wan.published import DEFAULTS
 from fvtrain_plugins.wan.sequence import TokenSplit
 from fvtrain_plugins.wan.work import Pattern, count_work
 
@@ -26,29 +26,24 @@ Sparse = Callable[[Grid, torch.device], Callable[..., Tensor]]  # makes a self-a
 KEPT_ROTATIONS = 32  # enough for a clip's chunks. A long video never needs one again
 
 
-class Wan(WanTransformer3DModel):  # type: ignore[misc]
-    """diffusers' modules under their own names, so weights move both ways unchanged."""
+class Wan(nn.Module):
+    """Its weights have diffusers' names, so they move both ways unchanged."""
 
     sequence_group: dist.ProcessGroup | None = None
     operators: Operators = PLAIN
-    rotations: Callable[..., Tensor]
 
-    @classmethod
-    def build(cls, config: Mapping[str, Any]) -> "Wan":
-        model: Wan = cls.from_config(dict(config))
-        model.blocks = nn.ModuleList(make_block(model.config) for _ in model.blocks)
-        del model.rope
-        model.rotations = lru_cache(maxsize=KEPT_ROTATIONS)(rotations)
-        return model
-
-    @classmethod
-    def on_meta_device(cls, config: Mapping[str, Any]) -> "Wan":
-        """As `build`, but quicker: it initialises no weights, and makes no stock blocks first."""
-        with torch.device("meta"), no_init_weights():
-            model = cls.build({**config, "num_layers": 0})
-            model.blocks.extend(make_block(model.config) for _ in range(config["num_layers"]))
-        model.register_to_config(num_layers=config["num_layers"])
-        return model
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        """`config` is that of diffusers' `WanTransformer3DModel`."""
+        super().__init__()
+        self.config = config = DEFAULTS | dict(config)
+        width, patch = width_of(config), config["patch_size"]
+        self.rotations: Callable[..., Tensor] = lru_cache(maxsize=KEPT_ROTATIONS)(rotations)
+        self.patch_embedding = nn.Conv3d(config["in_channels"], width, patch, stride=patch)
+        self.condition_embedder = ConditionEmbedder(config)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config["num_layers"]))
+        channels = config["out_channels"] or config["in_channels"]
+        self.proj_out = nn.Linear(width, channels * math.prod(patch))
+        self.scale_shift_table = modulation_table(2, width)
 
     def forward(
         self,
@@ -155,18 +150,6 @@ def _depth_to_run(model: Wan, layers: Sequence[int], with_velocity: bool) -> int
 # The pieces below take any module with Wan's embeddings and blocks, such as a Predictor.
 
 
-def make_block(config: Mapping[str, Any]) -> Block:
-    heads = config["num_attention_heads"]
-    return Block(
-        heads * config["attention_head_dim"],
-        config["ffn_dim"],
-        heads,
-        cross_attn_norm=config["cross_attn_norm"],
-        eps=config["eps"],
-        added_kv_proj_dim=config.get("added_kv_proj_dim"),
-    )
-
-
 def new_call(model: Any, rotation: Tensor, split: TokenSplit, adapter: str | None = None) -> Call:
     heads = model.config["num_attention_heads"]
     return Call(rotation, split, adapter=adapter, operators=in_force(model.operators), heads=heads)
@@ -204,14 +187,6 @@ def with_known_frames(latents: Tensor, known_frames: Tensor | None) -> Tensor:
 def image_tokens(extras: Mapping[str, Any]) -> int:
     features = extras.get("image_features")
     return 0 if features is None else int(features.shape[1])
-
-
-def embed_image(model: Any, features: Tensor) -> Tensor:
-    embedder = model.condition_embedder.image_embedder
-    if embedder.pos_embed is not None:  # it wants the first and the last image as two rows
-        features = features.unflatten(1, (2, -1)).flatten(0, 1)
-    embedded: Tensor = embedder(features)
-    return embedded
 
 
 def embed_patches(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
@@ -300,7 +275,7 @@ def run_blocks(
     texts = cached or [model.condition_embedder.text_embedder(text.type_as(tokens))] * len(layers)
     image = {}  # passed only to a model that has one, as a plugin's block may not take it
     if image_features is not None and not cached:
-        image["image"] = embed_image(model, image_features.type_as(tokens))
+        image["image"] = model.condition_embedder.image_embedder(image_features.type_as(tokens))
     keys, contexts = [], []
     for layer, block, block_text in zip(layers, model.blocks, texts, strict=False):
         history = _history(model, cache, layer, tokens, call) if cache else ()
