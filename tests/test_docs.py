@@ -136,6 +136,11 @@ def test_the_example_of_naming_weights(cli):
     assert re.search(r"critic: 'critic' of \S*model.pt", said)
 
 
+def test_the_change_to_dmd_is_the_shipped_plugin():
+    (excerpt,) = blocks("plugins.md#a-change-to-dmd", "py")
+    assert (CODE_FOLDERS[1] / "methods" / "pdmd.py").read_text().endswith(excerpt)
+
+
 def test_the_method_guide_quotes_the_example_and_its_recipe_trains(cli):
     guide, example = "plugins.md#a-new-method", ROOT / "plugins" / "example"
     source = "".join(path.read_text() for path in example.rglob("*consistency.py"))

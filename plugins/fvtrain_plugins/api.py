@@ -21,6 +21,7 @@ from fvtrain_plugins.model.services import (
     ROLLOUT,
     SAMPLER,
     STREAMS,
+    dmd_direction,
     negative_for,
     sampler_of,
 )
@@ -151,6 +152,7 @@ __all__ = [
     "condition_of",
     "copy_contents",
     "critic_of",
+    "dmd_direction",
     "dry_run_options",
     "family_of",
     "family_with",

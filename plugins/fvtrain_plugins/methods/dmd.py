@@ -19,6 +19,7 @@ from fvtrain_plugins.api import (
     Remedy,
     condition_of,
     critic_of,
+    dmd_direction,
     flow,
     memory_remedies,
     negative_for,
@@ -103,16 +104,18 @@ class Dmd:
 
     @hookimpl
     def student_loss(self, run: Run, batch: Batch) -> dict[str, Tensor]:
-        sample, noising = batch.sample, self.noising(batch)
+        sample, noising = new_frames(batch, batch.sample), self.noising(batch)
         with torch.no_grad():
-            noisy = noising.applied(sample)
+            noisy = noising.applied(batch.sample)
+
+            def x0_of(velocity: Tensor) -> Tensor:
+                return new_frames(batch, flow.to_x0(noisy, velocity, noising.timesteps))
+
             with run.region("critic_score"):
-                fake = flow.to_x0(noisy, self._velocity(batch, self.critic), noising.timesteps)
+                fake = x0_of(self._velocity(batch, self.critic))
             with run.region("teacher_score"):
-                real = flow.to_x0(noisy, self._guided(batch, noisy), noising.timesteps)
-        sample, fake, real = (new_frames(batch, x0) for x0 in (sample, fake, real))
-        with torch.no_grad():
-            direction = (fake - real) / (sample - real).abs().mean((1, 2, 3, 4), keepdim=True)
+                real, unguided = map(x0_of, self._teacher_velocities(batch, noisy))
+            direction = _direction(run, batch, sample.detach(), fake, real, unguided)
         batch.metrics["dmd_gradient_norm"] = direction.abs().mean()
         batch.metrics["dmd_score_timestep"] = noising.timesteps.mean()
         # The paper's ½(x − stopgrad(x − g))², in an order that does not round g against x.
@@ -158,14 +161,36 @@ class Dmd:
         noisy = noising.applied(batch.sample.detach())
         return denoiser.at(noising.routing_timestep)(noisy, noising.timesteps, condition_of(batch))
 
-    def _guided(self, batch: Batch, noisy: Tensor) -> Tensor:
+    def _teacher_velocities(self, batch: Batch, noisy: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the guided velocity and the unguided one."""
         if self.negative is None:
-            return self._velocity(batch, self.teacher)
+            conditional = self._velocity(batch, self.teacher)
+            return conditional, conditional
         (_, timesteps, routing_timestep), condition = self.noising(batch), condition_of(batch)
         teacher = self.teacher.at(routing_timestep)
         scale = self.teacher.guidance_at(routing_timestep, self.options.guidance)
         if self.options.batch_guidance and self._watched is not self.teacher:
-            return teacher.guided(noisy, timesteps, condition, self.negative, scale, together=True)
-        conditional = self._velocity(batch, self.teacher)
-        unconditional = teacher(noisy, timesteps, condition.unconditional(self.negative))
-        return flow.guided(conditional, unconditional, scale)
+            conditional, unconditional = teacher.branches(
+                noisy, timesteps, condition, self.negative, together=True
+            )
+        else:
+            conditional = self._velocity(batch, self.teacher)
+            unconditional = teacher(noisy, timesteps, condition.unconditional(self.negative))
+        return flow.guided(conditional, unconditional, scale), conditional
+
+
+def _direction(
+    run: Run, batch: Batch, sample: Tensor, fake: Tensor, real: Tensor, unguided: Tensor
+) -> Tensor:
+    """Return DMD's gradient for the sample, after each plugin has changed it in turn."""
+    normaliser = (sample - real).abs().mean((1, 2, 3, 4), keepdim=True)
+    direction = (fake - real) / normaliser
+    scores = {"fake": fake, "real": real, "unguided": unguided, "normaliser": normaliser}
+    for plugin, change in run.implementers(dmd_direction.name).items():
+        changed = change(batch=batch, direction=direction, sample=sample, **scores)
+        if isinstance(changed, Tensor) and changed.shape == sample.shape:
+            direction = changed
+        elif changed is not None:  # the loss would broadcast it
+            shape = list(sample.shape)
+            raise UsageError(f"plugin '{plugin}': dmd_direction must return a tensor of {shape}")
+    return direction

@@ -1,6 +1,9 @@
 """The denoiser of a role: one network, or two experts that a timestep chooses between."""
 
+import json
 from typing import Protocol
+
+from torch import Tensor
 
 from fvtrain import Batch, Role, Run, Service, UsageError
 from fvtrain.roles.role import Phase
@@ -85,6 +88,31 @@ class Denoiser:
         """Load the weights, unless another plugin has done so."""
         for expert in self.experts:
             load_role(self.run, expert.role)
+
+    def paired_with(self, other: "Denoiser") -> dict[Role, dict[str, tuple[Tensor, Tensor]]]:
+        """For each role here, pair every weight that it trains with `other`'s, once both load.
+
+        A layer that a plugin has added to this model alone, such as VSA's gate, is left out.
+        """
+        subject = f"the weights of '{self.name}' and '{other.name}' cannot be paired"
+        if len(self.experts) != len(other.experts):
+            raise UsageError(f"{subject}, as only one of them is split into two experts")
+        if not any(expert.role.trainable for expert in self.experts):
+            raise UsageError(f"{subject}, as '{self.name}' does not learn")
+        pairs = {}
+        for expert, partner in zip(self.experts, other.experts, strict=True):
+            ours, theirs = expert.trained_weights, partner.trained_weights
+            added = json.loads(expert.role.metadata.get("added", "[]"))
+            names = [name for name in ours if name in theirs or name not in added]
+            for name in names:
+                if name not in theirs or theirs[name].shape != ours[name].shape:
+                    raise UsageError(
+                        f"{subject}, as '{partner.role.name}' trains no {name} of shape "
+                        f"{list(ours[name].shape)}. They need one architecture, and a LoRA on "
+                        "both or on neither"
+                    )
+            pairs[expert.role] = {name: (ours[name], theirs[name]) for name in names}
+        return pairs
 
     def expect(self, quantile: Quantile) -> None:
         """In `check`: declare the training timesteps, to plan each expert's share of updates."""

@@ -46,6 +46,14 @@ class Expert:
     share: float = 1.0  # of the denoiser's updates
     _accepted: set[str] = field(default_factory=set, init=False, repr=False)
 
+    @property
+    def trained_weights(self) -> dict[str, Tensor]:
+        """The role's parameters, by names that match across roles, as an adapter's own do not."""
+        suffix = f".{self.extras.get('adapter')}.weight"
+        return {
+            name.replace(suffix, ".weight"): weight for name, weight in self.role.parameters.items()
+        }
+
     def __call__(
         self, latents: Tensor, timesteps: Tensor, text: Condition | Tensor, **extras: object
     ) -> Tensor:
@@ -65,7 +73,21 @@ class Expert:
         together: bool = False,
         **extras: object,
     ) -> Tensor:
-        """Return uncond + scale·(cond − uncond). `together` runs both branches in one batch."""
+        """Return uncond + scale·(cond − uncond)."""
+        both = self.branches(latents, timesteps, condition, negative, together=together, **extras)
+        return flow.guided(*both, scale)
+
+    def branches(
+        self,
+        latents: Tensor,
+        timesteps: Tensor,
+        condition: Condition,
+        negative: Tensor,
+        *,
+        together: bool = False,
+        **extras: object,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the velocities cond and uncond. `together` runs both in one batch."""
         uncond = condition.unconditional(negative)
         if together:
             latents, timesteps = torch.cat([latents, latents]), torch.cat([timesteps, timesteps])
@@ -74,7 +96,7 @@ class Expert:
         else:
             conditional = self(latents, timesteps, condition, **extras)
             unconditional = self(latents, timesteps, uncond, **extras)
-        return flow.guided(conditional, unconditional, scale)
+        return conditional, unconditional
 
     def features(
         self,

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from fvtrain import Batch, Checkpoint, Role, Run, Service
+from fvtrain import Batch, Checkpoint, Hook, Role, Run, Service
 from fvtrain.plugins.host import RunView
 from fvtrain_plugins.model import flow
 from fvtrain_plugins.model.causal import Causal
@@ -82,6 +82,24 @@ class DmdService(Protocol):
 
     def hidden_states(self, batch: Batch) -> list[Tensor] | None:
         """Return them for the noised sample, with gradient, or None if this update has no pass."""
+
+
+@Hook
+def dmd_direction(
+    run: Run,
+    batch: Batch,
+    direction: Tensor,
+    sample: Tensor,
+    fake: Tensor,
+    real: Tensor,
+    unguided: Tensor,
+    normaliser: Tensor,
+) -> Tensor | None:
+    """Return another gradient for the sample. The next plugin gets it as its `direction`.
+
+    DMD's own is (fake − real) / normaliser. `fake` is the critic's x0, and `real` and `unguided`
+    are the teacher's. All are in fp32, without gradient, and cover the sample's new frames.
+    """
 
 
 class PredictorService(Predictor, Protocol):

@@ -13,7 +13,7 @@ from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.flow import spaced_timesteps
 from fvtrain_plugins.model.sampler import Sampler
-from fvtrain_plugins.model.services import PREDICTOR, SAMPLER
+from fvtrain_plugins.model.services import DMD, PREDICTOR, SAMPLER, dmd_direction
 from fvtrain_plugins.protocols.abilities import Conditions, Describes
 from fvtrain_plugins.protocols.data import check_fields
 from fvtrain_plugins.protocols.family import FAMILY, Family, family_of, name_of_family, unsupported
@@ -107,6 +107,7 @@ class StudentSampler:
     def check(self, run: Run) -> None:
         self._check_family(run)
         _refuse_uncalled_methods(run)
+        _refuse_direction_without_dmd(run)
         if self.options.schedule is not None:
             try:
                 self.sampler.parse(self.options.schedule)
@@ -158,6 +159,12 @@ class StudentSampler:
     def negative(self) -> Tensor:
         """The encoded negative prompt [1, L, D]."""
         return family_of(self.run).codec.encode_text([self.negative_prompt]).to(self.run.device)
+
+
+def _refuse_direction_without_dmd(run: Run) -> None:
+    if run.training and run.find(DMD) is None:
+        for name in run.implementers(dmd_direction.name):
+            raise UsageError(f"plugin '{name}' changes dmd_direction, but the recipe has no DMD")
 
 
 def _refuse_uncalled_methods(run: Run) -> None:
