@@ -167,7 +167,8 @@ def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
     scores = json.loads(Path("run/samples/scores.json").read_text())
     for when, source in (("before", shallow(MAIN)), ("after", "run")):
         evaluated = json.loads(cli("eval", source, "--json", "--samples", 48).out)
-        assert scores[when]["FPPP"]["error"] == pytest.approx(evaluated["FPPP"]["error"], rel=1e-5)
+        for name in ("error", "error_low", "diversity_high"):
+            assert scores[when]["FPPP"][name] == pytest.approx(evaluated["FPPP"][name], rel=1e-5)
     names = {path.stem.rpartition("_")[0] for path in Path("run/samples").glob("*.mp4")}
     assert names == {"teacher"} | {f"{s}_{when}" for s in scores["after"] for when in scores}
     assert len(Image.open("run/samples/contact_sheet.png").getcolors(10**6)) > 500

@@ -9,7 +9,7 @@ from torch.nn.functional import avg_pool3d
 
 import fvtrain
 from fvtrain_plugins.evaluation import feature_scores
-from fvtrain_plugins.evaluation.estimates import Bootstrap
+from fvtrain_plugins.evaluation.estimates import Bootstrap, flattened
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer
 from fvtrain_plugins.evaluation.scores import score_table
 from fvtrain_plugins.nano import swerve, world
@@ -51,7 +51,7 @@ def test_the_scores_tell_each_fault_from_other_seeds():
     rows = {}
     for name, videos in sets.items():
         own = measured(measurer, videos, 24)
-        rows[name] = feature_scores.flattened(
+        rows[name] = flattened(
             feature_scores.distances(bootstrap, own, reference)
             | feature_scores.reference_free_scores(bootstrap, own, None)
         )
@@ -75,11 +75,7 @@ def test_the_prompt_match_sees_videos_under_the_wrong_prompts():
         feature_scores.reference_free_scores(Bootstrap(6), videos, measurer.of_prompts(prompts))
         for prompts in (texts, texts[2:] + texts[:2])
     )
-    print(
-        score_table(
-            {"right": feature_scores.flattened(right), "wrong": feature_scores.flattened(wrong)}
-        )
-    )
+    print(score_table({"right": flattened(right), "wrong": flattened(wrong)}))
     assert right["prompt_match"].low > wrong["prompt_match"].high
     assert right["prompt_first"].value > wrong["prompt_first"].value
 

@@ -1,12 +1,13 @@
 """Scores with intervals. Videos of one prompt are not independent, so prompts are resampled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fvtrain import Random
+from fvtrain_plugins.evaluation.score_rows import WITH_INTERVAL
 
 RESAMPLES, COVERAGE = 400, 0.95
 BLOCK_FRAMES = 256  # the kernel matrix is computed in blocks of this size
@@ -16,6 +17,15 @@ class Score(NamedTuple):
     value: float
     low: float
     high: float
+
+
+def flattened(scores: Mapping[str, Score]) -> dict[str, float]:
+    """Return each score as NAME, NAME_low and NAME_high."""
+    return {
+        name + suffix: number
+        for name, estimate in scores.items()
+        for suffix, number in zip(WITH_INTERVAL, estimate, strict=True)
+    }
 
 
 class Points(NamedTuple):

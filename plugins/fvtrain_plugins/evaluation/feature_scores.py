@@ -1,6 +1,6 @@
 """The scores of a set of videos, from their measures. `docs/evaluation.md` defines each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,7 +8,6 @@ from torch.nn.functional import cosine_similarity
 
 from fvtrain_plugins.evaluation.estimates import Bootstrap, Points, Score
 from fvtrain_plugins.evaluation.measuring import IMAGE_SCORES, Measured
-from fvtrain_plugins.evaluation.score_rows import WITH_INTERVAL
 
 VIDEOS_AT_ONCE = 64
 DISTANCES = {"kernel_distance": "appearance", "kernel_distance_of_changes": "changes"}
@@ -67,15 +66,6 @@ def reference_free_scores(
         if name in videos:
             scores[name] = bootstrap.mean(videos[name], prompts)
     return scores
-
-
-def flattened(scores: Mapping[str, Score]) -> dict[str, float]:
-    """Return each score as NAME, NAME_low and NAME_high."""
-    return {
-        name + suffix: number
-        for name, estimate in scores.items()
-        for suffix, number in zip(WITH_INTERVAL, estimate, strict=True)
-    }
 
 
 def _frame_distance(first: Tensor, second: Tensor) -> Tensor:

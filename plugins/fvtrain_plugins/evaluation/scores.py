@@ -29,6 +29,7 @@ from fvtrain_plugins.sampling.spill import Spill
 
 EVAL_BATCH = 120
 EVAL_PIXELS = 2**20  # in a batch of more than one video
+TABLE_WIDTH = 120  # characters
 
 T = TypeVar("T")
 Rows = dict[str, dict[str, float]]  # by schedule
@@ -193,13 +194,22 @@ def _start_and_end(video: LongVideo, request: Request, schedule: str) -> tuple[f
 
 
 def score_table(rows: Mapping[str, Mapping[str, float]]) -> str:
-    """Format a line for each row or, where intervals need the width, for each score."""
-    names = list(dict.fromkeys(name for row in rows.values() for name in row))
-    scores = without_intervals(names)
-    cells = [["", *scores]]
-    cells += [[label, *(_cell(row, name) for name in scores)] for label, row in rows.items()]
-    if scores != names:
-        cells = [list(line) for line in zip(*cells, strict=True)]
+    """Format a line for each row, above its intervals, or if that is too wide, for each score."""
+    scores = without_intervals(dict.fromkeys(name for row in rows.values() for name in row))
+    by_row = [["", *scores]]
+    for label, row in rows.items():
+        by_row.append([label, *(_value(row, name) for name in scores)])
+        if any(intervals := [_interval(row, name) for name in scores]):
+            by_row.append(["  95%", *intervals])
+    if len(by_row) == 1 + len(rows):
+        return _aligned(by_row)
+    by_score = [["", *rows]]
+    by_score += [[name, *(_with_interval(row, name) for row in rows.values())] for name in scores]
+    tables = map(_aligned, (by_row, by_score))
+    return min(tables, key=lambda table: max(TABLE_WIDTH, *map(len, table.splitlines())))
+
+
+def _aligned(cells: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     return "\n".join(
         label.ljust(first)
@@ -208,11 +218,19 @@ def score_table(rows: Mapping[str, Mapping[str, float]]) -> str:
     )
 
 
-def _cell(row: Mapping[str, float], name: str) -> str:
+def _value(row: Mapping[str, float], name: str) -> str:
     if name not in row:
         return ""
-    if name + LOW in row:
-        return f"{row[name]:.3g} ({row[name + LOW]:.3g} to {row[name + HIGH]:.3g})"
     if name == "tflop":
         return f"{row[name]:.4g}"
     return f"{row[name]:.{4 if abs(row[name]) < 0.1 else 3}f}"
+
+
+def _interval(row: Mapping[str, float], name: str) -> str:
+    return f"{_value(row, name + LOW)}..{_value(row, name + HIGH)}" if name + LOW in row else ""
+
+
+def _with_interval(row: Mapping[str, float], name: str) -> str:
+    if name + LOW not in row:
+        return _value(row, name)
+    return f"{row[name]:.3g} ({row[name + LOW]:.3g} to {row[name + HIGH]:.3g})"

@@ -12,7 +12,7 @@ from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.evaluation import feature_scores
 from fvtrain_plugins.evaluation.cache import ReferenceCache
-from fvtrain_plugins.evaluation.estimates import Bootstrap
+from fvtrain_plugins.evaluation.estimates import Bootstrap, flattened
 from fvtrain_plugins.evaluation.features import Dino, Siglip
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer
 from fvtrain_plugins.evaluation.references import References
@@ -187,7 +187,7 @@ class Scores:
             floor = feature_scores.distances_between_halves(bootstrap, reference)
         reference_scores = feature_scores.reference_free_scores(bootstrap, reference, texts)
         rows["clips" if self.options.clips else "teacher"] = floor | reference_scores
-        return {name: feature_scores.flattened(row) for name, row in rows.items()}
+        return {name: flattened(row) for name, row in rows.items()}
 
 
 def _default_cache() -> Path:

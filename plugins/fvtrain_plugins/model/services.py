@@ -137,7 +137,8 @@ class Judge(Protocol):
     def measure(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
         """Return a row of numbers for each video."""
 
-    def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]: ...
+    def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]:
+        """Return the scores. `NAME_low` and `NAME_high`, if given, are NAME's 95% interval."""
 
 
 class ImageJudge(Protocol):

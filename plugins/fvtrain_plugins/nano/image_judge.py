@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random
-from fvtrain_plugins.nano import swerve, swerve_judge, world
+from fvtrain_plugins.evaluation.estimates import flattened
+from fvtrain_plugins.nano import intervals, swerve, swerve_judge, world
 from fvtrain_plugins.nano.fitting import COLOUR_SHARE
 from fvtrain_plugins.nano.world import Scene
 
@@ -55,8 +56,9 @@ class SwerveImages:
         return torch.cat([kept.float(), swerve_judge.measure(videos, scenes)[:, :4]], dim=1)
 
     def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]:
-        names = ("kept", "start", "colour", "pass", "error", "moves", "turns")
-        return dict(zip(names, measures.mean(0).tolist(), strict=True))
+        names = ("kept", "start", "colour", *swerve_judge.MEANS)
+        groups = intervals.by_caption(measures, prompts)
+        return flattened(intervals.means(names, measures.mean(0).tolist(), groups))
 
 
 def _scene_in(image: Tensor, direction: int) -> Scene:

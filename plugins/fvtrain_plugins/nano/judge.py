@@ -5,7 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from fvtrain_plugins.nano import world
+from fvtrain_plugins.evaluation.estimates import flattened
+from fvtrain_plugins.nano import intervals, world
 from fvtrain_plugins.nano.fitting import Templates, along_and_across
 from fvtrain_plugins.nano.world import Scene
 
@@ -31,11 +32,14 @@ def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
 
 def summarise(measures: Tensor, scenes: list[Scene]) -> dict[str, float]:
     """Return `pass`, `error` and `diversity`. `pass` alone would reward collapse."""
-    passed, error, across = measures.unbind(1)
-    starts = [across[[scene == other for other in scenes]] for scene in sorted(set(scenes))]
+    groups = intervals.by_caption(measures, scenes)
+    values = [column.mean().item() for column in measures.unbind(1)[:2]]
+    starts = [group[:, 2:].contiguous() for group in groups]
     spread = torch.stack([start.var() for start in starts]).mean().sqrt()
-    return {
-        "pass": passed.mean().item(),
-        "error": error.mean().item(),
-        "diversity": spread.item() / REAL_SPREAD,
-    }
+    diversity = intervals.root_of_pair_mean(spread.item() / REAL_SPREAD, starts, _squared_length)
+    return flattened(intervals.means(("pass", "error"), values, groups) | {"diversity": diversity})
+
+
+def _squared_length(offsets: Tensor) -> Tensor:
+    """Its mean over pairs of starts is twice their variance."""
+    return offsets.double().square().sum(-1)

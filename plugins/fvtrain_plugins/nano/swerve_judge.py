@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fvtrain_plugins.nano import swerve
+from fvtrain_plugins.evaluation.estimates import flattened
+from fvtrain_plugins.nano import intervals, swerve
 from fvtrain_plugins.nano.fitting import Templates, along_and_across
 from fvtrain_plugins.nano.swerve import CHUNK_FRAMES, SPEED
 from fvtrain_plugins.nano.world import SIZE, Scene
@@ -15,6 +16,7 @@ FEWEST_FRAMES = CHUNK_FRAMES + 1
 SLACK = 0.8  # pixels by which a right move may be off, on either axis
 SLOWEST = 0.6 * SPEED  # of a video that passes, on average, both forwards and sideways
 NEARNESS = 2.0  # pixels: the deviation of the Gaussian that measures how near two starts are
+MEANS = ("pass", "error", "moves", "turns")  # of the first measures
 
 
 @cache
@@ -40,23 +42,23 @@ def measure(videos: Tensor, scenes: list[Scene]) -> Tensor:
 
 
 def summarise(measures: Tensor, scenes: list[Scene]) -> dict[str, float]:
-    passed, error, moves, turns = measures[:, :4].mean(0).tolist()
-    diversity = _diversity(measures[:, 4:], scenes)
-    return {"pass": passed, "error": error, "diversity": diversity, "moves": moves, "turns": turns}
+    groups = intervals.by_caption(measures, scenes)
+    scores = intervals.means(MEANS, measures[:, :4].mean(0).tolist(), groups)
+    starts = [group[:, 4:] for group in groups]
+    scores["diversity"] = intervals.root_of_pair_mean(_diversity(starts), starts, _gaussian)
+    return flattened({name: scores[name] for name in (*MEANS[:2], "diversity", *MEANS[2:])})
 
 
-def _diversity(starts: Tensor, scenes: list[Scene]) -> float:
+def _diversity(starts: list[Tensor]) -> float:
     """Return the side of the area that a caption's starts cover, over the torus's side.
 
     The area comes from how often two starts are near. A variance would be fooled by a few places
     that lie far apart.
     """
     nearness, pairs = 0.0, 0
-    for scene in sorted(set(scenes)):
-        group = starts[[scene == other for other in scenes]]
-        places, counts = group.unique(dim=0, return_counts=True)  # at most one per template
-        for place, count in zip(places.split(256), counts.split(256), strict=True):
-            nearness += float(count.double() @ _gaussian(place[:, None] - places) @ counts.double())
+    for group in starts:
+        for count, block, counts in intervals.kernel_blocks(group, _gaussian):
+            nearness += float(count @ block @ counts)
         nearness -= len(group)  # each start with itself
         pairs += len(group) * (len(group) - 1)
     if not pairs:
