@@ -7,6 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
+import torch
 
 import fvtrain
 from fvtrain import Hook, Location, hooks
@@ -134,6 +135,16 @@ def test_the_example_of_naming_weights(cli):
     said = "".join(cli("self_forcing_dmd", *chosen, "--output", "out"))
     assert re.search(r"student: 'generator_ema' of \S*model.pt", said)
     assert re.search(r"critic: 'critic' of \S*model.pt", said)
+
+
+@pytest.mark.slow
+def test_the_python_page_runs():
+    names = {}
+    exec("\n".join(blocks("python.md", "python")), names)
+    assert Path("disc.mp4").stat().st_size
+    assert torch.equal(torch.cat(names["chunks"][:6]), names["video"])
+    assert names["model"].decode(names["latents"]).shape == names["reference"].shape
+    assert (names["onwards"][0] - names["video"][0]).abs().mean() < 0.05
 
 
 def test_the_change_to_dmd_is_the_shipped_plugin():

@@ -22,7 +22,7 @@ from fvtrain_plugins.sampling.growing import GrowingVideo
 from fvtrain_plugins.sampling.options import SampleOptions
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.sample import sample
-from fvtrain_plugins.sampling.source import open_for_teacher
+from fvtrain_plugins.sampling.source import open_role
 from helpers import build, flags, train
 from shallow import one_block
 
@@ -291,5 +291,6 @@ def test_weights_for_a_misspelt_role_are_refused(cli):
 
 
 def test_a_roles_placement_is_taken_from_the_command_line():
-    run = open_for_teacher(one_block("dmd"), ["roles.teacher.offload=true"])
+    offload = ["roles.teacher.offload=true"]
+    run, _ = open_role("teacher-videos", one_block("dmd"), False, offload, "teacher")
     assert [run.roles[name].options.offload for name in ("student", "teacher")] == [False, True]

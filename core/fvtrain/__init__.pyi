@@ -8,6 +8,7 @@ from .errors import RunError as RunError
 from .errors import UsageError as UsageError
 from .formats.checkpoint import Checkpoint as Checkpoint
 from .hooks import hookimpl as hookimpl
+from .inference import load as load
 from .parallel.ranks import local as local
 from .plugins.declared_hooks import Hook as Hook
 from .plugins.loading import Service as Service

@@ -15,7 +15,7 @@ from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.footage import open_footage, stated_size
 from fvtrain_plugins.data.media_files import locate
 from fvtrain_plugins.data.parts import WHOLE, Part
-from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size
+from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size, fitted
 from fvtrain_plugins.data.prompt_files import (
     FIRST_IMAGE_COLUMNS,
     LAST_IMAGE_COLUMNS,
@@ -40,7 +40,17 @@ class Scene(NamedTuple):
         return str(self.path)
 
 
-Image = Path | Scene
+class Picture:
+    """An image in memory: [3, H, W], with levels from 0 to 255."""
+
+    def __init__(self, levels: Tensor) -> None:
+        self.levels, self.size = levels, Size(*levels.shape[1:])
+
+    def __str__(self) -> str:
+        return f"the one of {self.size.height}×{self.size.width}"
+
+
+Image = Path | Scene | Picture
 
 
 class PromptWithImages(NamedTuple):
@@ -80,7 +90,7 @@ def prompts_of_clips(run: Run, clips: Sequence[Item]) -> list[PromptWithImages]:
     return list(prompts.values())
 
 
-def pair_with_images(prompts: Sequence[str], *columns: Sequence[Path]) -> list[PromptWithImages]:
+def pair_with_images(prompts: Sequence[str], *columns: Sequence[Image]) -> list[PromptWithImages]:
     """Each column, of first or of last images, has none, one for all, or one for each prompt."""
     filled = [column for column in columns if column]
     if wrong := [column for column in filled if len(column) not in (1, len(prompts))]:
@@ -128,6 +138,7 @@ def _image(path: Path, part: Part) -> Image:
 
 
 def scene_of(image: Image) -> Scene:
+    assert not isinstance(image, Picture)
     return image if isinstance(image, Scene) else Scene(image, WHOLE)
 
 
@@ -160,7 +171,8 @@ def check_files(
     size, lost = Size(*video_shape(run)[1:]), {}
     for image in images:
         with _refused_if_unusable(image):
-            lost[image] = stated_size(*scene_of(image)).lost_to(size)
+            shown = image.size if isinstance(image, Picture) else stated_size(*scene_of(image))
+        lost[image] = shown.lost_to(size)
 
     def over(share: float) -> str:
         if not (cropped := [image for image in images if lost[image] > share]):
@@ -190,22 +202,29 @@ def note_cut_prompts(run: Run, prompts: Sequence[str]) -> None:
 
 
 def size_of(image: Image) -> Size:
+    if isinstance(image, Picture):
+        return image.size
     with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
         return footage.size
 
 
 def read_images(images: Sequence[Image], sides: Sides) -> Tensor:
     """Return [3, count, H, W] in [-1, 1]. A clip gives its first frame."""
-    frames = []
-    for image in images:
-        with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
-            frames.append(next(footage.frames(1, *sides)))
-    return torch.stack(frames, dim=1)
+    return torch.stack([_read(image, sides) for image in images], dim=1)
 
 
-def encode_images(run: Run, images: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Return a batch's image fields, from each sample's `read_images`."""
-    model, frames = images_of(run), family_of(run).latent_shape[1]
+def _read(image: Image, sides: Sides) -> Tensor:
+    if isinstance(image, Picture):
+        return fitted(image.levels, image.size, *sides)
+    with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
+        return next(footage.frames(1, *sides))
+
+
+def encode_images(
+    run: Run, images: Sequence[Tensor], frames: int | None = None
+) -> dict[str, Tensor]:
+    """Return a batch's image fields, from each sample's `read_images`. `frames` are latent ones."""
+    model, frames = images_of(run), frames or family_of(run).latent_shape[1]
     assert model is not None
     with run.region("encode_image"):
         samples = [model.encode(pixels, frames) for pixels in images]

@@ -14,10 +14,10 @@ from fvtrain_plugins.evaluation.cost_chart import cost_chart
 from fvtrain_plugins.evaluation.sample_set import images_in
 from fvtrain_plugins.evaluation.score_rows import for_json
 from fvtrain_plugins.evaluation.scores import Rows, evaluate, images_of_judge, judge_of, score_table
-from fvtrain_plugins.evaluation.teacher import TeacherKeys, teacher_sampler
 from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.schedule import file_label
 from fvtrain_plugins.model.services import EMA, SAMPLER, sampler_of
+from fvtrain_plugins.model.teacher import TeacherKeys, teacher_sampler
 from fvtrain_plugins.protocols.data import require_text_and_images_alone, shape_of
 from fvtrain_plugins.protocols.family import Shape, family_of
 from fvtrain_plugins.protocols.images import FIRST_FRAME, image_fields

@@ -180,7 +180,7 @@ def _clips(request: Request, schedule: str, long: LongVideo | None) -> tuple[flo
 @torch.no_grad()
 def _start_and_end(video: LongVideo, request: Request, schedule: str) -> tuple[float, list[Tensor]]:
     """Return the seconds spent denoising, and the pixels of the first and the last clip."""
-    length, decode = clip_frames(video.run), video.codec.decoder()
+    length, decode = clip_frames(video.run), video.decoder()
     start: list[Tensor] = []
     end: list[Tensor] = []
     seconds, began = 0.0, time.perf_counter()

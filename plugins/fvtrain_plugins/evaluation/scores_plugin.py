@@ -18,9 +18,9 @@ from fvtrain_plugins.evaluation.measuring import Measured, Measurer
 from fvtrain_plugins.evaluation.references import References
 from fvtrain_plugins.evaluation.sample_set import SampleSet
 from fvtrain_plugins.evaluation.score_rows import END
-from fvtrain_plugins.evaluation.teacher import TeacherKeys, TeacherOptions, teacher_sampler
 from fvtrain_plugins.model.denoiser import Denoiser, teacher_of
 from fvtrain_plugins.model.services import FRAME_FEATURES, PROMPT_FEATURES, SAMPLER, negative_for
+from fvtrain_plugins.model.teacher import TeacherKeys, TeacherOptions, teacher_sampler
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.protocols.family import family_of, require_of_codec
 

@@ -12,8 +12,8 @@ from torch.nn.functional import adaptive_avg_pool3d
 from fvtrain import Run, hookimpl
 from fvtrain_plugins.api import Denoiser, negative_for
 from fvtrain_plugins.data.digests import json_sha256
-from fvtrain_plugins.evaluation.teacher import TeacherKeys, TeacherOptions, teacher_sampler
 from fvtrain_plugins.evaluation.validation import VALIDATION, WATCH
+from fvtrain_plugins.model.teacher import TeacherKeys, TeacherOptions, teacher_sampler
 
 THUMBNAIL = (8, 16, 16)
 FLOOR = 1e-4  # keeps ratios finite

@@ -1,6 +1,6 @@
 """What a causal model may look at, and the cache that holds it between chunks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -26,6 +26,8 @@ class Causal:
     window: int | None = None
     sink: int = 0
     relative: bool = False
+    # The first frame at which it is. Stored records of sampling jobs hold this class's `repr`.
+    relative_from: int = field(default=0, repr=False)
 
     def evicted(self, start: int) -> int:
         """How many frames after the sink the chunk beginning at frame `start` no longer sees."""
@@ -40,7 +42,8 @@ class Causal:
 
     def sink_moves(self, start: int) -> int:
         """How many frames the sink's positions are shifted by, for the chunk at `start`."""
-        return self.evicted(start) if self.relative and self.sink else 0
+        is_relative = self.relative and start >= self.relative_from
+        return self.evicted(start) if is_relative and self.sink else 0
 
 
 @dataclass(frozen=True)

@@ -16,21 +16,20 @@ from fvtrain_plugins.api import (
     require_of_codec,
     require_text_alone,
     sampler_of,
-    teacher_of,
 )
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.dataset_folder import MODELS
 from fvtrain_plugins.data.prompt_files import read_prompts
 from fvtrain_plugins.evaluation.scores import batch_size
-from fvtrain_plugins.evaluation.teacher import TeacherOptions, teacher_options, teacher_sampler
+from fvtrain_plugins.model.teacher import TeacherOptions, teacher_options, teacher_sampler
 from fvtrain_plugins.preprocessing import migrations
 from fvtrain_plugins.preprocessing.encoding import Omissions, Row, pack_finite, text_columns
 from fvtrain_plugins.preprocessing.job import run_job
 from fvtrain_plugins.preprocessing.writer import DatasetWriter
-from fvtrain_plugins.protocols.family import InvertibleCodec, name_of_family
+from fvtrain_plugins.protocols.family import InvertibleCodec
 from fvtrain_plugins.sampling.request import Request
-from fvtrain_plugins.sampling.source import open_for_teacher
+from fvtrain_plugins.sampling.source import load_alone, open_role
 
 
 def make_teacher_videos(
@@ -48,7 +47,8 @@ def make_teacher_videos(
 ) -> None:
     """Write this rank's share of the dataset. The command's help describes the arguments."""
     items = [Item(prompt) for prompt in read_prompts(prompts.expanduser())[:limit]]
-    run, output = open_for_teacher(source, overrides), output.expanduser()
+    run, teacher = open_role("teacher-videos", source, False, overrides, "teacher")
+    output = output.expanduser()
     refuse_idle_gpus(run.settings.run.device)
     require_text_alone(run, "teacher-videos")
     require_of_codec(run, "teacher-videos", "encode_text", "denormalise", "fingerprint", "fps")
@@ -58,7 +58,7 @@ def make_teacher_videos(
     maker = TeacherRows(run, options, samples_per_prompt, seed)
     writer = DatasetWriter(items, maker.codec, maker.shape, maker.codec.fps, output, maker=maker)
     with using_threads(run.settings.run.threads):
-        run_job(writer, prepare=lambda: _load_teacher_alone(run))
+        run_job(writer, prepare=lambda: load_alone(run, teacher))
 
 
 def _solver_options(run: Run, **flags: object) -> TeacherOptions:
@@ -69,13 +69,6 @@ def _solver_options(run: Run, **flags: object) -> TeacherOptions:
         problem = error.errors()[0]
         flag = str(problem["loc"][0]).removeprefix("teacher_")
         raise UsageError(f"--{flag}: {problem['msg']}") from None
-
-
-def _load_teacher_alone(run: Run) -> None:
-    """Skip the other plugins' `setup`, which would load the student too."""
-    if setup := run.implementers("setup").get(name_of_family(run)):
-        setup()
-    teacher_of(run).load()
 
 
 class TeacherRows:

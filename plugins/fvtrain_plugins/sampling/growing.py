@@ -9,16 +9,15 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import av
-import torch
 from torch import Tensor
 
+from fvtrain import Run
 from fvtrain.system.outputs import append_file, writing_new
 from fvtrain.system.signals import deferring_stop_signals
 from fvtrain_plugins.api import family_of
-from fvtrain_plugins.sampling.long_video import LongVideo
 from fvtrain_plugins.sampling.media import encoding
 from fvtrain_plugins.sampling.progress import progress
-from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.sampling.video_stream import VideoStream
 
 # A plain mp4 has its index at the end. A fragmented one has an index for each second.
 FRAGMENTED = {
@@ -93,7 +92,7 @@ class GrowingVideo:
 
 
 class Speed(NamedTuple):
-    """One video's speed. Denoising, decoding and writing count; loading and text do not."""
+    """One video's speed. Loading and the first prompt do not count, and writing does."""
 
     frames_per_second: float
     seconds_to_first_frame: float
@@ -103,28 +102,29 @@ class Speed(NamedTuple):
         return f"{self.frames_per_second:.1f} a second, and the first after {first:.2f} s"
 
 
-@torch.no_grad()
 def write_streamed(
-    video: LongVideo,
-    request: Request,
-    schedule: str,
-    switches: Mapping[int, Tensor],
+    run: Run,
+    stream: VideoStream,
+    frames: int,
+    switches: Mapping[int, str],
     files: Mapping[int, tuple[GrowingVideo, str]],
 ) -> Speed:
-    """Stream the request's rows into `files`, which has a file and a caption for each."""
-    fps, decode = family_of(video.run).codec.fps, video.codec.decoder()
-    started, first_frame, left = time.perf_counter(), 0.0, video.frames
+    """Stream a batch into `files`, which has a file and a caption for some of its rows.
+
+    `switches` has each later prompt by its first latent frame.
+    """
+    fps, started, first_frame = family_of(run).codec.fps, time.perf_counter(), 0.0
     with ExitStack() as stack:
         appends = {
             row: stack.enter_context(file.appending(fps, caption))
             for row, (file, caption) in files.items()
         }
-        advance = stack.enter_context(progress(video.run, "sampling", video.frames, "frames"))
-        for chunk in video.latents(request, schedule, switches):
-            pixels = decode(chunk)[:, :, :left].cpu()
+        advance = stack.enter_context(progress(run, "sampling", frames, "frames"))
+        for chunk in stream:
             first_frame = first_frame or time.perf_counter() - started
             for row, append in appends.items():
-                append(pixels[row])
-            left -= pixels.shape[2]
-            advance(pixels.shape[2])
-    return Speed(video.frames / (time.perf_counter() - started), first_frame)
+                append(chunk[row].transpose(0, 1))
+            advance(chunk.shape[1])
+            if stream.latent_frames in switches:
+                stream.set_prompt(switches[stream.latent_frames])
+    return Speed(frames / (time.perf_counter() - started), first_frame)

@@ -1,7 +1,7 @@
 """Makes a causal model's video of any length, a chunk at a time and in constant memory."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -13,7 +13,7 @@ from fvtrain import Run, UsageError
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.past import Past
-from fvtrain_plugins.model.sampler import Stream
+from fvtrain_plugins.model.sampler import Sampler, Stream
 from fvtrain_plugins.model.services import CHECKPOINT, SAMPLER, negative_for, sampler_of
 from fvtrain_plugins.protocols.abilities import Describes
 from fvtrain_plugins.protocols.family import StreamingCodec, family_of, require_of_codec
@@ -21,12 +21,14 @@ from fvtrain_plugins.protocols.images import image_fields, images_of
 from fvtrain_plugins.sampling.finite import finite_latents
 from fvtrain_plugins.sampling.request import Request
 
+ENDLESS = 2**40  # frames: two thousand years, at 16 a second
 
-def can_stream(run: Run) -> bool:
+
+def can_stream(run: Run, sampler: Sampler) -> bool:
     """Whether the model is causal, and takes no image that is encoded for the whole video."""
     images = images_of(run)
     conditions_every_frame = images is not None and not images.replaces and bool(image_fields(run))
-    return sampler_of(run).causal is not None and not conditions_every_frame
+    return sampler.causal is not None and not conditions_every_frame
 
 
 def clip_frames(run: Run) -> int:
@@ -37,28 +39,34 @@ def clip_frames(run: Run) -> int:
 class LongVideo:
     """A video of `frames` pixel frames, sampled up to the end of their last chunk."""
 
-    def __init__(self, run: Run, frames: int) -> None:
-        require_of_codec(run, "--frames", "decoder", "stride")
+    def __init__(self, run: Run, frames: int, sampler: Sampler | None = None) -> None:
+        require_of_codec(run, "streaming", "stride")
         self.run, self.frames = run, frames
-        self.sampler, family = sampler_of(run).sampler, family_of(run)
+        self.sampler, family = sampler or sampler_of(run).sampler, family_of(run)
         assert self.sampler.causal is not None
         self.causal, self.stride = self.sampler.causal, family.codec.stride[0]
-        self.codec = cast(StreamingCodec, family.codec)
         self.clip = family.latent_shape[1]
         self.latent_frames = self.chunk_from(frames)
         if self.latent_frames > self.clip:
             self.causal = _causal_for_long_video(run, self.causal, self.clip)
             self.sampler = replace(self.sampler, causal=self.causal)
 
+    def decoder(self) -> Callable[[Tensor], Tensor]:
+        require_of_codec(self.run, "streaming", "decoder")
+        return cast(StreamingCodec, family_of(self.run).codec).decoder()
+
     def chunk_from(self, frame: int) -> int:
         """Return the first latent frame of the first chunk at or after that pixel frame."""
         latent = math.ceil((frame - 1) / self.stride) + 1 if frame else 0
         return math.ceil(latent / self.causal.chunk_frames) * self.causal.chunk_frames
 
+    def check_switching(self) -> None:
+        if not self.sampler.context_pass:
+            raise UsageError("a new prompt builds the cache again, so it needs the context pass")
+
     def switch_at(self, seconds: float) -> int:
         """Return the latent frame at which a prompt for that time takes over."""
-        if not self.sampler.context_pass:
-            raise UsageError("--switch builds the cache again, so it needs the context pass")
+        self.check_switching()
         fps = family_of(self.run).codec.fps
         frame = self.chunk_from(math.ceil(round(seconds * fps, 6)))
         if frame >= self.latent_frames:
@@ -72,22 +80,27 @@ class LongVideo:
     def latents(
         self, request: Request, schedule: str, switches: Mapping[int, Tensor] | None = None
     ) -> Iterator[Tensor]:
-        """Yield the chunks. `switches` has each later text [1, L, D] by its first frame."""
-        sampler, switches = self.sampler, switches or {}
+        """Yield the chunks. `switches` has each later text [1, L, D] by its first frame.
+
+        The caller may add to `switches` between two chunks.
+        """
+        sampler, switches = self.sampler, {} if switches is None else switches
         negative = negative_for(self.run, sampler.guidance)
         condition, state, past = request.condition(), Stream(), Past(self.causal)
         while (start := state.frames) < self.latent_frames:
             # Noise is drawn a clip at a time, so that videos of any length begin alike.
             number, first = divmod(start, self.clip)
-            ends = (start - first + self.clip, self.latent_frames, *switches)
-            length = min(end for end in ends if end > start) - start
+            length = min(self.clip - first, self.latent_frames - start)
             noise = partial(_noise, request.continued(number), slice(first, first + length))
             if start in switches:
                 condition = condition.with_text(switches[start].to(self.run.device))
-                state = sampler.recached(past, condition, noise, schedule, negative=negative)
+                if start:
+                    state = sampler.recached(past, condition, noise, schedule, negative=negative)
             for chunk in sampler.stream(condition, noise, schedule, state, negative=negative):
                 past.add(finite_latents(self.run, chunk, condition))
                 yield chunk
+                if state.frames in switches:
+                    break
 
 
 def _causal_for_long_video(run: Run, causal: Causal, clip: int) -> Causal:
@@ -103,7 +116,8 @@ def _causal_for_long_video(run: Run, causal: Causal, clip: int) -> Causal:
             "the video is longer than the model's clips, so the sink moves along with the window; "
             "--set plugins.sampler.positions=absolute leaves it at the start"
         )
-        return replace(causal, relative=True)
+        # Not within the first clip, which must begin as a shorter video does.
+        return replace(causal, relative=True, relative_from=clip)
     return causal
 
 

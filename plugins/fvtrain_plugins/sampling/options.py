@@ -42,6 +42,13 @@ class SampleOptions:
         if isinstance(self.prompts, str) or not self.prompts:
             raise UsageError("prompts must be a list of one or more, or the Path of a file")
         prompts = [] if isinstance(self.prompts, Path) else list(self.prompts)
-        prompts += [prompt for _, prompt in self.switches]
-        if not all(0 < len(prompt.strip()) <= MAX_PROMPT_CHARACTERS for prompt in prompts):
-            raise UsageError(f"a prompt must have 1 to {MAX_PROMPT_CHARACTERS:,} characters")
+        for prompt in [*prompts, *(prompt for _, prompt in self.switches)]:
+            check_prompt(prompt)
+
+
+def check_prompt(prompt: object) -> str:
+    if not isinstance(prompt, str):
+        raise UsageError(f"a prompt is a string, not {prompt!r:.60}")
+    if not 0 < len(prompt.strip()) <= MAX_PROMPT_CHARACTERS:
+        raise UsageError(f"a prompt must have 1 to {MAX_PROMPT_CHARACTERS:,} characters")
+    return prompt

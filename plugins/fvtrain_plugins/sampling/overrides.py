@@ -22,12 +22,13 @@ TRAINING_KEYS = {
     "predictor_v4": ("regression",),
 }
 STUDENT_KEYS = ("steps", "shift", "solver", "guidance", "schedule", "chunk_frames")
+SAMPLING_COMMANDS = ("sample", "fvtrain.load")
 ONLY_TRAINING = "it applies to training alone"
 
 
 def refuse_training_keys(overrides: Sequence[str], command: str, scores: bool = False) -> None:
     """Check before the model is opened. `scores` is whether `plugins.scores` is in use."""
-    for key in _keys(overrides):
+    for key in overridden_keys(overrides):
         if key[0] in ("run", "checkpoint", "precision", "roles"):
             if key == ("run", "seed") and command != "export":
                 raise _ignored(key, command, "--seed gives the seed")
@@ -47,14 +48,15 @@ def refuse_unused_keys(run: Run, overrides: Sequence[str], command: str) -> None
     roles = {name for role in run.roles.values() for name in (role.name, role.kind)}
     if command == "export":  # it declares these later, for --extract-lora and --model-pt
         roles |= {"base", "base_high", "base_low", "critic"}
-    for key in _keys(overrides):
+    has_teacher = bool(roles & {"teacher", "causal_teacher"})
+    for key in overridden_keys(overrides):
         match key:
             case ("plugins", name, *_) if name not in run.plugins:
                 raise _ignored(key, command, f"'{name}' is no part of the model")
             case ("plugins", _, "roles" | "bases", role, *_) if role not in roles:
                 raise _ignored(key, command, f"it loads no '{role}'")
-            case ("plugins", "sampler", "negative_prompt") if command == "sample":
-                if sampler_of(run).sampler.guidance == 1:
+            case ("plugins", "sampler", "negative_prompt") if command in SAMPLING_COMMANDS:
+                if sampler_of(run).sampler.guidance == 1 and not has_teacher:
                     raise _ignored(key, command, "plugins.sampler.guidance is 1")
             case ("plugins", "sampler", name) if command == "teacher-videos":
                 if name in STUDENT_KEYS:
@@ -62,7 +64,7 @@ def refuse_unused_keys(run: Run, overrides: Sequence[str], command: str) -> None
                     raise _ignored(key, command, reason)
 
 
-def _keys(overrides: Sequence[str]) -> Iterator[Key]:
+def overridden_keys(overrides: Sequence[str]) -> Iterator[Key]:
     """Yield the keys that are set. Disabling a plugin or unsetting a key works in any command."""
     recipe = Recipe("--set")
     for assignment in overrides:

@@ -39,16 +39,19 @@ class Request:
         seed: int,
         first: int = 0,
         images: Sequence[Tensor] = (),
+        frames: int | None = None,
     ) -> "Request":
         """Encode `prompts`, and `images` [3, count, H, W] for each, which set the videos' size."""
         family = family_of(run)
         text = family.codec.encode_text(prompts)
         addresses = [(seed, first + index) for index in range(len(prompts))]
-        if not images:
-            return cls(run, text, addresses)
-        (channels, frames, _, _), (_, rows, columns) = family.latent_shape, family.codec.stride
-        shape = channels, frames, images[0].shape[2] // rows, images[0].shape[3] // columns
-        return cls(run, text, addresses, encode_images(run, images), shape)
+        channels, clip, rows, columns = family.latent_shape
+        frames, image_fields = frames or clip, None
+        if images:
+            _, tall, wide = family.codec.stride
+            rows, columns = images[0].shape[2] // tall, images[0].shape[3] // wide
+            image_fields = encode_images(run, images, frames)
+        return cls(run, text, addresses, image_fields, (channels, frames, rows, columns))
 
     def continued(self, clips: int) -> "Request":
         """Return the request for the same videos, with the noise of that many clips later."""

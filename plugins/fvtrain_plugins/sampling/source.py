@@ -12,7 +12,16 @@ from fvtrain.config.settings import Settings
 from fvtrain.plugins.loading import load_plugins
 from fvtrain.system.job_environment import rank_and_world
 from fvtrain.training.stored_recipe import refuse_stored_code
-from fvtrain_plugins.api import CHECKPOINT, Denoiser, family_of, images_of, sampler_of, teacher_of
+from fvtrain_plugins.api import (
+    CHECKPOINT,
+    Denoiser,
+    causal_teacher_of,
+    critic_of,
+    family_of,
+    images_of,
+    sampler_of,
+    teacher_of,
+)
 from fvtrain_plugins.data.frame_rate import set_frame_rate, stored_frame_rate
 from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.sampling.overrides import refuse_training_keys, refuse_unused_keys
@@ -28,6 +37,7 @@ from fvtrain_plugins.weights.starts import (
 )
 from fvtrain_plugins.weights.verifying import checkpoint_of
 
+OTHER_ROLES = {"teacher": teacher_of, "critic": critic_of, "causal_teacher": causal_teacher_of}
 _TRAINED = Service[Trained]("trained")  # in a run that is opened from a checkpoint or an export
 
 
@@ -62,13 +72,31 @@ def open_for_scoring(source: str, raw: bool, overrides: Sequence[str], by_featur
     return run
 
 
-def open_for_teacher(source: str, overrides: Sequence[str]) -> Run:
-    """As `open_source`, with the teacher too."""
-    refuse_training_keys(overrides, "teacher-videos")
-    run = _open(source, False, overrides, _Purpose(teacher=True))
-    refuse_unused_keys(run, overrides, "teacher-videos")
-    _check_teacher(run, source, "holds no teacher;")
-    return run
+def open_role(
+    command: str, source: str, raw: bool, overrides: Sequence[str], role: str
+) -> tuple[Run, Denoiser]:
+    """As `open_for_command`, with one of `OTHER_ROLES` too. Load that with `load_alone`."""
+    if role not in OTHER_ROLES:
+        raise UsageError(
+            f"the role must be student, {', '.join(OTHER_ROLES)}, not {role!r}. A Predictor comes "
+            "with its student"
+        )
+    refuse_training_keys(overrides, command)
+    run = _open(source, raw, overrides, _Purpose(role=role))
+    refuse_unused_keys(run, overrides, command)
+    denoiser = OTHER_ROLES[role](run)
+    if role == "teacher":  # a run that had none gets its base model
+        _check_teacher(run, source, "holds no teacher;")
+    elif denoiser.experts[0].role.name not in _roles_of_source(run, source, overrides):
+        raise UsageError(f"{source} has no {role}")
+    return run, denoiser
+
+
+def load_alone(run: Run, denoiser: Denoiser) -> None:
+    """Skip the `setup` of all but the family, which would load the student too."""
+    if setup := run.implementers("setup").get(name_of_family(run)):
+        setup()
+    denoiser.load()
 
 
 def refuse_unlearned_images(run: Run, count: int) -> None:
@@ -99,7 +127,7 @@ def _check_teacher(run: Run, source: str, problem: str) -> None:
 class _Purpose(NamedTuple):
     world: int = 1
     scores: bool = False
-    teacher: bool = False
+    role: str | None = None  # besides the student
 
     def scoring_tables(self, tables: Mapping[str, Any]) -> dict[str, Any]:
         """Keep `plugins.scores` alone of the observers, as it says how videos are scored."""
@@ -132,12 +160,17 @@ def _open(source: str, raw: bool, overrides: Sequence[str], purpose: _Purpose) -
         if key in overridden and not isinstance(value, dict):
             recipe.override(f"{'.'.join(key)}={json.dumps(value)}")
     run = _run_of(recipe, purpose)
-    check_role_names(run, name_of_family(run), lambda: _roles_in_training(original, settings))
+    check_role_names(run, name_of_family(run), lambda: _roles_in_training(original))
     return run
 
 
-def _roles_in_training(recipe: Recipe, settings: Settings) -> list[str]:
-    layout = settings.parallel
+def _roles_of_source(run: Run, source: str, overrides: Sequence[str]) -> list[str]:
+    trained = run.find(_TRAINED)
+    return list(trained.starts) if trained else _roles_in_training(load_recipe(source, overrides))
+
+
+def _roles_in_training(recipe: Recipe) -> list[str]:
+    layout = recipe.validate(Settings, recipe.values).parallel
     world = layout.replicate * (layout.shard or 1) * layout.sequence
     recipe.override("run.device=cpu")
     return list(Run(recipe, world=world, check=False).roles)
@@ -199,7 +232,7 @@ def _stored_run(
     run = _run_of(recipe, purpose)
     run.provide(_TRAINED, trained)
     # A run that had no teacher gets the base model for one, at that model's frame rate.
-    if not purpose.teacher or any(name.startswith("teacher") for name in trained.starts):
+    if purpose.role != "teacher" or any(name.startswith("teacher") for name in trained.starts):
         set_frame_rate(run, stored_frame_rate(trained))
     return run
 
@@ -207,8 +240,8 @@ def _stored_run(
 def _run_of(recipe: Recipe, purpose: _Purpose) -> Run:
     """Build the run. With a `world` of 1 it stands alone, even within a job."""
     run = Run(recipe, training=False, world=1 if purpose.world == 1 else None, check=False)
-    if purpose.teacher:
-        teacher_of(run)
+    if purpose.role:
+        OTHER_ROLES[purpose.role](run)
     run.check()
     return run
 
@@ -235,7 +268,9 @@ def _from_checkpoint(
         if name in starts and starts[name].top in start_of(run, role).layers
     }
     checkpoint.verify(top.path.name for top in used.values() if top)
-    run.note(f"{trained}: {', '.join(trained.descriptions[role] for role in used)}")
+    shown = [name for name in used if purpose.role in (None, run.roles[name].kind)]
+    described = ", ".join(trained.descriptions[name] for name in shown)
+    run.note(f"{trained}: {described}" if shown else str(trained))
     for old, new in checkpoint.moved.items():
         run.note(f"{old} has moved with the run, to {new}")
     run.provide(CHECKPOINT, checkpoint)

@@ -19,7 +19,7 @@ from fvtrain_plugins.operators.attention import Backend
 from fvtrain_plugins.operators.plain import PLAIN, Operators
 from fvtrain_plugins.protocols.abilities import GATE, Architecture, PredictorParts, TextEncoder
 from fvtrain_plugins.protocols.exports import Clients, Export
-from fvtrain_plugins.protocols.family import CODEC, FAMILY, Codec, latent_shape
+from fvtrain_plugins.protocols.family import CODEC, FAMILY, MAX_LATENT_CELLS, Codec, latent_shape
 from fvtrain_plugins.protocols.planning import Price, Remedy, is_dry, memory_remedies
 from fvtrain_plugins.wan import stages
 from fvtrain_plugins.wan.codec import WanCodec
@@ -40,7 +40,6 @@ from fvtrain_plugins.weights.lora_files import OverlayFile
 from fvtrain_plugins.weights.pipelines import write_json
 from fvtrain_plugins.weights.starts import weight_options
 
-MAX_LATENT_CELLS = 2**24  # frames × height × width of the latents; 81 frames of 720p have 302,400
 UMT5_XXL_WIDTH, UMT5_XXL_PARAMETERS = 4096, 5.68e9
 FIXED_IN_COMFY = {"attention_head_dim": 128, "patch_size": [1, 2, 2], "freq_dim": 256}
 Target = Literal["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]  # of LoRA

@@ -5,8 +5,11 @@ from typing import Annotated
 from pydantic import Field
 
 from fvtrain import Options, Run, UsageError
-from fvtrain_plugins.api import Denoiser, Sampler, family_of, image_fields, spaced_timesteps
-from fvtrain_plugins.model.flow import Guidance, Shift
+from fvtrain_plugins.model.denoiser import Denoiser
+from fvtrain_plugins.model.flow import Guidance, Shift, spaced_timesteps
+from fvtrain_plugins.model.sampler import Sampler
+from fvtrain_plugins.protocols.family import family_of
+from fvtrain_plugins.protocols.images import image_fields
 
 
 class TeacherOptions(Options):
