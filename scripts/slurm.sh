@@ -13,6 +13,8 @@
 # FVTRAIN_LOGS            the folder for each rank's log (default: slurm-logs/JOB)
 # FVTRAIN_SAVE_SECONDS    how long before the time limit to stop and save (default: 600, or a
 #                         third of the limit if that is less)
+# FVTRAIN_RUNS            for an array: a file of folders, each ended by a zero byte. Task N takes
+#                         folder N as its --output, and keeps its logs there.
 # MASTER_PORT             default: derived from the job's id
 #
 #SBATCH --job-name=fvtrain
@@ -47,7 +49,18 @@ done
 (($#)) || fail "give a recipe, and any other arguments of fvtrain"
 [[ ${FVTRAIN_SAVE_SECONDS:-1} =~ ^[1-9][0-9]*$ ]] || fail "FVTRAIN_SAVE_SECONDS must be a number"
 
-describe() { SLURM_TIME_FORMAT=%s scontrol show job --oneliner "$job"; }
+# One task of an array has the id of the whole array, so scontrol must be given the task's number.
+selector=$job
+if [[ $job == "${SLURM_JOB_ID:-}" && -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
+    selector=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+    if [[ ${FVTRAIN_RUNS:-} ]]; then
+        mapfile -t -d '' folders <"$FVTRAIN_RUNS"
+        set -- "$@" --output "${folders[SLURM_ARRAY_TASK_ID]}"
+        FVTRAIN_LOGS=${folders[SLURM_ARRAY_TASK_ID]}/slurm
+    fi
+fi
+
+describe() { SLURM_TIME_FORMAT=%s scontrol show job --oneliner "$selector"; }
 value_of() { tr ' ' '\n' | sed -n "s/^$1=//p" | sed -n 1p; }
 field() { value_of "$1" <<<"$description"; }
 description=$(describe) || fail "Slurm knows no job $job"
@@ -208,7 +221,7 @@ while kill -0 "$step" 2>/dev/null; do
     if [[ $warned$cancelled ]] && ((seconds > 2)); then kill -USR1 "$step" 2>/dev/null || true; fi
     if [[ $is_batch_job && $give_up_at && -z $cancelled ]] && ((now >= give_up_at)); then
         echo "job $job: no time is left to save; requeueing, to go on from the last checkpoint"
-        scontrol requeue "$job"
+        scontrol requeue "$selector"
         exit 1
     fi
 done
@@ -220,6 +233,6 @@ is_finished() {
 }
 if [[ $is_batch_job && $warned && -z $cancelled ]] && ! is_finished; then
     echo "job $job: stopped with status $status; requeueing"
-    scontrol requeue "$job"
+    scontrol requeue "$selector"
 fi
 exit "$status"

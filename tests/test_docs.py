@@ -181,7 +181,7 @@ def test_the_example_of_a_declared_hook(cli):
 
 def test_the_functions_behind_the_commands_exist():
     names = re.findall(r"`(fvtrain_plugins[\w.]+)`", text_of("plugins.md#training-from-python"))
-    assert len(names) == 4
+    assert len(names) == 5
     assert all(callable(resolve_name(name)) for name in names)
 
 

@@ -65,6 +65,18 @@ def test_a_job_is_requeued_at_its_limit_and_ends_as_an_unbroken_run(cli):
     assert_same_run("whole", "out")
 
 
+def test_a_sweeps_array_is_requeued_task_by_task_and_scored(cli):
+    settings = ("run={steps=20, device='cpu'}", "plugins.ema.start=2")
+    sweep = ["sweep", shallow("dmd"), *flags(quick(*settings, plugin("slow", "Slow")))]
+    cli(*sweep, "--seeds", 2, "--samples", 48, "--output", "out", "--slurm", "--", "--time", 1)
+    wait_until(lambda: not slurm("squeue", "--noheader"))
+    for seed in (0, 1):
+        assert "resumed after step" in Path(f"out/seed={seed}/slurm/rank_0.log").read_text()
+        assert Path(f"out/seed={seed}/eval/eval_000.json").is_file()
+        train(shallow("dmd"), f"alone_{seed}", *settings, f"run.seed={seed}")
+        assert_same_run(f"alone_{seed}", f"out/seed={seed}")
+
+
 def test_scancel_with_term_saves_and_stays_cancelled(cli):
     settings = quick("run={steps=1000, device='cpu'}", plugin("slow", "Slow"))
     job = submitted(

@@ -12,6 +12,10 @@ class RunError(Exception):
     """A run that cannot continue. The command exits 1, without a traceback."""
 
 
+class Diverged(RunError):
+    """Training has reached NaN or infinity, and would again if it were repeated."""
+
+
 def listed(names: Iterable[str], most: int = 8) -> str:
     """Join names for a message: all of them, or the first `most` and a count of the rest."""
     items = list(names)

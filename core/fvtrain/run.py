@@ -69,6 +69,7 @@ class Run:
         self.loss_names: dict[str, None] = {}  # the metrics that are loss terms, in order
         # Set this on any rank, and all ranks save and leave together.
         self.stop_requested = False
+        self.stop_signal = 0  # the signal that asked this rank to stop, if it was not a plugin
         # Set these on all ranks in `after_step`, to log or save a step that is not due.
         self.log_requested = self.save_requested = False
         self.kept_steps: set[int] = set()  # rotation never deletes these steps' checkpoints

@@ -5,7 +5,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, cast
 
-from fvtrain import Download, Location, Recipe, Run
+from fvtrain import Download, Location, Recipe, Run, UsageError
 from fvtrain.config.settings import Settings
 from fvtrain.errors import listed
 from fvtrain_plugins.api import Denoiser
@@ -29,6 +29,15 @@ def check_files(run: Run) -> list[Download]:
     if not missing:
         check_weights(run, Denoiser.roles_of(run))
     return missing
+
+
+def require_files(run: Run) -> None:
+    """As `check_files`, for a job that is queued and so cannot download."""
+    if missing := check_files(run):
+        raise UsageError(
+            f"the job cannot download {listed(map(str, missing))}; "
+            "first run `fvtrain fetch` with this recipe"
+        )
 
 
 def unchecked_run(recipe: Recipe, world: int | None = None, directory: Path | None = None) -> Run:

@@ -201,5 +201,6 @@ def _stopping_on_signals(run: Run) -> AbstractContextManager[None]:
         if number == signal.SIGINT and run.stop_requested:
             raise KeyboardInterrupt
         run.stop_requested = True
+        run.stop_signal = number
 
     return signals.handling_stop_signals(request_stop)

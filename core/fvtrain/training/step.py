@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fvtrain.batch import Batch
-from fvtrain.errors import RunError, UsageError, listed
+from fvtrain.errors import Diverged, UsageError, listed
 from fvtrain.roles import sharding
 from fvtrain.roles.role import Phase, Role
 from fvtrain.run import LossHook, Run
@@ -122,7 +122,7 @@ def _skip(run: Run, broken: list[str]) -> None:
     problem = f"non-finite gradient in role {', '.join(broken)} at step {run.step}"
     allowed = run.settings.run.skip_nonfinite
     if run.skipped_updates >= allowed:
-        raise RunError(f"{problem}; it was not applied (run.skip_nonfinite is {allowed})")
+        raise Diverged(f"{problem}; it was not applied (run.skip_nonfinite is {allowed})")
     run.skipped_updates += 1
     run.note(f"{problem}: update skipped ({run.skipped_updates} of {allowed} allowed)")
     for role in _trainable(run):

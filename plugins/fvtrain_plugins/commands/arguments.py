@@ -5,23 +5,48 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from fvtrain import UsageError
-from fvtrain.cli.arguments import add_overrides
+from fvtrain.cli.arguments import add_overrides, at_most, positive
 from fvtrain.config.recipe import shipped_recipes
 from fvtrain.system.outputs import make_folder, writing_new
+from fvtrain_plugins.evaluation.options import JUDGED_SAMPLES, SEEDS
 from fvtrain_plugins.performance.devices import DEVICES
 
 MAX_FRAMES = 10**7  # of a streamed video: a week, at 16 a second
 
 
-def source_parser(command: str, description: str | None) -> ArgumentParser:
+def source_parser(
+    command: str, description: str | None, nargs: str | None = None
+) -> ArgumentParser:
     parser = ArgumentParser(f"fvtrain {command}", description=description)
     text = "a run folder, a checkpoint, an export, or a recipe (for the weights it starts from)"
-    parser.add_argument("source", metavar="SOURCE", help=text)
-    parser.add_argument(
-        "--raw", action="store_true", help="use raw weights even if there is an EMA"
-    )
+    parser.add_argument("source", nargs=nargs, metavar="SOURCE", help=text)
+    add_raw(parser)
     add_overrides(parser)
     return parser
+
+
+def add_raw(parser: ArgumentParser) -> None:
+    text = "use raw weights even if there is an EMA"
+    parser.add_argument("--raw", action="store_true", help=text)
+
+
+def add_scoring(parser: ArgumentParser) -> None:
+    """Add the flags that say how `eval` scores, under the names of `EvalOptions`."""
+    add = parser.add_argument
+    add("--prompts", type=Path, metavar="FILE", help="prompts, and any images, to make videos from")
+    text = "compare with these clips, not the teacher's. Without --prompts, take their captions"
+    add("--clips", type=Path, metavar="PATH", help=text)
+    text = "make videos from text alone, though --prompts names images or clips"
+    add("--ignore-images", action="store_true", help=text)
+    add("--limit", type=positive, metavar="N", help="take only the first N prompts")
+    text = "may be repeated (default: all F, as trained, F--F beside a Predictor, and F)"
+    add("--schedule", dest="schedules", action="append", default=[], metavar="SCHEDULE", help=text)
+    text = "the schedule of the paired distance (default: all F, if it is among them)"
+    add("--against", metavar="SCHEDULE", help=text)
+    text = f"for each schedule (default: {SEEDS} for each prompt, or {JUDGED_SAMPLES} for a judge)"
+    add("--samples", type=at_most(10**6), metavar="N", help=text)
+    text = "make videos this long, and score their start, their end and the drift between them"
+    add("--frames", type=at_most(MAX_FRAMES), metavar="N", help=text)
 
 
 def add_device(parser: ArgumentParser, default: str | None, default_text: str) -> None:

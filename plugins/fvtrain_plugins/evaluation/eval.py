@@ -2,8 +2,9 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fvtrain import Run, RunError, UsageError
 from fvtrain.parallel.devices import refuse_idle_gpus
@@ -22,36 +23,77 @@ from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.sampling.long_video import clip_frames
 from fvtrain_plugins.sampling.source import open_for_scoring, refuse_unlearned_images
 
-RECORDED_OPTIONS = ("source", "raw", "prompts", "clips", "limit", "against", "samples", "seed")
+
+class Work(NamedTuple):
+    """What is to be sampled. A judge brings its own prompts."""
+
+    schedules: list[str]
+    samples: int
+    prompts: Sequence[image_prompts.PromptWithImages] = ()
 
 
 def evaluate_source(options: EvalOptions) -> Rows:
     """Return each schedule's scores, which the main rank also prints and stores."""
-    file = PromptFile(options.prompts.expanduser()) if options.prompts else None
-    by_features, overrides = bool(options.prompts or options.clips), list(options.overrides)
-    if options.clips:
-        clips = json.dumps(str(options.clips), ensure_ascii=False)
-        overrides.append(f"plugins.scores.clips={clips}")
-    run = open_for_scoring(options.source, options.raw, overrides, by_features)
+    run, work, folder = open_checked(options)
+    rows, inputs = score(run, options, work)
+    run.ranks.disconnect()
+    if not run.is_main:
+        return rows
+    try:
+        path = store(run, options, folder, rows, inputs)
+    finally:
+        print(json.dumps(for_json(rows)) if options.json else scores.score_table(rows), flush=True)
+    if path:
+        run.note(f"the scores are in {path}, and their chart in {path.with_suffix('.svg').name}")
+    return rows
+
+
+def open_checked(options: EvalOptions) -> tuple[Run, Work, Path | None]:
+    """Return the model, not yet loaded, its work, and the folder for its scores."""
+    run, work = check_source(options)
+    return run, work, _folder_for_records(run, options)  # before the work, which may take hours
+
+
+def check_source(options: EvalOptions) -> tuple[Run, Work]:
+    overrides = options.all_overrides()
+    run = open_for_scoring(options.source, options.raw, overrides, options.by_features)
     refuse_idle_gpus(run.settings.run.device)
+    return run, work_for(run, options)
+
+
+def work_for(run: Run, options: EvalOptions) -> Work:
+    """Check the options against the model. This loads no weights, so `run` may be untrained."""
     sampler = sampler_of(run).sampler
-    schedules = list(dict.fromkeys(options.schedules or sampler.usual_schedules))
+    against = [options.against] if options.against else []
+    schedules = list(dict.fromkeys([*(options.schedules or sampler.usual_schedules), *against]))
     for schedule in schedules:
         sampler.parse(schedule)
     if options.frames:
         _check_length(run, options.frames)
-    folder = _folder_for_records(run, options)  # before the work, which may take hours
+    if options.by_features:
+        prompts = _prompts(run, options)
+        count = options.samples or SEEDS * len(prompts)
+        run.get(SCORES).check_size(prompts, count)
+        subject = str(options.prompts or options.clips)
+        image_prompts.check(run, prompts, subject, "--prompts with their columns")
+        refuse_unlearned_images(run, max(len(images) for _, images in prompts))
+        return Work(schedules, count, prompts)
+    judge, count = scores.judge_of(run), options.samples or JUDGED_SAMPLES
+    if judge is None:
+        raise UsageError(f"{options.source} has no judge; give --prompts FILE, or --clips PATH")
+    scores.check_samples(judge, count)
+    return Work(schedules, count)
+
+
+def score(run: Run, options: EvalOptions, work: Work) -> tuple[Rows, dict[str, Any]]:
+    """Return the scores, and the digests of the prompts and the networks for their record."""
     if run.ranks.world > 1:
         run.ranks.connect()
     with using_threads(run.settings.run.threads):
-        if by_features:
-            rows, inputs = _by_features(run, options, file, schedules)
-        else:
-            rows, inputs = _by_judge(run, options, schedules), {}
-    run.ranks.disconnect()
-    if run.is_main:
-        _store_and_print(run, options, folder, rows, inputs)
-    return rows
+        run.call("setup")
+        if options.by_features:
+            return _by_features(run, options, work)
+        return scores.evaluate(run, work.schedules, work.samples, options.seed, options.frames), {}
 
 
 def _check_length(run: Run, frames: int) -> None:
@@ -61,22 +103,10 @@ def _check_length(run: Run, frames: int) -> None:
         raise UsageError(f"--frames must be more than the {clip_frames(run)} that are scored")
 
 
-def _by_judge(run: Run, options: EvalOptions, schedules: list[str]) -> Rows:
-    if scores.judge_of(run) is None:
-        raise UsageError(f"{options.source} has no judge; give --prompts FILE, or --clips PATH")
-    run.call("setup")
-    return scores.evaluate(
-        run, schedules, options.samples or JUDGED_SAMPLES, options.seed, options.frames
-    )
-
-
-def _by_features(
-    run: Run, options: EvalOptions, file: PromptFile | None, schedules: list[str]
-) -> tuple[Rows, dict[str, Any]]:
-    """Return the scores, and the digests of the prompts and the networks for their record."""
-    plugin, sampler = run.get(SCORES), sampler_of(run).sampler
+def _prompts(run: Run, options: EvalOptions) -> list[image_prompts.PromptWithImages]:
+    file = PromptFile(options.prompts.expanduser()) if options.prompts else None
     if file is None:
-        listed = image_prompts.prompts_of_clips(run, plugin.clips)
+        listed = image_prompts.prompts_of_clips(run, run.get(SCORES).clips)
     elif options.ignore_images:
         listed = image_prompts.pair_with_images(file.prompts)
     else:
@@ -84,22 +114,16 @@ def _by_features(
     prompts = list(dict.fromkeys(listed))
     if file and len(prompts) < len(listed):
         run.note(f"{len(listed) - len(prompts)} repeated prompts count once")
-    prompts = prompts[: options.limit]
-    count = options.samples or SEEDS * len(prompts)
-    plugin.check_size(prompts, count)
-    subject = str(options.prompts or options.clips)
-    image_prompts.check(run, prompts, subject, "--prompts with their columns")
-    refuse_unlearned_images(run, max(len(images) for _, images in prompts))
-    against = options.against or sampler.full_schedule
-    if options.against:
-        sampler.parse(against)
-        schedules = list(dict.fromkeys([*schedules, against]))
-    run.call("setup")
-    texts, images = [text for text, _ in prompts], images_in(run, prompts)
+    return prompts[: options.limit]
+
+
+def _by_features(run: Run, options: EvalOptions, work: Work) -> tuple[Rows, dict[str, Any]]:
+    plugin, against = run.get(SCORES), options.against or sampler_of(run).sampler.full_schedule
+    texts, images = [text for text, _ in work.prompts], images_in(run, work.prompts)
     image_prompts.note_cut_prompts(run, texts)
-    specs = cycling_specs(len(texts), count, options.seed)
+    specs = cycling_specs(len(texts), work.samples, options.seed)
     samples = SampleSet(run, texts, specs, scores.batch_size(run), images)
-    rows = scores.evaluate_by_features(samples, schedules, against, options.frames)
+    rows = scores.evaluate_by_features(samples, work.schedules, against, options.frames)
     inputs: dict[str, Any] = {
         "prompts_digest": json_sha256(texts)[:16],
         "features": plugin.measurer.fingerprint(),
@@ -121,21 +145,14 @@ def _folder_for_records(run: Run, options: EvalOptions) -> Path | None:
     return folder
 
 
-def _store_and_print(
+def store(
     run: Run, options: EvalOptions, folder: Path | None, rows: Rows, inputs: dict[str, Any]
-) -> None:
-    checkpoint, path = run.find(CHECKPOINT), None
-    recorded = {name: getattr(options, name) for name in RECORDED_OPTIONS}
-    recorded["set"] = list(options.overrides)
-    if options.frames:
-        recorded["frames"] = options.frames
+) -> Path | None:
+    if folder is None:
+        return None
+    checkpoint = run.find(CHECKPOINT)
+    step = checkpoint.state["student_step"] if checkpoint else None
     try:
-        if folder:
-            step = checkpoint.state["student_step"] if checkpoint else None
-            path = eval_records.store(folder, step, recorded, inputs, rows)
+        return eval_records.store(folder, step, options.for_record(), inputs, rows)
     except OSError as error:
         raise RunError(f"the scores are not stored: {error}") from None
-    finally:
-        print(json.dumps(for_json(rows)) if options.json else scores.score_table(rows), flush=True)
-    if path:
-        run.note(f"the scores are in {path}, and their chart in {path.with_suffix('.svg').name}")

@@ -55,6 +55,13 @@ def images_of_judge(run: Run) -> Images | None:
     return lambda number: judge.image(number)[:, None]
 
 
+def check_samples(judge: Judge | ImageJudge, samples: int) -> None:
+    if samples < 2 * len(judge.prompts):
+        raise UsageError(
+            f"diversity needs two samples per caption: at least {2 * len(judge.prompts)}"
+        )
+
+
 def evaluate(
     run: Run, schedules: Sequence[str], samples: int, seed: int = 0, frames: int | None = None
 ) -> Rows:
@@ -63,10 +70,7 @@ def evaluate(
     With `frames`, a schedule's row scores the videos' start, and two more their end and drift.
     """
     judge, images = judge_of(run) or run.get(JUDGE), images_of_judge(run)
-    if samples < 2 * len(judge.prompts):
-        raise UsageError(
-            f"diversity needs two samples per caption: at least {2 * len(judge.prompts)}"
-        )
+    check_samples(judge, samples)
     prompts = list(islice(cycle(judge.prompts), samples))
     distinct = prompts if images else judge.prompts  # every sample has a different image
     specs = cycling_specs(len(distinct), samples, seed)

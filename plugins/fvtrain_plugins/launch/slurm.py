@@ -40,6 +40,10 @@ def value_of(options: Sequence[str], *names: str) -> str | None:
     return last_value
 
 
+def has_dependency(options: Sequence[str]) -> bool:
+    return value_of(options, "--dependency", "-d") is not None
+
+
 @dataclass(frozen=True)
 class Nodes:
     """The resources of the nodes that a job could get."""
@@ -157,6 +161,11 @@ class Job:
                 "same with: -- --mem=0"
             )
         return mib
+
+
+def require_sbatch() -> None:
+    if shutil.which("sbatch") is None:
+        raise UsageError("sbatch is not on the PATH; --dry-run shows what would be submitted")
 
 
 def sbatch(command: list[str]) -> str:

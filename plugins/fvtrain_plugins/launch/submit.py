@@ -1,7 +1,6 @@
 """`fvtrain submit`: checks and plans a job on the login node, and queues it."""
 
 import shlex
-import shutil
 import sys
 from contextlib import redirect_stdout
 from copy import deepcopy
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fvtrain import Checkpoint, Recipe, Run, UsageError, load_recipe
-from fvtrain.errors import listed
 from fvtrain.system.outputs import make_folder
 from fvtrain.training.dependencies import copy_for_job
 from fvtrain.training.folder import check_stop, refuse_used_folder
@@ -17,7 +15,7 @@ from fvtrain.training.loop import is_finished
 from fvtrain.training.queued_recipe import write_job
 from fvtrain.training.resume import newest_checkpoint
 from fvtrain.training.stored_recipe import recipe_of_run, resumed
-from fvtrain_plugins.checking import check_files, unchecked_run
+from fvtrain_plugins.checking import require_files, unchecked_run
 from fvtrain_plugins.launch import slurm
 from fvtrain_plugins.launch.submission import Submission
 from fvtrain_plugins.performance.devices import ASSUMED_DEVICE, device_named, look_up_device
@@ -37,8 +35,8 @@ class _CheckedJob(NamedTuple):
 
 def submit(submission: Submission, *, dry_run: bool = False) -> str | None:
     """Return the job's id. A dry run, or a run that is finished, queues nothing."""
-    if not dry_run and shutil.which("sbatch") is None:
-        raise UsageError("sbatch is not on the PATH; --dry-run shows what would be submitted")
+    if not dry_run:
+        slurm.require_sbatch()
     nodes = slurm.Nodes.with_gpus(submission.gpus_per_node, submission.sbatch_options)
     checked = (_doctor_job if submission.doctor else _training_job)(submission, nodes)
     if checked is None:
@@ -74,8 +72,8 @@ def _doctor_job(submission: Submission, nodes: slurm.Nodes | None) -> _CheckedJo
     with redirect_stdout(sys.stderr):
         run = unchecked_run(fitted, submission.world)
         run.check()
-        _require_files(run)
-    host_gib, faster = _plan(fitted, submission, nodes)
+        require_files(run)
+    host_gib, faster = plan_job(fitted, submission, nodes)
     _add_overrides(job, recipe, faster)
     return _CheckedJob(job, host_gib, (recipe, run))
 
@@ -102,7 +100,7 @@ def _training_job(submission: Submission, nodes: slurm.Nodes | None) -> _Checked
         return None
     if run.resuming:
         print(f"it goes on after step {run.resuming.state['student_step']}")
-    host_gib, faster = _plan(run.recipe, submission, nodes)
+    host_gib, faster = plan_job(run.recipe, submission, nodes)
     _add_overrides(job, recipe, faster)
     recipe.facts = run.facts
     if submission.resume and all(plugin.code is None for plugin in run.plugins.values()):
@@ -135,19 +133,11 @@ def _checked_run(recipe: Recipe, folder: Path, submission: Submission) -> Run:
     else:
         run.check()
         refuse_used_folder(run)
-    _require_files(run)
+    require_files(run)
     return run
 
 
-def _require_files(run: Run) -> None:
-    if missing := check_files(run):
-        raise UsageError(
-            f"the job cannot download {listed(map(str, missing))}; "
-            "first run `fvtrain fetch` with this recipe"
-        )
-
-
-def _plan(
+def plan_job(
     recipe: Recipe, submission: Submission, nodes: slurm.Nodes | None
 ) -> tuple[float | None, list[str]]:
     """Return the host GiB for each GPU, and the overrides that spend spare memory on speed."""
@@ -183,6 +173,5 @@ def _add_overrides(job: slurm.Job, recipe: Recipe, overrides: list[str]) -> None
 
 def _write_copy(job: slurm.Job, recipe: Recipe, run: Run) -> Path:
     """Copy the recipe: while the job waits, its files may be edited and its start rotated away."""
-    has_dependency = slurm.value_of(job.options, "--dependency", "-d") is not None
-    resolved, recipe.held = copy_for_job(run, job.folder, waits=has_dependency)
+    resolved, recipe.held = copy_for_job(run, job.folder, waits=slurm.has_dependency(job.options))
     return write_job(recipe, resolved, job.folder, job.logs)

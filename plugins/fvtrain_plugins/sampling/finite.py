@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from fvtrain import Run, RunError, UsageError, local
+from fvtrain.errors import Diverged
 from fvtrain_plugins.api import Condition
+
+
+class NotFinite(UsageError):
+    """A stored model's samples hold NaN or infinity."""
 
 
 def finite_latents(run: Run, latents: Tensor, condition: Condition) -> Tensor:
     """Return `latents`, or raise an error that names why they are not finite."""
     if _is_finite(latents):
         return latents
-    error = RunError if run.training else UsageError
+    error = Diverged if run.training else NotFinite
     raise error(f"the sampled latents are not finite: {_cause(run, condition)}")
 
 

@@ -1,0 +1,117 @@
+"""Makes every check that a sweep's run and its scoring would make, before anything is trained."""
+
+import io
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fvtrain import Checkpoint, Recipe, Run, UsageError
+from fvtrain.errors import listed
+from fvtrain.system import leases
+from fvtrain.system.progress import progress_bar
+from fvtrain.training.folder import refuse_used_folder
+from fvtrain.training.stored_recipe import resumed
+from fvtrain_plugins.api import SAMPLER, teacher_of
+from fvtrain_plugins.checking import downloads_of, require_files, unchecked_run
+from fvtrain_plugins.evaluation.eval import work_for
+from fvtrain_plugins.evaluation.options import EvalOptions
+from fvtrain_plugins.evaluation.scores import judge_of
+from fvtrain_plugins.evaluation.scores_plugin import SCORES
+from fvtrain_plugins.planning.layout import fit_layout, with_overrides
+from fvtrain_plugins.sweeping import record
+from fvtrain_plugins.sweeping.design import Trial
+from fvtrain_plugins.sweeping.options import BY_THE_JUDGE, SweepOptions
+from fvtrain_plugins.sweeping.scoring import is_scored
+
+
+@dataclass
+class Checked:
+    """A run that passed its checks."""
+
+    folder: Path
+    recipe: Recipe
+    scoring: EvalOptions | None
+    steps: int
+    is_settled: bool  # it is trained and scored, or has diverged
+
+
+def check_trials(
+    trials: Sequence[Trial], folders: Sequence[Path], options: SweepOptions
+) -> list[Checked]:
+    checked: list[Checked] = []
+    said: set[str] = set()
+    first_with: dict[str, Trial] = {}
+    with progress_bar("checking", len(trials), shown=sys.stdout.isatty()) as update:
+        for trial, folder in zip(trials, folders, strict=True):
+            notes = io.StringIO()
+            with trial.named_in_errors(), redirect_stdout(notes), redirect_stderr(notes):
+                result, resolved = _check(trial.recipe, folder, options)
+                if (twin := first_with.setdefault(repr(resolved), trial)) is not trial:
+                    print(f"warning: {_swept(trial)} trains the same as {_swept(twin)}")
+            checked.append(result)
+            leases.release_all()
+            for note in notes.getvalue().splitlines():
+                if note not in said:  # once, and not for each run
+                    said.add(note)
+                    print(note, file=sys.stderr)
+            update(advance=1)
+    return checked
+
+
+def _swept(trial: Trial) -> str:
+    return " ".join(trial.assignments[:-1])
+
+
+def _check(recipe: Recipe, folder: Path, options: SweepOptions) -> tuple[Checked, dict[str, Any]]:
+    if options.slurm and (changes := fit_layout(recipe, options.world)):
+        print(f"for {options.world} GPUs: {', '.join(changes)}")
+    run = unchecked_run(recipe, options.world, folder)
+    if not run.settings.checkpoint.enabled:
+        key = ("checkpoint", "enabled")
+        raise recipe.error(key, "must be true, as a sweep resumes and scores from checkpoints")
+    state = record.outcome_of(folder).state
+    if Checkpoint.all_in(folder):
+        run = resumed(run, Checkpoint.at(folder), allow_changes=False)
+    else:
+        run.check()
+        if state != "diverged":
+            refuse_used_folder(run)
+    require_files(run)
+    recipe.facts = run.facts
+    scoring, steps = _scoring(run, options), run.settings.run.steps
+    is_done = state == "finished" and (scoring is None or is_scored(scoring, steps))
+    checked = Checked(folder, recipe, scoring, steps, is_done or state == "diverged")
+    return checked, run.resolved_recipe()
+
+
+def _scoring(run: Run, options: SweepOptions) -> EvalOptions | None:
+    """Check how the run will be scored, and return that with absolute paths."""
+    if options.scoring is None:
+        return None
+    scoring = replace(options.scoring, source=options.recipe)
+    is_default = replace(scoring, source="").for_record() == BY_THE_JUDGE.for_record()
+    if is_default and not (run.find(SAMPLER) and judge_of(run)):
+        print(f"{run.recipe.name} has no judge, so without --prompts or --clips it is not scored")
+        return None
+    work_for(_with_features(run, scoring) if scoring.by_features else run, scoring)
+    prompts, clips = (p and p.expanduser().absolute() for p in (scoring.prompts, scoring.clips))
+    return replace(scoring, source=str(run.directory), prompts=prompts, clips=clips)
+
+
+def _with_features(training: Run, scoring: EvalOptions) -> Run:
+    """The run with what `eval` adds to it: the `scores` plugin, and a teacher to compare with."""
+    overrides = ["plugins.scores.enabled=true", *scoring.all_overrides()]
+    run = unchecked_run(with_overrides(training.recipe, overrides), training.ranks.world)
+    scores = run.get(SCORES)
+    if scores.options.clips is None:
+        teacher_of(run)
+    if missing := [download for download in downloads_of(run) if not download.cached()]:
+        raise UsageError(
+            f"scoring needs {listed(map(str, missing))}; first run `fvtrain fetch` with this "
+            "recipe and --set 'plugins.scores={}'"
+        )
+    scores.check(run)
+    return run
