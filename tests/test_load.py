@@ -109,6 +109,8 @@ def test_a_bidirectional_model_takes_a_length_in_each_call(pipeline):
     assert torch.equal(loaded.generate("a cat", frames=5), short.generate("a cat"))
     with pytest.raises(UsageError, match="cannot make 7 frames; 5 or 9 would do"):
         loaded.generate("a cat", frames=7)
+    with pytest.raises(UsageError, match="at most 10,001 frames"):
+        loaded.generate("a cat", frames=10_005)
     with pytest.raises(UsageError, match="a stream needs a causal model"):
         loaded.stream("a cat")
 
@@ -153,6 +155,12 @@ def test_streams_and_callers_do_not_disturb_each_other(model):
         assert torch.is_grad_enabled() and not chunk.requires_grad
     assert torch.equal(torch.cat(chunks), expected)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_changed_window_is_announced_once(capsys):
+    loaded = fvtrain.load(CAUSAL)
+    loaded.stream(PROMPT), loaded.stream(PROMPT, frames=9), loaded.stream(PROMPT, frames=4)
+    assert capsys.readouterr().err.count("the model has no window") == 1
 
 
 def test_an_interrupted_stream_does_not_seem_to_end(model):

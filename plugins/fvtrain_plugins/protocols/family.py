@@ -10,6 +10,7 @@ from typing_extensions import get_protocol_members
 from fvtrain import Blueprint, Role, Run, Service, UsageError
 from fvtrain.plugins.host import RunView
 
+MAX_CLIP_FRAMES = 10_001  # of a video whose frames all attend to each other
 MAX_LATENT_CELLS = 2**24  # frames × height × width of the latents; 81 frames of 720p have 302,400
 
 Shape = tuple[int, int, int, int]  # of one sample's latents: C, F, H, W

@@ -18,7 +18,7 @@ from fvtrain_plugins.data.image_prompts import (
     pair_with_images,
 )
 from fvtrain_plugins.data.pictures import as_shown
-from fvtrain_plugins.protocols.family import MAX_LATENT_CELLS, pixel_frames
+from fvtrain_plugins.protocols.family import MAX_CLIP_FRAMES, MAX_LATENT_CELLS, pixel_frames
 from fvtrain_plugins.sampling.long_video import can_stream
 from fvtrain_plugins.sampling.options import check_prompt
 
@@ -87,10 +87,12 @@ def latent_frames(run: Run, sampler: Sampler, frames: int) -> int:
     below = ((frames - 1) // stride + 1) // size * size
     length = below if pixel_frames(family.codec, below) == frames else below + size
     _, _, rows, columns = family.latent_shape
-    if length > (most := MAX_LATENT_CELLS // (rows * columns)):
+    most = pixel_frames(family.codec, MAX_LATENT_CELLS // (rows * columns))
+    most = most if can_stream(run, sampler) else min(most, MAX_CLIP_FRAMES)
+    if frames > most:
         raise UsageError(
-            f"a whole video of this size may have at most {pixel_frames(family.codec, most):,} "
-            f"frames, not {frames:,}; only a causal model's stream has no limit"
+            f"a whole video of this size may have at most {most:,} frames, not {frames:,}; only a "
+            "causal model's stream has no limit"
         )
     if length != below and not can_stream(run, sampler):
         nearest = [str(pixel_frames(family.codec, count)) for count in (below, length) if count]

@@ -33,6 +33,7 @@ def can_stream(run: Run, sampler: Sampler) -> bool:
 
 def clip_frames(run: Run) -> int:
     """Return the length, in pixel frames, of the videos that the model was trained on."""
+    require_of_codec(run, "a length in frames", "stride")
     return video_shape(run)[0]
 
 
@@ -40,7 +41,6 @@ class LongVideo:
     """A video of `frames` pixel frames, sampled up to the end of their last chunk."""
 
     def __init__(self, run: Run, frames: int, sampler: Sampler | None = None) -> None:
-        require_of_codec(run, "streaming", "stride")
         self.run, self.frames = run, frames
         self.sampler, family = sampler or sampler_of(run).sampler, family_of(run)
         assert self.sampler.causal is not None

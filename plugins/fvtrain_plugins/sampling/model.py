@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from numbers import Integral
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.sampling import inputs, playback
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.inputs import Images, Prompts
-from fvtrain_plugins.sampling.long_video import ENDLESS, LongVideo, can_stream
+from fvtrain_plugins.sampling.long_video import ENDLESS, LongVideo, can_stream, clip_frames
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.source import load_alone, refuse_unlearned_images
 from fvtrain_plugins.sampling.video_stream import VideoStream, frames_first
@@ -42,7 +41,7 @@ class Model:
         self._has_fixed_size = has_fixed_size
         self._is_student = sampler is sampler_of(run).sampler
         self._checked: set[str | image_prompts.Image] = set()  # so that each warning comes once
-        self.long_video = cache(lambda frames: LongVideo(run, frames, sampler))
+        self._long_sampler = sampler
 
     def __repr__(self) -> str:
         return f"<{self.sampler.denoiser.name} of {self.run.recipe.name}, on {self.run.device}>"
@@ -137,6 +136,13 @@ class Model:
         if frames is None:
             return family_of(self.run).latent_shape[1]
         return inputs.latent_frames(self.run, self.sampler, _at_least(1, frames, "frames"))
+
+    def long_video(self, frames: int) -> LongVideo:
+        if frames <= clip_frames(self.run):
+            return LongVideo(self.run, frames, self.sampler)
+        video = LongVideo(self.run, frames, self._long_sampler)
+        self._long_sampler = video.sampler  # so that a change of its window is announced once
+        return video
 
     def check_prompts(
         self, prompts: Sequence[PromptWithImages], subject: str, advice: str

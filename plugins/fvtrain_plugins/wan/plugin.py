@@ -19,7 +19,14 @@ from fvtrain_plugins.operators.attention import Backend
 from fvtrain_plugins.operators.plain import PLAIN, Operators
 from fvtrain_plugins.protocols.abilities import GATE, Architecture, PredictorParts, TextEncoder
 from fvtrain_plugins.protocols.exports import Clients, Export
-from fvtrain_plugins.protocols.family import CODEC, FAMILY, MAX_LATENT_CELLS, Codec, latent_shape
+from fvtrain_plugins.protocols.family import (
+    CODEC,
+    FAMILY,
+    MAX_CLIP_FRAMES,
+    MAX_LATENT_CELLS,
+    Codec,
+    latent_shape,
+)
 from fvtrain_plugins.protocols.planning import Price, Remedy, is_dry, memory_remedies
 from fvtrain_plugins.wan import stages
 from fvtrain_plugins.wan.codec import WanCodec
@@ -58,7 +65,7 @@ class WanFamily:
     class Options(Options):
         model: Location
         """A diffusers pipeline folder or Hub id: text encoder, VAE and every role's default."""
-        frames: Annotated[int, Field(gt=0, le=10_001)] = 81
+        frames: Annotated[int, Field(gt=0, le=MAX_CLIP_FRAMES)] = 81
         """Video length, in pixel frames."""
         height: Pixels = 480
         """Video height, in pixels."""
