@@ -16,8 +16,11 @@ from torch.utils._pytree import tree_flatten_with_path
 from fvtrain import UsageError, load_recipe
 from fvtrain.cli import main
 from fvtrain.system.outputs import claimed
+from fvtrain_plugins.launch.submission import Submission
 from fvtrain_plugins.sweeping import record
-from fvtrain_plugins.sweeping.checks import Checked
+from fvtrain_plugins.sweeping.array import Array
+from fvtrain_plugins.sweeping.checks import Checked, check_trials
+from fvtrain_plugins.sweeping.design import Design
 from fvtrain_plugins.sweeping.local import find_slots
 from fvtrain_plugins.sweeping.options import SweepOptions
 from helpers import ROOT, assert_same_run, flags, identical, plugin, quick, read_log, train
@@ -230,7 +233,7 @@ def test_a_local_plugin_scores_by_features(cli):
 
 def test_each_run_gets_its_own_gpus(monkeypatch):
     def gpus(*overrides, **options):
-        runs = [Checked(Path(), load_recipe(LINE, overrides), None, 1, False)] * 9
+        runs = [Checked(Path(), load_recipe(LINE, overrides), None, 1, False, {})] * 9
         return find_slots(runs, SweepOptions(recipe=LINE, **options)).gpus
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -276,6 +279,16 @@ def test_an_array_task_saves_is_requeued_alone_and_goes_on(cli, trouble, monkeyp
     assert read_log("out/seed=1")[-1]["fit"] == pytest.approx(read_log("alone")[-1]["fit"], 1e-4)
     cli(*arguments)
     assert "--array=0-1%2" in Path("asked").read_text().splitlines()
+
+
+def test_an_array_is_planned_once_for_each_size(capsys):
+    submission = Submission(source=None, nodes=1, gpus_per_node=1)
+    grid = [f"{LR}=1e-4,1e-3", "run.global_batch=1,2"]
+    options = SweepOptions(recipe=one_block("finetune"), grid=grid, seeds=2, slurm=submission)
+    design = Design(options)
+    runs = check_trials(design.trials, design.placed_in(Path("out"))[1], options)
+    assert "--array=0-7" in Array(runs, Path("out"), submission, None).command
+    assert capsys.readouterr().out.count("it fits") == 2
 
 
 def test_a_run_that_another_command_is_training_is_left_alone(cli):

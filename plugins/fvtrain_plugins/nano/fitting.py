@@ -58,7 +58,7 @@ class Templates:
     def _best(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Return each shape's least squared error [frames, 2] on [frames, pixels], and where."""
         products = torch.einsum("fp,snp->fsn", frames, self.pixels)
-        return (self.energies - 2 * products).min(2)
+        return products.mul_(-2).add_(self.energies).min(2)  # in place, as they take megabytes
 
     def _is_one_blob_of_the_colour(
         self, pixels: Tensor, colours: Tensor, centres: Tensor, ideal: Tensor

@@ -36,6 +36,7 @@ class Checked:
     scoring: EvalOptions | None
     steps: int
     is_settled: bool  # it is trained and scored, or has diverged
+    facts: dict[str, Any]  # about its data, which must not change while it waits
 
 
 def check_trials(
@@ -80,10 +81,9 @@ def _check(recipe: Recipe, folder: Path, options: SweepOptions) -> tuple[Checked
         if state != "diverged":
             refuse_used_folder(run)
     require_files(run)
-    recipe.facts = run.facts
     scoring, steps = _scoring(run, options), run.settings.run.steps
     is_done = state == "finished" and (scoring is None or is_scored(scoring, steps))
-    checked = Checked(folder, recipe, scoring, steps, is_done or state == "diverged")
+    checked = Checked(folder, recipe, scoring, steps, is_done or state == "diverged", run.facts)
     return checked, run.resolved_recipe()
 
 

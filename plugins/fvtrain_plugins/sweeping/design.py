@@ -76,6 +76,11 @@ class Design:
                 trial.recipe.validate(Settings, trial.recipe.values)
                 _start_from_matching_runs(trial)
 
+    def __str__(self) -> str:
+        seeds = dict.fromkeys(str(trial.seed) for trial in self.trials)
+        count = "1 run" if len(self.trials) == 1 else f"{len(self.trials)} runs"
+        return f"{self.base.name}: {count} (seeds: {listed(seeds)})"
+
     def _seeds(self, axis: dict[str, Any] | None, count: int | None) -> list[int]:
         if axis and count:
             raise UsageError(f"give the seeds with --seeds or with --grid {SEED}=…, but not both")

@@ -35,13 +35,8 @@ def carry_out(design: Design, options: SweepOptions) -> SweepResult:
             stack.enter_context(claimed(folder))
         sweep, folders = design.placed_in(folder)
         (runs, place), imported = in_worker(partial(_check, design, folders, options))
-        seeds = {trial.seed for trial in design.trials}
-        print(
-            f"{sweep.recipe}: {len(folders)} runs (settings: {len(folders) // len(seeds)}, seeds: "
-            f"{len(seeds)}) in {shown}; {len(runs)} to do"
-            + (f", {place}" if isinstance(place, Slots) else ""),
-            flush=True,
-        )
+        where = f", {place}" if isinstance(place, Slots) else ""
+        print(f"{design}, in {shown}\n{len(runs)} to do{where}", flush=True)
         if options.dry_run:
             outcomes = _outcomes(folders)
             print("\n".join(f"  {run.name}: {state}" for run, (state, _) in outcomes.items()))

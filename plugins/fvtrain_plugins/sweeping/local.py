@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -97,13 +97,17 @@ class LocalSweep:
                 for worker, end in workers.wait(0.5).items():
                     self._finish(worker, end)
                     self.warm_up(end.imported)
-                if on_terminal:
-                    steps, share = self._steps()
-                    update(
-                        completed=len(self.outcomes) + share, description=", ".join(steps.values())
-                    )
-                elif self.running and time.monotonic() > self.last_line + QUIET_SECONDS:
-                    self._say("; ".join(f"{n}: step {at}" for n, at in self._steps()[0].items()))
+                self._show(update if on_terminal else None)
+
+    def _show(self, update_bar: Callable[..., None] | None) -> None:
+        steps = {run.folder.name: (_step(run), run.steps) for run, _ in self.running.values()}
+        if update_bar:
+            # At its last step, a run is yet to be saved and scored.
+            share = sum(0.9 * step / total for step, total in steps.values())
+            text = ", ".join(f"{step}/{total}" for step, total in steps.values())
+            update_bar(completed=len(self.outcomes) + share, description=text and f"step {text}")
+        elif steps and time.monotonic() > self.last_line + QUIET_SECONDS:
+            self._say("; ".join(f"{name}: step {at}/{of}" for name, (at, of) in steps.items()))
 
     def _stop(self, number: int, frame: object) -> None:
         """Have the runs save and stop. A second Ctrl-C does not wait for that."""
@@ -140,16 +144,6 @@ class LocalSweep:
             line += f"; about {left} left"
         self._say(f"[{done}/{self.total}] {line}")
 
-    def _steps(self) -> tuple[dict[str, str], float]:
-        """The step of each run that is under way, and how many runs those add up to."""
-        steps, share = {}, 0.0
-        for run, _ in self.running.values():
-            logged = re.findall(r"(?m)^step (\d+)/", _tail(run.folder / record.CONSOLE))
-            step = int(logged[-1]) if logged else 0
-            steps[run.folder.name] = f"{step}/{run.steps}"
-            share += 0.99 * step / run.steps  # it is yet to be saved and scored
-        return steps, share
-
     def _say(self, line: str) -> None:
         print(line, flush=True)
         self.last_line = time.monotonic()
@@ -179,6 +173,11 @@ def _reason(end: Ended, folder: Path) -> str:
     lines = _tail(folder / record.CONSOLE).splitlines()
     errors = [line for line in lines if line.startswith("fvtrain")]
     return ": ".join([f"it ended with status {status}", *errors[-1:]])
+
+
+def _step(run: Checked) -> int:
+    logged = re.findall(r"(?m)^step (\d+)/", _tail(run.folder / record.CONSOLE))
+    return int(logged[-1]) if logged else 0
 
 
 def _tail(path: Path) -> str:

@@ -36,6 +36,7 @@ def write_task(checked: Checked, world: int, *, waits: bool, threads: int | None
     run = unchecked_run(recipe, world, folder)
     has_begun = bool(Checkpoint.all_in(folder))
     resolved, recipe.held = copy_for_job(run, folder, waits=waits or has_begun)
+    recipe.facts = checked.facts
     job = write_job(recipe, resolved, folder, folder / FOLDER)
     if scoring:
         place = {
