@@ -1,4 +1,4 @@
-"""Plugins for `predictor.py`: designs that the product does not have, and a one-step rival."""
+"""Plugins for `predictor.sh`: designs that the product does not have, and a one-step rival."""
 
 from functools import cached_property
 from typing import Literal
