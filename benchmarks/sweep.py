@@ -55,9 +55,8 @@ def main() -> None:
             print(f"loop, {name}: {wall:.0f} s, CPU {cpu:.0f} s")
         for number, flags in enumerate(([], ["--jobs=1"], ["--no-eval", "--jobs=1"])):
             wall, cpu = timed(*grid, *flags, "--output", folder / f"sweep_{number}")
-            print(
-                f"{' '.join(['sweep', *flags])} on {os.cpu_count()} cores: {wall:.0f} s, CPU {cpu:.0f} s"
-            )
+            label = " ".join(["sweep", *flags])
+            print(f"{label} on {os.cpu_count()} cores: {wall:.0f} s, CPU {cpu:.0f} s")
             for name, (loop_wall, loop_cpu) in loops.items():
                 if name == "train" or "--no-eval" not in flags:
                     print(

@@ -169,6 +169,9 @@ def test_it_goes_on_after_any_failure_and_retries_all_but_the_diverged(cli, trou
     assert states() == ["diverged", "finished", "finished", "finished", "diverged", "finished"]
     assert_same_run("out/what=kill_seed=0", "out/what=nothing_seed=0")
     assert "0 to do" in cli(*arguments).out
+    Path("out/what=kill_seed=0/latest").unlink()  # as if it had been killed at its very end
+    cli(*arguments)
+    assert_same_run("out/what=kill_seed=0", "out/what=nothing_seed=0")
 
 
 def test_ctrl_c_saves_and_starts_no_more(cli, trouble):

@@ -10,6 +10,7 @@ from typing import Any
 
 from fvtrain import Checkpoint, Recipe, Run, UsageError
 from fvtrain.errors import listed
+from fvtrain.formats.rotation import LATEST
 from fvtrain.system import leases
 from fvtrain.system.progress import progress_bar
 from fvtrain.training.folder import refuse_used_folder
@@ -82,7 +83,9 @@ def _check(recipe: Recipe, folder: Path, options: SweepOptions) -> tuple[Checked
             refuse_used_folder(run)
     require_files(run)
     scoring, steps = _scoring(run, options), run.settings.run.steps
-    is_done = state == "finished" and (scoring is None or is_scored(scoring, steps))
+    # A run links its last checkpoint after naming it, and may have been killed in between.
+    is_trained = state == "finished" and (folder / LATEST).exists()
+    is_done = is_trained and (scoring is None or is_scored(scoring, steps))
     checked = Checked(folder, recipe, scoring, steps, is_done or state == "diverged", run.facts)
     return checked, run.resolved_recipe()
 
