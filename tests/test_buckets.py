@@ -14,7 +14,7 @@ import fvtrain
 from fvtrain import UsageError, train_step
 from fvtrain.data_position import Stretch
 from fvtrain_plugins.data.buckets import buckets, nearest
-from fvtrain_plugins.data.pictures import Size
+from fvtrain_plugins.data.sizes import Size
 from fvtrain_plugins.performance.devices import DEVICES
 from fvtrain_plugins.planning.plan import Planner
 from helpers import assert_close_logs, assert_same_run, build, quick, read_log, train

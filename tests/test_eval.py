@@ -22,8 +22,9 @@ from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.cost_chart import cost_chart
 from fvtrain_plugins.evaluation.features import Dino, Siglip
 from fvtrain_plugins.evaluation.scores import evaluate
+from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.sampling.request import Request
-from fvtrain_plugins.sampling.source import open_source
+from fvtrain_plugins.sampling.source import open_for_scoring, open_source
 from helpers import MAIN, PLAIN_FORM, build, flags, plugin, quick, read_log, train
 from made_data import SMALL_STEP, noise_clip, shorten_judge, write_clip
 from processes import command, on_ranks
@@ -86,6 +87,29 @@ def test_it_scores_a_stock_pipeline_alike_on_one_rank_and_two(cli, arguments):
         own = flags([f"plugins.scores.cache=cache_{number}", *layout])
         on_ranks(2, in_small_batches, *arguments, *own)
         assert repeatable(stored(number)) == pytest.approx(repeatable(rows), rel=1e-3, abs=1e-6)
+
+
+def assert_only_rank_0_decodes(source, frames, layout):
+    counts, decode = [], Nano.decode
+
+    def counted(nano, latents):
+        counts.append(len(latents) * latents.shape[2])
+        return decode(nano, latents)
+
+    with pytest.MonkeyPatch.context() as patch:
+        shorten_judge(patch)
+        patch.setattr(Nano, "decode", counted)
+        run = open_for_scoring(source, False, layout, by_features=False)
+        run.ranks.connect()
+        run.call("setup")
+        evaluate(run, ["F"], 4, frames=frames)
+    assert sum(counts) == (4 * (frames or 6) if run.is_main else 0)
+
+
+@pytest.mark.parametrize("frames", [None, 12])
+@pytest.mark.parametrize("layout", [[], ["parallel.sequence=2"]], ids=["no share", "a sequence"])
+def test_a_rank_that_reports_nothing_decodes_nothing(on_two_ranks, layout, frames):
+    on_two_ranks(assert_only_rank_0_decodes, one_block("self_forcing_dmd"), frames, layout)
 
 
 def in_small_batches(*arguments):

@@ -10,8 +10,9 @@ import torch
 from PIL import Image, ImageCms, ImageFile
 
 from fvtrain_plugins.data.footage import open_footage, read_clip, stated_size
+from fvtrain_plugins.data.media_files import UnusableClip
 from fvtrain_plugins.data.parts import Part
-from fvtrain_plugins.data.video_frames import UnusableClip
+from fvtrain_plugins.data.sizes import LARGE_FRAME, Size, fitted
 from fvtrain_plugins.sampling.media import write_video
 from made_data import noise_clip
 
@@ -430,3 +431,12 @@ def test_dolby_visions_own_colours_are_refused():
     whole("a.mp4")
     with pytest.raises(UnusableClip, match="Dolby Vision"):
         whole("b.mp4")
+
+
+def test_a_large_frame_is_resized_in_strips_to_the_values_of_one_call():
+    pixels = torch.randint(256, (1500, 2000, 3), dtype=torch.uint8).permute(2, 0, 1)
+    assert pixels.numel() > LARGE_FRAME
+    whole = torch.nn.functional.interpolate(
+        pixels[None].float(), (96, 128), mode="bilinear", antialias=True
+    )
+    assert torch.equal(fitted(pixels, Size(1500, 2000), 96, 128), whole[0] / 127.5 - 1)

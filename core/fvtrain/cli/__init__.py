@@ -73,5 +73,5 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     if owns_process:
         signals.disarm()
     if first == "resume":
-        return train_command.resume(arguments)
-    return train_command.start(arguments, sorted([*commands.names, "resume"]))
+        return train_command.resume(arguments, owns_process)
+    return train_command.start(arguments, sorted([*commands.names, "resume"]), owns_process)

@@ -1,5 +1,7 @@
 """`fvtrain RECIPE` and `fvtrain resume RUN`."""
 
+import gc
+import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from fvtrain.system.installed import entry_points
 from fvtrain.training.queued_recipe import open_recipe
 
 
-def start(arguments: list[str], commands: list[str]) -> int:
+def start(arguments: list[str], commands: list[str], owns_process: bool) -> int:
     parser = ArgumentParser(
         "fvtrain",
         description="Train a recipe.",
@@ -35,12 +37,10 @@ def start(arguments: list[str], commands: list[str]) -> int:
     recipe = open_recipe(options.recipe, options.set, options.overlay)
     output = options.output or Path("runs", recipe.name)
     resuming: Resume = "auto" if options.auto_resume and not options.resume else options.resume
-    return _train(recipe, output, resuming, options, arguments)
+    return _train(recipe, output, resuming, options, arguments, owns_process)
 
 
-def resume(arguments: list[str]) -> int:
-    from fvtrain.training.stored_recipe import recipe_of_run
-
+def resume(arguments: list[str], owns_process: bool) -> int:
     parser = ArgumentParser(
         "fvtrain resume", description="Go on with a run, from the recipe stored in its folder."
     )
@@ -48,8 +48,11 @@ def resume(arguments: list[str]) -> int:
     add_overrides(parser)
     _add_training_flags(parser)
     options = parser.parse_args(arguments[1:])
+
+    from fvtrain.training.stored_recipe import recipe_of_run
+
     recipe = recipe_of_run(options.run, options.set)
-    return _train(recipe, options.run, True, options, arguments)
+    return _train(recipe, options.run, True, options, arguments, owns_process)
 
 
 def _add_training_flags(parser: ArgumentParser) -> None:
@@ -61,13 +64,21 @@ def _add_training_flags(parser: ArgumentParser) -> None:
 
 
 def _train(
-    recipe: Recipe, output: Path, resuming: Resume, options: Namespace, arguments: list[str]
+    recipe: Recipe,
+    output: Path,
+    resuming: Resume,
+    options: Namespace,
+    arguments: list[str],
+    owns_process: bool,
 ) -> int:
     recipe.validate(Settings, recipe.values)  # before torch's import, which takes seconds
     relaunch_on_ranks(arguments, options.nproc)
     if options.nsys:
         entry_points(group="fvtrain.launchers")["nsys"].load()(recipe, output)
-    run = fvtrain.train(
+    train = fvtrain.train  # imports torch
+    if owns_process:
+        _freeze_imports(recipe)
+    run = train(
         recipe,
         output,
         resume=resuming,
@@ -77,3 +88,17 @@ def _train(
     # Only after a clean end: with a rank missing, this would wait for it.
     run.ranks.disconnect()
     return 0
+
+
+def _freeze_imports(recipe: Recipe) -> None:
+    """Spare the collector its walks over torch's objects, which are a sixth of a short run.
+
+    Nothing that they refer to is finalised on exit. So a file that another package's plugin has
+    left open would not be flushed, and Triton would report its types as leaked.
+    """
+    installed = entry_points(group="fvtrain.plugins")
+    built_in = {entry.name for entry in installed if entry.module.startswith("fvtrain_plugins.")}
+    tables = recipe.values.get("plugins", {})
+    has_file = any("plugin_file" in table for table in tables.values())
+    if tables.keys() <= built_in and not has_file and "triton" not in sys.modules:
+        gc.freeze()

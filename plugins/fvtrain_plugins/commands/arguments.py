@@ -4,12 +4,14 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from fvtrain import UsageError
+from fvtrain import Recipe, UsageError, load_recipe
 from fvtrain.cli.arguments import add_overrides, at_most, positive
 from fvtrain.config.recipe import shipped_recipes
+from fvtrain.config.settings import Settings
 from fvtrain.system.outputs import make_folder, writing_new
 from fvtrain_plugins.evaluation.options import JUDGED_SAMPLES, SEEDS
 from fvtrain_plugins.performance.devices import DEVICES
+from fvtrain_plugins.sampling.options import known_source
 
 MAX_FRAMES = 10**7  # of a streamed video: a week, at 16 a second
 
@@ -19,7 +21,7 @@ def source_parser(
 ) -> ArgumentParser:
     parser = ArgumentParser(f"fvtrain {command}", description=description)
     text = "a run folder, a checkpoint, an export, or a recipe (for the weights it starts from)"
-    parser.add_argument("source", nargs=nargs, metavar="SOURCE", help=text)
+    parser.add_argument("source", nargs=nargs, type=known_source, metavar="SOURCE", help=text)
     add_raw(parser)
     add_overrides(parser)
     return parser
@@ -54,6 +56,13 @@ def add_device(parser: ArgumentParser, default: str | None, default_text: str) -
     parser.add_argument("--device", default=default, help=text)
     text = "a GPU's memory (default: the device's)"
     parser.add_argument("--memory", type=float, metavar="GIB", help=text)
+
+
+def recipe_of(options: Namespace) -> Recipe:
+    """Load RECIPE, and refuse what can be refused before torch's import, which takes seconds."""
+    recipe = load_recipe(options.recipe, options.set, options.overlay)
+    recipe.validate(Settings, recipe.values)
+    return recipe
 
 
 def run_folder_of(options: Namespace) -> Path | None:

@@ -5,8 +5,8 @@ import sys
 from argparse import ArgumentParser
 from contextlib import redirect_stdout
 
-from fvtrain import load_recipe
 from fvtrain.cli.arguments import add_recipe, at_most
+from fvtrain_plugins.commands.arguments import recipe_of
 
 
 def main(arguments: list[str]) -> None:
@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--ranks", type=at_most(2**16), metavar="N", help=text)
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     options = parser.parse_args(arguments)
-    recipe = load_recipe(options.recipe, options.set, options.overlay)
+    recipe = recipe_of(options)
 
     from fvtrain_plugins.checking import check_recipe
 

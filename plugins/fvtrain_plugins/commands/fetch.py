@@ -5,10 +5,10 @@ commits that the run began with.
 """
 
 from argparse import ArgumentParser
+from pathlib import Path
 
-from fvtrain import load_recipe
 from fvtrain.cli.arguments import add_recipe
-from fvtrain_plugins.commands.arguments import run_folder_of
+from fvtrain_plugins.commands.arguments import recipe_of, run_folder_of
 
 
 def main(arguments: list[str]) -> None:
@@ -17,12 +17,11 @@ def main(arguments: list[str]) -> None:
     text = "list the downloads and their sizes, and get none of them"
     parser.add_argument("--dry-run", action="store_true", help=text)
     options = parser.parse_args(arguments)
-    folder = run_folder_of(options)
+    source = run_folder_of(options) or recipe_of(options)
 
     from fvtrain_plugins.fetching import fetch_for_recipe, fetch_for_run
 
-    if folder:
-        fetch_for_run(folder, options.set, dry_run=options.dry_run)
+    if isinstance(source, Path):
+        fetch_for_run(source, options.set, dry_run=options.dry_run)
     else:
-        recipe = load_recipe(options.recipe, options.set, options.overlay)
-        fetch_for_recipe(recipe, dry_run=options.dry_run)
+        fetch_for_recipe(source, dry_run=options.dry_run)

@@ -10,7 +10,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from fvtrain.cli.arguments import add_recipe, at_most, positive
-from fvtrain_plugins.commands.arguments import add_device, run_folder_of
+from fvtrain_plugins.commands.arguments import add_device, recipe_of, run_folder_of
 from fvtrain_plugins.launch.submission import Submission
 
 
@@ -37,6 +37,8 @@ def main(arguments: list[str]) -> None:
         nsys=options.nsys,
         sbatch_options=arguments[split + 1 :],
     )
+    if submission.source and not submission.resume:
+        recipe_of(options)
 
     from fvtrain_plugins.launch.submit import submit
 

@@ -4,7 +4,7 @@ import math
 
 from fvtrain import Run
 from fvtrain_plugins.api import TakesAnySize, family_of
-from fvtrain_plugins.data.pictures import Size
+from fvtrain_plugins.data.sizes import Size
 from fvtrain_plugins.protocols.family import pixel_size
 
 MAX_ASPECT = 4

@@ -14,17 +14,16 @@ import torch
 from PIL import Image, ImageCms, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
-from fvtrain_plugins.data.media_files import files_of, is_picture
+from fvtrain_plugins.data.media_files import UnusableClip, files_of, is_picture
 from fvtrain_plugins.data.parts import WHOLE, Part
 from fvtrain_plugins.data.pictures import (
-    Size,
     as_shown,
     colour_tags,
-    fitted,
     open_container,
     upright_size,
 )
-from fvtrain_plugins.data.video_frames import Frame, UnusableClip, VideoStream
+from fvtrain_plugins.data.sizes import Size, fitted
+from fvtrain_plugins.data.video_frames import Frame, VideoStream
 
 READER_VERSION = 3  # raise it when the same file gives other pixels
 TOLERANCE = 1e-3  # seconds. Matroska rounds timestamps to that

@@ -1,4 +1,7 @@
-"""Prompts with the images that their videos start from, and may end in."""
+"""Prompts with the images that their videos start from, and may end in.
+
+`footage` is imported late, as its decoders are of no use to prompts without images.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,18 +15,16 @@ from fvtrain import Run, UsageError
 from fvtrain_plugins.api import family_of, images_of
 from fvtrain_plugins.data.buckets import Sides, video_shape
 from fvtrain_plugins.data.clip_folders import Item
-from fvtrain_plugins.data.footage import open_footage, stated_size
-from fvtrain_plugins.data.media_files import locate
+from fvtrain_plugins.data.media_files import UnusableClip, locate
 from fvtrain_plugins.data.parts import WHOLE, Part
-from fvtrain_plugins.data.pictures import NOTABLE_CROP, Size, fitted
 from fvtrain_plugins.data.prompt_files import (
     FIRST_IMAGE_COLUMNS,
     LAST_IMAGE_COLUMNS,
     PromptFile,
     PromptRow,
 )
+from fvtrain_plugins.data.sizes import NOTABLE_CROP, Size, fitted
 from fvtrain_plugins.data.tables import pick
-from fvtrain_plugins.data.video_frames import UnusableClip
 
 MAX_TOKENIZED = 5_000  # prompts, to count those that are cut. Every other rank waits for that
 IN_WORDS = ("no image", "a first image", "a first and a last image")
@@ -76,6 +77,8 @@ def prompts_in(run: Run, file: PromptFile, ignore_option: str = "") -> list[Prom
 
 def prompts_of_clips(run: Run, clips: Sequence[Item]) -> list[PromptWithImages]:
     """Return each caption once, with its first clip if the recipe's videos need an image."""
+    from fvtrain_plugins.data.footage import open_footage
+
     images, prompts = images_of(run), {}
     for clip in clips:
         if not clip.caption or clip.caption in prompts:
@@ -168,6 +171,8 @@ def check_files(
     images = dict.fromkeys(image for prompt in prompts for image in prompt.images)
     if not images:
         return
+    from fvtrain_plugins.data.footage import stated_size
+
     size, lost = Size(*video_shape(run)[1:]), {}
     for image in images:
         with _refused_if_unusable(image):
@@ -204,6 +209,8 @@ def note_cut_prompts(run: Run, prompts: Sequence[str]) -> None:
 def size_of(image: Image) -> Size:
     if isinstance(image, Picture):
         return image.size
+    from fvtrain_plugins.data.footage import open_footage
+
     with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
         return footage.size
 
@@ -216,6 +223,8 @@ def read_images(images: Sequence[Image], sides: Sides) -> Tensor:
 def _read(image: Image, sides: Sides) -> Tensor:
     if isinstance(image, Picture):
         return fitted(image.levels, image.size, *sides)
+    from fvtrain_plugins.data.footage import open_footage
+
     with _refused_if_unusable(image), open_footage(*scene_of(image)) as footage:
         return next(footage.frames(1, *sides))
 

@@ -25,6 +25,10 @@ MEDIA_SUFFIXES = tuple(dict.fromkeys(VIDEO_SUFFIXES + PICTURE_SUFFIXES))
 SYSTEM_FOLDERS = ("__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "lost+found")
 
 
+class UnusableClip(Exception):
+    """A reason to skip one clip and go on."""
+
+
 def is_media(name: object) -> bool:
     return isinstance(name, str | Path) and str(name).strip().lower().endswith(MEDIA_SUFFIXES)
 

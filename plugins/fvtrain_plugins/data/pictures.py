@@ -1,7 +1,7 @@
-"""Pictures as a viewer shows them, and their crop to a model's size."""
+"""Pictures as a viewer shows them."""
 
 import io
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -10,10 +10,8 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from pillow_heif import register_heif_opener
 from torch import Tensor
 
+from fvtrain_plugins.data.sizes import Size
 from fvtrain_plugins.data.video_filters import graded, needs_grading
-
-NOTABLE_CROP = 0.1  # the share of a picture whose loss is worth telling
-HEAVY_CROP = 1 / 3  # and beyond which its caption may describe what is gone
 
 register_heif_opener()
 
@@ -24,19 +22,6 @@ def open_container(file: BinaryIO) -> av.container.InputContainer:
     options: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
     container: av.container.InputContainer = av.open(file, "r", **options)
     return container
-
-
-class Size(NamedTuple):
-    height: float
-    width: float
-
-    @property
-    def aspect(self) -> float:
-        return self.width / self.height
-
-    def lost_to(self, other: "Size") -> float:
-        """Return the share that a crop to the shape of `other` cuts off."""
-        return 1 - min(self.aspect / other.aspect, other.aspect / self.aspect)
 
 
 def upright_size(image: Image.Image, exif: Image.Exif) -> Size:
@@ -95,15 +80,3 @@ def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     converted = ImageCms.profileToProfile(colours, embedded, srgb, outputMode="RGB")
     assert converted is not None
     return converted
-
-
-def fitted(pixels: Tensor, shown: Size, height: int, width: int) -> Tensor:
-    """Centre-crop and resize `pixels`, displayed at size `shown`, to [3, H, W] in [-1, 1]."""
-    scale = min(shown.height / height, shown.width / width)
-    for axis, share in ((1, height * scale / shown.height), (2, width * scale / shown.width)):
-        kept = max(1, round(pixels.shape[axis] * share))
-        pixels = pixels.narrow(axis, (pixels.shape[axis] - kept) // 2, kept)
-    resized = torch.nn.functional.interpolate(
-        pixels[None].float(), (height, width), mode="bilinear", antialias=True
-    )
-    return resized[0] / 127.5 - 1

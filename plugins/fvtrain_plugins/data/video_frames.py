@@ -14,7 +14,8 @@ from av.video.reformatter import Colorspace
 from torch import Tensor
 
 from fvtrain_plugins.data import video_filters
-from fvtrain_plugins.data.pictures import Size
+from fvtrain_plugins.data.media_files import UnusableClip
+from fvtrain_plugins.data.sizes import Size
 from fvtrain_plugins.data.video_filters import BT2020, PEAK_NITS, UNTAGGED
 
 HIGH_DEFINITION = Size(720, 1280)
@@ -22,10 +23,6 @@ INDEXED_FORMATS = ("mov", "matroska")  # in others, a seek may land past its tar
 SEEK_MARGIN = 1  # seconds, as a key frame is stored ahead of some that are shown before it
 MAX_B_FRAMES = 16  # in a row, as H.264 allows
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop WebM's transparency
-
-
-class UnusableClip(Exception):
-    """A reason to skip one clip and go on."""
 
 
 class Frame(NamedTuple):
@@ -101,7 +98,8 @@ class VideoStream:
         if frame.interlaced_frame:
             frame = video_filters.deinterlaced(before, frame, after)
         pixels = torch.from_numpy(_rgb(frame)).permute(2, 0, 1)
-        return (pixels.mT if self.turn.transposes else pixels).flip(self.turn.flipped_axes)
+        pixels = pixels.mT if self.turn.transposes else pixels
+        return pixels.flip(self.turn.flipped_axes) if self.turn.flipped_axes else pixels
 
 
 def _decoder(stream: Any) -> Any:

@@ -22,7 +22,7 @@ from fvtrain_plugins.protocols.data import require_text_and_images_alone, shape_
 from fvtrain_plugins.protocols.family import Shape, family_of
 from fvtrain_plugins.protocols.images import FIRST_FRAME, image_fields
 from fvtrain_plugins.sampling import media
-from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.sampling.request import Request, decoded
 from fvtrain_plugins.sampling.source import starting_checkpoints, starting_point
 
 SHOWN = 4
@@ -96,15 +96,15 @@ class BeforeAfter:
         schedules, examples = sampler.usual_schedules, self._examples(run)
         # A Predictor is shown beside the schedules that it competes with.
         shown = schedules if sampler.predictor else [sampler.default_schedule]
-        teacher, videos, scores = None, {}, {}
+        teacher, latents, scores = None, {}, {}
         if Denoiser.find(run, "teacher"):
             solver = teacher_sampler(run, self.options.for_teacher(run))
-            teacher = examples.request(run).videos(solver, solver.default_schedule)
+            teacher = examples.request(run).latents(solver, solver.default_schedule)
 
         def sample_and_score(model: Run, when: str) -> None:
             request = examples.request(model)
             for schedule in shown:
-                videos[schedule, when] = request.videos(sampler_of(model).sampler, schedule)
+                latents[schedule, when] = request.latents(sampler_of(model).sampler, schedule)
             if judge:
                 scores[when] = evaluate(model, schedules, self.options.samples)
 
@@ -120,13 +120,14 @@ class BeforeAfter:
             if run.is_main:
                 print(score_table(table))
         rows = {} if teacher is None else {"teacher": teacher}
-        rows |= {_label(s, when): videos[s, when] for s in shown for when in times}
+        rows |= {_label(s, when): latents[s, when] for s in shown for when in times}
         stored_scores = {when: for_json(scores[when]) for when in times if judge}
 
         def store() -> None:
             folder = run.directory / closing.FOLDER
+            videos = {label: decoded(run, row) for label, row in rows.items()}
             try:
-                names = self._write(run, rows, examples, table)
+                names = self._write(run, videos, examples, table)
                 if judge:
                     write_file(folder / closing.SCORES, json.dumps(stored_scores, indent=1))
                     write_file(folder / closing.CHART, cost_chart(scores["after"]))

@@ -13,9 +13,8 @@ from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.digests import file_sha256
 from fvtrain_plugins.data.footage import READER_VERSION, read_clip, stated_size
-from fvtrain_plugins.data.media_files import files_of
-from fvtrain_plugins.data.pictures import Size
-from fvtrain_plugins.data.video_frames import UnusableClip
+from fvtrain_plugins.data.media_files import UnusableClip, files_of
+from fvtrain_plugins.data.sizes import Size
 from fvtrain_plugins.evaluation.cache import ReferenceCache
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer, Measures
 from fvtrain_plugins.evaluation.sample_set import SampleSet
@@ -96,7 +95,7 @@ class References:
         sampling = list(solver.timesteps), solver.guidance, solver.denoiser.boundary, negative
         precision = str(run.compute_dtype), run.settings.precision.model_dump(mode="json")
         video = family.latent_shape, getattr(family.codec, "fps", None)
-        return [experts, sampling, video, self._decoder_digest(), precision]
+        return [experts, sampling, video, run.ranks.on_main(self._decoder_digest), precision]
 
     def _expert_setting(self, role: Role) -> list[object]:
         start = load_start(self.run, role)

@@ -144,7 +144,7 @@ def _sample(
             for schedule in schedules:
                 request.draw_noise(sampler, schedule)  # now, so that no time includes the draws
                 with run.region("evaluate"):
-                    seconds, clips = _clips(request, schedule, long)
+                    seconds, clips = _clips(request, schedule, long, has_results(run, numbers))
                 local = None
                 if has_results(run, numbers):
                     measured = [measure(clip, numbers) for clip in clips]
@@ -155,24 +155,29 @@ def _sample(
                         keep(label, done, measures)
                     advance(len(done))
     single = samples.request(next(samples.rank_batches())[:1])
-
-    def denoise_one(schedule: str) -> None:
-        if long:
-            deque(long.latents(single, schedule), maxlen=0)
-        else:
-            single.latents(sampler, schedule)
-
     return {
         schedule: {
-            "tflop": count_flops(run, partial(denoise_one, schedule)) / 1e12,
+            "tflop": count_flops(run, partial(_denoise, single, schedule, long)) / 1e12,
             "seconds": statistics.median(paces[schedule]) * len(samples.specs),
         }
         for schedule in schedules
     }
 
 
-def _clips(request: Request, schedule: str, long: LongVideo | None) -> tuple[float, list[Tensor]]:
+def _denoise(request: Request, schedule: str, long: LongVideo | None) -> None:
+    if long:
+        deque(long.latents(request, schedule), maxlen=0)
+    else:
+        request.latents(sampler_of(request.run).sampler, schedule)
+
+
+def _clips(
+    request: Request, schedule: str, long: LongVideo | None, reports: bool
+) -> tuple[float, list[Tensor]]:
     """Return the seconds spent denoising, and the pixels that are scored."""
+    if not reports:  # the other ranks need this one to denoise, but not to decode
+        _denoise(request, schedule, long)
+        return 0.0, []
     if long:
         return _start_and_end(long, request, schedule)
     run, started = request.run, time.perf_counter()

@@ -27,8 +27,8 @@ from fvtrain_plugins.model.services import EMA, SAMPLER, negative_for, sampler_o
 from fvtrain_plugins.protocols.data import DATA, require_text_and_images_alone
 from fvtrain_plugins.protocols.family import family_of
 from fvtrain_plugins.protocols.planning import trial_options
-from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.media import beside, write_video
+from fvtrain_plugins.sampling.request import decoded
 
 INDEX = "videos.json"
 MAX_VIDEOS = 100_000
@@ -196,7 +196,7 @@ class Validation:
         for numbers in self.samples.rank_batches():
             latents = self.samples.request(numbers).latents(sampler, schedule)
             if has_results(run, numbers):
-                yield numbers, finite_pixels(family_of(run).codec.decode(latents).cpu())
+                yield numbers, decoded(run, latents)
             else:
                 yield range(0), torch.empty(0)
 

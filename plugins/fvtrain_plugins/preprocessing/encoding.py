@@ -16,9 +16,9 @@ from fvtrain_plugins.data.buckets import Sides, nearest
 from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.dataset_folder import BREAKS_OFF
 from fvtrain_plugins.data.footage import Footage, open_footage, samples_of
-from fvtrain_plugins.data.pictures import HEAVY_CROP, NOTABLE_CROP, Size
+from fvtrain_plugins.data.media_files import UnusableClip
 from fvtrain_plugins.data.prompts import without_padding
-from fvtrain_plugins.data.video_frames import UnusableClip
+from fvtrain_plugins.data.sizes import HEAVY_CROP, NOTABLE_CROP, Size
 from fvtrain_plugins.protocols.family import Codec, latent_shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME, ImageInput
 

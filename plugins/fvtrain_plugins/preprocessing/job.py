@@ -9,7 +9,7 @@ from fvtrain import UsageError
 from fvtrain.system.job_environment import rank_and_world
 from fvtrain.system.progress import progress_bar
 from fvtrain_plugins.data.dataset_folder import CROPPED, SKIPPED
-from fvtrain_plugins.data.pictures import NOTABLE_CROP
+from fvtrain_plugins.data.sizes import NOTABLE_CROP
 from fvtrain_plugins.preprocessing.reuse import is_complete, pending_shards
 from fvtrain_plugins.preprocessing.writer import DatasetWriter
 from fvtrain_plugins.protocols.family import pixel_frames

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fvtrain import UsageError
+from fvtrain.config.recipe import shipped_recipes
 from fvtrain_plugins.data.tables import MAX_PROMPT_CHARACTERS
+
+
+def known_source(source: str) -> str:
+    """Return `source`, unless it names nothing from which a model could be opened."""
+    path = Path(source).expanduser().resolve()
+    if not path.is_dir() and path.suffix != ".toml" and source not in shipped_recipes():
+        raise UsageError(f"'{source}' is no run folder, checkpoint, export or recipe")
+    return source
 
 
 @dataclass(frozen=True, kw_only=True)

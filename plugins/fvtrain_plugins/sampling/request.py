@@ -81,6 +81,11 @@ class Request:
         latents = sampler.generate(condition, self.noise, schedule, negative=negative)
         return finite_latents(self.run, latents, condition)
 
-    @torch.no_grad()
     def videos(self, sampler: Sampler, schedule: str) -> Tensor:
-        return finite_pixels(self.family.codec.decode(self.latents(sampler, schedule)).cpu())
+        return decoded(self.run, self.latents(sampler, schedule))
+
+
+@torch.no_grad()
+def decoded(run: Run, latents: Tensor) -> Tensor:
+    """Return the videos of `latents`, on the CPU."""
+    return finite_pixels(family_of(run).codec.decode(latents).cpu())

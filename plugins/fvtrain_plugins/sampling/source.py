@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fvtrain import Checkpoint, Recipe, Run, Service, UsageError, load_recipe
-from fvtrain.config.recipe import shipped_recipes, walk
+from fvtrain.config.recipe import walk
 from fvtrain.config.settings import Settings
 from fvtrain.plugins.loading import load_plugins
 from fvtrain.system.job_environment import rank_and_world
@@ -24,6 +24,7 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.data.frame_rate import set_frame_rate, stored_frame_rate
 from fvtrain_plugins.protocols.family import name_of_family
+from fvtrain_plugins.sampling.options import known_source
 from fvtrain_plugins.sampling.overrides import refuse_training_keys, refuse_unused_keys
 from fvtrain_plugins.weights.files import is_whole
 from fvtrain_plugins.weights.role_names import check_role_names
@@ -135,14 +136,12 @@ class _Purpose(NamedTuple):
 
 
 def _open(source: str, raw: bool, overrides: Sequence[str], purpose: _Purpose) -> Run:
-    path = Path(source).expanduser().resolve()
+    path = Path(known_source(source)).expanduser().resolve()
     if path.is_dir():
         trained = Trained.at(path, raw)
         if trained.checkpoint:
             return _from_checkpoint(trained, trained.checkpoint, overrides, purpose)
         return _stored_run(trained, trained.tables, overrides, purpose)
-    if path.suffix != ".toml" and source not in shipped_recipes():
-        raise UsageError(f"'{source}' is no run folder, checkpoint, export or recipe")
     original = load_recipe(source, overrides)
     settings = original.validate(Settings, original.values)
     plugins = load_plugins(original)
