@@ -6,6 +6,7 @@ The runs are made up: each has a long log, and validation videos of a real one's
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
@@ -14,19 +15,24 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 VALIDATIONS, PROMPTS, SCHEDULES = 20, 8, ("FFFF", "FPPP")
+SEEDS = 3  # of each setting
 
 
 def make_run(folder: Path, number: int, video: Path, options: Namespace) -> None:
     """Each run has come to another step, as in a sweep that is still training."""
     draws, steps = random.Random(number), options.steps - number
     folder.mkdir()
-    recipe = {"run": {"steps": options.steps, "seed": number}}
+    recipe = {"run": {"steps": options.steps, "seed": number % SEEDS}, "lr": number // SEEDS}
     (folder / "train_config.json").write_text(json.dumps({"recipe": recipe}))
     names = ["dmd_loss", *(f"perf/{metric}" for metric in range(1, options.metrics))]
     with (folder / "train_log.jsonl").open("w") as log:
         for step in range(1, steps + 1):
             entry = {"student_step": step} | {name: draws.random() for name in names}
             print(json.dumps(entry), file=log)
+    scores = {schedule: {"error": draws.random(), "tflop": 1.0} for schedule in SCHEDULES}
+    (folder / "eval").mkdir()
+    (folder / "eval/eval_000.json").write_text(json.dumps({"step": 1, "scores": scores}))
+    video = shutil.copyfile(video, folder / video.name)  # a file can have only so many links
     index = [
         {"name": f"{schedule}_prompt{prompt}_seed0", "caption": f"prompt {prompt}"}
         for schedule, prompt in product(SCHEDULES, range(PROMPTS))
@@ -42,6 +48,7 @@ def make_run(folder: Path, number: int, video: Path, options: Namespace) -> None
 def measure(runs: list[Path], page: Path) -> tuple[float, float, float]:
     """CPU seconds, which a busy machine hardly changes, and the peak's and the page's MB."""
     command = [sys.executable, "-m", "fvtrain", "report", *map(str, runs), f"--output={page}"]
+    command += [f"--csv={page.with_suffix('.csv')}", f"--latex={page.with_suffix('.tex')}"]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         raise SystemExit("report has failed")

@@ -10,6 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from helpers import read_log, train
 from made_data import SMALL_STEP, shorten_judge
+from made_runs import make_sweep
 from shallow import one_block
 
 pytestmark = pytest.mark.slow
@@ -42,10 +43,10 @@ def sweep(cli):
     return scores
 
 
-def column(page, name):
+def column(page, name, table="#summary"):
     """Its visible cells."""
-    names = page.locator("#summary thead button").all_text_contents()
-    cells = page.locator(f"#summary tbody tr:visible td:nth-child({names.index(name) + 1})")
+    names = page.locator(f"{table} thead tr:last-child th").all_text_contents()
+    cells = page.locator(f"{table} tbody tr:visible td:nth-child({names.index(name) + 1})")
     return cells.all_text_contents()
 
 
@@ -86,6 +87,18 @@ def test_a_sweep_sorts_plays_in_step_and_keeps_prompts_as_text(cli, page, monkey
         page.screenshot(path=picture, full_page=True)
     assert errors == []
     assert set(requests) <= {"file", "data"} and requests.count("file") == 1
+
+
+def test_settings_sort_by_their_mean_and_a_diverged_one_stays_in_view(cli, page):
+    make_sweep({1: [9.0, 11.0], PROMPT: ["diverged", "diverged"], 3: [2.0, "diverged"]})
+    cli("report", "sweep")
+    page.goto(Path("sweep/report.html").resolve().as_uri())
+    page.select_option("#schedule", "F")
+    page.locator("#results").get_by_role("button", name="error").click()
+    assert column(page, "error", "#results") == ["2", "10 ± 1.4", ""]
+    assert column(page, "note", "#results") == ["1 diverged", "", "2 diverged"]
+    assert column(page, "lr", "#results") == ["3", "1", PROMPT]
+    assert page.evaluate("window.ran") is None
 
 
 def wait_for(page, holds):

@@ -14,6 +14,23 @@ Samples = Annotated[int, Field(gt=0, le=2**16)]
 RankCount = Annotated[int, Field(gt=0, le=2**16)]
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 MAX_SAMPLES_PER_STEP = 2**20
+# Keys that change how a run is carried out, but not what it computes.
+FREE_KEYS = (
+    "checkpoint.*",
+    "parallel.*",
+    "roles.*.offload",
+    "roles.*.recompute_every",
+    "roles.*.keep_attention",
+    "roles.*.compile",
+    "roles.*.keep_gathered",
+    "run.threads",
+    "run.device",
+    "run.deterministic",
+    "run.gc_every",
+    "run.log_every",
+    "run.micro_batch",
+    "run.skip_nonfinite",
+)
 
 
 class RunOptions(Options):

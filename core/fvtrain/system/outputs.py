@@ -120,10 +120,12 @@ def writing_folder(folder: Path) -> Iterator[Path]:
         raise
 
 
-def refuse_foreign(path: Path, is_ours: Callable[[Path], bool], what: str) -> None:
+def refuse_foreign(
+    path: Path, is_ours: Callable[[Path], bool], what: str, flag: str = "--output"
+) -> None:
     """Refuse to replace an existing `path` unless `is_ours`. `what` describes such a file."""
     if os.path.lexists(path) and not (path.is_file() and is_ours(path)):
-        raise UsageError(f"{path} exists and is not {what}; move it, or choose another --output")
+        raise UsageError(f"{path} exists and is not {what}; move it, or choose another {flag}")
 
 
 def make_folder(path: Path) -> Path:

@@ -7,27 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fvtrain.config.recipe import Key, walk
+from fvtrain.config.settings import FREE_KEYS
 from fvtrain.formats.checkpoint import Checkpoint
 from fvtrain.plugins.loading import file_and_class
 from fvtrain.run import Run
 
-# Keys that change how a run is carried out, but not what it computes.
-FREE_KEYS = (
-    "checkpoint.*",
-    "parallel.*",
-    "roles.*.offload",
-    "roles.*.recompute_every",
-    "roles.*.keep_attention",
-    "roles.*.compile",
-    "roles.*.keep_gathered",
-    "run.threads",
-    "run.device",
-    "run.deterministic",
-    "run.gc_every",
-    "run.log_every",
-    "run.micro_batch",
-    "run.skip_nonfinite",
-)
 ABSENT = object()
 _CHECKPOINT = re.compile(r"/checkpoint_(final|step_\d+)(?=/|$)")
 

@@ -94,6 +94,7 @@ def write_config(run: Run) -> None:
         "format_version": FORMAT_VERSION,
         "recipe": run.resolved_recipe(),
         "held": run.recipe.held,
+        "plugin_kinds": {name: plugin.kind for name, plugin in run.plugins.items()},
         "versions": _versions(run),
         "world_size": run.ranks.world,
         "parameter_groups": {

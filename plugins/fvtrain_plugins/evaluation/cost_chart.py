@@ -1,7 +1,7 @@
 """Works out a chart of quality against cost, which `cost_chart.svg` draws."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class _Mark(NamedTuple):
 
 def cost_chart(rows: Rows) -> str:
     """Return `eval`'s result as an SVG file. A row with no cost is drawn as the floor."""
-    return chart_of_several(main_score(rows), {None: rows})
+    return chart_of_several(main_score(rows), [(None, rows)])
 
 
 def main_score(rows: Rows) -> str:
@@ -40,10 +40,10 @@ def main_score(rows: Rows) -> str:
     return next(name for name in (*PREFERRED, *first) if name in first)
 
 
-def chart_of_several(score: str, series: Mapping[str | None, Rows]) -> str:
-    """Chart each run's rows in the colour that is its key. None colours them by schedule."""
+def chart_of_several(score: str, series: Iterable[tuple[str | None, Rows]]) -> str:
+    """Chart each run's rows in its colour. None colours them by schedule."""
     marks = []
-    for colour, rows in series.items():
+    for colour, rows in series:
         for label, row in rows.items():
             span = [row.get(score + suffix, row[score]) for suffix in WITH_INTERVAL]
             if all(map(math.isfinite, span)):
@@ -60,9 +60,9 @@ def chart_of_several(score: str, series: Mapping[str | None, Rows]) -> str:
         return round(HEIGHT - BOTTOM - share * (HEIGHT - BOTTOM - TOP), 1)
 
     points, floors = [], []
+    highest = {(m.label, m.tflop): m.span[0] for m in sorted(marks, key=lambda m: m.span[0])}
     for label, colour, tflop, span in marks:
-        peers = [mark.span[0] for mark in marks if (mark.label, mark.tflop) == (label, tflop)]
-        text = label if span[0] == max(peers) else ""  # runs share a schedule's label
+        text = label if span[0] == highest[label, tflop] else ""  # runs share a schedule's label
         if tflop is None:
             floors.append((label, y(span[0])))
         else:

@@ -52,14 +52,24 @@ def latest_first(folder: Path) -> list[Path]:
     return [path for _, path in sorted(_by_number(folder).items(), reverse=True)]
 
 
-def read(path: Path) -> EvalRecord:
+def read(path: Path, recipe: Mapping[str, Any] | None = None) -> EvalRecord:
+    """`recipe` is the scored run's, by dotted key."""
     record = json.loads(path.read_bytes())
     inputs = record.get("options", {}) | record.get("inputs", {})
     method = {key: Path(inputs[key]).name for key in FILES if inputs.get(key)}
     method |= {key: str(inputs[key]) for key in SETTINGS if inputs.get(key)}
-    if overrides := [text for text in inputs.get("set", ()) if not text.startswith(IGNORED_KEYS)]:
+    overrides = [text for text in inputs.get("set", ()) if not text.startswith(IGNORED_KEYS)]
+    if overrides := [text for text in overrides if not _trusts_own_plugin(text, recipe or {})]:
         method["set"] = " ".join(sorted(overrides))
     return EvalRecord(from_json(record["scores"]), record["step"], method)
+
+
+def _trusts_own_plugin(override: str, recipe: Mapping[str, Any]) -> bool:
+    """Naming a run's local plugin is how `eval` opens the run at all, and changes no score."""
+    key, _, file = override.partition("=")
+    if not (key.endswith(".plugin_file") and key in recipe):
+        return False
+    return Path(file.strip("'\"")).name == Path(recipe[key]).name
 
 
 def _by_number(folder: Path) -> dict[int, Path]:

@@ -29,6 +29,17 @@ class Perf:
         self.peak = options.peak_tflops
         self.totals: dict[str, Counter[str]] | None = None  # by role, while a step runs
         self.warned = self.incomplete = False
+        self.counted_steps, self.flops = 0, 0  # of the whole run, on all ranks
+        # Times stay out of the state, so that equal runs have equal checkpoints.
+        self.job_steps, self.job_seconds = 0, 0.0
+
+    @hookimpl
+    def state_dict(self) -> dict[str, Any]:
+        return {"counted_steps": self.counted_steps, "flops": self.flops}
+
+    @hookimpl
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counted_steps, self.flops = state["counted_steps"], state["flops"]
 
     @hookimpl
     def on_start(self, run: Run) -> None:
@@ -64,7 +75,24 @@ class Perf:
         totals, self.totals = self.totals or {}, None
         with self._never_failing():
             metrics = self._metrics(run, {name: Counter[str]() for name in run.roles} | totals)
+            metrics |= self._add_to_the_cost(run, sum(total["flops"] for total in totals.values()))
             run.metrics |= {f"perf/{name}": value for name, value in metrics.items()}
+
+    def _add_to_the_cost(self, run: Run, flops: int) -> dict[str, float]:
+        """Return sums over all steps, logged or not: the run's work, and this job's time."""
+        self.job_steps += 1
+        self.job_seconds += run.metrics["step_time_s"]
+        cost = {
+            "job/steps": self.job_steps,
+            "job/seconds": self.job_seconds,
+            "job/devices": run.ranks.world,
+        }
+        if not self.incomplete:
+            self.counted_steps += 1
+            self.flops += flops * run.ranks.data_ranks
+        if self.flops and self.counted_steps == run.step:
+            cost["run/tflop"] = self.flops / 1e12
+        return cost
 
     def _metrics(self, run: Run, totals: dict[str, Counter[str]]) -> dict[str, float]:
         seconds, overall = run.metrics["step_time_s"], sum(totals.values(), Counter())

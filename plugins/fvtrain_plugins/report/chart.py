@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from typing import NamedTuple
 
 from markupsafe import Markup
 
@@ -14,11 +14,23 @@ ALL_POINTS = 1_400_000  # in a page: about 20 MB
 Points = Sequence[tuple[float, float]]
 
 
-def chart(title: str, lines: Mapping[str, Points], max_points: int = MAX_POINTS) -> str:
-    """Return an HTML figure. `lines` holds each curve under its colour."""
-    drawn = {colour: thinned(points, max_points) for colour, points in lines.items()}
-    steps = [step for points in drawn.values() for step, _ in points]
-    values = [value for points in drawn.values() for _, value in points]
+class Band(NamedTuple):
+    """The range of the curves whose mean is a line, and their parts beyond that line's ends."""
+
+    low: Points
+    high: Points
+    alone: list[Points]
+
+
+def chart(title: str, lines: Mapping[str, Points], bands: Mapping[str, Band] | None = None) -> str:
+    """Return an HTML figure. `lines` and `bands` hold each under its colour."""
+    bands = bands or {}
+    shapes = [("band", colour, [*b.low, *reversed(b.high)]) for colour, b in bands.items()]
+    shapes += [("alone", colour, [*part]) for colour, b in bands.items() for part in b.alone]
+    shapes += [("line", colour, [*points]) for colour, points in lines.items()]
+    drawn = [shape for shape in shapes if shape[2]]
+    steps = [step for _, _, points in drawn for step, _ in points]
+    values = [value for _, _, points in drawn for _, value in points]
     first, last = min(steps), max(steps)
     low, high = min(values), max(values)
 
@@ -36,10 +48,10 @@ def chart(title: str, lines: Mapping[str, Points], max_points: int = MAX_POINTS)
         right=WIDTH - RIGHT,
         value_ticks=[(value, y(value)) for value in sorted({low, (low + high) / 2, high})],
         step_ticks=[(step, x(step)) for step in sorted({first, round((first + last) / 2), last})],
-        lines={
-            colour: [(x(step), y(value)) for step, value in points]
-            for colour, points in drawn.items()
-        },
+        shapes=[
+            (kind, colour, "L".join(f"{x(step)} {y(value)}" for step, value in points))
+            for kind, colour, points in drawn
+        ],
     )
     return Markup(figure)
 
@@ -53,10 +65,16 @@ def points_per_curve(curves: int) -> int:
 
 
 def thinned(points: Points, limit: int) -> Points:
-    """Return at most `limit` points: means of neighbours, and then the last as it is."""
+    """Return at most `limit` points: the first, means of neighbours, and the last."""
     if len(points) <= limit:
         return points
-    *earlier, last = points
-    size = math.ceil(len(earlier) / (limit - 1))
-    groups = (earlier[start : start + size] for start in range(0, len(earlier), size))
-    return [*((group[-1][0], fmean(value for _, value in group)) for group in groups), last]
+    first, *inner, last = points
+    size = math.ceil(len(inner) / (limit - 2))
+    groups = (inner[start : start + size] for start in range(0, len(inner), size))
+    return [first, *map(_centre, groups), last]
+
+
+def _centre(points: Points) -> tuple[float, float]:
+    """The step is a mean too, or a curve would lag by more the more it is thinned."""
+    steps, values = zip(*points, strict=True)
+    return sum(steps) / len(points), sum(values) / len(points)

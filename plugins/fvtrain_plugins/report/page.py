@@ -1,24 +1,25 @@
-"""Writes the report: prepares what `templates/page.html` shows of some runs."""
+"""Prepares what `templates/page.html` shows of some runs."""
 
-import errno
 import json
 import math
 from base64 import b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from hashlib import sha256
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from fvtrain import UsageError, writing
-from fvtrain.system.outputs import make_folder, refuse_foreign
+from fvtrain import UsageError
 from fvtrain_plugins.evaluation.cost_chart import Rows, chart_of_several, main_score
 from fvtrain_plugins.evaluation.score_rows import at_the_end
-from fvtrain_plugins.report.chart import Points, chart, points_per_curve
+from fvtrain_plugins.report import summary
+from fvtrain_plugins.report.bands import joined
+from fvtrain_plugins.report.chart import Points, chart, points_per_curve, thinned
 from fvtrain_plugins.report.galleries import encoded, galleries, sheets
-from fvtrain_plugins.report.runs import RunRecord, read_runs
-from fvtrain_plugins.report.summary import summary
+from fvtrain_plugins.report.recipes import SEED
+from fvtrain_plugins.report.results import results
+from fvtrain_plugins.report.runs import RunRecord
+from fvtrain_plugins.report.settings import Setting, group
 from fvtrain_plugins.report.templating import FOLDER, TEMPLATES
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
@@ -40,34 +41,19 @@ class _Profile(NamedTuple):
     seconds: float  # of the outermost regions together
 
 
-def write_report(runs: Sequence[Path], output: Path | None = None) -> Path:
-    """Write the page about these run folders, by default into the first, and return its path."""
-    folders = [path.expanduser().resolve() for path in runs]
-    records, output = read_runs(folders), output or folders[0] / "report.html"
-    path = (make_folder(output.parent) / output.name).resolve()  # a link keeps pointing at it
-    try:
-        refuse_foreign(path, _is_report, "a report")
-        with writing(path) as draft, draft.open("w", encoding="utf-8", errors="replace") as page:
-            page.writelines(render(records))
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise UsageError(f"cannot write {output}: {error}") from None
-    return output
-
-
-def _is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(2**20).lstrip()
-    if not start:  # as a full disk could leave it
-        return path.suffix == ".html"
+def is_ours(start: bytes) -> bool:
     return start.startswith(b"<!doctype html>") and HEADING in start
 
 
 def render(runs: list[RunRecord]) -> Iterator[str]:
     """Return the page in pieces, with one video at a time in memory. `PAGE_BYTES` at most."""
-    template, settings = TEMPLATES.get_template("page.html"), _settings(runs)
-    curves, charts_left_out = _curves(runs, PAGE_BYTES * CURVES_SHARE)
+    template, settings = TEMPLATES.get_template("page.html"), group(runs)
+    runs = [run for setting in settings for run in setting.runs]
+    colours = [_colour(number) for number, setting in enumerate(settings) for _ in setting.runs]
+    keys = _recipe_keys(runs, first=list(settings[0].values))
+    is_grouped = len(settings) < len(runs) or any(run.sweep for run in runs)
+    shown_keys = [*settings[0].values, SEED] if is_grouped else list(keys)
+    curves, charts_left_out = _curves(settings, PAGE_BYTES * CURVES_SHARE)
     videos = sum(len(files) for run in runs for files in run.videos.values())
     all_sheets = sum(run.sheet is not None for run in runs)
     values = {
@@ -76,14 +62,16 @@ def render(runs: list[RunRecord]) -> Iterator[str]:
         "script": SCRIPT,
         "encoded": encoded,
         "warnings": [warning for run in runs for warning in run.warnings],
-        "summary": summary(runs, settings if len(runs) > 1 else {}),
-        "cost_charts": _cost_charts(runs),
+        "results": summary.by_setting(results(settings)) if is_grouped else None,
+        "legend": [(_colour(number), setting.label) for number, setting in enumerate(settings)],
+        "summary": summary.by_run(runs, keys if len(runs) > 1 else {}, shown_keys),
+        "cost_charts": _cost_charts(runs, colours),
         "names": [run.name for run in runs],
-        "colours": [_colour(number) for number in range(len(runs))],
+        "colours": colours,
         "curves": curves,
         "charts_left_out": charts_left_out,
         "profiles": _profiles(runs),
-        "settings": settings,
+        "settings": keys,
     }
     bare = template.generate(values, galleries=[], sheets=[], left_out=videos + all_sheets)
     budget = PAGE_BYTES - sum(map(_size, bare))
@@ -105,32 +93,44 @@ def _colour(number: int) -> str:
     return COLOURS[number] if number < len(COLOURS) else f"hsl({number * 137} 60% 45%)"
 
 
-def _cost_charts(runs: list[RunRecord]) -> list[str]:
+def _cost_charts(runs: list[RunRecord], colours: list[str]) -> list[str]:
     """Runs that were scored in different ways get a chart each."""
-    by_method: dict[tuple[str, object], dict[str | None, Rows]] = {}
-    for number, run in enumerate(runs):
+    by_method: dict[tuple[str, object], list[tuple[str, Rows]]] = {}
+    for run, colour in zip(runs, colours, strict=True):
         if rows := at_the_end(run.scores):
             method = main_score(rows), frozenset(run.scored_with.items())
-            by_method.setdefault(method, {})[_colour(number)] = rows
+            by_method.setdefault(method, []).append((colour, rows))
     return [Markup(chart_of_several(score, series)) for (score, _), series in by_method.items()]
 
 
-def _curves(runs: list[RunRecord], budget: float) -> tuple[dict[str, list[str]], int]:
+def _curves(settings: list[Setting], budget: float) -> tuple[dict[str, list[str]], int]:
     """Return the charts by group, training's first, and how many do not fit."""
-    by_metric: dict[str, dict[str, Points]] = {}
-    for number, run in enumerate(runs):
-        for metric, points in run.curves.items():
+    by_metric: dict[str, dict[str, list[Points]]] = {}  # then by colour: each seed's curve
+    for number, setting in enumerate(settings):
+        for metric, points in (item for run in setting.runs for item in run.curves.items()):
             if finite := [point for point in points if math.isfinite(point[1])]:
-                by_metric.setdefault(metric, {})[_colour(number)] = finite
-    max_points = points_per_curve(sum(map(len, by_metric.values())))
+                by_metric.setdefault(metric, {}).setdefault(_colour(number), []).append(finite)
+    counts = [len(curves) for by_colour in by_metric.values() for curves in by_colour.values()]
+    max_points = points_per_curve(sum(count + (count > 1) for count in counts))  # with the bands
     groups: dict[str, list[str]] = {}
     for metric in sorted(by_metric, key=lambda metric: _group_of(metric) != "training"):
-        figure = chart(metric, by_metric[metric], max_points)
+        figure = _chart(metric, by_metric[metric], max_points)
         budget -= _size(figure)
         if budget < 0:
             break
         groups.setdefault(_group_of(metric), []).append(figure)
     return groups, len(by_metric) - sum(map(len, groups.values()))
+
+
+def _chart(metric: str, by_colour: dict[str, list[Points]], max_points: int) -> str:
+    lines, bands = {}, {}
+    for colour, curves in by_colour.items():
+        seeds = [thinned(points, max_points) for points in curves]
+        if len(seeds) == 1:
+            lines[colour] = seeds[0]
+        else:
+            lines[colour], bands[colour] = joined(seeds)
+    return chart(metric, lines, bands)
 
 
 def _group_of(metric: str) -> str:
@@ -150,17 +150,18 @@ def _profiles(runs: list[RunRecord]) -> list[_Profile]:
     return profiles
 
 
-def _settings(runs: list[RunRecord]) -> dict[str, list[str]]:
+def _recipe_keys(runs: list[RunRecord], first: list[str]) -> dict[str, list[str]]:
     """Return each run's value by key: all keys of one run, or those in which runs differ."""
-    settings = {}
-    for key in sorted({key for run in runs for key in run.recipe}):
-        values = [_setting(run, key) for run in runs]
-        if len(runs) == 1 or len(set(values)) > 1:
-            settings[key] = values
-    return settings
+    by_key = {}
+    for key in dict.fromkeys([*first, *sorted({key for run in runs for key in run.recipe})]):
+        values = [_value(run, key) for run in runs]
+        if len(runs) == 1 or len(set(values) - {""}) > 1:
+            by_key[key] = values
+    return by_key
 
 
-def _setting(run: RunRecord, key: str) -> str:
-    if key not in run.recipe:
-        return "absent"
-    return json.dumps(run.recipe[key], ensure_ascii=False)
+def _value(run: RunRecord, key: str) -> str:
+    values = run.swept if key in run.swept else run.recipe
+    if key not in values:
+        return "absent" if run.recipe else ""  # the run has not started
+    return json.dumps(values[key], ensure_ascii=False)

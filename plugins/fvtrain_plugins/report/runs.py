@@ -13,11 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from fvtrain import UsageError
-from fvtrain.config.recipe import walk
 from fvtrain_plugins.evaluation import closing, eval_records
 from fvtrain_plugins.evaluation.score_rows import from_json
 from fvtrain_plugins.loggers.log_file import LOG, entries_of
+from fvtrain_plugins.report import recipes
 from fvtrain_plugins.report.chart import Points, points_per_curve, thinned
+from fvtrain_plugins.report.finding import CONFIG, FoundRun, find_runs
+from fvtrain_plugins.report.training_cost import Cost, CostLog
+from fvtrain_plugins.sweeping.record import State, outcome_of
 
 DAMAGED_FILE_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
@@ -25,7 +28,13 @@ DAMAGED_FILE_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError)
 @dataclass
 class RunRecord:
     name: str
-    recipe: dict[str, Any]  # by dotted key
+    recipe: dict[str, Any]  # by dotted key; empty until the run starts
+    seed: int | None = None
+    state: State = "finished"
+    sweep: Path | None = None
+    swept: dict[str, Any] = field(default_factory=dict)  # its value of each of the sweep's keys
+    observers: set[str] = field(default_factory=set)
+    cost: Cost = field(default_factory=lambda: Cost({}, set()))  # up to the scored or last step
     curves: dict[str, Points] = field(default_factory=dict)  # only a last value may be NaN
     # By name and caption, then by step.
     videos: dict[tuple[str, str], dict[int, Path]] = field(default_factory=dict)
@@ -36,6 +45,10 @@ class RunRecord:
     scored_step: int | None = None
     scored_with: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def last_step(self) -> int | None:
+        return max((int(points[-1][0]) for points in self.curves.values()), default=None)
 
     def warn(self, message: str) -> None:
         """Warn on the terminal, and on the page, which someone else may read."""
@@ -51,47 +64,58 @@ class RunRecord:
             self.warn(f"{path.parent.name}/{path.name} of {self.name} is damaged, and is left out")
 
 
-def read_runs(folders: list[Path]) -> list[RunRecord]:
-    folders = list(dict.fromkeys(folders))
-    root = os.path.commonpath([folder.parent for folder in folders])
+def read_runs(paths: list[Path]) -> list[RunRecord]:
+    """`paths` are absolute, and name runs, sweeps or folders of either."""
+    found = find_runs(paths)
+    root = os.path.commonpath([run.folder.parent for run in found])
     records = []
-    for folder in folders:
-        if not (folder / "train_config.json").is_file():
-            raise UsageError(f"{folder} is no run folder: it has no train_config.json")
+    for run in found:
         try:
-            records.append(_read(folder, str(folder.relative_to(root)), len(folders)))
+            records.append(_read(run, str(run.folder.relative_to(root)), len(found)))
         except DAMAGED_FILE_ERRORS as error:
-            raise UsageError(f"a record in {folder} is damaged: {error!r}") from None
+            raise UsageError(f"a record in {run.folder} is damaged: {error!r}") from None
     return records
 
 
-def _read(folder: Path, name: str, runs: int) -> RunRecord:
-    record = RunRecord(name, _recipe(folder))
-    _read_curves(record, folder, runs)
+def _read(run: FoundRun, name: str, runs: int) -> RunRecord:
+    folder, outcome = run.folder, outcome_of(run.folder)
+    record = RunRecord(name, {}, state=outcome.state)
+    if outcome.message:
+        record.warn(f"{name} has {outcome.state}: {outcome.message}")
+    if run.point is None:
+        _read_folder(record, folder, runs)
+        return record
+    record.sweep, record.swept, record.seed = folder.parent, run.point.setting, run.point.seed
+    if (folder / CONFIG).exists():
+        with record.reading(folder / CONFIG):
+            _read_folder(record, folder, runs)
+    return record
+
+
+def _read_folder(record: RunRecord, folder: Path, runs: int) -> None:
+    config = json.loads((folder / CONFIG).read_bytes())
+    record.recipe, record.observers = recipes.leaves(config), recipes.observers(config, folder)
+    record.seed = record.recipe.get(recipes.SEED)
+    costs = CostLog(config.get("world_size", 1))
+    _read_curves(record, folder, runs, costs)
+    if record.state == "unfinished" and record.recipe.get("checkpoint.enabled") is False:
+        has_ended = record.last_step == record.recipe["run.steps"]
+        record.state = "finished" if has_ended else "unfinished"
     _read_videos(record, folder)
     _read_closing(record, folder)
     for path in eval_records.latest_first(folder / "eval"):
         with record.reading(path):
-            record.scores, record.scored_step, record.scored_with = eval_records.read(path)
+            stored = eval_records.read(path, record.recipe)
+            record.scores, record.scored_step, record.scored_with = stored
             break
     for path in sorted(folder.glob("profile/regions_*.json")):
         with record.reading(path):
             record.regions[path.stem.removeprefix("regions_")] = json.loads(path.read_bytes())
-    return record
+    if step := record.scored_step if record.scores else record.last_step:
+        record.cost = costs.until(step)
 
 
-def _recipe(folder: Path) -> dict[str, Any]:
-    recipe = json.loads((folder / "train_config.json").read_bytes())["recipe"]
-    leaves = {}
-    for key, value in walk(recipe):
-        if not isinstance(value, dict):
-            leaves[".".join(key)] = value
-        elif not value:
-            leaves[".".join(key)] = "selected"
-    return leaves
-
-
-def _read_curves(record: RunRecord, folder: Path, runs: int) -> None:
+def _read_curves(record: RunRecord, folder: Path, runs: int, costs: CostLog) -> None:
     """Thin the curves at once, for a page of `runs` runs, so that only one log is in memory."""
     log = folder / LOG
     columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, ...
@@ -102,6 +126,7 @@ def _read_curves(record: RunRecord, folder: Path, runs: int) -> None:
 
     for _, entry in entries_of(log, warn) if log.is_file() else ():
         step = entry.pop("student_step")
+        costs.add(step, entry)
         for metric, value in entry.items():
             if value is None or isinstance(value, int | float):
                 # The log has null for a value that is not finite.
@@ -149,7 +174,6 @@ def _read_closing(record: RunRecord, folder: Path) -> None:
 def _unrecorded_closing_step(record: RunRecord, folder: Path) -> int | None:
     """Infer the step for a run with no `closing.json`: its last, if it has come that far."""
     steps: int | None = record.recipe.get("run.steps")
-    logged = max((points[-1][0] for points in record.curves.values()), default=None)
-    has_ended = logged == steps or (folder / "checkpoint_final").is_dir()
+    has_ended = record.last_step == steps or (folder / "checkpoint_final").is_dir()
     makes_them = any(key.startswith("plugins.before_after") for key in record.recipe)
     return steps if has_ended and makes_them else None

@@ -12,7 +12,7 @@ from typing import Any
 
 from fvtrain import Recipe, UsageError, load_recipe
 from fvtrain.config.recipe import nested, walk
-from fvtrain.config.settings import Settings
+from fvtrain.config.settings import FREE_KEYS, Settings
 from fvtrain.errors import listed
 from fvtrain.plugins.loading import Selection, file_and_class
 from fvtrain.system.outputs import LOCK
@@ -92,8 +92,6 @@ class Design:
 
     def fixed(self) -> dict[str, str]:
         """A digest of each key that all runs share. Not the value, as that may be a secret."""
-        from fvtrain.training.changes import FREE_KEYS  # late, as it imports torch
-
         digests = {}
         for key, value in walk(self.base.values):
             name = ".".join(key)

@@ -1,4 +1,4 @@
-// Sorts the summary, and plays each gallery's videos in step.
+// Sorts the tables, and plays each gallery's videos in step.
 
 function sortBy(header) {
   const rising = header.getAttribute("aria-sort") !== "ascending";
@@ -18,13 +18,14 @@ function sortBy(header) {
   body.append(...[...body.rows].sort(compare));
 }
 
-for (const button of document.querySelectorAll("#summary th button")) {
+for (const button of document.querySelectorAll(".sortable th button")) {
   button.addEventListener("click", () => sortBy(button.parentNode));
 }
 
 document.querySelector("#schedule")?.addEventListener("change", ({ target }) => {
-  for (const row of document.querySelectorAll("#summary tbody tr")) {
-    row.hidden = target.value !== "" && row.dataset.schedule !== target.value;
+  for (const row of document.querySelectorAll(".sortable tbody tr")) {
+    const { schedule } = row.dataset; // a row with no scores has none, and stays in view
+    row.hidden = target.value !== "" && schedule !== "" && schedule !== target.value;
   }
 });
 
