@@ -8,7 +8,7 @@ from fvtrain import Run, UsageError, load_recipe, train_step
 from fvtrain_plugins.api import sampler_of
 from fvtrain_plugins.performance.devices import DEVICES, Device
 from fvtrain_plugins.planning import plan, savings
-from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
+from fvtrain_plugins.planning.dry_run import Cost, dry_run, workers
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.layout import layout_overrides, with_overrides
 from fvtrain_plugins.planning.meter import Meter
@@ -132,9 +132,9 @@ def test_replayed_operators_give_what_real_ones_do():
     real = work()
     with fake_tensors() as mode, Meter(Replay(mode)).watching() as meter:
         assert work() == real
-        first_peak = meter.take_peak()
+        first_peak, start = meter.peak_since(0), meter.mark()
         assert work() == real
-        assert (meter.peak, meter.live) == (first_peak, 0)
+        assert (meter.peak_since(start), meter.live) == (first_peak, 0)
 
 
 @pytest.mark.slow
@@ -153,11 +153,15 @@ def test_flops_are_the_mean_over_exits():
     assert mean == pytest.approx((each[0] + (2 + 3) * each[1] + 4 * each[2]) / 10, rel=1e-6)
 
 
+QUICK_STEP = ["plugins.rollout.exit_step=0", "run.critic_updates=1"]
+
+
 @pytest.mark.slow
 def test_sampling_costs_what_a_real_sample_does():
     run = build(MAIN, PLAIN_FORM, "plugins.sampler.schedule=FFFF/FP-P", "plugins.wan.frames=4")
     with plan.workers() as pool:
-        planned = sampling_flops(run.recipe, 1, pool)
+        recipe = with_overrides(run.recipe, QUICK_STEP)
+        planned = dry_run(recipe, 1, pool, with_sampling=True).sampling
     assert list(planned) == ["FFFF", "FFFF/FP-P", "F--F", "F"]
     for schedule, flops in planned.items():
         with operator_counter() as counter:
@@ -168,9 +172,10 @@ def test_sampling_costs_what_a_real_sample_does():
 @pytest.mark.slow
 def test_at_real_size_fppp_with_no_context_pass_costs_a_quarter_of_ffff():
     recipe = load_recipe("wan/predictor_v4_joint_1gpu", ["plugins.sampler.context_pass=false"])
-    tflop = plan.Planner(recipe, 1, DEVICES["H100"]).sampling_tflop()
-    print(tflop)
-    assert tflop["FPPP"] <= 0.28 * tflop["FFFF with the context pass"]
+    with plan.workers() as pool:
+        flops = dry_run(with_overrides(recipe, QUICK_STEP), 1, pool, with_sampling=True).sampling
+    print(flops)
+    assert flops["FPPP"] <= 0.28 * flops["FFFF with the context pass"]
 
 
 @pytest.mark.slow

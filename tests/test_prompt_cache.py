@@ -55,7 +55,7 @@ def test_it_changes_no_result_even_if_it_comes_with_a_resume():
 def test_plan_counts_it_for_the_real_main_job(monkeypatch, lines, prompts, tokens):
     Path("real.txt").write_text("\n".join(f"{number:0300}" for number in range(lines)))
     path = [f"plugins.prompts.path={'real' if lines else 'absent'}.txt"]
-    monkeypatch.setattr(plan, "dry_run", lambda *_: Cost(flops=1, peak=0, state={}))
+    monkeypatch.setattr(plan, "dry_run", lambda *_, **__: Cost(flops=1, peak=0, state={}))
 
     def host_gib(*overrides):
         recipe = load_recipe("wan/predictor_v4_joint", [*path, *overrides])

@@ -30,6 +30,6 @@ def main(arguments: list[str]) -> None:
 
     with redirect_stdout(sys.stderr):
         planner = Planner(recipe, options.gpus, device)
-        plan = planner.report(options.mfu) | {"tflop_per_video": planner.sampling_tflop()}
+        plan = planner.report(options.mfu, with_sampling=True, shows_progress=True)
     title = f"{recipe.name} on {options.gpus} × {name}"
     print(json.dumps(plan) if options.json else "\n".join([title, *plan_lines(plan)]))

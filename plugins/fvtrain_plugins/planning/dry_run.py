@@ -5,22 +5,20 @@ FLOPs and the peak within any one region are both linear in a model's number of 
 
 import math
 import multiprocessing
-import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby
 
 import torch
 import torch.distributed as dist
 
-from fvtrain import Recipe, Role, Run
+from fvtrain import Recipe, Run
 from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, sampler_of
-from fvtrain_plugins.planning.fake_step import Figures, measure_sampling, measure_step
-from fvtrain_plugins.planning.stand_ins import dry_run_recipe, plannable_family
+from fvtrain_plugins.planning.fake_step import Figures, measure_step, takes_shortcuts
+from fvtrain_plugins.planning.stand_ins import dry_run_recipe, plannable_family, quiet_run
 
 Variant = tuple[int, int | None]  # an exit, and the true depth whose models get more blocks
 
@@ -36,33 +34,51 @@ class Cost:
     # The bytes of gradient that a backward pass sends to the host, by offloaded role.
     offloaded: dict[str, float] = field(default_factory=dict)
     flops_at_worst_exit: float = 0.0
+    sampling: dict[str, float] = field(default_factory=dict)  # one video's FLOPs, by schedule
 
 
 def workers() -> Executor:
-    """Return a pool for dry runs. Each of its processes forms a fake job."""
-    # Forked workers inherit the slow imports, but a real job's group too, and a CUDA that they
+    """Return a process for dry runs, in which each forms a fake job.
+
+    One is enough: a dry run is quick only where earlier ones have met its operators.
+    """
+    # A forked worker inherits the slow imports, but a real job's group too, and a CUDA that it
     # cannot use. macOS cannot fork safely.
     can_fork = sys.platform == "linux" and not (dist.is_initialized() or torch.cuda.is_available())
-    context = multiprocessing.get_context("fork" if can_fork else "spawn")
-    return ProcessPoolExecutor(min(4, os.cpu_count() or 1), context)
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork" if can_fork else "spawn"))
+    pool.submit(int)  # it forks now, before a progress bar has a thread
+    return pool
 
 
-def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = False) -> Cost:
-    outline = Run(dry_run_recipe(recipe), world=world)
+def dry_run(
+    recipe: Recipe,
+    world: int,
+    pool: Executor,
+    *,
+    memory_only: bool = False,
+    with_sampling: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Cost:
+    outline = quiet_run(dry_run_recipe(recipe), world)
     weights = _exit_weights(outline)
     exits = worst_first(outline, weights)
     if memory_only:
         exits = exits[:1]
     shallow = _ShallowModels(outline, exits)
 
-    measure = partial(measure_step, recipe, world)
-    jobs: dict[Variant, Future[Figures]] = {}
-    for exit_step in exits:
-        for depth in (None, *shallow.cut_depths):
-            if depth is None or shallow.exit_measured_at(exit_step, depth) == exit_step:
-                depths, for_memory = shallow.depths(exit_step, depth), exit_step == exits[0]
-                jobs[exit_step, depth] = pool.submit(measure, depths, exit_step, for_memory)
-    measured = {key: job.result() for key, job in jobs.items()}
+    def measure(exit_step: int, deepened: int | None) -> Figures:
+        depths, for_memory = shallow.depths(exit_step, deepened), exit_step == exits[0]
+        samples = with_sampling and exit_step == exits[-1]
+        samples &= deepened is None or deepened in shallow.student_depths
+        job = pool.submit(measure_step, recipe, world, depths, exit_step, for_memory, samples)
+        return job.result()
+
+    measured: dict[Variant, Figures] = {}
+    variants = shallow.variants()
+    for done, variant in enumerate(variants):
+        progress(done, len(variants))
+        measured[variant] = shallow.infer(measured, variant, measure) or measure(*variant)
+    progress(len(variants), len(variants))
     full = {exit_step: shallow.extrapolate(measured, exit_step) for exit_step in exits}
 
     flops = 0.0
@@ -80,7 +96,8 @@ def dry_run(recipe: Recipe, world: int, pool: Executor, *, memory_only: bool = F
     gathered = {key[1]: size for key, size in worst.items() if key[0] == "gathered"}
     offloaded = {key[1]: size for key, size in worst.items() if key[0] == "offloaded"}
     at_worst_exit = sum(size for key, size in worst.items() if key[0] == "flops")
-    return Cost(flops, peak, state, host, gathered, offloaded, at_worst_exit)
+    sampling = {key[1]: size for key, size in full[exits[-1]].items() if key[0] == "sampling"}
+    return Cost(flops, peak, state, host, gathered, offloaded, at_worst_exit, sampling)
 
 
 def worst_first(run: Run, exits: Iterable[int]) -> list[int]:
@@ -89,34 +106,12 @@ def worst_first(run: Run, exits: Iterable[int]) -> list[int]:
     return sorted(set(exits), key=lambda step: (step < steps, step), reverse=True)
 
 
-def sampling_flops(recipe: Recipe, world: int, pool: Executor) -> dict[str, float]:
-    """Return the FLOPs of sampling one video with each of the usual schedules."""
-    outline = Run(dry_run_recipe(recipe), world=world)
-    depth_of, predictor = _depths_by_role(outline), outline.find(PREDICTOR)
-    fewest = predictor.depth if predictor else 1
-    jobs = [
-        pool.submit(measure_sampling, recipe, world, dict.fromkeys(depth_of.values(), depth))
-        for depth in (fewest, fewest + 1)
-    ]
-    fewer, more = (job.result() for job in jobs)
-    added = depth_of[sampler_of(outline).student.experts[0].role] - fewest
-    return {name: fewer[name] + (more[name] - fewer[name]) * added for name in fewer}
-
-
-def _depths_by_role(run: Run) -> dict[Role, int]:
-    return {
-        role: plannable_family(run).describe(run, role).depth for role in Denoiser.roles_of(run)
-    }
-
-
 class _ShallowModels:
     """Chooses the few blocks that a dry run has. Models of equal depth are cut together."""
 
     def __init__(self, run: Run, exits: list[int]) -> None:
-        depth_of, predictor = _depths_by_role(run), run.find(PREDICTOR)
-        if not dist.is_initialized():  # within a job, a model would wait for the other ranks
-            # This does the family's slow imports once, for every forked worker.
-            plannable_family(run).sketch(run, next(iter(depth_of)), 1)
+        family, predictor = plannable_family(run), run.find(PREDICTOR)
+        depth_of = {role: family.describe(run, role).depth for role in Denoiser.roles_of(run)}
         self.exits = exits
         self.stride = math.lcm(*(role.options.recompute_every or 1 for role in depth_of))
         self.predictor_depth = predictor.depth if predictor else 0
@@ -124,15 +119,28 @@ class _ShallowModels:
         self.student_depths = {depth for role, depth in depth_of.items() if role.kind == "student"}
         too_shallow_to_cut = max(3, self.predictor_depth) + 2 * self.stride - 1
         self.cut_depths = {depth for depth in self.true_depths if depth > too_shallow_to_cut}
+        learning = self.student_depths | {depth_of[role] for role in depth_of if role.trainable}
+        # The depths of the models whose blocks `infer` tries at the cheapest exit.
+        self.frozen_depths = self.true_depths - learning if takes_shortcuts(run) else set()
+
+    def variants(self) -> list[Variant]:
+        """Return what must be measured, from the cheapest exit on."""
+        return [
+            (exit_step, depth)
+            for exit_step in reversed(self.exits)
+            for depth in (None, *self.cut_depths)
+            if depth is None or self.exit_measured_at(exit_step, depth) == exit_step
+        ]
 
     def depths(self, exit_step: int, deepened: int | None = None) -> dict[int, int]:
         """Map each true depth to the one that is run. `deepened` gets one stride more."""
-        # FSDP holds the most around a block that has neighbours on both sides.
-        fewest = max(3 if exit_step == self.exits[0] else 1, self.predictor_depth)
-        fewest = math.ceil(fewest / self.stride) * self.stride
-        depths = {
-            depth: fewest if depth in self.cut_depths else depth for depth in self.true_depths
-        }
+        depths = {depth: depth for depth in self.true_depths}
+        for depth in self.cut_depths:
+            for_memory = exit_step == self.exits[0]
+            for_memory |= exit_step == self.exits[-1] and depth in self.frozen_depths
+            # FSDP holds the most around a block that has neighbours on both sides.
+            fewest = max(3 if for_memory else 1, self.predictor_depth)
+            depths[depth] = math.ceil(fewest / self.stride) * self.stride
         if deepened is not None:
             depths[deepened] += self.stride
         return depths
@@ -142,19 +150,41 @@ class _ShallowModels:
         # Even a frozen block is measured where memory is, as a loss may pass gradient through it.
         return exit_step if depth in self.student_depths else self.exits[0]
 
+    def infer(
+        self,
+        measured: dict[Variant, Figures],
+        variant: Variant,
+        measure: Callable[[int, int], Figures],
+    ) -> Figures | None:
+        """Try a frozen block at the cheapest exit. If it adds only its weights, that is enough."""
+        (exit_step, depth), cheapest = variant, self.exits[-1]
+        if depth is None or depth not in self.frozen_depths or exit_step == cheapest:
+            return None
+        fewer, more = measured[cheapest, None], measure(cheapest, depth)
+        growth = {key: size - fewer.get(key, 0) for key, size in more.items()}
+        peak_growths = {size for key, size in growth.items() if key[0] == "peak"}
+        if len(peak_growths) > 1:
+            return None
+        (weights,) = peak_growths
+        return {
+            key: size + (weights if key[0] == "peak" else growth[key])
+            for key, size in measured[exit_step, None].items()
+        }
+
     def extrapolate(self, measured: dict[Variant, Figures], exit_step: int) -> Figures:
         """Return the figures at the true depths: all at the worst exit, and FLOPs elsewhere."""
         figures = {
             key: size
             for key, size in measured[exit_step, None].items()
-            if exit_step == self.exits[0] or key[0] == "flops"
+            if exit_step == self.exits[0] or key[0] in ("flops", "sampling")
         }
         for depth in self.cut_depths:
             at = self.exit_measured_at(exit_step, depth)
             fewer, more = measured[at, None], measured[at, depth]
             strides = (depth - self.depths(exit_step)[depth]) / self.stride
             for key in figures:
-                figures[key] += (more[key] - fewer[key]) * strides
+                if key[0] != "sampling" or depth in self.student_depths:
+                    figures[key] += (more[key] - fewer[key]) * strides
         return figures
 
 

@@ -1,7 +1,6 @@
 """Measures one step of a shallow model, as rank 0 of a fake job on fake tensors."""
 
 import gc
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,49 +11,72 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from fvtrain import Batch, Recipe, Role, Run, local, train_step
+from fvtrain import Batch, Recipe, Role, Run, train_step
 from fvtrain_plugins.api import EMA, ROLLOUT, STREAMS, condition_of, sampler_of, shape_of
 from fvtrain_plugins.model.services import RolloutService, negative_for
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
-from fvtrain_plugins.planning.stand_ins import DryRunPlugin, dry_run_recipe
+from fvtrain_plugins.planning.model_calls import skip_repeated_calls
+from fvtrain_plugins.planning.regions import Regions
+from fvtrain_plugins.planning.stand_ins import DryRunPlugin, dry_run_recipe, quiet_run
 from fvtrain_plugins.protocols.planning import DRY_RUN
 
-# Figures by a key whose first part is "flops", "peak", "state", "gathered", "host" or "offloaded".
+# Figures by a key whose first part is "flops", "sampling", "peak", "state", "gathered", "host" or
+# "offloaded".
 Figures = dict[tuple[Any, ...], float]
 
 
+def takes_shortcuts(run: Run) -> bool:
+    """Whether work that repeats may be inferred. An outside plugin might do anything in it."""
+    modules = (type(plugin.instance).__module__ for plugin in run.plugins.values())
+    return all(module.startswith("fvtrain_plugins.") for module in modules)
+
+
 def measure_step(
-    recipe: Recipe, world: int, depths: Mapping[int, int], exit_step: int, for_memory: bool
+    recipe: Recipe,
+    world: int,
+    depths: Mapping[int, int],
+    exit_step: int,
+    for_memory: bool,
+    with_sampling: bool,
 ) -> Figures:
     recipe = dry_run_recipe(recipe, depths)
-    full_run = Run(recipe, world=world)
+    full_run = quiet_run(recipe, world)
     options, rollout = full_run.settings.run, full_run.find(ROLLOUT)
     # Critic updates that share no rollout are all alike, and so is every micro-batch but the first.
     updates = min(1, options.critic_updates)
     if rollout and (rollout.reuses or (rollout.batches_critic and for_memory)):
         updates = options.critic_updates
     micro_batches = 2 if for_memory else 1
-    if full_run.find(STREAMS):  # each micro-batch holds a cache from one update to the next
+    if streams := full_run.find(STREAMS):  # each micro-batch holds a cache between updates
         updates = options.critic_updates
         micro_batches = options.global_batch if for_memory else 1
-    samples = min(micro_batches, full_run.accumulation_steps) * full_run.micro_batch
+    micro_batches = min(micro_batches, full_run.accumulation_steps)
+    as_second = micro_batches == 2 and not streams and takes_shortcuts(full_run)
+    samples = micro_batches * full_run.micro_batch
+    samples_run = full_run.micro_batch if as_second else samples
     recipe.values["run"] |= {
         "critic_updates": updates,
-        "global_batch": samples * full_run.ranks.data_ranks,
+        "global_batch": samples_run * full_run.ranks.data_ranks,
         "micro_batch": full_run.micro_batch,
     }
-    run = Run(recipe, world=world)
+    run = quiet_run(recipe, world)
     if rollout := run.find(ROLLOUT):
         pin_exit(rollout, rollout.student_exits, exit_step)
     with fake_job(run) as meter:
         run.call("setup")
+        if takes_shortcuts(run):
+            skip_repeated_calls((role.module for role in run.roles.values()), meter)
         figures = _measure_state(run, meter)
-        peaks, flops = _metered_step(run, meter)
-    per_sample = run.ranks.sequence / samples
-    repeats = {"critic_update": options.critic_updates / max(1, updates), "student_update": 1}
-    figures |= {("flops", phase): flops[phase] * n * per_sample for phase, n in repeats.items()}
-    return figures | {("peak", *place): peak for place, peak in peaks.items()}
+        regions = Regions(run, meter, as_second)
+        cast(DryRunPlugin, run.get(DRY_RUN)).around = regions.metered
+        train_step(run)
+        figures |= {("peak", place): peak for place, peak in regions.peaks().items()}
+        per_sample = run.ranks.sequence / samples
+        repeats = {"critic_update": options.critic_updates / max(1, updates), "student_update": 1}
+        for phase, count in repeats.items():
+            figures["flops", phase] = regions.flops[phase] * count * per_sample
+        return figures | (_measure_sampling(run, meter) if with_sampling else {})
 
 
 def pin_exit(rollout: RolloutService, student_exits: list[int], exit_step: int) -> None:
@@ -63,24 +85,22 @@ def pin_exit(rollout: RolloutService, student_exits: list[int], exit_step: int) 
     rollout.student_exits = [min(student_exits, key=lambda step: abs(step - exit_step))]
 
 
-def measure_sampling(recipe: Recipe, world: int, depths: Mapping[int, int]) -> dict[str, float]:
+@torch.no_grad()
+def _measure_sampling(run: Run, meter: Meter) -> Figures:
     """Return the FLOPs of one video, by schedule."""
-    run = Run(dry_run_recipe(recipe, depths), world=world)
     sampler, batch = sampler_of(run).sampler, Batch(run, 1, 0, range(1))
     variants = {schedule: (sampler, schedule) for schedule in sampler.usual_schedules}
     if not sampler.context_pass:
         full = sampler.full_schedule
         variants[f"{full} with the context pass"] = replace(sampler, context_pass=True), full
-    flops = {}
-    with fake_job(run) as meter, torch.no_grad():
-        run.call("setup")
-        condition, noise = condition_of(batch), torch.empty(1, *shape_of(batch))
-        negative = negative_for(run, sampler.guidance)
-        for name, (variant, schedule) in variants.items():
-            before = meter.flops
-            variant.generate(condition, lambda _: noise, schedule, negative=negative)
-            flops[name] = float(meter.flops - before) * run.ranks.sequence
-    return flops
+    figures: Figures = {}
+    condition, noise = condition_of(batch), torch.empty(1, *shape_of(batch))
+    negative = negative_for(run, sampler.guidance)
+    for name, (variant, schedule) in variants.items():
+        before = meter.flops
+        variant.generate(condition, lambda _: noise, schedule, negative=negative)
+        figures["sampling", name] = float(meter.flops - before) * run.ranks.sequence
+    return figures
 
 
 @contextmanager
@@ -92,9 +112,11 @@ def fake_job(run: Run) -> Iterator[Meter]:
         run.ranks.read_sum = lambda values: [0.0] * len(values)  # type: ignore[method-assign]
         run.shows_notes = False
         gc.disable()  # as in training
+        gc.freeze()  # or a collection would go through all that has been imported
         with fake_tensors() as mode, Meter(Replay(mode)).watching() as meter:
             yield meter
     finally:
+        gc.unfreeze()
         gc.enable()
         dist.destroy_process_group()
 
@@ -115,9 +137,7 @@ def _measure_state(run: Run, meter: Meter) -> Figures:
         }
         if role.options.offload:
             meter.exclude(tensor for tensors in kinds.values() for tensor in tensors)
-        sizes = {
-            kind: sum(local(tensor).nbytes for tensor in tensors) for kind, tensors in kinds.items()
-        }
+        sizes = {kind: sum(map(_local_bytes, tensors)) for kind, tensors in kinds.items()}
         for kind, size in sizes.items():
             figures["state", role.name, kind] = 0 if role.options.offload else size
         if role.sharded_units and not (role.options.keep_gathered or role.options.offload):
@@ -135,6 +155,11 @@ def _measure_state(run: Run, meter: Meter) -> Figures:
     return figures
 
 
+def _local_bytes(tensor: Tensor) -> int:
+    """Like `local(tensor).nbytes`, but runs no operator."""
+    return getattr(tensor, "_local_tensor", tensor).nbytes
+
+
 def _optimizer_state(role: Role) -> list[Tensor]:
     if not role.trainable:
         return []
@@ -142,24 +167,3 @@ def _optimizer_state(role: Role) -> list[Tensor]:
         parameter.grad = torch.zeros_like(parameter)
     role.update([], 0.0)
     return [tensor for state in role.optimizer.state.values() for tensor in state.values()]
-
-
-def _metered_step(run: Run, meter: Meter) -> tuple[dict[tuple[Any, ...], int], Counter[str]]:
-    """Return the peak up to each region's end, and the FLOPs of each outermost region."""
-    peaks: dict[tuple[Any, ...], int] = {}
-    calls: Counter[tuple[str, ...]] = Counter()
-    flops: Counter[str] = Counter()
-
-    @contextmanager
-    def metered() -> Iterator[None]:
-        path, before = tuple(run.regions), meter.flops
-        yield
-        calls[path] += 1
-        peaks[path, calls[path]] = meter.take_peak()
-        if len(path) == 1:
-            flops[path[0]] += meter.flops - before
-
-    cast(DryRunPlugin, run.get(DRY_RUN)).around = metered
-    meter.take_peak()
-    train_step(run)
-    return peaks, flops

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ from torch.utils.flop_counter import flop_registry
 from fvtrain import local
 
 _aten, _DEVICE = torch.ops.aten, torch.ops.prim.device.default
+_META = torch.device("meta")
 # PyTorch counts its CPU attention as nothing, and a backward as 2.5 forwards where we take 2.
 _ATTENTION = {
     _aten._scaled_dot_product_flash_attention_for_cpu: (0, 1),
@@ -32,12 +34,21 @@ def operator_flops(operator: Any, arguments: Any, named: Any, result: Any) -> in
     return int(formula(*arguments, **named, out_val=result)) if formula else 0
 
 
+def run_operator(operator: Any, arguments: Any, named: dict[str, Any]) -> tuple[Any, int]:
+    """Return the operator's result and FLOPs."""
+    result = operator(*arguments, **named)
+    return result, operator_flops(operator.overloadpacket, arguments, named, result)
+
+
 class Meter(TorchDispatchMode):
-    def __init__(self, execute: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+    def __init__(self, execute: Callable[[Any, Any, dict[str, Any]], tuple[Any, int]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._execute, self._paused = execute, False
-        self.flops = self.live = self.peak = 0
+        self.flops = self.live = 0
+        self.levels = [0]  # the live bytes after each growth. An index into it is a moment
+        self._grown_at: dict[int, int] = {}
         self._sizes: dict[int, int] = {}
+        self._watched: dict[int, object] = {}  # weak references, which report a storage's end
         self._on_host: set[int] = set()
 
     @classmethod
@@ -51,13 +62,13 @@ class Meter(TorchDispatchMode):
             return NotImplemented  # it comes back as operators on this rank's part
         if function is _DEVICE:  # over half of all calls
             return args[0].fake_device
-        result = self._execute(function, args, kwargs or {})
+        result, flops = self._execute(function, args, kwargs or {})
         if self._paused:
             return result
-        self.flops += operator_flops(function.overloadpacket, args, kwargs or {}, result)
-        results = result if isinstance(result, tuple | list) else [result]
-        for tensor in results:
-            if isinstance(tensor, Tensor) and not tensor.is_meta:
+        self.flops += flops
+        for tensor in result if isinstance(result, (tuple, list)) else (result,):
+            # `is_meta` may be one more trip through the dispatcher.
+            if isinstance(tensor, Tensor) and tensor.device != _META:
                 self.track(tensor.untyped_storage())
         return result
 
@@ -65,10 +76,13 @@ class Meter(TorchDispatchMode):
         key = id(storage)
         if key not in self._sizes:
             self._sizes[key] = 0
-            weakref.finalize(storage, self._forget, key)
+            self._watched[key] = weakref.ref(storage, partial(self._forget, key))
         size = 0 if key in self._on_host else storage.nbytes()
-        self.live += size - self._sizes[key]
-        self._sizes[key], self.peak = size, max(self.peak, self.live)
+        if growth := size - self._sizes[key]:
+            self.live += growth
+            self._sizes[key] = size
+        if growth > 0:
+            self._grown_at[key] = self.mark()
 
     def exclude(self, tensors: Iterable[Tensor]) -> None:
         """Stop counting these tensors, which a real run keeps in host memory."""
@@ -77,9 +91,26 @@ class Meter(TorchDispatchMode):
             self._on_host.add(id(storage))
             self.track(storage)
 
-    def take_peak(self) -> int:
-        peak, self.peak = self.peak, self.live
-        return peak
+    def charge(self, flops: int, rise: int) -> None:
+        """Count work that was skipped, and that would have needed `rise` more bytes for a while."""
+        self.flops += flops
+        self.levels.append(self.live + rise)
+
+    def mark(self) -> int:
+        """Return the present moment."""
+        self.levels.append(self.live)
+        return len(self.levels) - 1
+
+    def peak_since(self, moment: int) -> int:
+        return max(self.levels[moment:])
+
+    def repeat_since(self, start: int) -> None:
+        """Raise the levels since `start` to those of a repeat, which finds all that was left."""
+        left = {at: self._sizes[key] for key, at in self._grown_at.items() if at > start}
+        not_yet_made = sum(left.values())
+        for moment in range(start, len(self.levels)):
+            self.levels[moment] += not_yet_made
+            not_yet_made -= left.get(moment, 0)  # the repeat makes it too, and at once adds it up
 
     @contextmanager
     def watching(self) -> Iterator["Meter"]:
@@ -104,6 +135,8 @@ class Meter(TorchDispatchMode):
         ):
             yield self
 
-    def _forget(self, key: int) -> None:
+    def _forget(self, key: int, _: object) -> None:
+        del self._watched[key]
+        self._grown_at.pop(key, None)
         self.live -= self._sizes.pop(key)
         self._on_host.discard(key)

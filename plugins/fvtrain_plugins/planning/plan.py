@@ -3,16 +3,23 @@
 from bisect import bisect_left
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 from fvtrain import Recipe, Run
 from fvtrain_plugins.api import DATA, FAMILY, ROLLOUT, Denoiser, family_of, images_of
 from fvtrain_plugins.performance.devices import ASSUMED_MFU, Device
-from fvtrain_plugins.planning.dry_run import Cost, dry_run, sampling_flops, workers
+from fvtrain_plugins.planning.dry_run import Cost, dry_run, workers
 from fvtrain_plugins.planning.layout import layout_overrides, with_overrides
+from fvtrain_plugins.planning.progress import Progress, plan_progress, unseen
 from fvtrain_plugins.planning.savings import last_resorts, savings_by_price
-from fvtrain_plugins.planning.stand_ins import dry_run_recipe, models_and_data, plannable_family
+from fvtrain_plugins.planning.stand_ins import (
+    dry_run_recipe,
+    models_and_data,
+    plannable_family,
+    quiet_run,
+)
 from fvtrain_plugins.protocols.family import pixel_size
 from fvtrain_plugins.protocols.planning import CachesText, EncodesPrompts, HasBuckets
 
@@ -75,13 +82,23 @@ class Planner:
             dry_recipe = dry_run_recipe(self.recipe)
         self.outline = Run(dry_recipe, world=gpus)  # checked, but with no model loaded
 
-    def report(self, mfu: float = ASSUMED_MFU) -> dict[str, Any]:
-        """Return the figures of training that `fvtrain plan --json` prints."""
-        with workers() as pool:
-            cost = dry_run(self.recipe, self.gpus, pool)
+    def report(
+        self, mfu: float = ASSUMED_MFU, *, with_sampling: bool = False, shows_progress: bool = False
+    ) -> dict[str, Any]:
+        """Return the figures that `fvtrain plan --json` prints, those of sampling if asked for."""
+        with workers() as pool, plan_progress(shows_progress) as progress:
+
+            def measure(recipe: Recipe, task: str, samples: bool) -> Cost:
+                shown = partial(progress, task)
+                return dry_run(recipe, self.gpus, pool, with_sampling=samples, progress=shown)
+
+            cost = measure(self.recipe, "measuring a step", with_sampling and not self.bucket)
+            sampling = cost.sampling
+            if with_sampling and self.bucket:
+                sampling = measure(self._without_bucket, "measuring sampling", True).sampling
             memory = _Memory(self.recipe, cost)
             fits = memory.needed_gib <= self.device.gib
-            remedy = None if fits else self._remedy(pool, self.device.gib)
+            remedy = None if fits else self._remedy(pool, self.device.gib, progress)
         with_remedy = self._needs_with(remedy, cost, mfu) if remedy else None
         room_for = self._room_for(cost, memory.peak_gib)
         return self._needs(self.outline, cost, memory, mfu) | {
@@ -102,13 +119,8 @@ class Planner:
             "other_ways": last_resorts(self.outline),
             "room_for": room_for,
             "needed_gib_if_gathered": _if_gathered(cost, memory.peak_gib) if room_for else None,
+            "tflop_per_video": {schedule: flops / 1e12 for schedule, flops in sampling.items()},
         }
-
-    def sampling_tflop(self) -> dict[str, float]:
-        """Return the cost of sampling one video, by schedule."""
-        with workers() as pool:
-            flops = sampling_flops(self._without_bucket, self.gpus, pool)
-        return {schedule: count / 1e12 for schedule, count in flops.items()}
 
     def needed_gib(self, pool: Executor) -> float:
         """Return only the memory that a GPU needs, which is quicker than a whole report."""
@@ -141,7 +153,7 @@ class Planner:
         growth = remedy.cost.flops_at_worst_exit / before.flops_at_worst_exit
         cost = replace(remedy.cost, flops=before.flops * growth)
         recipe = with_overrides(self.recipe, remedy.overrides)
-        run = Run(dry_run_recipe(recipe), world=self.gpus)
+        run = quiet_run(dry_run_recipe(recipe), self.gpus)
         return self._needs(run, cost, _Memory(recipe, cost), mfu)
 
     def _room_for(self, cost: Cost, peak_gib: float) -> list[str]:
@@ -151,14 +163,16 @@ class Planner:
         kinds = [kind for kind in ROLLOUT_ROLES if cost.gathered.get(kind)]
         return [f"roles.{kind}.keep_gathered=true" for kind in kinds]
 
-    def _remedy(self, pool: Executor, gib: float) -> _Remedy | None:
+    def _remedy(self, pool: Executor, gib: float, progress: Progress = unseen) -> _Remedy | None:
         """Find the fewest of the cheapest savings that fit. If the last alone does, take that."""
         savings = savings_by_price(self.outline, models_and_data(self.recipe))
         costs: dict[tuple[str, ...], Cost] = {}
 
         def fits(chosen: list[list[str]]) -> bool:
             recipe = with_overrides(self.recipe, list(chain(*chosen)))
-            cost = costs[tuple(chain(*chosen))] = dry_run(recipe, self.gpus, pool, memory_only=True)
+            shown = partial(progress, f"trying remedy {len(costs) + 1}")
+            cost = dry_run(recipe, self.gpus, pool, memory_only=True, progress=shown)
+            costs[tuple(chain(*chosen))] = cost
             return _Memory(recipe, cost).needed_gib <= gib
 
         last = bisect_left(range(len(savings)), True, key=lambda index: fits(savings[: index + 1]))

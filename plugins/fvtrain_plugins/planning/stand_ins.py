@@ -1,8 +1,9 @@
 """Stand-ins that let a recipe run with no weights, text encoder or data, and with few blocks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, redirect_stderr
 from copy import deepcopy
+from io import StringIO
 from typing import Any
 
 import torch
@@ -90,6 +91,12 @@ def dry_run_recipe(recipe: Recipe, depths: Mapping[int, int] | None = None) -> R
     for name, options in dry_run_options.by_plugin(configured).items():
         tables[name] |= options
     return recipe
+
+
+def quiet_run(recipe: Recipe, world: int) -> Run:
+    """Check a run without its warnings, which the plan's first run has shown."""
+    with redirect_stderr(StringIO()):
+        return Run(recipe, world=world)
 
 
 def configured_run(recipe: Recipe, training: bool = True) -> Run:
