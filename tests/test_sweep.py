@@ -174,6 +174,20 @@ def test_it_goes_on_after_any_failure_and_retries_all_but_the_diverged(cli, trou
     assert_same_run("out/what=kill_seed=0", "out/what=nothing_seed=0")
 
 
+def test_a_run_ends_as_a_process_does(cli):
+    Path("untidy.py").write_text(
+        "import atexit\n"
+        "from fvtrain import hookimpl\n"
+        "class Untidy:\n"
+        "    @hookimpl\n"
+        "    def on_start(self, run):\n"
+        "        Untidy.file = (run.directory / 'notes').open('w')\n"
+        "        atexit.register(Untidy.file.write, 'never closed')\n"
+    )
+    cli(*sweep_of(LINE, "plugins.untidy.plugin_file=untidy.py:Untidy"))
+    assert Path("out/seed=0/notes").read_text() == "never closed"
+
+
 def test_ctrl_c_saves_and_starts_no_more(cli, trouble):
     arguments = [*sweep_of(LINE, *WAITING), "--seeds=2", "--jobs=1"]
     sweep = subprocess.Popen([sys.executable, "-m", "fvtrain", *arguments])

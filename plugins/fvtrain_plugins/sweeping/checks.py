@@ -45,12 +45,13 @@ def check_trials(
 ) -> list[Checked]:
     checked: list[Checked] = []
     said: set[str] = set()
+    with_files: set[str] = set()  # the plugins' tables whose weights have been checked
     first_with: dict[str, Trial] = {}
     with progress_bar("checking", len(trials), shown=sys.stdout.isatty()) as update:
         for trial, folder in zip(trials, folders, strict=True):
             notes = io.StringIO()
             with trial.named_in_errors(), redirect_stdout(notes), redirect_stderr(notes):
-                result, resolved = _check(trial.recipe, folder, options)
+                result, resolved = _check(trial.recipe, folder, options, with_files)
                 if (twin := first_with.setdefault(repr(resolved), trial)) is not trial:
                     print(f"warning: {_swept(trial)} trains the same as {_swept(twin)}")
             checked.append(result)
@@ -67,7 +68,9 @@ def _swept(trial: Trial) -> str:
     return " ".join(trial.assignments[:-1])
 
 
-def _check(recipe: Recipe, folder: Path, options: SweepOptions) -> tuple[Checked, dict[str, Any]]:
+def _check(
+    recipe: Recipe, folder: Path, options: SweepOptions, with_files: set[str]
+) -> tuple[Checked, dict[str, Any]]:
     if options.slurm and (changes := fit_layout(recipe, options.world)):
         print(f"for {options.world} GPUs: {', '.join(changes)}")
     run = unchecked_run(recipe, options.world, folder)
@@ -81,7 +84,9 @@ def _check(recipe: Recipe, folder: Path, options: SweepOptions) -> tuple[Checked
         run.check()
         if state != "diverged":
             refuse_used_folder(run)
-    require_files(run)
+    if (tables := repr(run.resolved_recipe()["plugins"])) not in with_files:
+        require_files(run)
+        with_files.add(tables)
     scoring, steps = _scoring(run, options), run.settings.run.steps
     # A run links its last checkpoint after naming it, and may have been killed in between.
     is_trained = state == "finished" and (folder / LATEST).exists()

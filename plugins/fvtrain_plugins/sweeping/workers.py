@@ -4,7 +4,9 @@ This process only imports, and never builds a run or computes. So a worker inher
 another, and neither CUDA nor OpenMP's threads, which do not survive a fork.
 """
 
+import atexit
 import gc
+import io
 import multiprocessing
 import os
 import signal
@@ -115,6 +117,15 @@ def preload(modules: Iterable[str]) -> None:
                 import_module(name)
 
 
+def _finalise() -> None:
+    """Do what Python does on exit and a fork does not, as a plugin's files may count on it."""
+    atexit._run_exitfuncs()
+    for item in gc.get_objects():  # only the worker's own, as the rest are frozen
+        if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                item.flush()
+
+
 def _work(work: Callable[[], object], writer: Connection, lifeline: tuple[int, int]) -> None:
     os.setsid()  # so that a Ctrl-C comes only from the sweep, and not from the terminal too
     os.close(lifeline[1])  # the pipe then closes when the sweep dies
@@ -123,6 +134,7 @@ def _work(work: Callable[[], object], writer: Connection, lifeline: tuple[int, i
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # the others wait for a handler
     gc.freeze()  # or each collection would walk, and so copy, all that is imported
+    atexit._clear()  # those are the sweep's to run
     known, result, error = set(sys.modules), None, None
     try:
         result = work()
@@ -132,4 +144,5 @@ def _work(work: Callable[[], object], writer: Connection, lifeline: tuple[int, i
         traceback.print_exc()
         error = RunError(f"{type(unexpected).__name__}: {unexpected}")
     signals.ignore()
+    _finalise()
     writer.send((result, error, tuple(name for name in list(sys.modules) if name not in known)))
