@@ -138,12 +138,12 @@ CASES = {
     "train": Case("steps", (1, 40), train("dmd")),
     "train-causal": Case("steps", (1, 40), train(CAUSAL)),
     "train-predictor": Case("steps", (1, 40), train(MAIN, f"{ENDING}.enabled=false")),
-    "train-ending": Case("samples", (96, 960), lambda n: train(MAIN, f"{ENDING}.samples={n}")(1)),
+    "train-ending": Case("samples", (48, 480), lambda n: train(MAIN, f"{ENDING}.samples={n}")(1)),
     "resume": Case("blocks", (8, 128), lambda n: f"fvtrain resume {own_copy(stopped_run(n))}"),
     "sample": Case(
-        "videos", (1, 200), lambda n: f"fvtrain sample {CAUSAL} --prompts={prompts(n)} --output=out"
+        "videos", (1, 100), lambda n: f"fvtrain sample {CAUSAL} --prompts={prompts(n)} --output=out"
     ),
-    "eval": Case("samples", (96, 3840), lambda n: f"fvtrain eval {CAUSAL} --samples={n}"),
+    "eval": Case("samples", (96, 1920), lambda n: f"fvtrain eval {CAUSAL} --samples={n}"),
     "export": Case("blocks", (8, 128), lambda n: f"fvtrain export {stopped_run(n)} --output=out"),
     "consolidate": Case(
         "blocks",

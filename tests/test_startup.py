@@ -58,15 +58,16 @@ def test_help_and_plain_mistakes_need_no_torch():
 
 def test_nano_imports_only_what_it_uses():
     recipe = one_block("self_forcing_dmd")
-    (_, checked), (_, sampled), (_, trained) = outcomes = in_a_new_process(
+    (_, checked), (_, sampled), _, (_, at_the_end) = outcomes = in_a_new_process(
         ["check", recipe],
         ["sample", recipe, "--prompt=a red disc moving left", "--output=videos"],
         [recipe, "--set=run.steps=1", "--output=run"],
+        ["plugins"],
     )
-    assert [status for status, _ in outcomes] == [0, 0, 0]
+    assert [status for status, _ in outcomes] == [0] * 4
     assert "torch" in checked and not checked & {"sympy", "av", "pyarrow"}
     assert not sampled & FOR_TRAINING
-    assert not trained & MODEL_LIBRARIES
+    assert not at_the_end & MODEL_LIBRARIES
 
 
 def test_a_file_that_a_plugin_leaves_open_is_flushed_on_exit():

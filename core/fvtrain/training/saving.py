@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
@@ -145,7 +146,11 @@ class Saver:
         # Copying ahead would make every rank's thread open a CUDA context on GPU 0.
         writer = FileSystemWriter(self.staging / RESUMABLE, per_thread_copy_ahead=0)
         dcp.save(
-            snapshot.tensors, storage_writer=writer, process_group=group, no_dist=group is None
+            {"tensors": snapshot.tensors},
+            storage_writer=writer,
+            planner=_Unwrapping(),
+            process_group=group,
+            no_dist=group is None,
         )
 
     def _write_whole(self, snapshot: Snapshot) -> None:
@@ -184,6 +189,16 @@ class Saver:
             raise RunError(
                 f"could not save {target}: {_cause(error)}. Earlier checkpoints are intact"
             ) from error
+
+
+class _Unwrapping(dcp.DefaultSavePlanner):
+    """Saves the one entry's tensors under their own keys.
+
+    `dcp.save` logs two events for each entry that it is given, which is a fifth of a small save.
+    """
+
+    def set_up_planner(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+        super().set_up_planner(state_dict["tensors"], *args, **kwargs)
 
 
 def _cause(error: BaseException) -> BaseException:

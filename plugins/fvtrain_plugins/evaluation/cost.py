@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from fvtrain import Run
 
@@ -14,6 +13,8 @@ def count_flops(run: Run, work: Callable[[], object]) -> float:
     """Count the FLOPs of `work`'s matrix products: by the models' `work`, or else by PyTorch."""
     modules = {role.module for role in run.roles.values() if role.is_loaded}
     if not all(hasattr(module, "work") for module in modules):
+        from torch.utils.flop_counter import FlopCounterMode  # it imports Triton
+
         cpu_sdpa = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         with FlopCounterMode(display=False, custom_mapping={cpu_sdpa: _attention}) as counter:
             work()

@@ -12,7 +12,6 @@ from fvtrain_plugins.api import Sampler, family_of, load_start, negative_for
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.digests import file_sha256
-from fvtrain_plugins.data.footage import READER_VERSION, read_clip, stated_size
 from fvtrain_plugins.data.media_files import UnusableClip, files_of
 from fvtrain_plugins.data.sizes import Size
 from fvtrain_plugins.evaluation.cache import ReferenceCache
@@ -42,6 +41,8 @@ class References:
         self, clips: Sequence[Item], prompts: Sequence[str]
     ) -> tuple[Measured, dict[str, str]]:
         """Measure clips whose captions are among `prompts`. Also return why any was left out."""
+        from fvtrain_plugins.data.footage import READER_VERSION
+
         number_of = {prompt: number for number, prompt in enumerate(prompts)}
         fps = family_of(self.run).codec.fps
         setting = [self.measurer.fingerprint(), video_shape(self.run), fps, READER_VERSION]
@@ -114,6 +115,8 @@ class References:
 
     def _measure_clip(self, clip: Item, setting: list[object]) -> Measures | str:
         """Return the clip's measures, or the reason why it cannot be used."""
+        from fvtrain_plugins.data.footage import read_clip, stated_size
+
         assert clip.video is not None
         if not clip.caption:
             return clip.problem or "it has no caption"

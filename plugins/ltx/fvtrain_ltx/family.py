@@ -1,17 +1,15 @@
 """The `ltx` plugin. It has no causal rollout, sequence parallelism, VSA or Predictor."""
 
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
-import diffusers
 import torch
 from pydantic import Field
 
 import fvtrain
 from fvtrain import Blueprint, Download, Location, Role, Run, UsageError, hookimpl
-from fvtrain_ltx.codec import LtxCodec, config_of
-from fvtrain_ltx.transformer import Ltx
 from fvtrain_plugins.api import (
     CONFIGS,
     FAMILY,
@@ -61,6 +59,9 @@ class LtxFamily:
 
     @hookimpl(tryfirst=True)
     def configure(self, run: Run) -> None:
+        # Late, as diffusers takes seconds to import, and `fvtrain plugins` imports every plugin.
+        from fvtrain_ltx.codec import LtxCodec
+
         options = self.options
         self.run, self.codec = run, LtxCodec(self.folder, run.device, options.fps)
         time, rows, columns = self.codec.stride
@@ -95,6 +96,8 @@ class LtxFamily:
         return Architecture(config["num_layers"], heads, head_size)
 
     def sketch(self, run: Run, role: Role, depth: int) -> Blueprint:
+        from fvtrain_ltx.transformer import Ltx
+
         time, rows, columns = self.codec.stride
         config = self._config(role) | {"num_layers": depth}
         with torch.device("meta"):
@@ -128,7 +131,7 @@ class LtxFamily:
         index = {part: source[part] for part in ("transformer", *CODEC_PARTS)}
         index |= {
             "_class_name": "LTXPipeline",
-            "_diffusers_version": diffusers.__version__,
+            "_diffusers_version": version("diffusers"),
             "scheduler": ["diffusers", SCHEDULER],
         }
         write_json(export.folder / "model_index.json", index)
@@ -143,6 +146,8 @@ class LtxFamily:
         return Clients("LTXPipeline", scheduler, {"frame_rate": self.codec.fps})
 
     def _config(self, role: Role) -> dict[str, Any]:
+        from fvtrain_ltx.codec import config_of
+
         config = config_of(PipelineFolder(self.origin(role)), "transformer")
         if (config.get("patch_size", 1), config.get("patch_size_t", 1)) != (1, 1):
             raise UsageError(f"{self.origin(role)} has patches of more than one latent")
