@@ -207,7 +207,8 @@ def test_runs_are_scored_as_eval_would_and_only_once(cli):
     assert "0 to do" in cli(*arguments, "--samples", 48).out
 
     scoring = ["--schedule", "F", "--samples", 48]
-    assert "missing: " in cli("eval", "out", "missing", *scoring, status=2).err
+    Path("empty").mkdir()
+    assert "error: empty: " in cli("eval", "out", "empty", *scoring, status=2).err
     assert not Path("out/seed=0/eval/eval_001.json").exists()
     both = json.loads(cli("eval", "out", "--json", "out/seed=1", *scoring, "--output", "all").out)
     assert list(both) == ["out/seed=0", "out/seed=1"]
