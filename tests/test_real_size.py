@@ -59,7 +59,7 @@ def test_its_plan_is_current_and_fits_the_gpus_that_it_names(name):
     assert figures_of(name)[1] <= planner.device.gib
 
 
-# Planning them all takes twenty minutes of a core. These have little room, and unlike methods.
+# Planning them all takes minutes. These have little room, and unlike methods.
 TIGHTEST = ("wan/finetune_lora", "wan/dmd_14b", "wan/predictor_v4_joint_1gpu")
 
 
