@@ -155,7 +155,7 @@ CASES = {
         (81, 333),
         lambda n: f"fvtrain plan wan/{CAUSAL} --gpus=8 --memory=999 --set=plugins.wan.frames={n}",
     ),
-    "preprocess": Case("360p clips", (10, 300), lambda n: f"{PREPROCESS} {clips(n, 360, 2)}"),
+    "preprocess": Case("clips of 360p", (10, 300), lambda n: f"{PREPROCESS} {clips(n, 360, 2)}"),
     "preprocess-long": Case(
         "seconds of 1080p",
         (2, 30),
