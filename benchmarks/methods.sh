@@ -21,6 +21,9 @@ best_of 150 F gan/with dmd_gan --seeds 3
 best_of 115 F gan/without dmd_gan --seeds 3 --set run.steps=920 --set roles.student.lr=3e-4 \
     --set plugins.gan.enabled=false --unset roles.gan_head
 
+sweep changes/full dmd --grid plugins.{pdmd,ida}.enabled=false,true --seeds 3 --schedule FF
+sweep changes/lora dmd_lora --grid plugins.ida.enabled=false,true --seeds 3 --schedule FF
+
 # The last 6 frames of 60. All start from the shipped Full, with a window of 6 and a sink of 2.
 long=(long_tuning --schedule FFFF --frames 60)
 absolute=(--set plugins.sampler.positions=absolute)
