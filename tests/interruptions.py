@@ -10,7 +10,6 @@ import sys
 import threading
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
-from itertools import count
 from typing import NamedTuple
 
 from huggingface_hub import constants
@@ -68,7 +67,8 @@ def _run(folder, words, hub, fault, pipe):
     constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = words[0] != "fetch", f"{folder}/cache"
     constants.ENDPOINT = hub
     constants.HUGGINGFACE_CO_URL_TEMPLATE = hub + "/{repo_id}/resolve/{revision}/{filename}"
-    operations, is_full, printed = count(), threading.Event(), io.StringIO()
+    is_full, printed = threading.Event(), io.StringIO()
+    operations = CONTEXT.RawValue("i")  # shared, so that those of a sweep's workers count too
 
     def strike():
         if fault.kind == "full disk":
@@ -83,7 +83,8 @@ def _run(folder, words, hub, fault, pipe):
         path = details[0]
         if isinstance(path, int) or not os.path.abspath(os.fsdecode(path)).startswith(folder):  # noqa: PTH100
             return
-        if next(operations) == (fault and fault.operation):
+        operations.value += 1
+        if fault and operations.value == fault.operation + 1:
             threading.Timer(fault.delay, strike).start() if fault.delay else strike()
         creates = event == "os.mkdir" or (event == "open" and details[2] & os.O_CREAT)
         if is_full.is_set() and not fault.room and creates and not os.path.lexists(path):
@@ -96,4 +97,4 @@ def _run(folder, words, hub, fault, pipe):
         except BaseException:
             status = 1
             traceback.print_exc()
-    pipe.send(Outcome(status, printed.getvalue(), next(operations)))
+    pipe.send(Outcome(status, printed.getvalue(), operations.value))

@@ -57,6 +57,7 @@ COMMANDS = {
     "recipes": ["recipes", "dmd", "--output", "out/recipe.toml"],
     "submit": ["submit", *TUNING, "--from", "run", *ONE_GPU, *OUT],
     "fetch": ["fetch", "wan/finetune", "--set", "plugins.wan.model=lab/tiny"],
+    "sweep": ["sweep", *TUNING, "--seeds", 2, "--jobs", 1, "--samples", 48, *OUT],
     "doctor": ["doctor", *TUNING, *OUT],
 }
 SELF_FORCING = "trainer: score_distillation\ndistribution_loss: dmd\ndenoising_step_list: [1000]"
@@ -141,6 +142,8 @@ def content(path):
         return path.readlink()
     if any(part.startswith(".") for part in path.parent.parts):
         return "a draft"
+    if path.name == "console.log":
+        return "what a sweep's run has printed"
     if path.name == "train_log.jsonl":
         return read_log(path.parent)
     if path.name == "checksums.json":

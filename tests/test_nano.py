@@ -77,7 +77,9 @@ def test_the_shipped_weights_are_small_and_good(cli):
     assert sum(path.stat().st_size for path in NANO.glob("*weights/**/*")) < 20e6
     scores = json.loads(cli("eval", MAIN, *flags(V4), "--json", "--samples", 240).out)
     assert list(scores) == ["FFFF", "FPPP", "F--F", "F"]
-    assert list(scores["F"]) == ["pass", "error", "diversity", "tflop", "seconds"]
+    ends = ("", "_low", "_high")
+    judged = [name + end for name in ("pass", "error", "diversity") for end in ends]
+    assert list(scores["F"]) == [*judged, "tflop", "seconds"]
     assert scores["FFFF"]["pass"] > 0.95
     assert scores["FFFF"]["diversity"] > 0.8
     assert scores["FFFF"]["error"] < scores["F"]["error"]

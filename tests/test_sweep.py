@@ -23,6 +23,7 @@ from fvtrain_plugins.sweeping.checks import Checked, check_trials
 from fvtrain_plugins.sweeping.design import Design
 from fvtrain_plugins.sweeping.local import find_slots
 from fvtrain_plugins.sweeping.options import SweepOptions
+from fvtrain_plugins.sweeping.sweep import sweep
 from helpers import ROOT, assert_same_run, flags, identical, plugin, quick, read_log, train
 from processes import free_port
 from sample_plugins import LINE
@@ -126,11 +127,13 @@ def test_each_run_equals_the_one_alone_also_after_a_kill(cli, trouble):
     recipe = one_block("dmd")
     settings = (*WAITING, "checkpoint={every=1, background=false}", "plugins.ema.start=1")
     arguments = [*sweep_of(recipe, *settings), "--grid", f"{LR}=1e-4,1e-3", "--no-eval"]
-    sweep = subprocess.Popen([sys.executable, "-m", "fvtrain", *arguments, "--seeds=2", "--jobs=2"])
-    workers = reached(2, sweep)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "fvtrain", *arguments, "--seeds=2", "--jobs=2"]
+    )
+    workers = reached(2, process)
     assert "another fvtrain command is using" in cli(*arguments, status=2).err
-    sweep.kill()
-    sweep.wait()
+    process.kill()
+    process.wait()
     deadline = time.monotonic() + 30
     for worker in workers:
         command = ["ps", "-o", "stat=", "-p", worker]
@@ -190,10 +193,10 @@ def test_a_run_ends_as_a_process_does(cli):
 
 def test_ctrl_c_saves_and_starts_no_more(cli, trouble):
     arguments = [*sweep_of(LINE, *WAITING), "--seeds=2", "--jobs=1"]
-    sweep = subprocess.Popen([sys.executable, "-m", "fvtrain", *arguments])
-    reached(1, sweep)
-    sweep.send_signal(signal.SIGINT)
-    assert sweep.wait() == 130
+    process = subprocess.Popen([sys.executable, "-m", "fvtrain", *arguments])
+    reached(1, process)
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 130
     assert states() == ["unfinished", "not started"]
     assert Path("out/seed=0/latest").readlink().name == "checkpoint_step_00002"
 
@@ -224,6 +227,15 @@ def test_runs_are_scored_as_eval_would_and_only_once(cli):
     cli(*arguments, "--samples", 48)  # makes its scores the latest again, without sampling
     first, _, again = sorted(Path("out/seed=0/eval").glob("*.json"))
     assert first.read_text() == again.read_text()
+
+
+def test_a_program_that_has_computed_can_sweep(monkeypatch):
+    monkeypatch.delattr(os, "fork")  # its threads would be missing in a fork
+    overrides = ["run.steps=1"]
+    result = sweep(SweepOptions(recipe=LINE, overrides=overrides, output=Path("out"), scoring=None))
+    assert (result.status, states()) == (0, ["finished"])
+    with pytest.raises(UsageError, match="--grid needs KEY=V1,V2"):
+        sweep(SweepOptions(recipe=LINE, grid=["lr"]))
 
 
 def test_the_scores_of_before_after_are_not_made_again(cli):

@@ -197,8 +197,10 @@ class _Unwrapping(dcp.DefaultSavePlanner):
     `dcp.save` logs two events for each entry that it is given, which is a fifth of a small save.
     """
 
-    def set_up_planner(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
-        super().set_up_planner(state_dict["tensors"], *args, **kwargs)
+    def set_up_planner(
+        self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
+    ) -> None:
+        super().set_up_planner(state_dict["tensors"], storage_meta, is_coordinator)
 
 
 def _cause(error: BaseException) -> BaseException:

@@ -44,9 +44,9 @@ def main(arguments: list[str]) -> int:
         dry_run=flags.dry_run,
     )
 
-    from fvtrain_plugins.sweeping.sweep import sweep
+    from fvtrain_plugins.sweeping.sweep import sweep_by_forking
 
-    return sweep(options).status
+    return sweep_by_forking(options).status
 
 
 def _submission(flags: Namespace, sbatch_options: list[str]) -> Submission | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import av
 import torch
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -52,13 +52,15 @@ def encoding(
         # Untagged, a player would guess the colours by the size.
         codec.colorspace = codec.color_primaries = codec.color_trc = BT_709
         codec.color_range = ColorRange.MPEG
+        reformatter = VideoReformatter()  # PyAV's shared one keeps threads, and hangs after a fork
 
         def append(video: Tensor) -> None:
             frames = _for_h264(video)
             if not codec.is_open:
                 codec.height, codec.width = frames.shape[1:3]
             for pixels in frames.numpy():
-                frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+                frame = reformatter.reformat(
+                    av.VideoFrame.from_ndarray(pixels, format="rgb24"),
                     format="yuv420p",
                     dst_colorspace=Colorspace.ITU709,
                     dst_color_range=ColorRange.MPEG,
