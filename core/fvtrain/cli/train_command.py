@@ -3,6 +3,7 @@
 import gc
 import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from importlib import metadata
 from pathlib import Path
 
 import fvtrain
@@ -96,9 +97,8 @@ def _freeze_imports(recipe: Recipe) -> None:
     Nothing that they refer to is finalised on exit. So a file that another package's plugin has
     left open would not be flushed, and Triton would report its types as leaked.
     """
-    installed = entry_points(group="fvtrain.plugins")
-    built_in = {entry.name for entry in installed if entry.module.startswith("fvtrain_plugins.")}
+    shipped = metadata.distribution("fvtrain").entry_points.select(group="fvtrain.plugins").names
     tables = recipe.values.get("plugins", {})
     has_file = any("plugin_file" in table for table in tables.values())
-    if tables.keys() <= built_in and not has_file and "triton" not in sys.modules:
+    if tables.keys() <= shipped and not has_file and "triton" not in sys.modules:
         gc.freeze()
