@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils._pytree import tree_flatten_with_path
 
 from fvtrain import UsageError, load_recipe
-from fvtrain.cli import main
 from fvtrain.system.outputs import claimed
 from fvtrain_plugins.launch.submission import Submission
 from fvtrain_plugins.sweeping import record
@@ -25,7 +25,7 @@ from fvtrain_plugins.sweeping.local import find_slots
 from fvtrain_plugins.sweeping.options import SweepOptions
 from fvtrain_plugins.sweeping.sweep import sweep
 from helpers import ROOT, assert_same_run, flags, identical, plugin, quick, read_log, train
-from processes import free_port
+from processes import CONTEXT, command, free_port
 from sample_plugins import LINE
 from shallow import one_block
 
@@ -74,15 +74,27 @@ TROUBLED = "plugins.trouble.plugin_file=trouble.py:Trouble"
 WAITING = (TROUBLED, "plugins.trouble.what=wait")
 
 
+def _command_into(folder, environment, arguments):
+    os.environ.update(environment)
+    for descriptor, name in enumerate(("out", "err"), 1):
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    command(*arguments)
+
+
 @pytest.fixture
-def cli(capfd):
-    """As the usual one, with what the workers print too."""
+def cli(cli, tmp_path_factory):
+    """As the usual one, but a sweep starts anew, as forks of this process could not train."""
 
     def run(*arguments, status=0):
-        capfd.readouterr()
-        returned = main([str(argument) for argument in arguments])
-        printed = capfd.readouterr()
-        assert returned == status, printed
+        if arguments[0] != "sweep":
+            return cli(*arguments, status=status)
+        folder = tmp_path_factory.mktemp("printed")
+        process = CONTEXT.Process(target=_command_into, args=(folder, dict(os.environ), arguments))
+        process.start()
+        process.join(300)
+        process.kill()
+        printed = SimpleNamespace(**{path.name: path.read_text() for path in folder.iterdir()})
+        assert process.exitcode == status, printed
         return printed
 
     return run
