@@ -8,7 +8,9 @@ import pytest
 
 from fvtrain_plugins.report import page
 from fvtrain_plugins.report.chart import chart
+from fvtrain_plugins.report.results import results
 from fvtrain_plugins.report.runs import RunRecord
+from fvtrain_plugins.report.settings import group
 
 MARKUP = '<script>"a" & {{ b }}</script>'
 
@@ -44,7 +46,8 @@ def record(name="a", **fields):
 
 
 def rendered(runs):
-    return "".join(page.render(runs))
+    settings = group(runs)
+    return "".join(page.render(settings, results(settings)))
 
 
 def region(*path, seconds):

@@ -1,6 +1,5 @@
 """`fvtrain report` as a function: writes the page, and the tables that are asked for."""
 
-import errno
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from fvtrain import UsageError, writing
 from fvtrain.system.outputs import make_folder, refuse_foreign
+from fvtrain.system.streams import NO_ROOM
 from fvtrain_plugins.report import csv_table, latex_table, page
 from fvtrain_plugins.report.results import results
 from fvtrain_plugins.report.runs import read_runs
@@ -50,10 +50,10 @@ def write_report(
     given = {PAGE: output, CSV: csv, LATEX: latex}
     paths = {kind: _resolved(path) for kind, path in given.items() if path}
     _check(paths)
-    records = read_runs(folders)
-    table = results(group(records))
+    settings = group(read_runs(folders))
+    table = results(settings)
     pieces: dict[_Output, Iterable[str]] = {
-        PAGE: page.render(records),
+        PAGE: page.render(settings, table),
         CSV: [csv_table.csv_text(table)] if csv else [],
         LATEX: [latex_table.latex_text(table)] if latex else [],
     }
@@ -86,6 +86,6 @@ def _refusing_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in NO_ROOM:
             raise
         raise UsageError(f"cannot write {path}: {error}") from None

@@ -17,9 +17,9 @@ from fvtrain_plugins.report.bands import joined
 from fvtrain_plugins.report.chart import Points, chart, points_per_curve, thinned
 from fvtrain_plugins.report.galleries import encoded, galleries, sheets
 from fvtrain_plugins.report.recipes import SEED
-from fvtrain_plugins.report.results import results
+from fvtrain_plugins.report.results import Results
 from fvtrain_plugins.report.runs import RunRecord
-from fvtrain_plugins.report.settings import Setting, group
+from fvtrain_plugins.report.settings import Setting
 from fvtrain_plugins.report.templating import FOLDER, TEMPLATES
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
@@ -45,9 +45,9 @@ def is_ours(start: bytes) -> bool:
     return start.startswith(b"<!doctype html>") and HEADING in start
 
 
-def render(runs: list[RunRecord]) -> Iterator[str]:
+def render(settings: list[Setting], results: Results) -> Iterator[str]:
     """Return the page in pieces, with one video at a time in memory. `PAGE_BYTES` at most."""
-    template, settings = TEMPLATES.get_template("page.html"), group(runs)
+    template = TEMPLATES.get_template("page.html")
     runs = [run for setting in settings for run in setting.runs]
     colours = [_colour(number) for number, setting in enumerate(settings) for _ in setting.runs]
     keys = _recipe_keys(runs, first=list(settings[0].values))
@@ -62,7 +62,7 @@ def render(runs: list[RunRecord]) -> Iterator[str]:
         "script": SCRIPT,
         "encoded": encoded,
         "warnings": [warning for run in runs for warning in run.warnings],
-        "results": summary.by_setting(results(settings)) if is_grouped else None,
+        "results": summary.by_setting(results) if is_grouped else None,
         "legend": [(_colour(number), setting.label) for number, setting in enumerate(settings)],
         "summary": summary.by_run(runs, keys if len(runs) > 1 else {}, shown_keys),
         "cost_charts": _cost_charts(runs, colours),

@@ -14,6 +14,7 @@ from typing import Any
 
 from fvtrain import UsageError
 from fvtrain_plugins.evaluation import closing, eval_records
+from fvtrain_plugins.evaluation.eval_records import DAMAGED_FILE_ERRORS
 from fvtrain_plugins.evaluation.score_rows import from_json
 from fvtrain_plugins.loggers.log_file import LOG, entries_of
 from fvtrain_plugins.report import recipes
@@ -21,8 +22,6 @@ from fvtrain_plugins.report.chart import Points, points_per_curve, thinned
 from fvtrain_plugins.report.finding import CONFIG, FoundRun, find_runs
 from fvtrain_plugins.report.training_cost import Cost, CostLog
 from fvtrain_plugins.sweeping.record import State, outcome_of
-
-DAMAGED_FILE_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass

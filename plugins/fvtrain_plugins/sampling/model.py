@@ -22,7 +22,7 @@ from fvtrain_plugins.sampling import inputs, playback
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.inputs import Images, Prompts
 from fvtrain_plugins.sampling.long_video import ENDLESS, LongVideo, can_stream, clip_frames
-from fvtrain_plugins.sampling.request import Request
+from fvtrain_plugins.sampling.request import Request, decoded
 from fvtrain_plugins.sampling.source import load_alone, refuse_unlearned_images
 from fvtrain_plugins.sampling.video_stream import VideoStream, frames_first
 
@@ -192,7 +192,7 @@ class Model:
 
     def _decode(self, latents: Tensor) -> Tensor:
         if not (self.can_stream and self.sampler.causal and hasattr(self._codec, "decoder")):
-            return finite_pixels(self._codec.decode(latents).cpu())
+            return decoded(self.run, latents)
         # In a stream's chunks, to round as it does, but with one video's cache at a time.
         videos = []
         for row in latents.split(1):

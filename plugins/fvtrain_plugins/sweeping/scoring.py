@@ -23,8 +23,6 @@ from fvtrain_plugins.evaluation.score_rows import for_json, from_json, without_i
 from fvtrain_plugins.evaluation.scores import Rows, score_table
 from fvtrain_plugins.sweeping import record
 
-DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)  # of a stored file
-
 
 def evaluate_sources(sources: Sequence[str], options: EvalOptions) -> dict[str, Rows]:
     """Score each source, and each trained run of a sweep, in the place of `options.source`."""
@@ -145,7 +143,7 @@ def _method(recorded: dict[str, Any]) -> dict[str, Any]:
 
 
 def _same_scores(path: Path, options: EvalOptions, step: int) -> tuple[dict[str, Any], Rows] | None:
-    with suppress(*DAMAGE):
+    with suppress(*eval_records.DAMAGED_FILE_ERRORS):
         stored = json.loads(path.read_bytes())
         if (stored["step"], _method(stored["options"])) == (step, _method(options.for_record())):
             return stored["inputs"], from_json(stored["scores"])
@@ -155,7 +153,7 @@ def _same_scores(path: Path, options: EvalOptions, step: int) -> tuple[dict[str,
 def _closing_scores(options: EvalOptions, step: int) -> tuple[dict[str, Any], Rows] | None:
     """`before_after` scores as `eval` does by default, but for its number of samples."""
     folder = Path(options.source)
-    with suppress(*DAMAGE):
+    with suppress(*eval_records.DAMAGED_FILE_ERRORS):
         files = closing.read(folder)
         made_from = json.loads((folder / closing.FOLDER / closing.RECORD).read_bytes())["made_from"]
         closed_with = EvalOptions(source="", samples=made_from["samples"]).for_record()
