@@ -7,12 +7,14 @@ import pytest
 
 from fvtrain import UsageError
 from fvtrain_plugins.sweeping import record
+from fvtrain_plugins.sweeping.checks import check_trials
 from fvtrain_plugins.sweeping.design import Design
 from fvtrain_plugins.sweeping.grid import join_words, parse_grid
 from fvtrain_plugins.sweeping.options import SweepOptions
 from sample_plugins import LINE
 
 LR = "roles.student.lr"
+NO_EMA = ("--set", "plugins.ema.enabled=false", "--seeds", 2)
 
 
 def design(*grid, recipe=LINE, **options):
@@ -66,6 +68,8 @@ def test_values_are_read_as_users_type_them(words, values):
         (["--grid", "plugins.jsonl.nothing=1,2"], "plugins.jsonl.nothing=1 run.seed=0"),
         (["--grid", "parallel.shard=1,2"], "(--nproc)"),
         (["--set", "checkpoint.enabled=false"], "must be true"),
+        (["--grid", "plugins.ema.decay=0.5,0.9", *NO_EMA], "its values all train the same"),
+        (["--grid", f"{LR}=1,2", "plugins.ema.start=1,2", *NO_EMA], "--grid plugins.ema.start: "),
         (["--nodes", 2], "goes with --slurm"),
         (["--no-eval", "--samples", 48], "--no-eval"),
         (["--samples", 48], "provides 'sampler'"),
@@ -74,6 +78,14 @@ def test_values_are_read_as_users_type_them(words, values):
 def test_a_mistake_is_named_and_nothing_is_written(cli, arguments, cause):
     assert cause in cli("sweep", LINE, *arguments, status=2).err
     assert not list(Path().iterdir())
+
+
+def test_a_key_that_matters_at_some_points_is_swept_with_one_warning(capsys):
+    grid = ["plugins.ema.enabled=true,false", "plugins.ema.decay=0.5,0.9", f"{LR}=1"]
+    options = SweepOptions(recipe=LINE, grid=grid, seeds=2)
+    sweep = Design(options)
+    assert len(check_trials(sweep.trials, sweep.placed_in(Path("out"))[1], options)) == 8
+    assert capsys.readouterr().err.count("trains the same as") == 1
 
 
 def test_seeds_count_up_from_the_recipes_or_come_from_the_grid():

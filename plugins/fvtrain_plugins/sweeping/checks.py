@@ -24,6 +24,7 @@ from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.planning.layout import fit_layout, with_overrides
 from fvtrain_plugins.sweeping import record
 from fvtrain_plugins.sweeping.design import Trial
+from fvtrain_plugins.sweeping.grid import identity
 from fvtrain_plugins.sweeping.options import BY_THE_JUDGE, SweepOptions
 from fvtrain_plugins.sweeping.scoring import is_scored
 
@@ -46,22 +47,48 @@ def check_trials(
     checked: list[Checked] = []
     said: set[str] = set()
     with_files: set[str] = set()  # the plugins' tables whose weights have been checked
-    first_with: dict[str, Trial] = {}
+    recipes: list[str] = []  # each trial's, with every default filled in
     with progress_bar("checking", len(trials), shown=sys.stdout.isatty()) as update:
         for trial, folder in zip(trials, folders, strict=True):
             notes = io.StringIO()
             with trial.named_in_errors(), redirect_stdout(notes), redirect_stderr(notes):
                 result, resolved = _check(trial.recipe, folder, options, with_files)
-                if (twin := first_with.setdefault(repr(resolved), trial)) is not trial:
-                    print(f"warning: {_swept(trial)} trains the same as {_swept(twin)}")
             checked.append(result)
+            recipes.append(repr(resolved))
             leases.release_all()
             for note in notes.getvalue().splitlines():
                 if note not in said:  # once, and not for each run
                     said.add(note)
                     print(note, file=sys.stderr)
             update(advance=1)
+    _refuse_idle_keys(trials, recipes)
+    _warn_of_twins(trials, recipes)
     return checked
+
+
+def _refuse_idle_keys(trials: Sequence[Trial], recipes: Sequence[str]) -> None:
+    """Refuse a key whose values all train alike, as the table would say that it does not matter."""
+    for key in trials[0].setting:
+        pairs = {
+            (identity([trial.setting | {key: None}, trial.seed]), recipe)
+            for trial, recipe in zip(trials, recipes, strict=True)
+        }
+        if len(dict(pairs)) == len(pairs) < len(trials):
+            raise UsageError(
+                f"--grid {key}: its values all train the same, as when its plugin is disabled"
+            )
+
+
+def _warn_of_twins(trials: Sequence[Trial], recipes: Sequence[str]) -> None:
+    """A grid over a plugin's switch and its options has twins, and its table is still right."""
+    first_with: dict[str, Trial] = {}
+    warnings = [
+        f"warning: {_swept(trial)} trains the same as {_swept(twin)}"
+        for trial, recipe in zip(trials, recipes, strict=True)
+        if (twin := first_with.setdefault(recipe, trial)) is not trial
+    ]
+    for warning in dict.fromkeys(warnings):  # once, and not for each seed
+        print(warning, file=sys.stderr)
 
 
 def _swept(trial: Trial) -> str:
