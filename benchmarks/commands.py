@@ -54,7 +54,7 @@ def prompts(count: int) -> Path:
 @cache
 def model(blocks: int) -> str:
     """The flag for a random model like nano, with that many blocks."""
-    from fvtrain_plugins.nano.remake import CONFIG
+    from fvtrain_plugins.nano.untrained import CONFIG
     from fvtrain_plugins.wan.files import save_transformer
     from fvtrain_plugins.wan.transformer import Wan
 

@@ -38,6 +38,8 @@ DECODER = "decoder.conv_out.weight"
 WITH_INTERVALS = {
     "kernel_distance",
     "kernel_distance_of_changes",
+    "detail",
+    "detail_of_changes",
     "paired_distance",
     "diversity",
     "motion",

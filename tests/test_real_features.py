@@ -52,7 +52,7 @@ def test_the_scores_tell_each_fault_from_other_seeds():
     for name, videos in sets.items():
         own = measured(measurer, videos, 24)
         rows[name] = flattened(
-            feature_scores.distances(bootstrap, own, reference)
+            feature_scores.against_reference(bootstrap, own, reference)
             | feature_scores.reference_free_scores(bootstrap, own, None)
         )
     print(score_table(rows))

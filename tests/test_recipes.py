@@ -238,7 +238,7 @@ def test_the_listing_groups_every_recipe_by_what_it_trains(cli):
     assert rows.keys() == RUNNABLE.keys()
     for name, (title, _) in rows.items():
         plugins = load_recipe(name).values["plugins"]
-        if name.startswith(("nano/", "swerve/")):
+        if name.startswith(("nano/", "swerve/", "weave/")):
             purpose = remaking
         elif "predictor_v4" in plugins:
             purpose = predictor

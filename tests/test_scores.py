@@ -104,6 +104,35 @@ class Pixels:
         return frames.flatten(1)
 
 
+def details(videos, reference):
+    sides = Measured(), Measured()
+    for side, pixels in zip(sides, (videos, reference), strict=True):
+        side.add(Measurer(Pixels(), None, 3, torch.device("cpu")).measure(pixels), range(8))
+    scores = feature_scores.against_reference(Bootstrap(8), *sides)
+    return [scores[name].value for name in ("detail", "detail_of_changes")]
+
+
+def grain(seed, still=0.1, fresh=0.1):
+    """Over a smooth picture that fades in."""
+    picture = torch.linspace(-0.2, 0.2, 32) * torch.linspace(0, 1, 9)[:, None, None]
+    shape = (8, 3, 9, 32, 32)
+    return picture + still * normal(seed, *shape)[:, :, :1] + fresh * normal(-seed, *shape)
+
+
+@pytest.mark.parametrize(
+    ("still", "fresh", "expected"),
+    [(0.1, 0.1, [1, 1]), (0, 0, [0, 0]), (0.02**0.5, 0, [1, 0]), (0, 0.02**0.5, [1, 2])],
+    ids=["alike", "erased", "frozen", "flickering"],
+)
+def test_detail_is_the_grains_variance_over_the_references(still, fresh, expected):
+    assert details(grain(1, still, fresh), grain(2)) == pytest.approx(expected, abs=0.04)
+
+
+def test_the_detail_of_changes_is_between_adjacent_frames_and_not_the_scored_ones():
+    held = grain(1)[:, :, [0, 0, 1, 1, 1, 2, 2, 2, 2]]
+    assert details(held, grain(2)) == pytest.approx([1, 0], abs=0.04)
+
+
 def test_frames_are_evenly_spaced_and_motion_is_on_pixels_from_0_to_1():
     fading = torch.linspace(-1, 1, 9).view(1, 1, 9, 1, 1).expand(1, 3, 9, 64, 64)
     measures = Measurer(Pixels(), None, 3, torch.device("cpu")).measure(fading)

@@ -16,7 +16,7 @@ PURPOSES = {
     "Making a model causal": r"(wan/)?(causal|ode)_\w+",
     "Distilling into a few steps": r"(wan/)?\w*(dmd|long_tuning)\w*",
     "Training the Predictor, which stands in for the student's later steps": r"(wan/)?predictor\w+",
-    "Remaking nano's weights": r"(nano|swerve)/\w+",
+    "Remaking nano's weights": r"(nano|swerve|weave)/\w+",
 }
 # How a real-size recipe's heading ends.
 HARDWARE = re.compile(r" For (?P<count>\d+) (?P<gpu>\w+?)s?\. Needs (?P<gib>\d+) GiB per GPU\.$")

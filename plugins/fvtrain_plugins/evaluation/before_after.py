@@ -10,10 +10,12 @@ from torch import Tensor
 from fvtrain import Location, Run, RunError, UsageError, hookimpl, write_file
 from fvtrain_plugins.data import image_prompts
 from fvtrain_plugins.evaluation import closing
+from fvtrain_plugins.evaluation.comparison import Comparison, in_words
 from fvtrain_plugins.evaluation.cost_chart import cost_chart
 from fvtrain_plugins.evaluation.sample_set import images_in
 from fvtrain_plugins.evaluation.score_rows import for_json
-from fvtrain_plugins.evaluation.scores import Rows, evaluate, images_of_judge, judge_of, score_table
+from fvtrain_plugins.evaluation.scores import evaluate, images_of_judge, judge_of
+from fvtrain_plugins.evaluation.sheet import write_animation, write_sheet
 from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.schedule import file_label
 from fvtrain_plugins.model.services import EMA, SAMPLER, sampler_of
@@ -26,7 +28,10 @@ from fvtrain_plugins.sampling.request import Request, decoded
 from fvtrain_plugins.sampling.source import starting_checkpoints, starting_point
 
 SHOWN = 4
+FILES = (closing.RECORD, closing.SCORES, closing.CHART, closing.SHEET, closing.ANIMATION)
 VIDEOS = ("teacher_[0-9]*.mp4", "*_before_[0-9]*.mp4", "*_after_[0-9]*.mp4")
+
+Videos = dict[tuple[str, str], Tensor]  # by schedule, and "before" or "after"
 
 
 class Examples(NamedTuple):
@@ -41,14 +46,11 @@ class Examples(NamedTuple):
 
 
 class BeforeAfter:
-    """Ends a run with videos, a contact sheet and, given a judge, a table of scores."""
+    """Ends a run with videos, a contact sheet, an animation and, given a judge, a table of scores."""
 
     kind = "observer"
     needs = (SAMPLER,)
-    writes = tuple(
-        f"{closing.FOLDER}/{name}"
-        for name in (closing.RECORD, closing.SCORES, closing.CHART, closing.SHEET, *VIDEOS)
-    )
+    writes = tuple(f"{closing.FOLDER}/{name}" for name in (*FILES, *VIDEOS))
 
     class Options(TeacherKeys):
         prompts: list[str] = []
@@ -95,7 +97,7 @@ class BeforeAfter:
         sampler, judge, ema = sampler_of(run).sampler, judge_of(run), run.find(EMA)
         schedules, examples = sampler.usual_schedules, self._examples(run)
         # A Predictor is shown beside the schedules that it competes with.
-        shown = schedules if sampler.predictor else [sampler.default_schedule]
+        filmed = schedules if sampler.predictor else [sampler.default_schedule]
         teacher, latents, scores = None, {}, {}
         if Denoiser.find(run, "teacher"):
             solver = teacher_sampler(run, self.options.for_teacher(run))
@@ -103,7 +105,7 @@ class BeforeAfter:
 
         def sample_and_score(model: Run, when: str) -> None:
             request = examples.request(model)
-            for schedule in shown:
+            for schedule in filmed:
                 latents[schedule, when] = request.latents(sampler_of(model).sampler, schedule)
             if judge:
                 scores[when] = evaluate(model, schedules, self.options.samples)
@@ -114,20 +116,23 @@ class BeforeAfter:
         if start := _load_start(run, self.first_checkpoints):
             sample_and_score(start, "before")
             times.insert(0, "before")
-        table = {}
+        comparison = None
         if judge:
-            table = {_label(s, when): scores[when][s] for s in schedules for when in times}
+            headline = getattr(judge, "headline", {})
+            comparison = Comparison({when: scores[when] for when in times}, headline)
             if run.is_main:
-                print(score_table(table))
-        rows = {} if teacher is None else {"teacher": teacher}
-        rows |= {_label(s, when): latents[s, when] for s in shown for when in times}
+                print(comparison.table())
+        rows = {} if teacher is None else {("teacher", ""): teacher}
+        rows |= {(schedule, when): latents[schedule, when] for schedule in filmed for when in times}
         stored_scores = {when: for_json(scores[when]) for when in times if judge}
 
         def store() -> None:
             folder = run.directory / closing.FOLDER
             videos = {label: decoded(run, row) for label, row in rows.items()}
             try:
-                names = self._write(run, videos, examples, table)
+                folder.mkdir(exist_ok=True)
+                names = _write_videos(run, videos, examples.prompts)
+                names += _write_sheets(run, videos, examples, comparison)
                 if judge:
                     write_file(folder / closing.SCORES, json.dumps(stored_scores, indent=1))
                     write_file(folder / closing.CHART, cost_chart(scores["after"]))
@@ -141,7 +146,7 @@ class BeforeAfter:
                     f"could not write the closing videos: {error}"
                     + (advice if run.settings.checkpoint.enabled else "")
                 ) from None
-            print(f"videos and {closing.SHEET} are in {folder}", flush=True)
+            print(f"videos, {closing.SHEET} and {closing.ANIMATION} are in {folder}", flush=True)
 
         run.ranks.on_main(store)
 
@@ -159,24 +164,40 @@ class BeforeAfter:
         pixels = [images(number) for number in range(len(prompts))]
         return Examples(prompts, image_prompts.encode_images(run, pixels))
 
-    def _write(
-        self, run: Run, videos: dict[str, Tensor], examples: Examples, table: Rows
-    ) -> list[str]:
-        """Write the videos and the contact sheet, and return their names."""
-        folder, prompts, names = run.directory / closing.FOLDER, examples.prompts, []
-        folder.mkdir(exist_ok=True)
-        for label, row in videos.items():
-            for number, (video, prompt) in enumerate(zip(row, prompts, strict=True)):
-                path = folder / f"{file_label(label).replace(' ', '_')}_{number}.mp4"
-                media.write_video(path, video, family_of(run).codec.fps, prompt)
-                names.append(path.name)
-        labelled = {_label_with_scores(label, table): row for label, row in videos.items()}
-        if FIRST_FRAME in examples.image_fields:
-            first = examples.image_fields[FIRST_FRAME][:, :, :1].to(run.device)
-            image = family_of(run).codec.decode(first).cpu()
-            labelled = {"image": image.expand_as(next(iter(videos.values())))} | labelled
-        media.write_sheet(folder / closing.SHEET, labelled, prompts)
-        return [*names, closing.SHEET]
+
+def _write_videos(run: Run, videos: Videos, prompts: list[str]) -> list[str]:
+    names = []
+    for (schedule, when), row in videos.items():
+        is_long_and_plain = len(schedule) > 6 and set(schedule) == {"F"}
+        label = f"{len(schedule)}_steps" if is_long_and_plain else file_label(schedule)
+        for number, (video, prompt) in enumerate(zip(row, prompts, strict=True)):
+            names.append("_".join(filter(None, (label, when, f"{number}.mp4"))))
+            path = run.directory / closing.FOLDER / names[-1]
+            media.write_video(path, video, family_of(run).codec.fps, prompt)
+    return names
+
+
+def _write_sheets(
+    run: Run, videos: Videos, examples: Examples, comparison: Comparison | None
+) -> list[str]:
+    """Show the trained schedule before and after, under the teacher and the dearer schedules."""
+    sampler, codec, rows = sampler_of(run).sampler, family_of(run).codec, {}
+    if FIRST_FRAME in examples.image_fields:
+        image = codec.decode(examples.image_fields[FIRST_FRAME][:, :, :1].to(run.device)).cpu()
+        rows["the image"] = image.expand_as(next(iter(videos.values())))
+    if ("teacher", "") in videos:
+        rows["the teacher"] = videos["teacher", ""]
+    trained = sampler.default_schedule
+    rivals = [(other, "after") for other in sampler.usual_schedules if other not in (trained, "F")]
+    for schedule, when in (*rivals, (trained, "before"), (trained, "after")):
+        if (schedule, when) in videos:
+            notes = [when] if schedule == trained else []
+            notes += [comparison.caption(schedule, when)] if comparison else []
+            rows["\n".join(filter(None, [in_words(schedule), ": ".join(notes)]))] = videos[schedule, when]
+    folder = run.directory / closing.FOLDER
+    write_sheet(folder / closing.SHEET, rows, examples.prompts)
+    write_animation(folder / closing.ANIMATION, rows, codec.fps)
+    return [closing.SHEET, closing.ANIMATION]
 
 
 def _examples_from_data(run: Run) -> Examples:
@@ -185,19 +206,6 @@ def _examples_from_data(run: Run) -> Examples:
     fields = {name: batch.data[name][:SHOWN].cpu() for name in names}
     examples = Examples(batch.data["prompts"][:SHOWN], fields, shape_of(batch) if fields else None)
     return run.ranks.gather(examples)[0]
-
-
-def _label(schedule: str, when: str) -> str:
-    is_long_and_plain = len(schedule) > 6 and set(schedule) == {"F"}
-    return f"{len(schedule)} steps {when}" if is_long_and_plain else f"{schedule} {when}"
-
-
-def _label_with_scores(label: str, table: Rows) -> str:
-    """Add the row's error, and its cost as a share of the first row's."""
-    if "error" not in table.get(label, {}):
-        return label
-    row, first = table[label], next(iter(table.values()))
-    return f"{label}\nerror {row['error']:.3f}, cost {row['tflop'] / first['tflop']:.2f}"
 
 
 def _load_start(run: Run, first_checkpoints: list[str]) -> Run | None:

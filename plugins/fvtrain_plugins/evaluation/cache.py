@@ -10,7 +10,7 @@ from safetensors.torch import save
 from fvtrain import Run, write_file
 from fvtrain_plugins.evaluation.measuring import Measures
 
-VERSION = 2
+VERSION = 3
 
 
 class ReferenceCache:

@@ -14,6 +14,7 @@ from fvtrain_plugins.data.digests import file_sha256
 
 FOLDER, RECORD = "samples", "closing.json"
 SCORES, CHART, SHEET = "scores.json", "scores.svg", "contact_sheet.png"
+ANIMATION = "animation.png"
 
 
 class ClosingFiles(NamedTuple):

@@ -10,7 +10,7 @@ from jinja2 import StrictUndefined, Template
 from fvtrain_plugins.evaluation.score_rows import WITH_INTERVAL
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 560, 340, 76, 70, 36, 48
-PREFERRED = ("error", "kernel_distance")  # else a judge's first score
+PREFERRED = ("distance", "error", "kernel_distance")  # else a judge's first score
 FULL_COLOUR, PREDICTOR_COLOUR = "#1d4ed8", "#c2410c"
 TEMPLATE: Template = Template(
     Path(__file__).with_suffix(".svg").read_text("utf-8"),

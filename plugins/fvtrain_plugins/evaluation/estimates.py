@@ -29,7 +29,7 @@ def flattened(scores: Mapping[str, Score]) -> dict[str, float]:
 
 
 class Points(NamedTuple):
-    features: Tensor  # [videos, frames, width]
+    features: Tensor  # [videos, frames, width] for a kernel distance
     prompts: Tensor  # [videos]: the number of each video's prompt
 
 

@@ -7,29 +7,31 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from fvtrain_plugins.evaluation.estimates import Bootstrap, Points, Score
-from fvtrain_plugins.evaluation.measuring import IMAGE_SCORES, Measured
+from fvtrain_plugins.evaluation.measuring import DETAILS, IMAGE_SCORES, Measured
 
 VIDEOS_AT_ONCE = 64
 DISTANCES = {"kernel_distance": "appearance", "kernel_distance_of_changes": "changes"}
 
 
-def distances(bootstrap: Bootstrap, videos: Measured, reference: Measured) -> dict[str, Score]:
-    return {
-        name: bootstrap.kernel_distance(
-            Points(videos[column], videos.prompts), Points(reference[column], reference.prompts)
-        )
-        for name, column in DISTANCES.items()
-    }
+def against_reference(
+    bootstrap: Bootstrap, videos: Measured, reference: Measured
+) -> dict[str, Score]:
+    return _compared(
+        bootstrap, lambda name: [Points(side[name], side.prompts) for side in (videos, reference)]
+    )
 
 
-def distances_between_halves(bootstrap: Bootstrap, clips: Measured) -> dict[str, Score]:
+def between_halves(bootstrap: Bootstrap, clips: Measured) -> dict[str, Score]:
     """Return the floor for real clips, which have no second set of seeds to compare with."""
-    return {
-        name: bootstrap.kernel_distance(
-            *(Points(clips[column][first::2], clips.prompts[first::2]) for first in (0, 1))
-        )
-        for name, column in DISTANCES.items()
-    }
+    return _compared(
+        bootstrap, lambda name: [Points(clips[name][n::2], clips.prompts[n::2]) for n in (0, 1)]
+    )
+
+
+def _compared(bootstrap: Bootstrap, sides: Callable[[str], list[Points]]) -> dict[str, Score]:
+    """`sides` gives a measure of the videos, and then of their reference."""
+    scores = {name: bootstrap.kernel_distance(*sides(column)) for name, column in DISTANCES.items()}
+    return scores | {name: bootstrap.ratio(*sides(name)) for name in DETAILS}
 
 
 def paired_distance(bootstrap: Bootstrap, videos: Measured, twins: Measured) -> Score:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, cosine_similarity, normalize
+from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, cosine_similarity, normalize
 
 from fvtrain import UsageError
 from fvtrain_plugins.model.services import FrameFeatures, PromptFeatures
@@ -16,6 +16,7 @@ from fvtrain_plugins.sampling.spill import Spill
 MOTION_SIDE = 32  # pixels. Frames are averaged down to that, so that grain is not taken for motion
 PROMPTS_AT_ONCE = 64
 IMAGE_SCORES = ("image_match", "first_frame_error", "last_frame_error")
+DETAILS = ("detail", "detail_of_changes")
 
 # A row for each video, by name.
 Measures = dict[str, Tensor]
@@ -38,9 +39,12 @@ class Measurer:
         """Measure `videos` [B, 3, F, H, W] in [-1, 1], made from `images` [B, 3, count, H, W]."""
         length, rows = finite_pixels(videos).shape[2], []
         frame_numbers = torch.linspace(0, length - 1, min(length, self.frames)).round().long()
+        neighbours = (frame_numbers - 1).abs().clamp(max=length - 1)
         for number, video in enumerate(videos):
             frames = self._as_frames(video[:, frame_numbers])
-            rows.append(self._measure_frames(frames))
+            changes = frames - self._as_frames(video[:, neighbours])
+            details = zip(DETAILS, map(_fine_energy, (frames, changes)), strict=True)
+            rows.append(self._measure_frames(frames) | dict(details))
             if images is not None:
                 features = rows[-1]["appearance"]
                 rows[-1] |= self._image_scores(self._as_frames(images[number]), frames, features)
@@ -88,6 +92,12 @@ class Measurer:
         features = torch.cat(parts)
         _refuse_non_finite(features, "prompts (plugins.scores.siglip)")
         return normalize(features, dim=1)[[row_of[prompt] for prompt in prompts]]
+
+
+def _fine_energy(frames: Tensor) -> Tensor:
+    """Return the mean square of what a 3×3 blur removes, which resizing for a network hides."""
+    blurred = avg_pool2d(frames, 3, stride=1, padding=1, count_include_pad=False)
+    return (frames - blurred).square().mean()
 
 
 def _refuse_non_finite(features: Tensor, subject: str) -> None:

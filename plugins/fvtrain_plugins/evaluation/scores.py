@@ -207,18 +207,18 @@ def score_table(rows: Mapping[str, Mapping[str, float]]) -> str:
     scores = without_intervals(dict.fromkeys(name for row in rows.values() for name in row))
     by_row = [["", *scores]]
     for label, row in rows.items():
-        by_row.append([label, *(_value(row, name) for name in scores)])
+        by_row.append([label, *(as_text(row, name) for name in scores)])
         if any(intervals := [_interval(row, name) for name in scores]):
             by_row.append(["  95%", *intervals])
     if len(by_row) == 1 + len(rows):
-        return _aligned(by_row)
+        return aligned(by_row)
     by_score = [["", *rows]]
     by_score += [[name, *(_with_interval(row, name) for row in rows.values())] for name in scores]
-    tables = map(_aligned, (by_row, by_score))
+    tables = map(aligned, (by_row, by_score))
     return min(tables, key=lambda table: max(TABLE_WIDTH, *map(len, table.splitlines())))
 
 
-def _aligned(cells: list[list[str]]) -> str:
+def aligned(cells: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     return "\n".join(
         label.ljust(first)
@@ -227,7 +227,7 @@ def _aligned(cells: list[list[str]]) -> str:
     )
 
 
-def _value(row: Mapping[str, float], name: str) -> str:
+def as_text(row: Mapping[str, float], name: str) -> str:
     if name not in row:
         return ""
     if name == "tflop":
@@ -236,10 +236,10 @@ def _value(row: Mapping[str, float], name: str) -> str:
 
 
 def _interval(row: Mapping[str, float], name: str) -> str:
-    return f"{_value(row, name + LOW)}..{_value(row, name + HIGH)}" if name + LOW in row else ""
+    return f"{as_text(row, name + LOW)}..{as_text(row, name + HIGH)}" if name + LOW in row else ""
 
 
 def _with_interval(row: Mapping[str, float], name: str) -> str:
     if name + LOW not in row:
-        return _value(row, name)
+        return as_text(row, name)
     return f"{row[name]:.3g} ({row[name + LOW]:.3g} to {row[name + HIGH]:.3g})"

@@ -175,16 +175,16 @@ class Scores:
         texts, rows = self.measurer.of_prompts(self._prompts), {}
         for name, videos in sets.items():
             with self.run.region("score"):
-                rows[name] = feature_scores.distances(bootstrap, videos, reference)
+                rows[name] = feature_scores.against_reference(bootstrap, videos, reference)
             twins = against + END if name.endswith(END) else against
             if twins in sets:
                 paired = feature_scores.paired_distance(bootstrap, videos, sets[twins])
                 rows[name]["paired_distance"] = paired
             rows[name] |= feature_scores.reference_free_scores(bootstrap, videos, texts)
         if reseeded:
-            floor = feature_scores.distances(bootstrap, reseeded[0], reference)
+            floor = feature_scores.against_reference(bootstrap, reseeded[0], reference)
         else:
-            floor = feature_scores.distances_between_halves(bootstrap, reference)
+            floor = feature_scores.between_halves(bootstrap, reference)
         reference_scores = feature_scores.reference_free_scores(bootstrap, reference, texts)
         rows["clips" if self.options.clips else "teacher"] = floor | reference_scores
         return {name: flattened(row) for name, row in rows.items()}

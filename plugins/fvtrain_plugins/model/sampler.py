@@ -48,6 +48,7 @@ class Step:
     cache: KvCache | None  # of this step's expert
     caches: Mapping[Expert, KvCache]
     last_full: Estimate | None  # this chunk's latest F
+    last_frame: Tensor | None = None  # [B, C, 1, H, W], as the previous chunk was cached
 
 
 Observer = Callable[[Step, Tensor], None]  # called with each step and its x0
@@ -112,6 +113,7 @@ class Stream:
     caches: dict[Expert, KvCache] = field(default_factory=dict)
     finished: FinishedChunk | None = None
     previous: Tensor | None = None  # the last cached chunk's hidden states, for the Predictor
+    last_frame: Tensor | None = None  # that chunk's last latent frame, for the Predictor too
 
     def detach(self) -> None:
         """Cut the gradient to everything that has been sampled so far."""
@@ -347,7 +349,7 @@ class Sampler:
             cache.append(_with_gradient_of(features.layers, finished.with_gradient.get(expert)))
             if has_predictor:
                 state.previous = features.hidden
-        state.finished = None
+        state.finished, state.last_frame = None, finished.context[:, :, -1:]
 
     def _context_pass(
         self, expert: Expert, cache: KvCache, finished: FinishedChunk, whole: bool
@@ -373,7 +375,7 @@ class Sampler:
         """Take one chunk's steps. Return its x0, and its `features` and `kept` as in `_Chunk`."""
         learning, last_full, steps = torch.is_grad_enabled(), letters.rindex("F"), taken(letters)
         chunk = _Chunk(condition, noises, noises[0], state.previous)
-        x0 = chunk.noisy  # never read: the first step is always an F
+        x0 = chunk.noisy  # only its size is read: the first step is always an F
         for index, following in zip_longest(steps, steps[1:]):
             timestep, is_full = self.timesteps[index], letters[index] == "F"
             # The Predictor is cut from the first step's expert, and reads that expert's cache.
@@ -386,6 +388,7 @@ class Sampler:
                 cache=state.caches.get(expert),
                 caches=state.caches,
                 last_full=chunk.last_full,
+                last_frame=None if state.last_frame is None else state.last_frame[: len(x0)],
             )
             if is_full:
                 learns = learning and index == last_full and expert.role.trainable

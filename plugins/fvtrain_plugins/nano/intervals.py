@@ -1,4 +1,4 @@
-"""95% intervals for the judges' scores, in closed form.
+"""95% intervals for the judges' scores.
 
 Every evaluation takes all of a judge's captions, so only the noise is drawn. The independent unit
 is the video, and differences between captions add no uncertainty.
@@ -16,6 +16,7 @@ from fvtrain_plugins.evaluation.estimates import COVERAGE, Score
 from fvtrain_plugins.nano.world import Scene
 
 Kernel = Callable[[Tensor], Tensor]  # of the offsets [..., axes] between two points
+JACKKNIFE_PARTS = 20
 
 
 def by_caption(measures: Tensor, captions: Sequence[Scene] | Sequence[str]) -> list[Tensor]:
@@ -46,6 +47,27 @@ def root_of_pair_mean(value: float, groups: Sequence[Tensor], kernel: Kernel) ->
         variance, quantile = _variance_of_mean([torch.tensor(pair_means)])
     mean = fmean(pair_means)
     return _on_log_scale(value, quantile * math.sqrt(variance) / mean / 2 if mean else 0.0)
+
+
+def jackknife(
+    score: Callable[[Tensor], dict[str, float]], groups: Sequence[Tensor]
+) -> dict[str, Score]:
+    """For positive scores of all the rows together. It leaves out one part of them at a time."""
+    rows, parts = torch.cat([*groups]), min(JACKKNIFE_PARTS, *map(len, groups))
+    if len(rows) < 2:
+        return dict.fromkeys(score(rows.expand(2, -1)), Score(math.nan, math.nan, math.nan))
+    values = score(rows)
+    if parts < 2 or len(rows) < 4:
+        return {name: Score(value, math.nan, math.nan) for name, value in values.items()}
+    # Every part has its share of each caption.
+    part_of = torch.cat([torch.arange(len(group)) % parts for group in groups])
+    without = [score(rows[part_of != part]) for part in range(parts)]
+    scores = {}
+    for name, value in values.items():
+        variance = (parts - 1) * torch.tensor([others[name] for others in without]).var(correction=0)
+        radius = _t_quantile(parts - 1) * variance.sqrt().item()
+        scores[name] = Score(value, max(value - radius, 0.0), value + radius)
+    return scores
 
 
 def kernel_blocks(points: Tensor, kernel: Kernel) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -4,16 +4,15 @@ import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fvtrain import Options, Random, Run, UsageError, hookimpl
 from fvtrain_plugins.api import CODEC, FAMILY, IMAGE_JUDGE, JUDGE
-from fvtrain_plugins.nano import judge, swerve_judge, world
+from fvtrain_plugins.nano import judge, swerve_judge, weave_judge, world
 from fvtrain_plugins.nano.image_judge import SwerveImages
-from fvtrain_plugins.nano.world import Scene
+from fvtrain_plugins.nano.world import Name, Scene
 from fvtrain_plugins.weights.starts import Trained
 
 TEXT_SHAPE = (2, 16)
@@ -21,6 +20,12 @@ ATTRIBUTES = {"colour": world.COLOURS, "shape": world.SHAPES, "direction": world
 FILLERS = {"a", "an", "the", "is", "to", "moves", "moving"}
 ANY_LOOK = "shape"  # leaves colour and shape open on purpose, as for an image to decide
 MAX_NOTES = 3
+MEASURES = {"glide": judge.measure, "swerve": swerve_judge.measure, "weave": weave_judge.measure}
+SUMMARIES = {
+    "glide": judge.summarise,
+    "swerve": swerve_judge.summarise,
+    "weave": weave_judge.summarise,
+}
 
 
 def read_prompt(prompt: str) -> tuple[Scene, list[str]]:
@@ -52,24 +57,27 @@ class Nano:
     free_keys = ("allow_other_world",)
     channels, stride, text_shape, fps, negative_prompt = 12, (1, 4, 4), TEXT_SHAPE, 6.0, ""
     has_one_size = True
-    teacher_options = {"teacher_steps": 16, "teacher_shift": 3.0, "teacher_guidance": 1.0}
     prompts = tuple(scene.caption for scene in world.SCENES)
 
     class Options(Options):
-        world: Literal["glide", "swerve"] = "glide"
+        world: Name = "glide"
         """The kind of videos that `nano_videos` makes, and that the judge expects."""
         allow_other_world: bool = False
         """Let `--from` take a run that was trained in a different `world`."""
 
     def __init__(self, options: Options | None = None) -> None:
-        self.swerves = options is not None and options.world == "swerve"
+        self.world = options.world if options else "glide"
+        # Few Euler steps at low noise lose texture, even with an exact denoiser.
+        steps, shift = (32, 1.0) if self.world == "weave" else (16, 3.0)
+        self.teacher_options = dict(teacher_steps=steps, teacher_shift=shift, teacher_guidance=1.0)
+        self.headline = weave_judge.HEADLINE if self.world == "weave" else {}
         self.allows_other_world = options is not None and options.allow_other_world
 
     @hookimpl
     def configure(self, run: Run) -> None:
         self.run, self.notes = run, 0
         self._embed = lru_cache(maxsize=4096)(self._embedding)
-        if self.swerves:
+        if self.world == "swerve":
             run.provide(IMAGE_JUDGE, SwerveImages())
 
     @hookimpl
@@ -84,12 +92,11 @@ class Nano:
     def _check_world_of(self, earlier: Trained) -> None:
         if "nano" not in earlier.tables:
             return
-        current = "swerve" if self.swerves else "glide"
         learned = earlier.tables["nano"].get("world", "glide")
-        if learned != current:
+        if learned != self.world:
             raise UsageError(
                 f"{earlier.path} learned the {learned} world, and this recipe films and judges "
-                f"{current}. To stay there, pass --overlay base/{learned}. To move the model, "
+                f"{self.world}. To stay there, pass --overlay base/{learned}. To move the model, "
                 "--set plugins.nano.allow_other_world=true"
             )
 
@@ -134,18 +141,14 @@ class Nano:
 
     def measure(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
         scenes, frames = [read_prompt(prompt)[0] for prompt in prompts], videos.shape[2]
-        if self.swerves:
-            if frames < swerve_judge.FEWEST_FRAMES:
-                raise UsageError(
-                    f"a turn takes {swerve_judge.FEWEST_FRAMES} frames, so nano's judge cannot "
-                    f"score {frames}"
-                )
-            return swerve_judge.measure(videos, scenes)
-        if frames != world.FRAMES:
+        if self.world == "glide" and frames != world.FRAMES:
             raise UsageError(f"nano's judge takes videos of {world.FRAMES} frames, not {frames}")
-        return judge.measure(videos, scenes)
+        if frames < swerve_judge.FEWEST_FRAMES:
+            raise UsageError(
+                f"a turn takes {swerve_judge.FEWEST_FRAMES} frames, so nano's judge cannot "
+                f"score {frames}"
+            )
+        return MEASURES[self.world](videos, scenes)
 
     def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]:
-        scenes = [read_prompt(prompt)[0] for prompt in prompts]
-        summarise = swerve_judge.summarise if self.swerves else judge.summarise
-        return summarise(measures, scenes)
+        return SUMMARIES[self.world](measures, [read_prompt(prompt)[0] for prompt in prompts])

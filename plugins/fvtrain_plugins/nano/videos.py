@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import CODEC, DATA, FAMILY, family_of, images_of
-from fvtrain_plugins.nano import swerve, world
+from fvtrain_plugins.nano import swerve, weave, world
 from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.nano.world import Scene
 from fvtrain_plugins.protocols.images import FIRST_FRAME
@@ -43,11 +43,11 @@ class NanoVideos:
     @hookimpl
     def check(self, run: Run) -> dict[str, Any]:
         codec, self.frames = run.get(CODEC), family_of(run).latent_shape[1]
-        self.swerves = isinstance(codec, Nano) and codec.swerves
-        if not self.swerves and self.frames > world.FRAMES:
+        self.world = codec.world if isinstance(codec, Nano) else "glide"
+        if self.world == "glide" and self.frames > world.FRAMES:
             raise UsageError(
                 f"nano's videos have only {world.FRAMES} frames, unless plugins.nano.world is "
-                "'swerve'"
+                "'swerve' or 'weave'"
             )
         key = run.key_of(self, "first_frame")
         if self.options.first_frame and self.frames == 1:
@@ -83,10 +83,14 @@ class NanoVideos:
         def chance(*purposes: str) -> Tensor:
             return torch.tensor([batch.uniform(purpose) for purpose in purposes]).T
 
-        if not self.swerves:
+        if self.world == "glide":
             return world.film(scenes, chance("speed", "along", "across"))
         coins = chance(*(f"coin.{chunk}" for chunk in range(swerve.chunks_in(self.frames))))
-        return swerve.film(scenes, chance("row", "column"), coins, self.frames)
+        videos = swerve.film(scenes, chance("row", "column"), coins, self.frames)
+        if self.world == "swerve":
+            return videos
+        normal = batch.normal("texture", (1 + self.frames, weave.PLACES)).cpu()
+        return videos + weave.background(scenes, weave.strengths_from(normal))
 
 
 def _with_any_look(scenes: list[Scene], draws: list[float]) -> list[Scene]:

@@ -2,11 +2,13 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from einops import rearrange
 from torch import Tensor
+
+Name = Literal["glide", "swerve", "weave"]  # the others add to this module's world
 
 FRAMES, SIZE = 6, 16
 COLOURS = ("red", "green", "blue")
@@ -50,9 +52,14 @@ def encode(videos: Tensor) -> Tensor:
 
 
 def decode(latents: Tensor) -> Tensor:
+    return (unpack(latents) * 2 - 1).clamp(-1, 1)
+
+
+def unpack(latents: Tensor) -> Tensor:
+    """Return each colour's brightness, which is linear in the latents. A colour has 4 channels."""
     halve = _HALVE.to(latents.device, non_blocking=True)
     small = rearrange(latents, "b (c p q) f h w -> b c f (h p) (w q)", p=2, q=2)
-    return (halve.T @ small @ halve / LATENT_GAIN * 2 - 1).clamp(-1, 1)
+    return halve.T @ small @ halve / LATENT_GAIN
 
 
 def draw(shapes: Tensor, centres: Tensor) -> Tensor:

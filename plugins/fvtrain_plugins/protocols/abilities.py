@@ -165,6 +165,18 @@ class MakesRefiner(Describes, Protocol):
 
 
 @runtime_checkable
+class MakesFinisher(Describes, Protocol):
+    def finisher(
+        self, spare: Blueprint, weights: Mapping[str, Tensor], source_blocks: Sequence[int]
+    ) -> PredictorParts:
+        """As `MakesRefiner.refiner`, for the `finisher` design.
+
+        After `cache` it also takes the latest x0 and the previous latent frame, both in the shape
+        of `latents`.
+        """
+
+
+@runtime_checkable
 class CarriesSources(Protocol):
     """For `--from` an export or a run that trained an adapter.
 

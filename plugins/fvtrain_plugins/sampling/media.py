@@ -1,7 +1,7 @@
-"""Writes videos [3, F, H, W] in [-1, 1] as mp4 files and contact sheets."""
+"""Writes videos [3, F, H, W] in [-1, 1] as mp4 files."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -10,15 +10,13 @@ from typing import Any
 import av
 import torch
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
-from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from fvtrain import write_file, writing
+from fvtrain import write_file
 from fvtrain_plugins.sampling.finite import finite_pixels
 
 BT_709 = 1  # FFmpeg's number for its matrix, its primaries and its curve alike
 SMALLEST_VIDEO = 128  # pixels; players blur smaller ones, and chroma subsampling smears them
-CELL, SHEET_FRAMES, LABEL_WIDTH, TITLE_HEIGHT, GAP = 48, 6, 104, 22, 10
 
 
 def to_bytes(video: Tensor) -> Tensor:
@@ -87,29 +85,3 @@ def beside(images: Tensor, video: Tensor) -> Tensor:
     """Put the first of `images` [3, count, H, W] left of `video`, and any last one right."""
     first, *last = (image.expand_as(video) for image in images.to(video).split(1, dim=1))
     return torch.cat([first, video, *last], dim=3)
-
-
-def write_sheet(path: Path, rows: Mapping[str, Tensor], prompts: Sequence[str]) -> None:
-    """Draw a panel for each prompt, two abreast, with a strip of frames for each row."""
-    _, _, length, height, width = next(iter(rows.values())).shape
-    shown = torch.linspace(0, length - 1, min(length, SHEET_FRAMES)).round().long()
-    tall = min(max(CELL, height), 3 * CELL)
-    wide = round(tall * width / height)
-    panel = (len(shown) * (wide + 1) + GAP, TITLE_HEIGHT + len(rows) * (tall + 1) + GAP)
-    font = ImageFont.load_default(14)
-    lines = [line for label in rows for line in label.split("\n")]
-    margin = max(LABEL_WIDTH, round(max(map(font.getlength, lines))) + 14)
-    size = (margin + min(2, len(prompts)) * panel[0], (len(prompts) + 1) // 2 * panel[1])
-    sheet = Image.new("RGB", size, "white")
-    pen = ImageDraw.Draw(sheet)
-    for number, prompt in enumerate(prompts):
-        left, top = margin + number % 2 * panel[0], number // 2 * panel[1] + TITLE_HEIGHT
-        pen.text((left, top - 5), " ".join(prompt.split())[: panel[0] // 8], "black", font, "ls")
-        for row, (label, videos) in enumerate(rows.items()):
-            y = top + row * (tall + 1)
-            pen.text((6, y + tall // 2), label, "black", font, "lm")
-            for column, frame in enumerate(to_bytes(videos[number])[shown].numpy()):
-                cell = Image.fromarray(frame).resize((wide, tall), Image.Resampling.BOX)
-                sheet.paste(cell, (left + column * (wide + 1), y))
-    with writing(path) as draft:
-        sheet.save(draft, "PNG")

@@ -239,6 +239,13 @@ class WanFamily:
 
         return cut_predictor(spare, weights, source_blocks, RefinerNetwork)
 
+    def finisher(
+        self, spare: Blueprint, weights: Mapping[str, Tensor], source_blocks: Sequence[int]
+    ) -> PredictorParts:
+        from fvtrain_plugins.wan.predictor import FinisherNetwork, cut_predictor
+
+        return cut_predictor(spare, weights, source_blocks, FinisherNetwork)
+
     def export(self, run: Run, export: Export) -> dict[str, Any]:
         from fvtrain_plugins.wan.export import write_pipeline
 

@@ -1,4 +1,4 @@
-"""The Predictor's two networks for Wan. They are this project's own; no other weights fit them."""
+"""The Predictor's networks for Wan. They are this project's own; no other weights fit them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -161,19 +161,27 @@ def zero_linear(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-class RefinerNetwork(BlocksOfFull):
-    """The `refiner` design.
+class BlocksAndHead(BlocksOfFull):
+    """Predicts a velocity, from tokens to which a subclass's `fusion` has added what it knows.
 
     As in TMD (arXiv 2601.09881), Full's last blocks and its head run again, on features that the
     rest of Full computed once.
     """
 
+    fusion: nn.Module
+
     def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
         super().__init__(full, source_blocks)
-        width = full.proj_out.in_features
-        self.fusion = zero_linear(2 * width, width)
+        self.fusion = self.new_fusion(full.proj_out.in_features, full.proj_out.out_features)
         self.proj_out: nn.Linear = full.proj_out
         self.scale_shift_table: nn.Parameter = full.scale_shift_table
+
+    def new_fusion(self, width: int, patch: int) -> nn.Module:
+        raise NotImplementedError
+
+    def beside_anchor(self, tokens: Tensor, split: TokenSplit, *shown: Tensor) -> Tensor:
+        """Return the fusion's other input."""
+        raise NotImplementedError
 
     def forward(
         self,
@@ -182,23 +190,46 @@ class RefinerNetwork(BlocksOfFull):
         text: Tensor,
         anchor: Tensor,
         cache: KvCache,
+        *shown: Tensor,
         known_frames: Tensor | None = None,
         image_features: Tensor | None = None,
         sparse: wan.Sparse | None = None,
     ) -> Tensor:
-        """Return the velocity."""
         grid, call = self.begin(latents, cache, sparse)
         time, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), call.split)
         tokens = wan.embed_patches(self, wan.with_known_frames(latents, known_frames), call.split)
         # A deep model's last hidden states are far larger than its embeddings.
         anchor = layer_norm(anchor, anchor.shape[-1:])
-        tokens = tokens + self.fusion(torch.cat([tokens, anchor], dim=2))
+        others = self.beside_anchor(tokens, call.split, *shown, latents)
+        tokens = tokens + self.fusion(torch.cat([others, anchor], dim=2))
         tokens = self.run_blocks(tokens, modulation, text, image_features, call, cache)
         return wan.unpatchify(self, wan.run_head(self, tokens, time, call), grid)
 
     def work(
         self, latents: Tensor, timesteps: Tensor, text: Tensor, *rest: Any, **extras: Any
     ) -> Work:
-        work = self.work_without_fusion(latents, text, rest[-1], extras)
-        work.flops += 2 * work.tokens * self.fusion.weight.numel()
+        work = self.work_without_fusion(latents, text, rest[1], extras)
+        matrices = (weight for weight in self.fusion.parameters() if weight.ndim == 2)
+        work.flops += 2 * work.tokens * sum(weight.numel() for weight in matrices)
         return work
+
+
+class RefinerNetwork(BlocksAndHead):
+    """The `refiner` design."""
+
+    def new_fusion(self, width: int, patch: int) -> nn.Module:
+        return zero_linear(2 * width, width)
+
+    def beside_anchor(self, tokens: Tensor, split: TokenSplit, *shown: Tensor) -> Tensor:
+        return tokens
+
+
+class FinisherNetwork(BlocksAndHead):
+    """The `finisher` design. It is shown the latest x0, the frame before the chunk and its input."""
+
+    def new_fusion(self, width: int, patch: int) -> nn.Module:
+        inner = 3 * width // 2
+        return nn.Sequential(nn.Linear(3 * patch + width, inner), nn.SiLU(), zero_linear(inner, width))
+
+    def beside_anchor(self, tokens: Tensor, split: TokenSplit, *shown: Tensor) -> Tensor:
+        return torch.cat([wan.patchify(self, latents, split) for latents in shown], dim=2)

@@ -189,13 +189,18 @@ def image_tokens(extras: Mapping[str, Any]) -> int:
     return 0 if features is None else int(features.shape[1])
 
 
-def embed_patches(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
-    """The patch convolution as a matrix product, over this rank's tokens alone."""
+def patchify(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
+    """Return the latent values of each of this rank's tokens."""
     layer = model.patch_embedding
     _, height, width = layer.kernel_size
     patches = rearrange(latents, "b c f (h p) (w q) -> b (f h w) (c p q)", p=height, q=width)
-    local = patches[:, split.local].type_as(layer.weight)
-    tokens = linear(local, layer.weight.flatten(1), layer.bias)
+    return patches[:, split.local].type_as(layer.weight)
+
+
+def embed_patches(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
+    """The patch convolution as a matrix product, over this rank's tokens alone."""
+    layer = model.patch_embedding
+    tokens = linear(patchify(model, latents, split), layer.weight.flatten(1), layer.bias)
     # The same memory as no view, or torch.compile would trace the first block apart from others.
     return cast(Tensor, torch.ops.aten._unsafe_view(tokens, tokens.shape))
 

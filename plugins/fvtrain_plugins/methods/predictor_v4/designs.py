@@ -1,4 +1,4 @@
-"""The Predictor's two designs, each with its inputs, target and loss. Both are this project's.
+"""The Predictor's designs, each with its inputs, target and loss. All are this project's.
 
 Predicting a step from an earlier one's features is DisCa's idea (arXiv 2602.05449), and running
 Full's last blocks and head again is TMD's (arXiv 2601.09881).
@@ -6,6 +6,7 @@ Full's last blocks and head again is TMD's (arXiv 2601.09881).
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.nn.functional import mse_loss
 from fvtrain import Blueprint, Run
 from fvtrain_plugins.api import (
     PREDICTOR,
+    MakesFinisher,
     MakesPredictor,
     MakesRefiner,
     PredictorParts,
@@ -78,8 +80,12 @@ class Refiner:
     ) -> Tensor:
         condition = step.condition
         noisy, timesteps = condition.as_shown(*self._at_last_step(step, x0))
-        velocity = network(noisy, timesteps, condition.text, anchor, step.cache, **condition.extras)
-        return flow.to_x0(noisy, velocity.float(), timesteps)
+        inputs = (noisy, timesteps, condition.text, anchor, step.cache, *self.shown(step, x0))
+        return flow.to_x0(noisy, network(*inputs, **condition.extras).float(), timesteps)
+
+    def shown(self, step: Step, x0: Tensor) -> tuple[Tensor, ...]:
+        """Return the latents that the fusion sees beside the anchor."""
+        return ()
 
     def target_timestep(self, timestep: float) -> float:
         return self.timesteps[-1]
@@ -102,4 +108,17 @@ class Refiner:
         return flow.add_noise(x0, noise, last), torch.full_like(step.timesteps, last)
 
 
+class Finisher(Refiner):
+    """A refiner that also sees x0 without noise, and where the previous chunk ended."""
+
+    def builder(self, run: Run) -> Builder:
+        needed_by = ".".join(run.key_of(PREDICTOR, "design")) + " = 'finisher'"
+        return family_with(run, MakesFinisher, needed_by).finisher
+
+    def shown(self, step: Step, x0: Tensor) -> tuple[Tensor, ...]:
+        before = torch.zeros_like(x0) if step.last_frame is None else step.last_frame
+        return x0, before.expand_as(x0)
+
+
 Design = V4 | Refiner
+Name = Literal["finisher", "refiner", "v4"]

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from fvtrain import Run, UsageError
 from fvtrain_plugins.api import PREDICTOR
+from fvtrain_plugins.methods.predictor_v4.designs import Name
 from fvtrain_plugins.methods.predictor_v4.migrations import read_header
 
 
@@ -30,7 +31,7 @@ def network_options(run: Run, path: Path, requested: dict[str, Any]) -> dict[str
         "source_blocks": json.loads(header["source_blocks"]),
         "noise_share": json.loads(header["noise_share"]),
     }
-    if stored["design"] not in ("v4", "refiner"):
+    if stored["design"] not in get_args(Name):
         raise UsageError(f"{path} has the design '{stored['design']}'; upgrade fvtrain")
     if stored["design"] == "v4":
         stored["noise_share"] = requested["noise_share"]  # which v4 does not use

@@ -47,7 +47,7 @@ from fvtrain_plugins.api import (
 )
 from fvtrain_plugins.methods import sampler_keys
 from fvtrain_plugins.methods.predictor_v4 import exits, header, pairing
-from fvtrain_plugins.methods.predictor_v4.designs import V4, Design, Refiner
+from fvtrain_plugins.methods.predictor_v4.designs import V4, Design, Finisher, Name, Refiner
 from fvtrain_plugins.methods.predictor_v4.regression import Regression
 
 # The names that users of the original trainer know, for the kernel's metrics.
@@ -69,11 +69,12 @@ class PredictorV4:
     class Options(Options):
         mode: Literal["stage1", "predictor_only", "joint"] = "joint"
         """`stage1` regresses onto a frozen Full; the others use DMD. `joint` trains Full too."""
-        design: Literal["v4", "refiner"] = "refiner"
+        design: Name = "finisher"
         """The network and its loss. A loaded Predictor's file sets `design`, `source_blocks` and
         `noise_share`."""
-        noise_share: Annotated[float, Field(ge=0, le=1)] = 1.0
-        """The share of Full's input noise that the refiner's input keeps. 1 is an Euler step."""
+        noise_share: Annotated[float, Field(ge=0, le=1)] = 0.75
+        """The share of Full's input noise that a P step keeps, to make texture from. 1 is an Euler
+        step. `v4` ignores it."""
         source_blocks: list[NonNegativeInt] = Field(min_length=1)
         """The blocks of Full that the Predictor copies, and whose cached history it reads."""
         init: Location | Literal[False] = False
@@ -115,7 +116,8 @@ class PredictorV4:
     def design(self) -> Design:
         if self.network_options["design"] == "v4":
             return V4()
-        return Refiner(sampler_of(self.run).timesteps, self.network_options["noise_share"])
+        design = Refiner if self.network_options["design"] == "refiner" else Finisher
+        return design(sampler_of(self.run).timesteps, self.network_options["noise_share"])
 
     @property
     def sees_previous(self) -> bool:
