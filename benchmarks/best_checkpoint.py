@@ -15,7 +15,7 @@ def score_best(run: Path, schedule: str) -> None:
     # The choice is made on other noise than the final score uses.
     choosing = EvalOptions(source=str(run), schedules=[schedule], samples=480, seed=1)
     scores = evaluate_sources(checkpoints, choosing)
-    best = min(checkpoints, key=lambda checkpoint: scores[checkpoint][schedule]["error"])
+    best = min(checkpoints, key=lambda checkpoint: scores[checkpoint][schedule]["distance"])
     evaluate_source(EvalOptions(source=best, schedules=[schedule], output=run / "eval"))
 
 

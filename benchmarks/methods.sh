@@ -4,32 +4,29 @@ set -euo pipefail
 output=runs/methods
 source "$(dirname "$0")/sweeps.sh"
 
-# Both arms start from the shipped `causal_init`.
-sweep consistency/cd causal_cd --seeds 3 --schedule FFFF
-sweep consistency/then_dmd swerve/self_forcing_dmd --from $output/consistency/cd --seeds 3 \
-    --schedule FFFF --set run.steps=245 --set roles.student.lr=3e-4
-sweep consistency/dmd_alone swerve/self_forcing_dmd --seeds 3 --schedule FFFF \
-    --set run.steps=400 --set roles.student.lr=3e-4
-sweep consistency/48_steps causal_cd --grid plugins.causal_cd.last_step=true,false \
-    --schedule FFFF --set run.steps=600 --set plugins.causal_cd.steps=48
-sweep consistency/causal_ode causal_cd --schedule FFFF --set run.steps=100 \
-    --set plugins.causal_cd.enabled=false \
-    --set 'plugins.ode_regression={causal_teacher=true, substeps=3, guidance=1.0}'
+weights=fvtrain_plugins:nano/weave_weights
+dmd=(weave/self_forcing_dmd --schedule FFFF)
 
-# Both arms start from the shipped Full, and both do better with Muon than with Adam.
-best_of 150 F gan/with dmd_gan --seeds 3
-best_of 115 F gan/without dmd_gan --seeds 3 --set run.steps=920 --set roles.student.lr=3e-4 \
+# From the shipped `causal_init`. The first three arms differ only in what changes DMD's update.
+from_init=("${dmd[@]}" --set plugins.wan.roles.student.weights=$weights/causal_init.pt)
+rates=2e-4,5e-4,1.2e-3
+tuned $rates dmd/plain "${from_init[@]}" --set run.steps=150
+tuned $rates dmd/pdmd "${from_init[@]}" --set run.steps=150 --set 'plugins.pdmd={}'
+tuned $rates dmd/ida "${from_init[@]}" --set run.steps=150 --set 'plugins.ida={}'
+tuned 1e-3,3e-3,8e-3 consistency/cd weave/causal_cd --schedule FFFF --set run.steps=100
+tuned $rates consistency/then_dmd "${dmd[@]}" --set run.steps=75 \
+    --from $output/consistency/cd/best/seed=1
+
+# From the shipped Full, to one step.
+gan=(dmd_gan --schedule F --set run.critic_updates=1)
+tuned 5e-5,1.5e-4,5e-4 gan/with "${gan[@]}" --set run.steps=100
+tuned 5e-5,1.5e-4,5e-4 gan/without "${gan[@]}" --set run.steps=160 \
     --set plugins.gan.enabled=false --unset roles.gan_head
 
-sweep changes/full dmd --grid plugins.{pdmd,ida}.enabled=false,true --seeds 3 --schedule FF
-sweep changes/lora dmd_lora --grid plugins.ida.enabled=false,true --seeds 3 --schedule FF
-
-# The last 6 frames of 60. All start from the shipped Full, with a window of 6 and a sink of 2.
-long=(long_tuning --schedule FFFF --frames 60)
-absolute=(--set plugins.sampler.positions=absolute)
+# The last 6 frames of 60, from the shipped Full, with a window of 6 and a sink of 2.
+long=(long_tuning --schedule FFFF --frames 60 --samples 240)
 if is_chosen long/before; then fvtrain eval "${long[@]}"; fi
-sweep long/tuned "${long[@]}" --seeds 3
-sweep long/short_clips "${long[@]}" --seeds 3 --set run.steps=261 \
-    --set plugins.long_tuning.enabled=false --set plugins.rollout.batch_critic=true
-if is_chosen long/absolute_before; then fvtrain eval "${long[@]}" "${absolute[@]}"; fi
-sweep long/absolute_tuned "${long[@]}" "${absolute[@]}" --set roles.student.lr=1.5e-4
+long+=(--set run.critic_updates=1)
+tuned 1e-4,3e-4,9e-4 long/tuned "${long[@]}" --set run.steps=100
+tuned 1e-4,3e-4,9e-4 long/short_clips "${long[@]}" --set run.steps=90 \
+    --set plugins.long_tuning.enabled=false

@@ -27,6 +27,17 @@ best_of() {
     table "$3"
 }
 
+# tuned RATES NAME RECIPE FLAGS...: try the student's RATES on one seed, and the best on three more.
+tuned() {
+    is_chosen "$2" || return 0
+    train "$2/rates" "${@:3}" --grid "roles.student.lr=$1"
+    table "$2/rates"
+    local best
+    best=$(python "$here/best_rate.py" "$output/$2/rates/table.csv")
+    train "$2/best" "${@:3}" --set "roles.student.lr=$best" --set run.seed=1 --seeds 3
+    table "$2/best"
+}
+
 train() {
     fvtrain sweep "${@:2}" --output "$output/$1" --set run.threads=1 --set run.log_every=1 \
         --set=plugins.{before_after,validation,collapse_watch}.enabled=false

@@ -171,8 +171,8 @@ class MakesFinisher(Describes, Protocol):
     ) -> PredictorParts:
         """As `MakesRefiner.refiner`, for the `finisher` design.
 
-        After `cache` it also takes the latest x0 and the previous latent frame, both in the shape
-        of `latents`.
+        After `cache` it also takes what its fusion sees beside the anchor: the latest x0, the
+        previous latent frame and `latents` again, all of one shape.
         """
 
 

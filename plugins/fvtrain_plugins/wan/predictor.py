@@ -162,26 +162,17 @@ def zero_linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class BlocksAndHead(BlocksOfFull):
-    """Predicts a velocity, from tokens to which a subclass's `fusion` has added what it knows.
+    """Predicts a velocity.
 
     As in TMD (arXiv 2601.09881), Full's last blocks and its head run again, on features that the
     rest of Full computed once.
     """
 
-    fusion: nn.Module
-
-    def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
+    def __init__(self, full: wan.Wan, source_blocks: Sequence[int], fusion: nn.Module) -> None:
         super().__init__(full, source_blocks)
-        self.fusion = self.new_fusion(full.proj_out.in_features, full.proj_out.out_features)
+        self.fusion = fusion
         self.proj_out: nn.Linear = full.proj_out
         self.scale_shift_table: nn.Parameter = full.scale_shift_table
-
-    def new_fusion(self, width: int, patch: int) -> nn.Module:
-        raise NotImplementedError
-
-    def beside_anchor(self, tokens: Tensor, split: TokenSplit, *shown: Tensor) -> Tensor:
-        """Return the fusion's other input."""
-        raise NotImplementedError
 
     def forward(
         self,
@@ -195,13 +186,14 @@ class BlocksAndHead(BlocksOfFull):
         image_features: Tensor | None = None,
         sparse: wan.Sparse | None = None,
     ) -> Tensor:
+        """The fusion sees the anchor beside the patches of `shown`, or else beside the tokens."""
         grid, call = self.begin(latents, cache, sparse)
         time, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), call.split)
         tokens = wan.embed_patches(self, wan.with_known_frames(latents, known_frames), call.split)
+        others = [wan.patchify(self, part, call.split) for part in shown] or [tokens]
         # A deep model's last hidden states are far larger than its embeddings.
         anchor = layer_norm(anchor, anchor.shape[-1:])
-        others = self.beside_anchor(tokens, call.split, *shown, latents)
-        tokens = tokens + self.fusion(torch.cat([others, anchor], dim=2))
+        tokens = tokens + self.fusion(torch.cat([*others, anchor], dim=2))
         tokens = self.run_blocks(tokens, modulation, text, image_features, call, cache)
         return wan.unpatchify(self, wan.run_head(self, tokens, time, call), grid)
 
@@ -217,19 +209,16 @@ class BlocksAndHead(BlocksOfFull):
 class RefinerNetwork(BlocksAndHead):
     """The `refiner` design."""
 
-    def new_fusion(self, width: int, patch: int) -> nn.Module:
-        return zero_linear(2 * width, width)
-
-    def beside_anchor(self, tokens: Tensor, split: TokenSplit, *shown: Tensor) -> Tensor:
-        return tokens
+    def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
+        width = full.proj_out.in_features
+        super().__init__(full, source_blocks, zero_linear(2 * width, width))
 
 
 class FinisherNetwork(BlocksAndHead):
-    """The `finisher` design. It is shown the latest x0, the frame before the chunk and its input."""
+    """The `finisher` design. It is shown the latest x0, the previous frame and its own input."""
 
-    def new_fusion(self, width: int, patch: int) -> nn.Module:
+    def __init__(self, full: wan.Wan, source_blocks: Sequence[int]) -> None:
+        width, patch = full.proj_out.in_features, full.proj_out.out_features
         inner = 3 * width // 2
-        return nn.Sequential(nn.Linear(3 * patch + width, inner), nn.SiLU(), zero_linear(inner, width))
-
-    def beside_anchor(self, tokens: Tensor, split: TokenSplit, *shown: Tensor) -> Tensor:
-        return torch.cat([wan.patchify(self, latents, split) for latents in shown], dim=2)
+        layers = nn.Linear(3 * patch + width, inner), nn.SiLU(), zero_linear(inner, width)
+        super().__init__(full, source_blocks, nn.Sequential(*layers))

@@ -80,10 +80,11 @@ class Refiner:
     ) -> Tensor:
         condition = step.condition
         noisy, timesteps = condition.as_shown(*self._at_last_step(step, x0))
-        inputs = (noisy, timesteps, condition.text, anchor, step.cache, *self.shown(step, x0))
-        return flow.to_x0(noisy, network(*inputs, **condition.extras).float(), timesteps)
+        inputs = (noisy, timesteps, condition.text, anchor, step.cache)
+        velocity = network(*inputs, *self.shown(step, x0, noisy), **condition.extras)
+        return flow.to_x0(noisy, velocity.float(), timesteps)
 
-    def shown(self, step: Step, x0: Tensor) -> tuple[Tensor, ...]:
+    def shown(self, step: Step, x0: Tensor, noisy: Tensor) -> tuple[Tensor, ...]:
         """Return the latents that the fusion sees beside the anchor."""
         return ()
 
@@ -115,9 +116,9 @@ class Finisher(Refiner):
         needed_by = ".".join(run.key_of(PREDICTOR, "design")) + " = 'finisher'"
         return family_with(run, MakesFinisher, needed_by).finisher
 
-    def shown(self, step: Step, x0: Tensor) -> tuple[Tensor, ...]:
+    def shown(self, step: Step, x0: Tensor, noisy: Tensor) -> tuple[Tensor, ...]:
         before = torch.zeros_like(x0) if step.last_frame is None else step.last_frame
-        return x0, before.expand_as(x0)
+        return x0, before.expand_as(x0), noisy
 
 
 Design = V4 | Refiner
