@@ -56,7 +56,9 @@ def _recipes(depth):
     if variable in os.environ:
         return Path(os.environ[variable])
     source, folder = shipped_recipes()["finetune"].parent, Path(FOLDER.name, str(depth), "recipes")
-    weights = {name: _weights(name, depth) for name in ("weights", "swerve_weights", "weave_weights")}
+    weights = {
+        name: _weights(name, depth) for name in ("weights", "swerve_weights", "weave_weights")
+    }
     for path in [*source.glob("*.toml"), *source.glob("base/*.toml")]:
         text = path.read_text()
         for name, cut in weights.items():

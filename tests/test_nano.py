@@ -177,7 +177,10 @@ def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("world", "folder"), [("glide", "weights"), ("swerve", "swerve_weights"), ("weave", "weave_weights")])
+@pytest.mark.parametrize(
+    ("world", "folder"),
+    [("glide", "weights"), ("swerve", "swerve_weights"), ("weave", "weave_weights")],
+)
 def test_remade_weights_have_the_shipped_form_and_train(cli, world, folder):
     distilling = load_recipe(f"{'nano' if world == 'glide' else world}/self_forcing_dmd").values
     assert distilling["plugins"]["ema"]["start"] < distilling["run"]["steps"]  # its EMA is shipped

@@ -56,7 +56,10 @@ SPOILT = {
     "erased": lambda shapes, texture: (shapes, 0 * texture),
     "doubled": lambda shapes, texture: (shapes, 2 * texture),
     "frozen": lambda shapes, texture: (shapes, texture[:, :1].expand_as(texture)),
-    "new in each frame": lambda shapes, texture: (shapes, texture.transpose(0, 1).reshape_as(texture)),
+    "new in each frame": lambda shapes, texture: (
+        shapes,
+        texture.transpose(0, 1).reshape_as(texture),
+    ),
     "alike in all videos": lambda shapes, texture: (shapes, texture[:1].expand_as(texture)),
     "alike in all places": lambda shapes, texture: (shapes, texture[..., :1].expand_as(texture)),
     "noise in its place": lambda shapes, texture: (noisy(shapes), 0 * texture),

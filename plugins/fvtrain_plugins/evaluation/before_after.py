@@ -46,7 +46,7 @@ class Examples(NamedTuple):
 
 
 class BeforeAfter:
-    """Ends a run with videos, a contact sheet, an animation and, given a judge, a table of scores."""
+    """Ends a run with videos, a contact sheet, an animation and, given a judge, their scores."""
 
     kind = "observer"
     needs = (SAMPLER,)
@@ -193,7 +193,9 @@ def _write_sheets(
         if (schedule, when) in videos:
             notes = [when] if schedule == trained else []
             notes += [comparison.caption(schedule, when)] if comparison else []
-            rows["\n".join(filter(None, [in_words(schedule), ": ".join(notes)]))] = videos[schedule, when]
+            rows["\n".join(filter(None, [in_words(schedule), ": ".join(notes)]))] = videos[
+                schedule, when
+            ]
     folder = run.directory / closing.FOLDER
     write_sheet(folder / closing.SHEET, rows, examples.prompts)
     write_animation(folder / closing.ANIMATION, rows, codec.fps)

@@ -1,4 +1,4 @@
-"""Shows labelled rows of videos [prompts, 3, F, H, W] side by side, as frames or as an animation."""
+"""Shows labelled rows of videos [prompts, 3, F, H, W] side by side, as frames or in motion."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

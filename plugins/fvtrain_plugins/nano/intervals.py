@@ -64,7 +64,9 @@ def jackknife(
     without = [score(rows[part_of != part]) for part in range(parts)]
     scores = {}
     for name, value in values.items():
-        variance = (parts - 1) * torch.tensor([others[name] for others in without]).var(correction=0)
+        variance = (parts - 1) * torch.tensor([others[name] for others in without]).var(
+            correction=0
+        )
         radius = _t_quantile(parts - 1) * variance.sqrt().item()
         scores[name] = Score(value, max(value - radius, 0.0), value + radius)
     return scores

@@ -69,7 +69,11 @@ class Nano:
         self.world = options.world if options else "glide"
         # Few Euler steps at low noise lose texture, even with an exact denoiser.
         steps, shift = (32, 1.0) if self.world == "weave" else (16, 3.0)
-        self.teacher_options = dict(teacher_steps=steps, teacher_shift=shift, teacher_guidance=1.0)
+        self.teacher_options = {
+            "teacher_steps": steps,
+            "teacher_shift": shift,
+            "teacher_guidance": 1.0,
+        }
         self.headline = weave_judge.HEADLINE if self.world == "weave" else {}
         self.allows_other_world = options is not None and options.allow_other_world
 

@@ -1,5 +1,6 @@
 """An auxiliary loss that nano's teacher needs in order to carry texture through time."""
 
+import math
 from typing import Any
 
 from einops import einsum
@@ -35,7 +36,7 @@ class NanoStillTexture:
             return None
         clean = batch.data["latents"]
         sigma = self.timesteps.reshape(-1, 1, 1, 1) / flow.MAX_TIMESTEP
-        # The mean over frames is a Gaussian signal in Gaussian noise; this is their variances' ratio.
+        # The mean over frames is a Gaussian signal in Gaussian noise, with this ratio of variances.
         signal = weave.LATENT_VARIANCE * (1 + weave.STILL_SHARE * (clean.shape[2] - 1))
         gain = (sigma - (1 - sigma) * signal) / (sigma**2 + (1 - sigma) ** 2 * signal)
         error = _mean_stripes(self.velocity, clean) - gain * _mean_stripes(self.noisy, clean)
@@ -48,4 +49,4 @@ def _mean_stripes(latents: Tensor, clean: Tensor) -> Tensor:
     is_background = (brightness > brightness.amin(1, keepdim=True)).float()
     by_colour, stripes = latents.unflatten(1, (3, -1)).mean(3), weave.STRIPES.to(latents.device)
     products = einsum(by_colour, is_background, stripes, "b k c h w, b k, s c -> b s h w")
-    return products / weave.VALUES**0.5
+    return products / math.sqrt(weave.VALUES)

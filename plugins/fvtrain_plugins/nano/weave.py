@@ -5,6 +5,8 @@ their variance stays the same through a video, and half is new in each frame. Th
 the two colours that the shape does not, so the judge can tell the two apart.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ LATENT_VARIANCE = 2 * world.LATENT_GAIN**2 * PATTERNS[0].square().sum().item()
 
 def strengths_from(normal: Tensor) -> Tensor:
     """Return [B, F, PLACES] from standard normal draws [B, 1 + F, PLACES]."""
-    return STILL_SHARE**0.5 * normal[:, :1] + (1 - STILL_SHARE) ** 0.5 * normal[:, 1:]
+    return math.sqrt(STILL_SHARE) * normal[:, :1] + math.sqrt(1 - STILL_SHARE) * normal[:, 1:]
 
 
 def background(scenes: list[Scene], strengths: Tensor) -> Tensor:
