@@ -6,5 +6,10 @@ from pathlib import Path
 
 if __name__ == "__main__":
     rows = csv.DictReader(Path(sys.argv[1]).read_text().splitlines())
-    scored = (row for row in rows if row["distance_mean"])
-    print(min(scored, key=lambda row: float(row["distance_mean"]))["roles.student.lr"])
+    # A long video has rows for its start, its end and its drift. Its end is what counts.
+    distances = {
+        row["roles.student.lr"]: float(row["distance_mean"])
+        for row in rows
+        if row["distance_mean"] and not row["schedule"].endswith("drift")
+    }
+    print(min(distances, key=distances.__getitem__))

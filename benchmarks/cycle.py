@@ -50,6 +50,8 @@ def cycle_recipe(size: str, device: torch.device, folder: Path) -> Recipe:
     learner = f"{{lr = {RATE}, betas = {list(BETAS)}, recompute_every = 1}}"
     settings = [f"run.device={device.type}", "run.critic_updates=5", "plugins.ema.start=0"]
     settings += [f"roles.student={learner}", f"roles.critic={learner}"]
+    # The critic starts as the teacher, so with little guidance DMD's loss would be rounding.
+    settings += ["plugins.dmd.guidance=4"]
     recipe = load_recipe("self_forcing_dmd", settings)
     if size not in RANDOM_MODELS:
         # In bf16, rounding alone moves a trained rollout's DMD loss by a tenth, and hides faults.

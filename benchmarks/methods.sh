@@ -9,13 +9,15 @@ dmd=(weave/self_forcing_dmd --schedule FFFF)
 
 # From the shipped `causal_init`. The first three arms differ only in what changes DMD's update.
 from_init=("${dmd[@]}" --set plugins.wan.roles.student.weights=$weights/causal_init.pt)
-rates=2e-4,5e-4,1.2e-3
+rates=2e-4,5e-4,1.2e-3,3e-3
 tuned $rates dmd/plain "${from_init[@]}" --set run.steps=150
 tuned $rates dmd/pdmd "${from_init[@]}" --set run.steps=150 --set 'plugins.pdmd={}'
 tuned $rates dmd/ida "${from_init[@]}" --set run.steps=150 --set 'plugins.ida={}'
-tuned 1e-3,3e-3,8e-3 consistency/cd weave/causal_cd --schedule FFFF --set run.steps=100
-tuned $rates consistency/then_dmd "${dmd[@]}" --set run.steps=75 \
-    --from $output/consistency/cd/best/seed=1
+cd=(weave/causal_cd --schedule FFFF)
+tuned 3e-4,1e-3,3e-3,8e-3 consistency/cd "${cd[@]}" --set run.steps=100
+sweep consistency/half "${cd[@]}" --set run.steps=50 --set roles.student.lr=1e-3
+tuned 8e-5,2e-4,5e-4 consistency/half_then_dmd "${dmd[@]}" --set run.steps=75 \
+    --from $output/consistency/half
 
 # From the shipped Full, to one step.
 gan=(dmd_gan --schedule F --set run.critic_updates=1)
@@ -27,6 +29,6 @@ tuned 5e-5,1.5e-4,5e-4 gan/without "${gan[@]}" --set run.steps=160 \
 long=(long_tuning --schedule FFFF --frames 60 --samples 240)
 if is_chosen long/before; then fvtrain eval "${long[@]}"; fi
 long+=(--set run.critic_updates=1)
-tuned 1e-4,3e-4,9e-4 long/tuned "${long[@]}" --set run.steps=100
-tuned 1e-4,3e-4,9e-4 long/short_clips "${long[@]}" --set run.steps=90 \
+tuned 3e-5,1e-4,3e-4,9e-4 long/tuned "${long[@]}" --set run.steps=100
+tuned 3e-5,1e-4,3e-4,9e-4 long/short_clips "${long[@]}" --set run.steps=90 \
     --set plugins.long_tuning.enabled=false

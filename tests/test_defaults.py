@@ -36,8 +36,12 @@ def runs(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("stages")
     own = "plugins.sampler={steps=[1000, 600], window=4, sink=2, positions='relative'}"
-    for name, recipe, *more in (("bidirectional", "i2v_finetune"), ("causal", "causal_init", own)):
-        train(load_recipe(one_block(recipe), quick(*TINY, *more)), folder / name)
+    stages = {
+        "bidirectional": ("i2v_finetune", "plugins.nano.world=weave"),
+        "causal": ("causal_init", own),
+    }
+    for name, (recipe, setting) in stages.items():
+        train(load_recipe(one_block(recipe), quick(*TINY, setting)), folder / name)
         assert main(["export", str(folder / name), "--output", str(folder / f"{name}_export")]) == 0
     return folder
 
@@ -196,8 +200,13 @@ def test_the_shipped_recipes_take_what_the_benchmarks_measure_as_better():
     for name in ("long_tuning", "wan/long_tuning"):
         assert load_recipe(name).values["plugins"]["sampler"]["positions"] == "relative"
     assert load_recipe("dmd_gan").values["roles"]["student"]["optimizer"] == "muon"
-    run = Run(load_recipe(STAGE1, ["!plugins.predictor_v4.design"]))
-    assert run.services["predictor"].network_options["design"] == "refiner"
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if "predictor_v4" in name])
+def test_the_predictor_has_one_design_on_nano_and_at_real_size(name):
+    remakes_older_weights = name.startswith(("nano/", "swerve/"))
+    table = load_recipe(name).values["plugins"]["predictor_v4"]
+    assert remakes_older_weights == bool(table.keys() & {"design", "noise_share"})
 
 
 def test_validation_starts_from_the_datas_own_prompts_and_images():

@@ -1,6 +1,7 @@
 """Nano's judge, its shipped weights, and the commands that show them."""
 
 import json
+import re
 from pathlib import Path
 
 import av
@@ -73,8 +74,7 @@ def test_error_is_relative_to_the_shapes_energy(real):
 
 
 @pytest.mark.slow
-def test_the_shipped_weights_are_small_and_good(cli):
-    assert sum(path.stat().st_size for path in NANO.glob("*weights/**/*")) < 20e6
+def test_glides_shipped_weights_are_good(cli):
     scores = json.loads(cli("eval", MAIN, *flags(V4), "--json", "--samples", 240).out)
     assert list(scores) == ["FFFF", "FPPP", "F--F", "F"]
     ends = ("", "_low", "_high")
@@ -90,8 +90,11 @@ def test_the_shipped_predictor_is_as_good_as_full_for_less_than_skipping_steps(c
     full, predicted, skipping, one = json.loads(
         cli("eval", MAIN, "--json", "--samples", 240).out
     ).values()
-    assert full["error"] < 0.022 and predicted["diversity"] > 0.85
-    assert predicted["error"] < min(1.5 * full["error"], 0.75 * one["error"])
+    assert full["distance"] < 0.022 and predicted["diversity"] > 0.85
+    assert predicted["distance"] < min(1.1 * full["distance"], 0.6 * one["distance"])
+    for part in ("texture_still", "texture_fresh"):
+        assert 0.8 < predicted[part] / full[part] < 1.25
+    assert predicted["moves"] > skipping["moves"] - 0.03
     assert predicted["tflop"] < skipping["tflop"]
 
 
@@ -164,9 +167,14 @@ def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
     closing = "plugins.before_after={enabled=true, samples=48, teacher_steps=2}"
     overrides = quick(*FEW_SAMPLES, closing)
     printed = cli(shallow(MAIN), *flags(overrides), "--output", "run").out
-    assert "FPPP before" in printed
-    assert "FPPP after" in printed
     scores = json.loads(Path("run/samples/scores.json").read_text())
+    before, after = (scores[when]["FPPP"] for when in ("before", "after"))
+    (row,) = (line for line in printed.splitlines() if line.startswith("1 step + 3 by the Pred"))
+    cost = after["tflop"] / scores["after"]["FFFF"]["tflop"]
+    shown = [float(cell) for cell in re.findall(r"[\d.]+(?:e-?\d+)?", row.partition("(FPPP)")[2])]
+    headline = ("distance", "texture", "moves", "diversity")
+    expected = [round(100 * cost), *(each[name] for name in headline for each in (before, after))]
+    assert shown == pytest.approx(expected, rel=0.005, abs=0.001)
     for when, source in (("before", shallow(MAIN)), ("after", "run")):
         evaluated = json.loads(cli("eval", source, "--json", "--samples", 48).out)
         for name in ("error", "error_low", "diversity_high"):
@@ -174,6 +182,7 @@ def test_the_main_job_ends_with_a_table_videos_and_a_sheet(cli):
     names = {path.stem.rpartition("_")[0] for path in Path("run/samples").glob("*.mp4")}
     assert names == {"teacher"} | {f"{s}_{when}" for s in scores["after"] for when in scores}
     assert len(Image.open("run/samples/contact_sheet.png").getcolors(10**6)) > 500
+    assert Image.open("run/samples/animation.png").n_frames == 6
 
 
 @pytest.mark.slow

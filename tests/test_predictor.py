@@ -157,8 +157,8 @@ def test_stage_one_regresses_onto_fulls_next_steps():
     [
         ("plugins.predictor_v4.init_step=7", "but init_step is 7"),
         ("plugins.predictor_v4.source_blocks=[0, 3]", r"has source blocks \[6, 7\]"),
-        ("plugins.predictor_v4.design=v4", "has design refiner, not v4"),
-        ("plugins.predictor_v4.noise_share=0.5", "has noise share 0.0, not 0.5"),
+        ("plugins.predictor_v4.design=v4", "has design finisher, not v4"),
+        ("plugins.predictor_v4.noise_share=0.5", "has noise share 0.75, not 0.5"),
         ("plugins.sampler.schedule=FPPF", "must end in P"),
         ("plugins.sampler.shift=3", "was trained for the timesteps"),
     ],
@@ -189,7 +189,7 @@ def test_log_and_checkpoint():
     assert state.items() >= (expected | {"final": True, "format_version": 2}).items()
     with safe_open("out/latest/predictor_ema.safetensors", "pt") as file:
         header = {
-            "design": "refiner",
+            "design": "finisher",
             "source_blocks": "[0, 1]",
             "rollout": "F0_P1_P2_P3",
             "full_key": "generator_ema",

@@ -1,10 +1,11 @@
-"""The Predictor's `refiner` design, against Full's own forward and formulas written out."""
+"""The designs `finisher` and `refiner`, against Full's own forward and formulas written out."""
 
 import json
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import layer_norm, unfold
 
 from fvtrain import train_step
 from fvtrain_plugins.api import Cache, sampler_of
@@ -34,9 +35,10 @@ def fulls_x0(run, noisy, timestep, text):
     return noisy - timestep / 1000 * velocity
 
 
-@pytest.mark.parametrize("share", [0.0, 0.4, 1.0])
-def test_with_all_of_fulls_blocks_it_starts_as_fulls_last_step_and_stage_one_is_the_formula(share):
-    run = build(shallow(STAGE1), ONE_CHUNK, f"plugins.predictor_v4.noise_share={share}")
+@pytest.mark.parametrize(("design", "share"), [("refiner", 0), ("finisher", 0.4), ("finisher", 1)])
+def test_with_all_blocks_it_starts_as_fulls_last_step_and_stage_one_is_the_formula(design, share):
+    options = f'plugins.predictor_v4={{design="{design}", noise_share={share}}}'
+    run = build(shallow(STAGE1), ONE_CHUNK, options)
     batch = run.batches(1)[0][0]
     text, noise = batch.data["text"], batch.normal("noise.0", SHAPE)
     with torch.no_grad():
@@ -71,6 +73,33 @@ def test_it_reads_fulls_history_and_after_a_later_f_takes_an_euler_step():
     assert cache.start == 6
 
 
+def patches(latents):
+    """Return each token's values, as the patch convolution's kernel orders them."""
+    frames = [unfold(frame, 2, stride=2).transpose(1, 2) for frame in latents.unbind(2)]
+    return torch.cat(frames, dim=1)
+
+
+def test_the_fusion_sees_the_latest_x0_the_previous_chunks_end_its_input_and_the_anchor():
+    run = build(MAIN)
+    sampler, request = sampler_of(run).sampler, Request.of(run, ["a red ring moving up"], 0)
+    steps, seen, hidden = [], [], []
+    fusion, last_block = run.roles["predictor"].module.fusion, run.roles["student"].module.blocks[7]
+    fusion.register_forward_pre_hook(lambda _, inputs: seen.append((inputs[0], hidden[-1])))
+    last_block.register_forward_hook(lambda *call: hidden.append(call[2][0]))
+    with torch.no_grad():
+        made = sampler.generate(
+            request.text, request.noise, "FPPP", observe=lambda *step: steps.append(step)
+        )
+    ends = torch.cat([torch.zeros_like(made[:, :, :1]), made[:, :, 1::2]], dim=2)
+    assert len(seen) == 9
+    for number, (shown, anchor) in enumerate(seen):
+        chunk, earlier = divmod(number, 3)
+        noise, x0 = steps[4 * chunk][0].noisy, steps[4 * chunk + earlier][1]
+        latents = x0, ends[:, :, [chunk, chunk]], 0.375 * x0 + 0.625 * 0.75 * noise
+        expected = torch.cat([*map(patches, latents), layer_norm(anchor, (64,))], dim=2)
+        assert relative_error(shown, expected) < 1e-5
+
+
 def test_gradient_runs_through_every_p_step_and_into_f():
     """Against finite differences."""
     run = build(MAIN, "plugins.rollout.exit_step=3", ONE_CHUNK)
@@ -82,7 +111,7 @@ def test_gradient_runs_through_every_p_step_and_into_f():
     objective().backward()
     for role, name in [
         ("student", "blocks.3.ffn.net.2.weight"),
-        ("predictor", "fusion.weight"),
+        ("predictor", "fusion.0.weight"),
         ("predictor", "proj_out.weight"),
     ]:
         parameter = run.roles[role].parameters[name]
@@ -121,6 +150,20 @@ def test_an_old_predictor_keeps_its_design_through_training_and_export(cli):
     table = json.loads(Path("export/fvtrain.json").read_text())["plugins"]["predictor_v4"]
     assert (table["design"], table["source_blocks"]) == ("v4", [2, 6])
     assert torch.equal(sample_of("export"), sample_of("run"))
+
+
+@pytest.mark.slow
+def test_a_stored_refiner_keeps_its_score(cli):
+    swerve = "fvtrain_plugins:nano/swerve_weights"
+    stored = [
+        "plugins.nano.world=swerve",
+        f"plugins.wan.model={swerve}",
+        f"plugins.wan.roles.student.weights={swerve}/self_forcing_dmd.pt",
+        f"plugins.predictor_v4.init={swerve}/predictor.safetensors",
+    ]
+    scoring = ("--schedule", "FPPP", "--samples", 96, "--json")
+    said = cli("eval", MAIN, *flags(stored), *scoring)
+    assert json.loads(said.out)["FPPP"]["error"] < 0.015
 
 
 def test_other_exits_are_counted_apart_and_the_predictors_rate_falls_over_its_own():

@@ -131,7 +131,7 @@ def test_closing_files_that_could_not_be_written_are_made_by_a_resume(cli, monke
     ending = "plugins.before_after={enabled=true, samples=4}"
     own = ["run.steps=1", "plugins.sampler.steps=1", "roles.student.schedule=constant", ending]
     with monkeypatch.context() as patch:
-        patch.setattr("fvtrain_plugins.sampling.media.write_sheet", no_room)
+        patch.setattr("fvtrain_plugins.evaluation.before_after.write_sheet", no_room)
         with pytest.raises(RunError, match=r"No space.*fvtrain resume"):
             train(shallow("finetune"), "out", *own)
     cli("resume", "out")

@@ -8,6 +8,7 @@ from torch.nn.functional import avg_pool3d, pad
 import fvtrain
 from fvtrain_plugins.nano import swerve, weave, weave_judge, world
 from fvtrain_plugins.nano.plugin import Nano, read_prompt
+from fvtrain_plugins.nano.still_texture import NanoStillTexture
 from helpers import build
 
 SCENES = world.SCENES * 20
@@ -126,3 +127,27 @@ def test_the_teacher_has_both_parts_of_the_texture():
     scores = score(videos.transpose(1, 2), SCENES[:96])
     assert 0.8 < scores["texture_still"] < 1.2 and 0.8 < scores["texture_fresh"] < 1.2
     assert scores["distance"] < 0.02 and scores["moves"] > 0.75
+
+
+def test_the_still_texture_loss_is_least_at_the_velocity_that_regression_finds():
+    """The exact velocity is linear in the noisy stripes, so least squares is an oracle for it."""
+    sizes = ("run.global_batch=2400", "plugins.nano_videos.caption_dropout=0")
+    batch = build("finetune", *WEAVE, *sizes).batches(1)[0][0]
+    clean, scenes = batch.data["latents"], [read_prompt(text)[0] for text in batch.data["prompts"]]
+    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
+    noisy, black = 0.6 * clean + 0.4 * noise, world.decode(torch.zeros_like(clean))
+
+    def still_part(latents):
+        return (
+            weave.strengths_in(world.decode(latents), scenes) - weave.strengths_in(black, scenes)
+        ).mean(1)
+
+    seen, wanted = still_part(noisy), still_part(noise - clean)
+    slope = ((seen * wanted).sum() / seen.square().sum()).item()
+    plugin, batch.sample = NanoStillTexture(), None
+
+    def loss(gain):
+        plugin._record(None, (noisy, torch.full((len(clean),), 400.0)), gain * noisy)
+        return plugin.student_loss(batch)["still_texture_loss"]
+
+    assert loss(slope) < 0.05 * min(loss(slope - 0.1), loss(slope + 0.1))

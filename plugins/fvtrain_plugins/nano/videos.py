@@ -89,7 +89,8 @@ class NanoVideos:
         videos = swerve.film(scenes, chance("row", "column"), coins, self.frames)
         if self.world == "swerve":
             return videos
-        normal = batch.normal("texture", (1 + self.frames, weave.PLACES)).cpu()
+        draws = (batch.shared.at("texture", index) for index in batch.indices)
+        normal = torch.stack([draw.normal((1 + self.frames, weave.PLACES)) for draw in draws])
         return videos + weave.background(scenes, weave.strengths_from(normal))
 
 
