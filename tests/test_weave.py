@@ -135,12 +135,11 @@ def test_the_still_texture_loss_is_least_at_the_velocity_that_regression_finds()
     batch = build("finetune", *WEAVE, *sizes).batches(1)[0][0]
     clean, scenes = batch.data["latents"], [read_prompt(text)[0] for text in batch.data["prompts"]]
     noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
-    noisy, black = 0.6 * clean + 0.4 * noise, world.decode(torch.zeros_like(clean))
+    noisy, grey = 0.6 * clean + 0.4 * noise, world.encode(torch.zeros(1, 3, 6, 16, 16))
 
     def still_part(latents):
-        return (
-            weave.strengths_in(world.decode(latents), scenes) - weave.strengths_in(black, scenes)
-        ).mean(1)
+        faint = world.decode(grey + 0.01 * latents)  # so that no pixel is clipped
+        return weave.strengths_in(faint, scenes).mean(1)
 
     seen, wanted = still_part(noisy), still_part(noise - clean)
     slope = ((seen * wanted).sum() / seen.square().sum()).item()
