@@ -20,16 +20,22 @@ sweep main/full_frozen predictor_v4_only --seeds 3 --schedule FPPP
 
 joint=(predictor_v4_joint --schedule={FFFF,FPPP})
 rates() { echo "roles.predictor.groups={blocks.lr=$1, fusion_residual.lr=$1}"; }
-sweep joint/predictor_faster "${joint[@]}" --set "$(rates 1e-3)"
-sweep joint/critic_rate "${joint[@]}" --grid roles.critic.lr=3e-4,3e-3
+sweep joint/longer "${joint[@]}" --set 'run={steps=300, critic_updates=3}'
+sweep joint/faster "${joint[@]}" --set "$(rates 1e-3)" --set roles.student.lr=1e-4
+sweep joint/critic_slower "${joint[@]}" --set roles.critic.lr=3e-4
 sweep joint/critic_first "${joint[@]}" --set "$(rates 0)" --set roles.student.lr=0 --set run.steps=50
 sweep joint/warm_critic "${joint[@]}" --from $output/joint/critic_first
 sweep joint/fppp_exits_only "${joint[@]}" --set plugins.rollout.other_exits.FFFF=0
 sweep joint/last_exit_mostly "${joint[@]}" --set 'plugins.rollout.exit_weights=[1, 1, 1, 13]'
 sweep joint/regression "${joint[@]}" --set $key.regression=1
-sweep joint/guidance "${joint[@]}" --set plugins.dmd.guidance=1.3
+sweep joint/pdmd "${joint[@]}" --set 'plugins.pdmd={}'
 sweep joint/gan "${joint[@]}" --set plugins.prompts.enabled=false \
     --set 'plugins.nano_videos={}' --set 'plugins.hidden_gan={backbone="critic", layers=[3]}'
+
+no_pass=(--set plugins.sampler.context_pass=false)
+sweep no_context/full weave/self_forcing_dmd "${no_pass[@]}" --schedule FFFF
+sweep no_context/stage1 "${stage1[@]}" "${no_pass[@]}" --from $output/no_context/full \
+    --schedule={FFFF,F--F}
 
 # The rival has the training FLOPs of both stages, and the best rates of tuning/.
 regression=$here/one_step.toml dmd=$here/one_step_dmd.toml
