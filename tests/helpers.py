@@ -17,6 +17,14 @@ V4 = [
     f"plugins.wan.roles.student.weights={GLIDE}/self_forcing_dmd.pt",
     f"plugins.predictor_v4.init={GLIDE}/predictor.safetensors",
 ]
+# The same for the refiner, in the world without texture.
+SWERVE = "fvtrain_plugins:nano/swerve_weights"
+REFINER = [
+    "plugins.nano.world=swerve",
+    f"plugins.wan.model={SWERVE}",
+    f"plugins.wan.roles.student.weights={SWERVE}/self_forcing_dmd.pt",
+    f"plugins.predictor_v4.init={SWERVE}/predictor.safetensors",
+]
 # For a DMD recipe: the example package's GAN term on the critic, and its loss with an EMA target.
 OUTSIDE_LOSSES = [
     "plugins.prompts.enabled=false",

@@ -13,7 +13,7 @@ from fvtrain_plugins.evaluation.estimates import Bootstrap, flattened
 from fvtrain_plugins.evaluation.measuring import Measured, Measurer
 from fvtrain_plugins.evaluation.scores import score_table
 from fvtrain_plugins.nano import swerve, world
-from helpers import MAIN, flags
+from helpers import MAIN, REFINER, flags
 
 pytestmark = pytest.mark.hub
 
@@ -80,12 +80,13 @@ def test_the_prompt_match_sees_videos_under_the_wrong_prompts():
     assert right["prompt_first"].value > wrong["prompt_first"].value
 
 
-def test_it_ranks_schedules_as_the_judge_does(cli):
+def test_it_ranks_schedules_as_swerves_judge_does(cli):
     Path("prompts.txt").write_text("\n".join(scene.caption for scene in world.SCENES))
     schedules = ["FFFF", "FF", "F"]
     options = [
         "eval",
         MAIN,
+        *flags(REFINER),
         *(f"--schedule={item}" for item in schedules),
         "--samples=192",
         "--json",

@@ -13,6 +13,7 @@ from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.weights.files import read_metadata
 from helpers import (
     MAIN,
+    REFINER,
     V4,
     build,
     flags,
@@ -154,15 +155,8 @@ def test_an_old_predictor_keeps_its_design_through_training_and_export(cli):
 
 @pytest.mark.slow
 def test_a_stored_refiner_keeps_its_score(cli):
-    swerve = "fvtrain_plugins:nano/swerve_weights"
-    stored = [
-        "plugins.nano.world=swerve",
-        f"plugins.wan.model={swerve}",
-        f"plugins.wan.roles.student.weights={swerve}/self_forcing_dmd.pt",
-        f"plugins.predictor_v4.init={swerve}/predictor.safetensors",
-    ]
     scoring = ("--schedule", "FPPP", "--samples", 96, "--json")
-    said = cli("eval", MAIN, *flags(stored), *scoring)
+    said = cli("eval", MAIN, *flags(REFINER), *scoring)
     assert json.loads(said.out)["FPPP"]["error"] < 0.015
 
 
