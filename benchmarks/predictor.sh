@@ -29,6 +29,7 @@ sweep joint/fppp_exits_only "${joint[@]}" --set plugins.rollout.other_exits.FFFF
 sweep joint/last_exit_mostly "${joint[@]}" --set 'plugins.rollout.exit_weights=[1, 1, 1, 13]'
 sweep joint/regression "${joint[@]}" --set $key.regression=1
 sweep joint/pdmd "${joint[@]}" --set 'plugins.pdmd={}'
+sweep joint/low_noise "${joint[@]}" --set plugins.dmd.shift=0.1
 sweep joint/gan "${joint[@]}" --set plugins.prompts.enabled=false \
     --set 'plugins.nano_videos={}' --set 'plugins.hidden_gan={backbone="critic", layers=[3]}'
 

@@ -102,7 +102,7 @@ def retune(monkeypatch, tmp_path):
 
 
 def retune_the_main_job(retune):
-    retune(MAIN, "lr = 1e-4", "lr = 1e-3")
+    retune(MAIN, "lr = 1e-5", "lr = 1e-3")
     retune("base/nano_predictor_dmd", "batch_critic = true", "history_gradient = true")
     retune("base/nano_predictor_dmd", "decay = 0.99", "")
     retune("base/nano_prompts", "fvtrain_plugins:nano/captions.txt", "hf://lab/absent/prompts.txt")

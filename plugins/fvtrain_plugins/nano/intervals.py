@@ -64,10 +64,8 @@ def jackknife(
     without = [score(rows[part_of != part]) for part in range(parts)]
     scores = {}
     for name, value in values.items():
-        variance = (parts - 1) * torch.tensor([others[name] for others in without]).var(
-            correction=0
-        )
-        radius = _t_quantile(parts - 1) * variance.sqrt().item()
+        spread = torch.tensor([others[name] for others in without]).std(correction=0).item()
+        radius = _t_quantile(parts - 1) * math.sqrt(parts - 1) * spread
         scores[name] = Score(value, max(value - radius, 0.0), value + radius)
     return scores
 
