@@ -116,7 +116,7 @@ def test_an_old_command_line_goes_on_after_a_retuning(cli, runs, retune):
     refused = cli(*command, "--set", "roles.critic.lr=0.5", status=2).err
     assert "has changed since" in refused and "roles.critic.lr: 0.001 -> 0.5" in refused
     printed = cli(*command, "--stop-after", 3).err
-    assert "using the stored recipe" in printed and "roles.student.lr: 0.0001 -> 0.001" in printed
+    assert "using the stored recipe" in printed and "roles.student.lr: 1e-05 -> 0.001" in printed
     cli(*command)
     assert_same_run(runs / "whole", "out")
 
