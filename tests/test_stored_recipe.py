@@ -114,7 +114,7 @@ def test_an_old_command_line_goes_on_after_a_retuning(cli, runs, retune):
     retune("base/nano_predictor_dmd", "[plugins.ema]", "[plugins.muon]\n[plugins.ema]")
     command = (MAIN, *flags(quick(*JOB)), "--output", "out", "--resume")
     refused = cli(*command, "--set", "roles.critic.lr=0.5", status=2).err
-    assert "has changed since" in refused and "roles.critic.lr: 0.001 -> 0.5" in refused
+    assert "has changed since" in refused and "roles.critic.lr: 0.003 -> 0.5" in refused
     printed = cli(*command, "--stop-after", 3).err
     assert "using the stored recipe" in printed and "roles.student.lr: 1e-05 -> 0.001" in printed
     cli(*command)
