@@ -9,22 +9,17 @@ import fvtrain
 ROOT = Path(__file__).parents[1]
 SMALL_RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.toml"))
 MAIN = "predictor_v4_joint"
-# For a Predictor's recipe: the first design, with its own world and weights.
 GLIDE = "fvtrain_plugins:nano/weights"
-V4 = [
-    "plugins.nano.world=glide",
-    f"plugins.wan.model={GLIDE}",
-    f"plugins.wan.roles.student.weights={GLIDE}/self_forcing_dmd.pt",
-    f"plugins.predictor_v4.init={GLIDE}/predictor.safetensors",
-]
-# The same for the refiner, in the world without texture.
-SWERVE = "fvtrain_plugins:nano/swerve_weights"
-REFINER = [
-    "plugins.nano.world=swerve",
-    f"plugins.wan.model={SWERVE}",
-    f"plugins.wan.roles.student.weights={SWERVE}/self_forcing_dmd.pt",
-    f"plugins.predictor_v4.init={SWERVE}/predictor.safetensors",
-]
+# For a Predictor's recipe: each older design, with its own world and weights.
+V4, REFINER = (
+    [
+        f"plugins.nano.world={world}",
+        f"plugins.wan.model={folder}",
+        f"plugins.wan.roles.student.weights={folder}/self_forcing_dmd.pt",
+        f"plugins.predictor_v4.init={folder}/predictor.safetensors",
+    ]
+    for world, folder in (("glide", GLIDE), ("swerve", "fvtrain_plugins:nano/swerve_weights"))
+)
 # For a DMD recipe: the example package's GAN term on the critic, and its loss with an EMA target.
 OUTSIDE_LOSSES = [
     "plugins.prompts.enabled=false",

@@ -200,6 +200,8 @@ def test_the_shipped_recipes_take_what_the_benchmarks_measure_as_better():
     for name in ("long_tuning", "wan/long_tuning"):
         assert load_recipe(name).values["plugins"]["sampler"]["positions"] == "relative"
     assert load_recipe("dmd_gan").values["roles"]["student"]["optimizer"] == "muon"
+    options = Run(load_recipe(STAGE1)).services["predictor"].network_options
+    assert (options["design"], options["noise_share"]) == ("finisher", 0.75)
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if "predictor_v4" in name])

@@ -36,7 +36,8 @@ def fulls_x0(run, noisy, timestep, text):
     return noisy - timestep / 1000 * velocity
 
 
-@pytest.mark.parametrize(("design", "share"), [("refiner", 0), ("finisher", 0.4), ("finisher", 1)])
+@pytest.mark.parametrize("design", ["finisher", "refiner"])
+@pytest.mark.parametrize("share", [0.0, 0.4, 1.0])
 def test_with_all_blocks_it_starts_as_fulls_last_step_and_stage_one_is_the_formula(design, share):
     options = f'plugins.predictor_v4={{design="{design}", noise_share={share}}}'
     run = build(shallow(STAGE1), ONE_CHUNK, options)
@@ -101,9 +102,12 @@ def test_the_fusion_sees_the_latest_x0_the_previous_chunks_end_its_input_and_the
         assert relative_error(shown, expected) < 1e-5
 
 
-def test_gradient_runs_through_every_p_step_and_into_f():
+@pytest.mark.parametrize(
+    ("design", "fusion"), [([], "fusion.0.weight"), (REFINER, "fusion.weight")]
+)
+def test_gradient_runs_through_every_p_step_and_into_f(design, fusion):
     """Against finite differences."""
-    run = build(MAIN, "plugins.rollout.exit_step=3", ONE_CHUNK)
+    run = build(MAIN, *design, "plugins.rollout.exit_step=3", ONE_CHUNK)
     weight = torch.randn(4, *SHAPE, generator=torch.Generator().manual_seed(0))
 
     def objective():
@@ -112,7 +116,7 @@ def test_gradient_runs_through_every_p_step_and_into_f():
     objective().backward()
     for role, name in [
         ("student", "blocks.3.ffn.net.2.weight"),
-        ("predictor", "fusion.0.weight"),
+        ("predictor", fusion),
         ("predictor", "proj_out.weight"),
     ]:
         parameter = run.roles[role].parameters[name]

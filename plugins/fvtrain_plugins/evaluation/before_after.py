@@ -193,9 +193,8 @@ def _write_sheets(
         if (schedule, when) in videos:
             notes = [when] if schedule == trained else []
             notes += [comparison.caption(schedule, when)] if comparison else []
-            rows["\n".join(filter(None, [in_words(schedule), ": ".join(notes)]))] = videos[
-                schedule, when
-            ]
+            label = f"{in_words(schedule)}\n{': '.join(notes)}".rstrip()
+            rows[label] = videos[schedule, when]
     folder = run.directory / closing.FOLDER
     write_sheet(folder / closing.SHEET, rows, examples.prompts)
     write_animation(folder / closing.ANIMATION, rows, codec.fps)
