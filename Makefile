@@ -11,8 +11,10 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxproces
 demo: install
 	$(BIN)/fvtrain recipes/predictor_v4_joint.toml --output runs/demo-$$(date +%Y%m%d-%H%M%S)
 
+# After a failure, lint runs again from its caches, as pytest's output has buried what it found.
 test: install
-	@$(MAKE) --no-print-directory --jobs 2 --keep-going lint pytest
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going lint pytest \
+		|| { $(MAKE) --no-print-directory lint; exit 1; }
 
 pytest: install
 	$(PYTEST)

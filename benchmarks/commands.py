@@ -85,7 +85,7 @@ def clips(count: int, height: int, seconds: int) -> Path:
     picture = tiles.repeat(8, 0).repeat(8, 1)
     with av.open(folder / "0.mp4", "w") as container:
         stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
-        stream.height, stream.width = height, width
+        stream.codec_context.height, stream.codec_context.width = height, width
         for frame in range(30 * seconds):
             pixels = av.VideoFrame.from_ndarray(np.roll(picture, 2 * frame, 1), format="rgb24")
             container.mux(stream.encode(pixels))

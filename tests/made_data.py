@@ -24,7 +24,8 @@ def write_clip(path, frames, fps=16):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264rgb", rate=fps, options={"crf": "0"})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "rgb24"
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *frames.shape[1:3], "rgb24"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())

@@ -7,6 +7,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from av.filter import Graph
 from PIL import Image, ImageCms, ImageFile
 
 from fvtrain_plugins.data.footage import open_footage, read_clip, stated_size
@@ -38,10 +39,11 @@ def encode(path, frames, codec="libx264", rate=25, ticks=None, prepare=None, **o
     """`ticks` are in 600ths of a second."""
     with av.open(path, "w") as file:
         stream = file.add_stream(codec, rate=rate, options=options)
-        stream.height, stream.width = frames[0].height, frames[0].width
-        stream.pix_fmt = "rgb24" if codec.endswith("rgb") else "yuv420p"
+        encoder = stream.codec_context
+        encoder.height, encoder.width = frames[0].height, frames[0].width
+        encoder.pix_fmt = "rgb24" if codec.endswith("rgb") else "yuv420p"
         if ticks:
-            stream.time_base = stream.codec_context.time_base = Fraction(1, 600)
+            stream.time_base = encoder.time_base = Fraction(1, 600)
         if prepare:
             prepare(stream)
         for number, frame in enumerate(frames):
@@ -268,7 +270,7 @@ def write_signals(signals, full_range=False, **tags):
             plane.update(np.full(plane.buffer_size // 2, round(code), np.uint16).tobytes())
 
     def prepare(stream):
-        stream.pix_fmt = "yuv420p10le"
+        stream.codec_context.pix_fmt = "yuv420p10le"
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
 
@@ -317,7 +319,7 @@ def test_interlaced_video_shows_each_frames_first_field(top_first):
         picture[:, 8 * time : 8 * time + 24] = 255
     woven = moments[::2].copy()
     woven[:, int(top_first) :: 2] = moments[1::2, int(top_first) :: 2]
-    graph = av.filter.Graph()
+    graph = Graph()
     graph.link_nodes(
         graph.add_buffer(width=128, height=64, format="rgb24", time_base=Fraction(1, 25)),
         graph.add("setfield", "tff" if top_first else "bff"),
@@ -339,7 +341,9 @@ def test_interlaced_video_shows_each_frames_first_field(top_first):
 def test_white_shows_through_a_transparent_video(name, codec, layout):
     pixels = np.full((32, 32, 4), (200, 0, 0, 128), np.uint8)
     frames = [av.VideoFrame.from_ndarray(pixels, format="rgba") for _ in range(2)]
-    encode(name, frames, codec, prepare=lambda stream: setattr(stream, "pix_fmt", layout))
+    encode(
+        name, frames, codec, prepare=lambda stream: setattr(stream.codec_context, "pix_fmt", layout)
+    )
     assert levels(name, (2, 8, 8), 25)[1, 4, 4] == pytest.approx((227, 127, 127), abs=4)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.filter import Graph
 
 # Transfer functions and primaries, by their numbers in ITU-T H.273.
 PQ, HLG = 16, 18
@@ -85,7 +86,7 @@ def _layout(frame: Any) -> tuple[int, int, str]:
 
 def _filtered(name: str, options: str, *inputs: Sequence[Any]) -> list[Any]:
     """Run one filter on a few frames at each of its inputs, and return its output."""
-    graph = av.filter.Graph()
+    graph = Graph()
     node, sink, sources = graph.add(name, options), graph.add("buffersink"), []
     for number, (first, *_) in enumerate(inputs):
         layout = "video_size={}x{}:pix_fmt={}:time_base=1/25".format(*_layout(first))

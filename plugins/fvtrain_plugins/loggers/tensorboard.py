@@ -38,8 +38,7 @@ class TensorBoardBackend:
 
         with av.open(path) as container:
             rate = float(container.streams.video[0].average_rate or 16)
-            decoded = container.decode(video=0)
-            frames = [frame.to_image() for frame in decoded]  # type: ignore[no-untyped-call]
+            frames = [frame.to_image() for frame in container.decode(video=0)]
         for frame in frames:
             frame.thumbnail((GIF_SIDE, GIF_SIDE))
         first, *rest = frames

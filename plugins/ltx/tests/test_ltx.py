@@ -77,7 +77,8 @@ def clip(seed):
 def write_clip(path, frames):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264rgb", rate=25, options={"crf": "0"})
-        stream.height, stream.width, stream.pix_fmt = 32, 64, "rgb24"
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = 32, 64, "rgb24"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())
