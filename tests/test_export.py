@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from fvtrain import Random
 from fvtrain.cli import main
-from fvtrain_plugins.api import spaced_timesteps
+from fvtrain_plugins.api import flow
 from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.scheduler import scheduler_config
 from helpers import MAIN, flags, identical, quick, relative_error, train
@@ -89,7 +89,7 @@ def test_from_clips_to_the_stock_pipeline(
     cli("export", "run", "--output", "export")
     # A fine-tune keeps its model's scheduler, so Euler's takes the place of that.
     euler = FlowMatchEulerDiscreteScheduler.from_config(
-        scheduler_config(spaced_timesteps(4, 3.0), 3.0, renoise=False)[0]
+        scheduler_config(flow.spaced_timesteps(4, 3.0), 3.0, renoise=False)[0]
     )
     exported = WanPipeline.from_pretrained("export", scheduler=euler)
     assert relative_error(stock_sample(exported, 4), ours) < 1e-4
@@ -125,7 +125,7 @@ def test_from_clips_to_the_stock_pipeline(
     ],
 )
 def test_the_stock_scheduler_visits_the_exported_timesteps(steps, shift):
-    timesteps = spaced_timesteps(steps, shift)
+    timesteps = flow.spaced_timesteps(steps, shift)
     config, exact = scheduler_config(timesteps, shift, renoise=True)
     scheduler = FlowMatchEulerDiscreteScheduler.from_config(config)
     scheduler.set_timesteps(len(timesteps))
@@ -135,7 +135,7 @@ def test_the_stock_scheduler_visits_the_exported_timesteps(steps, shift):
 
 @pytest.mark.parametrize(("steps", "shift"), [(4, 7), (8, 1), (6, 7), (10, 3), (16, 7)])
 def test_a_step_on_the_boundary_stays_with_its_expert(steps, shift):
-    timesteps = spaced_timesteps(steps, shift)
+    timesteps = flow.spaced_timesteps(steps, shift)
     config, exact = scheduler_config(timesteps, shift, renoise=True, boundary=875)
     scheduler = FlowMatchEulerDiscreteScheduler.from_config(config)
     scheduler.set_timesteps(steps)

@@ -9,7 +9,7 @@ from diffusers.training_utils import compute_density_for_timestep_sampling
 
 from fvtrain import Run, UsageError, load_recipe, train_step
 from fvtrain_plugins.api import sampler_of
-from fvtrain_plugins.methods import rollout
+from fvtrain_plugins.methods.rollout import plugin as rollout
 from fvtrain_plugins.sampling.plugin import StudentSampler
 from fvtrain_plugins.sampling.request import Request
 from helpers import (

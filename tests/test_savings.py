@@ -5,7 +5,7 @@ import torch
 
 import step as step_benchmark
 from fvtrain import load_recipe, train_step
-from fvtrain_plugins.methods.rollout import Rollout
+from fvtrain_plugins.methods.rollout.plugin import Rollout
 from helpers import MAIN, PLAIN_FORM, assert_close_logs, build, train
 from shallow import shallow
 from test_monitor import CPU_ATTENTION, operator_counter
@@ -40,7 +40,7 @@ def test_a_limit_splits_the_critics_rollouts_into_batches(reuse, sizes, monkeypa
     recipe, found, roll = shallow("self_forcing_dmd"), [], Rollout._roll
     settings = [*FIVE, "run.steps=1", f"plugins.rollout.reuse={reuse}"]
     train(recipe, "whole", *settings)
-    monkeypatch.setattr(Rollout, "_roll", lambda *a: found.append(len(a[2])) or roll(*a))
+    monkeypatch.setattr(Rollout, "_roll", lambda *a: found.append(len(a[1])) or roll(*a))
     train(recipe, "limited", *settings, "plugins.rollout.batch_critic_limit=2")
     assert found == [*sizes, 1]  # the last is the student's
     assert_close_logs("whole", "limited")

@@ -5,7 +5,6 @@ from fvtrain_plugins.model.causal import Cache
 from fvtrain_plugins.model.causal_teacher import causal_teacher_of, teacher_forced
 from fvtrain_plugins.model.denoiser import EXPERTS, Denoiser, critic_of, teacher_of
 from fvtrain_plugins.model.expert import Expert, call_model, on_model_call
-from fvtrain_plugins.model.flow import spaced_timesteps
 from fvtrain_plugins.model.past import Past
 from fvtrain_plugins.model.sampler import Sampler, Step, Stream
 from fvtrain_plugins.model.schedule import Schedule
@@ -22,6 +21,7 @@ from fvtrain_plugins.model.services import (
     SAMPLER,
     STREAMS,
     dmd_direction,
+    dmd_scoring,
     negative_for,
     sampler_of,
 )
@@ -155,6 +155,7 @@ __all__ = [
     "copy_contents",
     "critic_of",
     "dmd_direction",
+    "dmd_scoring",
     "dry_run_options",
     "family_of",
     "family_with",
@@ -180,7 +181,6 @@ __all__ = [
     "require_text_alone",
     "sampler_of",
     "shape_of",
-    "spaced_timesteps",
     "start_of",
     "teacher_forced",
     "teacher_of",

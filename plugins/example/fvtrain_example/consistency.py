@@ -27,7 +27,7 @@ class Consistency:
 
     def __init__(self, options: Options) -> None:
         self.guidance = options.guidance
-        self.grid = [*api.spaced_timesteps(options.steps, options.shift), 0.0]
+        self.grid = [*api.flow.spaced_timesteps(options.steps, options.shift), 0.0]
 
     @hookimpl
     def configure(self, run: Run) -> None:

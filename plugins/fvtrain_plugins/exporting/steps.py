@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from fvtrain import Run
-from fvtrain_plugins.api import CHECKPOINT, sampler_of, spaced_timesteps, write_json
+from fvtrain_plugins.api import CHECKPOINT, flow, sampler_of, write_json
 from fvtrain_plugins.model.schedule import taken
 from fvtrain_plugins.weights.pipelines import read_json
 
@@ -35,7 +35,7 @@ def guidances(run: Run) -> tuple[float, float]:
 def is_distilled(run: Run) -> bool:
     """Whether the model was trained for its timesteps. A fine-tune's only served validation."""
     sampling, checkpoint = sampler_of(run), run.find(CHECKPOINT)
-    even = spaced_timesteps(len(sampling.timesteps), sampling.options.shift)
+    even = flow.spaced_timesteps(len(sampling.timesteps), sampling.options.shift)
     roles = checkpoint.state["recipe"]["roles"] if checkpoint else ()
     had_teacher_or_critic = any(not name.startswith("student") for name in roles)
     return had_teacher_or_critic or renoises(run) or visited_timesteps(run) != even

@@ -1,14 +1,13 @@
 """Distribution matching distillation (Yin et al., arXiv 2311.18828 and 2405.14867)."""
 
 from collections.abc import Sequence
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self, cast
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
-from fvtrain import Batch, Options, Run, UsageError, hookimpl
+from fvtrain import Batch, Options, Role, Run, UsageError, hookimpl
 from fvtrain_plugins.api import (
     DATA,
     DMD,
@@ -20,15 +19,18 @@ from fvtrain_plugins.api import (
     condition_of,
     critic_of,
     dmd_direction,
+    dmd_scoring,
     flow,
     memory_remedies,
     negative_for,
     new_frames,
+    on_model_call,
     teacher_of,
 )
 from fvtrain_plugins.methods import sampler_keys
 
 Timestep = Annotated[float, Field(ge=0, le=1000)]
+LEAST_NORMALISER = 1e-5  # at the timestep 0, the teacher returns the sample itself
 
 
 class Dmd:
@@ -50,6 +52,11 @@ class Dmd:
         """The highest timestep at which samples are scored. It clamps the shifted timestep."""
         batch_guidance: bool = False
         """Run the teacher's two passes as one batch: fewer calls, twice the activations."""
+        share_rollout: bool = False
+        """Fit the critic in the student's update, on the pass that scores the student's sample.
+        It needs `run.critic_updates = 0`."""
+        critic_weighting: Literal["uniform", "trigflow"] = "uniform"
+        """`trigflow` weights the critic's squared error by σ² + (1 − σ)², as rCM does."""
 
         @model_validator(mode="after")
         def _ordered(self) -> Self:
@@ -60,9 +67,15 @@ class Dmd:
     def __init__(self, options: Options) -> None:
         self.options = options
         self._watched: Denoiser | None = None  # the one whose hidden states another loss reads
+        self._is_fitting = False
+        if not options.share_rollout:  # the kernel asks for critic updates if there is this hook
+            self.critic_loss = hookimpl(lambda batch: self._fit_critic(batch)[1])
 
     @hookimpl
     def configure(self, run: Run) -> None:
+        if self.options.share_rollout and run.settings.run.critic_updates:
+            problem = f"must be 0 with {'.'.join(run.key_of(self, 'share_rollout'))}"
+            raise run.recipe.error(("run", "critic_updates"), problem)
         self.critic, self.teacher = critic_of(run), teacher_of(run)
 
     @hookimpl
@@ -87,39 +100,66 @@ class Dmd:
         return min(max(timestep, self.options.min_timestep), self.options.max_timestep)
 
     def noising(self, batch: Batch) -> flow.Noising:
-        if "dmd_noising" not in batch.scratch:
+        return self._scoring(batch).noising
+
+    def _scoring(self, batch: Batch) -> flow.Scoring:
+        if "dmd_scoring" not in batch.scratch:
             routed = self.critic if self.critic.boundary is not None else self.teacher
             drawn = [row[0] for row in routed.draw_timesteps(batch, "score", self.score_timestep)]
-            noise = batch.normal("score_noise", batch.sample.shape[1:])
-            timesteps = flow.as_timesteps(drawn, noise)
-            batch.scratch["dmd_noising"] = flow.Noising(noise, timesteps, drawn[0])
-        noising: flow.Noising = batch.scratch["dmd_noising"]
-        return noising
+            sample = batch.sample.detach()
+            noise = batch.normal("score_noise", sample.shape[1:])
+            noising = flow.Noising(noise, flow.as_timesteps(drawn, noise), drawn[0])
+            noisy = noising.applied(sample)
+            plain = changed = flow.Scoring(noising, noisy, noise - sample, drawn[0], noisy)
+            for change in batch.run.implementers(dmd_scoring.name).values():
+                changed = cast(flow.Scoring | None, change(batch=batch, scoring=changed)) or changed
+            batch.scratch |= {"dmd_scoring": changed, "dmd_is_plain": changed is plain}
+        scoring: flow.Scoring = batch.scratch["dmd_scoring"]
+        return scoring
 
-    @hookimpl
-    def critic_loss(self, batch: Batch) -> dict[str, Tensor]:
-        velocity = self._velocity(batch, self.critic)
-        target = self.noising(batch).noise - batch.sample
-        return {"critic_loss": mse_loss(new_frames(batch, velocity), new_frames(batch, target))}
+    def _fit_critic(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the critic's velocity, and its loss."""
+        scoring = self._scoring(batch)
+        self._is_fitting = True
+        velocity = self._critic_velocity(batch)
+        self._is_fitting = False
+        errors = new_frames(batch, velocity - scoring.target).square()
+        if self.options.critic_weighting == "trigflow":
+            sigma = flow.sigma(scoring.noising.timesteps)
+            errors = errors * (sigma**2 + (1 - sigma) ** 2)
+        return velocity.detach(), {"critic_loss": errors.mean()}
+
+    @on_model_call.impl
+    def refuse_gradient_through_the_critic(self, role: Role) -> None:
+        """In a shared update, such a gradient would train the critic too."""
+        is_shared = self.options.share_rollout and role.kind == self.critic.name
+        if is_shared and torch.is_grad_enabled() and not self._is_fitting:
+            raise UsageError("with share_rollout, no other loss may call the critic with gradient")
 
     @hookimpl
     def student_loss(self, run: Run, batch: Batch) -> dict[str, Tensor]:
-        sample, noising = new_frames(batch, batch.sample), self.noising(batch)
+        sample, scoring = new_frames(batch, batch.sample), self._scoring(batch)
+
+        def x0_of(noisy: Tensor, velocity: Tensor) -> Tensor:
+            return new_frames(batch, flow.to_x0(noisy, velocity, scoring.noising.timesteps))
+
+        with run.region("critic_score"):
+            if self.options.share_rollout:
+                velocity, terms = self._fit_critic(batch)
+            else:
+                with torch.no_grad():
+                    velocity, terms = self._critic_velocity(batch), {}
         with torch.no_grad():
-            noisy = noising.applied(batch.sample)
-
-            def x0_of(velocity: Tensor) -> Tensor:
-                return new_frames(batch, flow.to_x0(noisy, velocity, noising.timesteps))
-
-            with run.region("critic_score"):
-                fake = x0_of(self._velocity(batch, self.critic))
             with run.region("teacher_score"):
-                real, unguided = map(x0_of, self._teacher_velocities(batch, noisy))
+                shown, (_, timesteps, routing) = scoring.teacher_noisy, scoring.noising
+                watched = self._watched_velocity(batch, self.teacher)
+                both = self._teacher_velocities(batch, shown, timesteps, routing, watched)
+            fake, (real, unguided) = x0_of(scoring.noisy, velocity), (x0_of(shown, v) for v in both)
             direction = _direction(run, batch, sample.detach(), fake, real, unguided)
         batch.metrics["dmd_gradient_norm"] = direction.abs().mean()
-        batch.metrics["dmd_score_timestep"] = noising.timesteps.mean()
+        batch.metrics["dmd_score_timestep"] = timesteps.mean()
         # The paper's ½(x − stopgrad(x − g))², in an order that does not round g against x.
-        return {"dmd_loss": (sample - sample.detach() + direction).square().mean() / 2}
+        return terms | {"dmd_loss": (sample - sample.detach() + direction).square().mean() / 2}
 
     @memory_remedies.impl
     def remedies(self) -> list[Remedy] | None:
@@ -153,29 +193,41 @@ class Dmd:
         result: tuple[Tensor, list[Tensor]] = batch.scratch["dmd_pass"]
         return result
 
-    def _velocity(self, batch: Batch, denoiser: Denoiser) -> Tensor:
-        """Return the unguided velocity for the noised sample."""
-        if denoiser is self._watched:
+    def _watched_velocity(self, batch: Batch, denoiser: Denoiser) -> Tensor | None:
+        """Return the watched pass's velocity, if DMD would only repeat that pass."""
+        if denoiser is self._watched and batch.scratch["dmd_is_plain"]:
             return self._watched_pass(batch)[0]
-        noising = self.noising(batch)
-        noisy = noising.applied(batch.sample.detach())
-        return denoiser.at(noising.routing_timestep)(noisy, noising.timesteps, condition_of(batch))
+        return None
 
-    def _teacher_velocities(self, batch: Batch, noisy: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the guided velocity and the unguided one."""
+    def _critic_velocity(self, batch: Batch) -> Tensor:
+        scoring = self._scoring(batch)
+        if (watched := self._watched_velocity(batch, self.critic)) is not None:
+            return watched
+        critic = self.critic.at(scoring.critic_timestep)
+        return critic(scoring.noisy, scoring.noising.timesteps, condition_of(batch))
+
+    def teacher_velocity(
+        self, batch: Batch, noisy: Tensor, timesteps: Tensor, routing: float
+    ) -> Tensor:
+        with torch.no_grad():
+            return self._teacher_velocities(batch, noisy, timesteps, routing, None)[0]
+
+    def _teacher_velocities(
+        self, batch: Batch, noisy: Tensor, timesteps: Tensor, routing: float, known: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the guided velocity and the unguided one, which may be `known` already."""
+        teacher, condition = self.teacher.at(routing), condition_of(batch)
         if self.negative is None:
-            conditional = self._velocity(batch, self.teacher)
+            conditional = teacher(noisy, timesteps, condition) if known is None else known
             return conditional, conditional
-        (_, timesteps, routing_timestep), condition = self.noising(batch), condition_of(batch)
-        teacher = self.teacher.at(routing_timestep)
-        scale = self.teacher.guidance_at(routing_timestep, self.options.guidance)
-        if self.options.batch_guidance and self._watched is not self.teacher:
+        if known is None:
             conditional, unconditional = teacher.branches(
-                noisy, timesteps, condition, self.negative, together=True
+                noisy, timesteps, condition, self.negative, together=self.options.batch_guidance
             )
         else:
-            conditional = self._velocity(batch, self.teacher)
+            conditional = known
             unconditional = teacher(noisy, timesteps, condition.unconditional(self.negative))
+        scale = self.teacher.guidance_at(routing, self.options.guidance)
         return flow.guided(conditional, unconditional, scale), conditional
 
 
@@ -183,7 +235,7 @@ def _direction(
     run: Run, batch: Batch, sample: Tensor, fake: Tensor, real: Tensor, unguided: Tensor
 ) -> Tensor:
     """Return DMD's gradient for the sample, after each plugin has changed it in turn."""
-    normaliser = (sample - real).abs().mean((1, 2, 3, 4), keepdim=True)
+    normaliser = (sample - real).abs().mean((1, 2, 3, 4), keepdim=True).clamp(min=LEAST_NORMALISER)
     direction = (fake - real) / normaliser
     scores = {"fake": fake, "real": real, "unguided": unguided, "normaliser": normaliser}
     for plugin, change in run.implementers(dmd_direction.name).items():

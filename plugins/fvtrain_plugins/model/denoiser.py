@@ -192,7 +192,9 @@ def teacher_of(run: Run) -> Denoiser:
 
 
 def critic_of(run: Run) -> Denoiser:
-    """The critic that all plugins share. Only the critic's updates train it."""
-    updates = run.settings.run.steps * run.settings.run.critic_updates
-    Denoiser(run, "critic", trainable=True, updates=updates, learns_in="critic")
+    """The critic that all plugins share. Only the critic's updates train it, if a step has any."""
+    options = run.settings.run
+    updates = options.steps * max(1, options.critic_updates)
+    phase: Phase = "critic" if options.critic_updates else "student"
+    Denoiser(run, "critic", trainable=True, updates=updates, learns_in=phase)
     return run.get(_service("critic"))

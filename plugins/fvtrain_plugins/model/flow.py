@@ -69,6 +69,10 @@ def to_x0(noisy: Tensor, velocity: Tensor, timesteps: Tensor | float) -> Tensor:
     return noisy - sigma(timesteps) * velocity
 
 
+def euler_step(noisy: Tensor, x0: Tensor, timesteps: Tensor | float, to: Tensor | float) -> Tensor:
+    return torch.lerp(x0, noisy, sigma(to) / sigma(timesteps))
+
+
 def guided(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
     return unconditional + scale * (conditional - unconditional)
 
@@ -82,3 +86,13 @@ class Noising(NamedTuple):
 
     def applied(self, clean: Tensor) -> Tensor:
         return add_noise(clean, self.noise, self.timesteps)
+
+
+class Scoring(NamedTuple):
+    """What DMD's critic and teacher are shown of one micro-batch."""
+
+    noising: Noising
+    noisy: Tensor  # the critic's input
+    target: Tensor  # the velocity that the critic is fitted to
+    critic_timestep: float  # chooses the critic's expert
+    teacher_noisy: Tensor

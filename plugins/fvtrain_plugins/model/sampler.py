@@ -137,6 +137,8 @@ class Sampler:
     make_cache: Callable[[Causal], KvCache] | None = None  # None: whichever is cheaper
     schedule: str | None = None  # the one that it is trained for, if not the default
     context_pass: bool = True  # False caches the keys and values of each chunk's last F
+    # [B, steps]: each sample's own timesteps. They need one network, and no Predictor.
+    own_timesteps: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.denoiser.check_guidance(self.guidance)
@@ -176,6 +178,20 @@ class Sampler:
         """Draw the noise of each step that takes any. Under Euler, only the first does."""
         steps = schedule.steps if self.solver == "renoise" else [0]
         return {index: noise(f"noise.{index}") for index in steps}
+
+    def next_input(
+        self,
+        noisy: Tensor,
+        x0: Tensor,
+        now: Tensor | float,
+        then: Tensor | float,
+        noise: Tensor | None,
+    ) -> Tensor:
+        """Go on from a step's input and x0 to the timestep `then`. Euler needs no `noise`."""
+        if self.solver == "euler":
+            return flow.euler_step(noisy, x0.detach(), now, then)
+        assert noise is not None
+        return flow.add_noise(x0.detach(), noise, then)
 
     def generate(
         self,
@@ -383,7 +399,7 @@ class Sampler:
             step = Step(
                 index=index,
                 noisy=chunk.noisy,
-                timesteps=torch.full((len(chunk.condition),), timestep, device=chunk.noisy.device),
+                timesteps=self._timesteps_of(index, chunk),
                 condition=chunk.condition,
                 cache=state.caches.get(expert),
                 caches=state.caches,
@@ -402,14 +418,17 @@ class Sampler:
             if following is not None:
                 if rows and rows[following] < len(x0):
                     x0 = chunk.exit_rows(x0, rows[following])
-                chunk.noisy = self._next_input(chunk, x0, timestep, following)
+                now, then = (self._level(at, len(x0)) for at in (index, following))
+                chunk.noisy = self.next_input(
+                    chunk.noisy, x0, now, then, chunk.noises.get(following)
+                )
         return torch.cat([x0, *chunk.exited]) if chunk.exited else x0, chunk.features, chunk.kept
 
     def _full_step(self, chunk: _Chunk, step: Step, expert: Expert, learns: bool) -> Tensor:
-        timestep = self.timesteps[step.index]
+        level = self._level(step.index, len(step.noisy))
         with torch.set_grad_enabled(learns):
-            x0 = flow.to_x0(step.noisy, self._velocity(expert, step), timestep)
-        chunk.last_full = Estimate(step.noisy, timestep, x0)
+            x0 = flow.to_x0(step.noisy, self._velocity(expert, step), level)
+        chunk.last_full = Estimate(step.noisy, self.timesteps[step.index], x0)
         if step.cache:
             features = step.cache.take_features()
             if not self.context_pass:
@@ -424,10 +443,15 @@ class Sampler:
             anchor = chunk.features.hidden[: len(x0)]
             return self.predictor.predict(step, x0, anchor, chunk.previous)
 
-    def _next_input(self, chunk: _Chunk, x0: Tensor, timestep: float, following: int) -> Tensor:
-        if self.solver == "euler":
-            return torch.lerp(x0.detach(), chunk.noisy, self.timesteps[following] / timestep)
-        return flow.add_noise(x0.detach(), chunk.noises[following], self.timesteps[following])
+    def _level(self, index: int, rows: int) -> Tensor | float:
+        own = self.own_timesteps
+        return self.timesteps[index] if own is None else own[:rows, index]
+
+    def _timesteps_of(self, index: int, chunk: _Chunk) -> Tensor:
+        level = self._level(index, len(chunk.noisy))
+        if isinstance(level, Tensor):
+            return self._per_branch(level)
+        return torch.full((len(chunk.condition),), level, device=chunk.noisy.device)
 
     def _velocity(self, expert: Expert, step: Step) -> Tensor:
         noisy = self._per_branch(step.noisy)

@@ -1,6 +1,6 @@
 """What the plugins of a recipe offer each other: `run.get(SAMPLER)`, `run.find(EMA)`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fvtrain import Batch, Checkpoint, Hook, Role, Run, Service
 from fvtrain.plugins.host import RunView
+from fvtrain.roles.role import Phase
 from fvtrain_plugins.model import flow
 from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.denoiser import Denoiser
@@ -60,6 +61,26 @@ class RolloutService(Protocol):
     def history_gradient(self) -> bool:
         """Whether the student's gradient reaches earlier chunks."""
 
+    @property
+    def carries(self) -> bool:
+        """Whether a rollout goes on from the state that an earlier update left."""
+
+    @property
+    def has_grid(self) -> bool:
+        """Whether rollouts take the sampler's timesteps, and not random ones."""
+
+    def limit_exits(self, phase: Phase, steps: Collection[int]) -> None:
+        """In `configure`: let that kind of update exit only at these steps."""
+
+    def keep_exit_input(self, needed_by: str) -> None:
+        """In `configure`: ask for `exit_input` and `handed_over`."""
+
+    def exit_input(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the latents and timesteps [B] from which the exit step made `batch.sample`."""
+
+    def handed_over(self, batch: Batch, step: int) -> Tensor:
+        """Return the input that the later `step` would get straight from the exit."""
+
     def schedule(self, batch: Batch) -> Schedule:
         """Return the schedule up to this update's exit."""
 
@@ -77,11 +98,21 @@ class DmdService(Protocol):
 
     def noising(self, batch: Batch) -> flow.Noising: ...
 
+    def teacher_velocity(
+        self, batch: Batch, noisy: Tensor, timesteps: Tensor, routing: float
+    ) -> Tensor:
+        """Run the guided teacher on other latents. The timestep `routing` chooses its expert."""
+
     def keep_hidden_states(self, denoiser: Denoiser, layers: Sequence[int]) -> None:
         """In `configure`: ask for those blocks' outputs from the critic's or teacher's passes."""
 
     def hidden_states(self, batch: Batch) -> list[Tensor] | None:
         """Return them for the noised sample, with gradient, or None if this update has no pass."""
+
+
+@Hook
+def dmd_scoring(run: Run, batch: Batch, scoring: flow.Scoring) -> flow.Scoring | None:
+    """Return what else critic and teacher should be shown. The next plugin gets it in turn."""
 
 
 @Hook
@@ -114,7 +145,8 @@ class EmaService(Protocol):
     """Moving averages of the weights of roles that learn."""
 
     @property
-    def decay(self) -> float: ...
+    def decay(self) -> float | None:
+        """None for a power average, whose decay changes."""
 
     def model_of(self, denoiser: Denoiser) -> Denoiser:
         """A frozen denoiser whose weights are the average. Ask for it in `configure`."""

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
@@ -23,6 +24,8 @@ class Ema:
     class Options(Options):
         decay: Annotated[float, Field(ge=0, lt=1)] = 0.99
         """average ← decay·average + (1 − decay)·weights, after each of the role's updates."""
+        width: Annotated[float, Field(gt=0, le=0.28)] | None = None
+        """In place of `decay`, a power average whose deviation is this share of the updates."""
         start: NonNegativeInt = 0
         """The average begins as a copy of the weights after this many of the role's updates."""
         roles: list[str] | None = None
@@ -30,7 +33,8 @@ class Ema:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.decay = options.decay
+        self.decay = options.decay if options.width is None else None
+        self.exponent = _exponent_for(options.width) if options.width else 0.0
         self.averages: dict[Role, dict[str, Tensor]] = {}
         # For averages that `model_of` has handed out: the expert, and the frozen model it calls.
         self._experts: dict[Role, Expert] = {}
@@ -63,6 +67,8 @@ class Ema:
             problem = f"must hold {', '.join(lacking)}, whose average a plugin calls"
             raise run.recipe.error(run.key_of(self, "roles"), problem)
         self._note_late_start(run)
+        if self.decay is None:
+            run.note_unused(run.key_of(self, "decay"), "width is set")
 
     def _note_late_start(self, run: Run) -> None:
         """Warn if averaging would never start, unless `--set` has only shortened the run."""
@@ -120,8 +126,13 @@ class Ema:
         if role.updates <= self.options.start:
             torch._foreach_copy_(averages, weights)
         else:
-            torch._foreach_lerp_(averages, weights, 1 - self.decay)
+            torch._foreach_lerp_(averages, weights, 1 - self._decay_after(role))
         self.on_weights_replaced(role)
+
+    def _decay_after(self, role: Role) -> float:
+        if self.decay is not None:
+            return self.decay
+        return float((1 - 1 / (role.updates - self.options.start)) ** (self.exponent + 1))
 
     def held_for(self, role: Role) -> list[Tensor]:
         if role in self._twins:
@@ -162,3 +173,9 @@ class Ema:
             raise UsageError(f"the saved EMA and this run's differ, first in {unmatched[0]}")
         for name, average in averages.items():
             local(average).copy_(local(state[name]))
+
+
+def _exponent_for(width: float) -> float:
+    """Return the γ at which the weights t^γ have that deviation (Karras et al., 2312.02696)."""
+    # width² = (γ + 1) / ((γ + 2)² (γ + 3)), which is a cubic in γ.
+    return float(np.roots([1, 7, 16 - width**-2, 12 - width**-2]).real.max())

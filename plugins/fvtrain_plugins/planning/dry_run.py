@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from fvtrain import Recipe, Run
-from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, sampler_of
+from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, dmd_direction, sampler_of
 from fvtrain_plugins.planning.fake_step import Figures, measure_step, takes_shortcuts
 from fvtrain_plugins.planning.stand_ins import dry_run_recipe, plannable_family, quiet_run
 
@@ -197,9 +197,12 @@ def _exit_weights(run: Run) -> dict[int, dict[str, float]]:
     if rollout is None:
         return {0: {"critic_update": 1, "student_update": 1}}
 
+    # A plugin that changes DMD's direction may take passes of its own at some exits.
+    is_uneven = sampler.schedule or rollout.carries or run.implementers(dmd_direction.name)
+
     def network(step: int) -> object:
-        if sampler.schedule or step >= len(sampler.timesteps):
-            return step  # the steps of such a schedule need not cost alike
+        if is_uneven or step >= len(sampler.timesteps):
+            return step
         return sampler.default_schedule[step], sampler.denoiser.at(sampler.timesteps[step])
 
     weights: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))

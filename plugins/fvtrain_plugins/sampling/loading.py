@@ -6,7 +6,7 @@ from typing import Any
 
 from fvtrain import Run, UsageError
 from fvtrain.parallel.devices import refuse_idle_gpus
-from fvtrain_plugins.api import FAMILY, SAMPLER, Denoiser, Sampler, sampler_of, spaced_timesteps
+from fvtrain_plugins.api import FAMILY, SAMPLER, Denoiser, Sampler, flow, sampler_of
 from fvtrain_plugins.model.causal_teacher import CAUSAL_TEACHER
 from fvtrain_plugins.model.teacher import teacher_options
 from fvtrain_plugins.sampling.model import Model
@@ -64,7 +64,7 @@ def _sampler_of_role(run: Run, denoiser: Denoiser, keys: set[Key]) -> Sampler:
         # The critic has never seen the negative prompt.
         "guidance": 1.0 if denoiser.name == "critic" else defaults.teacher_guidance,
     } | {name: getattr(student.options, name) for name in chosen}
-    timesteps = spaced_timesteps(values["steps"], values["shift"])
+    timesteps = flow.spaced_timesteps(values["steps"], values["shift"])
     for expert in denoiser.experts:
         expert.extras.pop("causal", None)  # it is for whole clips, and here a cache takes its place
     causal = student.causal if denoiser.name == CAUSAL_TEACHER else None

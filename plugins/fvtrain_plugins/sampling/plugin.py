@@ -13,7 +13,7 @@ from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.flow import spaced_timesteps
 from fvtrain_plugins.model.sampler import Sampler
-from fvtrain_plugins.model.services import DMD, PREDICTOR, SAMPLER, dmd_direction
+from fvtrain_plugins.model.services import DMD, PREDICTOR, SAMPLER, dmd_direction, dmd_scoring
 from fvtrain_plugins.protocols.abilities import Conditions, Describes
 from fvtrain_plugins.protocols.data import check_fields
 from fvtrain_plugins.protocols.family import FAMILY, Family, family_of, name_of_family, unsupported
@@ -163,8 +163,9 @@ class StudentSampler:
 
 def _refuse_direction_without_dmd(run: Run) -> None:
     if run.training and run.find(DMD) is None:
-        for name in run.implementers(dmd_direction.name):
-            raise UsageError(f"plugin '{name}' changes dmd_direction, but the recipe has no DMD")
+        for hook in (dmd_scoring.name, dmd_direction.name):
+            for name in run.implementers(hook):
+                raise UsageError(f"plugin '{name}' changes {hook}, but the recipe has no DMD")
 
 
 def _refuse_uncalled_methods(run: Run) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fvtrain import Location, Role, Run, UsageError
-from fvtrain_plugins.api import PREDICTOR, ROLLOUT, SAMPLER, Denoiser, sampler_of, spaced_timesteps
+from fvtrain_plugins.api import PREDICTOR, ROLLOUT, SAMPLER, Denoiser, flow, sampler_of
 from fvtrain_plugins.chaining.plugin import StoredWeights
 from fvtrain_plugins.model.causal_teacher import CAUSAL_TEACHER
 from fvtrain_plugins.sampling.plugin import StudentSampler
@@ -163,7 +163,9 @@ def _is_causal(earlier: Trained) -> bool:
 
 
 def _timesteps(table: dict[str, Any]) -> list[float]:
-    return [round(timestep, 2) for timestep in spaced_timesteps(table["steps"], table["shift"])]
+    return [
+        round(timestep, 2) for timestep in flow.spaced_timesteps(table["steps"], table["shift"])
+    ]
 
 
 def _flag(key: str, value: object) -> str:

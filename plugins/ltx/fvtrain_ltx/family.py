@@ -19,9 +19,9 @@ from fvtrain_plugins.api import (
     PipelineFolder,
     TextEncoder,
     copy_contents,
+    flow,
     read_folder,
     sampler_of,
-    spaced_timesteps,
     start_of,
     write_json,
     write_model,
@@ -141,7 +141,7 @@ class LtxFamily:
         sampling = sampler_of(run)
         shift, renoises = sampling.options.shift, sampling.sampler.solver == "renoise"
         # LTXPipeline spaces its steps evenly, and the scheduler shifts them.
-        is_even = list(timesteps) == spaced_timesteps(len(timesteps), shift)
+        is_even = list(timesteps) == flow.spaced_timesteps(len(timesteps), shift)
         scheduler = {"shift": shift, "stochastic_sampling": renoises} if is_even else None
         return Clients("LTXPipeline", scheduler, {"frame_rate": self.codec.fps})
 
