@@ -29,6 +29,13 @@ METHODS = {
     "`dmd`": DMD,
     "`gan`": [*DMD, "plugins.gan={layers=[1], channels=16}"],
     "`long_tuning`": [*DMD, "plugins.long_tuning.frames=14", "plugins.sampler.window=4"],
+    "shared rollout": [*DMD, "run.critic_updates=0", "plugins.dmd.share_rollout=true"],
+    "carried rollout": [*DMD, "plugins.rollout.start=carried"],
+    "random timesteps": [*DMD, "plugins.rollout.random_shift=5.0"],
+    "`layout_correction`": [*DMD, "plugins.layout_correction={}"],
+    "`phased_dmd`": [*DMD, "plugins.phased_dmd={}", "plugins.moe_boundary={}"],
+    "`first_step_anchor`": [*DMD, "plugins.first_step_anchor.taken=1"],
+    "`data_forcing`": [*DMD, "plugins.data_forcing.share=1.0"],
     "`predictor_v4`": [
         *DMD,
         "plugins.predictor_v4={source_blocks=[6, 7], regression=1.0, init=false}",
@@ -48,14 +55,15 @@ INTRODUCTION = """# Which plugins combine
 
 `make docs` writes this page. It builds a nano recipe for every pair, and trains each accepted pair
 for two steps. A number refers to the reason for a refusal, below the table. The student is causal
-unless the pair includes "bidirectional". `dmd` is added to `gan`, `long_tuning` and `predictor_v4`,
-and to any pair that has no loss.
+unless the pair includes "bidirectional". `dmd` is added to each choice that needs it, and to any
+pair that has no loss. `phased_dmd` has two experts.
 """
 
 
 def recipe_for(pair: tuple[str, str]) -> fvtrain.Recipe:
     overrides = [*BASE, *([] if METHODS.keys() & pair else DMD)]
-    return fvtrain.load_recipe("base/nano", overrides + [o for n in pair for o in CHOICES[n]])
+    overrides += [override for name in pair for override in CHOICES[name]]
+    return fvtrain.load_recipe("base/nano", list(dict.fromkeys(overrides)))
 
 
 def refusal(pair: tuple[str, str], train: bool) -> str | None:

@@ -253,7 +253,13 @@ def test_validation_keeps_nothing_that_is_not_finite(monkeypatch, source):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "spoilt"), [("long_tuning", 0), ("long_tuning", 2), ("self_forcing_dmd_economy", 0)]
+    ("recipe", "spoilt"),
+    [
+        ("long_tuning", 0),
+        ("long_tuning", 2),
+        ("self_forcing_dmd", 0),
+        ("self_forcing_dmd_economy", 0),
+    ],
 )
 def test_one_bad_sample_costs_one_update(recipe, spoilt):
     class Spoil:
@@ -263,11 +269,15 @@ def test_one_bad_sample_costs_one_update(recipe, spoilt):
             return data | {"text": data["text"] * torch.nan} if batch.update == spoilt else data
 
     settings = quick("run={steps=2, global_batch=1, skip_nonfinite=9}", "plugins.spoil={}")
-    settings += [] if spoilt else ["checkpoint.enabled=false"]
-    loaded = load_recipe(one_block(recipe), [*settings, "plugins.rollout.exit_step=0"])
+    carries = recipe.endswith("economy")
+    is_last = spoilt or carries  # the step's last update, so the save comes next
+    settings += [] if is_last else ["checkpoint.enabled=false"]
+    settings += [] if carries else ["plugins.rollout.exit_step=0"]
+    settings += ["plugins.rollout.reuse=2"] if recipe == "self_forcing_dmd" else []
+    loaded = load_recipe(one_block(recipe), settings)
     loaded.classes["spoil"] = Spoil
     assert train(loaded, "whole").skipped_updates == 1
-    if spoilt:  # the step's last update, so the save comes next
+    if is_last:
         train(loaded, "parts", stop_after=1)
         train(loaded, "parts", resume=True)
         assert read_log("whole")[1:] == read_log("parts")[1:]

@@ -13,6 +13,7 @@ from test_monitor import CPU_ATTENTION, operator_counter
 pytestmark = pytest.mark.slow
 
 FIVE = ["run.critic_updates=5", "run.steps=2", "checkpoint.enabled=false"]
+REUSE = "plugins.rollout.reuse=2"
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,7 @@ FIVE = ["run.critic_updates=5", "run.steps=2", "checkpoint.enabled=false"]
     [
         (MAIN, ["run.micro_batch=2"]),
         ("self_forcing_dmd", ["plugins.moe_boundary.boundary=0.875", "plugins.sampler.window=3"]),
-        ("self_forcing_dmd_economy", []),
+        ("self_forcing_dmd", [REUSE]),
         ("dmd", ["plugins.sampler.steps=3", "plugins.sampler.solver=euler"]),
     ],
 )
@@ -47,16 +48,16 @@ def test_a_limit_splits_the_critics_rollouts_into_batches(reuse, sizes, monkeypa
 
 
 def test_reused_rollouts_keep_their_prompts_and_get_new_noise():
-    run, seen = build(shallow("self_forcing_dmd_economy"), *FIVE), {}
+    run, seen = build(shallow("self_forcing_dmd"), *FIVE, REUSE), {}
     dmd = run.plugins["dmd"].instance
-    noising = dmd.noising
+    scoring = dmd._scoring
 
     def spy(batch):
-        found, prompts = noising(batch), tuple(batch.data["prompts"])
-        seen[batch.phase] = batch.sample.sum().item(), prompts, found.noise.sum().item()
+        found, prompts = scoring(batch), tuple(batch.data["prompts"])
+        seen[batch.phase] = batch.sample.sum().item(), prompts, found.noising.noise.sum().item()
         return found
 
-    dmd.noising = spy
+    dmd._scoring = spy
     train_step(run)
     columns = zip(*seen.values(), strict=True)
     for column, groups in zip(columns, ("002245", "002245", "012345"), strict=True):

@@ -10,7 +10,7 @@ from helpers import MAIN, plugin, train
 from shallow import one_block, shallow
 
 # It takes two critic updates to batch or reuse a rollout. These recipes test that, on two blocks.
-CRITIC_UPDATES = {MAIN: 2, "self_forcing_dmd_economy": 2}
+CRITIC_UPDATES = {MAIN: 2, "self_forcing_dmd": 2}
 
 
 def job(recipe):
@@ -19,6 +19,8 @@ def job(recipe):
     settings = ["run.steps=4", "run.global_batch=7", "plugins.ema.start=2"]
     if fvtrain.load_recipe(path).values["run"].get("critic_updates"):
         settings.append(f"run={{global_batch=5, critic_updates={CRITIC_UPDATES.get(recipe, 1)}}}")
+    if recipe == "self_forcing_dmd":
+        settings.append("plugins.rollout.reuse=2")
     return path, [*settings, plugin("extra", "Stateful")]
 
 

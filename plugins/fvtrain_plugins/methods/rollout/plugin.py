@@ -168,7 +168,7 @@ class Rollout:
         if run.skipped_updates != self._skipped_updates:
             self._skipped_updates = run.skipped_updates
             self._prepared.clear()
-            self._walks.states.clear()
+            self._walks.break_off()
 
     def _roll_ahead(self, run: Run, batch: Batch) -> None:
         """Prepare `batch`'s sample, and those of later updates that batch with it or reuse it."""
