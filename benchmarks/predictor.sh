@@ -18,7 +18,8 @@ if is_chosen main/before; then fvtrain eval predictor_v4_joint --schedule={FFFF,
 sweep main/joint predictor_v4_joint --seeds 3 --schedule={FFFF,FPPP,FP,F--F,F}
 sweep main/full_frozen predictor_v4_only --seeds 3 --schedule FPPP
 
-joint=(predictor_v4_joint --schedule={FFFF,FPPP})
+joint=(predictor_v4_joint --schedule={FFFF,FPPP} --set run.critic_updates=2 --unset plugins.pdmd)
+sweep joint/plain "${joint[@]}" --seeds 3
 rates() { echo "roles.predictor.groups={blocks.lr=$1, fusion_residual.lr=$1}"; }
 sweep joint/longer "${joint[@]}" --set 'run={steps=300, critic_updates=3}'
 sweep joint/faster "${joint[@]}" --set "$(rates 1e-3)" --set roles.student.lr=1e-4
@@ -28,7 +29,6 @@ sweep joint/warm_critic "${joint[@]}" --from $output/joint/critic_first
 sweep joint/fppp_exits_only "${joint[@]}" --set plugins.rollout.other_exits.FFFF=0
 sweep joint/last_exit_mostly "${joint[@]}" --set 'plugins.rollout.exit_weights=[1, 1, 1, 13]'
 sweep joint/regression "${joint[@]}" --set $key.regression=1
-sweep joint/pdmd "${joint[@]}" --set 'plugins.pdmd={}'
 sweep joint/low_noise "${joint[@]}" --set plugins.dmd.shift=0.1
 sweep joint/gan "${joint[@]}" --set plugins.prompts.enabled=false \
     --set 'plugins.nano_videos={}' --set 'plugins.hidden_gan={backbone="critic", layers=[3]}'

@@ -80,3 +80,17 @@ def test_the_plan_is_the_mean_cost_of_real_steps(cli, stack):
 def test_it_runs_on_a_gpu_without_waiting_for_it(stack):
     train(one_block("dmd"), "out", *COMMON, *stack, "run.global_batch=1")
     assert read_log("out")[-1]["dmd_loss"] > 0
+
+
+def test_the_plan_counts_a_deeper_teachers_passes_at_the_exits_that_take_them(cli):
+    teacher = "plugins.wan.roles.teacher.model=fvtrain_plugins:nano/weave_weights"
+    recipe, flops = one_block("self_forcing_dmd_economy"), []
+    same = [teacher, PLAIN_FORM, "precision.compute=float32", "run.global_batch=1"]
+    planned = json.loads(cli("plan", recipe, *flags(quick(*same)), "--gpus", 1, "--json").out)
+    run = build(recipe, *same)
+    for _ in range(4):
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            train_step(run)
+        flops.append(counter.get_total_flops())
+    assert flops[3] > 1.3 * flops[0]
+    assert planned["tflop_per_step_per_sample"] * 1e12 == pytest.approx(sum(flops) / 4, rel=0.03)

@@ -62,8 +62,8 @@ class RolloutService(Protocol):
         """Whether the student's gradient reaches earlier chunks."""
 
     @property
-    def carries(self) -> bool:
-        """Whether a rollout goes on from the state that an earlier update left."""
+    def has_uneven_exits(self) -> bool:
+        """Whether it is carried, or a plugin treats some exits in a way of their own."""
 
     @property
     def has_grid(self) -> bool:

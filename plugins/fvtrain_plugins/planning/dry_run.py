@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from fvtrain import Recipe, Run
-from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, dmd_direction, sampler_of
+from fvtrain_plugins.api import PREDICTOR, ROLLOUT, Denoiser, sampler_of
 from fvtrain_plugins.planning.fake_step import Figures, measure_step, takes_shortcuts
 from fvtrain_plugins.planning.stand_ins import dry_run_recipe, plannable_family, quiet_run
 
@@ -122,6 +122,9 @@ class _ShallowModels:
         learning = self.student_depths | {depth_of[role] for role in depth_of if role.trainable}
         # The depths of the models whose blocks `infer` tries at the cheapest exit.
         self.frozen_depths = self.true_depths - learning if takes_shortcuts(run) else set()
+        self.exit_depths = self.student_depths  # of the models whose cost depends on the exit
+        if (rollout := run.find(ROLLOUT)) and rollout.has_uneven_exits:
+            self.frozen_depths, self.exit_depths = set(), self.true_depths
 
     def variants(self) -> list[Variant]:
         """Return what must be measured, from the cheapest exit on."""
@@ -146,9 +149,9 @@ class _ShallowModels:
         return depths
 
     def exit_measured_at(self, exit_step: int, depth: int) -> int:
-        """Return where a block is measured. Only a student's cost depends on the exit."""
+        """Return where a block is measured."""
         # Even a frozen block is measured where memory is, as a loss may pass gradient through it.
-        return exit_step if depth in self.student_depths else self.exits[0]
+        return exit_step if depth in self.exit_depths else self.exits[0]
 
     def infer(
         self,
@@ -197,12 +200,9 @@ def _exit_weights(run: Run) -> dict[int, dict[str, float]]:
     if rollout is None:
         return {0: {"critic_update": 1, "student_update": 1}}
 
-    # A plugin that changes DMD's direction may take passes of its own at some exits.
-    is_uneven = sampler.schedule or rollout.carries or run.implementers(dmd_direction.name)
-
     def network(step: int) -> object:
-        if is_uneven or step >= len(sampler.timesteps):
-            return step
+        if sampler.schedule or rollout.has_uneven_exits or step >= len(sampler.timesteps):
+            return step  # such exits need not cost alike
         return sampler.default_schedule[step], sampler.denoiser.at(sampler.timesteps[step])
 
     weights: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))

@@ -52,6 +52,10 @@ class Rollout:
         self._prepared: dict[tuple[int, range], tuple[dict[str, Any], Rolled]] = {}
         self._skipped_updates = 0
 
+    @property
+    def has_uneven_exits(self) -> bool:
+        return bool(self._exit_input_for or self._limits)
+
     def limit_exits(self, phase: str, steps: Collection[int]) -> None:
         self._limits.append((phase, steps))
 

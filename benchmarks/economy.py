@@ -1,0 +1,172 @@
+"""Draws quality against training FLOPs for each way to make DMD cheaper. Repeat it to resume."""
+
+import multiprocessing
+from argparse import ArgumentParser
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+from curves import Job, Point, best_of, chart, curve, seconds_per_step
+from fvtrain import write_file
+
+Settings = dict[str, Any]
+PLAIN, ECONOMY = "self_forcing_dmd", "self_forcing_dmd_economy"
+STUDENT_RATE, CRITIC_RATE, BATCH = "roles.student.lr", "roles.critic.lr", "run.global_batch"
+SEEDS = (1, 2, 3)  # the search has 0
+
+START: Settings = {
+    STUDENT_RATE: 4e-4,
+    CRITIC_RATE: 1e-3,
+    BATCH: 8,
+    "plugins.dmd.shift": 0.4,
+    "plugins.dmd.guidance": 1.0,
+}
+DECAY: Settings = {
+    "roles.student.schedule": "linear",
+    "roles.student.schedule_updates": 100,
+    "roles.student.floor": 0.15,
+}
+# One line at a time, and each from the best so far.
+SEARCH: list[list[Settings]] = [
+    [{CRITIC_RATE: rate} for rate in (1e-3, 3e-3, 8e-3)],
+    [{STUDENT_RATE: rate} for rate in (1e-4, 2e-4, 4e-4, 8e-4)],
+    [{}, *(DECAY | {STUDENT_RATE: rate} for rate in (8e-4, 1.6e-3))],
+    [{BATCH: 4, STUDENT_RATE: 4e-4}, *({BATCH: size} for size in (4, 8, 16))],
+    [{"plugins.dmd.shift": shift} for shift in (0.1, 0.2, 0.4, 1.0)],
+    [{}, {"roles.student.betas": [0.0, 0.99], "roles.critic.betas": [0.0, 0.99]}],
+]
+
+SHARED: Settings = {"run.critic_updates": 0, "plugins.dmd.share_rollout": True}
+CARRIED: Settings = {"plugins.rollout.start": "carried"}
+EULER: Settings = {"plugins.sampler.solver": "euler"}
+LAYOUT: Settings = {"plugins.layout_correction": {}}
+POWER_EMA: Settings = {"plugins.ema.width": 0.1, "plugins.ema.start": 0}
+CHANGES: dict[str, Settings] = {
+    "One critic update": {},
+    "+ shared rollout": SHARED,
+    "+ carried rollout": CARRIED,
+    "+ random timesteps": {"plugins.rollout.random_shift": 5.0},
+    "+ Euler steps": EULER,
+    "+ layout correction": LAYOUT,
+    "+ power EMA": POWER_EMA,
+    "+ PDMD": {"plugins.pdmd": {}},
+    "+ IDA": {"plugins.ida": {}},
+    "+ Phased DMD": EULER
+    | {
+        "plugins.phased_dmd": {},
+        "plugins.moe_boundary.roles": ["critic"],
+        "plugins.moe_boundary.min_share": 0.01,
+    },
+    "+ first-step anchor": {"plugins.first_step_anchor": {}},
+    "+ data forcing": {
+        "plugins.data_forcing": {},
+        "plugins.prompts.enabled": False,
+        "plugins.nano_videos": {},
+    },
+}
+CHANGE_JOBS = {
+    name: [
+        Job(
+            PLAIN,
+            START | {"run.critic_updates": 1, CRITIC_RATE: 3e-3, STUDENT_RATE: r} | change,
+            0.707,
+            6,
+        )
+        for r in (2e-4, 4e-4)
+    ]
+    for name, change in CHANGES.items()
+}
+SMD: Settings = EULER | {
+    "plugins.causal_cd.enabled": False,
+    "plugins.smd.plugin_file": f"{Path(__file__).with_name('critic_free.py')}:Smd",
+    "roles.student.schedule": "constant",
+    "roles.student.warmup": 0,
+    BATCH: 8,
+}
+CHANGE_JOBS["No critic: SMD"] = [
+    Job("causal_cd", SMD | {STUDENT_RATE: r}, 0.707, 6) for r in (4e-4, 1.6e-3)
+]
+# The control goes on until nearly three times its best point's work has brought nothing better.
+CONTROL_START = Job(PLAIN, START | {"run.critic_updates": 5}, 5.657, points=9, patience=3)
+ECONOMY_START = Job(PLAIN, START | SHARED | CARRIED | EULER | LAYOUT | POWER_EMA, 0.125, points=1)
+
+
+class Bench:
+    def __init__(self, output: Path, workers: int) -> None:
+        self._curve = partial(curve, folder=output / "curves")
+        spawn = multiprocessing.get_context("spawn")
+        self._pool = ProcessPoolExecutor(workers, spawn, max_tasks_per_child=1)
+
+    def curves(self, jobs: list[Job]) -> list[list[Point]]:
+        return list(self._pool.map(self._curve, jobs))
+
+    def best(self, jobs: list[Job]) -> Job:
+        distances = [best_of(points)["distance"] for points in self.curves(jobs)]
+        return jobs[distances.index(min(distances))]
+
+    def tuned(self, job: Job) -> Job:
+        for line in SEARCH:
+            job = self.best([job._replace(settings=job.settings | change) for change in line])
+        print(f"the search ends at {job.settings}", flush=True)
+        return job
+
+    def over_seeds(self, job: Job) -> list[Point]:
+        """Return the mean curve, with the deviation of its distance."""
+        jobs = [job._replace(settings=job.settings | {"run.seed": seed}) for seed in SEEDS]
+        return [
+            {name: mean(point[name] for point in points) for name in points[0]}
+            | {"deviation": stdev(point["distance"] for point in points)}
+            for points in zip(*self.curves(jobs), strict=True)
+        ]
+
+
+def print_rows(name: str, points: list[Point]) -> None:
+    for point in points:
+        spread = f" ± {point['deviation']:.4f}" if "deviation" in point else ""
+        scores = (
+            point[score] for score in ("texture_still", "texture_fresh", "moves", "diversity")
+        )
+        cost = f"{point['tflop']:.3f} | {point['step']:.0f}"
+        cells = [name, cost, f"{point['distance']:.4f}{spread}", *map("{:.3f}".format, scores)]
+        print("|", " | ".join(cells), "|")
+
+
+def print_saving(economy: list[Point], goal: Point, seconds: list[float]) -> None:
+    for point in economy:
+        if point["distance"] <= goal["distance"] and point["moves"] >= goal["moves"]:
+            time = point["step"] * seconds[0] / (goal["step"] * seconds[1])
+            work = point["tflop"] / goal["tflop"]
+            print(f"it takes {work:.2f} of the FLOPs, and {time:.2f} of the time")
+            return
+    print("the economy recipe never reaches the control's best")
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("runs/economy"))
+    parser.add_argument("--workers", type=int, default=2, help="each takes one core")
+    options = parser.parse_args()
+    bench = Bench(options.output, options.workers)
+
+    bench.tuned(ECONOMY_START)  # the shipped recipe holds what this finds
+    control = bench.tuned(CONTROL_START)
+    economy = Job(ECONOMY, {}, 1.0, points=8)
+    between = economy._replace(tflop=0.105, points=1)  # it gains fast here
+    plain = bench.over_seeds(control._replace(tflop=2.828, points=8, patience=0))
+    cheap = sorted(bench.over_seeds(economy) + bench.over_seeds(between), key=itemgetter("tflop"))
+    lines = {"Economy": cheap, "Five critic updates": plain}
+    print("| | TFLOP | Steps | Distance | Still texture | Fresh texture | Moves | Diversity |")
+    for name, points in lines.items():
+        print_rows(name, points)
+    for name, jobs in CHANGE_JOBS.items():
+        (lines[name],) = bench.curves([bench.best(jobs)])
+        print_rows(name, [best_of(lines[name]), lines[name][-1]])
+    write_file(options.output / "economy.svg", chart(lines))
+    print_saving(cheap, best_of(plain), seconds_per_step([economy, control]))
+
+
+if __name__ == "__main__":
+    main()
