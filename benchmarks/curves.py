@@ -36,6 +36,10 @@ COLOURS = (
     "magenta",
     "orange",
     "deepskyblue",
+    "navy",
+    "gold",
+    "pink",
+    "darkgreen",
 )
 
 

@@ -151,19 +151,25 @@ def main() -> None:
     options = parser.parse_args()
     bench = Bench(options.output, options.workers)
 
-    bench.tuned(ECONOMY_START)  # the shipped recipe holds what this finds
-    control = bench.tuned(CONTROL_START)
+    searched, control = bench.tuned(ECONOMY_START), bench.tuned(CONTROL_START)
     economy = Job(ECONOMY, {}, 1.0, points=8)
     between = economy._replace(tflop=0.105, points=1)  # it gains fast here
     plain = bench.over_seeds(control._replace(tflop=2.828, points=8, patience=0))
     cheap = sorted(bench.over_seeds(economy) + bench.over_seeds(between), key=itemgetter("tflop"))
-    lines = {"Economy": cheap, "Five critic updates": plain}
+    with_euler = Job(PLAIN, control.settings | EULER, 1.0, points=5)
+    lines = {
+        "Economy": cheap,
+        "Economy, as searched": bench.over_seeds(searched._replace(tflop=0.25, points=5)),
+        "Five critic updates": plain,
+        "Five, with Euler steps": bench.over_seeds(with_euler),
+    }
     print("| | TFLOP | Steps | Distance | Still texture | Fresh texture | Moves | Diversity |")
     for name, points in lines.items():
         print_rows(name, points)
     for name, jobs in CHANGE_JOBS.items():
         (lines[name],) = bench.curves([bench.best(jobs)])
-        print_rows(name, [best_of(lines[name]), lines[name][-1]])
+        best, last = best_of(lines[name]), lines[name][-1]
+        print_rows(name, [best] if best is last else [best, last])
     write_file(options.output / "economy.svg", chart(lines))
     print_saving(cheap, best_of(plain), seconds_per_step([economy, control]))
 

@@ -7,12 +7,10 @@ source "$(dirname "$0")/sweeps.sh"
 weights=fvtrain_plugins:nano/weave_weights
 dmd=(weave/self_forcing_dmd --schedule FFFF)
 
-# From the shipped `causal_init`. The first three arms differ only in what changes DMD's update.
+# From the shipped `causal_init`.
 from_init=("${dmd[@]}" --set plugins.wan.roles.student.weights=$weights/causal_init.pt)
 rates=2e-4,5e-4,1.2e-3,3e-3
 tuned $rates dmd/plain "${from_init[@]}" --set run.steps=150
-tuned $rates dmd/pdmd "${from_init[@]}" --set run.steps=150 --set 'plugins.pdmd={}'
-tuned $rates dmd/ida "${from_init[@]}" --set run.steps=150 --set 'plugins.ida={}'
 cd=(weave/causal_cd --schedule FFFF)
 tuned 3e-4,1e-3,3e-3,8e-3 consistency/cd "${cd[@]}" --set run.steps=100
 sweep consistency/half "${cd[@]}" --set run.steps=50 --set roles.student.lr=1e-3
