@@ -170,7 +170,7 @@ def test_a_start_that_does_not_fit_is_refused(override, expected):
 
 def test_log_and_checkpoint():
     only_fppp = "plugins.rollout.other_exits.FFFF=0"
-    five_steps = "run={steps=5, log_every=2, global_batch=1}"
+    five_steps = "run={steps=5, log_every=2, global_batch=1, critic_updates=2}"
     train(shallow(MAIN), "out", five_steps, "plugins.ema.start=1", only_fppp)
     log = read_log("out")
     assert {*LOG_NAMES.split()} <= json.loads(

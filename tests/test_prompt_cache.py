@@ -50,7 +50,7 @@ def test_it_changes_no_result_even_if_it_comes_with_a_resume():
 
 
 @pytest.mark.parametrize(
-    ("lines", "prompts", "tokens"), [(0, 2400, 150), (10, 10, 101), (3000, 2400, 101)]
+    ("lines", "prompts", "tokens"), [(0, 800, 150), (10, 10, 101), (3000, 800, 101)]
 )
 def test_plan_counts_it_for_the_real_main_job(monkeypatch, lines, prompts, tokens):
     Path("real.txt").write_text("\n".join(f"{number:0300}" for number in range(lines)))

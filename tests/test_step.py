@@ -148,7 +148,7 @@ def test_epochs_and_seeds_differ_and_are_unbiased():
 
 
 def test_every_sample_phase_and_step_draws_its_own():
-    run = build(one_block(MAIN), "run.micro_batch=2")
+    run = build(one_block(MAIN), "run={micro_batch=2, critic_updates=2}")
     batches = [batch for step in (1, 2) for update in run.batches(step) for batch in update]
     assert [place for batch in batches for place in batch.positions] == list(range(24))
     assert len({draw for batch in batches for draw in batch.uniform("t")}) == 24

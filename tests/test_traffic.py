@@ -103,7 +103,9 @@ def counts_both_ways():
 @pytest.mark.slow
 def test_weights_that_stay_gathered_change_nothing_but_the_gathers(on_two_ranks):
     kept = [f"roles.{role}.keep_gathered={{}}" for role in ("student", "predictor", "critic")]
-    on_two_ranks(both_ways, kept, "run.micro_batch=1", "roles.student.recompute_every=1")
+    on_two_ranks(
+        both_ways, kept, "run={micro_batch=1, critic_updates=2}", "roles.student.recompute_every=1"
+    )
     each_call, once = counts_both_ways()
     assert identical(saved_weights("false"), saved_weights("true"))
     assert once["norms"] == each_call["norms"]

@@ -51,7 +51,7 @@ def lists_user_keys(state: dict[str, Any]) -> bool:
     return bool(state["provenance"])
 
 
-def has_same_plugins(state: dict[str, Any], plugins: Iterable[str], observers: set[str]) -> bool:
+def has_same_plugins(state: dict[str, Any], plugins: Iterable[str], ignored: set[str]) -> bool:
     """The best sign that a run which began in version 1, and so names no recipe, had this one."""
     added_or_removed = set(state["plugin_kinds"]) ^ set(plugins)
-    return added_or_removed <= observers
+    return added_or_removed <= ignored

@@ -61,7 +61,10 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
     stored = reader.read_metadata().state_dict_metadata
     live, live_values = collect_state(run)
     unmatched = [key for key in live.keys() ^ stored.keys() if key.startswith("weights/")]
-    one_sided = live_values.keys() ^ saved["plugins"].keys()
+    # A plugin may have gained `state_dict` for an option that this run does not use.
+    stateful = {key.split("/")[1] for key in live if key.startswith("plugins/")}
+    stateful |= {name for name, values in live_values.items() if values or name in saved["plugins"]}
+    one_sided = stateful ^ saved["plugins"].keys()
     unmatched += [f"plugins/{name}" for name in one_sided - observers_of(run, saved)]
     if unmatched:
         names = ", ".join(sorted(unmatched)[:5])

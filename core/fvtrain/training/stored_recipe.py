@@ -180,7 +180,10 @@ def _reverted(recipe: Recipe, checkpoint: Checkpoint, changed: list[Difference])
 def _is_same_recipe(run: Run, saved: dict[str, Any]) -> bool:
     if names := saved["provenance"].get("recipes"):
         return bool(names == run.recipe.provenance()["recipes"])
-    return migrations.has_same_plugins(saved, run.plugins, observers_of(run, saved))
+    # A shipped recipe may since have gained a plugin that only adjusts what the others do.
+    gained = run.plugins.keys() - saved["plugin_kinds"].keys()
+    minor = {name for name in gained if not getattr(run.plugins[name].instance, "provides", ())}
+    return migrations.has_same_plugins(saved, run.plugins, observers_of(run, saved) | minor)
 
 
 def _equivalent_keys(run: Run, key: Key) -> list[Key]:
