@@ -11,7 +11,8 @@ from cycle import SIZES, cycle_recipe
 from fvtrain import Run
 from fvtrain.training.step import train_step
 from fvtrain_plugins.performance.devices import Device
-from fvtrain_plugins.planning.plan import GIB, Planner
+from fvtrain_plugins.planning.memory import GIB
+from fvtrain_plugins.planning.plan import Planner
 from measuring import default_device, hardware, peak_bytes
 
 

@@ -1,4 +1,4 @@
-# What methods.sh and predictor.sh share. Each takes patterns of its sweeps' names, such as 'gan/*'.
+# What the scripts of sweeps share. Each takes patterns of its sweeps' names, such as 'gan/*'.
 
 here=$(dirname "${BASH_SOURCE[0]}")
 patterns=("${@:-*}")

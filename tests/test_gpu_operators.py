@@ -58,7 +58,7 @@ def test_the_vae_gives_diffusers_results(config, tmp_path):
     stock.save_pretrained(tmp_path / "vae")
     (tmp_path / "text_encoder").mkdir()
     (tmp_path / "text_encoder/config.json").write_text('{"d_model": 8}')
-    codec = WanCodec(ModelFolder(Location(tmp_path)), torch.device("cuda"), text_on_cpu=False)
+    codec = WanCodec(ModelFolder(Location(tmp_path)), torch.device("cuda"))
     videos = Random("videos").normal((2, 3, 9, 32, 48))
     latents = stock.encode(videos).latent_dist.mode()
     expected, given = stock.decode(latents).sample, codec.normalise(latents.cuda())

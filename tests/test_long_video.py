@@ -143,7 +143,7 @@ def test_a_video_begins_as_the_shorter_ones_of_its_seed():
 @torch.no_grad()
 def test_streamed_decoding_is_the_vaes_decode(kind, dtype, pipeline, image_pipeline):
     folder = pipeline if kind == "Wan2.1" else image_pipeline("replacing")
-    codec = WanCodec(ModelFolder(Location(folder)), torch.device("cpu"), text_on_cpu=True)
+    codec = WanCodec(ModelFolder(Location(folder)), torch.device("cpu"))
     latents = torch.randn(2, 4, 7, 2, 3, generator=torch.Generator().manual_seed(0)).to(dtype)
     codec.vae.to(dtype)
     mean, deviation = (torch.tensor(codec.vae.config[f"latents_{n}"]) for n in ("mean", "std"))

@@ -58,7 +58,7 @@ def test_prompts_get_the_ids_of_the_folders_own_tokenizer(pipeline):
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
     tokenizer.save("model/tokenizer/tokenizer.json")
-    codec = WanCodec(ModelFolder(Location("./model")), torch.device("cpu"), text_on_cpu=False)
+    codec = WanCodec(ModelFolder(Location("./model")), torch.device("cpu"))
     encoder = UMT5EncoderModel.from_pretrained(pipeline / "text_encoder")
     for prompt, ids in {"a 猫é": [4, 7, 4, 3, 1], "é": [4, 5, 6, 1], "b" * 600: None}.items():
         ids = ids or [4, *[8] * 510, 1]

@@ -4,14 +4,13 @@ import json
 from typing import Any
 
 from fvtrain.config.recipe import Recipe
-from fvtrain.config.settings import RoleOptions
+from fvtrain.config.settings import MODEL_KEYS, RoleOptions
 from fvtrain.errors import UsageError, listed, suggest
 from fvtrain.plugins.host import RunView
 from fvtrain.plugins.loading import KINDS
+from fvtrain.roles.placement import Blueprint
 from fvtrain.roles.role import Role
 
-# These matter to a frozen model too, as a gradient may pass through it.
-MODEL_KEYS = {"offload", "compile", "recompute_every", "keep_attention", "keep_gathered"}
 DECAYING = ("linear", "cosine", "cosine_restarts", "cosine_clamped", "polynomial")
 # The keys that only some schedules read, each with those schedules.
 SCHEDULE_KEYS = {
@@ -92,3 +91,9 @@ def check_facts(recipe: Recipe, facts: dict[str, Any]) -> None:
             f"the data of {recipe.name} has changed since the job was submitted "
             f"({listed(changed)}); submit it again"
         )
+
+
+def check_streaming(run: RunView, role: Role, blueprint: Blueprint) -> None:
+    if role.options.stream and all(p.requires_grad for p in blueprint.blocks.parameters()):
+        problem = f"is for frozen blocks, and '{role.name}' has none; use LoRA, or offload"
+        raise run.recipe.error(("roles", role.kind, "stream"), problem)

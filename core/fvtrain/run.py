@@ -217,9 +217,10 @@ class Run:
             raise UsageError(f"role '{name}' learns in 'critic' or 'student', not '{learns_in}'")
         tables = (self.settings.roles.get(key, RoleOptions()) for key in (kind or name, name))
         values = {key: getattr(table, key) for table in tables for key in table.model_fields_set}
+        options = self.recipe.validate(RoleOptions, values, ("roles", name))
         expected = max(1, round(self.settings.run.steps if updates is None else updates))
         role = self.roles[name] = Role(
-            name, kind or name, RoleOptions(**values), trainable and self.training, expected
+            name, kind or name, options, trainable and self.training, expected
         )
         role.learned, role.learns_in = trainable, learns_in
         self._optimizer(role)
@@ -238,6 +239,7 @@ class Run:
             checks.check_groups_are_filled(self, role, trained)
         if is_new:
             self.call("before_load", role=role, blueprint=blueprint)
+            checks.check_streaming(self, role, blueprint)
             learned = {*trained} if role.learned else set()
             place(blueprint, role.options, self.settings.precision, self.ranks, learned)
         role.attach(blueprint, trained, self._optimizer(role))

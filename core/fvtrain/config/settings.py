@@ -19,6 +19,8 @@ FREE_KEYS = (
     "checkpoint.*",
     "parallel.*",
     "roles.*.offload",
+    "roles.*.offload_activations",
+    "roles.*.stream",
     "roles.*.recompute_every",
     "roles.*.keep_attention",
     "roles.*.compile",
@@ -99,8 +101,8 @@ class PrecisionOptions(Options):
     """Type in which gradients are reduced over ranks."""
     output: Dtype = "float32"
     """Type of a model's output."""
-    frozen: Dtype | None = None
-    """Type in which frozen weights are held. Unset: the compute type."""
+    frozen: Literal[Dtype, "float8"] | None = None
+    """Type of frozen weights. Unset: the compute type. `float8` rounds blocks' linear layers."""
     tf32: bool = True
     """Allow TF32 in float32 matrix products on a GPU."""
 
@@ -153,6 +155,28 @@ class RoleOptions(Options):
     """Gather or cast the weights once per update, not per call, at the cost of a whole copy."""
     offload: bool = False
     """Keep weights, gradients and optimizer state on the CPU between uses."""
+    stream: bool = False
+    """Keep the blocks' frozen weights on the host, and copy each block over as the last runs."""
+    offload_activations: bool = False
+    """Keep each block's input, and any attention that it keeps, on the host until the backward."""
+
+    @property
+    def recompute_stride(self) -> int:
+        """`recompute_every`, but the two savings above need every block to be checkpointed."""
+        return 1 if self.stream or self.offload_activations else self.recompute_every
+
+    @model_validator(mode="after")
+    def _compilable(self) -> Self:
+        if self.compile and (self.stream or self.offload_activations):
+            raise ValueError("compile cannot go with stream or offload_activations")
+        return self
+
+
+# A role's keys that describe its model, and so matter to a frozen one too.
+MODEL_KEYS = {
+    *("offload", "stream", "offload_activations", "keep_gathered"),
+    *("compile", "recompute_every", "keep_attention"),
+}
 
 
 class Settings(Options):

@@ -16,7 +16,9 @@ from torch.utils._pytree import tree_map_only
 from fvtrain.config.settings import PrecisionOptions, RoleOptions
 from fvtrain.errors import UsageError, listed
 from fvtrain.parallel.ranks import Ranks, first_row, local
+from fvtrain.roles.fp8 import FP8, store_in_fp8
 from fvtrain.roles.recompute import checkpoint_blocks
+from fvtrain.roles.streaming import BlockStream
 from fvtrain.tensors.mapped_files import read_rows
 
 
@@ -38,6 +40,10 @@ class Blueprint:
     frozen_dtype: torch.dtype | None = None
     # Stored in the header of the role's weight files.
     metadata: dict[str, str] = field(default_factory=dict)
+    # Submodules of the blocks that `precision.frozen = "float8"` leaves in the compute type.
+    never_fp8: list[nn.Module] = field(default_factory=list)
+    # Set by placing: the weights that stay in host memory, with `stream`.
+    streamed: list[Tensor] = field(default_factory=list, init=False)
 
 
 def copy_of(blueprint: Blueprint, ranks: Ranks) -> Blueprint:
@@ -85,10 +91,16 @@ def place(
     if ranks.device.type == "cuda":
         torch.set_float32_matmul_precision("high" if precision.tf32 else "highest")
     compute = compute_dtype(precision, ranks.device)
-    frozen = getattr(torch, precision.frozen) if precision.frozen else compute
+    is_fp8 = precision.frozen == "float8"
+    frozen = getattr(torch, precision.frozen) if precision.frozen and not is_fp8 else compute
     output = getattr(torch, precision.output)
 
+    if weights is None and (is_fp8 or options.stream):
+        weights = module.state_dict()
     _cast(blueprint, compute, frozen, learned)
+    if weights and is_fp8:
+        weights = store_in_fp8(_layers_for_fp8(blueprint, learned), weights, compute)
+    stream = BlockStream(list(blueprint.blocks), blueprint.exact) if options.stream else None
     _wrap_blocks(blueprint, options)
     if ranks.world > 1 or options.offload or _needs_casts(blueprint, compute):
         _shard(blueprint, ranks, options.offload, compute, getattr(torch, precision.reduce), output)
@@ -101,6 +113,9 @@ def place(
         return module
 
     module.to_empty(device="cpu" if options.offload else ranks.device)
+    if stream:
+        stream.put_on_host(module, ranks.device, compute)
+        blueprint.streamed = stream.weights
     for name, tensor in named_tensors(module).items():
         fill(tensor, weights[name])
     _refuse_non_finite(blueprint, ranks)
@@ -173,10 +188,26 @@ def _cast(
         parameter.data = parameter.to(dtype)
 
 
+def _layers_for_fp8(blueprint: Blueprint, learned: Collection[str]) -> dict[str, nn.Linear]:
+    """The blocks' linear layers of which nothing learns, or ever did."""
+    spared = {
+        layer for part in (*blueprint.exact, *blueprint.never_fp8) for layer in part.modules()
+    }
+    in_blocks = set(blueprint.blocks.modules()) - spared
+    return {
+        path: layer
+        for path, layer in blueprint.module.named_modules()
+        if type(layer) is nn.Linear
+        and layer in in_blocks
+        and not any(p.requires_grad or n in learned for n, p in layer.named_parameters(path))
+    }
+
+
 def _needs_casts(blueprint: Blueprint, compute: torch.dtype) -> bool:
     """Whether any weight is held in another type than it computes in. FSDP makes those casts."""
     exact = {parameter for part in blueprint.exact for parameter in part.parameters()}
-    return any(p.dtype != compute for p in blueprint.module.parameters() if p not in exact)
+    held = {p.dtype for p in blueprint.module.parameters() if p not in exact}
+    return bool(held - {compute, FP8})
 
 
 def _cast_output(dtype: torch.dtype, module: nn.Module, inputs: object, output: object) -> object:
@@ -187,9 +218,9 @@ def _cast_output(dtype: torch.dtype, module: nn.Module, inputs: object, output: 
 
 
 def _wrap_blocks(blueprint: Blueprint, options: RoleOptions) -> None:
-    if (options.recompute_every or options.compile) and not blueprint.blocks:
+    if (options.recompute_stride or options.compile) and not blueprint.blocks:
         raise UsageError("recompute_every or compile is set for a model that lists no blocks")
-    if options.recompute_every:
+    if options.recompute_stride:
         checkpoint_blocks(blueprint.blocks, options, blueprint.attention_ops)
     if options.compile:
         # A causal block has a variant for each chunk, and past its limit Dynamo stops compiling.

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from fvtrain.config.settings import RoleOptions
+from fvtrain.roles.host_activations import OffloadedCall, OffloadedCalls
 from fvtrain.roles.recomputed_call import RecomputedCall
 
 SDPA_OPS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
@@ -64,6 +65,7 @@ def checkpoint_blocks(blocks: nn.ModuleList, options: RoleOptions, more_ops: lis
         return tuple(create_selective_checkpoint_contexts(kept_ops))
 
     contexts = selective_contexts if options.keep_attention else noop_context_fn
+    offloaded_calls = OffloadedCalls()
 
     def call(block: nn.Module, *inputs: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -78,7 +80,11 @@ def checkpoint_blocks(blocks: nn.ModuleList, options: RoleOptions, more_ops: lis
             return _AttentionStore(kept_ops, results, recomputing).activated()
 
         tensors = [value for value in (*inputs, *keywords.values()) if isinstance(value, Tensor)]
-        return RecomputedCall(partial(block, *inputs, **keywords), tensors, make_context)()
+        if not options.offload_activations:
+            return RecomputedCall(partial(block, *inputs, **keywords), tensors, make_context)()
+        tensors[0] = tensors[0].detach().new_empty(0)  # or the call would hold on to it
+        function = OffloadedCall(block, inputs, keywords, results, offloaded_calls)
+        return RecomputedCall(function, tensors, make_context)()
 
-    for index in range(0, len(blocks), options.recompute_every):
+    for index in range(0, len(blocks), options.recompute_stride):
         blocks[index] = checkpoint_wrapper(blocks[index], checkpoint_fn=call)

@@ -58,6 +58,7 @@ class Role:
         self.parameters: dict[str, Tensor] = {}  # those that this role trains
         self.buffers: dict[str, Tensor] = {}
         self.sharded_units: list[nn.Module] = []  # the submodules that FSDP gathers one by one
+        self.streamed: list[Tensor] = []  # the model's frozen weights that stay on the host
         self.metadata: dict[str, str] = {}
         # In a run that only samples, no role is trainable. This says whether it was in training.
         self.learned = trainable
@@ -67,7 +68,7 @@ class Role:
     def attach(self, blueprint: Blueprint, trained: list[str], optimizer: MakeOptimizer) -> None:
         """Take a placed model, of which this role trains the parameters named in `trained`."""
         self.module, self.metadata = blueprint.module, dict(blueprint.metadata)
-        self.blocks = blueprint.blocks
+        self.blocks, self.streamed = blueprint.blocks, blueprint.streamed
         self.sharded_units = [unit for unit in self.module.modules() if hasattr(unit, "reshard")]
         if not self.trainable:
             return

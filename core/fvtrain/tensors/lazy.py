@@ -18,6 +18,7 @@ class LazyTensor(Tensor):
     """
 
     read: Callable[[Rows], Tensor]
+    fp8_scale: Tensor | None = None  # if the values are fp8 codes times this: [1 or rows, 1]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import TensorStorageMetadata
 from fvtrain.errors import UsageError
 from fvtrain.formats.checkpoint import RESUMABLE, Checkpoint, DamagedCheckpoint
 from fvtrain.formats.dcp_reader import DataOnlyReader
-from fvtrain.parallel.ranks import Ranks, local
+from fvtrain.parallel.ranks import Ranks, local, zeros_by_rows
 from fvtrain.run import Run
 from fvtrain.training.changes import observers_of
 
@@ -122,6 +122,8 @@ def _destination(
     if like is None:
         return torch.zeros(entry.size, dtype=dtype, device=run.device)
     if like.shape != entry.size:
+        if area == "optimizer" and like.shape[:1] == entry.size[:1]:  # such as scales for each row
+            return zeros_by_rows(like, entry.size, dtype)
         return torch.zeros(entry.size, dtype=dtype, device=local(like).device)
     if key in live:
         return like.detach()

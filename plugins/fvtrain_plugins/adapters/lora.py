@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Blueprint, Options, Role, Run, hookimpl
+from fvtrain.config.settings import MODEL_KEYS
 from fvtrain.errors import suggest
 from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.expert import Expert
@@ -21,8 +22,6 @@ from fvtrain_plugins.weights.loading import LoadedModel, load_denoiser_role, loa
 from fvtrain_plugins.weights.lora_layers import LORA
 from fvtrain_plugins.weights.overlays import Overlay
 from fvtrain_plugins.weights.starts import start_of
-
-_SHARED_ROLE_OPTIONS = {"offload", "recompute_every", "keep_attention", "keep_gathered", "compile"}
 
 
 class Lora:
@@ -81,7 +80,7 @@ class Lora:
                 f"of your own, export it, and name that as plugins.{name_of_family(run)}.model"
             )
             raise run.recipe.error(run.key_of(self, "share_base"), problem)
-        for key in sorted(role.options.model_fields_set & _SHARED_ROLE_OPTIONS):
+        for key in sorted(role.options.model_fields_set & MODEL_KEYS):
             if getattr(role.options, key) != getattr(first.options, key):
                 problem = f"must equal that of '{first.name}', whose model it shares"
                 raise run.recipe.error(("roles", role.kind, key), problem)
@@ -116,6 +115,7 @@ class Lora:
         for module in blueprint.module.modules():
             if hasattr(module, "lora_A"):
                 module.set_adapter([])  # type: ignore[operator]  # each call names its own
+                blueprint.never_fp8 += map(module.get_submodule, ("lora_A", "lora_B"))
         for expert, names in learning.items():
             for name in names:
                 blueprint.module.get_parameter(name).requires_grad_(expert.role.trainable)

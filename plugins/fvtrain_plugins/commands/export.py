@@ -7,7 +7,7 @@ from fvtrain import UsageError
 from fvtrain.cli.arguments import at_most
 from fvtrain_plugins.commands.arguments import source_parser
 
-DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
 
 
 def main(arguments: list[str]) -> None:
@@ -42,7 +42,7 @@ def _parse(arguments: list[str]) -> Namespace:
     lora("--extract-lora", type=at_most(2**16), metavar="RANK", help=text)
     text = "write the adapter alone, with no pipeline beside it, as the comfy format always does"
     add("--no-base", action="store_true", help=text)
-    text = "float32, bfloat16 or float16 (default: as the weights are stored)"
+    text = "fp32, bf16, fp16, or fp8 in the comfy format (default: as the weights are stored)"
     add("--dtype", type=_dtype, choices=DTYPES.values(), metavar="TYPE", help=text)
     text = "Self-Forcing's file in a pipeline (default: for a causal model with one expert)"
     add("--model-pt", action=BooleanOptionalAction, help=text)
@@ -54,7 +54,10 @@ def _parse(arguments: list[str]) -> Namespace:
             "diffusers' LoRA cannot hold the changes of norms and biases, so --extract-lora needs "
             "--format comfy"
         )
-    options.format = options.format or ("comfy" if options.extract_lora else "diffusers")
+    is_fp8 = options.dtype == "float8"
+    if is_fp8 and (options.adapter or options.extract_lora or options.format == "diffusers"):
+        raise UsageError("--dtype fp8 is for a whole model in the comfy format")
+    options.format = options.format or ("comfy" if options.extract_lora or is_fp8 else "diffusers")
     if options.no_base and not (options.adapter or options.extract_lora):
         raise UsageError("--no-base goes with --adapter")
     if options.model_pt and (options.format == "comfy" or options.no_base):

@@ -34,6 +34,10 @@ def main(arguments: list[str]) -> None:
     text = "encode only each caption and image, or a clip's first frame, for distillation"
     add("--first-frames", action="store_true", help=text)
     add("--text-only", action="store_true", help="encode the captions and not the clips")
+    text = "what limits the loss: NAME_mask files beside the clips (the default), or their alpha"
+    add("--masks", choices=("files", "alpha", "none"), default="files", help=text)
+    text = "put it in place of [trigger], or else before each caption that lacks it"
+    add("--trigger", metavar="WORD", help=text)
     add("--update", action="store_true", help="encode clips again whose files have changed")
     add_nproc(parser)
     add_overrides(parser)

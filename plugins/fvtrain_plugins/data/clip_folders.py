@@ -25,6 +25,7 @@ class Item:
     problem: str = ""  # why it is no sample
     written: str = field(default="", compare=False)  # the caption before it was tidied
     part: Part = WHOLE
+    mask: Path | None = None  # white where the loss counts. The clip itself stands for its alpha
 
 
 def captioned(caption: str, video: Path, name: str, part: Part = WHOLE) -> Item:

@@ -17,6 +17,7 @@ from torch import Tensor
 from fvtrain_plugins.data.media_files import UnusableClip, files_of, is_picture
 from fvtrain_plugins.data.parts import WHOLE, Part
 from fvtrain_plugins.data.pictures import (
+    WHITE,
     as_shown,
     colour_tags,
     open_container,
@@ -41,11 +42,12 @@ class Footage:
     seconds: float | None  # if the file states them
     is_still: bool
     _frames: Iterator[Frame]
-    _is_timed: bool = True  # if not, every frame is taken once, at any rate
+    is_timed: bool = True  # if not, every frame is taken once, at any rate
+    rate: float | None = None  # a video's frames a second
 
     def frames(self, fps: float, height: int, width: int) -> Iterator[Tensor]:
         """Yield the frame on show at each tick of `fps`, centre-cropped: [3, H, W] in [-1, 1]."""
-        tick, rate = 0, fps if self._is_timed else 1
+        tick, rate = 0, fps if self.is_timed else 1
         for frame in self._frames:
             pixels = None
             while tick == 0 or tick / rate + TOLERANCE < frame.until:
@@ -58,14 +60,14 @@ class Footage:
 
 
 @contextmanager
-def open_footage(path: Path, part: Part = WHOLE) -> Iterator[Footage]:
+def open_footage(path: Path, part: Part = WHOLE, background: int = WHITE) -> Iterator[Footage]:
     """Whatever is wrong with the file, now or at a later frame, raises `UnusableClip`."""
     with _errors_as_unusable():
         if path.is_dir():
-            yield _folder_of_frames(path, part)
+            yield _folder_of_frames(path, part, background)
         else:
             opener = _picture if is_picture(path) else _video
-            with path.open("rb") as file, opener(file, part) as footage:
+            with path.open("rb") as file, opener(file, part, background) as footage:
                 yield footage
 
 
@@ -118,29 +120,29 @@ def _errors_as_unusable() -> Iterator[None]:
 
 
 @contextmanager
-def _picture(file: BinaryIO, part: Part) -> Iterator[Footage]:
+def _picture(file: BinaryIO, part: Part, background: int) -> Iterator[Footage]:
     with Image.open(file) as image:
         # The further pictures of a camera's JPEG or HEIC, or of a TIFF, are previews or pages.
         has_pages = image.format in ("MPO", "HEIF", "TIFF")
         animated = getattr(image, "is_animated", False) and not has_pages
         size, tags = upright_size(image, image.getexif()), colour_tags(image, file)
         if animated:
-            frames = _frames_in_range(_animation(image), part)
+            frames = _frames_in_range(_animation(image, background), part)
         else:
-            frames = iter([Frame(0, partial(as_shown, image, tags))])
+            frames = iter([Frame(0, partial(as_shown, image, tags, background))])
         yield _cropped_to_box(Footage(size, None, not animated, frames), size, part)
 
 
-def _animation(image: Image.Image) -> Iterator[Frame]:
+def _animation(image: Image.Image, background: int) -> Iterator[Frame]:
     milliseconds = 0
     for picture in ImageSequence.Iterator(image):
         picture.load()  # WebP tells a frame's duration only then
         delay = picture.info.get("duration") or 0
         milliseconds += delay if delay > SHORTEST_DELAY else DEFAULT_DELAY
-        yield Frame(milliseconds / 1000, partial(as_shown, picture))
+        yield Frame(milliseconds / 1000, partial(as_shown, picture, None, background))
 
 
-def _folder_of_frames(folder: Path, part: Part) -> Footage:
+def _folder_of_frames(folder: Path, part: Part, background: int) -> Footage:
     paths = files_of(folder)
     if not paths:
         raise UnusableClip("it is a folder with no pictures")
@@ -150,7 +152,7 @@ def _folder_of_frames(folder: Path, part: Part) -> Footage:
         size = first.size
 
     def pixels(path: Path) -> Tensor:
-        with open_footage(path) as picture:
+        with open_footage(path, WHOLE, background) as picture:
             if picture.size != size:
                 raise UnusableClip(f"its frames differ in size: {paths[0].name} and {path.name}")
             return next(picture._frames).pixels()
@@ -164,13 +166,14 @@ def _folder_of_frames(folder: Path, part: Part) -> Footage:
 
 
 @contextmanager
-def _video(file: BinaryIO, part: Part) -> Iterator[Footage]:
+def _video(file: BinaryIO, part: Part, background: int) -> Iterator[Footage]:
     with open_container(file) as container:
-        video = VideoStream(container)
+        video = VideoStream(container, background)
         part = _checked_range(part, video.seconds, video.rate)
         frames = _frames_in_range(video.frames(0 if part.in_frames else part.start), part)
         seconds = _length(part, video.seconds, video.rate)
-        yield _cropped_to_box(Footage(video.shown, seconds, False, frames), video.stored, part)
+        footage = Footage(video.shown, seconds, False, frames, rate=video.rate)
+        yield _cropped_to_box(footage, video.stored, part)
 
 
 def _checked_range(part: Part, seconds: float | None, rate: float) -> Part:

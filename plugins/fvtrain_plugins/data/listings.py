@@ -16,6 +16,7 @@ from fvtrain_plugins.data.clip_folders import (
     unlisted,
     with_caption_file,
 )
+from fvtrain_plugins.data.mask_files import Masks, with_masks
 from fvtrain_plugins.data.media_files import (
     MEDIA_SUFFIXES,
     first_existing,
@@ -35,6 +36,7 @@ from fvtrain_plugins.data.prompt_files import (
     read_prompts,
 )
 from fvtrain_plugins.data.tables import Row, pick, read_json_object, read_rows, read_text
+from fvtrain_plugins.data.triggers import with_trigger
 
 LISTINGS = ("merge.txt", "videos2caption.json", "metadata.csv", "metadata.jsonl", "metadata.json")
 # These are common names for other things too, so captions beside the clips come first.
@@ -42,13 +44,16 @@ FALLBACK_LISTINGS = ("videos.txt", "images.txt", "captions.json", "captions.json
 PROMPT_LISTS = ("prompt.txt", "prompts.txt", "captions.txt")  # line by line, beside a list of clips
 CONFIG_SUFFIXES = (".ini", ".py", ".sh")
 CAPTION_COLUMNS = ("caption", "prompt", "cap", "text")
+MASK_COLUMNS = ("mask", "mask_path")
 _RANGE_COLUMN = re.compile(
     r"start|begin|(^|_)(end|stop|from|to|in|out|offset|t0|t1|span|range)(_|$)"
 )
 _MEDIA_FILE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, MEDIA_SUFFIXES))})\b", re.IGNORECASE)
 
 
-def list_items(source: Path, text_only: bool) -> list[Item]:
+def list_items(
+    source: Path, text_only: bool, masks: Masks = "files", trigger: str | None = None
+) -> list[Item]:
     """Return the clips of a folder or a listing, or the prompts of a file that names no clips."""
     if not source.exists():
         raise UsageError(f"{source} does not exist")
@@ -58,6 +63,7 @@ def list_items(source: Path, text_only: bool) -> list[Item]:
         items = [with_caption_file(source, source.name)]
     else:
         items = _in_file(source, text_only)
+    items = with_trigger(with_masks(items, masks), trigger)
     if not text_only:
         return items
     uncaptioned = [
@@ -242,4 +248,8 @@ def _items_of_row(row: dict[str, Any], where: str, folders: tuple[Path, ...]) ->
     if is_folder(path):
         parts = [part._replace(rate=rate_in(row, where)) for part in parts]
     pairs = zip(captions, parts, strict=True)
-    return [captioned(caption, path, name.strip(), part) for caption, part in pairs]
+    items = [captioned(caption, path, name.strip(), part) for caption, part in pairs]
+    mask = next(filter(None, map(row.get, MASK_COLUMNS)), None)
+    if isinstance(mask, str) and (is_media(mask) or is_folder(locate(mask, *folders))):
+        return [replace(item, mask=locate(mask, *folders)) for item in items]
+    return items

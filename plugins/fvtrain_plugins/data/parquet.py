@@ -15,12 +15,11 @@ from torch import Tensor
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
 from fvtrain_plugins.api import DATA, FAMILY, family_of, image_fields, images_of, require_of_codec
 from fvtrain_plugins.data.bucket_order import BucketOrder, Update
-from fvtrain_plugins.data.columns import tensor_columns
 from fvtrain_plugins.data.frame_rate import FPS, set_frame_rate
 from fvtrain_plugins.data.parquet_origins import DatasetOrigins, allow_flag, refuse_incomplete
 from fvtrain_plugins.data.parquet_rows import TENSORS, RowFormat
-from fvtrain_plugins.data.parquet_store import FooterCache, RowStore, find_files, record_of
-from fvtrain_plugins.protocols.data import fields_in_use
+from fvtrain_plugins.data.parquet_store import FooterCache, RowStore, find_files
+from fvtrain_plugins.protocols.data import LOSS_MASK, fields_in_use
 from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 
@@ -142,17 +141,14 @@ class ParquetData:
         require_of_codec(run, table, "release_text_encoder")
         if "latents" in wanted:
             require_of_codec(run, table, "normalise")
-        if "trajectory" not in self.fields:  # a teacher makes them; nothing stands in for the rest
-            wanted.discard("trajectory")
-        self.wanted = [name for name in self.format.tensors if name in wanted]
-        tensors = dict.fromkeys(t for name in self.wanted for t in self.format.tensors[name])
-        columns = ["caption", *(column for tensor in tensors for column in tensor_columns(tensor))]
+        self.wanted, columns = self.format.to_read(wanted)
         rule, batch = self.format.bucket_rule(), run.settings.run.global_batch
-        if rule and rule.column not in columns:
-            columns.append(rule.column)
         self.longest = 0  # in latent frames, of the videos or images that are read
         for path in dict.fromkeys(self.files):
-            self._check_file(run, path, columns)
+            with self.footers.opened(path) as file:
+                self.longest = max(self.longest, self.format.check_file(file, path, wanted))
+        if LOSS_MASK in self.fields and "latents" in wanted and LOSS_MASK not in wanted:
+            run.note("warning: the data has masks, which no plugin of this recipe reads")
         self._check_images(run)
         random, folders = run.random.at("data"), ", ".join(map(str, self.options.folders))
         self.store = RowStore(
@@ -176,7 +172,9 @@ class ParquetData:
         self._read_sample(self._update(run, 0, 0), 0)
         sizes = [(path.name, path.stat().st_size) for path in self.files]
         layout = self.store.groups.tobytes() + repr(sizes).encode()
+        triggers = {"triggers": sorted(self.origins.triggers)} if self.origins.triggers else {}
         return set_frame_rate(run, self.fps) | {
+            **triggers,
             "samples": self.store.size,
             "files_sha256": hashlib.sha256(layout).hexdigest(),
             "made_from_sha256": self.origins.sha256,
@@ -265,28 +263,6 @@ class ParquetData:
                     )
                 print(f"warning: {problem}", file=sys.stderr)  # on whichever rank has read it
         return caption, fields
-
-    def _check_file(self, run: Run, path: Path, columns: list[str]) -> None:
-        images = images_of(run)
-        with self.footers.opened(path) as file:
-            record = record_of(file, path)
-            if missing := [name for name in columns if name not in file.schema_arrow.names]:
-                is_image = missing[0].removesuffix("_bytes") in self.format.images
-                advice = "; preprocess it with this recipe's model and images" if is_image else ""
-                raise UsageError(f"{path} has no column {', '.join(missing)}{advice}")
-            names = [f"{self.format.tensors[name][0]}_shape" for name in self.wanted]
-            table = file.read(columns=list(dict.fromkeys(names)), use_threads=False)
-        if images and not images.replaces and record.get("images", 1) != images.count:
-            raise UsageError(
-                f"{path} was made with {record.get('images', 1)} images for each video, but the "
-                f"recipe's model has {images.count}; see its option `images`"
-            )
-        for field, name in zip(self.wanted, names, strict=True):
-            for shape in {tuple(shape or ()) for shape in table[name].to_pylist()}:
-                if problem := self.format.mismatch(field, shape):
-                    raise UsageError(f"{path}: {problem}")
-                if field == FIRST_FRAME:
-                    self.longest = max(self.longest, shape[-3])
 
     def _check_images(self, run: Run) -> None:
         images, stored = images_of(run), self.format.stored

@@ -42,6 +42,7 @@ class DatasetOrigins:
     def __init__(self, files: Iterable[Path], footers: FooterCache) -> None:
         self.tensors: set[str] = set()  # that any file has
         self.has_buckets = False
+        self.triggers: set[str] = set()
         # Each with the first file that has it.
         self.rates: dict[float, Path] = {}
         self.vaes: dict[str, Path] = {}
@@ -58,6 +59,8 @@ class DatasetOrigins:
             self.has_buckets |= record.get("buckets", False) or is_mixed
             if "vae_latent_bytes" in names and any(row["num_frames"] > 1 for row in sizes):
                 self.rates.setdefault(record["fps"], path)
+            if "trigger" in record:
+                self.triggers.add(record["trigger"])
             if "vae" in record:
                 self.vaes.setdefault(record["vae"], path)
             for network in record.get(MODELS, {}).items():

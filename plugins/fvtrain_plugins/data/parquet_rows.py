@@ -1,18 +1,20 @@
 """Which columns make each field of a sample, whether they fit the model, and how they are read."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fvtrain import Run
+from fvtrain import Run, UsageError
 from fvtrain_plugins.data.bucket_order import BucketRule
 from fvtrain_plugins.data.columns import tensor_columns, unpack
+from fvtrain_plugins.data.parquet_store import record_of
 from fvtrain_plugins.data.prompts import padded
 from fvtrain_plugins.model.services import SAMPLER, sampler_of
 from fvtrain_plugins.protocols.abilities import TakesAnySize
-from fvtrain_plugins.protocols.data import family_fields
+from fvtrain_plugins.protocols.data import LOSS_MASK, family_fields
 from fvtrain_plugins.protocols.family import Shape, family_of, pixel_size
 from fvtrain_plugins.protocols.images import FIRST_FRAME, image_fields, images_of
 
@@ -20,6 +22,7 @@ TENSORS = {
     "text": ("text_embedding",),
     "latents": ("vae_latent",),
     "trajectory": ("trajectory_latents", "trajectory_timesteps"),
+    LOSS_MASK: (LOSS_MASK,),
 }
 VIDEO_TENSORS = ("vae_latent", "trajectory_latents", FIRST_FRAME)
 
@@ -38,6 +41,40 @@ class RowFormat:
         self.tensors = TENSORS | {name: (name,) for name in self.declared | self.images}
         if self.replaces and "vae_latent" in stored:
             self.tensors[FIRST_FRAME] = TENSORS["latents"]
+
+    def to_read(self, fields: Collection[str]) -> tuple[list[str], list[str]]:
+        """Return those of `fields` that are to be read, and the columns that hold them."""
+        # A teacher makes trajectories, and masks are optional. Nothing stands in for the rest.
+        absent = [x for x in ("trajectory", LOSS_MASK) if self.tensors[x][0] not in self.stored]
+        wanted = [name for name in self.tensors if name in fields and name not in absent]
+        tensors = dict.fromkeys(tensor for name in wanted for tensor in self.tensors[name])
+        columns = ["caption", *(column for tensor in tensors for column in tensor_columns(tensor))]
+        if (rule := self.bucket_rule()) and rule.column not in columns:
+            columns.append(rule.column)
+        return wanted, columns
+
+    def check_file(self, file: Any, path: Path, fields: Collection[str]) -> int:
+        """Refuse a file that cannot make `fields`. Return its longest image field's frames."""
+        wanted, columns = self.to_read({*fields} - {LOSS_MASK})
+        record, images = record_of(file, path), images_of(self.run)
+        if missing := [name for name in columns if name not in file.schema_arrow.names]:
+            is_image = missing[0].removesuffix("_bytes") in self.images
+            advice = "; preprocess it with this recipe's model and images" if is_image else ""
+            raise UsageError(f"{path} has no column {', '.join(missing)}{advice}")
+        if images and not images.replaces and record.get("images", 1) != images.count:
+            raise UsageError(
+                f"{path} was made with {record.get('images', 1)} images for each video, but the "
+                f"recipe's model has {images.count}; see its option `images`"
+            )
+        names, longest = [f"{self.tensors[name][0]}_shape" for name in wanted], 0
+        table = file.read(columns=list(dict.fromkeys(names)), use_threads=False)
+        for field, name in zip(wanted, names, strict=True):
+            for shape in {tuple(shape or ()) for shape in table[name].to_pylist()}:
+                if problem := self._mismatch(field, shape):
+                    raise UsageError(f"{path}: {problem}")
+                if field == FIRST_FRAME:
+                    longest = max(longest, shape[-3])
+        return longest
 
     def bucket_rule(self) -> BucketRule | None:
         """Return None if every sample has the recipe's shape."""
@@ -63,6 +100,8 @@ class RowFormat:
         }
 
     def _field(self, row: dict[str, Any], field: str, shape: Shape) -> Tensor:
+        if field == LOSS_MASK:
+            return _loss_mask(row, shape)
         codec, names = self.family.codec, self.tensors[field]
         tensor, *labels = (unpack(*(row[key] for key in tensor_columns(n))) for n in names)
         if field == "text":
@@ -79,7 +118,7 @@ class RowFormat:
             raise ValueError(f"{names[0]} is {list(tensor.shape)} in a video of {list(shape)}")
         return codec.normalise(tensor[None].float())[0] if names == TENSORS["latents"] else tensor
 
-    def mismatch(self, field: str, shape: tuple[int, ...]) -> str | None:
+    def _mismatch(self, field: str, shape: tuple[int, ...]) -> str | None:
         """Return why a stored tensor of that shape cannot make the field, or None."""
         if field == "text":
             width = self.family.codec.text_shape[1]
@@ -128,6 +167,15 @@ class RowFormat:
         if height % multiple or width % multiple:
             return f"{subject}, but this model's sides are multiples of {multiple}"
         return None
+
+
+def _loss_mask(row: dict[str, Any], shape: Shape) -> Tensor:
+    """A file without masks may be trained on beside one that has them."""
+    stored = [row.get(column) for column in tensor_columns(LOSS_MASK)]
+    mask = unpack(*stored)[:, : shape[1]] if stored[0] else torch.ones(1, *shape[1:])  # type: ignore[arg-type]
+    if mask.shape != (1, *shape[1:]):
+        raise ValueError(f"{LOSS_MASK} is {list(mask.shape)} in a video of {list(shape)}")
+    return mask
 
 
 def _states_at(stored: Tensor, labels: list[float], timesteps: list[float]) -> Tensor:

@@ -13,6 +13,8 @@ from torch import Tensor
 from fvtrain_plugins.data.sizes import Size
 from fvtrain_plugins.data.video_filters import graded, needs_grading
 
+BLACK, WHITE = 0, 255
+
 register_heif_opener()
 
 
@@ -43,25 +45,28 @@ def colour_tags(image: Image.Image, file: BinaryIO) -> tuple[int, int] | None:
         return codec.color_primaries, codec.color_trc
 
 
-def as_shown(image: Image.Image, tags: tuple[int, int] | None = None) -> Tensor:
-    """Return [3, H, W] in uint8: upright, in sRGB, and with white behind transparency."""
+def as_shown(
+    image: Image.Image, tags: tuple[int, int] | None = None, background: int = WHITE
+) -> Tensor:
+    """Return [3, H, W] in uint8: upright, in sRGB, and with that grey behind transparency."""
     try:
-        return _as_shown(image, tags)
+        return _as_shown(image, tags, background)
     except (ValueError, EOFError, RuntimeError) as error:  # from the decoders of HEIC and AVIF
         raise OSError(str(error).strip()) from None
 
 
-def _as_shown(image: Image.Image, tags: tuple[int, int] | None) -> Tensor:
+def _as_shown(image: Image.Image, tags: tuple[int, int] | None, background: int) -> Tensor:
     profile = image.info.get("icc_profile")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip
         levels = np.asarray(image)
         opaque = levels != image.info.get("transparency")
-        image = Image.fromarray(np.where(opaque, levels / 257, 255).round().astype(np.uint8))
+        levels = np.where(opaque, levels / 257, background)
+        image = Image.fromarray(levels.round().astype(np.uint8))
     elif image.mode == "F":
         image = Image.fromarray((np.asarray(image).clip(0, 1) * 255).round().astype(np.uint8))
     opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    shown = Image.new("RGB", image.size, "white")
+    shown = Image.new("RGB", image.size, (background,) * 3)
     colours = _in_srgb(image, profile)
     if tags and not profile and needs_grading(*tags):
         frame = av.VideoFrame.from_ndarray(np.asarray(colours), format="rgb24")

@@ -31,7 +31,8 @@ class Frame(NamedTuple):
 
 
 class VideoStream:
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: Any, background: int) -> None:
+        self.background = background  # the grey behind transparency
         streams = container.streams.video
         moving = [stream for stream in streams if not stream.disposition & Disposition.attached_pic]
         if not moving:
@@ -97,7 +98,7 @@ class VideoStream:
     def _pixels(self, before: Any, frame: Any, after: Any) -> Tensor:
         if frame.interlaced_frame:
             frame = video_filters.deinterlaced(before, frame, after)
-        pixels = torch.from_numpy(_rgb(frame)).permute(2, 0, 1)
+        pixels = torch.from_numpy(_rgb(frame, self.background)).permute(2, 0, 1)
         pixels = pixels.mT if self.turn.transposes else pixels
         return pixels.flip(self.turn.flipped_axes) if self.turn.flipped_axes else pixels
 
@@ -114,8 +115,8 @@ def _decoder(stream: Any) -> Any:
     return decoder
 
 
-def _rgb(frame: Any) -> Any:
-    """Return [H, W, 3] in uint8 and BT.709's colours, with white behind transparency."""
+def _rgb(frame: Any, background: int) -> Any:
+    """Return [H, W, 3] in uint8 and BT.709's colours."""
     primaries, transfer = frame.color_primaries, frame.color_trc
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     if video_filters.needs_grading(primaries, transfer):
@@ -129,7 +130,7 @@ def _rgb(frame: Any) -> Any:
         levels = frame.to_ndarray(format=layout, src_colorspace=_guessed_matrix(frame))
     if has_alpha:
         opacity = levels[..., 3:] / np.float32(255)
-        return (levels[..., :3] * opacity + 255 * (1 - opacity)).round().astype(np.uint8)
+        return (levels[..., :3] * opacity + background * (1 - opacity)).round().astype(np.uint8)
     return levels
 
 

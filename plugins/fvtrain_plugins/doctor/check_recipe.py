@@ -25,7 +25,7 @@ from fvtrain_plugins.doctor.plan_comparison import PlanComparison
 from fvtrain_plugins.doctor.trial_run import Measurements, Preempted, trial_recipe, with_probe
 from fvtrain_plugins.launch.slurm import SAVE_SECONDS
 from fvtrain_plugins.planning.layout import fit_layout
-from fvtrain_plugins.planning.plan import GIB
+from fvtrain_plugins.planning.memory import GIB
 
 # How far the step after a resume may differ, where a GPU's kernels do not repeat their rounding.
 ROUNDING = 0.05

@@ -12,7 +12,8 @@ from fvtrain_plugins.doctor.checks import products
 from fvtrain_plugins.doctor.machine import Finding, Machine
 from fvtrain_plugins.performance.devices import ASSUMED_MFU, Device, peak_tflops
 from fvtrain_plugins.planning.layout import with_overrides
-from fvtrain_plugins.planning.plan import GIB, Planner
+from fvtrain_plugins.planning.memory import GIB
+from fvtrain_plugins.planning.plan import Planner
 from fvtrain_plugins.planning.text import as_flags
 
 NEARLY_FULL = 0.95  # of a GPU's memory. Later steps vary a little, and NCCL and cuDNN take some too

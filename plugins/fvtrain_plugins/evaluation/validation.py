@@ -54,6 +54,7 @@ class Validation:
     provides = (VALIDATION,)
     needs = (SAMPLER,)
     writes = ("samples/step_*",)
+    decodes = True
     earlier_defaults: ClassVar = {"verbatim": True}
 
     class Options(Options):

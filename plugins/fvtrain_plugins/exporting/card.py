@@ -40,6 +40,7 @@ class Card:
             self.clients = family.clients(run, students[0].role, visited_timesteps(run))
         self.files: list[File] = []
         self.notes: list[str] = []
+        self.blocks_in_fp8 = False
         self.has_custom_code = False  # a scheduler's, which diffusers runs only if it is trusted
         self.left_out: dict[str, str] = {}  # local plugins and their folders, by key
 
@@ -87,6 +88,8 @@ class Card:
     def _obstacle_in_diffusers(self) -> str | None:
         """Say why diffusers would fail on these files, or make other videos with them."""
         high, low = guidances(self.run)
+        if self.blocks_in_fp8:
+            return "diffusers would read this file without its scales; it takes the pipeline"
         if sampler_of(self.run).causal:
             return "this model is causal, and diffusers has no sampler for that"
         if self.form == "diffusers model" and (layers := added_layers(self.students)):
@@ -130,6 +133,8 @@ class Card:
             "experts' boundary": sampler.denoiser.boundary,
             "causal": vars(sampler.causal) if sampler.causal else None,
             "type": str(self.dtype).removeprefix("torch.") if self.dtype else None,
+            "type of the blocks": "float8_e4m3fn, scaled" if self.blocks_in_fp8 else None,
+            "trigger words": checkpoint.state["facts"].get("triggers") if checkpoint else None,
         }
         if getattr(family.codec, "stride", None):
             settings["frames, height, width"] = video_shape(self.run)

@@ -24,7 +24,7 @@ def export_model(
     form: Form = "pipeline",
     *,
     extract_rank: int | None = None,
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    dtype: Literal["float32", "bfloat16", "float16", "float8"] | None = None,
     model_pt: bool | None = None,
     allow_lossy: bool = False,
     raw: bool = False,
@@ -37,12 +37,16 @@ def export_model(
         raise UsageError("extract_rank must be positive, and goes with the form 'comfy_adapter'")
     if model_pt and not form.startswith("pipeline"):
         raise UsageError(f"model_pt goes with a pipeline, and not with the form '{form}'")
+    if is_fp8 := dtype == "float8":
+        if form != "comfy":
+            raise UsageError(f"float8 goes with the form 'comfy', and not with '{form}'")
+        dtype = "bfloat16"
     output = output.expanduser().resolve()
     with writing_folder(output) as draft:
         run = open_for_command("export", source, raw, overrides)
         stem = output.name.removesuffix(".safetensors")
         tensor_type = getattr(torch, dtype) if dtype else None
-        files = SingleFiles(run, draft, stem, tensor_type, allow_lossy)
+        files = SingleFiles(run, draft, stem, tensor_type, allow_lossy, is_fp8)
         try:
             with one_tensor_at_a_time():
                 if extract_rank:

@@ -124,12 +124,15 @@ def _write_recipe(run: Run, job: Export, changes: dict[str, dict[str, Any]], car
             tables[name] = table
     tables["stored_weights"] = {"roles": job.files}
     tables, card.left_out = portable(tables, job.folder)
+    precision = run.settings.precision.model_dump(exclude_defaults=True)
+    if precision.get("frozen") == "float8" and not job.keeps_adapters:
+        del precision["frozen"]  # it would round away most of a merged adapter
     content = {
         "format_version": EXPORT_VERSION,
         "timesteps": sampler_of(run).timesteps,
         "shift": sampler_of(run).options.shift,
         "fps": getattr(family_of(run).codec, "fps", None),
-        "precision": run.settings.precision.model_dump(exclude_defaults=True),
+        "precision": precision,
         "plugins": tables,
     }
     if commits := run.recipe.commits:

@@ -1,6 +1,6 @@
 """Writes one file for each expert, with no text encoder or VAE: whole, or as an adapter."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from fvtrain_plugins.api import PREDICTOR, WritesSingleFiles, family_with, load_
 from fvtrain_plugins.exporting import comfy
 from fvtrain_plugins.exporting.card import Card
 from fvtrain_plugins.exporting.extraction import Extraction
+from fvtrain_plugins.exporting.fp8 import block_matrices, in_fp8
 from fvtrain_plugins.exporting.paths import strip_paths_in
 from fvtrain_plugins.exporting.students import (
     ADAPTER_FILES,
@@ -39,6 +40,7 @@ class SingleFiles:
     stem: str  # of ComfyUI's files, which end up in a folder with those of other models
     dtype: torch.dtype | None
     allow_lossy: bool
+    blocks_in_fp8: bool = False  # of a whole model, whose other tensors have `dtype`
 
     def write_diffusers_adapter(self) -> None:
         students = students_of(self.run, adapters=True)
@@ -52,11 +54,14 @@ class SingleFiles:
     def write_comfy_model(self) -> None:
         family, students = self._family(), students_of(self.run, adapters=False)
         card = self._card("comfy model", students)
+        card.blocks_in_fp8 = self.blocks_in_fp8
         header = card.clients.causal_header if comfy.runs_chunks(self.run, card.clients) else None
         for student in students:
             stock = _without_added(student.merged(), student)
             weights = {family.original_name(name): tensor for name, tensor in stock.items()}
-            card.add_file(self._write(student, weights, header), student)
+            matrices = block_matrices(student.blueprint) if self.blocks_in_fp8 else []
+            rounded = [family.original_name(name) for name in matrices if name in stock]
+            card.add_file(self._write(student, weights, header, rounded), student)
         family.write_config(self.run, students[0].role, self.folder)
         strip_paths_in(self.folder)
         card.write(self.folder)
@@ -117,11 +122,18 @@ class SingleFiles:
         student: LoadedModel,
         tensors: Mapping[str, Tensor],
         header: dict[str, str] | None = None,
+        rounded: Sequence[str] = (),
     ) -> str:
         expert = expert_of(student)
         file = f"{self.stem}_{expert}_noise.safetensors" if expert else f"{self.stem}.safetensors"
-        tensors = as_type(tensors, self.dtype, describe_source(student))
-        write_tensors(self.folder / file, tensors, HEADER | (header or {}))
+        header, source = HEADER | (header or {}), describe_source(student)
+        written = as_type(tensors, self.dtype, source)
+        if rounded:
+            codes, listing = in_fp8(
+                as_type({name: tensors[name] for name in rounded}, None, source)
+            )
+            written, header = written | codes, header | listing
+        write_tensors(self.folder / file, written, header)
         return file
 
     def _card(self, form: str, students: list[LoadedModel]) -> Card:

@@ -4,17 +4,19 @@ The logit-normal and mode timestep distributions are those of Esser et al. (arXi
 """
 
 import math
+from collections.abc import Mapping
 from statistics import NormalDist
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.api import DATA, SAMPLE, SAMPLER, condition_of, flow, sampler_of
+from fvtrain_plugins.api import DATA, SAMPLE, SAMPLER, Condition, condition_of, flow, sampler_of
 from fvtrain_plugins.methods import sampler_keys
 
+Data = Mapping[str, Any]
 # The options that only one distribution of timesteps reads.
 USED_BY = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_scale": "mode"}
 
@@ -24,7 +26,7 @@ class FlowMatching:
 
     provides = (SAMPLE,)
     needs = (SAMPLER, DATA)
-    reads = ("latents",)
+    reads = ("latents", "loss_mask")
 
     class Options(Options):
         timesteps: Literal["uniform", "logit_normal", "mode"] = "uniform"
@@ -70,23 +72,51 @@ class FlowMatching:
 
     @hookimpl
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
-        student, causal = sampler_of(run).student, sampler_of(run).causal
-        clean = batch.data["latents"]
-        chunks = clean.shape[2] // causal.chunk_frames if causal else 1
-        drawn = student.draw_timesteps(batch, "timestep", self.timestep, chunks)
-        timesteps = flow.by_chunk(drawn, causal, like=clean)
+        student, clean = sampler_of(run).student, batch.data["latents"]
+        drawn = student.draw_timesteps(batch, "timestep", self.timestep, _chunks(run, clean))
         noise = batch.normal("noise", clean.shape[1:])
-        noisy = flow.add_noise(clean, noise, timesteps)
-        history = clean if self.options.teacher_forcing else None
-        expert = student.at(drawn[0][0])
-        velocity = expert(noisy, timesteps, condition_of(batch), causal=causal, clean=history)
+        x0, velocity = self._denoise(run, condition_of(batch), clean, noise, drawn)
         batch.scratch["velocity"] = (velocity, noise - clean)
-        return flow.to_x0(noisy, velocity, timesteps)
+        return x0
 
     @hookimpl
     def student_loss(self, batch: Batch) -> dict[str, Tensor]:
-        estimate, target = batch.sample, batch.data["latents"]
-        if self.options.target == "velocity":
-            estimate, target = batch.scratch["velocity"]
-        generated = condition_of(batch).without_given
-        return {"flow_loss": mse_loss(generated(estimate), generated(target))}
+        x0 = batch.sample
+        loss = self._loss(condition_of(batch), batch.data, x0, *batch.scratch["velocity"])
+        return {"flow_loss": loss}
+
+    def loss_at(
+        self, run: Run, condition: Condition, data: Data, noise: Tensor, timestep: float
+    ) -> Tensor:
+        """Return the loss of one video at the given noise, for `held_out`."""
+        clean = data["latents"]
+        x0, velocity = self._denoise(
+            run, condition, clean, noise, [[timestep] * _chunks(run, clean)]
+        )
+        return self._loss(condition, data, x0, velocity, noise - clean)
+
+    def _denoise(
+        self, run: Run, condition: Condition, clean: Tensor, noise: Tensor, drawn: list[list[float]]
+    ) -> tuple[Tensor, Tensor]:
+        """Return the student's estimates of x0 and of the velocity."""
+        expert, causal = sampler_of(run).student.at(drawn[0][0]), sampler_of(run).causal
+        timesteps = flow.by_chunk(drawn, causal, like=clean)
+        noisy = flow.add_noise(clean, noise, timesteps)
+        history = clean if self.options.teacher_forcing else None
+        velocity = expert(noisy, timesteps, condition, causal=causal, clean=history)
+        return flow.to_x0(noisy, velocity, timesteps), velocity
+
+    def _loss(
+        self, condition: Condition, data: Data, x0: Tensor, velocity: Tensor, true_velocity: Tensor
+    ) -> Tensor:
+        pair = (x0, data["latents"]) if self.options.target == "x0" else (velocity, true_velocity)
+        estimate, target = map(condition.without_given, pair)
+        if "loss_mask" not in data:
+            return mse_loss(estimate, target)
+        # A mean over all latents, so that one weighs the same whatever else is masked.
+        return ((estimate - target).square() * condition.without_given(data["loss_mask"])).mean()
+
+
+def _chunks(run: Run, clean: Tensor) -> int:
+    causal = sampler_of(run).causal
+    return clean.shape[2] // causal.chunk_frames if causal else 1

@@ -35,6 +35,8 @@ class Cost:
     offloaded: dict[str, float] = field(default_factory=dict)
     flops_at_worst_exit: float = 0.0
     sampling: dict[str, float] = field(default_factory=dict)  # one video's FLOPs, by schedule
+    # Each region's "flops", and its "overlapped" and "blocking" bytes, at the worst exit.
+    regions: list[dict[str, float]] = field(default_factory=list)
 
 
 def workers() -> Executor:
@@ -93,11 +95,17 @@ def dry_run(
             state.setdefault(role, {})[kind] = size
     peak = max(size for key, size in worst.items() if key[0] == "peak")
     host = sum(size for key, size in worst.items() if key[0] == "host")
+    host += max(size for key, size in worst.items() if key[0] == "pinned")
+    regions: dict[object, dict[str, float]] = defaultdict(dict)
+    for key, amount in worst.items():
+        if key[0] == "work":
+            regions[key[1]][key[2]] = amount
     gathered = {key[1]: size for key, size in worst.items() if key[0] == "gathered"}
     offloaded = {key[1]: size for key, size in worst.items() if key[0] == "offloaded"}
     at_worst_exit = sum(size for key, size in worst.items() if key[0] == "flops")
     sampling = {key[1]: size for key, size in full[exits[-1]].items() if key[0] == "sampling"}
-    return Cost(flops, peak, state, host, gathered, offloaded, at_worst_exit, sampling)
+    work = list(regions.values())
+    return Cost(flops, peak, state, host, gathered, offloaded, at_worst_exit, sampling, work)
 
 
 def worst_first(run: Run, exits: Iterable[int]) -> list[int]:
@@ -113,7 +121,7 @@ class _ShallowModels:
         family, predictor = plannable_family(run), run.find(PREDICTOR)
         depth_of = {role: family.describe(run, role).depth for role in Denoiser.roles_of(run)}
         self.exits = exits
-        self.stride = math.lcm(*(role.options.recompute_every or 1 for role in depth_of))
+        self.stride = math.lcm(*(role.options.recompute_stride or 1 for role in depth_of))
         self.predictor_depth = predictor.depth if predictor else 0
         self.true_depths = set(depth_of.values())
         self.student_depths = {depth for role, depth in depth_of.items() if role.kind == "student"}
@@ -170,7 +178,7 @@ class _ShallowModels:
             return None
         (weights,) = peak_growths
         return {
-            key: size + (weights if key[0] == "peak" else growth[key])
+            key: size + (weights if key[0] == "peak" else growth.get(key, 0))
             for key, size in measured[exit_step, None].items()
         }
 

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -21,8 +22,8 @@ from fvtrain_plugins.planning.regions import Regions
 from fvtrain_plugins.planning.stand_ins import DryRunPlugin, dry_run_recipe, quiet_run
 from fvtrain_plugins.protocols.planning import DRY_RUN
 
-# Figures by a key whose first part is "flops", "sampling", "peak", "state", "gathered", "host" or
-# "offloaded".
+# Figures by a key whose first part is "flops", "sampling", "peak", "state", "gathered", "host",
+# "offloaded", "pinned" or "work".
 Figures = dict[tuple[Any, ...], float]
 
 
@@ -72,10 +73,14 @@ def measure_step(
         cast(DryRunPlugin, run.get(DRY_RUN)).around = regions.metered
         train_step(run)
         figures |= {("peak", place): peak for place, peak in regions.peaks().items()}
+        figures |= {("pinned", place): peak for place, peak in regions.pinned_peaks.items()}
         per_sample = run.ranks.sequence / samples
         repeats = {"critic_update": options.critic_updates / max(1, updates), "student_update": 1}
         for phase, count in repeats.items():
             figures["flops", phase] = regions.flops[phase] * count * per_sample
+            for path in (path for path in regions.work if path[:1] == (phase,)):
+                for kind, amount in regions.work[path].items():
+                    figures["work", path, kind] = amount * count * per_sample
         return figures | (_measure_sampling(run, meter) if with_sampling else {})
 
 
@@ -127,7 +132,9 @@ def _measure_state(run: Run, meter: Meter) -> Figures:
     seen, ema = set(), run.find(EMA)
     saves_from_a_copy = run.settings.checkpoint.enabled and run.settings.checkpoint.background
     for role in run.roles.values():
+        streamed = set() if role.module in seen else set(role.streamed)
         weights: list[Tensor] = [] if role.module in seen else list(role.module.parameters())
+        weights = [weight for weight in weights if weight not in streamed]
         seen.add(role.module)
         kinds: dict[str, list[Tensor]] = {
             "weights": weights,
@@ -145,14 +152,26 @@ def _measure_state(run: Run, meter: Meter) -> Figures:
             figures["gathered", role.kind] = figures.get(("gathered", role.kind), 0) + whole
         if role.options.offload:
             figures["offloaded", role.name] = sizes["gradients"]
+            if not role.options.keep_gathered:
+                count = partial(_count_offload_copies, run, meter, sizes)
+                role.module.register_forward_pre_hook(count)
         # The weights that learn are as large as their gradients.
         saved = sizes["gradients"] + sizes["optimizer"] + sizes["ema"]
         if run.settings.checkpoint.weights_every:  # weights-only saves have a separate copy
             saved += sizes["gradients"] + sizes["ema"]
-        offloaded = sum(sizes.values()) if role.options.offload else 0
-        figures["host", role.name] = offloaded + (saved if saves_from_a_copy else 0)
+        on_host = sum(map(_local_bytes, streamed))
+        on_host += sum(sizes.values()) if role.options.offload else 0
+        figures["host", role.name] = on_host + (saved if saves_from_a_copy else 0)
     gc.collect()
     return figures
+
+
+def _count_offload_copies(run: Run, meter: Meter, sizes: dict[str, int], *_: object) -> None:
+    """FSDP fetches the weights for either pass, and prefetches them only if it gathers too."""
+    backward = sizes["weights"] + sizes["gradients"] if torch.is_grad_enabled() else 0
+    meter.copied["blocking" if run.ranks.world == 1 else "overlapped"] += (
+        sizes["weights"] + backward
+    )
 
 
 def _local_bytes(tensor: Tensor) -> int:

@@ -1,6 +1,7 @@
-"""Counts FLOPs and live tensor memory by watching operators. It works on fake tensors."""
+"""Counts FLOPs, copies and live memory by watching operators. It works on fake tensors."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from fvtrain import local
+from fvtrain.tensors import transfers
 
 _aten, _DEVICE = torch.ops.aten, torch.ops.prim.device.default
 _META = torch.device("meta")
@@ -50,6 +52,9 @@ class Meter(TorchDispatchMode):
         self._sizes: dict[int, int] = {}
         self._watched: dict[int, object] = {}  # weak references, which report a storage's end
         self._on_host: set[int] = set()
+        # Bytes that have crossed the bus: "overlapped" with the device's work, or "blocking" it.
+        self.copied: Counter[str] = Counter()
+        self.pinned = self.pinned_peak = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -91,9 +96,10 @@ class Meter(TorchDispatchMode):
             self._on_host.add(id(storage))
             self.track(storage)
 
-    def charge(self, flops: int, rise: int) -> None:
+    def charge(self, flops: int, copied: Counter[str], rise: int) -> None:
         """Count work that was skipped, and that would have needed `rise` more bytes for a while."""
         self.flops += flops
+        self.copied += copied
         self.levels.append(self.live + rise)
 
     def mark(self) -> int:
@@ -114,7 +120,7 @@ class Meter(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator["Meter"]:
-        resize = torch.UntypedStorage.resize_
+        resize, start_transfer = torch.UntypedStorage.resize_, transfers.Transfer.__init__
         propagate = ShardingPropagator._propagate_tensor_meta_non_cached
 
         def tracked_resize(storage: torch.UntypedStorage, size: int) -> Any:
@@ -128,12 +134,32 @@ class Meter(TorchDispatchMode):
             with patch.object(self, "_paused", True):
                 return propagate(*arguments)
 
+        def metered_transfer(transfer: Any, targets: Any, sources: Any, device: Any) -> None:
+            self.copied["overlapped"] += sum(source.nbytes for source in sources)
+            start_transfer(transfer, targets, sources, device)
+
         with (
+            patch.object(transfers, "pinned", self._pin),
+            patch.object(transfers.Transfer, "__init__", metered_transfer),
             patch.object(torch.UntypedStorage, "resize_", tracked_resize),
             patch.object(ShardingPropagator, propagate.__name__, untracked_propagate),
             self,
         ):
             yield self
+
+    def _pin(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A dry run's device is the CPU, so only this call tells host memory from the device's."""
+        self._paused = True
+        tensor = torch.empty(size, dtype=dtype)
+        self._paused = False
+        self.exclude([tensor])
+        self._count_pinned(tensor.nbytes)
+        weakref.finalize(tensor.untyped_storage(), self._count_pinned, -tensor.nbytes)
+        return tensor
+
+    def _count_pinned(self, growth: int) -> None:
+        self.pinned += growth
+        self.pinned_peak = max(self.pinned_peak, self.pinned)
 
     def _forget(self, key: int, _: object) -> None:
         del self._watched[key]

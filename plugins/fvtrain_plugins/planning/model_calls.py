@@ -8,6 +8,7 @@ on its arguments, weights and hooks, and change nothing else, as this package's 
 import io
 import pickle
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from types import MethodType
@@ -24,6 +25,7 @@ _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError)  # such as a cl
 class _Record(NamedTuple):
     effects: bytes  # the result, and the arguments' attributes afterwards
     flops: int
+    copied: Counter[str]
     rise: int  # the peak's bytes above those that were live at the start
 
 
@@ -48,16 +50,17 @@ class _RecordedModel:
             return call()
         key = arguments.description, self._state()
         if record := self._records.get(key):
-            meter.charge(record.flops, record.rise)
+            meter.charge(record.flops, record.copied, record.rise)
             return arguments.apply(record.effects)
 
         live, flops, start = meter.live, meter.flops, meter.mark()
+        copied = meter.copied.copy()
         result = call()
         effects, new_bytes = arguments.effects(result)
         # Otherwise the call has kept or freed something else, such as gathered weights.
         if effects and meter.live - live == new_bytes:
             rise = meter.peak_since(start) - live
-            self._records[key] = _Record(effects, meter.flops - flops, rise)
+            self._records[key] = _Record(effects, meter.flops - flops, meter.copied - copied, rise)
         return result
 
     def _state(self) -> Hashable:

@@ -1,6 +1,6 @@
-"""Follows a step from region to region, and notes each one's peak and FLOPs."""
+"""Follows a step from region to region, and notes each one's peaks, FLOPs and copies."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -29,19 +29,40 @@ class Regions:
         self._repeats: Counter[tuple[str, ...]] = Counter()
         self._start = meter.mark()
         self._ends: dict[Place, int] = {}
+        self.pinned_peaks: dict[Place, int] = {}  # above the pinned bytes at the step's start
+        self._pinned_at_start = meter.pinned_peak = meter.pinned
+        # The FLOPs and copied bytes of each region, without those of the regions in it.
+        self.work: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+        self._counted = self._totals()
 
     @contextmanager
     def metered(self) -> Iterator[None]:
         meter, path = self._meter, tuple(self._run.regions)
         start, flops = meter.mark(), meter.flops
+        self._count_for(path[:-1])
         yield
+        self._count_for(path)
         if self._as_second and path[1:] == ("micro_batch",):
             meter.repeat_since(start)
             meter.flops += meter.flops - flops
+            self._counted = self._totals()
         if len(path) == 1:
             self.flops[path[0]] += meter.flops - flops
         self._repeats[path] += 1
-        self._ends[Place(path, self._repeats[path])] = meter.mark()
+        place = Place(path, self._repeats[path])
+        self._ends[place] = meter.mark()
+        self.pinned_peaks[place] = meter.pinned_peak - self._pinned_at_start
+        meter.pinned_peak = meter.pinned
+
+    def _totals(self) -> dict[str, int]:
+        copied = {kind: self._meter.copied[kind] for kind in ("overlapped", "blocking")}
+        return copied | {"flops": self._meter.flops}
+
+    def _count_for(self, path: tuple[str, ...]) -> None:
+        times = 2 if self._as_second and path[1:2] == ("micro_batch",) else 1
+        before, self._counted = self._counted, self._totals()
+        for kind, total in self._counted.items():
+            self.work[path][kind] += (total - before[kind]) * times
 
     def peaks(self) -> dict[Place, int]:
         starts = [self._start, *self._ends.values()]

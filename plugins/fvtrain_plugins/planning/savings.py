@@ -1,20 +1,30 @@
-"""The settings that save memory and leave results unchanged, from the kernel and the plugins."""
+"""The settings that save memory, from the kernel and the plugins."""
 
 import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import NamedTuple
 
-from fvtrain import Role, Run
+from fvtrain import Recipe, Role, Run
 from fvtrain_plugins.api import LORA, Denoiser, Price, TakesLora, family_of, memory_remedies
 from fvtrain_plugins.planning.stand_ins import plannable_family
 
 MOST_SEQUENCE_RANKS = 8  # a node's
 
 
-def savings_by_price(outline: Run, data_run: Run) -> list[list[str]]:
-    """Return groups of overrides that belong together, by rising cost in time."""
+class Savings(NamedTuple):
+    """Groups of overrides that belong together, by rising cost."""
+
+    exact: list[list[str]]  # these change results no more than another order of sums does
+    on_host: list[list[str]]  # as exact, but they save host memory
+    rounding: list[list[str]]
+
+
+def savings_of(recipe: Recipe, outline: Run, data_run: Run) -> Savings:
     by_price: dict[Price, list[str]] = defaultdict(list, _kernel_savings(outline))
+    by_price[Price.OVERLAPPED_COPIES] = _overlapped_copies(recipe, outline)
     offers = memory_remedies.by_plugin(data_run) | memory_remedies.by_plugin(outline)
     tables = {name: entry.table for name, entry in (data_run.plugins | outline.plugins).items()}
     for plugin, remedies in offers.items():
@@ -22,12 +32,16 @@ def savings_by_price(outline: Run, data_run: Run) -> list[list[str]]:
             for key, value in remedy.options.items():
                 if tables[plugin].get(key) != value:
                     by_price[remedy.price].append(f"plugins.{plugin}.{key}={_for_set(value)}")
-    groups = []
+    rounding = [*_roundings(outline), by_price.pop(Price.CHANGED_RESULTS, [])]
+    exact = []
     for price in Price:
-        groups.append(by_price[price])
+        exact.append(by_price[price])
         if price is Price.SPLIT_SEQUENCES:
-            groups += [_one_replica(outline, sequence) for sequence in _wider_splits(outline)]
-    return [group for group in groups if group]
+            exact += [_one_replica(outline, sequence) for sequence in _wider_splits(outline)]
+    saving = outline.settings.checkpoint
+    blocking_saves = ["checkpoint.background=false"] if saving.enabled and saving.background else []
+    on_host = [blocking_saves, by_price[Price.RECOMPUTED_ATTENTION]]
+    return Savings(*([*filter(None, groups)] for groups in (exact, on_host, rounding)))
 
 
 def last_resorts(run: Run) -> list[str]:
@@ -47,7 +61,7 @@ def last_resorts(run: Run) -> list[str]:
 
 def _kernel_savings(run: Run) -> dict[Price, list[str]]:
     trained = [role for role in run.roles.values() if role.trainable]
-    not_recomputed = [role for role in trained if role.options.recompute_every != 1]
+    not_recomputed = [role for role in trained if role.options.recompute_stride != 1]
     keeping_attention = [role for role in trained if role.options.keep_attention]
     on_device = [role for role in run.roles.values() if not role.options.offload]
     savings = {
@@ -62,6 +76,38 @@ def _kernel_savings(run: Run) -> dict[Price, list[str]]:
     if run.ranks.replicate > 1:
         savings[Price.WIDER_GATHERS] = _one_replica(run, run.ranks.sequence)
     return savings
+
+
+def _overlapped_copies(recipe: Recipe, run: Run) -> list[str]:
+    """On several GPUs, each would keep a whole model on the host, so there sharding is better."""
+    compiled = {
+        kind for kind, table in recipe.values.get("roles", {}).items() if table.get("compile")
+    }
+    roles = [role for role in Denoiser.roles_of(run) if not compiled & {role.kind, role.name}]
+    frozen = [role for role in roles if _has_frozen_blocks(run, role) and run.ranks.world == 1]
+    resident = [role for role in frozen if not role.options.stream]
+    trained = [role for role in roles if role.trainable and not role.options.offload_activations]
+    return [
+        *_role_overrides(resident, "stream=true"),
+        *_role_overrides(trained, "offload_activations=true"),
+    ]
+
+
+def _roundings(run: Run) -> list[list[str]]:
+    groups = []
+    is_any_frozen = any(_has_frozen_blocks(run, role) for role in Denoiser.roles_of(run))
+    if is_any_frozen and run.settings.precision.frozen != "float8":
+        groups.append(["precision.frozen=float8"])
+    with_adam = [r for r in run.roles.values() if r.trainable and r.options.optimizer == "adamw"]
+    if with_adam and find_spec("torchao"):
+        selected = ["plugins.adamw8bit.enabled=true"]
+        groups.append(selected + _role_overrides(with_adam, "optimizer=adamw8bit"))
+    return groups
+
+
+def _has_frozen_blocks(run: Run, role: Role) -> bool:
+    lora = run.find(LORA)
+    return not role.trainable or bool(lora and lora.has_adapter(role))
 
 
 def _role_overrides(roles: Iterable[Role], setting: str) -> list[str]:

@@ -16,8 +16,9 @@ def plan_lines(plan: dict[str, Any]) -> list[str]:
     lines.append(f"{'GiB per GPU':<14}" + "".join(f"{kind:>11}" for kind in kinds))
     for role, state in plan["roles_gib"].items():
         lines.append(f"{role:<14}" + "".join(f"{size:>11.2f}" for size in state.values()))
-    if plan["text_encoder_gib"]:
-        lines.append(f"{'text encoder':<14}{plan['text_encoder_gib']:>11.2f}")
+    for label, key in (("text encoder", "text_encoder_gib"), ("VAE, decoding", "decoder_gib")):
+        if plan[key]:
+            lines.append(f"{label:<14}{plan[key]:>11.2f}")
     costs = (f"{tflop:,.4g} TFLOP as {name}" for name, tflop in plan["tflop_per_video"].items())
     return [*lines, f"sampling a video: {', '.join(costs)}", *verdict(plan)]
 
@@ -31,12 +32,18 @@ def verdict(plan: dict[str, Any]) -> list[str]:
             lines.append(f"there is room to save gathers with {as_flags(plan['room_for'])}")
             lines.append(f"  and it then needs {plan['needed_gib_if_gathered']:.1f} GiB of a GPU")
         return lines
+    problem, other_ways = f"{peak}: it does not fit", plan["other_ways"]
+    if limit := plan["host_limit_gib"]:
+        problem = f"{peak}; host: {plan['host_gib']:.0f} GiB, of {limit:g}: it does not fit"
+        other_ways = ["more host memory", *other_ways]
     if not plan["remedy"]:
-        alternatives = "; or ".join(plan["other_ways"])
-        return [f"{peak}: it does not fit", f"no setting makes it fit: it needs {alternatives}"]
+        return [problem, f"no setting makes it fit: it needs {'; or '.join(other_ways)}"]
     costs = [_peak_line(plan["with_remedy"]), *_cost_lines(plan["with_remedy"], plan["mfu"])]
-    lines = [f"{peak}: it does not fit", f"it fits with {as_flags(plan['remedy'])}"]
-    return lines + [f"  {line}" for line in costs]
+    changes = "none of these changes the results"
+    if plan["changes_results"]:
+        changes = f"of these, {', '.join(plan['changes_results'])} will change the results"
+    lines = [problem, f"it fits with {as_flags(plan['remedy'])}"]
+    return lines + [f"  {line}" for line in (changes, *costs)]
 
 
 def _peak_line(needs: dict[str, Any]) -> str:
@@ -50,6 +57,10 @@ def _cost_lines(needs: dict[str, Any], mfu: float) -> list[str]:
         f"time: {needs['seconds_per_step']:.3g} s per step and {needs['gpu_hours']:,.1f} "
         f"GPU-hours, at {mfu:.0%} MFU",
     ]
+    if needs["seconds_transferring"]:
+        lines.append(
+            f"  {needs['seconds_transferring']:.3g} s of a step wait for the host's copies"
+        )
     if needs["seconds_offloading"]:
         lines.append(f"  {needs['seconds_offloading']:.3g} s of a step add up offloaded gradients")
     return lines

@@ -1,6 +1,7 @@
 """Turns one clip, still or prompt into the rows of a dataset."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -19,6 +20,8 @@ from fvtrain_plugins.data.footage import Footage, open_footage, samples_of
 from fvtrain_plugins.data.media_files import UnusableClip
 from fvtrain_plugins.data.prompts import without_padding
 from fvtrain_plugins.data.sizes import HEAVY_CROP, NOTABLE_CROP, Size
+from fvtrain_plugins.preprocessing.masks import latent_weights, reading_mask
+from fvtrain_plugins.protocols.data import LOSS_MASK
 from fvtrain_plugins.protocols.family import Codec, latent_shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME, ImageInput
 
@@ -98,6 +101,7 @@ class Encoder:
     data_fields: Sequence[DataField]
     images: ImageInput | None
     cutting: Cutting
+    has_masks: bool = False
 
     def __post_init__(self) -> None:
         images = self.images
@@ -107,6 +111,8 @@ class Encoder:
 
     def schema(self) -> Any:
         names = [field.name for field in self.data_fields]
+        if self.has_masks:
+            names.append(LOSS_MASK)
         if self.images and self.image_count:
             names += self.images.shapes(latent_shape(self.codec, *self.shape), self.image_count)
             names.append(columns.PIL_IMAGE)
@@ -138,14 +144,16 @@ class Encoder:
 
     def _samples(self, item: Item, omissions: Omissions) -> Iterator[Row]:
         assert item.video is not None
-        with open_footage(item.video, item.part) as footage:
+        with open_footage(item.video, item.part) as footage, ExitStack() as stack:
             sides = self._sides(footage.size)
+            next_mask = stack.enter_context(reading_mask(item, sides, self.fps))
             samples = samples_of(footage, self._lengths(footage), *sides, self.fps)
             kind = "image" if footage.is_still or self.cutting.first_frames else "video"
             frames = 0
             for pixels in islice(samples, self.cutting.samples_per_clip):
                 frames += pixels.shape[1]
-                row = self._tensors(pixels, str(item.video))
+                row = self._mask_columns(next_mask(pixels)) if self.has_masks else {}
+                row |= self._tensors(pixels, str(item.video))
                 yield row | {"file_name": item.name, "media_type": kind}
                 del pixels, row  # before the next are decoded
         entry: dict[str, Any] = {}
@@ -181,6 +189,12 @@ class Encoder:
             flags = flags if self.images else "--buckets or --frames 1"
             raise UnusableClip(f"it is a still, which needs {flags}")
         return [1]
+
+    def _mask_columns(self, mask: Tensor) -> Row:
+        weights = latent_weights(mask, self.codec.stride)
+        if not weights.any():
+            raise UnusableClip("its mask hides all of it: the loss counts where a mask is white")
+        return columns.pack(LOSS_MASK, weights)
 
     def _tensors(self, pixels: Tensor, file: str) -> Row:
         _, frames, height, width = pixels.shape

@@ -53,6 +53,8 @@ def _finish(writer: DatasetWriter) -> None:
             f"{len(cuts)} captions are longer than the model reads, and lost up to {max(cuts)} "
             f"tokens ({writer.output / CROPPED})"
         )
+    if writer.masked:
+        print(f"{len(writer.masked)} of {len(writer.items)} clips have a mask")
     total = f"{samples.total()} samples in {writer.output}"
     print(f"{total}; {len(skipped)} skipped ({writer.output / SKIPPED})")
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from fvtrain import UsageError
 
@@ -28,6 +29,8 @@ class PreprocessOptions:
     samples_per_clip: int = 1
     first_frames: bool = False
     text_only: bool = False
+    masks: Literal["files", "alpha", "none"] = "files"
+    trigger: str | None = None
     update: bool = False
     overrides: Sequence[str] = ()
 
@@ -36,6 +39,10 @@ class PreprocessOptions:
             raise UsageError("give either --model or --recipe")
         if self.fps is not None and not 0 < self.fps <= 1000:
             raise UsageError(f"--fps must be above 0 and at most 1000, not {self.fps}")
+        if self.trigger is not None and not self.trigger.strip():
+            raise UsageError("--trigger needs a word")
+        if self.masks == "alpha" and (self.first_frames or self.text_only):
+            raise UsageError("--masks is for whole clips, so no --first-frames or --text-only")
         if self.family and self.recipe:
             raise UsageError("--family goes with --model; a recipe selects its own")
         if self.lengths and (self.frames or not self.buckets):

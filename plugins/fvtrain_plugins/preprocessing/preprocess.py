@@ -24,14 +24,16 @@ from fvtrain_plugins.sampling.source import sampling_run
 
 def preprocess(options: PreprocessOptions) -> None:
     """Encode this rank's share of `options.input` into the dataset `options.output`."""
-    items = list_items(options.input.expanduser(), options.text_only)
+    masks = "none" if options.first_frames or options.text_only else options.masks
+    trigger = options.trigger and options.trigger.strip()
+    items = list_items(options.input.expanduser(), options.text_only, masks, trigger)
     if not items:
         raise UsageError(f"{options.input} holds nothing to encode")
     if not items[0].video:
         _refuse_flags_for_clips(options)
     run = _open_model(options)
     refuse_idle_gpus(run.settings.run.device)
-    run_job(_writer(run, items, options), update=options.update)
+    run_job(_writer(run, items, options, trigger), update=options.update)
 
 
 def _refuse_flags_for_clips(options: PreprocessOptions) -> None:
@@ -39,6 +41,7 @@ def _refuse_flags_for_clips(options: PreprocessOptions) -> None:
         "--buckets": options.buckets,
         "--samples-per-clip": options.samples_per_clip > 1,
         "--first-frames": options.first_frames,
+        "--masks alpha": options.masks == "alpha",
     }
     for flag, is_set in flags.items():
         if is_set:
@@ -85,7 +88,9 @@ def _providers(recipe: Recipe, service: str) -> dict[str, dict[str, Any]]:
     }
 
 
-def _writer(run: Run, items: list[Item], options: PreprocessOptions) -> DatasetWriter:
+def _writer(
+    run: Run, items: list[Item], options: PreprocessOptions, trigger: str | None
+) -> DatasetWriter:
     require_of_codec(run, "preprocess", "encode_text", "stride", "fps")
     if items[0].video:
         require_of_codec(run, "preprocess", "encode", "fingerprint")
@@ -101,7 +106,9 @@ def _writer(run: Run, items: list[Item], options: PreprocessOptions) -> DatasetW
             "image for each and pass --first-frames, or pass --text-only for another model"
         )
     fps = options.fps or codec.fps
-    return DatasetWriter(items, codec, shape, fps, output, family_fields(run), images, cutting)
+    return DatasetWriter(
+        items, codec, shape, fps, output, family_fields(run), images, cutting, trigger=trigger
+    )
 
 
 def _cutting(run: Run, options: PreprocessOptions) -> Cutting:

@@ -31,6 +31,8 @@ KEY_DESCRIPTIONS = {
     "items": "number of clips or prompts",
     "items_sha256": "list of clips, captions or time ranges",
     "keeps_picture": "--crop",
+    "masks": "--masks, or with none beside its clips",
+    "trigger": "--trigger",
 }
 
 
@@ -134,7 +136,7 @@ def _unwritten_shards(writer: DatasetWriter, rank: int, world: int, update: bool
             changed += clips
     if changed and not update:
         raise UsageError(
-            f"clips have changed, come or gone since {writer.output} was made: "
+            f"clips or their masks have changed, come or gone since {writer.output} was made: "
             f"{listed(changed, 3)}. Use a new --output, or pass --update to encode their shards "
             "again. Runs on this dataset then resume only with --allow-changes"
         )

@@ -58,6 +58,7 @@ class DatasetWriter:
     images: ImageInput | None = None
     cutting: Cutting = field(default_factory=Cutting)
     maker: VideoMaker | None = None
+    trigger: str | None = None  # which the items' captions hold already
 
     def __post_init__(self) -> None:
         # A stray file that appears among the clips is listed, and does not make it another job.
@@ -67,8 +68,15 @@ class DatasetWriter:
             raise UsageError(f"nothing to encode; {self.strays[0].name}: {self.strays[0].problem}")
         self.has_clips = self.items[0].video is not None
         self.has_videos = self.has_clips or self.maker is not None
+        self.masked = [item for item in self.items if item.mask]
         self.encoder = Encoder(
-            self.codec, self.shape, self.fps, self.data_fields, self.images, self.cutting
+            self.codec,
+            self.shape,
+            self.fps,
+            self.data_fields,
+            self.images,
+            self.cutting,
+            bool(self.masked),
         )
         self.folder = DatasetFolder(self.output)
         self.shard_items = SHARD_ITEMS  # `reuse` takes an earlier attempt's in its place
@@ -100,6 +108,10 @@ class DatasetWriter:
                 parts.append("image_encoder")
         if self.data_fields:
             record["fields"] = [data_field.name for data_field in self.data_fields]
+        if self.masked:
+            record["masks"] = "alpha" if self.masked[0].mask == self.masked[0].video else "files"
+        if self.trigger:
+            record["trigger"] = self.trigger
         record[MODELS] = record.get(MODELS, {}) | columns.fingerprints(self.codec, parts)
         return record
 
@@ -113,8 +125,11 @@ class DatasetWriter:
 
     def sources(self, shard: int) -> list[str | None]:
         """Return a digest of each item's content, or None if its file cannot be read."""
-        paths = [self.items[number].video for number in self.shards[shard]]
-        return [self._clip_digest(path) if path else None for path in paths]
+        return [self._source(self.items[number]) for number in self.shards[shard]]
+
+    def _source(self, item: Item) -> str | None:
+        clip, mask = (self._clip_digest(path) if path else None for path in (item.video, item.mask))
+        return f"{clip}+{mask}" if mask else clip
 
     def write_shard(self, shard: int, advance: Callable[[], None]) -> None:
         # Before the encoding, so that a clip that is replaced meanwhile counts as changed.

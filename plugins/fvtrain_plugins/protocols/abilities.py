@@ -75,6 +75,7 @@ class TakesAnySize(Protocol):
 class TextEncoder:
     size: float  # bytes
     on_host: bool = False
+    on_device: float = 0  # the bytes that one on the host takes of the GPU while it runs
 
 
 @runtime_checkable

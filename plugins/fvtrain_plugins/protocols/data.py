@@ -13,7 +13,8 @@ from fvtrain_plugins.protocols.condition import Condition
 from fvtrain_plugins.protocols.family import FAMILY, Family, Shape, name_of_family
 from fvtrain_plugins.protocols.images import TakesImages, image_fields, images_of
 
-STANDARD_FIELDS = ("prompts", "text", "latents", "trajectory")
+LOSS_MASK = "loss_mask"  # [B, 1, F, H, W] weights for the latents, if the data has any
+STANDARD_FIELDS = ("prompts", "text", "latents", "trajectory", LOSS_MASK)
 
 
 class DataSource(Protocol):

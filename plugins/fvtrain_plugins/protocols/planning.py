@@ -46,6 +46,14 @@ class HasBuckets(Protocol):
         """The largest latent shape. None if all have the recipe's size, or the data is absent."""
 
 
+@runtime_checkable
+class SizesDecoder(Protocol):
+    """A family whose decoder takes memory that matters."""
+
+    def decoder_bytes(self) -> float:
+        """The decoder's weights, and its peak while it decodes one video."""
+
+
 @dataclass
 class Work:
     """What a model call costs. A module tells the monitor through `work(*inputs, **extras)`.
@@ -62,7 +70,7 @@ class Work:
 
 
 class Price(IntEnum):
-    """What a remedy costs in time, from least to most."""
+    """What a remedy costs, from least to most. All but the last cost only time."""
 
     MORE_CALLS = 1
     SLOWER_START = 2
@@ -71,13 +79,15 @@ class Price(IntEnum):
     WIDER_GATHERS = 5
     RECOMPUTED_BLOCKS = 6
     SPLIT_SEQUENCES = 7
-    RECOMPUTED_ATTENTION = 8
-    HOST_TRAFFIC = 9
+    OVERLAPPED_COPIES = 8
+    RECOMPUTED_ATTENTION = 9
+    HOST_TRAFFIC = 10
+    CHANGED_RESULTS = 11
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """Values for a plugin's options that save memory without changing the results."""
+    """Values for a plugin's options that save memory."""
 
     price: Price
     options: dict[str, Any]

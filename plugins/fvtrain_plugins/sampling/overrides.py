@@ -12,7 +12,8 @@ Key = tuple[str, ...]
 
 # The kernel's keys that have an effect outside training.
 KERNEL_KEYS = (
-    *("run.device", "run.threads", "parallel.*", "roles.*.offload", "roles.*.compile"),
+    *("run.device", "run.threads", "parallel.*", "roles.*.offload", "roles.*.stream"),
+    "roles.*.compile",
     *(f"precision.{key}" for key in ("compute", "output", "frozen", "tf32")),
 )
 # The keys of model plugins that have an effect only in training.

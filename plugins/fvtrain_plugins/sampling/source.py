@@ -134,6 +134,12 @@ class _Purpose(NamedTuple):
         """Keep `plugins.scores` alone of the observers, as it says how videos are scored."""
         return {"scores": tables["scores"]} if self.scores and "scores" in tables else {}
 
+    def streamed_roles(self, tables: Mapping[str, Any]) -> dict[str, Any]:
+        """A model that was streamed in training may not fit its GPU in any other way."""
+        streamed = [name for name, table in tables.items() if table.get("stream")]
+        kinds = {name.removesuffix("_high").removesuffix("_low") for name in streamed}
+        return {kind: {"stream": True} for kind in kinds & {"student", self.role or "student"}}
+
 
 def _open(source: str, raw: bool, overrides: Sequence[str], purpose: _Purpose) -> Run:
     path = Path(known_source(source)).expanduser().resolve()
@@ -149,6 +155,7 @@ def _open(source: str, raw: bool, overrides: Sequence[str], purpose: _Purpose) -
     values = {
         "run": settings.run.model_dump(include={"device", "threads"}, exclude_none=True),
         "precision": settings.precision.model_dump(),
+        "roles": purpose.streamed_roles(original.values.get("roles", {})),
         "plugins": models | purpose.scoring_tables({n: p.table for n, p in plugins.items()}),
     }
     recipe = Recipe(original.name)
@@ -223,6 +230,8 @@ def _stored_run(
     trained: Trained, tables: dict[str, Any], overrides: Sequence[str], purpose: _Purpose
 ) -> Run:
     recipe, values = Recipe(trained.path.name), {"precision": trained.precision, "plugins": tables}
+    if trained.checkpoint:
+        values["roles"] = purpose.streamed_roles(trained.checkpoint.state["recipe"]["roles"])
     recipe.merge_stored(values, trained.path, _own_keys(trained.provenance))
     recipe.commits.update(trained.commits)
     for assignment in overrides:

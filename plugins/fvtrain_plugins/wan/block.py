@@ -25,6 +25,7 @@ class Call:
         adapter: str | None = None,
         operators: Operators = PLAIN,
         heads: int = 1,
+        ffn_tokens: int | None = None,
     ) -> None:
         self.rotation = rotation[split.local]
         self.angles = operators.angles(self.rotation.flatten(1), heads)
@@ -33,6 +34,7 @@ class Call:
         self.gated = False
         self.adapter = adapter
         self.operators = operators
+        self.ffn_tokens = ffn_tokens
 
     def project(self, layer: nn.Module, x: Tensor) -> Tensor:
         """Apply a linear layer with this call's LoRA adapter."""
@@ -86,9 +88,14 @@ class Block(nn.Module):
         x = operators.add_gated(x, self._attend_to_video(normed, key_value, history, call), gate)
         x = x + self._attend_to_text(x, text, call)
         normed = operators.modulate(x, ffn_shift, ffn_scale, eps)
+        return operators.add_gated(x, self._feed_forward(normed, call), ffn_gate), key_value, text
+
+    def _feed_forward(self, x: Tensor, call: Call) -> Tensor:
+        if call.ffn_tokens and x.shape[1] > call.ffn_tokens:
+            pieces = x.split(call.ffn_tokens, dim=1)
+            return torch.cat([self._feed_forward(piece, call) for piece in pieces], dim=1)
         widen, _, narrow = self.ffn.net
-        inner = call.project_with_gelu(widen.proj, normed)
-        return operators.add_gated(x, call.project(narrow, inner), ffn_gate), key_value, text
+        return call.project(narrow, call.project_with_gelu(widen.proj, x))
 
     def _keys_and_values(self, normed: Tensor, call: Call) -> KeyValue:
         attention, to_heads = self.attn1, call.split.to_heads

@@ -1,5 +1,6 @@
 """A Wan pipeline's own UMT5 text encoder and VAE, each loaded when first used."""
 
+import gc
 import hashlib
 import html
 from collections import defaultdict
@@ -14,6 +15,7 @@ from torch import Tensor
 from fvtrain import Download, UsageError
 from fvtrain_plugins.wan.published import NEGATIVE_PROMPT
 from fvtrain_plugins.wan.sources import ModelFolder
+from fvtrain_plugins.wan.text_encoder import Encode, TextPlace, load_text_encoder
 from fvtrain_plugins.wan.vae import StreamingDecoder, streamlined
 from fvtrain_plugins.weights.encoders import fingerprint_of_encoder, fingerprint_of_vocabulary
 from fvtrain_plugins.weights.pipelines import CONFIGS
@@ -47,9 +49,15 @@ class WanCodec:
     fps = 16.0
     negative_prompt = NEGATIVE_PROMPT
 
-    def __init__(self, folder: ModelFolder, device: torch.device, text_on_cpu: bool) -> None:
+    def __init__(
+        self,
+        folder: ModelFolder,
+        device: torch.device,
+        text_place: TextPlace = "device",
+        text_in_fp8: bool = False,
+    ) -> None:
         self.folder, self.device = folder, device
-        self.text_device = torch.device("cpu") if text_on_cpu else device
+        self.text_place, self.text_in_fp8 = text_place, text_in_fp8
         vae, text = (folder.read_json(f"{part}/config.json") for part in ("vae", "text_encoder"))
         if vae is None or text is None:
             raise UsageError(
@@ -81,16 +89,10 @@ class WanCodec:
         return streamlined(vae) if self.device.type == "cuda" else vae
 
     @cached_property
-    def _text_models(self) -> tuple[Any, Any]:
-        from transformers import UMT5EncoderModel
-
-        dtype = torch.bfloat16 if self.device.type == "cuda" else "auto"
-        # Straight to its device, or each rank of a node would first build 11 GB on the host.
-        placement = {"device_map": self.text_device} if self.text_device.type == "cuda" else {}
-        # Prompts are not padded, and cuDNN's attention would make a new plan for each length.
-        options = {"dtype": dtype, "attn_implementation": "eager", **placement}
-        encoder = load_pretrained(UMT5EncoderModel, self.folder.part("text_encoder"), **options)
-        return load_tokenizer(self.folder.part("tokenizer")), encoder
+    def _text_models(self) -> tuple[Any, Encode]:
+        folder = self.folder.part("text_encoder")
+        encode = load_text_encoder(folder, self.device, self.text_place, self.text_in_fp8)
+        return load_tokenizer(self.folder.part("tokenizer")), encode
 
     @cached_property
     def _counting_tokenizer(self) -> Any:
@@ -102,16 +104,16 @@ class WanCodec:
         return max(0, len(self._counting_tokenizer.encode(clean_prompt(prompt))) - TEXT_LENGTH)
 
     def release_text_encoder(self) -> None:
-        self.__dict__.pop("_text_models", None)
+        if self.__dict__.pop("_text_models", None) and self.text_place == "streamed":
+            gc.collect()  # its blocks and their hooks refer to each other
 
     @torch.no_grad()
     def encode_text(self, prompts: Sequence[str]) -> Tensor:
-        tokenizer, encoder = self._text_models
+        tokenizer, encode = self._text_models
         text = torch.zeros(len(prompts), *self.text_shape, device=self.device)
         # One at a time and unpadded: no work on padding, and no dependence on the batch.
         for row, prompt in zip(text, prompts, strict=True):
-            tokens = torch.tensor([tokenizer.encode(clean_prompt(prompt)).ids])
-            hidden = encoder(tokens.to(self.text_device, non_blocking=True)).last_hidden_state[0]
+            hidden = encode(tokenizer.encode(clean_prompt(prompt)).ids)
             row[: len(hidden)].copy_(hidden, non_blocking=True)
         return text
 

@@ -13,6 +13,7 @@ from fvtrain_plugins.api import Condition, load_pretrained
 from fvtrain_plugins.protocols.family import FAMILY, Codec, Shape, pixel_frames
 from fvtrain_plugins.protocols.images import FIRST_FRAME, ImageInput
 from fvtrain_plugins.wan.sources import ModelFolder
+from fvtrain_plugins.wan.vae import VAE_BYTES
 
 Images = Literal["first", "first_and_last", False]
 COUNTS = {"first": 1, "first_and_last": 2}
@@ -23,7 +24,6 @@ CLIP_PARTS = {
     "image_processor": ["transformers", "CLIPImageProcessor"],
 }
 # The published networks, in fp32: the VAEs by their latent channels, and CLIP's ViT-H/14.
-VAE_BYTES = {16: 4 * 127e6, 48: 4 * 705e6}
 CLIP_BYTES = 4 * 632e6
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from fvtrain import Blueprint, Download, Location, Options, Role, Run, UsageError, hookimpl
@@ -42,12 +42,14 @@ from fvtrain_plugins.wan.keys import to_diffusers, to_original
 from fvtrain_plugins.wan.published import DEFAULTS, IMAGE_NEGATIVE_PROMPTS, NEGATIVE_PROMPT
 from fvtrain_plugins.wan.role_weights import RoleSource, RoleWeights, entry_of
 from fvtrain_plugins.wan.sources import ModelFolder
+from fvtrain_plugins.wan.text_encoder import XXL_WIDTH, TextPlace, size_of_xxl
+from fvtrain_plugins.wan.vae import decoding_bytes
 from fvtrain_plugins.weights.files import header_of
 from fvtrain_plugins.weights.lora_files import OverlayFile
 from fvtrain_plugins.weights.pipelines import write_json
 from fvtrain_plugins.weights.starts import weight_options
 
-UMT5_XXL_WIDTH, UMT5_XXL_PARAMETERS = 4096, 5.68e9
+FFN_PIECE = 4096  # tokens that still fill a GPU
 FIXED_IN_COMFY = {"attention_head_dim": 128, "patch_size": [1, 2, 2], "freq_dim": 256}
 Target = Literal["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]  # of LoRA
 Pixels = Annotated[int, Field(gt=0, le=8192)]
@@ -58,7 +60,7 @@ class WanFamily:
 
     kind = "model"
     provides = (FAMILY,)
-    free_keys = ("operators", "attention", "text_encoder", "allow_*")
+    free_keys = ("operators", "attention", "text_encoder", "ffn_tokens", "allow_*")
     lora_targets: tuple[str, ...] = get_args(Target)
     own_name, original_name = staticmethod(to_diffusers), staticmethod(to_original)
 
@@ -73,8 +75,12 @@ class WanFamily:
         """Video width, in pixels."""
         images: Images | None = None
         """The frames that come from images. Unset: those that the model needs (the 5B: none)."""
-        text_encoder: Literal["device", "cpu"] = "device"
-        """Where the text encoder runs."""
+        text_encoder: TextPlace = "device"
+        """Where the text encoder runs. `streamed`: on the GPU, with its weights on the host."""
+        text_encoder_fp8: bool = False
+        """Store the linear layers of the text encoder in fp8, which changes its embeddings."""
+        ffn_tokens: PositiveInt | None = None
+        """Take a sample's tokens through the FFN this many at a time. Unset: all at once."""
         operators: Literal["auto", "triton", "plain"] = "auto"
         """Norms, RoPE and gates. `auto` is `triton` on a GPU, and PyTorch's fastest on a CPU."""
         attention: Literal["auto", Backend] = "auto"
@@ -97,7 +103,7 @@ class WanFamily:
         options, folder = self.options, ModelFolder(self.options.model)
         self.weights = RoleWeights(run, options.model, options.roles)
         self.codec: Codec = run.find(CODEC) or WanCodec(
-            folder, run.device, options.text_encoder == "cpu"
+            folder, run.device, options.text_encoder, options.text_encoder_fp8
         )
         self.images = image_input(run, folder, self.codec, options.images)
         self.clip = self.images.clip if isinstance(self.images, Concatenation) else None
@@ -208,13 +214,26 @@ class WanFamily:
         return self._empty_blueprint(run, self.weights.config(role) | {"num_layers": depth})
 
     def text_encoder(self) -> TextEncoder:
-        is_xxl = self.codec.text_shape[1] == UMT5_XXL_WIDTH
-        size = torch.bfloat16.itemsize * UMT5_XXL_PARAMETERS if is_xxl else 0
-        return TextEncoder(size, on_host=self.options.text_encoder == "cpu")
+        if self.codec.text_shape[1] != XXL_WIDTH:
+            return TextEncoder(0)
+        return size_of_xxl(self.options.text_encoder, self.options.text_encoder_fp8)
+
+    def decoder_bytes(self) -> float:
+        if not isinstance(self.codec, WanCodec):
+            return 0
+        options = self.options
+        return decoding_bytes(self.codec.channels, options.frames, options.height, options.width)
 
     @memory_remedies.impl
     def remedies(self) -> list[Remedy]:
-        return [Remedy(Price.HOST_TRAFFIC, {"text_encoder": "cpu"})]
+        remedies = []
+        if not self.options.ffn_tokens and math.prod(self.latent_shape[1:]) > 4 * FFN_PIECE:
+            remedies.append(Remedy(Price.MORE_CALLS, {"ffn_tokens": FFN_PIECE}))
+        if self.text_encoder().size:
+            if self.options.text_encoder == "device":
+                remedies.append(Remedy(Price.OVERLAPPED_COPIES, {"text_encoder": "streamed"}))
+            remedies.append(Remedy(Price.CHANGED_RESULTS, {"text_encoder_fp8": True}))
+        return remedies
 
     def add_gates(self, blueprint: Blueprint) -> None:
         assert blueprint.weights is not None
@@ -352,6 +371,7 @@ class WanFamily:
         is_in_job = dist.is_initialized() and dist.get_world_size() == run.ranks.world
         model.sequence_group = run.ranks.sequence_group if is_in_job else None
         model.operators = self._operators.get(_head_sizes(config), PLAIN)
+        model.ffn_tokens = self.options.ffn_tokens
         return Blueprint(
             model,
             blocks=model.blocks,

@@ -27,6 +27,7 @@ class BlocksOfFull(nn.Module):
         self.source_blocks = tuple(source_blocks)
         self.config, self.rotations = full.config, full.rotations
         self.sequence_group, self.operators = full.sequence_group, full.operators
+        self.ffn_tokens = full.ffn_tokens
         self.patch_embedding = full.patch_embedding.requires_grad_(False)
         self.condition_embedder = full.condition_embedder.requires_grad_(False)
         self.blocks = nn.ModuleList(full.blocks[index] for index in source_blocks)

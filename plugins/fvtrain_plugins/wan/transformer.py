@@ -31,6 +31,7 @@ class Wan(nn.Module):
 
     sequence_group: dist.ProcessGroup | None = None
     operators: Operators = PLAIN
+    ffn_tokens: int | None = None
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         """`config` is that of diffusers' `WanTransformer3DModel`."""
@@ -151,8 +152,8 @@ def _depth_to_run(model: Wan, layers: Sequence[int], with_velocity: bool) -> int
 
 
 def new_call(model: Any, rotation: Tensor, split: TokenSplit, adapter: str | None = None) -> Call:
-    heads = model.config["num_attention_heads"]
-    return Call(rotation, split, adapter=adapter, operators=in_force(model.operators), heads=heads)
+    heads, operators = model.config["num_attention_heads"], in_force(model.operators)
+    return Call(rotation, split, None, adapter, operators, heads, model.ffn_tokens)
 
 
 def token_grid(model: Any, latents: Tensor) -> Grid:

@@ -11,6 +11,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 EPS = 1e-26  # it only keeps zeros from becoming NaN, as `normalize`'s does
+# By the latents' channels, which tell Wan2.1's VAE from Wan2.2's.
+VAE_BYTES = {16: 4 * 127e6, 48: 4 * 705e6}
+DECODING_BYTES_PER_PIXEL = {16: 18_700, 48: 19_450}  # of a frame: the layers' caches and work
+
+
+def decoding_bytes(channels: int, frames: int, height: int, width: int) -> float:
+    """The weights and the peak of decoding one video. 0 for a VAE that is not a published one."""
+    if channels not in VAE_BYTES:
+        return 0
+    video = 3 * frames * torch.float32.itemsize
+    return VAE_BYTES[channels] + height * width * (DECODING_BYTES_PER_PIXEL[channels] + video)
 
 
 def streamlined(vae: Any) -> Any:

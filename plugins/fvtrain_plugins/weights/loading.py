@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,7 @@ from fvtrain_plugins.protocols.planning import DRY_RUN, is_dry
 from fvtrain_plugins.weights.files import read_tensors
 from fvtrain_plugins.weights.lora_files import NamesAdapters, OverlayFile, TensorNames, read_overlay
 from fvtrain_plugins.weights.lora_layers import LORA
+from fvtrain_plugins.weights.mapping import one_tensor_at_a_time
 from fvtrain_plugins.weights.migrations import load_on_stored_base, reload_as_0_2
 from fvtrain_plugins.weights.overlays import Overlay, with_overlays
 from fvtrain_plugins.weights.rules import CURRENT_RULES, Rules, reading_by
@@ -155,7 +157,9 @@ def load_start(run: Run, role: Role, start: Start | None = None) -> LoadedModel:
     """Build the family's model for `role`, as plugins adapt it, with its starting weights."""
     start = start or start_of(run, role)
     load = partial(_load, run, role, start)
-    return load_on_stored_base(run, load, start.fingerprint, start.is_pinned)
+    is_short_of_memory = role.options.stream or run.settings.precision.frozen == "float8"
+    with one_tensor_at_a_time() if is_short_of_memory else nullcontext():
+        return load_on_stored_base(run, load, start.fingerprint, start.is_pinned)
 
 
 def note_once(run: Run, message: str) -> None:

@@ -1,7 +1,7 @@
 """Turns fp8 weights, with their scales, back into the values that they stand for."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fvtrain import UsageError
 from fvtrain.errors import listed
-from fvtrain.tensors.lazy import LazyTensor
+from fvtrain.tensors.lazy import LazyTensor, Rows
 from fvtrain.tensors.mapped_files import read_rows
 from fvtrain_plugins.weights.rules import RULES
 
@@ -118,10 +118,8 @@ def _scaled(weight: Tensor, scale: Tensor, subject: str) -> Tensor:
     if scale.itemsize == 1 and RULES.get().named_formats:
         return _scaled_by_tiles(weight, scale, subject)
     if scale.numel() == 1:
-        return LazyTensor(
-            weight.shape,
-            torch.float32,
-            lambda rows: read_rows(weight, rows).float() * scale.float().sum(),
+        return _lazy(
+            weight, scale, lambda rows: read_rows(weight, rows).float() * scale.float().sum()
         )
     if len(scale) != len(weight) or weight.numel() % scale.numel():
         shapes = f"{list(scale.shape)} does not fit its shape {list(weight.shape)}"
@@ -133,7 +131,16 @@ def _scaled(weight: Tensor, scale: Tensor, subject: str) -> Tensor:
         pieces: Tensor = values.flatten(1).unflatten(1, (by_piece.shape[1], -1))
         return (pieces * by_piece[rows]).view_as(values)
 
-    return LazyTensor(weight.shape, torch.float32, read)
+    return _lazy(weight, scale, read)
+
+
+def _lazy(weight: Tensor, scale: Tensor, read: Callable[[Rows], Tensor]) -> Tensor:
+    """Where a row has one scale, tell it, so that a role in fp8 is not rounded a second time."""
+    values = LazyTensor(weight.shape, torch.float32, read)
+    if weight.dtype == torch.float8_e4m3fn and scale.numel() in (1, *weight.shape[:1]):
+        by_row = scale.float().reshape(-1, 1).clone()
+        values.fp8_scale = by_row.where(by_row != 0, 1)
+    return values
 
 
 def _scaled_by_tiles(weight: Tensor, exponents: Tensor, subject: str) -> Tensor:
