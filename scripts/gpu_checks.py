@@ -58,9 +58,15 @@ PARTS = {
         "benchmarks/peak.py --size wan",
         {"plan_error": (0, 0.1)},
     ),
+    "small_card": Part(
+        "a 14B model's LoRA under a 24 GB cap, and what streaming costs there",
+        "benchmarks/small_card.py",
+        {"streaming_cost": (-1, 0.15)},
+    ),
     "recipes": Part(
         "each small recipe's exact resume, offload, compiling, and the commands",
-        f"{PYTEST} tests/test_gpu_training.py tests/test_gpu_commands.py",
+        f"{PYTEST} tests/test_gpu_training.py tests/test_gpu_commands.py "
+        "tests/test_streaming.py tests/test_fp8.py",
     ),
     "full_size": Part(
         "both stages of the real main job for one GPU, and sampling, with random weights",

@@ -1,6 +1,8 @@
+import ctypes
 import json
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -115,6 +117,19 @@ def assert_close_logs(first, second, tolerance=1e-4):
 
 def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def malloc_bytes():
+    """All that glibc has handed out. PyTorch's profiler would count mapped files too."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = [("values", ctypes.c_size_t * 10)]
+
+    if not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
+        pytest.skip("needs glibc")
+    libc.mallinfo2.restype = Counts
+    _, _, _, _, mapped, _, _, in_heap, _, _ = libc.mallinfo2().values
+    return mapped + in_heap
 
 
 def slope_along_gradient(objective, parameter, step):

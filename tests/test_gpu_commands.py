@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from fvtrain_plugins.api import family_of
+from fvtrain_plugins.planning import memory as allowances
 from fvtrain_plugins.planning import plan
 from helpers import build, flags, quick, read_log, relative_error
 from made_data import noise_clip, read_rows, write_clip
@@ -112,7 +113,7 @@ def test_doctor_measures_what_plan_gave_and_mends_a_job_that_runs_out_of_memory(
         assert memory["reserved_gib"] == pytest.approx(memory["peak_gib"], rel=0.01)
         assert "--mfu" in found["step time"]["advice"]
 
-        plan.RESERVE_GIB = 0  # or no job would fit so small a GPU
+        allowances.RESERVE_GIB = 0  # or no job would fit so small a GPU
         set_capacity(int(0.7 * memory["peak_gib"] * 2**30))
         failed = findings_of(*recipe, status=1)
         assert list(failed)[-1] == "training" and "out of memory" in failed["training"]["problem"]

@@ -206,9 +206,10 @@ def test_a_remedy_comes_with_its_own_needs(monkeypatch):
     recipe = load_recipe("wan/finetune", ["run={global_batch=1, steps=360}"])
     assert verdict(plan.Planner(recipe, 1, Device(1000, 80)).report(0.4)) == [
         "peak: 100.0 GiB of tensors, 113.0 with overheads, of 80: it does not fit",
-        "it fits with --set roles.student.offload=true --set plugins.wan.text_encoder=cpu",
+        "it fits with --set roles.student.offload=true",
+        "  none of these changes the results",
         "  peak: 40.0 GiB of tensors, 47.0 with overheads",
-        "  host: 94 GiB of memory for each GPU",  # (60 + the encoder's 10.6) × 1.1 + 16
+        "  host: 82 GiB of memory for each GPU",  # 60 × 1.1 + 16
         "  work: 4,000 TFLOP per step and sample",
         "  time: 10 s per step and 1.0 GPU-hours, at 40% MFU",
     ]
@@ -217,7 +218,9 @@ def test_a_remedy_comes_with_its_own_needs(monkeypatch):
 def test_nothing_is_advised_that_is_on_already_or_cannot_help():
     def advice(name, gpus, *overrides):
         planner = plan.Planner(load_recipe(name, overrides), gpus, None)
-        rungs = savings.savings_by_price(planner.outline, models_and_data(planner.recipe))
+        rungs = savings.savings_of(
+            planner.recipe, planner.outline, models_and_data(planner.recipe)
+        ).exact
         return rungs, savings.last_resorts(planner.outline)[2:]
 
     rungs, ways = advice("wan/finetune", 1)

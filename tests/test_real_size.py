@@ -17,9 +17,10 @@ def test_it_uses_the_same_methods_as_its_small_twin(name):
     data = {"nano", "nano_videos", "parquet", "before_after", "validation", "collapse_watch"}
     data |= {"prompts"} if "_5b" in name or "i2v" in name else set()
     data |= {"muon"} if name == "wan/dmd_gan" else set()  # whose rate is known on nano only
-    twin = re.sub(r"^wan/(i2v_)?|_14b$|_5b$|_\dgpu$|(?<=finetune)_lora", "", name)
+    twin = re.sub(r"^wan/(i2v_)?|_14b$|_5b$|_\dgpu$|_24gb$|(?<=finetune)_lora", "", name)
     real, small = (load_plugins(load_recipe(each)).keys() - data for each in (name, twin))
-    assert real == small | ({"lora"} if "_lora" in name or "long_tuning" in name else set())
+    has_lora = re.search("_lora|long_tuning|joint_24gb", name)
+    assert real == small | ({"lora"} if has_lora else set())
 
 
 @pytest.mark.parametrize("name", REAL_SIZE)
@@ -42,8 +43,8 @@ def test_a_causal_stage_that_lacks_the_one_before_is_refused():
 
 
 def figures_of(name):
-    """The peak and the need that docs/plans.md gives."""
-    return [float(cell) for cell in rows_on_page()[name].split("|")[3:5]]
+    """The peak, the need and the host's need that docs/plans.md gives."""
+    return [float(cell) for cell in rows_on_page()[name].split("|")[3:6]]
 
 
 @pytest.mark.parametrize("name", REAL_SIZE)
@@ -57,10 +58,16 @@ def test_its_plan_is_current_and_fits_the_gpus_that_it_names(name):
     assert family.latent_shape == shape
     assert bool(family.images and family.images.count) == ("i2v" in name or "_5b" in name)
     assert figures_of(name)[1] <= planner.device.gib
+    assert not named_gpus(name)[1].startswith("RTX") or figures_of(name)[2] <= 60
 
 
 # Planning them all takes minutes. These have little room, and unlike methods.
-TIGHTEST = ("wan/finetune_lora", "wan/dmd_14b", "wan/predictor_v4_joint_1gpu")
+TIGHTEST = (
+    "wan/finetune_lora",
+    "wan/dmd_14b",
+    "wan/predictor_v4_joint_1gpu",
+    "wan/moe_finetune_lora",
+)
 
 
 @pytest.mark.slow

@@ -216,7 +216,7 @@ class Run:
         if learns_in not in (None, "critic", "student"):
             raise UsageError(f"role '{name}' learns in 'critic' or 'student', not '{learns_in}'")
         tables = (self.settings.roles.get(key, RoleOptions()) for key in (kind or name, name))
-        values = {key: getattr(table, key) for table in tables for key in table.model_fields_set}
+        values = {k: v for table in tables for k, v in table.model_dump(exclude_unset=True).items()}
         options = self.recipe.validate(RoleOptions, values, ("roles", name))
         expected = max(1, round(self.settings.run.steps if updates is None else updates))
         role = self.roles[name] = Role(

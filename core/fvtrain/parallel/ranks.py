@@ -3,7 +3,7 @@
 import atexit
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar, cast
@@ -35,18 +35,9 @@ def first_row(tensor: Tensor) -> int:
     return int(rows_per_rank * mesh.get_local_rank(mesh.ndim - 1))
 
 
-def zeros_by_rows(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Zeros with as many rows as `like`, which are sharded as its rows are."""
-    rows = local(like)
-    part = rows.new_zeros((len(rows), *shape[1:]), dtype=dtype)
-    if not hasattr(like, "device_mesh"):
-        return part
-    sharded: Any = like
-    whole = {"shape": torch.Size(shape), "stride": torch.empty(shape, device="meta").stride()}
-    zeros: Tensor = type(sharded.data).from_local(
-        part, sharded.device_mesh, sharded.placements, **whole
-    )
-    return zeros.to(part.device)  # an offloaded weight is not on its mesh's device
+def zeros_by_rows(like: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    """A few zeros for each row of `like`, which are sharded as its rows are."""
+    return torch.zeros_like(like.detach().flatten(1)[:, :columns], dtype=dtype)
 
 
 class Ranks:

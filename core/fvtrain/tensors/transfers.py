@@ -20,14 +20,20 @@ def pinned(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 def pinned_like(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Empty host tensors of these shapes and types, packed into slabs of a power of two."""
     sizes = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors]
-    left, free, packed = sum(sizes), torch.empty(0, dtype=torch.uint8), []
-    for tensor, size in zip(tensors, sizes, strict=True):
-        if size > len(free):
+    left, packed = sum(sizes), {}
+    free: list[Tensor] = []  # the unused end of each slab
+    # Largest first, so that the small ones fill the gaps.
+    for number in sorted(range(len(tensors)), key=sizes.__getitem__, reverse=True):
+        tensor, size = tensors[number], sizes[number]
+        slab = next((slab for slab, end in enumerate(free) if len(end) >= size), len(free))
+        if slab == len(free):
             within_left, holding_this = 2 ** (left.bit_length() - 1), 2 ** (size - 1).bit_length()
-            free = pinned(max(min(within_left, SLAB_BYTES), holding_this), torch.uint8, device)
-        packed.append(free[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
-        free, left = free[size:], left - size
-    return packed
+            free.append(
+                pinned(max(min(within_left, SLAB_BYTES), holding_this), torch.uint8, device)
+            )
+        packed[number] = free[slab][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        free[slab], left = free[slab][size:], left - size
+    return [packed[number] for number in range(len(tensors))]
 
 
 class Transfer:

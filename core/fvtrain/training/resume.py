@@ -122,8 +122,9 @@ def _destination(
     if like is None:
         return torch.zeros(entry.size, dtype=dtype, device=run.device)
     if like.shape != entry.size:
-        if area == "optimizer" and like.shape[:1] == entry.size[:1]:  # such as scales for each row
-            return zeros_by_rows(like, entry.size, dtype)
+        is_by_rows = like.ndim >= len(entry.size) == 2 and len(like) == entry.size[0]
+        if area == "optimizer" and is_by_rows and entry.size.numel() < like.numel():
+            return zeros_by_rows(like, entry.size[1], dtype)
         return torch.zeros(entry.size, dtype=dtype, device=local(like).device)
     if key in live:
         return like.detach()

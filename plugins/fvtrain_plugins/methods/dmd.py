@@ -11,6 +11,7 @@ from fvtrain import Batch, Options, Role, Run, UsageError, hookimpl
 from fvtrain_plugins.api import (
     DATA,
     DMD,
+    LORA,
     SAMPLE,
     SAMPLER,
     Denoiser,
@@ -82,6 +83,13 @@ class Dmd:
     def check(self, run: Run) -> None:
         self.critic.expect(self.score_timestep)
         self.teacher.check_guidance(self.options.guidance, run.key_of(self, "guidance"))
+        if run.settings.precision.frozen == "float8" and not getattr(
+            run.find(LORA), "shares_base", False
+        ):
+            run.note(
+                "warning: the teacher is in fp8 and the critic does not share its rounding, which "
+                "then counts as their difference. roles.teacher.stream keeps it in bf16"
+            )
         if self.options.guidance == 1:
             run.note_unused(run.key_of(self, "batch_guidance"), "guidance is 1")
             sampler_keys.note_unused_negative_prompt(run)

@@ -55,8 +55,7 @@ def _new_state(weight: Tensor) -> dict[str, Tensor]:
     for name in MOMENTS:
         if weight.numel() >= FEWEST_VALUES and block >= SMALLEST_BLOCK:
             state[name] = torch.zeros_like(weight, dtype=torch.uint8)
-            scales = (len(weight), row // block)
-            state[f"{name}_scale"] = zeros_by_rows(weight, scales, torch.float32)
+            state[f"{name}_scale"] = zeros_by_rows(weight, row // block, torch.float32)
         else:
             state[name] = torch.zeros_like(weight)
     return state

@@ -125,7 +125,10 @@ class _ShallowModels:
         self.predictor_depth = predictor.depth if predictor else 0
         self.true_depths = set(depth_of.values())
         self.student_depths = {depth for role, depth in depth_of.items() if role.kind == "student"}
-        too_shallow_to_cut = max(3, self.predictor_depth) + 2 * self.stride - 1
+        # FSDP holds the most around a block that has neighbours on both sides. With copies to the
+        # host, it is around one that follows such a block.
+        self.settled_depth = 4 if any(role.options.offload_activations for role in depth_of) else 3
+        too_shallow_to_cut = max(self.settled_depth, self.predictor_depth) + 2 * self.stride - 1
         self.cut_depths = {depth for depth in self.true_depths if depth > too_shallow_to_cut}
         learning = self.student_depths | {depth_of[role] for role in depth_of if role.trainable}
         # The depths of the models whose blocks `infer` tries at the cheapest exit.
@@ -149,8 +152,7 @@ class _ShallowModels:
         for depth in self.cut_depths:
             for_memory = exit_step == self.exits[0]
             for_memory |= exit_step == self.exits[-1] and depth in self.frozen_depths
-            # FSDP holds the most around a block that has neighbours on both sides.
-            fewest = max(3 if for_memory else 1, self.predictor_depth)
+            fewest = max(self.settled_depth if for_memory else 1, self.predictor_depth)
             depths[depth] = math.ceil(fewest / self.stride) * self.stride
         if deepened is not None:
             depths[deepened] += self.stride
