@@ -44,6 +44,11 @@ METHODS = {
 }
 MODELS = {
     "`lora`": ["plugins.lora.rank=2"],
+    "streamed fp8 base": [
+        "plugins.lora.rank=2",
+        "precision.frozen=float8",
+        "roles.student={stream=true, offload_activations=true}",
+    ],
     "`vsa`": ["plugins.vsa={sparsity=0.5, tile=[1, 1, 2]}"],
     "`moe_boundary`": ["plugins.moe_boundary={}"],
     "bidirectional": ["!plugins.sampler.chunk_frames"],

@@ -24,14 +24,15 @@ checked on a GPU. Memory is in GiB for each GPU.
 
 | Column | Counts |
 |---|---|
-| Peak | All tensors, at a rollout's worst exit. Offloaded gradients count as if on the GPU. |
+| Peak | All tensors, at a rollout's worst exit or a decode. Offloaded gradients count too. |
 | Needed | The peak, plus an assumed 10% for the allocator and 3 GiB for CUDA and NCCL |
-| Host | Offloaded roles, a save's copy of the shards, cached prompts, and an assumed 16 GiB |
+| Host | What is streamed or offloaded, a save's copy of the shards, cached prompts, and an assumed 16 GiB |
 | TFLOP | Executed work, with recomputation, averaged over exits |
-| GPU-hours | The whole run at 40% MFU. Offloaded gradients are added up at an assumed 20 GB/s. |
+| GPU-hours | The whole run at 40% MFU, with the copies that outlast the work beside them |
 
-Plans leave out validation, the VAE, the text encoder's FLOPs and activations, an offloaded role's
-optimizer step, and the workspaces of GPU kernels.
+Copies take an assumed 25 GB/s over PCIe 4 and 50 over PCIe 5, and offloaded gradients are added up
+at 20 GB/s. Plans leave out the time of validation, the text encoder's time and activations, an
+offloaded role's optimizer step, and the workspaces of GPU kernels.
 
 | Recipe | GPUs | Peak | Needed | Host | TFLOP per step and sample | GPU-hours |
 |---|---|---|---|---|---|---|

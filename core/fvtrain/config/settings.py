@@ -89,7 +89,7 @@ class ParallelOptions(Options):
     sequence: RankCount = 1
     """Ranks that split one sample's tokens. Weights are sharded over shard × sequence."""
     reduce_once: bool = True
-    """Reduce gradients over the copies once for each update, not for each micro-batch."""
+    """Reduce over the copies once for each update: less traffic, but not beside the backward."""
     timeout: Seconds = 3600
     """Seconds that a rank waits for the others in a collective."""
 

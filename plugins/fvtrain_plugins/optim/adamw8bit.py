@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from fvtrain import Run, UsageError, hookimpl, local
 from fvtrain.parallel.ranks import zeros_by_rows
+from fvtrain_plugins.api import is_dry
 
 NAME = "adamw8bit"
 LARGEST_BLOCK, SMALLEST_BLOCK = 256, 16  # the values that share a scale
@@ -39,11 +40,11 @@ class QuantisedAdamW(torch.optim.Optimizer):
         state = self.state[weight] = self.state[weight] or _new_state(weight)
         state["step"] += 1
         values = local(weight).detach()
-        if not values.numel():
+        if is_fake(values) or not values.numel():  # a plan needs only the state
             return
         moments = [_moment(state, name) for name in MOMENTS]
         rate = torch.full((), group["lr"], device=values.device)
-        update = _adam(compiled=weight.numel() >= FEWEST_COMPILED and not is_fake(values))
+        update = _adam(compiled=weight.numel() >= FEWEST_COMPILED)
         settings = (rate, *group["betas"], group["weight_decay"], group["eps"])
         update(values, local(weight.grad), state["step"], *moments, None, *settings, True, False)
 
@@ -68,8 +69,7 @@ def _moment(state: dict[str, Tensor], name: str) -> Tensor:
     if f"{name}_scale" not in state:
         return values
     scales = local(state[f"{name}_scale"]).view(-1)
-    # A plan's table would stay in the cache as a tensor without values.
-    table = scales.new_empty(256) if is_fake(values) else _code_table(is_signed, values.device)
+    table = _code_table(is_signed, values.device)
     moment: Tensor = OptimState8bit(values, scales, table, is_signed, torch.float32)
     return moment
 
@@ -101,7 +101,7 @@ class AdamW8bit:
     def check(self, run: Run) -> None:
         if not any(role.options.optimizer == NAME for role in run.roles.values()):
             run.note_unused(run.key_of(self), f'no role has optimizer = "{NAME}"')
-        elif run.training and not find_spec("torchao"):
+        elif run.training and not is_dry(run) and not find_spec("torchao"):
             raise UsageError(f"{NAME} needs torchao: pip install 'fvtrain[8bit]'")
 
     def make_optimizer(self, groups: list[dict[str, Any]], options: Any) -> torch.optim.Optimizer:

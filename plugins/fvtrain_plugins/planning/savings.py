@@ -4,7 +4,6 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from importlib.util import find_spec
 from typing import NamedTuple
 
 from fvtrain import Recipe, Role, Run
@@ -99,7 +98,7 @@ def _roundings(run: Run) -> list[list[str]]:
     if is_any_frozen and run.settings.precision.frozen != "float8":
         groups.append(["precision.frozen=float8"])
     with_adam = [r for r in run.roles.values() if r.trainable and r.options.optimizer == "adamw"]
-    if with_adam and find_spec("torchao"):
+    if with_adam:
         selected = ["plugins.adamw8bit.enabled=true"]
         groups.append(selected + _role_overrides(with_adam, "optimizer=adamw8bit"))
     return groups
