@@ -131,6 +131,14 @@ def test_a_mask_that_does_not_fit_is_refused_by_name(preprocess, cause):
     assert "1 samples" in preprocess("--masks", "none").out
 
 
+def test_a_listings_blank_mask_is_none_and_a_misspelt_one_is_refused(preprocess):
+    write_clips("a")
+    Path("clips/metadata.csv").write_text("path, caption, mask_path\na.mp4, a cat, \n")
+    assert "have a mask" not in preprocess().out
+    Path("clips/metadata.csv").write_text("path, caption, mask_path\na.mp4, a cat, framez\n")
+    assert "framez cannot be used" in preprocess(output="other", status=2).err
+
+
 def test_masks_that_hide_all_or_have_no_clip_or_a_twin_are_named(preprocess):
     write_clips("a", "b", "gas_mask")
     write_picture("clips/a_mask.png", LEFT // 255)

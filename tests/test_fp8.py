@@ -143,6 +143,14 @@ def test_a_base_from_an_fp8_file_keeps_that_files_codes(exported):
 
 
 @pytest.mark.slow
+def test_a_lora_is_not_merged_back_into_the_fp8_file_that_it_learned_on(exported, cli):
+    base = f"plugins.wan.roles.student.weights={exported}/small/small.safetensors"
+    train(shallow("finetune"), "run", LORA, base, "run.steps=1")
+    said = cli("export", "run", "--dtype", "fp8", "--output", "again", status=2).err
+    assert "erases a LoRA" in said
+
+
+@pytest.mark.slow
 def test_a_merged_pipeline_is_not_rounded_again_and_fp8_needs_the_comfy_format(cli):
     train(one_block("finetune"), "run", LORA, IN_FP8, "run.steps=1")
     for name, flags, frozen in (("merged", [], None), ("apart", ["--adapter"], "float8")):

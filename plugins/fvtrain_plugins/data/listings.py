@@ -249,7 +249,7 @@ def _items_of_row(row: dict[str, Any], where: str, folders: tuple[Path, ...]) ->
         parts = [part._replace(rate=rate_in(row, where)) for part in parts]
     pairs = zip(captions, parts, strict=True)
     items = [captioned(caption, path, name.strip(), part) for caption, part in pairs]
-    mask = next(filter(None, map(row.get, MASK_COLUMNS)), None)
-    if isinstance(mask, str) and (is_media(mask) or is_folder(locate(mask, *folders))):
+    masks = (cell for cell in map(row.get, MASK_COLUMNS) if isinstance(cell, str) and cell.strip())
+    if mask := next(masks, None):
         return [replace(item, mask=locate(mask, *folders)) for item in items]
     return items

@@ -23,6 +23,11 @@ def block_matrices(blueprint: Blueprint) -> list[str]:
     return [f"{path}.weight" for path, x in layers if x in in_blocks and isinstance(x, nn.Linear)]
 
 
+def came_in_fp8(blueprint: Blueprint) -> bool:
+    weights = (blueprint.weights or {}).values()
+    return any(x.dtype == FP8 or getattr(x, "fp8_scale", None) is not None for x in weights)
+
+
 def in_fp8(weights: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the lazy codes and scales of `weights`, and the header that lists them."""
     tensors: dict[str, Tensor] = {}

@@ -12,7 +12,7 @@ from fvtrain_plugins.api import PREDICTOR, WritesSingleFiles, family_with, load_
 from fvtrain_plugins.exporting import comfy
 from fvtrain_plugins.exporting.card import Card
 from fvtrain_plugins.exporting.extraction import Extraction
-from fvtrain_plugins.exporting.fp8 import block_matrices, in_fp8
+from fvtrain_plugins.exporting.fp8 import block_matrices, came_in_fp8, in_fp8
 from fvtrain_plugins.exporting.paths import strip_paths_in
 from fvtrain_plugins.exporting.students import (
     ADAPTER_FILES,
@@ -145,6 +145,8 @@ class SingleFiles:
             )
         if form.startswith("comfy"):
             losses += comfy.losses(run, card.clients)
+        if self.blocks_in_fp8 and any(x.adapter and came_in_fp8(x.blueprint) for x in students):
+            losses.append("the base's file is in fp8, and rounding to that again erases a LoRA")
         if losses and not self.allow_lossy:
             raise UsageError(
                 f"this file would make other videos than the model does: {'; '.join(losses)}. "

@@ -278,6 +278,20 @@ def test_two_ranks_with_recomputation_give_one_ranks_plain_run(lab, tmp_path):
         assert two[name] == pytest.approx(one[name], rel=1e-3) and one[name] > 0
 
 
+def test_a_streamed_fp8_base_gives_a_resident_ones_weights(lab, tmp_path):
+    for name, is_on in (("resident", "false"), ("streamed", "true")):
+        savings = (
+            f"roles.student={{stream={is_on}, offload_activations={is_on}, recompute_every=1}}"
+        )
+        settings = [LORA, "precision.frozen=float8", savings]
+        lab.run(DMD, "--output", tmp_path / name, settings=settings)
+    resident, streamed = (
+        load_file(tmp_path / name / "latest/student.safetensors")
+        for name in ("resident", "streamed")
+    )
+    torch.testing.assert_close(streamed, resident, rtol=0, atol=0)
+
+
 def test_the_plan_has_a_real_steps_flops(lab, tmp_path):
     settings = ["roles.student.recompute_every=0"]
     command = lab.command("plan", FINETUNE, "--gpus=1", "--json", settings=settings)
