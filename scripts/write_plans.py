@@ -26,7 +26,7 @@ checked on a GPU. Memory is in GiB for each GPU.
 |---|---|
 | Peak | All tensors, at a rollout's worst exit or a decode. Offloaded gradients count too. |
 | Needed | The peak, plus an assumed 10% for the allocator and 3 GiB for CUDA and NCCL |
-| Host | What is streamed or offloaded, a save's copy of the shards, cached prompts, and an assumed 16 GiB |
+| Host | What is streamed or offloaded, a save's copy, cached prompts, and an assumed 16 GiB |
 | TFLOP | Executed work, with recomputation, averaged over exits |
 | GPU-hours | The whole run at 40% MFU, with the copies that outlast the work beside them |
 

@@ -112,7 +112,7 @@ class FlowMatching:
         pair = (x0, data["latents"]) if self.options.target == "x0" else (velocity, true_velocity)
         estimate, target = map(condition.without_given, pair)
         if "loss_mask" not in data:
-            return mse_loss(estimate, target)
+            return mse_loss(estimate, target).clone()  # or it keeps the memory of all its terms
         # A mean over all latents, so that one weighs the same whatever else is masked.
         return ((estimate - target).square() * condition.without_given(data["loss_mask"])).mean()
 

@@ -114,7 +114,7 @@ class Planner:
         offloading = _offload_seconds(run, cost)
         waiting = _transfer_seconds(cost, rate, self.device.bus) * samples
         at_worst_exit = cost.flops_at_worst_exit / rate * samples + waiting
-        mean_share = cost.flops / cost.flops_at_worst_exit  # copies are taken to fall with work
+        mean_share = cost.flops / (cost.flops_at_worst_exit or 1)  # copies are taken to follow work
         step_seconds = at_worst_exit * mean_share + offloading
         return {
             "peak_gib": memory.peak_gib,
