@@ -21,6 +21,8 @@ CLIP_FOLDERS = ("videos", "images", "clips")  # their masks' folder may stand be
 
 def with_masks(items: list[Item], masks: Masks) -> list[Item]:
     """Give each clip its mask. A mask is no item itself, unless it has a caption."""
+    if not any(item.video for item in items):  # a file of prompts may have millions
+        return items
     named = {item.mask for item in items}
     spare = {item for item in items if item.video and not item.caption and _is_mask(item, named)}
     clips = [item for item in items if item not in spare]

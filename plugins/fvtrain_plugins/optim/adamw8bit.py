@@ -39,7 +39,7 @@ class QuantisedAdamW(torch.optim.Optimizer):
     def _update(self, weight: Any, group: dict[str, Any]) -> None:
         state = self.state[weight] = self.state[weight] or _new_state(weight)
         state["step"] += 1
-        values = local(weight).detach()
+        values = local(weight)
         if is_fake(values) or not values.numel():  # a plan needs only the state
             return
         moments = [_moment(state, name) for name in MOMENTS]

@@ -77,9 +77,11 @@ def measure_step(
         per_sample = run.ranks.sequence / samples
         repeats = {"critic_update": options.critic_updates / max(1, updates), "student_update": 1}
         for phase, count in repeats.items():
-            figures["flops", phase] = regions.flops[phase] * count * per_sample
-            for path in (path for path in regions.work if path[:1] == (phase,)):
-                for kind, amount in regions.work[path].items():
+            in_phase = {path: work for path, work in regions.work.items() if path[:1] == (phase,)}
+            flops = sum(work["flops"] for work in in_phase.values())
+            figures["flops", phase] = flops * count * per_sample
+            for path, work in in_phase.items():
+                for kind, amount in work.items():
                     figures["work", path, kind] = amount * count * per_sample
         return figures | (_measure_sampling(run, meter) if with_sampling else {})
 
@@ -132,9 +134,9 @@ def _measure_state(run: Run, meter: Meter) -> Figures:
     seen, ema = set(), run.find(EMA)
     saves_from_a_copy = run.settings.checkpoint.enabled and run.settings.checkpoint.background
     for role in run.roles.values():
-        streamed = set() if role.module in seen else set(role.streamed)
-        weights: list[Tensor] = [] if role.module in seen else list(role.module.parameters())
-        weights = [weight for weight in weights if weight not in streamed]
+        own: list[Tensor] = [] if role.module in seen else list(role.module.parameters())
+        streamed = {*own} & {*role.streamed}
+        weights = [weight for weight in own if weight not in streamed]
         seen.add(role.module)
         kinds: dict[str, list[Tensor]] = {
             "weights": weights,

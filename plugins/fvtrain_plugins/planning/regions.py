@@ -25,7 +25,6 @@ class Regions:
 
     def __init__(self, run: Run, meter: Meter, as_second: bool) -> None:
         self._run, self._meter, self._as_second = run, meter, as_second
-        self.flops: Counter[str] = Counter()  # by outermost region
         self._repeats: Counter[tuple[str, ...]] = Counter()
         self._start = meter.mark()
         self._ends: dict[Place, int] = {}
@@ -38,16 +37,12 @@ class Regions:
     @contextmanager
     def metered(self) -> Iterator[None]:
         meter, path = self._meter, tuple(self._run.regions)
-        start, flops = meter.mark(), meter.flops
+        start = meter.mark()
         self._count_for(path[:-1])
         yield
         self._count_for(path)
         if self._as_second and path[1:] == ("micro_batch",):
             meter.repeat_since(start)
-            meter.flops += meter.flops - flops
-            self._counted = self._totals()
-        if len(path) == 1:
-            self.flops[path[0]] += meter.flops - flops
         self._repeats[path] += 1
         place = Place(path, self._repeats[path])
         self._ends[place] = meter.mark()

@@ -27,7 +27,7 @@ from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.sampling.options import known_source
 from fvtrain_plugins.sampling.overrides import refuse_training_keys, refuse_unused_keys
 from fvtrain_plugins.weights.files import is_whole
-from fvtrain_plugins.weights.role_names import check_role_names
+from fvtrain_plugins.weights.role_names import SIDES, check_role_names
 from fvtrain_plugins.weights.starts import (
     EXPORT_RECIPE,
     STORED_WEIGHTS,
@@ -137,7 +137,7 @@ class _Purpose(NamedTuple):
     def streamed_roles(self, tables: Mapping[str, Any]) -> dict[str, Any]:
         """A model that was streamed in training may not fit its GPU in any other way."""
         streamed = [name for name, table in tables.items() if table.get("stream")]
-        kinds = {name.removesuffix("_high").removesuffix("_low") for name in streamed}
+        kinds = {name.removesuffix(side) for name in streamed for side in SIDES}
         return {kind: {"stream": True} for kind in kinds & {"student", self.role or "student"}}
 
 

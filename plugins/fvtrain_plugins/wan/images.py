@@ -23,8 +23,7 @@ CLIP_PARTS = {
     "image_encoder": ["transformers", "CLIPVisionModel"],
     "image_processor": ["transformers", "CLIPImageProcessor"],
 }
-# The published networks, in fp32: the VAEs by their latent channels, and CLIP's ViT-H/14.
-CLIP_BYTES = 4 * 632e6
+CLIP_BYTES = 4 * 632e6  # the published ViT-H/14, in fp32
 
 
 class Clip:

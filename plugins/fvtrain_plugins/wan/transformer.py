@@ -152,8 +152,14 @@ def _depth_to_run(model: Wan, layers: Sequence[int], with_velocity: bool) -> int
 
 
 def new_call(model: Any, rotation: Tensor, split: TokenSplit, adapter: str | None = None) -> Call:
-    heads, operators = model.config["num_attention_heads"], in_force(model.operators)
-    return Call(rotation, split, None, adapter, operators, heads, model.ffn_tokens)
+    return Call(
+        rotation,
+        split,
+        adapter=adapter,
+        operators=in_force(model.operators),
+        heads=model.config["num_attention_heads"],
+        ffn_tokens=model.ffn_tokens,
+    )
 
 
 def token_grid(model: Any, latents: Tensor) -> Grid:
