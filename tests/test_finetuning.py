@@ -178,6 +178,19 @@ def test_masked_latents_give_no_gradient_and_the_others_their_own(preprocess, pi
     torch.testing.assert_close(mixed, plain)
 
 
+def test_a_loss_that_would_learn_what_masks_hide_is_refused(preprocess, pipeline):
+    write_clips("a", "b")
+    write_picture("clips/a_mask.png", LEFT)
+    preprocess()
+    settings = [*on_data(pipeline), "plugins.flow_matching.enabled=false", "plugins.ema={}"]
+    settings.append("plugins.causal_cd={}")
+    with pytest.raises(UsageError, match="plugin 'causal_cd' would learn from what they hide"):
+        build("finetune", *settings)
+    run = build("finetune", *settings, "plugins.parquet.allow=['masks']")
+    train_step(run)
+    assert run.metrics["consistency_loss"] > 0
+
+
 def test_a_trigger_word_reaches_each_caption_once_and_the_model_card(preprocess, pipeline, cli):
     write_clips(*"abcde")
     captions = ["a cat", "[Trigger] and [trigger]", "a zwx cat", "zwxy", ""]

@@ -7,12 +7,14 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from fvtrain import load_recipe
+from fvtrain_plugins.doctor.plan_comparison import PlanComparison
 from fvtrain_plugins.performance.devices import Device, device_named, look_up_device
 from fvtrain_plugins.planning.fakes import Replay, fake_tensors
 from fvtrain_plugins.planning.meter import Meter
 from fvtrain_plugins.planning.plan import Planner
 from fvtrain_plugins.planning.remedies import Fit, search
-from fvtrain_plugins.planning.savings import Savings
+from fvtrain_plugins.planning.savings import Savings, savings_of
+from fvtrain_plugins.planning.stand_ins import models_and_data
 from fvtrain_plugins.wan.vae import decoding_bytes, streamlined
 from helpers import build, flags
 from shallow import shallow
@@ -63,6 +65,20 @@ def test_a_14b_lora_is_fitted_to_a_card_and_a_host_and_told_what_that_changes(cl
     assert plan["changes_results"] == ["precision.frozen=float8"]
     assert plan["with_remedy"]["needed_gib"] <= 23.5 and plan["with_remedy"]["host_gib"] <= 56
     assert "--host-gib must be" in cli("plan", "dmd", "--host-gib", "nan", status=2).err
+
+
+@pytest.mark.parametrize(("recipe", "is_offered"), [("dmd_lora", True), ("dmd", False)])
+def test_fp8_is_offered_to_dmd_only_on_a_shared_base(recipe, is_offered):
+    planner = Planner(load_recipe(recipe), 1, None)
+    savings = savings_of(planner.recipe, planner.outline, models_and_data(planner.recipe))
+    assert (["precision.frozen=float8"] in savings.rounding) == is_offered
+
+
+def test_doctor_says_which_of_its_remedies_change_results():
+    comparison = object.__new__(PlanComparison)
+    comparison.plan = {"fits": False, "remedy": ["a=1", "b=2"], "changes_results": ["b=2"]}
+    expected = "make room with --set a=1 --set b=2; of these, b=2 will change the results"
+    assert comparison.advice_to_fit() == expected
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ class ParquetData:
         """Train each video at its own size. Unset: yes, if `preprocess` kept clips' shapes."""
         fps: Annotated[float, Field(gt=0, le=1000)] | None = None
         """The data's frame rate, at which the run's videos play. Unset: as the data records it."""
-        allow: list[Literal["incomplete", "other_encoders", "stills"]] = []
+        allow: list[Literal["incomplete", "other_encoders", "stills", "masks"]] = []
         """Train on data that would otherwise be refused for one of these reasons."""
         shuffle_groups: PositiveInt = 8
         """Row groups that are held in memory and shuffled together."""
@@ -147,8 +147,7 @@ class ParquetData:
         for path in dict.fromkeys(self.files):
             with self.footers.opened(path) as file:
                 self.longest = max(self.longest, self.format.check_file(file, path, wanted))
-        if LOSS_MASK in self.fields and "latents" in wanted and LOSS_MASK not in wanted:
-            run.note("warning: the data has masks, which no plugin of this recipe reads")
+        self._check_masks(run)
         self._check_images(run)
         random, folders = run.random.at("data"), ", ".join(map(str, self.options.folders))
         self.store = RowStore(
@@ -263,6 +262,17 @@ class ParquetData:
                     )
                 print(f"warning: {problem}", file=sys.stderr)  # on whichever rank has read it
         return caption, fields
+
+    def _check_masks(self, run: Run) -> None:
+        if LOSS_MASK not in self.fields or not self._refuses("masks"):
+            return
+        for name, plugin in run.plugins.items():
+            reads = getattr(plugin.instance, "reads", ())
+            if "latents" in reads and LOSS_MASK not in reads:
+                raise UsageError(
+                    f"the data has masks, but plugin '{name}' would learn from what they hide. "
+                    "To train on the whole pictures, pass " + allow_flag("masks")
+                )
 
     def _check_images(self, run: Run) -> None:
         images, stored = images_of(run), self.format.stored

@@ -14,7 +14,7 @@ from fvtrain_plugins.performance.devices import ASSUMED_MFU, Device, peak_tflops
 from fvtrain_plugins.planning.layout import with_overrides
 from fvtrain_plugins.planning.memory import GIB
 from fvtrain_plugins.planning.plan import Planner
-from fvtrain_plugins.planning.text import as_flags
+from fvtrain_plugins.planning.text import as_flags, effect_on_results
 
 NEARLY_FULL = 0.95  # of a GPU's memory. Later steps vary a little, and NCCL and cuDNN take some too
 NOTABLE_RATIO = 1.1  # of a measured figure to the planned one
@@ -78,12 +78,13 @@ class PlanComparison:
         """Say what to set when the trial has run out of memory, or nearly."""
         if self.plan is None:
             return "try run.micro_batch=1, and then each role's recompute_every=1 and offload=true"
-        remedy = self.plan["remedy"]
+        remedy, changing = self.plan["remedy"], self.plan["changes_results"]
         if self.plan["fits"]:  # the plan was too low, so ask for a margin
-            remedy = self.planner.remedy_within(self.plan["needed_gib"] / NOTABLE_RATIO)
+            remedy, changing = self.planner.remedy_within(self.plan["needed_gib"] / NOTABLE_RATIO)
         if not remedy:
             return f"no setting saves enough here: it needs {'; or '.join(self.plan['other_ways'])}"
-        return f"make room with {as_flags(remedy)}"
+        advice = f"make room with {as_flags(remedy)}"
+        return f"{advice}; {effect_on_results(changing)}" if changing else advice
 
     def step_time(self, seconds: float) -> Finding:
         finding = Finding("step time", {"step_seconds": seconds})

@@ -83,12 +83,11 @@ class Dmd:
     def check(self, run: Run) -> None:
         self.critic.expect(self.score_timestep)
         self.teacher.check_guidance(self.options.guidance, run.key_of(self, "guidance"))
-        if run.settings.precision.frozen == "float8" and not getattr(
-            run.find(LORA), "shares_base", False
-        ):
+        lora = run.find(LORA)
+        if run.settings.precision.frozen == "float8" and not (lora and lora.shares_base):
             run.note(
-                "warning: the teacher is in fp8 and the critic does not share its rounding, which "
-                "then counts as their difference. roles.teacher.stream keeps it in bf16"
+                "warning: the teacher's rounding to fp8 counts as a difference from the critic. "
+                "For bf16 in less memory, unset precision.frozen and set roles.teacher.stream"
             )
         if self.options.guidance == 1:
             run.note_unused(run.key_of(self, "batch_guidance"), "guidance is 1")

@@ -103,11 +103,11 @@ class Planner:
         cost = dry_run(self.recipe, self.gpus, pool, memory_only=True)
         return Memory(self.recipe, self.outline, cost).needed_gib
 
-    def remedy_within(self, gib: float) -> list[str] | None:
-        """Return the cheapest overrides with which a GPU needs at most `gib`."""
+    def remedy_within(self, gib: float) -> tuple[list[str], list[str]]:
+        """Return the cheapest overrides for at most `gib`, and those that change the results."""
         with workers() as pool:
             remedy = self._remedy(pool, gib)
-        return remedy.overrides if remedy else None
+        return (remedy.overrides, remedy.changing_results) if remedy else ([], [])
 
     def _needs(self, run: Run, cost: Cost, memory: Memory, mfu: float) -> dict[str, float]:
         rate, samples = self.device.tflops * 1e12 * mfu, run.settings.run.global_batch / self.gpus

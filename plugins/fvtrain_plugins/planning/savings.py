@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fvtrain import Recipe, Role, Run
-from fvtrain_plugins.api import LORA, Denoiser, Price, TakesLora, family_of, memory_remedies
+from fvtrain_plugins.api import DMD, LORA, Denoiser, Price, TakesLora, family_of, memory_remedies
 from fvtrain_plugins.planning.stand_ins import plannable_family
 
 MOST_SEQUENCE_RANKS = 8  # a node's
@@ -95,7 +95,10 @@ def _overlapped_copies(recipe: Recipe, run: Run) -> list[str]:
 def _roundings(run: Run) -> list[list[str]]:
     groups = []
     is_any_frozen = any(_has_frozen_blocks(run, role) for role in Denoiser.roles_of(run))
-    if is_any_frozen and run.settings.precision.frozen != "float8":
+    lora = run.find(LORA)
+    # DMD would take the teacher's own rounding for a difference from the critic.
+    has_lone_teacher = run.find(DMD) and not (lora and lora.shares_base)
+    if is_any_frozen and not has_lone_teacher and run.settings.precision.frozen != "float8":
         groups.append(["precision.frozen=float8"])
     with_adam = [r for r in run.roles.values() if r.trainable and r.options.optimizer == "adamw"]
     if with_adam:

@@ -7,6 +7,12 @@ def as_flags(overrides: list[str]) -> str:
     return " ".join(f"--set {override}" for override in overrides)
 
 
+def effect_on_results(changing: list[str]) -> str:
+    if not changing:
+        return "none of these changes the results"
+    return f"of these, {', '.join(changing)} will change the results"
+
+
 def plan_lines(plan: dict[str, Any]) -> list[str]:
     lines = [f"with {as_flags(plan['layout_changes'])}"] if plan["layout_changes"] else []
     if plan["largest_bucket"]:
@@ -39,9 +45,7 @@ def verdict(plan: dict[str, Any]) -> list[str]:
     if not plan["remedy"]:
         return [problem, f"no setting makes it fit: it needs {'; or '.join(other_ways)}"]
     costs = [_peak_line(plan["with_remedy"]), *_cost_lines(plan["with_remedy"], plan["mfu"])]
-    changes = "none of these changes the results"
-    if plan["changes_results"]:
-        changes = f"of these, {', '.join(plan['changes_results'])} will change the results"
+    changes = effect_on_results(plan["changes_results"])
     lines = [problem, f"it fits with {as_flags(plan['remedy'])}"]
     return lines + [f"  {line}" for line in (changes, *costs)]
 
