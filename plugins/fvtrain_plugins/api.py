@@ -19,7 +19,6 @@ from fvtrain_plugins.model.services import (
     PROMPT_FEATURES,
     ROLLOUT,
     SAMPLER,
-    STREAMS,
     dmd_direction,
     dmd_scoring,
     negative_for,
@@ -47,9 +46,12 @@ from fvtrain_plugins.protocols.abilities import (
     architecture_of,
 )
 from fvtrain_plugins.protocols.condition import Condition
+from fvtrain_plugins.protocols.control import Control
+from fvtrain_plugins.protocols.control_layers import ControlLayers
 from fvtrain_plugins.protocols.data import (
     DATA,
     SAMPLE,
+    STREAMS,
     condition_of,
     new_frames,
     require_field,
@@ -119,6 +121,8 @@ __all__ = [
     "Clients",
     "Condition",
     "Conditions",
+    "Control",
+    "ControlLayers",
     "DataField",
     "Denoiser",
     "Describes",

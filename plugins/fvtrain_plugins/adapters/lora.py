@@ -111,7 +111,9 @@ class Lora:
             if self.has_adapter(expert.role):
                 learning[expert] = self._add_adapter(expert, blueprint, loaded)
         if experts[0] in learning:  # what other plugins added is new, so it learns in full
-            learning[experts[0]] += json.loads(blueprint.metadata["added"])
+            added = json.loads(blueprint.metadata["added"])
+            shared = first.controls if len(experts) > 1 else ()  # the teacher runs them too
+            learning[experts[0]] += [name for name in added if name not in shared]
         for module in blueprint.module.modules():
             if hasattr(module, "lora_A"):
                 module.set_adapter([])  # type: ignore[operator]  # each call names its own
@@ -145,6 +147,7 @@ class Lora:
                 loaded.check_files()
         else:
             loaded = replace(first, role=role, overlays=[], adapter=None)
+            loaded.check_controls()
         if _merged_files(loaded) != _merged_files(first):
             problem = (
                 f"'{role.name}' and '{first.role.name}' start from different weights: an adapter "

@@ -32,6 +32,11 @@ def add_raw(parser: ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help=text)
 
 
+def add_decoder(parser: ArgumentParser) -> None:
+    text = "a tiny decoder such as taew2_1.safetensors, or its hf:// name, in place of the VAE"
+    parser.add_argument("--decoder", metavar="FILE", help=text)
+
+
 def add_scoring(parser: ArgumentParser) -> None:
     """Add the flags that say how `eval` scores, under the names of `EvalOptions`."""
     add = parser.add_argument

@@ -7,7 +7,7 @@ from pathlib import Path
 from fvtrain import UsageError
 from fvtrain.cli.arguments import add_nproc, at_most
 from fvtrain.cli.relaunch import relaunch_on_ranks
-from fvtrain_plugins.commands.arguments import MAX_FRAMES, source_parser
+from fvtrain_plugins.commands.arguments import MAX_FRAMES, add_decoder, source_parser
 from fvtrain_plugins.sampling.options import SampleOptions
 
 
@@ -25,6 +25,9 @@ def main(arguments: list[str]) -> None:
     add_files("--last-image", dest="last_images", help=text)
     text = "make videos from text alone, though --prompts names images or clips"
     add("--ignore-images", action="store_true", help=text)
+    text = "the actions, camera or other control: one for all prompts, or one for each"
+    add("--control", dest="controls", action="append", default=[], metavar="NAME=FILE", help=text)
+    add_decoder(parser)
     add("--schedule", help="F, P or - for each step, such as FPPP (default: as trained)")
     text = "the video's length. A causal model streams it into the file, in constant memory"
     add("--frames", type=at_most(MAX_FRAMES), metavar="N", help=text)
@@ -43,12 +46,20 @@ def main(arguments: list[str]) -> None:
     if not flags["vbench"] and (flags["extended"] or nproc > 1):
         raise UsageError("--extended and --nproc go with --vbench")
     switches = [(_seconds(time), prompt) for time, prompt in flags.pop("switch")]
-    options = SampleOptions(**flags, switches=switches, overrides=overrides)
+    controls = list(map(_named_file, flags.pop("controls")))
+    options = SampleOptions(**flags, switches=switches, controls=controls, overrides=overrides)
     relaunch_on_ranks(["sample", *arguments], nproc)
 
     from fvtrain_plugins.sampling.sample import sample
 
     sample(options)
+
+
+def _named_file(text: str) -> tuple[str, Path]:
+    name, _, file = text.partition("=")
+    if not (name and file):
+        raise UsageError(f"--control takes NAME=FILE, such as actions=keys.csv, not '{text}'")
+    return name, Path(file)
 
 
 def _seconds(text: str) -> float:

@@ -57,6 +57,7 @@ Image = Path | Scene | Picture
 class PromptWithImages(NamedTuple):
     prompt: str
     images: tuple[Image, ...] = ()  # the first frame's, and then the last's
+    controls: tuple[tuple[str, Path | Tensor], ...] = ()  # each one's name and source
 
 
 def prompts_in(run: Run, file: PromptFile, ignore_option: str = "") -> list[PromptWithImages]:

@@ -57,7 +57,7 @@ class PromptFile:
     """
 
     def __init__(self, path: Path, verbatim: bool = False) -> None:
-        self.path = path
+        self.path, self.verbatim = path, verbatim
         self.rows: list[PromptRow] = []
         if not verbatim and path.suffix.lower() in OTHER_FORMAT_SUFFIXES:
             raise UsageError(
@@ -86,6 +86,14 @@ class PromptFile:
                     "line of such a file is a prompt, so leave nothing else in it, or save it as "
                     "CSV, JSON or YAML under that suffix"
                 )
+
+    def column(self, name: str) -> list[tuple[str, Any]]:
+        """Return each prompt's place and its cell in a further column, by reading the file anew."""
+        if not is_table(self.path):
+            return []
+        rows = read_rows(self.path, (*PROMPT_COLUMNS, "prompt_en"), self.verbatim)
+        cells = {place: row.get(name) for place, row in rows}
+        return [(row.place, cells[row.place]) for row in self.rows if row.prompt]
 
     def refuse_images(self, reason: str, alternative: str = "") -> None:
         if column := next((row.images[0][0] for row in self.rows if row.images), None):

@@ -11,14 +11,14 @@ from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Batch, Location, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.data import image_prompts
+from fvtrain_plugins.data import control_prompts, image_prompts
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.data.image_prompts import PromptWithImages
 from fvtrain_plugins.data.parts import WHOLE
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.protocols.abilities import Sketches
-from fvtrain_plugins.protocols.data import DATA
-from fvtrain_plugins.protocols.family import FAMILY, family_of, require_of_codec
+from fvtrain_plugins.protocols.data import DATA, STREAMS, control_names, controlled_shape
+from fvtrain_plugins.protocols.family import FAMILY, family_of, pixel_frames, require_of_codec
 from fvtrain_plugins.protocols.images import image_fields, images_of
 from fvtrain_plugins.protocols.planning import Price, Remedy, memory_remedies
 
@@ -61,20 +61,25 @@ class Prompts:
     @hookimpl(specname="configure", trylast=True)
     def configure_fields(self, run: Run) -> None:
         self.run = run
-        self.fields = (*self.fields, *image_fields(run))
+        self.fields = (*self.fields, *image_fields(run), *control_names(run))
 
     @hookimpl
     def check(self) -> dict[str, Any]:
-        prompts = self._read(self.run, self._file())
+        file = self._file()
+        prompts = self._with_controls(self.run, self._read(self.run, file), file)
+        self.controls = [dict(prompt.controls) for prompt in prompts if prompt.controls]
         self.prompts = [prompt.prompt for prompt in prompts]
         self.images = [prompt.images for prompt in prompts if prompt.images]
         digest = hashlib.sha256()
-        for prompt, images in prompts:
+        for prompt, images, controls in prompts:
             digest.update(prompt.encode(errors="replace") + b"\0")
             for path, part in map(image_prompts.scene_of, images):
                 digest.update(repr((path.name, _file_size(path))).encode())
                 if part != WHOLE:
                     digest.update(repr(tuple(part)).encode())
+            for name, source in controls:
+                assert isinstance(source, Path)
+                digest.update(repr((source.name, _file_size(source, f"the {name}"))).encode())
         return {"samples": len(self.prompts), "prompts_sha256": digest.hexdigest()}
 
     def _file(self) -> PromptFile:
@@ -100,6 +105,20 @@ class Prompts:
         # A resume compares the images' names and sizes in bytes, and need not open them again.
         if not run.resuming:
             image_prompts.check_files(run, prompts, self.options.max_crop, CROP_ADVICE)
+        return prompts
+
+    def _with_controls(
+        self, run: Run, prompts: list[PromptWithImages], file: PromptFile
+    ) -> list[PromptWithImages]:
+        if not control_names(run):
+            return prompts
+        prompts = control_prompts.with_columns(run, prompts, file)
+        advice = "name a file for each prompt in a column NAME"
+        control_prompts.require_controls(run, prompts, str(file.path), advice, may_rest=False)
+        self.frames = pixel_frames(family_of(run).codec, controlled_shape(run)[1])
+        self.may_be_longer = STREAMS in run.services  # a stream's length is not the user's choice
+        if not run.resuming:
+            control_prompts.check_lengths(run, prompts, self.frames, self.may_be_longer)
         return prompts
 
     @hookimpl(specname="check")
@@ -155,6 +174,11 @@ class Prompts:
             sides = video_shape(run)[1:]
             pixels = [image_prompts.read_images(self.images[number], sides) for number in numbers]
             data |= image_prompts.encode_images(run, pixels)
+        if self.controls:
+            sources, sides = [self.controls[number] for number in numbers], video_shape(run)[1:]
+            data |= control_prompts.encode_controls(
+                run, sources, self.frames, sides, self.may_be_longer
+            )
         return data
 
     def _text(self, run: Run, prompts: list[str]) -> Tensor:
@@ -178,11 +202,11 @@ class Prompts:
         return [Remedy(Price.SLOWER_START, {"cache": True})]
 
 
-def _file_size(image: Path) -> int:
+def _file_size(path: Path, kind: str = "the image") -> int:
     try:
-        return image.stat().st_size
+        return path.stat().st_size
     except OSError as error:
-        raise UsageError(f"cannot read the image {image}: {error.strerror}") from None
+        raise UsageError(f"cannot read {kind} {path}: {error.strerror}") from None
 
 
 def _draws_of_a_rank(run: Run) -> int:

@@ -78,8 +78,12 @@ def read_rows(path: Path, columns: tuple[str, ...], verbatim: bool = False) -> I
 
 def read_json_object(path: Path) -> dict[str, Any]:
     """Return the object that a JSON file holds. Empty if it holds anything else."""
-    document = _parse_json(read_text(path), path)
+    document = read_json(path)
     return document if isinstance(document, dict) else {}
+
+
+def read_json(path: Path) -> Any:
+    return _parse_json(read_text(path), path)
 
 
 def read_text(path: Path) -> str:
@@ -106,7 +110,7 @@ def _named(items: Iterable[tuple[str, Any]], columns: tuple[str, ...], path: Pat
         if isinstance(item, str):
             yield place, {columns[0]: item}
         elif isinstance(item, dict):
-            yield place, {_column(str(name)): value for name, value in item.items()}
+            yield place, {column_name(str(name)): value for name, value in item.items()}
         else:
             raise UsageError(f"{path}, {place}: expected text or an object, not {item!r:.60}")
 
@@ -196,7 +200,7 @@ def _delimited_rows(
             last = header_line + reader.line_num
             if not any(map(str.strip, cells)):
                 continue
-            if list(map(_column, cells)) == header or cells == ["```"]:
+            if list(map(column_name, cells)) == header or cells == ["```"]:
                 raise UsageError(f"{path}, {place} is a second header or a code fence; remove it")
             if any(map(str.strip, cells[len(header) :])):
                 raise UsageError(
@@ -214,7 +218,7 @@ def _without_spaces_around_quotes(text: str, delimiter: str) -> str:
     return re.sub(f'(?<!{edge}) *+("(?:[^"]++|"")*+") *+(?!{edge})', r"\1", text)
 
 
-def _column(name: str) -> str:
+def column_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip(' \t\xa0"').strip().lower())
 
 
@@ -227,7 +231,7 @@ def _find_header(text: str, columns: tuple[str, ...], path: Path) -> tuple[str, 
             delimiters = line[4]
         for delimiter in delimiters:
             cells = next(csv.reader([line[:MAX_PROMPT_CHARACTERS]], delimiter=delimiter), [])
-            names = list(map(_column, cells))
+            names = list(map(column_name, cells))
             if known := [name for name in names if name in columns]:
                 if len(set(known)) < len(known):
                     raise UsageError(f"{path}, line {number}: two columns are named '{known[0]}'")

@@ -11,6 +11,7 @@ from fvtrain import Random, Run, RunError, UsageError
 from fvtrain_plugins.api import Denoiser, Exports, family_of, images_of, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.exporting.pipeline import export as write_export
+from fvtrain_plugins.protocols.control import Control
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.protocols.family import family_with, require_of_codec
 from fvtrain_plugins.sampling.media import write_video
@@ -74,7 +75,12 @@ def sample(run_folder: Path, overrides: list[str]) -> None:
     schedule, steps = sampler.default_schedule, len(sampler.timesteps)
     if steps > MOST_STEPS:
         schedule = "F" + "-" * (steps - 2) + "F"
-    (video,) = Request.of(run, PROMPTS[:1], seed=0, images=grey).videos(sampler, schedule)
+    request, family = Request.of(run, PROMPTS[:1], seed=0, images=grey), family_of(run)
+    for control in Control.all_of(run):
+        if control.rest is None:
+            shape = control.shape(family.latent_shape, family.codec.stride[0])
+            request.fields[control.name] = torch.zeros(1, *shape, device=run.device)
+    (video,) = request.videos(sampler, schedule)
     _check_finite(video, "the video")
     write_video(run_folder / "sample.mp4", video, family_of(run).codec.fps, PROMPTS[0])
 

@@ -8,19 +8,20 @@ from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Location, Run, RunError, UsageError, hookimpl, write_file
-from fvtrain_plugins.data import image_prompts
+from fvtrain_plugins.data import control_prompts, image_prompts
+from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.evaluation import closing
 from fvtrain_plugins.evaluation.comparison import Comparison, in_words
 from fvtrain_plugins.evaluation.cost_chart import cost_chart
 from fvtrain_plugins.evaluation.sample_set import images_in
 from fvtrain_plugins.evaluation.score_rows import for_json
-from fvtrain_plugins.evaluation.scores import evaluate, images_of_judge, judge_of
+from fvtrain_plugins.evaluation.scores import controls_of_judge, evaluate, images_of_judge, judge_of
 from fvtrain_plugins.evaluation.sheet import write_animation, write_sheet
 from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.schedule import file_label
 from fvtrain_plugins.model.services import EMA, SAMPLER, sampler_of
 from fvtrain_plugins.model.teacher import TeacherKeys, teacher_sampler
-from fvtrain_plugins.protocols.data import require_text_and_images_alone, shape_of
+from fvtrain_plugins.protocols.data import control_names, require_text_and_images_alone, shape_of
 from fvtrain_plugins.protocols.family import Shape, family_of
 from fvtrain_plugins.protocols.images import FIRST_FRAME, image_fields
 from fvtrain_plugins.sampling import media
@@ -36,13 +37,13 @@ Videos = dict[tuple[str, str], Tensor]  # by schedule, and "before" or "after"
 
 class Examples(NamedTuple):
     prompts: list[str]
-    image_fields: dict[str, Tensor]
+    fields: dict[str, Tensor]
     shape: Shape | None = None
 
     def request(self, model: Run) -> Request:
         text = family_of(model).codec.encode_text(self.prompts)
         addresses = [(0, number) for number in range(len(text))]
-        return Request(model, text, addresses, self.image_fields, self.shape)
+        return Request(model, text, addresses, self.fields, self.shape)
 
 
 class BeforeAfter:
@@ -74,6 +75,8 @@ class BeforeAfter:
             self.options.prompts, [x.path for x in self.options.images]
         )
         image_prompts.check(run, self.prompts, table, "`images`, or no `prompts`")
+        advice = "give no `prompts`, to show the data's"
+        control_prompts.require_controls(run, self.prompts, table, advice, may_rest=True)
         judge = judge_of(run)
         if judge and self.options.samples < 2 * len(judge.prompts):
             problem = f"diversity needs two for each caption: at least {2 * len(judge.prompts)}"
@@ -159,10 +162,13 @@ class BeforeAfter:
             prompts = list(judge.prompts[::stride][:SHOWN])
         else:
             return _examples_from_data(run)
-        if images is None:
-            return Examples(prompts, {})
-        pixels = [images(number) for number in range(len(prompts))]
-        return Examples(prompts, image_prompts.encode_images(run, pixels))
+        numbers, fields = range(len(prompts)), {}
+        if images:
+            fields = image_prompts.encode_images(run, [images(number) for number in numbers])
+        if controls := controls_of_judge(run):
+            shape, sources = video_shape(run), [controls(number) for number in numbers]
+            fields |= control_prompts.encode_controls(run, sources, shape[0], shape[1:])
+        return Examples(prompts, fields)
 
 
 def _write_videos(run: Run, videos: Videos, prompts: list[str]) -> list[str]:
@@ -182,8 +188,8 @@ def _write_sheets(
 ) -> list[str]:
     """Show the trained schedule before and after, under the teacher and the dearer schedules."""
     sampler, codec, rows = sampler_of(run).sampler, family_of(run).codec, {}
-    if FIRST_FRAME in examples.image_fields:
-        image = codec.decode(examples.image_fields[FIRST_FRAME][:, :, :1].to(run.device)).cpu()
+    if FIRST_FRAME in examples.fields:
+        image = codec.decode(examples.fields[FIRST_FRAME][:, :, :1].to(run.device)).cpu()
         rows["the image"] = image.expand_as(next(iter(videos.values())))
     if ("teacher", "") in videos:
         rows["the teacher"] = videos["teacher", ""]
@@ -203,7 +209,7 @@ def _write_sheets(
 
 def _examples_from_data(run: Run) -> Examples:
     batch = run.batches(1)[-1][0]
-    names = image_fields(run).keys() & batch.data.keys()
+    names = {*image_fields(run), *control_names(run)} & batch.data.keys()
     fields = {name: batch.data[name][:SHOWN].cpu() for name in names}
     examples = Examples(batch.data["prompts"][:SHOWN], fields, shape_of(batch) if fields else None)
     return run.ranks.gather(examples)[0]

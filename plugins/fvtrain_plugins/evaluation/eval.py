@@ -11,12 +11,12 @@ from fvtrain.parallel.devices import refuse_idle_gpus
 from fvtrain.system.outputs import make_folder
 from fvtrain.training.threads import using_threads
 from fvtrain_plugins.api import CHECKPOINT, image_fields, sampler_of
-from fvtrain_plugins.data import image_prompts
+from fvtrain_plugins.data import control_prompts, image_prompts
 from fvtrain_plugins.data.digests import json_sha256
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.evaluation import eval_records, scores
 from fvtrain_plugins.evaluation.options import JUDGED_SAMPLES, SEEDS, EvalOptions
-from fvtrain_plugins.evaluation.sample_set import SampleSet, cycling_specs, images_in
+from fvtrain_plugins.evaluation.sample_set import SampleSet, controls_in, cycling_specs, images_in
 from fvtrain_plugins.evaluation.score_rows import for_json
 from fvtrain_plugins.evaluation.scores import Rows
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
@@ -76,7 +76,11 @@ def work_for(run: Run, options: EvalOptions) -> Work:
         run.get(SCORES).check_size(prompts, count)
         subject = str(options.prompts or options.clips)
         image_prompts.check(run, prompts, subject, "--prompts with their columns")
-        refuse_unlearned_images(run, max(len(images) for _, images in prompts))
+        refuse_unlearned_images(run, max(len(prompt.images) for prompt in prompts))
+        advice = "give --prompts with a column NAME"
+        control_prompts.require_controls(run, prompts, subject, advice, may_rest=False)
+        if prompts[0].controls:
+            control_prompts.check_lengths(run, prompts, options.frames or clip_frames(run))
         return Work(schedules, count, prompts)
     judge, count = scores.judge_of(run), options.samples or JUDGED_SAMPLES
     if judge is None:
@@ -111,6 +115,8 @@ def _prompts(run: Run, options: EvalOptions) -> list[image_prompts.PromptWithIma
         listed = image_prompts.pair_with_images(file.prompts)
     else:
         listed = image_prompts.prompts_in(run, file, "--ignore-images")
+    if file:
+        listed = control_prompts.with_columns(run, listed, file)
     prompts = list(dict.fromkeys(listed))
     if file and len(prompts) < len(listed):
         run.note(f"{len(listed) - len(prompts)} repeated prompts count once")
@@ -119,10 +125,11 @@ def _prompts(run: Run, options: EvalOptions) -> list[image_prompts.PromptWithIma
 
 def _by_features(run: Run, options: EvalOptions, work: Work) -> tuple[Rows, dict[str, Any]]:
     plugin, against = run.get(SCORES), options.against or sampler_of(run).sampler.full_schedule
-    texts, images = [text for text, _ in work.prompts], images_in(run, work.prompts)
+    texts, images = [each.prompt for each in work.prompts], images_in(run, work.prompts)
     image_prompts.note_cut_prompts(run, texts)
     specs = cycling_specs(len(texts), work.samples, options.seed)
-    samples = SampleSet(run, texts, specs, scores.batch_size(run), images)
+    batch, controls = scores.batch_size(run), controls_in(work.prompts)
+    samples = SampleSet(run, texts, specs, batch, images, controls, options.frames)
     rows = scores.evaluate_by_features(samples, work.schedules, against, options.frames)
     inputs: dict[str, Any] = {
         "prompts_digest": json_sha256(texts)[:16],

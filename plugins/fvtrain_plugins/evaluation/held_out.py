@@ -122,7 +122,7 @@ class HeldOut:
 
     def _losses(self, run: Run, number: int) -> list[float]:
         data = {name: tensor.to(run.device) for name, tensor in self.videos[number].items()}
-        condition = condition_from(family_of(run), data)
+        condition = condition_from(run, data)
         noise = RANDOM.at("noise", number).normal(data["latents"].shape, run.device)
         losses = [
             self.method.loss_at(run, condition, data, noise, t) for t in self.options.timesteps

@@ -72,7 +72,7 @@ class References:
             request = samples.request(numbers)
             addresses = [spec[1:] for spec in samples.specs_of(numbers)]
             # The embeddings and not the prompts, as another text encoder makes other videos.
-            conditions = [request.text, *request.image_fields.values()]
+            conditions = [request.text, *request.fields.values()]
             key = [setting, addresses, *map(_digest, conditions)]
             local = self.cache.read(key) if has_results(run, numbers) else None
             # A sharded teacher needs every rank, even those that have their share already.

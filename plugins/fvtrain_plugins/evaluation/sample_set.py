@@ -1,4 +1,4 @@
-"""The videos that an evaluation asks for, with their encoded prompts and images."""
+"""The videos that an evaluation asks for, with their encoded prompts, images and controls."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +11,17 @@ from torch import Tensor
 from fvtrain import Batch, Run
 from fvtrain_plugins.api import family_of, image_fields, images_of, shape_of
 from fvtrain_plugins.data.buckets import video_shape
+from fvtrain_plugins.data.control_prompts import Sources, encode_controls
 from fvtrain_plugins.data.image_prompts import PromptWithImages, encode_images, read_images
 from fvtrain_plugins.data.prompts import padded, without_padding
 from fvtrain_plugins.evaluation.sharing import rank_batches
+from fvtrain_plugins.protocols.data import control_names
 from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.sampling.request import Request
 from fvtrain_plugins.sampling.spill import Spill
 
 Images = Callable[[int], Tensor]  # a prompt's, by its number: [3, count, H, W]
+Controls = Callable[[int], Sources]  # likewise
 
 
 class VideoSpec(NamedTuple):
@@ -43,12 +46,15 @@ class SampleSet:
         specs: Sequence[VideoSpec],
         batch: int,
         images: Images | None = None,
+        controls: Controls | None = None,
+        frames: int | None = None,
     ) -> None:
+        """`frames` is the length of the controls, if it is not that of a clip."""
         self.run, self.prompts, self.specs, self.batch = run, prompts, specs, batch
-        self.images = images
+        self.images, self.controls, self.frames = images, controls, frames
         self.shape: Shape | None = None  # if it is not the recipe's
         self.text = Spill()  # by prompt
-        self.image_fields: defaultdict[str, Spill] = defaultdict(Spill)  # by name and prompt
+        self.fields: defaultdict[str, Spill] = defaultdict(Spill)  # by name and prompt
 
     def with_other_seeds(self, name: str) -> "SampleSet":
         other = copy(self)
@@ -62,9 +68,13 @@ class SampleSet:
         for prompt in sorted({spec.prompt for spec in specs}):
             with self.run.region("encode_prompt"):
                 self.text[prompt] = without_padding(codec.encode_text([self.prompts[prompt]])[0])
-            if self.images:
-                for name, field in encode_images(self.run, [self.images(prompt)]).items():
-                    self.image_fields[name][prompt] = field[0]
+            fields = encode_images(self.run, [self.images(prompt)]) if self.images else {}
+            if self.controls:
+                shape = video_shape(self.run)
+                size = self.frames or shape[0], shape[1:]
+                fields |= encode_controls(self.run, [self.controls(prompt)], *size)
+            for name, field in fields.items():
+                self.fields[name][prompt] = field[0]
         if self.images and (model := images_of(self.run)):
             model.release()
 
@@ -81,12 +91,12 @@ class SampleSet:
     def request(self, numbers: range) -> Request:
         specs, length = self.specs_of(numbers), family_of(self.run).codec.text_shape[0]
         text = torch.stack([padded(self.text[spec.prompt], length) for spec in specs])
-        image_fields = {
+        fields = {
             name: torch.stack([field[spec.prompt] for spec in specs])
-            for name, field in self.image_fields.items()
+            for name, field in self.fields.items()
         }
         addresses = [(spec.seed, spec.number) for spec in specs]
-        return Request(self.run, text, addresses, image_fields, self.shape)
+        return Request(self.run, text, addresses, fields, self.shape)
 
     def images_for(self, numbers: range) -> Tensor | None:
         """Return the videos' images [B, 3, count, H, W], if the prompts have any."""
@@ -107,8 +117,8 @@ class DataSamples(SampleSet):
         self.shape = shape_of(source)
         for number in range(count):
             self.text[number] = source.data["text"][number]
-            for name in image_fields(run):
-                self.image_fields[name][number] = source.data[name][number]
+            for name in (*image_fields(run), *control_names(run)):
+                self.fields[name][number] = source.data[name][number]
 
 
 def images_in(run: Run, prompts: Sequence[PromptWithImages]) -> Images | None:
@@ -116,3 +126,7 @@ def images_in(run: Run, prompts: Sequence[PromptWithImages]) -> Images | None:
     if not prompts[0].images:
         return None
     return lambda number: read_images(prompts[number].images, video_shape(run)[1:])
+
+
+def controls_in(prompts: Sequence[PromptWithImages]) -> Controls | None:
+    return (lambda number: dict(prompts[number].controls)) if prompts[0].controls else None

@@ -7,16 +7,16 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fvtrain import Run, UsageError
-from fvtrain_plugins.api import IMAGE_JUDGE, JUDGE, family_of, images_of, sampler_of
+from fvtrain_plugins.api import IMAGE_JUDGE, JUDGE, Control, family_of, images_of, sampler_of
 from fvtrain_plugins.evaluation.cost import count_flops
 from fvtrain_plugins.evaluation.measuring import Measured
-from fvtrain_plugins.evaluation.sample_set import Images, SampleSet, cycling_specs
+from fvtrain_plugins.evaluation.sample_set import Controls, Images, SampleSet, cycling_specs
 from fvtrain_plugins.evaluation.score_rows import END, HIGH, LOW, with_drift, without_intervals
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.evaluation.sharing import gather_results, has_results
@@ -44,7 +44,27 @@ def judge_of(run: Run) -> Judge | ImageJudge | None:
             f"the judge {type(judge).__name__} needs `measure(videos, prompts)`, which gives a row "
             "of numbers for each video, and `summarise(rows, prompts)`, which gives the scores"
         )
-    return judge
+    needed = {control.name for control in Control.all_of(run) if control.rest is None}
+    return None if needed - _controls_of(judge, 0, 1).keys() else judge
+
+
+def _controls_of(judge: Any, number: int, frames: int) -> dict[str, Tensor]:
+    """A judge may have `controls`, which gives each sample's rows or pictures by name."""
+    draw = getattr(judge, "controls", None)
+    return draw(number, frames) if draw else {}
+
+
+def controls_of_judge(run: Run, frames: int | None = None) -> Controls | None:
+    """Return the judge's controls that the model takes. It is judged by the others too."""
+    judge, taken = judge_of(run), {control.name for control in Control.all_of(run)}
+    if not taken & _controls_of(judge, 0, 1).keys():
+        return None
+
+    def controls(number: int) -> dict[str, Tensor]:
+        drawn = _controls_of(judge, number, frames or clip_frames(run))
+        return {name: values for name, values in drawn.items() if name in taken}
+
+    return controls
 
 
 def images_of_judge(run: Run) -> Images | None:
@@ -72,17 +92,26 @@ def evaluate(
     judge, images = judge_of(run) or run.get(JUDGE), images_of_judge(run)
     check_samples(judge, samples)
     prompts = list(islice(cycle(judge.prompts), samples))
-    distinct = prompts if images else judge.prompts  # every sample has a different image
+    controls = controls_of_judge(run, frames)
+    distinct = prompts if images or controls else judge.prompts  # those differ for every sample
     specs = cycling_specs(len(distinct), samples, seed)
-    sample_set = SampleSet(run, distinct, specs, batch_size(run), images)
+    sample_set = SampleSet(run, distinct, specs, batch_size(run), images, controls, frames)
     sample_set.encode()
     kept = {label: Spill() for schedule in schedules for label in _labels(schedule, frames)}
 
-    def measure(videos: Tensor, numbers: range) -> Tensor:
+    def measure(videos: Tensor, numbers: range, is_end: bool) -> Tensor:
         captions, videos = prompts[numbers.start : numbers.stop], finite_pixels(videos)
+        further: list[Any] = []
         if (first_images := sample_set.images_for(numbers)) is not None:
-            return run.get(IMAGE_JUDGE).measure(videos.cpu(), captions, first_images[:, :, 0])
-        return run.get(JUDGE).measure(videos.cpu(), captions)
+            further.append(first_images[:, :, 0])
+        length = videos.shape[2]
+        drawn = [_controls_of(judge, number, frames or length) for number in numbers]
+        if drawn[0]:
+            shown = slice(-length, None) if is_end else slice(length)
+            further.append(
+                {name: torch.stack([d[name][shown] for d in drawn]) for name in drawn[0]}
+            )
+        return judge.measure(videos.cpu(), captions, *further)
 
     def keep(label: str, numbers: range, measures: Tensor) -> None:
         kept[label][numbers] = measures
@@ -106,7 +135,7 @@ def evaluate_by_features(
         samples,
         schedules,
         frames,
-        lambda videos, numbers: scores.measurer.measure(videos, samples.images_for(numbers)),
+        lambda videos, numbers, _: scores.measurer.measure(videos, samples.images_for(numbers)),
         lambda label, numbers, rows: measured[label].add(rows, samples.prompts_of(numbers)),
     )
     rows = with_drift(scores.score(measured, against))
@@ -127,11 +156,12 @@ def _sample(
     samples: SampleSet,
     schedules: Sequence[str],
     frames: int | None,
-    measure: Callable[[Tensor, range], T],
+    measure: Callable[[Tensor, range, bool], T],
     keep: Callable[[str, range, T], None],
 ) -> Rows:
     """`measure` each batch on the rank that makes it, and `keep` the result on all, in order.
 
+    `measure` is also told whether the pixels are a long video's end.
     Returns the TFLOP of one sample, and the seconds that denoising them all takes on one rank.
     """
     run, sampler = samples.run, sampler_of(samples.run).sampler
@@ -147,7 +177,9 @@ def _sample(
                     seconds, clips = _clips(request, schedule, long, has_results(run, numbers))
                 local = None
                 if has_results(run, numbers):
-                    measured = [measure(clip, numbers) for clip in clips]
+                    measured = [
+                        measure(clip, numbers, index > 0) for index, clip in enumerate(clips)
+                    ]
                     local = numbers, seconds / len(numbers), measured
                 for done, pace, measured in gather_results(run, local):
                     paces[schedule].append(pace)
@@ -192,11 +224,12 @@ def _start_and_end(video: LongVideo, request: Request, schedule: str) -> tuple[f
     length, decode = clip_frames(video.run), video.decoder()
     start: list[Tensor] = []
     end: list[Tensor] = []
-    seconds, began = 0.0, time.perf_counter()
+    seconds, began, made = 0.0, time.perf_counter(), 0
     for chunk in video.latents(request, schedule):
         chunk.cpu()  # waits for the device
         seconds += time.perf_counter() - began
         pixels = decode(chunk).unbind(2)
+        pixels, made = pixels[: video.frames - made], made + len(pixels)
         start, end = [*start, *pixels][:length], [*end, *pixels][-length:]
         began = time.perf_counter()
     return seconds, [torch.stack(frames, dim=2) for frames in (start, end)]

@@ -12,12 +12,18 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
-from fvtrain import Location, Options, Run, Service, UsageError, hookimpl, write_file
-from fvtrain_plugins.data import image_prompts
+from fvtrain import Download, Location, Options, Run, Service, UsageError, hookimpl, write_file
+from fvtrain_plugins.data import control_prompts, image_prompts
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.data.tables import MAX_PROMPT_CHARACTERS
 from fvtrain_plugins.evaluation.measuring import Measured
-from fvtrain_plugins.evaluation.sample_set import DataSamples, SampleSet, VideoSpec, images_in
+from fvtrain_plugins.evaluation.sample_set import (
+    DataSamples,
+    SampleSet,
+    VideoSpec,
+    controls_in,
+    images_in,
+)
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.evaluation.sharing import gather_results, has_results
 from fvtrain_plugins.model.flow import spaced_timesteps
@@ -27,8 +33,10 @@ from fvtrain_plugins.model.services import EMA, SAMPLER, negative_for, sampler_o
 from fvtrain_plugins.protocols.data import DATA, require_text_and_images_alone
 from fvtrain_plugins.protocols.family import family_of
 from fvtrain_plugins.protocols.planning import trial_options
+from fvtrain_plugins.sampling.long_video import clip_frames
 from fvtrain_plugins.sampling.media import beside, write_video
 from fvtrain_plugins.sampling.request import decoded
+from fvtrain_plugins.sampling.tiny_decoder import TinyDecoder
 
 INDEX = "videos.json"
 MAX_VIDEOS = 100_000
@@ -62,6 +70,8 @@ class Validation:
         """The prompts to sample. `path` and `data_samples` are other sources of them."""
         images: list[Location] = []
         """The images that `prompts` start from: one for all, or one for each."""
+        controls: dict[str, list[Location]] = {}
+        """The files of each control, such as `actions`, for `prompts`: likewise."""
         path: Location | None = None
         """A file of prompts, in any form that `plugins.prompts` reads."""
         verbatim: bool = False
@@ -86,6 +96,8 @@ class Validation:
         """The weights to sample with. `ema` takes the raw ones until the average has started."""
         batch: Annotated[int, Field(gt=0, le=4096)] = 1
         """Videos that a rank makes at once."""
+        decoder: Location | None = None
+        """The file of a tiny decoder, such as TAEHV's `taew2_1`, to take the VAE's place."""
 
         @model_validator(mode="after")
         def _consistent(self) -> Self:
@@ -93,6 +105,8 @@ class Validation:
                 raise ValueError("give prompts or path, or data_samples")
             if self.images and not self.prompts:
                 raise ValueError("images go with prompts; a file names its own")
+            if self.controls and not self.prompts:
+                raise ValueError("controls go with prompts; a file names its own")
             if len(set(self.seeds)) < len(self.seeds):
                 raise ValueError("seeds must differ")
             return self
@@ -100,6 +114,12 @@ class Validation:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.reads_data = not (options.prompts or options.path)
+        self.tiny: TinyDecoder | None = None
+
+    @hookimpl
+    def downloads(self) -> list[Download]:
+        download = self.options.decoder.download if self.options.decoder else None
+        return [download] if download else []
 
     @hookimpl
     def check(self, run: Run) -> None:
@@ -110,6 +130,9 @@ class Validation:
         else:
             self._read_prompts(run)
             run.note_unused(run.key_of(self, "data_samples"), "prompts are given")
+        if options.decoder and run.find(SCORES):
+            problem = "cannot go with plugins.scores, which would count its blur against the model"
+            raise run.recipe.error(run.key_of(self, "decoder"), problem)
         if options.weights == "ema" and run.find(EMA) is None:
             run.note_unused(run.key_of(self, "weights"), "the recipe keeps no average")
         self.variants: dict[str, tuple[Sampler, str]] = {}
@@ -138,20 +161,29 @@ class Validation:
     def _read_prompts(self, run: Run) -> None:
         options, table = self.options, ".".join(run.key_of(self))
         inputs = image_prompts.pair_with_images(options.prompts, [x.path for x in options.images])
+        given = {name: [x.path for x in files] for name, files in options.controls.items()}
+        inputs = control_prompts.with_controls(run, inputs, given)
         if options.path:
             file = PromptFile(options.path.path, options.verbatim)
             if options.ignore_images:
-                inputs += image_prompts.pair_with_images(file.prompts)
+                listed = image_prompts.pair_with_images(file.prompts)
             else:
-                inputs += image_prompts.prompts_in(run, file, f"{table}.ignore_images = true")
+                listed = image_prompts.prompts_in(run, file, f"{table}.ignore_images = true")
+            inputs += control_prompts.with_columns(run, listed, file)
         inputs = inputs[: options.limit]
         image_prompts.check(run, inputs, table, "`images`, or a `path` with their columns")
-        prompts = [prompt for prompt, _ in inputs]
+        advice = "give `controls.NAME`, a `path` with a column NAME, or `data_samples`"
+        may_rest = not run.find(SCORES)
+        control_prompts.require_controls(run, inputs, table, advice, may_rest)
+        if inputs[0].controls:
+            control_prompts.check_lengths(run, inputs, clip_frames(run))
+        prompts = [each.prompt for each in inputs]
         if len(prompts) * len(options.seeds) > MAX_VIDEOS:
             problem = f"prompts × seeds may be at most {MAX_VIDEOS:,}; set `limit`"
             raise run.recipe.error(run.key_of(self), problem)
         specs = [VideoSpec(n, seed, n) for n, seed in product(range(len(prompts)), options.seeds)]
-        self.samples = SampleSet(run, prompts, specs, options.batch, images_in(run, inputs))
+        images, controls = images_in(run, inputs), controls_in(inputs)
+        self.samples = SampleSet(run, prompts, specs, options.batch, images, controls)
         if scores := run.find(SCORES):
             try:
                 scores.check_size(inputs, len(specs))
@@ -173,6 +205,8 @@ class Validation:
         else:
             self.samples.encode()
         negative_for(run, sampler_of(run).sampler.guidance)
+        if options.decoder:
+            self.tiny = TinyDecoder(run, options.decoder)
 
     @hookimpl(trylast=True)
     def on_start(self, run: Run) -> None:
@@ -197,7 +231,7 @@ class Validation:
         for numbers in self.samples.rank_batches():
             latents = self.samples.request(numbers).latents(sampler, schedule)
             if has_results(run, numbers):
-                yield numbers, decoded(run, latents)
+                yield numbers, decoded(run, latents, self.tiny)
             else:
                 yield range(0), torch.empty(0)
 

@@ -19,6 +19,7 @@ from fvtrain_plugins.model.schedule import SKIP, Schedule, taken
 from fvtrain_plugins.protocols.condition import Condition
 
 Noise = Callable[[str], Tensor]  # for a purpose, [B, C, F, H, W]
+ChunkExtras = Callable[[int], Mapping[str, Tensor]]  # for the chunk that begins at a frame
 
 
 class Estimate(NamedTuple):
@@ -229,11 +230,13 @@ class Sampler:
         rows: Sequence[int] | None = None,
         history_gradient: bool = False,
         observe: Observer | None = None,
+        chunk_extras: ChunkExtras | None = None,
     ) -> Iterator[Tensor]:
         """Yield chunks for as many frames as `noise` has. A bidirectional video is one chunk.
 
         With the `state` of an earlier call it continues that video, under this call's text. `noise`
         is then for the new frames alone, and the condition's frames count from the video's first.
+        `chunk_extras` adds to the condition what is known only when a chunk's turn has come.
 
         Where gradient is enabled, it covers the last F and the P steps after it. Only the first
         `rows[i]` samples take step i: that batches unguided rollouts with different exits.
@@ -259,7 +262,7 @@ class Sampler:
             if start == 0:
                 state.detach()  # since an earlier call, the text or the weights may have changed
             chunk = slice(start, start + size)
-            chunk_condition = condition.frames(state.frames, state.frames + size)
+            chunk_condition = self._of_chunk(condition, state.frames, size, chunk_extras)
             chunk_noises = {index: draw[:, :, chunk] for index, draw in noises.items()}
             letters = parsed.later if state.frames else parsed.first
             x0, features, kept = self._denoise(
@@ -284,6 +287,7 @@ class Sampler:
         schedule: str,
         *,
         negative: Tensor | None = None,
+        chunk_extras: ChunkExtras | None = None,
     ) -> Stream:
         """Return a stream that continues `past`, with its caches rebuilt under `text`.
 
@@ -302,8 +306,17 @@ class Sampler:
             if self.context_noise:
                 context_noise = noise(f"noise.context.{first}")[:, :, :size]
                 context = flow.add_noise(context, context_noise, self.context_noise)
-            state.finished = FinishedChunk(context, condition.frames(first, first + size), {})
+            chunk_condition = self._of_chunk(condition, first, size, chunk_extras)
+            state.finished = FinishedChunk(context, chunk_condition, {})
         return state
+
+    def _of_chunk(
+        self, condition: Condition, first: int, size: int, extras: ChunkExtras | None
+    ) -> Condition:
+        chunk = condition.frames(first, first + size)
+        if extras:
+            chunk.extras |= {name: self._per_branch(x) for name, x in extras(first).items()}
+        return chunk
 
     def _with_branches(self, text: Condition | Tensor, negative: Tensor | None) -> Condition:
         """With guidance, double the batch: the conditional rows, then the unconditional ones."""

@@ -207,7 +207,6 @@ class PromptFeatures(FrameFeatures, Protocol):
 SAMPLER = Service[SamplerService]("sampler")
 ROLLOUT = Service[RolloutService]("rollout")
 DMD = Service[DmdService]("dmd")
-STREAMS = Service[object]("streams")  # the plugin whose rollouts go on from update to update
 PREDICTOR = Service[PredictorService]("predictor")
 EMA = Service[EmaService]("ema")
 JUDGE = Service[Judge]("judge")

@@ -1,7 +1,7 @@
 """The `nano` plugin: text and pixel codecs for the nano Wan, and its judge."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fvtrain import Options, Random, Run, UsageError, hookimpl
-from fvtrain_plugins.api import CODEC, FAMILY, IMAGE_JUDGE, JUDGE
-from fvtrain_plugins.nano import judge, swerve_judge, weave_judge, world
+from fvtrain_plugins.api import CODEC, FAMILY, IMAGE_JUDGE, JUDGE, Control
+from fvtrain_plugins.nano import judge, steer, steer_judge, swerve_judge, weave_judge, world
 from fvtrain_plugins.nano.image_judge import SwerveImages
 from fvtrain_plugins.nano.world import Name, Scene
 from fvtrain_plugins.weights.starts import Trained
@@ -25,10 +25,12 @@ SUMMARIES = {
     "glide": judge.summarise,
     "swerve": swerve_judge.summarise,
     "weave": weave_judge.summarise,
+    "steer": steer_judge.summarise,
 }
+HEADLINES = {"weave": weave_judge.HEADLINE, "steer": steer_judge.HEADLINE}
 
 
-def read_prompt(prompt: str) -> tuple[Scene, list[str]]:
+def read_prompt(prompt: str, has_direction: bool = True) -> tuple[Scene, list[str]]:
     """Return the scene that nano draws for `prompt`, and what it could not follow.
 
     What the prompt leaves open is chosen by its hash, so it always gives the same scene.
@@ -36,6 +38,9 @@ def read_prompt(prompt: str) -> tuple[Scene, list[str]]:
     words = re.findall(r"\w+", prompt.lower())
     choices, shortfalls, used = [], [], {*FILLERS, ANY_LOOK}
     for attribute, values in ATTRIBUTES.items():
+        if attribute == "direction" and not has_direction:
+            choices.append(0)
+            continue
         value = next((word for word in words if word in values), None)
         if value is None:
             if ANY_LOOK not in words or attribute == "direction":
@@ -74,7 +79,10 @@ class Nano:
             "teacher_shift": shift,
             "teacher_guidance": 1.0,
         }
-        self.headline = weave_judge.HEADLINE if self.world == "weave" else {}
+        self.headline = HEADLINES.get(self.world, {})
+        self.controls = steer_judge.controls if self.world == "steer" else None
+        if self.world == "steer":
+            self.prompts = tuple(map(steer.caption, steer.SCENES))
         self.allows_other_world = options is not None and options.allow_other_world
 
     @hookimpl
@@ -88,6 +96,9 @@ class Nano:
     def check(self, run: Run) -> None:
         if (family := run.find(FAMILY)) and family.latent_shape[2:] != (4, 4):
             raise UsageError(f"nano's videos have height and width {world.SIZE}")
+        for control in Control.all_of(run) if self.world == "steer" else ():
+            if control.name == "actions" and tuple(control.columns or ()) != steer.KEYS:
+                raise UsageError(f"in nano's steer world, the actions are {', '.join(steer.KEYS)}")
         stored = run.plugins.get("stored_weights")
         if stored and run.training and not (run.resuming or self.allows_other_world):
             for path in stored.table.get("runs", ()):
@@ -113,12 +124,15 @@ class Nano:
         text = torch.zeros(TEXT_SHAPE)
         if not prompt:
             return text
-        scene, shortfalls = read_prompt(prompt)
+        is_steered = self.world == "steer"
+        scene, shortfalls = read_prompt(prompt, has_direction=not is_steered)
         if shortfalls and self.notes < MAX_NOTES:
             self.notes += 1
             more = " (and will not mention further prompts)" if self.notes == MAX_NOTES else ""
-            self.run.note(f"nano {'; '.join(shortfalls)}: drawing '{scene.caption}'{more}")
-        text[:, [scene.colour, 3 + scene.shape, 5 + scene.direction]] = 2
+            drawn = steer.caption(scene) if is_steered else scene.caption
+            self.run.note(f"nano {'; '.join(shortfalls)}: drawing '{drawn}'{more}")
+        text[:, [scene.colour, 3 + scene.shape]] = 2
+        text[:, 5 + scene.direction] = 0 if is_steered else 2
         text[0, 9] = text[1, 10] = 1
         return text
 
@@ -143,7 +157,9 @@ class Nano:
     def fingerprint(self) -> str:
         return "nano-1"
 
-    def measure(self, videos: Tensor, prompts: Sequence[str]) -> Tensor:
+    def measure(
+        self, videos: Tensor, prompts: Sequence[str], controls: Mapping[str, Tensor] | None = None
+    ) -> Tensor:
         scenes, frames = [read_prompt(prompt)[0] for prompt in prompts], videos.shape[2]
         if self.world == "glide" and frames != world.FRAMES:
             raise UsageError(f"nano's judge takes videos of {world.FRAMES} frames, not {frames}")
@@ -152,6 +168,9 @@ class Nano:
                 f"a turn takes {swerve_judge.FEWEST_FRAMES} frames, so nano's judge cannot "
                 f"score {frames}"
             )
+        if self.world == "steer":
+            assert controls is not None
+            return steer_judge.measure(videos, scenes, controls["actions"])
         return MEASURES[self.world](videos, scenes)
 
     def summarise(self, measures: Tensor, prompts: Sequence[str]) -> dict[str, float]:

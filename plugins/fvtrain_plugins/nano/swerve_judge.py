@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fvtrain_plugins.evaluation.estimates import flattened
+from fvtrain_plugins.evaluation.estimates import Score, flattened
 from fvtrain_plugins.nano import intervals, swerve
 from fvtrain_plugins.nano.fitting import Templates, along_and_across
 from fvtrain_plugins.nano.swerve import CHUNK_FRAMES, SPEED
@@ -45,11 +45,15 @@ def summarise(measures: Tensor, scenes: list[Scene]) -> dict[str, float]:
     groups = intervals.by_caption(measures, scenes)
     scores = intervals.means(MEANS, measures[:, :4].mean(0).tolist(), groups)
     starts = [group[:, 4:] for group in groups]
-    scores["diversity"] = intervals.root_of_pair_mean(_diversity(starts), starts, _gaussian)
+    scores["diversity"] = diversity(starts)
     return flattened({name: scores[name] for name in (*MEANS[:2], "diversity", *MEANS[2:])})
 
 
-def _diversity(starts: list[Tensor]) -> float:
+def diversity(starts: list[Tensor]) -> Score:
+    return intervals.root_of_pair_mean(_covered(starts), starts, _gaussian)
+
+
+def _covered(starts: list[Tensor]) -> float:
     """Return the side of the area that a caption's starts cover, over the torus's side.
 
     The area comes from how often two starts are near. A variance would be fooled by a few places

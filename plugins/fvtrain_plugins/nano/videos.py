@@ -7,10 +7,11 @@ from pydantic import Field
 from torch import Tensor
 
 from fvtrain import Batch, Options, Run, UsageError, hookimpl
-from fvtrain_plugins.api import CODEC, DATA, FAMILY, family_of, images_of
-from fvtrain_plugins.nano import swerve, weave, world
+from fvtrain_plugins.api import CODEC, DATA, FAMILY, Control, family_of, images_of
+from fvtrain_plugins.nano import steer, swerve, weave, world
 from fvtrain_plugins.nano.plugin import Nano
 from fvtrain_plugins.nano.world import Scene
+from fvtrain_plugins.protocols.data import controlled_shape
 from fvtrain_plugins.protocols.images import FIRST_FRAME
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -36,37 +37,44 @@ class NanoVideos:
 
     @hookimpl(specname="configure", trylast=True)
     def configure_fields(self, run: Run) -> None:
-        images = images_of(run)
+        codec, images = run.get(CODEC), images_of(run)
+        self.world = codec.world if isinstance(codec, Nano) else "glide"
+        self.scenes = steer.SCENES if self.world == "steer" else world.SCENES
+        if self.world == "steer":
+            self.fields = (*self.fields, "actions")
         if images and images.count and images.replaces:
             self.fields = (*self.fields, FIRST_FRAME)
 
     @hookimpl
     def check(self, run: Run) -> dict[str, Any]:
-        codec, self.frames = run.get(CODEC), family_of(run).latent_shape[1]
-        self.world = codec.world if isinstance(codec, Nano) else "glide"
+        self.frames = family_of(run).latent_shape[1]
         if self.world == "glide" and self.frames > world.FRAMES:
             raise UsageError(
                 f"nano's videos have only {world.FRAMES} frames, unless plugins.nano.world is "
-                "'swerve' or 'weave'"
+                "'swerve', 'weave' or 'steer'"
             )
         key = run.key_of(self, "first_frame")
         if self.options.first_frame and self.frames == 1:
             raise run.recipe.error(key, "leaves nothing to learn in a video of one frame")
         if self.options.first_frame and FIRST_FRAME in self.fields:
             raise run.recipe.error(key, "has no effect, as the model's `images` gives every first")
-        return {"samples": len(world.SCENES)}
+        return {"samples": len(self.scenes)}
 
     @hookimpl
     def load_data(self, run: Run, batch: Batch) -> dict[str, Any]:
         order = run.random.at("data")
         scenes = [
-            world.SCENES[order.shuffled(position, len(world.SCENES))]
-            for position in batch.positions
+            self.scenes[order.shuffled(position, len(self.scenes))] for position in batch.positions
         ]
-        latents = world.encode(self._film(batch, scenes))[:, :, : self.frames]
+        keys = self._keys(run, batch) if self.world == "steer" else None
+        latents = world.encode(self._film(batch, scenes, keys))[:, :, : self.frames]
         latents = latents * self.options.brightness  # the codec is linear
         latents = latents.to(run.device, non_blocking=True)
         data: dict[str, Any] = {"latents": latents}
+        for control in Control.all_of(run):
+            if control.name == "actions" and keys is not None:
+                values = torch.stack([control.for_latents(rows, stride=1) for rows in keys])
+                data["actions"] = values.to(run.device, non_blocking=True)
         if FIRST_FRAME in self.fields:
             data[FIRST_FRAME] = latents[:, :, :1]
             scenes = _with_any_look(scenes, batch.uniform("look"))
@@ -74,15 +82,20 @@ class NanoVideos:
             data["given"] = latents[:, :, :1]
             scenes = _with_any_look(scenes, batch.uniform("look"))
         dropped = (draw < self.options.caption_dropout for draw in batch.uniform("caption_dropout"))
-        prompts = [
-            "" if drop else scene.caption for scene, drop in zip(scenes, dropped, strict=True)
-        ]
+        captions = (scene.caption if keys is None else steer.caption(scene) for scene in scenes)
+        prompts = ["" if drop else text for text, drop in zip(captions, dropped, strict=True)]
         return {"prompts": prompts, "text": family_of(run).codec.encode_text(prompts), **data}
 
-    def _film(self, batch: Batch, scenes: list[Scene]) -> Tensor:
+    def _keys(self, run: Run, batch: Batch) -> Tensor:
+        draws = (batch.shared.at("keys", index) for index in batch.indices)
+        return torch.stack([steer.draw_keys(draw, controlled_shape(run)[1]) for draw in draws])
+
+    def _film(self, batch: Batch, scenes: list[Scene], keys: Tensor | None) -> Tensor:
         def chance(*purposes: str) -> Tensor:
             return torch.tensor([batch.uniform(purpose) for purpose in purposes]).T
 
+        if keys is not None:
+            return steer.film(scenes, chance("row", "column"), keys[:, : self.frames])
         if self.world == "glide":
             return world.film(scenes, chance("speed", "along", "across"))
         coins = chance(*(f"coin.{chunk}" for chunk in range(swerve.chunks_in(self.frames))))

@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-Name = Literal["glide", "swerve", "weave"]  # the others add to this module's world
+Name = Literal["glide", "swerve", "weave", "steer"]  # the others add to this module's world
 
 FRAMES, SIZE = 6, 16
 COLOURS = ("red", "green", "blue")

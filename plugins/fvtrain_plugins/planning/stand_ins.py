@@ -11,8 +11,22 @@ from torch import Tensor
 
 from fvtrain import Batch, Recipe, Run, UsageError, hookimpl
 from fvtrain.plugins.loading import load_plugins
-from fvtrain_plugins.api import DATA, FAMILY, Sketches, dry_run_options, family_of, image_fields
-from fvtrain_plugins.protocols.data import STANDARD_FIELDS, family_fields, fields_in_use
+from fvtrain_plugins.api import (
+    DATA,
+    FAMILY,
+    Control,
+    Sketches,
+    dry_run_options,
+    family_of,
+    image_fields,
+)
+from fvtrain_plugins.protocols.data import (
+    STANDARD_FIELDS,
+    control_names,
+    controlled_shape,
+    family_fields,
+    fields_in_use,
+)
 from fvtrain_plugins.protocols.family import Codec, family_with
 from fvtrain_plugins.protocols.planning import DRY_RUN
 
@@ -38,6 +52,7 @@ class DryRunPlugin:
     @hookimpl(tryfirst=True)
     def check(self, run: Run) -> None:
         self.fields += (*(field.name for field in family_fields(run)), *image_fields(run))
+        self.fields += tuple(control_names(run))
         if unknown := sorted(fields_in_use(run) - {*self.fields, *STANDARD_FIELDS}):
             raise UsageError(
                 f"plan cannot size the data's {', '.join(unknown)}, as the family lacks it"
@@ -51,6 +66,9 @@ class DryRunPlugin:
             data["latents"] = torch.empty(len(batch), *family.latent_shape)
         for field in family_fields(run):
             data[field.name] = torch.empty(len(batch), *field.shape)
+        for control in Control.all_of(run):
+            shape = control.shape(controlled_shape(run), family.codec.stride[0])
+            data[control.name] = torch.empty(len(batch), *shape)
         for name, shape in image_fields(run).items():
             data[name] = torch.empty(len(batch), *shape)
         return data

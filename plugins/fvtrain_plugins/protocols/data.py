@@ -8,8 +8,10 @@ from torch import Tensor
 
 from fvtrain import Batch, Run, Service, UsageError
 from fvtrain.errors import suggest
+from fvtrain.plugins.host import RunView
 from fvtrain_plugins.protocols.abilities import Conditions, DataField
 from fvtrain_plugins.protocols.condition import Condition
+from fvtrain_plugins.protocols.control import Control
 from fvtrain_plugins.protocols.family import FAMILY, Family, Shape, name_of_family
 from fvtrain_plugins.protocols.images import TakesImages, image_fields, images_of
 
@@ -25,19 +27,54 @@ class DataSource(Protocol):
         """The keys of `batch.data` that it can supply."""
 
 
+class Streams(Protocol):
+    """The plugin whose rollouts go on from update to update. Controls need both members."""
+
+    @property
+    def frames(self) -> int:
+        """The latent frames of a whole stream."""
+
+    def first_frame(self, batch: Batch) -> int:
+        """Where `batch.sample` begins within its stream."""
+
+
+STREAMS = Service[Streams]("streams")
 DATA = Service[DataSource]("data")
 SAMPLE = Service[object]("sample")  # the plugin that implements `make_sample`
 
 
-def condition_of(batch: Batch) -> Condition:
-    return condition_from(batch.run.get(FAMILY), batch.data)
+def condition_of(batch: Batch, *, whole_stream: bool = False) -> Condition:
+    """The condition of `batch.sample`, which in long tuning is one clip of a stream."""
+    condition, streams = condition_from(batch.run, batch.data), batch.run.find(STREAMS)
+    if streams is None or whole_stream:
+        return condition
+    for control in Control.all_of(batch.run):
+        first, frames = streams.first_frame(batch), shape_of(batch)[1]
+        values = condition.extras[control.name][:, :, first : first + frames]
+        if control.is_action:  # none leads into a clip's first frame
+            values = torch.cat([torch.zeros_like(values[:, :, :1]), values[:, :, 1:]], dim=2)
+        condition.extras[control.name] = values
+    return condition
 
 
-def condition_from(family: Family, data: Mapping[str, Any]) -> Condition:
+def condition_from(run: RunView, data: Mapping[str, Any]) -> Condition:
+    family = run.get(FAMILY)
     condition = _without_images(family, data)
     if isinstance(family, TakesImages) and family.images:
-        return family.images.added_to(condition, data)
-    return condition
+        condition = family.images.added_to(condition, data)
+    controls = {name: data[name] for name in control_names(run) if name in data}
+    return Condition(condition.text, condition.extras | controls, condition.given)
+
+
+def control_names(run: RunView) -> list[str]:
+    return [control.name for control in Control.all_of(run)]
+
+
+def controlled_shape(run: RunView, shape: Shape | None = None) -> Shape:
+    """The latents that a training sample's controls must cover: a clip's, or a whole stream's."""
+    channels, frames, height, width = shape or run.get(FAMILY).latent_shape
+    streams = run.find(STREAMS)
+    return channels, streams.frames if streams else frames, height, width
 
 
 def _without_images(family: Family, data: Mapping[str, Any]) -> Condition:
@@ -74,7 +111,7 @@ def family_fields(run: Run) -> Sequence[DataField]:
 
 def fields_in_use(run: Run) -> set[str]:
     """The fields that the condition is made from, and those that a plugin `reads`."""
-    wanted = {"text", *(field.name for field in family_fields(run))}
+    wanted = {"text", *(field.name for field in family_fields(run)), *control_names(run)}
     for plugin in run.plugins.values():
         wanted.update(getattr(plugin.instance, "reads", ()))
     return wanted
@@ -94,6 +131,8 @@ def check_fields(run: Run) -> None:
     declared = [*(field.name for field in family_fields(run)), *image_fields(run)]
     for field in declared:
         require_field(run, field, f"the model family '{name_of_family(run)}'")
+    for name in control_names(run):
+        require_field(run, name, "the model")
     known = {*STANDARD_FIELDS, *declared, *available}
     for name, plugin in run.plugins.items():
         for field in getattr(plugin.instance, "reads", ()):
@@ -107,12 +146,14 @@ def check_fields(run: Run) -> None:
 def require_text_alone(run: Run, needed_by: str) -> None:
     """Refuse a model that needs more than prompts."""
     require_text_and_images_alone(run, needed_by)
+    if names := control_names(run):
+        raise UsageError(f"{needed_by} has only prompts, but this model also takes {names[0]}")
     if (images := images_of(run)) and 0 not in images.counts:
         raise UsageError(f"{needed_by} has only prompts, but this model starts from an image")
 
 
 def require_text_and_images_alone(run: Run, needed_by: str) -> None:
-    """Refuse a model that needs more than prompts and their images."""
+    """Refuse a model that needs more than prompts, with their images and controls."""
     if fields := family_fields(run):
         raise UsageError(
             f"{needed_by} has only prompts, but the model family '{name_of_family(run)}' also "

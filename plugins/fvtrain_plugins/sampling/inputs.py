@@ -1,8 +1,10 @@
 """Checks the prompts, images and lengths that a Python program gives to a model."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -10,6 +12,8 @@ from torch import Tensor
 
 from fvtrain import Run, UsageError
 from fvtrain_plugins.api import Sampler, family_of, require_of_codec
+from fvtrain_plugins.data.control_prompts import Source, control_named
+from fvtrain_plugins.data.control_tables import as_table
 from fvtrain_plugins.data.image_prompts import (
     Image,
     Picture,
@@ -25,6 +29,7 @@ from fvtrain_plugins.sampling.options import check_prompt
 Prompts = str | Sequence[str]
 AnyImage = str | os.PathLike[str] | Scene | PIL.Image.Image | np.ndarray | Tensor
 Images = AnyImage | list[AnyImage] | None  # one for all prompts, or one for each
+Controls = Mapping[str, Any] | None  # by name: likewise
 
 
 def prompts_with_images(prompt: Prompts, first: Images, last: Images) -> list[PromptWithImages]:
@@ -35,6 +40,27 @@ def prompts_with_images(prompt: Prompts, first: Images, last: Images) -> list[Pr
     if lasts and not firsts:
         raise UsageError("last_image goes with image")
     return pair_with_images(list(map(check_prompt, texts)), firsts, lasts)
+
+
+def control_sources(run: Run, given: Controls) -> dict[str, list[Source]]:
+    if not isinstance(given, Mapping | None):
+        raise UsageError(f"controls must map each name to its values, not be {_described(given)}")
+    sources = {}
+    for name, value in (given or {}).items():
+        is_several = isinstance(value, list) and not any(isinstance(x, list | Real) for x in value)
+        sources[name] = [_source(run, name, each) for each in (value if is_several else [value])]
+    return sources
+
+
+def _source(run: Run, name: str, value: Any) -> Source:
+    control, subject = control_named(run, name), f"the given {name}"
+    if isinstance(value, str | os.PathLike):
+        return Path(value).expanduser().absolute()
+    if control.columns is not None:
+        return as_table(control, value, subject)
+    if len(videos := as_pixels(value, subject)) > 1:
+        raise UsageError(f"{subject} is a batch; give a list with a video for each prompt")
+    return videos[0].float().cpu()
 
 
 def _images(given: Images) -> list[Image]:

@@ -37,7 +37,7 @@ class NumberedJob:
     def write(self, batches: Sequence[PromptBatch], path: Path) -> None:
         """Write this rank's batches. Under torchrun or Slurm, the ranks take them in turn."""
         rank, world = rank_and_world()
-        self.model.note_cut_prompts([prompt for prompt, _ in self.prompts])
+        self.model.note_cut_prompts([each.prompt for each in self.prompts])
         with numbered_folder(path, self._digest(rank, world, batches)) as folder:
             if done := len(folder.done):
                 self.model.run.note(f"an interrupted job has made {done} of these already")
@@ -50,7 +50,7 @@ class NumberedJob:
 
     def _arguments(self, indices: list[int]) -> dict[str, Any]:
         """Return the arguments of `generate` or `stream` for one batch."""
-        prompts, images = zip(*(self.prompts[index] for index in indices), strict=True)
+        prompts, images, controls = zip(*(self.prompts[index] for index in indices), strict=True)
         columns = map(list, zip(*images, strict=True))
         return {
             "prompt": prompts,
@@ -58,6 +58,7 @@ class NumberedJob:
             "seed": self.seed,
             "number": indices[0],
             "schedule": self.schedule,
+            "controls": {name: [dict(own)[name] for own in controls] for name, _ in controls[0]},
             **dict(zip(("image", "last_image"), columns, strict=False)),
         }
 
@@ -79,7 +80,7 @@ class NumberedJob:
         }
         try:
             speed = write_streamed(run, stream, frames, self.switches, files)
-            run.note(f"{frames} frames: {speed}")
+            run.note(f"{frames} frames, with {self.model.decoder_name}: {speed}")
             for row, (file, _) in files.items():
                 folder.add(rows[row], self._entry(rows[row]) | speed._asdict(), file.copy_to)
                 file.discard()
@@ -89,14 +90,16 @@ class NumberedJob:
                     run.note(f"what was made is in {file.path}")
 
     def _entry(self, index: int) -> dict[str, Any]:
-        prompt, images = self.prompts[index]
+        prompt, images, controls = self.prompts[index]
         entry = {"prompt": prompt, "schedule": self.schedule, "seed": self.seed} | self.extras
+        entry |= {name: str(source) for name, source in controls}
         return entry | dict(zip(("image", "last_image"), map(str, images), strict=False))
 
     def _digest(self, *share: object) -> str:
         entries = [self._entry(index) for index in range(len(self.prompts))]
-        images = [image for prompt in self.prompts for image in prompt.images]
-        stamps = [(repr(image), Path(str(image)).stat().st_mtime_ns) for image in images]
+        files: list[object] = [image for prompt in self.prompts for image in prompt.images]
+        files += [source for prompt in self.prompts for _, source in prompt.controls]
+        stamps = [(repr(file), Path(str(file)).stat().st_mtime_ns) for file in files]
         streamed = str(self.long_video.causal) if self.long_video else None
         model = provenance_of(self.model.run, self.schedule, self.seed)
         return json_sha256([model, streamed, entries, stamps, share])

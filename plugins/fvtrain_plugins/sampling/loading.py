@@ -22,15 +22,19 @@ def load(
     role: str = "student",
     raw: bool = False,
     overrides: Sequence[str] = (),
+    decoder: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Return the model of a run folder, a checkpoint, an export or a recipe.
 
     `role` may also be `teacher`, `critic` or `causal_teacher`. `raw` takes the weights themselves
-    in place of their average. Each override is a `KEY=VALUE` string, as for `--set`.
+    in place of their average. Each override is a `KEY=VALUE` string, as for `--set`. `decoder` is
+    the file of a tiny decoder, to take the VAE's place.
     """
     if not isinstance(overrides, list | tuple):
         raise UsageError(f"overrides must be a list of 'KEY=VALUE' strings, not {overrides!r}")
     model = open_model("fvtrain.load", os.fspath(source), raw, overrides, role)
+    if decoder:
+        model.use_decoder(decoder)
     model.load_weights()
     return model
 

@@ -19,6 +19,7 @@ from fvtrain_plugins.protocols.abilities import Describes
 from fvtrain_plugins.protocols.family import StreamingCodec, family_of, require_of_codec
 from fvtrain_plugins.protocols.images import image_fields, images_of
 from fvtrain_plugins.sampling.finite import finite_latents
+from fvtrain_plugins.sampling.held_controls import HeldControls
 from fvtrain_plugins.sampling.request import Request
 
 ENDLESS = 2**40  # frames: two thousand years, at 16 a second
@@ -76,17 +77,29 @@ class LongVideo:
             )
         return frame
 
+    def held_controls(self, request: Request) -> HeldControls:
+        return HeldControls(self.run, request.fields, len(request.text), self.causal.chunk_frames)
+
     @torch.no_grad()
     def latents(
-        self, request: Request, schedule: str, switches: Mapping[int, Tensor] | None = None
+        self,
+        request: Request,
+        schedule: str,
+        switches: Mapping[int, Tensor] | None = None,
+        held: HeldControls | None = None,
     ) -> Iterator[Tensor]:
         """Yield the chunks. `switches` has each later text [1, L, D] by its first frame.
 
-        The caller may add to `switches` between two chunks.
+        The caller may add to `switches`, and set `held`, between two chunks.
         """
         sampler, switches = self.sampler, {} if switches is None else switches
-        negative = negative_for(self.run, sampler.guidance)
-        condition, state, past = request.condition(), Stream(), Past(self.causal)
+        negative, held = (
+            negative_for(self.run, sampler.guidance),
+            held or self.held_controls(request),
+        )
+        stream = partial(sampler.stream, negative=negative, chunk_extras=held)
+        recached = partial(sampler.recached, negative=negative, chunk_extras=held)
+        condition, state, past = request.given_condition(), Stream(), Past(self.causal)
         while (start := state.frames) < self.latent_frames:
             # Noise is drawn a clip at a time, so that videos of any length begin alike.
             number, first = divmod(start, self.clip)
@@ -95,9 +108,10 @@ class LongVideo:
             if start in switches:
                 condition = condition.with_text(switches[start].to(self.run.device))
                 if start:
-                    state = sampler.recached(past, condition, noise, schedule, negative=negative)
-            for chunk in sampler.stream(condition, noise, schedule, state, negative=negative):
+                    state = recached(past, condition, noise, schedule)
+            for chunk in stream(condition, noise, schedule, state):
                 past.add(finite_latents(self.run, chunk, condition))
+                held.keep_only(past.visible_chunks())
                 yield chunk
                 if state.frames in switches:
                     break

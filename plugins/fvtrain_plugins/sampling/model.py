@@ -10,20 +10,21 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fvtrain import Run, UsageError
+from fvtrain import Location, Run, UsageError
 from fvtrain.system import leases
 from fvtrain.training.threads import using_threads
 from fvtrain_plugins.api import Sampler, family_of, require_of_codec, sampler_of
-from fvtrain_plugins.data import buckets, image_prompts
+from fvtrain_plugins.data import buckets, control_prompts, image_prompts
 from fvtrain_plugins.data.buckets import Sides
 from fvtrain_plugins.data.image_prompts import PromptWithImages
 from fvtrain_plugins.protocols.data import require_text_and_images_alone
 from fvtrain_plugins.sampling import inputs, playback
 from fvtrain_plugins.sampling.finite import finite_pixels
-from fvtrain_plugins.sampling.inputs import Images, Prompts
+from fvtrain_plugins.sampling.inputs import Controls, Images, Prompts
 from fvtrain_plugins.sampling.long_video import ENDLESS, LongVideo, can_stream, clip_frames
 from fvtrain_plugins.sampling.request import Request, decoded
 from fvtrain_plugins.sampling.source import load_alone, refuse_unlearned_images
+from fvtrain_plugins.sampling.tiny_decoder import TinyDecoder
 from fvtrain_plugins.sampling.video_stream import VideoStream, frames_first
 
 
@@ -42,6 +43,7 @@ class Model:
         self._is_student = sampler is sampler_of(run).sampler
         self._checked: set[str | image_prompts.Image] = set()  # so that each warning comes once
         self._long_sampler = sampler
+        self._tiny: TinyDecoder | None = None
 
     def __repr__(self) -> str:
         return f"<{self.sampler.denoiser.name} of {self.run.recipe.name}, on {self.run.device}>"
@@ -50,6 +52,17 @@ class Model:
     def modules(self) -> dict[str, nn.Module]:
         """The networks that are loaded, by role, such as `student` and `predictor`."""
         return {name: role.module for name, role in self.run.roles.items() if role.is_loaded}
+
+    @property
+    def decoder_name(self) -> str:
+        return self._tiny.name if self._tiny else "the model's own decoder"
+
+    def use_decoder(self, file: str | os.PathLike[str]) -> None:
+        """Decode with a tiny decoder, from a path or an `hf://` file, in place of the VAE."""
+        location = Location(os.fspath(file))
+        if location.download and not location.exists():
+            location.download.fetch()
+        self._tiny = TinyDecoder(self.run, location)
 
     def load_weights(self) -> None:
         if self._is_student:
@@ -67,21 +80,25 @@ class Model:
         number: int = 0,
         image: Images = None,
         last_image: Images = None,
+        controls: Controls = None,
         schedule: str | None = None,
         latents: bool = False,
     ) -> Tensor:
         """Return the video that `fvtrain sample` makes of its prompt `number`, counted from 0.
 
         `frames` defaults to the length in training. An image is a path, a PIL image, or a frame.
+        A control is a path, or has a row or a picture for each frame.
         """
         schedule, sampler = self.checked_schedule(schedule), self.sampler
         length = self.latent_frames(frames)
         with self._working():
             if self.can_stream and frames:
-                request = self._request(prompt, seed, number, image, last_image)
+                request = self._request(prompt, seed, number, image, last_image, controls, frames)
                 sampled = torch.cat(list(self.long_video(frames).latents(request, schedule)), dim=2)
             else:
-                request = self._request(prompt, seed, number, image, last_image, length)
+                request = self._request(
+                    prompt, seed, number, image, last_image, controls, frames, length
+                )
                 clip = family_of(self.run).latent_shape[1]
                 if sampler.causal and sampler.causal.window is None and length > clip:
                     sampler = replace(sampler, causal=replace(sampler.causal, window=clip))
@@ -97,6 +114,7 @@ class Model:
         seed: int = 0,
         number: int = 0,
         image: Images = None,
+        controls: Controls = None,
         schedule: str | None = None,
         latents: bool = False,
     ) -> VideoStream:
@@ -107,9 +125,12 @@ class Model:
             )
         schedule = self.checked_schedule(schedule)
         video = self.long_video(ENDLESS if frames is None else _at_least(1, frames, "frames"))
+        if controls and frames is None:
+            raise UsageError("controls need `frames`; an endless stream has `set_control`")
         with self._working():
-            request = self._request(prompt, seed, number, image, None)
-        return VideoStream(video, request, schedule, not isinstance(prompt, str), latents)
+            request = self._request(prompt, seed, number, image, None, controls, frames)
+        decode = None if latents else (self._tiny or video).decoder()
+        return VideoStream(video, request, schedule, not isinstance(prompt, str), decode)
 
     def decode(self, latents: Tensor) -> Tensor:
         """Return the video of latents [frames, channels, rows, columns], or of a batch of them."""
@@ -161,8 +182,8 @@ class Model:
             images = (image for prompt in new for image in prompt.images)
             self._checked.update(i for i in images if not isinstance(i, image_prompts.Picture))
             return [buckets.video_shape(run)[1:]] * len(prompts)
-        shown = {image: image_prompts.size_of(image) for _, images in prompts for image in images}
-        return [buckets.nearest(sizes, shown[images[0]]) for _, images in prompts]
+        shown = {image: image_prompts.size_of(image) for p in prompts for image in p.images}
+        return [buckets.nearest(sizes, shown[prompt.images[0]]) for prompt in prompts]
 
     def note_cut_prompts(self, prompts: Sequence[str]) -> None:
         if new := [prompt for prompt in prompts if prompt not in self._checked]:
@@ -176,27 +197,39 @@ class Model:
         number: int,
         image: Images,
         last_image: Images,
+        controls: Controls,
+        frames: int | None,
         length: int | None = None,
     ) -> Request:
         prompts = inputs.prompts_with_images(prompt, image, last_image)
+        sources = inputs.control_sources(self.run, controls)
+        prompts = control_prompts.with_controls(self.run, prompts, sources)
+        advice = "give controls={'NAME': ...}"
+        control_prompts.require_controls(self.run, prompts, "this call", advice, may_rest=True)
         sides, *others = set(self.check_prompts(prompts, "this call", "image= and any last_image="))
         if others:
             raise UsageError("these images make videos of different sizes; give one size at a time")
-        texts = [text for text, _ in prompts]
+        texts = [each.prompt for each in prompts]
         self.note_cut_prompts(texts)
-        pixels = [image_prompts.read_images(images, sides) for _, images in prompts if sides]
+        pixels = [image_prompts.read_images(each.images, sides) for each in prompts if sides]
         if not isinstance(seed, Integral):
             raise UsageError(f"seed must be a whole number, not {seed!r}")
         first = _at_least(0, number, "number")
-        return Request.of(self.run, texts, int(seed), first, pixels, length)
+        request = Request.of(self.run, texts, int(seed), first, pixels, length)
+        if sources:
+            batch, shape = [dict(each.controls) for each in prompts], buckets.video_shape(self.run)
+            size = frames or shape[0], sides or shape[1:]
+            request.fields |= control_prompts.encode_controls(self.run, batch, *size)
+        return request
 
     def _decode(self, latents: Tensor) -> Tensor:
         if not (self.can_stream and self.sampler.causal and hasattr(self._codec, "decoder")):
-            return decoded(self.run, latents)
+            return decoded(self.run, latents, self._tiny)
         # In a stream's chunks, to round as it does, but with one video's cache at a time.
         videos = []
         for row in latents.split(1):
-            decode, chunks = self._codec.decoder(), row.split(self.sampler.causal.chunk_frames, 2)
+            decode = (self._tiny or self._codec).decoder()
+            chunks = row.split(self.sampler.causal.chunk_frames, 2)
             videos.append(torch.cat([decode(chunk.contiguous()).cpu() for chunk in chunks], dim=2))
         return finite_pixels(torch.cat(videos))
 

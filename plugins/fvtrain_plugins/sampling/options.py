@@ -27,6 +27,8 @@ class SampleOptions:
     images: Sequence[Path] = ()
     last_images: Sequence[Path] = ()
     ignore_images: bool = False
+    controls: Sequence[tuple[str, Path]] = ()
+    decoder: str | None = None
     schedule: str | None = None
     frames: int | None = None
     switches: Sequence[tuple[float, str]] = ()  # seconds, and the prompt from then on
@@ -42,6 +44,8 @@ class SampleOptions:
             raise UsageError("--last-image goes with --image")
         if self.images and self.vbench:
             raise UsageError("--vbench makes videos from text alone, so it takes no --image")
+        if self.vbench and (self.controls or self.decoder):
+            raise UsageError("--vbench is for published scores, so no --control or --decoder")
         if self.extended and not self.vbench:
             raise UsageError("--extended goes with --vbench")
         if self.vbench and (self.frames or self.switches):

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from fvtrain import Random, Run
-from fvtrain_plugins.api import Condition, Sampler, family_of, negative_for
+from fvtrain_plugins.api import Condition, Control, Sampler, family_of, negative_for
+from fvtrain_plugins.data.control_prompts import at_rest
 from fvtrain_plugins.data.image_prompts import encode_images
 from fvtrain_plugins.protocols.data import condition_from
 from fvtrain_plugins.protocols.family import Shape
 from fvtrain_plugins.sampling.finite import finite_latents, finite_pixels
+from fvtrain_plugins.sampling.tiny_decoder import TinyDecoder
 
 
 class Request:
@@ -22,11 +24,12 @@ class Request:
         run: Run,
         text: Tensor,
         addresses: Sequence[tuple[int | str, int]],
-        image_fields: Mapping[str, Tensor] | None = None,
+        fields: Mapping[str, Tensor] | None = None,
         shape: Shape | None = None,
     ) -> None:
+        """`fields` are encoded images and controls. A control may go on past `shape`."""
         self.run, self.family, self.text = run, family_of(run), text.to(run.device)
-        self.image_fields = {name: x.to(run.device) for name, x in (image_fields or {}).items()}
+        self.fields = {name: x.to(run.device) for name, x in (fields or {}).items()}
         self.shape = shape or self.family.latent_shape
         self.draws = [Random("sample", seed, number) for seed, number in addresses]
         self._noise: dict[str, Tensor] = {}
@@ -61,7 +64,19 @@ class Request:
         return later
 
     def condition(self) -> Condition:
-        return condition_from(self.family, {"text": self.text} | self.image_fields)
+        """The condition of one clip. A control that was not given is at rest."""
+        fields, frames = dict(self.fields), self.shape[1]
+        for control in Control.all_of(self.run):
+            if control.name in fields:
+                fields[control.name] = fields[control.name][:, :, :frames]
+            else:
+                values = at_rest(self.run, control, frames).to(self.run.device)
+                fields[control.name] = values.expand(len(self.text), *values.shape)
+        return condition_from(self.run, {"text": self.text} | fields)
+
+    def given_condition(self) -> Condition:
+        """The condition of a long video, without the controls that were not given."""
+        return condition_from(self.run, {"text": self.text} | self.fields)
 
     def noise(self, purpose: str) -> Tensor:
         if purpose not in self._noise:
@@ -86,6 +101,6 @@ class Request:
 
 
 @torch.no_grad()
-def decoded(run: Run, latents: Tensor) -> Tensor:
+def decoded(run: Run, latents: Tensor, tiny: TinyDecoder | None = None) -> Tensor:
     """Return the videos of `latents`, on the CPU."""
-    return finite_pixels(family_of(run).codec.decode(latents).cpu())
+    return finite_pixels((tiny or family_of(run).codec).decode(latents).cpu())

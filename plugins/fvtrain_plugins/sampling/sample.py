@@ -7,11 +7,11 @@ from pathlib import Path
 from fvtrain import Run, UsageError
 from fvtrain.system.outputs import make_folder
 from fvtrain.training.threads import using_threads
-from fvtrain_plugins.data import image_prompts
+from fvtrain_plugins.data import control_prompts, image_prompts
 from fvtrain_plugins.data.buckets import Sides
 from fvtrain_plugins.data.image_prompts import PromptWithImages
 from fvtrain_plugins.data.prompt_files import PromptFile, read_prompts
-from fvtrain_plugins.protocols.data import require_text_alone
+from fvtrain_plugins.protocols.data import control_names, require_text_alone
 from fvtrain_plugins.protocols.family import require_of_codec
 from fvtrain_plugins.sampling import vbench
 from fvtrain_plugins.sampling.job import NumberedJob, PromptBatch
@@ -55,11 +55,18 @@ def _sample_numbered(options: SampleOptions) -> None:
     schedule = model.checked_schedule(options.schedule)
     prompts = _with_images(model.run, options, source)
     subject = str(source.path) if isinstance(source, PromptFile) else "this command"
+    prompts = _with_controls(model.run, options, source, prompts, subject)
     advice = "--image and any --last-image, or --prompts with their columns"
     batches = list(_batches(model.check_prompts(prompts, subject, advice), options.batch))
     long_video, switches = _long_video(model, options)
-    extras = {"frames": options.frames, "switch": sorted(options.switches)}
-    extras = {key: value for key, value in extras.items() if value}
+    flags = {
+        "frames": options.frames,
+        "switch": sorted(options.switches),
+        "decoder": options.decoder,
+    }
+    extras = {key: value for key, value in flags.items() if value}
+    if options.decoder:
+        model.use_decoder(options.decoder)
     model.load_weights()
     job = NumberedJob(
         model, prompts, schedule, options.seed, options.frames, long_video, switches, extras
@@ -101,6 +108,29 @@ def _with_images(
     if first:
         raise UsageError(f"{source.path} names its own images, so it takes no --image")
     return image_prompts.prompts_in(run, source, "--ignore-images")
+
+
+def _with_controls(
+    run: Run,
+    options: SampleOptions,
+    source: PromptFile | Sequence[str],
+    prompts: list[PromptWithImages],
+    subject: str,
+) -> list[PromptWithImages]:
+    if isinstance(source, PromptFile):
+        prompts = control_prompts.with_columns(run, prompts, source)
+    given: dict[str, list[Path]] = {}
+    for name, path in options.controls:
+        given.setdefault(name, []).append(path.expanduser().absolute())
+    prompts = control_prompts.with_controls(run, prompts, given)
+    advice = "give --control NAME=FILE, or --prompts with a column NAME"
+    control_prompts.require_controls(run, prompts, subject, advice, may_rest=True)
+    for name in control_names(run):
+        if name not in dict(prompts[0].controls):
+            run.note(f"nothing steers these videos; {advice.replace('NAME', name)}")
+    if prompts[0].controls:
+        control_prompts.check_lengths(run, prompts, options.frames or clip_frames(run))
+    return prompts
 
 
 def _batches(sizes: list[Sides | None], batch_size: int) -> Iterator[PromptBatch]:

@@ -1,6 +1,7 @@
 """A causal model's video, as an iterator over its chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +19,19 @@ class VideoStream(Iterator[Tensor]):
     """Makes each chunk when it is asked for, and keeps none of them."""
 
     def __init__(
-        self, video: LongVideo, request: Request, schedule: str, is_batch: bool, latents: bool
+        self,
+        video: LongVideo,
+        request: Request,
+        schedule: str,
+        is_batch: bool,
+        decode: Callable[[Tensor], Tensor] | None,
     ) -> None:
         self._video, self._is_batch = video, is_batch
         self._frames = self.latent_frames = 0  # so far
         self._switches: dict[int, Tensor] = {}
-        self._chunks = video.latents(request, schedule, self._switches)
-        self._decode, self._is_broken = None if latents else video.decoder(), False
+        self._held = video.held_controls(request)
+        self._chunks = video.latents(request, schedule, self._switches, self._held)
+        self._decode, self._is_broken = decode, False
 
     def set_prompt(self, prompt: str) -> None:
         """Go on with this prompt, from the next chunk."""
@@ -32,6 +39,13 @@ class VideoStream(Iterator[Tensor]):
         text = family_of(self._video.run).codec.encode_text([check_prompt(prompt)])
         self._switches.clear()
         self._switches[self.latent_frames] = text
+
+    def set_control(self, name: str, row: Any) -> None:
+        """Hold this row from the next chunk on: numbers, or some columns, as `{"left": 1}`.
+
+        It may also be a row for each latent frame of that chunk. The last one then holds.
+        """
+        self._held.set(name, row)
 
     def __next__(self) -> Tensor:
         if self._is_broken:

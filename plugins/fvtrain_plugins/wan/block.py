@@ -35,6 +35,9 @@ class Call:
         self.adapter = adapter
         self.operators = operators
         self.ffn_tokens = ffn_tokens
+        # A control's second attention: its layer in `attn1`, and the values of this rank's tokens.
+        self.second_layer = ""
+        self.second_values: Tensor | None = None
 
     def project(self, layer: nn.Module, x: Tensor) -> Tensor:
         """Apply a linear layer with this call's LoRA adapter."""
@@ -99,9 +102,26 @@ class Block(nn.Module):
 
     def _keys_and_values(self, normed: Tensor, call: Call) -> KeyValue:
         attention, to_heads = self.attn1, call.split.to_heads
-        key = _normed(call, attention.norm_k, call.project(attention.to_k, normed), call.angles)
-        value = call.project(attention.to_v, normed)
-        return to_heads(_by_head(key, attention)), to_heads(_by_head(value, attention))
+        key = self._query_or_key(attention.to_k, attention.norm_k, normed, call, "key")
+        value = _by_head(call.project(attention.to_v, normed), attention)
+        if call.second_layer:
+            value = _interleaved(
+                value, self._second(call).before("value", value, call.second_values)
+            )
+        return to_heads(key), to_heads(value)
+
+    def _query_or_key(
+        self, layer: nn.Module, norm: nn.RMSNorm, normed: Tensor, call: Call, part: str
+    ) -> Tensor:
+        x = call.project(layer, normed)
+        rotated = _by_head(_normed(call, norm, x, call.angles), self.attn1)
+        if not call.second_layer:
+            return rotated
+        plain = _by_head(_normed(call, norm, x), self.attn1)
+        return _interleaved(rotated, self._second(call).before(part, plain, call.second_values))
+
+    def _second(self, call: Call) -> Any:
+        return getattr(self.attn1, call.second_layer)
 
     def _context(self, text: Tensor, image: Tensor | None, call: Call) -> Context:
         attention = self.attn2
@@ -118,13 +138,18 @@ class Block(nn.Module):
         self, normed: Tensor, key_value: KeyValue, history: Sequence[KeyValue] | KvSlots, call: Call
     ) -> Tensor:
         attention, split = self.attn1, call.split
-        query = _normed(call, attention.norm_q, call.project(attention.to_q, normed), call.angles)
-        inputs = [split.to_heads(_by_head(query, attention)), *_joined(history, key_value)]
+        query = self._query_or_key(attention.to_q, attention.norm_q, normed, call, "query")
+        inputs = [split.to_heads(query), *_joined(history, key_value)]
         if call.gated:
             inputs.append(split.to_heads(_by_head(self.to_gate_compress(normed), attention)))
         with keeping_attention():
             attended = call.attend(*inputs)
-        return call.project(attention.to_out[0], split.to_tokens(attended).flatten(2))
+        attended = split.to_tokens(attended)
+        if not call.second_layer:
+            return call.project(attention.to_out[0], attended.flatten(2))
+        usual, second = attended.unflatten(2, (-1, 2)).unbind(3)
+        added: Tensor = self._second(call).after(second, call.second_values)
+        return call.project(attention.to_out[0], usual.flatten(2)) + added
 
     def _attend_to_text(self, x: Tensor, context: Context, call: Call) -> Tensor:
         attention, norm = self.attn2, self.norm2
@@ -147,6 +172,11 @@ def _normed(call: Call, norm: nn.RMSNorm, x: Tensor, angles: Tensor | None = Non
 def _by_head(x: Tensor, attention: Attention) -> Tensor:
     batch, tokens, width = x.shape
     return x.view(batch, tokens, attention.heads, width // attention.heads)
+
+
+def _interleaved(usual: Tensor, second: Tensor) -> Tensor:
+    """The second attention is as many heads again, so it shares masks, caches and exchanges."""
+    return torch.stack([usual, second], dim=3).flatten(2, 3)
 
 
 def _joined(history: Sequence[KeyValue] | KvSlots, key_value: KeyValue) -> KeyValue:

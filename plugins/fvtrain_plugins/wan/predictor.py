@@ -16,7 +16,7 @@ from fvtrain_plugins.wan.block import Call
 from fvtrain_plugins.wan.sequence import TokenSplit
 from fvtrain_plugins.wan.work import count_work
 
-EMBEDDINGS = ("patch_embedding.", "condition_embedder.")
+EMBEDDINGS = ("patch_embedding.", "condition_embedder.", "controls.")
 
 
 class BlocksOfFull(nn.Module):
@@ -30,16 +30,23 @@ class BlocksOfFull(nn.Module):
         self.ffn_tokens = full.ffn_tokens
         self.patch_embedding = full.patch_embedding.requires_grad_(False)
         self.condition_embedder = full.condition_embedder.requires_grad_(False)
+        self.controls = full.controls.requires_grad_(False)
         self.blocks = nn.ModuleList(full.blocks[index] for index in source_blocks)
 
     def begin(
-        self, latents: Tensor, cache: KvCache, sparse: wan.Sparse | None = None
+        self,
+        latents: Tensor,
+        cache: KvCache,
+        sparse: wan.Sparse | None,
+        controls: Mapping[str, Tensor],
     ) -> tuple[wan.Grid, Call]:
         grid = wan.token_grid(self, latents)
         rotation = self.rotations(
             cache.start, grid, self.config["attention_head_dim"], latents.device
         )
-        call = wan.new_call(self, rotation, TokenSplit(len(rotation), self.sequence_group))
+        call = wan.new_call(
+            self, rotation, TokenSplit(len(rotation), self.sequence_group), controls
+        )
         if sparse is not None:
             call.attend, call.gated = sparse(grid, latents.device), True
         return grid, call
@@ -71,6 +78,7 @@ class BlocksOfFull(nn.Module):
             text_cached=bool(wan.cached_text(self, cache, len(latents))),
             image_tokens=wan.image_tokens(extras),
             pattern=wan.pattern_of(self, latents, extras),
+            controls=self.controls,
         )
 
 
@@ -97,12 +105,14 @@ class PredictorNetwork(BlocksOfFull):
         known_frames: Tensor | None = None,
         image_features: Tensor | None = None,
         sparse: wan.Sparse | None = None,
+        **controls: Tensor,
     ) -> Tensor:
         """Return the correction to the previous step's x0."""
-        grid, call = self.begin(latents, cache, sparse)
+        grid, call = self.begin(latents, cache, sparse, controls)
         split = call.split
-        _, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), split)
+        _, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), split, controls)
         tokens = wan.embed_patches(self, wan.with_known_frames(latents, known_frames), split)
+        tokens = wan.with_controls(self, tokens, split, controls)
         # A deep model's last hidden states are far larger than its embeddings.
         hidden = [
             torch.zeros_like(tokens) if states is None else layer_norm(states, states.shape[-1:])
@@ -186,11 +196,15 @@ class BlocksAndHead(BlocksOfFull):
         known_frames: Tensor | None = None,
         image_features: Tensor | None = None,
         sparse: wan.Sparse | None = None,
+        **controls: Tensor,
     ) -> Tensor:
         """The fusion sees the anchor beside the patches of `shown`, or else beside the tokens."""
-        grid, call = self.begin(latents, cache, sparse)
-        time, modulation = wan.embed_time(self, timesteps.reshape(len(latents), -1), call.split)
+        grid, call = self.begin(latents, cache, sparse, controls)
+        time, modulation = wan.embed_time(
+            self, timesteps.reshape(len(latents), -1), call.split, controls
+        )
         tokens = wan.embed_patches(self, wan.with_known_frames(latents, known_frames), call.split)
+        tokens = wan.with_controls(self, tokens, call.split, controls)
         others = [wan.patchify(self, part, call.split) for part in shown] or [tokens]
         # A deep model's last hidden states are far larger than its embeddings.
         anchor = layer_norm(anchor, anchor.shape[-1:])

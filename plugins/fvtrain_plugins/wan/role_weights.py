@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fvtrain import Download, Location, Options, Role, Run, UsageError
 from fvtrain.errors import listed
-from fvtrain_plugins.api import CONFIGS, EXPERTS, FAMILY, added_layers, is_dry
+from fvtrain_plugins.api import CONFIGS, EXPERTS, FAMILY, Control, added_layers, is_dry
 from fvtrain_plugins.model.causal_teacher import CAUSAL_TEACHER
 from fvtrain_plugins.wan.sources import ModelFolder, weight_patterns, with_diffusers_names
 from fvtrain_plugins.weights.files import (
@@ -169,6 +169,7 @@ class RoleWeights:
     ) -> dict[str, Tensor]:
         """Drop tensors that the model lacks, but keep a plugin's layers, such as VSA's gates."""
         added = [f".{layer}." for layers in added_layers(self.run, role) for layer in layers]
+        added += [f".{c.weights_name or c.name}." for c in Control.all_of(self.run)]
         dropped = [n for n in tensors if n not in wanted and not any(part in n for part in added)]
         note_dropped(self.run, role, dropped)
         return {name: tensor for name, tensor in tensors.items() if name not in dropped}

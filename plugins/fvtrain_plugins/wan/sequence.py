@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from einops import rearrange
 from torch import Tensor
 
 
@@ -43,7 +42,7 @@ class TokenSplit:
         """[B, local tokens, heads, D] to [B, local heads, all tokens, D]."""
         if self.group is None:
             return x.transpose(1, 2)
-        sent = rearrange(x, "b t (rank h) d -> (rank t) b h d", rank=self.ranks)
+        sent = x.unflatten(2, (self.ranks, -1)).permute(2, 1, 0, 3, 4).flatten(0, 1)
         return _exchange(sent, self._local_sizes, self.sizes, self.group).permute(1, 2, 0, 3)
 
     def to_tokens(self, x: Tensor) -> Tensor:
@@ -51,7 +50,7 @@ class TokenSplit:
         if self.group is None:
             return x.transpose(1, 2)
         received = _exchange(x.permute(2, 0, 1, 3), self.sizes, self._local_sizes, self.group)
-        return rearrange(received, "(rank t) b h d -> b t (rank h) d", rank=self.ranks)
+        return received.unflatten(0, (self.ranks, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
 
     def gather(self, x: Tensor) -> Tensor:
         """[B, local tokens, D] to [B, all tokens, D].

@@ -7,11 +7,10 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
-from fvtrain_plugins.api import Work
+from fvtrain_plugins.api import ControlLayers, Work
 from fvtrain_plugins.model.causal import Causal, Context, Features, KeyValue, KvCache, KvSlots
 from fvtrain_plugins.operators.plain import PLAIN, Operators, in_force
 from fvtrain_plugins.wan.attention import BlockCausal, rotations, shifted_sink
@@ -45,6 +44,7 @@ class Wan(nn.Module):
         channels = config["out_channels"] or config["in_channels"]
         self.proj_out = nn.Linear(width, channels * math.prod(patch))
         self.scale_shift_table = modulation_table(2, width)
+        self.controls = ControlLayers(width, patch[1])
 
     def forward(
         self,
@@ -62,6 +62,7 @@ class Wan(nn.Module):
         with_velocity: bool = False,
         known_frames: Tensor | None = None,
         image_features: Tensor | None = None,
+        **controls: Tensor,
     ) -> Tensor | list[Tensor] | None:
         """Return the velocity for `latents` [B, C, F, H, W], at `timesteps` [B] or [B, F].
 
@@ -83,16 +84,17 @@ class Wan(nn.Module):
             timesteps = timesteps.expand(-1, grid[0])
             timesteps = torch.cat([torch.zeros_like(timesteps), timesteps], dim=1)
             latents, rotation = torch.cat([clean, latents], dim=2), rotation.repeat(2, 1, 1)
+            controls = {name: torch.cat([x, x], dim=2) for name, x in controls.items()}
         split = TokenSplit(len(rotation), self.sequence_group)
-        call = new_call(self, rotation, split, adapter)
+        call = new_call(self, rotation, split, controls, adapter)
         if sparse is not None:
             call.attend, call.gated = sparse(chunk_grid(grid, causal), latents.device), True
         if causal is not None:
             shift = partial(rotation_by, self, latents.device)
             call.attend = BlockCausal(causal, grid, clean is not None, call.attend, shift)
 
-        time, modulation = embed_time(self, timesteps, split)
-        tokens = embed_patches(self, latents, split)
+        time, modulation = embed_time(self, timesteps, split, controls)
+        tokens = with_controls(self, embed_patches(self, latents, split), split, controls)
         depth = _depth_to_run(self, layers, with_velocity)
         outputs = dict.fromkeys(layers, tokens)
         tokens, keys = run_blocks(
@@ -139,6 +141,7 @@ class Wan(nn.Module):
             pattern=pattern_of(self, latents, extras),
             with_output=with_velocity or not layers,
             image_tokens=image_tokens(extras),
+            controls=self.controls,
         )
 
 
@@ -151,8 +154,15 @@ def _depth_to_run(model: Wan, layers: Sequence[int], with_velocity: bool) -> int
 # The pieces below take any module with Wan's embeddings and blocks, such as a Predictor.
 
 
-def new_call(model: Any, rotation: Tensor, split: TokenSplit, adapter: str | None = None) -> Call:
-    return Call(
+def new_call(
+    model: Any,
+    rotation: Tensor,
+    split: TokenSplit,
+    controls: Mapping[str, Tensor],
+    adapter: str | None = None,
+) -> Call:
+    model.controls.check(controls)
+    call = Call(
         rotation,
         split,
         adapter=adapter,
@@ -160,6 +170,9 @@ def new_call(model: Any, rotation: Tensor, split: TokenSplit, adapter: str | Non
         heads=model.config["num_attention_heads"],
         ffn_tokens=model.ffn_tokens,
     )
+    if second := model.controls.for_attention(controls, len(rotation)):
+        call.second_layer, call.second_values = second[0], second[1][:, split.local]
+    return call
 
 
 def token_grid(model: Any, latents: Tensor) -> Grid:
@@ -183,7 +196,12 @@ def rotation_by(model: Any, device: torch.device, frames: int) -> Tensor:
     """Return the rotation that shifts keys by `frames` frames."""
     head_size = model.config["attention_head_dim"]
     rotation: Tensor = model.rotations(frames, (1, 1, 1), head_size, device)
-    return rotation
+    if not model.controls.at("attention"):
+        return rotation
+    # Every other head is the second attention's, which has no RoPE.
+    ranks = model.sequence_group.size() if model.sequence_group else 1
+    pair = torch.cat([rotation, torch.ones_like(rotation)])
+    return pair.repeat(model.config["num_attention_heads"] // ranks, 1, 1)
 
 
 def with_known_frames(latents: Tensor, known_frames: Tensor | None) -> Tensor:
@@ -200,7 +218,8 @@ def patchify(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
     """Return the latent values of each of this rank's tokens."""
     layer = model.patch_embedding
     _, height, width = layer.kernel_size
-    patches = rearrange(latents, "b c f (h p) (w q) -> b (f h w) (c p q)", p=height, q=width)
+    patches = latents.unflatten(4, (-1, width)).unflatten(3, (-1, height))  # b c f h p w q
+    patches = patches.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(1, 3)  # b (f h w) (c p q)
     return patches[:, split.local].type_as(layer.weight)
 
 
@@ -212,14 +231,24 @@ def embed_patches(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
     return cast(Tensor, torch.ops.aten._unsafe_view(tokens, tokens.shape))
 
 
+def with_controls(
+    model: Any, tokens: Tensor, split: TokenSplit, controls: Mapping[str, Tensor]
+) -> Tensor:
+    added = model.controls.output_for("tokens", controls)
+    return tokens if added is None else cast(Tensor, tokens + added[:, split.local])
+
+
 def unpatchify(model: Any, patches: Tensor, grid: Grid) -> Tensor:
     _, height, width = model.patch_embedding.kernel_size
-    pattern = "b (f h w) (p q c) -> b c f (h p) (w q)"
+    patches = patches.unflatten(2, (height, width, -1)).unflatten(1, grid)  # b f h w p q c
+    latents = patches.permute(0, 6, 1, 2, 4, 3, 5).flatten(5).flatten(3, 4)  # b c f (h p) (w q)
     # FSDP's backward hook is lost if a caller edits a view in place, so return a copy.
-    return rearrange(patches, pattern, h=grid[1], w=grid[2], p=height, q=width).clone()
+    return latents.clone()
 
 
-def embed_time(model: Any, timesteps: Tensor, split: TokenSplit) -> tuple[Tensor, Tensor]:
+def embed_time(
+    model: Any, timesteps: Tensor, split: TokenSplit, controls: Mapping[str, Tensor]
+) -> tuple[Tensor, Tensor]:
     """The fp32 time embedding [B, groups, D] and block modulation [B, groups, 6, D].
 
     A group is the whole clip, one frame or, where ranks cut through frames, one token.
@@ -227,12 +256,14 @@ def embed_time(model: Any, timesteps: Tensor, split: TokenSplit) -> tuple[Tensor
     embedder = model.condition_embedder
     waves = embedder.timesteps_proj(timesteps.flatten()).unflatten(0, timesteps.shape)
     time = embedder.time_embedder(waves).float()
+    if (added := model.controls.output_for("time", controls)) is not None:
+        time = time + added
     modulation = embedder.time_proj(silu(time).type_as(model.patch_embedding.weight))
     modulation = modulation.float().unflatten(2, (6, -1))
-    if split.ranks == 1 or timesteps.shape[1] == 1:
+    if split.ranks == 1 or time.shape[1] == 1:
         return time, modulation
     local_tokens = torch.arange(split.local.start, split.local.stop, device=time.device)
-    frame = local_tokens // (sum(split.sizes) // timesteps.shape[1])
+    frame = local_tokens // (sum(split.sizes) // time.shape[1])
     return time[:, frame], modulation[:, frame]
 
 

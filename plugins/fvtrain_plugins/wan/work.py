@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from fvtrain_plugins.api import Work
+from fvtrain_plugins.api import ControlLayers, Work
 from fvtrain_plugins.model.causal import Causal
 
 
@@ -35,6 +35,7 @@ def count_work(
     with_output: bool = True,
     image_tokens: int = 0,
     pattern: Pattern | None = None,
+    controls: ControlLayers | None = None,
 ) -> Work:
     """Count a call on latents of `shape`. `start` is a cached chunk's first frame."""
     batch, channels, frames, height, width = shape
@@ -59,8 +60,16 @@ def count_work(
         sparse = 2 * tokens * d**2 + 4 * count**2 * sum(chunks_seen) * d
 
     keys = 4 * tokens * d**2
+    second = added = 0
+    if controls is not None:
+        if controls.at("attention"):
+            pairs, dense_pairs, second = 2 * pairs, 2 * dense_pairs, 2 * tokens * d**2
+        if controls.at("time"):
+            timesteps = frames
+        added = 2 * (copies * frames * controls.size("time") + tokens * controls.size("tokens"))
     context = text_tokens + image_tokens
     rest = 4 * tokens * d * (2 * d + config["ffn_dim"] + context) + 4 * pairs * d + sparse
+    rest += second
     text = 2 * text_tokens * d * (2 * layers * d + config["text_dim"] + d)
     if image_tokens:
         image_width = config["image_dim"]
@@ -69,7 +78,7 @@ def count_work(
     outputs = channels if with_output and not keys_only else 0
     ends = 2 * tokens * d * patch * (config["in_channels"] + outputs)
     attending = layers - 1 if keys_only else layers
-    flops = layers * keys + attending * rest + (0 if text_cached else text) + time + ends
+    flops = layers * keys + attending * rest + (0 if text_cached else text) + time + ends + added
     return Work(
         batch * flops,
         batch * copies * frames,

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -15,6 +15,7 @@ from fvtrain.roles.placement import check_fit
 from fvtrain_plugins.protocols.abilities import CarriesSources, ReadsWeightFiles, Sketches
 from fvtrain_plugins.protocols.family import family_of, family_with
 from fvtrain_plugins.protocols.planning import DRY_RUN, is_dry
+from fvtrain_plugins.weights.controls import add_controls, refuse_unlearned
 from fvtrain_plugins.weights.files import read_tensors
 from fvtrain_plugins.weights.lora_files import NamesAdapters, OverlayFile, TensorNames, read_overlay
 from fvtrain_plugins.weights.lora_layers import LORA
@@ -52,6 +53,7 @@ class LoadedModel(Stack):
     adapter: Overlay | None = None
     # The family's model and the LoRA that its options name, if `bottom` was merged from those.
     family_stack: Stack | None = None
+    controls: dict[str, str] = field(default_factory=dict)  # the control of each of their tensors
 
     @property
     def merged_overlays(self) -> list[tuple[Location, Overlay]]:
@@ -65,6 +67,11 @@ class LoadedModel(Stack):
     def base_of_adapter(self) -> str:
         """Name the model, and the files that are merged into it."""
         return self.describe(self.merged_overlays).replace(f" (role '{self.role.name}')", "")
+
+    def check_controls(self) -> None:
+        if self.controls and not is_dry(self.run):
+            replaced = (name for _, overlay in self.overlays for name in overlay.replacements)
+            refuse_unlearned(self.run, self.role, self.controls, [*self.bottom, *replaced])
 
     def check_base(self) -> None:
         """Refuse a damaged file, or one that is not on its base. Call it on all ranks."""
@@ -189,6 +196,7 @@ def _load(run: Run, role: Role, start: Start, base_rules: Rules) -> LoadedModel:
         run, role, start, blueprint.source, bottom, blueprint=blueprint, family_stack=family_stack
     )
 
+    loaded.controls = add_controls(run, blueprint)
     adapt_blueprint(run, role, blueprint)
     wanted = blueprint.module.state_dict()
     added = sorted(wanted.keys() - before.keys())
@@ -198,6 +206,7 @@ def _load(run: Run, role: Role, start: Start, base_rules: Rules) -> LoadedModel:
         _lay_over(loaded, files, wanted, added, base_rules)
     if blueprint.weights is not None:
         check_fit(wanted, blueprint.weights, blueprint.source)
+    loaded.check_controls()
     return loaded
 
 

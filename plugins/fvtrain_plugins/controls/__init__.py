@@ -1,0 +1,1 @@
+"""The controls that ship: keys and other actions, and cameras."""
