@@ -1,4 +1,4 @@
-"""Train nano's shipped weights again: glide's from nothing, then swerve's, and then weave's."""
+"""Train nano's weights again: glide's from nothing, then swerve's, then weave's or steer's."""
 
 from argparse import ArgumentParser
 from pathlib import Path
@@ -8,7 +8,7 @@ from fvtrain.cli.arguments import add_overrides
 
 def main(arguments: list[str]) -> None:
     parser = ArgumentParser("fvtrain remake-nano", description=__doc__)
-    parser.add_argument("--world", choices=["glide", "swerve", "weave"], default="glide")
+    parser.add_argument("--world", choices=["glide", "swerve", "weave", "steer"], default="glide")
     text = "holds each stage's run, and the result (default: runs/nano, or runs/WORLD)"
     parser.add_argument("--output", type=Path, metavar="DIR", help=text)
     add_overrides(parser)

@@ -26,6 +26,7 @@ class Item:
     written: str = field(default="", compare=False)  # the caption before it was tidied
     part: Part = WHOLE
     mask: Path | None = None  # white where the loss counts. The clip itself stands for its alpha
+    controls: tuple[Path, ...] = ()  # a file for each of the model's, in their order
 
 
 def captioned(caption: str, video: Path, name: str, part: Part = WHOLE) -> Item:

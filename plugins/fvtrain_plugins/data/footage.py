@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import av
 import torch
@@ -35,6 +35,8 @@ SHORTEST_DELAY, DEFAULT_DELAY = 10, 100
 FAULTS = (av.FFmpegError, OSError, SyntaxError, Image.DecompressionBombError, ImageCms.PyCMSError)
 ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9"}
 
+T = TypeVar("T")
+
 
 @dataclass
 class Footage:
@@ -47,16 +49,32 @@ class Footage:
 
     def frames(self, fps: float, height: int, width: int) -> Iterator[Tensor]:
         """Yield the frame on show at each tick of `fps`, centre-cropped: [3, H, W] in [-1, 1]."""
-        tick, rate = 0, fps if self.is_timed else 1
-        for frame in self._frames:
-            pixels = None
-            while tick == 0 or tick / rate + TOLERANCE < frame.until:
-                if pixels is None:
-                    pixels = fitted(frame.pixels(), self.size, height, width)
-                yield pixels
-                tick += 1
-        if not tick:
-            raise UnusableClip("its range goes past its end: no frame lies in it")
+        fit = partial(fitted, shown=self.size, height=height, width=width)
+        return _at_ticks(self._frames, fps if self.is_timed else 1, fit)
+
+
+def _at_ticks(frames: Iterator[Frame], rate: float, convert: Callable[[Tensor], T]) -> Iterator[T]:
+    tick = 0
+    for frame in frames:
+        converted = None
+        while tick == 0 or tick / rate + TOLERANCE < frame.until:
+            if converted is None:
+                converted = convert(frame.pixels())
+            yield converted
+            tick += 1
+    if not tick:
+        raise UnusableClip("its range goes past its end: no frame lies in it")
+
+
+def frame_numbers(path: Path, part: Part, fps: float) -> tuple[list[int], int]:
+    """Return which of the whole clip's frames `Footage.frames` yields, and how many it has."""
+    with open_footage(path, Part(rate=part.rate)) as whole:
+        ends = [frame.until for frame in whole._frames]
+    seconds = ends[-1] if path.is_dir() else whole.seconds
+    part = _checked_range(part, seconds, whole.rate or part.rate or 1)
+    numbered = (Frame(end, partial(torch.tensor, number)) for number, end in enumerate(ends))
+    frames = numbered if whole.is_still else _frames_in_range(numbered, part)
+    return list(_at_ticks(frames, fps if whole.is_timed else 1, int)), len(ends)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -31,7 +32,7 @@ def with_masks(items: list[Item], masks: Masks) -> list[Item]:
     def mask_of(item: Item) -> Path | None:
         if item.video is None or item.problem:
             return None
-        folder, stem = item.video.parent, _stem(item.video)
+        folder, stem = item.video.parent, stem_of(item.video)
         found = [path for path in masks_in(folder).get(stem, ()) if path not in taken]
         if len(found) > 1 and masks == "files" and not item.mask:
             raise UsageError(f"{item.video} has two masks, {found[0]} and {found[1]}; remove one")
@@ -60,22 +61,27 @@ def _is_mask(item: Item, named: set[Path | None]) -> bool:
 
 
 def _masks_in(folder: Path) -> dict[str, list[Path]]:
-    """List the masks for the clips in `folder`, by a clip's stem."""
+    return files_beside(folder, ENDING, FOLDERS, lambda path: is_media(path) or is_folder(path))
+
+
+def files_beside(
+    folder: Path, ending: re.Pattern[str], names: Sequence[str], is_wanted: Callable[[Path], bool]
+) -> defaultdict[str, list[Path]]:
+    """List files for the clips in `folder` by a clip's stem: with `ending`, or in those folders."""
     found, entries = defaultdict(list), _entries(folder)
     for path in entries:
-        if ending := ENDING.search(_stem(path)):
-            found[ending.string[: ending.start()]].append(path)
+        if (match := ending.search(stem_of(path))) and is_wanted(path):
+            found[match.string[: match.start()]].append(path)
     beside = _entries(folder.parent) if folder.name.lower() in CLIP_FOLDERS else []
-    for inner in (path for path in entries + beside if path.name.lower() in FOLDERS):
-        for path in _entries(inner):
-            found[ENDING.sub("", _stem(path))].append(path)
+    for inner in (path for path in entries + beside if path.name.lower() in names):
+        for path in filter(is_wanted, _entries(inner)):
+            found[ending.sub("", stem_of(path))].append(path)
     return found
 
 
 def _entries(folder: Path) -> list[Path]:
-    paths = sorted(folder.iterdir()) if is_folder(folder) and os.access(folder, os.R_OK) else []
-    return [path for path in paths if is_media(path) or is_folder(path)]
+    return sorted(folder.iterdir()) if is_folder(folder) and os.access(folder, os.R_OK) else []
 
 
-def _stem(path: Path) -> str:
-    return path.stem if is_media(path) else path.name
+def stem_of(path: Path) -> str:
+    return path.name if not is_media(path) and is_folder(path) else path.stem

@@ -14,7 +14,8 @@ from fvtrain_plugins.data.parquet_store import record_of
 from fvtrain_plugins.data.prompts import padded
 from fvtrain_plugins.model.services import SAMPLER, sampler_of
 from fvtrain_plugins.protocols.abilities import TakesAnySize
-from fvtrain_plugins.protocols.data import LOSS_MASK, family_fields
+from fvtrain_plugins.protocols.control import Control
+from fvtrain_plugins.protocols.data import LOSS_MASK, controlled_shape, family_fields
 from fvtrain_plugins.protocols.family import Shape, family_of, pixel_size
 from fvtrain_plugins.protocols.images import FIRST_FRAME, image_fields, images_of
 
@@ -38,7 +39,9 @@ class RowFormat:
         images = images_of(run)
         self.replaces = bool(self.images and images and images.replaces)
         self.has_last_frame = bool(images and images.count == 2)
-        self.tensors = TENSORS | {name: (name,) for name in self.declared | self.images}
+        self.controls = {control.name: control for control in Control.all_of(run)}
+        further = (*self.declared, *self.images, *self.controls)
+        self.tensors = TENSORS | {name: (name,) for name in further}
         if self.replaces and "vae_latent" in stored:
             self.tensors[FIRST_FRAME] = TENSORS["latents"]
 
@@ -60,12 +63,17 @@ class RowFormat:
         if missing := [name for name in columns if name not in file.schema_arrow.names]:
             is_image = missing[0].removesuffix("_bytes") in self.images
             advice = "; preprocess it with this recipe's model and images" if is_image else ""
+            if missing[0].removesuffix("_bytes") in self.controls:
+                advice = "; preprocess it with --recipe and this recipe"
             raise UsageError(f"{path} has no column {', '.join(missing)}{advice}")
         if images and not images.replaces and record.get("images", 1) != images.count:
             raise UsageError(
                 f"{path} was made with {record.get('images', 1)} images for each video, but the "
                 f"recipe's model has {images.count}; see its option `images`"
             )
+        for name, stored in record.get("controls", {}).items():
+            if name in wanted and stored != (taken := list(self.controls[name].columns or ())):
+                raise UsageError(f"{path} has the {name} {stored}, but the model takes {taken}")
         names, longest = [f"{self.tensors[name][0]}_shape" for name in wanted], 0
         table = file.read(columns=list(dict.fromkeys(names)), use_threads=False)
         for field, name in zip(wanted, names, strict=True):
@@ -109,6 +117,11 @@ class RowFormat:
         if field == "trajectory":
             states, timesteps = tensor.flatten(0, -5)[:, :, : shape[1]], labels[0].flatten()
             return _states_at(states, timesteps.tolist(), sampler_of(self.run).timesteps)
+        if field in self.controls:
+            wanted = self.controls[field].shape(controlled_shape(self.run, shape), codec.stride[0])
+            if tensor[:, : wanted[1]].shape != wanted:
+                raise ValueError(f"{field} is {list(tensor.shape)}, but must be {list(wanted)}")
+            return tensor[:, : wanted[1]]
         if field in self.declared or names[0] not in VIDEO_TENSORS:
             return tensor.view(self.images.get(field, tensor.shape))
         # The VAE is causal, so the first frames of latents are those of a shorter video.
@@ -125,6 +138,14 @@ class RowFormat:
             if len(shape) < 2 or shape[-1] != width:
                 subject = f"text embeddings of shape {list(shape)}"
                 return f"{subject} do not have the model's width, {width}"
+            return None
+        if field in self.controls:
+            covered = controlled_shape(self.run)
+            channels, frames, *_ = self.controls[field].shape(covered, self.family.codec.stride[0])
+            if len(shape) != 4 or shape[0] != channels:
+                return f"{field} has the shape {list(shape)}, but must have {channels} channels"
+            if shape[1] < frames and not self.has_buckets:
+                return f"{field} covers {shape[1]} latent frames, but the recipe needs {frames}"
             return None
         if field in self.declared or self.tensors[field][0] not in VIDEO_TENSORS:
             expected = (self.declared | self.images)[field]

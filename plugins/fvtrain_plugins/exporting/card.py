@@ -42,6 +42,8 @@ class Card:
         self.notes: list[str] = []
         self.blocks_in_fp8 = False
         self.has_custom_code = False  # a scheduler's, which diffusers runs only if it is trusted
+        # Why a causal model's export has no pipeline of its own, or None if it has one.
+        self.lacks_pipeline: str | None = "diffusers has no sampler for that"
         self.left_out: dict[str, str] = {}  # local plugins and their folders, by key
 
     def add_file(self, name: str, student: LoadedModel, base: str | None = None) -> None:
@@ -79,7 +81,9 @@ class Card:
             stages=comfy.stages(run),
             command=snippets.sample_command(run, self.left_out),
             pipeline=self.clients.pipeline,
-            code=self._code() if self.clients.pipeline and not obstacle else [],
+            code=self._code()
+            if (self.clients.pipeline or sampling.causal) and not obstacle
+            else [],
             is_fine_tune=run.find(CHECKPOINT) and not is_distilled(run),
             has_model_pt=(folder / "model.pt").exists(),
         )
@@ -91,7 +95,7 @@ class Card:
         if self.blocks_in_fp8:
             return "diffusers would read this file without its scales; it takes the pipeline"
         if sampler_of(self.run).causal:
-            return "this model is causal, and diffusers has no sampler for that"
+            return self.lacks_pipeline and f"this model is causal, and {self.lacks_pipeline}"
         if self.form == "diffusers model" and (layers := added_layers(self.students)):
             return f"only fvtrain runs the layers {layers}, which diffusers ignores"
         if high <= 1 and (high, low) != (1, 1):
@@ -102,6 +106,8 @@ class Card:
 
     def _code(self) -> list[str]:
         run, clients = self.run, self.clients
+        if sampler_of(run).causal:
+            return snippets.causal_lines(run, self.files, has_codec=bool(clients.pipeline))
         if self.form == "diffusers model":
             lines = snippets.pipeline_lines(self.has_custom_code)
         elif self.form == "comfy model":

@@ -25,7 +25,7 @@ from fvtrain_plugins.exporting.students import (
 )
 from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.services import CHECKPOINT, sampler_of
-from fvtrain_plugins.protocols.abilities import Exports, HasClients
+from fvtrain_plugins.protocols.abilities import Exports, HasClients, StandsAlone
 from fvtrain_plugins.protocols.exports import Export, as_type, on_export
 from fvtrain_plugins.protocols.family import family_of, family_with, name_of_family
 from fvtrain_plugins.sampling.source import model_tables
@@ -68,6 +68,8 @@ def export(
         card.has_custom_code = True
     for name, options in on_export.by_plugin(run, job).items():
         changes[name] = changes.get(name, {}) | options
+    if sampler_of(run).causal and isinstance(family, StandsAlone):
+        card.lacks_pipeline = family.add_causal_pipeline(run, job)
     _write_recipe(run, job, changes, card)
     _check_other_weights(folder)
     strip_paths_in(folder)

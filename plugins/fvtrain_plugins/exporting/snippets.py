@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fvtrain import Run
-from fvtrain_plugins.api import Clients, family_of, images_of, sampler_of
+from fvtrain_plugins.api import Clients, Control, family_of, images_of, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.exporting.steps import guidances, renoises, visited_sigmas
 from fvtrain_plugins.weights.role_names import is_low_noise
@@ -39,6 +39,8 @@ def sample_command(run: Run, left_out: Mapping[str, str]) -> str:
     words = ["fvtrain", "sample", ".", "--prompt", PROMPT]
     for argument, file in images_needed(run):
         words += [f"--{argument.replace('_', '-')}", file]
+    for control in Control.all_of(run):
+        words += ["--control", f"{control.name}=FILE"] * (control.rest is None)
     words += ["--output", "videos"]
     for key, name in left_out.items():
         if key.endswith(".plugin_file"):  # a stored file never chooses code to run
@@ -52,6 +54,31 @@ def pipeline_lines(has_custom_code: bool) -> list[str]:
         "from diffusers import DiffusionPipeline",
         f'pipe = DiffusionPipeline.from_pretrained("."{trust})',
     ]
+
+
+def causal_lines(run: Run, files: Sequence[File], has_codec: bool) -> list[str]:
+    lines, images = pipeline_lines(has_custom_code=True), images_needed(run)
+    if files:
+        lines += [*adapter_lines(files), "pipe.fuse_lora()", "pipe.unload_lora_weights()"]
+    if not has_codec:
+        shape = ", ".join(map(str, family_of(run).codec.text_shape))
+        lines.insert(0, "import torch")
+        lines.append(f"text = torch.zeros(1, {shape})  # this export has no text encoder or VAE")
+    arguments = [quoted(PROMPT)] if has_codec else ["prompt_embeds=text", 'output_type="latent"']
+    if images:
+        lines.insert(0, "from diffusers.utils import load_image")
+        arguments.append(f"image=load_image({quoted(images[0][1])})")
+    frames, controls = video_shape(run)[0], []
+    for control in Control.all_of(run):
+        if control.rest is None:
+            lines.append(f"{control.name} = ...  # a picture or a row for each of {frames} frames")
+        else:
+            columns = ", ".join(control.columns or ())
+            lines.append(f"{control.name} = [{list(control.rest)}] * {frames}  # {columns}")
+        controls.append(f"{quoted(control.name)}: {control.name}")
+    if controls:
+        arguments.append(f"controls={{{', '.join(controls)}}}")
+    return [*lines, f"video = pipe({', '.join(arguments)}, num_frames={frames}, seed=0).frames[0]"]
 
 
 def single_file_lines(files: Sequence[File], model_class: str) -> list[str]:

@@ -5,6 +5,8 @@ latents are kept, and the cache is rebuilt from them with the student's current 
 """
 
 import math
+from collections.abc import Generator
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from fvtrain_plugins.api import (
     ROLLOUT,
     SAMPLER,
     STREAMS,
+    Control,
     Past,
     Stream,
     condition_of,
@@ -60,19 +63,31 @@ class LongTuning:
         self._next_update = self._skipped_updates = 0
 
     @hookimpl
+    def configure(self, run: Run) -> None:
+        self.run = run
+
+    @hookimpl
     def check(self, run: Run) -> None:
-        causal = sampler_of(run).causal
+        _ = self.frames
+        self._check_other_plugins(run)
+
+    @cached_property
+    def frames(self) -> int:
+        """The length of a stream. The data asks for it in its own `check`, which may come first."""
+        run, causal = self.run, sampler_of(self.run).causal
         if causal is None or causal.window is None:
             chunk_frames = ".".join(run.key_of(SAMPLER, "chunk_frames"))
             raise run.recipe.error(run.key_of(self), f"needs {chunk_frames} and window")
-        self.run, self.causal = run, causal
-        self._check_other_plugins(run)
-        self.clip = family_of(run).latent_shape[1]
+        self.causal, self.clip = causal, family_of(run).latent_shape[1]
         self.overlap = self.options.overlap or causal.chunk_frames
         if self.overlap % causal.chunk_frames or self.overlap >= self.clip:
             problem = f"must be whole chunks, and less than the clip's {self.clip} latent frames"
             raise run.recipe.error(run.key_of(self, "overlap"), problem)
         self.segments = self._count_segments(run)
+        return self._start_of(self.segments)
+
+    def first_frame(self, batch: Batch) -> int:
+        return self._position(batch.update).segment * (self.clip - self.overlap)
 
     def _check_other_plugins(self, run: Run) -> None:
         table = run.key_of(self)
@@ -86,7 +101,7 @@ class LongTuning:
             run.note_unused(run.key_of(ROLLOUT, "batch_critic"), "segments follow each other")
         if image_fields(run):
             raise run.recipe.error(table, "cannot go on from images, as later clips have none")
-        require_text_alone(run, ".".join(table))
+        require_text_alone(run, ".".join(table), or_controls=True)
         data = run.get(DATA)
         if hasattr(data, "largest_bucket") and data.largest_bucket():
             raise run.recipe.error(table, "needs one size for a whole stream, so no buckets")
@@ -109,8 +124,7 @@ class LongTuning:
 
     @hookimpl
     def on_start(self, run: Run) -> None:
-        frames = self._start_of(self.segments)
-        run.note(f"  streams of {frames} latent frames, in {self.segments} segments")
+        run.note(f"  streams of {self.frames} latent frames, in {self.segments} segments")
 
     def _position(self, update: int) -> _Position:
         number, segment = divmod(update - self._origin, self.segments)
@@ -134,8 +148,20 @@ class LongTuning:
         source = self._position(batch.update).prompt_update
         if source == batch.update or batch.update < self._origin:
             return None
-        steps_before, phase = divmod(source, run.settings.run.critic_updates + 1)
-        return Batch(run, steps_before + 1, phase, batch.indices).data
+        return _data_of(run, source, batch)
+
+    @hookimpl(wrapper=True, specname="load_data")
+    def keep_controls(
+        self, run: Run, batch: Batch
+    ) -> Generator[None, dict[str, Any], dict[str, Any]]:
+        """A new prompt does not change the controls, which the frames so far have followed."""
+        data, controls = (yield), Control.all_of(run)
+        segment, prompt_update = self._position(batch.update)
+        first_update = batch.update - segment
+        if not controls or prompt_update == first_update or batch.update < self._origin:
+            return data
+        first = _data_of(run, first_update, batch)
+        return data | {control.name: first[control.name] for control in controls}
 
     @hookimpl(tryfirst=True)
     def make_sample(self, run: Run, batch: Batch) -> Tensor:
@@ -144,7 +170,7 @@ class LongTuning:
         position, sampler = self._position(batch.update), sampler_of(run).sampler
         if position.segment == 0:
             self._pasts[batch.indices] = Past(self.causal, keep=self.clip)
-        past, condition = self._pasts[batch.indices], condition_of(batch)
+        past, condition = self._pasts[batch.indices], condition_of(batch, whole_stream=True)
         old = [self._old_frames(run, past)] if position.segment else []
         old_frames = batch.scratch["old_frames"] = self.overlap if old else 0
         channels, _, *sides = shape_of(batch)
@@ -211,3 +237,8 @@ class LongTuning:
                     "long_tuning's saved streams do not fit this batch, length or window. "
                     "To change those, start a new run --from this one"
                 ) from None
+
+
+def _data_of(run: Run, update: int, like: Batch) -> dict[str, Any]:
+    steps_before, phase = divmod(update, run.settings.run.critic_updates + 1)
+    return Batch(run, steps_before + 1, phase, like.indices).data

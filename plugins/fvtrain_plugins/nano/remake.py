@@ -1,4 +1,4 @@
-"""Trains nano's weights with the recipes under `recipes/nano/`, `swerve/` and `weave/`."""
+"""Trains nano's weights with the recipes under `recipes/nano/`, `swerve/`, `weave/` and `steer/`."""
 
 import json
 from collections.abc import Sequence
@@ -27,7 +27,8 @@ def remake(world: Name, output: Path | None = None, overrides: Sequence[str] = (
         assignments = [
             f"{key}={json.dumps(str(path), ensure_ascii=False)}" for key, path in settings.items()
         ]
-        recipe = load_recipe(f"{recipes}/{name}", [*assignments, *overrides])
+        shipped = name if name == "world_model" else f"{recipes}/{name}"
+        recipe = load_recipe(shipped, [*assignments, *overrides])
         run = train(recipe, work / name, resume="auto")
         if not (run.directory / "checkpoint_final").is_dir():
             run.note("that would finish this stage alone; for all, repeat the remake-nano command")
@@ -35,11 +36,15 @@ def remake(world: Name, output: Path | None = None, overrides: Sequence[str] = (
         models = {path.stem: load_file(path) for path in run.directory.glob("latest/*.safetensors")}
         if world == "weave" or name == "i2v_teacher":  # for the wheel's size
             return {role: {n: t.half() for n, t in model.items()} for role, model in models.items()}
+        if world == "steer" and name == "self_forcing_dmd":  # bf16 compresses further
+            return {"student_ema": {n: t.bfloat16() for n, t in models["student_ema"].items()}}
         return models
 
     student = "plugins.wan.roles.student.weights"
     start: Path = Location("fvtrain_plugins:nano/weights").path
-    if world != "swerve":
+    if world == "steer":
+        start = Location("fvtrain_plugins:nano/swerve_weights").path
+    elif world != "swerve":
         start = work / "untrained"
         tensors = untrained.for_glide() if world == "glide" else untrained.for_weave()
         _save_teacher(start, tensors, takes_an_image=world != "glide")
@@ -56,10 +61,14 @@ def remake(world: Name, output: Path | None = None, overrides: Sequence[str] = (
         save_self_forcing(causal, {"generator": consistent})
 
     trained = stage("self_forcing_dmd", **{student: causal})
-    distilled = {"generator_ema": trained["student_ema"], "critic": trained["critic"]}
+    distilled = {"generator_ema": trained["student_ema"]}
+    distilled |= {"critic": trained["critic"]} if "critic" in trained else {}
     save_self_forcing(weights / "self_forcing_dmd.pt", distilled)
 
     starts = {student: weights / "self_forcing_dmd.pt"}
+    if world == "steer":
+        stage("world_model", **starts)
+        return weights
     if world == "glide":
         stage("predictor_first_chunk", **starts)
         first_chunk = work / "predictor_first_chunk" / "latest" / "predictor.safetensors"

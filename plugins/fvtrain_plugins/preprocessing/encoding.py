@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fvtrain import RunError, UsageError
-from fvtrain_plugins.api import DataField
+from fvtrain_plugins.api import Control, DataField
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.buckets import Sides, nearest
 from fvtrain_plugins.data.clip_folders import Item
@@ -20,6 +20,7 @@ from fvtrain_plugins.data.footage import Footage, open_footage, samples_of
 from fvtrain_plugins.data.media_files import UnusableClip
 from fvtrain_plugins.data.prompts import without_padding
 from fvtrain_plugins.data.sizes import HEAVY_CROP, NOTABLE_CROP, Size
+from fvtrain_plugins.preprocessing.controls import reading_control
 from fvtrain_plugins.preprocessing.masks import latent_weights, reading_mask
 from fvtrain_plugins.protocols.data import LOSS_MASK
 from fvtrain_plugins.protocols.family import Codec, latent_shape
@@ -102,6 +103,7 @@ class Encoder:
     images: ImageInput | None
     cutting: Cutting
     has_masks: bool = False
+    controls: Sequence[Control] = ()
 
     def __post_init__(self) -> None:
         images = self.images
@@ -111,6 +113,7 @@ class Encoder:
 
     def schema(self) -> Any:
         names = [field.name for field in self.data_fields]
+        names += [control.name for control in self.controls]
         if self.has_masks:
             names.append(LOSS_MASK)
         if self.images and self.image_count:
@@ -147,12 +150,20 @@ class Encoder:
         with open_footage(item.video, item.part) as footage, ExitStack() as stack:
             sides = self._sides(footage.size)
             next_mask = stack.enter_context(reading_mask(item, sides, self.fps))
+            next_values = {
+                control.name: stack.enter_context(
+                    reading_control(control, path, item, self.codec, sides, self.fps)
+                )
+                for control, path in zip(self.controls, item.controls, strict=True)
+            }
             samples = samples_of(footage, self._lengths(footage), *sides, self.fps)
             kind = "image" if footage.is_still or self.cutting.first_frames else "video"
             frames = 0
             for pixels in islice(samples, self.cutting.samples_per_clip):
                 frames += pixels.shape[1]
                 row = self._mask_columns(next_mask(pixels)) if self.has_masks else {}
+                for name, values in next_values.items():
+                    row |= pack_finite(name, values(pixels.shape[1]), "the VAE", str(item.video))
                 row |= self._tensors(pixels, str(item.video))
                 yield row | {"file_name": item.name, "media_type": kind}
                 del pixels, row  # before the next are decoded

@@ -32,7 +32,7 @@ def reading_mask(item: Item, sides: Sides, fps: float) -> Iterator[NextMask]:
         return
     with ExitStack() as stack:
         with _refusing(path):
-            part = item.part if path == item.video else _fitting_part(path, item.video, item.part)
+            part = item.part if path == item.video else fitting_part(path, item.video, item.part)
             footage = stack.enter_context(open_footage(path, part, BLACK))
             frames = footage.frames(fps, *sides)
             frames = repeat(next(frames)) if footage.is_still else frames
@@ -69,7 +69,7 @@ def _refusing(mask: Path) -> Iterator[None]:
         raise UsageError(f"the mask {mask} cannot be used: {reason}. {advice}") from None
 
 
-def _fitting_part(path: Path, video: Path, part: Part) -> Part:
+def fitting_part(path: Path, video: Path, part: Part) -> Part:
     """Check the whole mask against the whole clip, and return the part of it to read."""
     with open_footage(video, Part(rate=part.rate)) as clip:
         rate = (clip.rate or part.rate) if is_folder(path) else None

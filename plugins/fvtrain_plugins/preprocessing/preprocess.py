@@ -8,9 +8,18 @@ from fvtrain import Recipe, Run, UsageError, load_recipe
 from fvtrain.config.settings import Settings
 from fvtrain.parallel.devices import refuse_idle_gpus
 from fvtrain.plugins.loading import load_plugins
-from fvtrain_plugins.api import CODEC, FAMILY, TakesAnySize, family_of, images_of, require_of_codec
+from fvtrain_plugins.api import (
+    CODEC,
+    FAMILY,
+    Control,
+    TakesAnySize,
+    family_of,
+    images_of,
+    require_of_codec,
+)
 from fvtrain_plugins.data.buckets import buckets_of, video_shape
 from fvtrain_plugins.data.clip_folders import Item
+from fvtrain_plugins.data.control_files import with_control_files
 from fvtrain_plugins.data.listings import list_items
 from fvtrain_plugins.preprocessing import migrations
 from fvtrain_plugins.preprocessing.encoding import Cutting
@@ -62,6 +71,9 @@ def _open_model(options: PreprocessOptions) -> Run:
         recipe.override(assignment)
     device = recipe.validate(Settings, recipe.values).run.device
     tables = _providers(recipe, FAMILY) | _providers(recipe, CODEC)
+    for name, plugin in load_plugins(recipe).items():
+        if isinstance(getattr(plugin.instance, "control", None), Control):
+            tables[name] = plugin.table
     return sampling_run(tables, Path.cwd(), [f"run.device={device}"], trusted=True)
 
 
@@ -105,9 +117,16 @@ def _writer(
             f"this model starts from an image, and {options.input} has only prompts. Name an "
             "image for each and pass --first-frames, or pass --text-only for another model"
         )
-    fps = options.fps or codec.fps
+    fps, fields = options.fps or codec.fps, family_fields(run)
+    if controls := [] if options.text_only else Control.all_of(run):
+        if options.first_frames or not items[0].video:
+            raise UsageError(
+                f"the model takes {controls[0].name}, which comes with whole clips. To distil it "
+                f"without those, give plugins.prompts a file with a column {controls[0].name}"
+            )
+        items = with_control_files(items, controls)
     return DatasetWriter(
-        items, codec, shape, fps, output, family_fields(run), images, cutting, trigger=trigger
+        items, codec, shape, fps, output, fields, images, cutting, None, trigger, controls
     )
 
 

@@ -136,7 +136,7 @@ def _unwritten_shards(writer: DatasetWriter, rank: int, world: int, update: bool
             changed += clips
     if changed and not update:
         raise UsageError(
-            f"clips or their masks have changed, come or gone since {writer.output} was made: "
+            f"clips, or the files beside them, have changed, come or gone since {writer.output} was made: "
             f"{listed(changed, 3)}. Use a new --output, or pass --update to encode their shards "
             "again. Runs on this dataset then resume only with --allow-changes"
         )

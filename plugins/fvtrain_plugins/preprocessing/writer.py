@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fvtrain import UsageError, write_file, writing
-from fvtrain_plugins.api import DataField
+from fvtrain_plugins.api import Control, DataField
 from fvtrain_plugins.data import columns
 from fvtrain_plugins.data.clip_folders import Item
 from fvtrain_plugins.data.dataset_folder import (
@@ -59,6 +59,7 @@ class DatasetWriter:
     cutting: Cutting = field(default_factory=Cutting)
     maker: VideoMaker | None = None
     trigger: str | None = None  # which the items' captions hold already
+    controls: Sequence[Control] = ()
 
     def __post_init__(self) -> None:
         # A stray file that appears among the clips is listed, and does not make it another job.
@@ -77,6 +78,7 @@ class DatasetWriter:
             self.images,
             self.cutting,
             bool(self.masked),
+            self.controls,
         )
         self.folder = DatasetFolder(self.output)
         self.shard_items = SHARD_ITEMS  # `reuse` takes an earlier attempt's in its place
@@ -108,6 +110,8 @@ class DatasetWriter:
                 parts.append("image_encoder")
         if self.data_fields:
             record["fields"] = [data_field.name for data_field in self.data_fields]
+        if self.controls:
+            record["controls"] = {c.name: list(c.columns or ()) for c in self.controls}
         if self.masked:
             record["masks"] = "alpha" if self.masked[0].mask == self.masked[0].video else "files"
         if self.trigger:
@@ -129,7 +133,8 @@ class DatasetWriter:
 
     def _source(self, item: Item) -> str | None:
         clip, mask = (self._clip_digest(path) if path else None for path in (item.video, item.mask))
-        return f"{clip}+{mask}" if mask else clip
+        beside = [*filter(None, [mask]), *map(self._clip_digest, item.controls)]
+        return "+".join(map(str, [clip, *beside])) if beside else clip
 
     def write_shard(self, shard: int, advance: Callable[[], None]) -> None:
         # Before the encoding, so that a clip that is replaced meanwhile counts as changed.

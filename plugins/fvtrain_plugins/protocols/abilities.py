@@ -95,6 +95,12 @@ class Exports(Protocol):
 
 
 @runtime_checkable
+class StandsAlone(Protocol):
+    def add_causal_pipeline(self, run: Run, export: Export) -> str | None:
+        """Add the code that samples a finished export, or else return why that cannot be done."""
+
+
+@runtime_checkable
 class WritesSingleFiles(Protocol):
     """For `export --format comfy`."""
 

@@ -1,7 +1,8 @@
 """The fields of a batch, the condition that is made from them, and checks of both."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from fvtrain.errors import suggest
 from fvtrain.plugins.host import RunView
 from fvtrain_plugins.protocols.abilities import Conditions, DataField
 from fvtrain_plugins.protocols.condition import Condition
-from fvtrain_plugins.protocols.control import Control
+from fvtrain_plugins.protocols.control import Control, Site
 from fvtrain_plugins.protocols.family import FAMILY, Family, Shape, name_of_family
 from fvtrain_plugins.protocols.images import TakesImages, image_fields, images_of
 
@@ -143,10 +144,30 @@ def check_fields(run: Run) -> None:
                 )
 
 
-def require_text_alone(run: Run, needed_by: str) -> None:
+def check_controls(run: Run) -> None:
+    names = {*STANDARD_FIELDS, *(field.name for field in family_fields(run)), *image_fields(run)}
+    for name, plugin in run.plugins.items():
+        if not isinstance(control := getattr(plugin.instance, "control", None), Control):
+            continue
+        if plugin.kind != "model":
+            raise UsageError(f"plugin '{name}' has a control, so its `kind` must be \"model\"")
+        if control.name in names or not re.fullmatch("[a-z][a-z0-9_]*", control.name):
+            raise UsageError(
+                f"plugin '{name}' needs another name for its control than '{control.name}': one "
+                "of small letters, digits and _ that no other field has"
+            )
+        if control.adds_to not in get_args(Site):
+            problem = f"adds to '{control.adds_to}'. {suggest(control.adds_to, get_args(Site))}"
+            raise UsageError(f"the control '{control.name}' {problem}")
+        names.add(control.name)
+    if len(both := [c.name for c in Control.all_of(run) if c.adds_to == "attention"]) > 1:
+        raise UsageError(f"only one control may add to attention, but {' and '.join(both)} do")
+
+
+def require_text_alone(run: Run, needed_by: str, *, or_controls: bool = False) -> None:
     """Refuse a model that needs more than prompts."""
     require_text_and_images_alone(run, needed_by)
-    if names := control_names(run):
+    if not or_controls and (names := control_names(run)):
         raise UsageError(f"{needed_by} has only prompts, but this model also takes {names[0]}")
     if (images := images_of(run)) and 0 not in images.counts:
         raise UsageError(f"{needed_by} has only prompts, but this model starts from an image")

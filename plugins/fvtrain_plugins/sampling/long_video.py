@@ -49,7 +49,7 @@ class LongVideo:
         self.clip = family.latent_shape[1]
         self.latent_frames = self.chunk_from(frames)
         if self.latent_frames > self.clip:
-            self.causal = _causal_for_long_video(run, self.causal, self.clip)
+            self.causal = causal_for_long_video(run, self.causal, self.clip, run.note)
             self.sampler = replace(self.sampler, causal=self.causal)
 
     def decoder(self) -> Callable[[Tensor], Tensor]:
@@ -117,16 +117,18 @@ class LongVideo:
                     break
 
 
-def _causal_for_long_video(run: Run, causal: Causal, clip: int) -> Causal:
+def causal_for_long_video(
+    run: Run, causal: Causal, clip: int, note: Callable[[str], None]
+) -> Causal:
     """Keep the distances between frames to those within a clip, which the model has learned."""
     if causal.window is None:
-        run.note(
+        note(
             f"the model has no window, so a chunk sees {clip} latent frames, as in its "
             "training; plugins.sampler.window sets another"
         )
         return replace(causal, window=clip)
     if causal.sink and not causal.relative and _may_move_sink(run):
-        run.note(
+        note(
             "the video is longer than the model's clips, so the sink moves along with the window; "
             "--set plugins.sampler.positions=absolute leaves it at the start"
         )

@@ -15,7 +15,7 @@ from fvtrain_plugins.model.flow import spaced_timesteps
 from fvtrain_plugins.model.sampler import Sampler
 from fvtrain_plugins.model.services import DMD, PREDICTOR, SAMPLER, dmd_direction, dmd_scoring
 from fvtrain_plugins.protocols.abilities import Conditions, Describes
-from fvtrain_plugins.protocols.data import check_fields
+from fvtrain_plugins.protocols.data import check_controls, check_fields
 from fvtrain_plugins.protocols.family import FAMILY, Family, family_of, name_of_family, unsupported
 from fvtrain_plugins.protocols.planning import is_dry
 
@@ -106,6 +106,7 @@ class StudentSampler:
     @hookimpl
     def check(self, run: Run) -> None:
         self._check_family(run)
+        check_controls(run)
         _refuse_uncalled_methods(run)
         _refuse_direction_without_dmd(run)
         if self.options.schedule is not None:

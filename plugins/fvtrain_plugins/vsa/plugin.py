@@ -13,6 +13,7 @@ from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.services import CHECKPOINT, SAMPLER, sampler_of
 from fvtrain_plugins.operators.checking import TOLERANCE, verify
 from fvtrain_plugins.protocols.abilities import GATE, AttendsSparsely
+from fvtrain_plugins.protocols.control import Control
 from fvtrain_plugins.protocols.exports import Export, on_export
 from fvtrain_plugins.protocols.family import family_with
 from fvtrain_plugins.protocols.planning import dry_run_options, trial_options
@@ -83,6 +84,10 @@ class Vsa:
     def check(self, run: Run) -> None:
         denoisers = {denoiser.name: denoiser for denoiser in Denoiser.all_of(run)}
         _family(run)
+        for control in Control.all_of(run):
+            if control.adds_to == "attention":
+                problem = f"cannot go with '{control.name}', whose attention has no sparse form"
+                raise run.recipe.error(run.key_of(self), problem)
         causal = sampler_of(run).causal
         if causal and "student" in self.options.roles:
             for key in ("window", "sink"):

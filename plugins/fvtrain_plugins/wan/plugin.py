@@ -272,6 +272,11 @@ class WanFamily:
         write_pipeline(run, export, configs)
         return {"model": ".", "roles": {}, "operators": "auto", "attention": "auto"}
 
+    def add_causal_pipeline(self, run: Run, export: Export) -> str | None:
+        from fvtrain_plugins.wan.standalone.writing import add_pipeline
+
+        return add_pipeline(run, export)
+
     def write_config(self, run: Run, role: Role, folder: Path) -> None:
         config = {"_class_name": "WanTransformer3DModel"} | self.weights.config(role)
         write_json(folder / "config.json", config)

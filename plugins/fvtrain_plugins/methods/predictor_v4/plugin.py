@@ -219,7 +219,7 @@ class PredictorV4:
             export.files[self.role.name] = "predictor.safetensors"
             weights = export.converted(read_tensors(path))
             write_tensors(export.folder / "predictor.safetensors", weights, metadata)
-            export.say("only fvtrain runs the Predictor; elsewhere Full has to take every step")
+            export.say("ComfyUI and Self-Forcing know no Predictor; there Full takes every step")
         return {"init": False, "init_step": None} | self.network_options
 
     @weight_options.impl

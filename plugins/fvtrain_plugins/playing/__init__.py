@@ -1,0 +1,1 @@
+"""`fvtrain play`: a page on which the keys steer a causal model."""
