@@ -9,6 +9,7 @@ import torch
 from pydantic import BaseModel, SecretStr
 
 from fvtrain import Blueprint, hookimpl, local
+from fvtrain_plugins import api
 
 LINE = str(Path(__file__).with_name("line.toml"))  # a recipe of the plugin below
 
@@ -172,3 +173,7 @@ class MeanColour:
 
     def of_frames(self, frames):
         return frames.mean((2, 3)) + 1
+
+
+class ControlOfAMethod:
+    control = api.Control(name="depth", layer=torch.nn.Linear, adds_to="tokens")

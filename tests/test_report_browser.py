@@ -2,12 +2,11 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+from browser import page as page
 from helpers import read_log, train
 from made_data import SMALL_STEP, shorten_judge
 from made_runs import make_sweep
@@ -16,20 +15,7 @@ from shallow import one_block
 pytestmark = pytest.mark.slow
 PROMPT = '<img src=x onerror="window.ran = 1"></script><b>a red disc</b> & "more"'
 RATES = {"a": 3e-3, "b": 1e-4, "c": 0.02}
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-NO_TRAFFIC = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 TIMES = "[...document.querySelectorAll('video')].map(v => v.currentTime)"
-
-
-@pytest.fixture
-def page():
-    program = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if program is None and not os.environ.get("FVTRAIN_TEST_BROWSER"):
-        pytest.skip("it needs Chromium or Chrome on the PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=NO_TRAFFIC)
-        yield browser.new_page(viewport={"width": 1400, "height": 900})
-        browser.close()
 
 
 def sweep(cli):

@@ -50,7 +50,7 @@ class Actions:
             on_keys=self._row_for,
         )
 
-    @hookimpl
+    @hookimpl(tryfirst=True)
     def check(self, run: Run) -> None:
         """Weights cannot tell one order of as many columns from another."""
         stored, name = run.plugins.get("stored_weights"), run.key_of(self)[1]

@@ -107,5 +107,5 @@ class Prope(nn.Linear):
 
 def _times(matrices: Tensor, x: Tensor) -> Tensor:
     """Multiply every four channels of `x` [B, tokens, heads, D] by their token's matrix."""
-    groups = x.flatten(2).unflatten(2, (-1, 4)).type_as(matrices)
+    groups: Tensor = x.flatten(2).unflatten(2, (-1, 4)).type_as(matrices)
     return (groups @ matrices.mT).view(x.shape).type_as(x)

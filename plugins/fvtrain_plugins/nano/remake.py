@@ -1,4 +1,4 @@
-"""Trains nano's weights with the recipes under `recipes/nano/`, `swerve/`, `weave/` and `steer/`."""
+"""Trains nano's weights with the recipes in each world's folder. Glide's is `recipes/nano/`."""
 
 import json
 from collections.abc import Sequence

@@ -34,7 +34,8 @@ class Game:
         if options.decoder:
             model.use_decoder(options.decoder)
         self._stream: VideoStream | None = None
-        self._videos = 0
+        self._videos, self._prompt = 0, ""
+        self._rows: dict[str, Tensor] = {}  # each control's latest
 
     def load(self) -> None:
         self.model.load_weights()

@@ -27,7 +27,7 @@ NextValues = Callable[[int], Tensor]  # from the frames of the clip's next sampl
 def reading_control(
     control: Control, path: Path, item: Item, codec: Codec, sides: Sides, fps: float
 ) -> Iterator[NextValues]:
-    """A bad clip is skipped. A bad control stops the job, as most of a dataset's share the fault."""
+    """A bad control stops the job, as most of a dataset's share the fault."""
     assert item.video is not None
     numbers, length = frame_numbers(item.video, item.part, fps)
     if control.columns is None:

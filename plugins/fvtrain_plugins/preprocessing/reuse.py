@@ -136,9 +136,10 @@ def _unwritten_shards(writer: DatasetWriter, rank: int, world: int, update: bool
             changed += clips
     if changed and not update:
         raise UsageError(
-            f"clips, or the files beside them, have changed, come or gone since {writer.output} was made: "
-            f"{listed(changed, 3)}. Use a new --output, or pass --update to encode their shards "
-            "again. Runs on this dataset then resume only with --allow-changes"
+            f"clips, their masks or their controls have changed, come or gone since "
+            f"{writer.output} was made: {listed(changed, 3)}. Use a new --output, or pass --update "
+            "to encode their shards again. "
+            "Runs on this dataset then resume only with --allow-changes"
         )
     if shards:
         (writer.output / SKIPPED).unlink(missing_ok=True)

@@ -73,7 +73,8 @@ class Layers(nn.Module):
                 x = layer(x, torch.cat([before, x[:-batch]]))
             else:
                 x = layer(x, batch) if isinstance(layer, MoreFrames) else layer(x)
-        pixels = pixel_shuffle(x, self.patch).unflatten(0, (-1, batch)).permute(1, 2, 0, 3, 4)
+        frames: Tensor = pixel_shuffle(x, self.patch).unflatten(0, (-1, batch))
+        pixels = frames.permute(1, 2, 0, 3, 4)
         # The first latent frame stands for a single frame.
         return pixels[:, :, (TIME_STRIDE - 1) * is_start :].clamp(0, 1) * 2 - 1
 

@@ -50,7 +50,8 @@ class TokenSplit:
         if self.group is None:
             return x.transpose(1, 2)
         received = _exchange(x.permute(2, 0, 1, 3), self.sizes, self._local_sizes, self.group)
-        return received.unflatten(0, (self.ranks, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
+        by_rank: Tensor = received.unflatten(0, (self.ranks, -1))
+        return by_rank.permute(2, 1, 0, 3, 4).flatten(2, 3)
 
     def gather(self, x: Tensor) -> Tensor:
         """[B, local tokens, D] to [B, all tokens, D].

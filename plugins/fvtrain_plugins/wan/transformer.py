@@ -218,7 +218,7 @@ def patchify(model: Any, latents: Tensor, split: TokenSplit) -> Tensor:
     """Return the latent values of each of this rank's tokens."""
     layer = model.patch_embedding
     _, height, width = layer.kernel_size
-    patches = latents.unflatten(4, (-1, width)).unflatten(3, (-1, height))  # b c f h p w q
+    patches: Tensor = latents.unflatten(4, (-1, width)).unflatten(3, (-1, height))  # b c f h p w q
     patches = patches.permute(0, 2, 3, 5, 1, 4, 6).flatten(4).flatten(1, 3)  # b (f h w) (c p q)
     return patches[:, split.local].type_as(layer.weight)
 

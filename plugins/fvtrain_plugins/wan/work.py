@@ -64,9 +64,9 @@ def count_work(
     if controls is not None:
         if controls.at("attention"):
             pairs, dense_pairs, second = 2 * pairs, 2 * dense_pairs, 2 * tokens * d**2
-        if controls.at("time"):
-            timesteps = frames
-        added = 2 * (copies * frames * controls.size("time") + tokens * controls.size("tokens"))
+        if controls.at("time") and not teacher_forced:  # each frame has its own modulation
+            added = 12 * (frames - timesteps) * d**2
+        added += 2 * (copies * frames * controls.size("time") + tokens * controls.size("tokens"))
     context = text_tokens + image_tokens
     rest = 4 * tokens * d * (2 * d + config["ffn_dim"] + context) + 4 * pairs * d + sparse
     rest += second

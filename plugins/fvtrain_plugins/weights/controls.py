@@ -12,7 +12,8 @@ from fvtrain_plugins.protocols.family import family_of, name_of_family
 
 def add_controls(run: Run, blueprint: Blueprint) -> dict[str, str]:
     """Return the control of each new tensor. One that the weights lack gets its initial value."""
-    family, module, added = family_of(run), blueprint.module, {}
+    family, module = family_of(run), blueprint.module
+    added: dict[str, str] = {}
     for control in Control.all_of(run):
         layers = getattr(module, "controls", None)
         if not isinstance(layers, ControlLayers):

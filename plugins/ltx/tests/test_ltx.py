@@ -342,3 +342,48 @@ def test_the_model_is_told_its_datas_rate_and_knows_its_encoder(lab, capsys, tmp
     save_file({name: tensor * 2 for name, tensor in load_file(path).items()}, path)
     lab.run(FINETUNE, "--output", "next", settings=[fast, "plugins.ltx.model=./other"], status=2)
     assert "other_encoders" in capsys.readouterr().err
+
+
+def test_controls_start_as_no_change_and_are_learned_and_sampled(lab, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(lab.folder / "clips", "clips")
+    views = np.tile(np.eye(4), (5, 1, 1))
+    views[:, 0, 3] = np.arange(5)
+    for number in range(4):
+        np.save(f"clips/{number}_actions.npy", np.eye(5, 4))
+        np.savez(f"clips/{number}_camera.npz", viewmats=views, Ks=np.eye(3))
+        write_clip(f"clips/{number}_control.mp4", clip(9 - number))
+    plugins = [f"plugins.{name}={{}}" for name in ("actions", "camera", "control_video")]
+    files = {"actions": "npy", "camera": "npz", "control": "mp4"}
+    controls = {name: f"clips/0_{name}.{suffix}" for name, suffix in files.items()}
+    model = [each for each in lab.settings(FINETUNE) if "ltx" in each or "sampler" in each]
+
+    def video(source, overrides=(), **given):
+        loaded = fvtrain.load(source, overrides=overrides)
+        return loaded.generate("a cat", controls=given, latents=True)
+
+    untrained = video(FINETUNE, model + plugins, **controls)
+    assert torch.allclose(untrained, video(FINETUNE, model), atol=1e-5)
+    lab.run("preprocess", "clips", "--recipe", FINETUNE, "--output", "data", settings=plugins)
+    training = [*plugins, "plugins.parquet.path=data", "roles.student.recompute_every=1"]
+    lab.run(FINETUNE, "--output", "run", settings=[*training, "plugins.lora.rank=2"])
+    lab.run("export", "run", "--output", "export")
+    trained = video("run", **controls)
+    assert torch.allclose(video("export", **controls), trained, atol=1e-5)
+    others = {
+        "actions": np.zeros((5, 4)),
+        "camera": {"viewmats": views[::-1].copy(), "Ks": np.eye(3)},
+        "control": "clips/1_control.mp4",
+    }
+    for name, other in others.items():
+        assert (video("run", **controls | {name: other}) - trained).abs().max() > 1e-4, name
+
+    # The second attention sees the cameras only against each other.
+    module, results = fvtrain.load("run").modules["student"], []
+    inputs = torch.randn(1, 4, 2, 2, 2), torch.tensor([500.0]), torch.ones(1, 3, 16)
+    fixed = {"actions": torch.ones(1, 16, 2, 1, 1), "control": inputs[0]}
+    matrices = torch.eye(4) + torch.randn(2, 4, 4) / 8
+    for moved in (matrices, matrices @ (torch.eye(4) + torch.randn(4, 4) / 8)):
+        values = torch.cat([moved.flatten(1), moved.inverse().flatten(1)], 1).T
+        results.append(module(*inputs, **fixed, camera=values[None, :, :, None, None]))
+    assert torch.allclose(*results, atol=1e-5)

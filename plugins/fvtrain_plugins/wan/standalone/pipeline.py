@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from diffusers import DiffusionPipeline
@@ -30,11 +30,12 @@ from fvtrain_plugins.wan.predictor import (
 )
 from fvtrain_plugins.wan.transformer import Wan
 
-CONTROLS: list[Control] = []  # an export adds its own at the end of the file
+M = TypeVar("M", bound=nn.Module)
 
 
 class CausalWanPipeline(DiffusionPipeline, WanLoraLoaderMixin):  # type: ignore[misc]
     _optional_components = ["tokenizer", "text_encoder", "vae", "transformer_2", "additions"]
+    controls: list[Control] = []  # an export adds its own at the end of the file
 
     def __init__(
         self,
@@ -99,7 +100,7 @@ class CausalWanPipeline(DiffusionPipeline, WanLoraLoaderMixin):  # type: ignore[
         text, negative = self._text(prompt, prompt_embeds), None
         if sampler.guidance != 1:
             negative = self._text(settings["negative_prompt"], negative_prompt_embeds)
-        if unknown := sorted((controls or {}).keys() - {control.name for control in CONTROLS}):
+        if unknown := sorted((controls or {}).keys() - {control.name for control in self.controls}):
             raise UsageError(f"this model takes no control '{unknown[0]}'")
         if (image is not None) not in settings["image_counts"]:
             raise UsageError(f"this model {'needs an' if image is None else 'takes no'} image")
@@ -110,7 +111,7 @@ class CausalWanPipeline(DiffusionPipeline, WanLoraLoaderMixin):  # type: ignore[
         padded = torch.arange((length - 1) * stride + 1).clamp(max=frames - 1)
         extras = {
             control.name: for_batch(self._values(control, controls or {}, frames, padded))
-            for control in CONTROLS
+            for control in self.controls
         }
         given = None if image is None else for_batch(self._latents_of(image))
         condition, state = Condition(text, extras, given), Stream()
@@ -154,7 +155,7 @@ class CausalWanPipeline(DiffusionPipeline, WanLoraLoaderMixin):  # type: ignore[
         settings = self.config["settings"]
         with torch.device("meta"):
             model = Wan(stock.config)
-            for control in CONTROLS:
+            for control in self.controls:
                 channels = control.shape(settings["latent_shape"], settings["stride"][0])[0]
                 model.controls.add(control, channels, list(model.blocks))
         return model
@@ -266,6 +267,6 @@ class Networks:
         """The export has done so."""
 
 
-def _filled(module: Any, weights: Mapping[str, Tensor]) -> Any:
+def _filled(module: M, weights: Mapping[str, Tensor]) -> M:
     module.load_state_dict(weights, assign=True)
     return module.requires_grad_(False)

@@ -25,6 +25,7 @@ from fvtrain_plugins.sampling.long_video import causal_for_long_video
 from fvtrain_plugins.wan.standalone import additions, pipeline
 from fvtrain_plugins.weights.pipelines import read_json
 
+PIPELINE = pipeline.CausalWanPipeline.__name__
 TRAINING_METHODS = ("builder", "work", "work_without_fusion", "all_of", "recached")
 NOT_FOR_SAMPLING = ("on_crop", "on_keys")  # of a control
 
@@ -41,7 +42,7 @@ def add_pipeline(run: Run, export: Export) -> str | None:
     (folder / "pipeline.py").write_text(code, encoding="utf-8")
     index = read_json(folder / "model_index.json") or {}
     index |= {
-        "_class_name": ["pipeline", pipeline.CausalWanPipeline.__name__],
+        "_class_name": ["pipeline", PIPELINE],
         "additions": ["additions", additions.Additions.__name__] if tensors else [None, None],
         "settings": _settings(run, has_predictor="predictor" in export.files),
     }
@@ -72,7 +73,7 @@ def _code(controls: list[Control]) -> str:
         names = [field.name for field in fields(control) if field.name not in NOT_FOR_SAMPLING]
         arguments = (f"        {n}={bundle.literal(getattr(control, n))},\n" for n in names)
         lines.append(
-            f"\n\nCONTROLS.append(\n    {bundle.literal(Control)}(\n{''.join(arguments)}    )\n)\n"
+            f"\n\n{PIPELINE}.controls.append(\n    {bundle.literal(Control)}(\n{''.join(arguments)}    )\n)\n"
         )
     return bundle.source() + "".join(lines)
 
