@@ -33,9 +33,10 @@ def _weights(name, depth):
     source, folder, blocks = NANO / name, Path(FOLDER.name, str(depth), name), KEPT[:depth]
     (folder / "transformer").mkdir(parents=True)
     config, teacher = "transformer/config.json", "transformer/diffusion_pytorch_model.safetensors"
-    shape = json.loads((source / config).read_text()) | {"num_layers": depth}
-    (folder / config).write_text(json.dumps(shape))
-    save_file(_cut(load_file(source / teacher), blocks), folder / teacher)
+    if (source / config).exists():
+        shape = json.loads((source / config).read_text()) | {"num_layers": depth}
+        (folder / config).write_text(json.dumps(shape))
+        save_file(_cut(load_file(source / teacher), blocks), folder / teacher)
     for path in source.glob("*.json"):
         (folder / path.name).write_text(path.read_text())
     if (source / "i2v").is_dir():
@@ -57,7 +58,8 @@ def _recipes(depth):
         return Path(os.environ[variable])
     source, folder = shipped_recipes()["finetune"].parent, Path(FOLDER.name, str(depth), "recipes")
     weights = {
-        name: _weights(name, depth) for name in ("weights", "swerve_weights", "weave_weights")
+        name: _weights(name, depth)
+        for name in ("weights", "swerve_weights", "weave_weights", "steer_weights")
     }
     for path in [*source.glob("*.toml"), *source.glob("base/*.toml")]:
         text = path.read_text()

@@ -32,7 +32,7 @@ BY_ROW = [{"w": 1, "jump": 0, "mouse_x": 0.25}, {"jump": True, "w": False, "mous
     [
         ("a.csv", "w,jump,mouse_x\n1,0,0.25\n0,1,-3\n"),
         ("a.csv", "\ufeff,Mouse X,W,Jump\r\n0,2.5e-1,True,False\r\n1, -3,FALSE,TRUE\r\n\r\n"),
-        ("a.csv", "frame;w;jump;mouse_x\n0;1;0;0.25\n1;0;1;-3"),
+        ("a.csv", "frame;w;jump;mouse_x;note\n0;1;0;0.25;ok\n1;0;1;-3;"),
         ("a.tsv", "w\tjump\tmouse_x\n1\t0\t0.25\n0\t1\t-3"),
         ("a.json", json.dumps(ROWS)),
         ("a.json", json.dumps(BY_COLUMN)),

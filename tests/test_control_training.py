@@ -14,6 +14,7 @@ from helpers import MAIN, assert_close_logs, assert_same_run, build, flags, plug
 from made_data import noise_clip, write_clip
 from shallow import shallow
 from steered import BOTH, KEYS, keys, leading_in, steered_nano, write_controls, write_prompts
+from write_combinations import BASE, METHODS
 
 SMALL = ["run={steps=2, global_batch=2}", "plugins.ema={start=0}"]
 NO_CRITIC_FILE = "plugins.wan.roles.critic.weights=false"
@@ -67,6 +68,17 @@ def test_it_resumes_exactly_and_matches_on_two_ranks(name, cli, on_two_ranks):
         assert torch.equal(copied, student.module.controls.actions.linear_1.weight)
     plan = cli("plan", recipe, "--json", *flags(settings))
     assert json.loads(plan.out)["fits"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_takes_the_keys(method):
+    """A model refuses a call that lacks one of its controls."""
+    model = [*steered_nano(["actions"]), "plugins.nano.world=steer"]
+    small = [each.replace("[6, 7]", "[0, 1]") for each in METHODS[method]]
+    recipe = fvtrain.load_recipe("base/nano", [*BASE, *model, *small, "checkpoint.enabled=false"])
+    metrics = fvtrain.train(recipe, "out").metrics
+    assert any(name.endswith("_loss") and value > 0 for name, value in metrics.items())
 
 
 def test_in_long_tuning_each_role_gets_its_own_frames_of_one_stream(cli):

@@ -22,7 +22,7 @@ from websockets.sync.client import connect
 import fvtrain
 from browser import page as page
 from fvtrain_plugins.nano import steer, swerve, swerve_judge
-from fvtrain_plugins.playing.game import Game
+from fvtrain_plugins.playing.game import Game, as_jpeg
 from fvtrain_plugins.playing.options import PlayOptions
 from fvtrain_plugins.playing.server import Site
 from helpers import flags
@@ -68,8 +68,9 @@ def ask(connection, **wish):
     connection.send(json.dumps(wish))
     if "error" in (facts := json.loads(connection.recv(60))):
         return facts["error"]
-    picture = np.array(PIL.Image.open(io.BytesIO(connection.recv(60))))
-    return as_video(picture.reshape(facts["frames"], -1, *picture.shape[1:]))
+    picture = connection.recv(60)
+    assert PIL.Image.open(io.BytesIO(picture)).size == (16, 16 * facts["frames"]) == (16, 32)
+    return picture
 
 
 def as_video(levels):
@@ -89,9 +90,12 @@ def test_a_key_turns_the_shape_within_two_chunks(url, page):
     page.goto(url)
 
     def wait_for(frames):
-        while page.evaluate("drawn.length") < frames:
+        for _ in range(3000):  # the page's policy forbids `wait_for_function`
+            if page.evaluate("drawn.length") >= frames:
+                return
             assert not errors and not page.locator("#error").text_content()
             page.wait_for_timeout(20)
+        pytest.fail("the video has stopped")
 
     wait_for(4)
     presses = []
@@ -139,7 +143,7 @@ def test_the_frames_are_those_of_a_stream_with_the_same_keys_and_prompts():
     back[:, 2, 3] = [0.08, 0.16]
     stream.set_control("camera", {"viewmats": back})
     made.append(next(stream))
-    assert (torch.cat(sent) - torch.cat(made)).abs().mean() < 0.02  # JPEG's loss
+    assert sent == list(map(as_jpeg, made))
 
 
 def test_other_origins_and_other_users_are_refused(url):
@@ -164,7 +168,7 @@ def test_the_newest_page_takes_over(url):
         first.recv()
         with chunks(url) as second:
             second.recv()
-            assert len(ask(second, prompt="a red disc")) == 2
+            assert isinstance(ask(second, prompt="a red disc"), bytes)
             with pytest.raises(ConnectionClosed, match="Another page has taken over"):
                 first.recv(60)
 
@@ -175,7 +179,7 @@ def test_the_command_prints_its_address_and_ends_on_ctrl_c():
         try:
             with chunks(process.stdout.readline().split()[-1]) as player:
                 assert not json.loads(player.recv())["steers"]
-                assert len(ask(player, prompt="a red disc moving up")) == 2
+                assert isinstance(ask(player, prompt="a red disc moving up"), bytes)
                 process.send_signal(signal.SIGINT)  # with the page still open
                 assert process.wait(60) == 0
         finally:

@@ -18,6 +18,8 @@ def test_it_uses_the_same_methods_as_its_small_twin(name):
     data |= {"prompts"} if "_5b" in name or "i2v" in name else set()
     data |= {"muon"} if name == "wan/dmd_gan" else set()  # whose rate is known on nano only
     twin = re.sub(r"^wan/(i2v_)?|_14b$|_5b$|_\dgpu$|_24gb$|(?<=finetune)_lora", "", name)
+    if name.startswith("wan/steer_"):  # nano's are the stages of `remake-nano`
+        twin, data = twin.replace("steer_", "steer/"), data | {"muon"}
     real, small = (load_plugins(load_recipe(each)).keys() - data for each in (name, twin))
     has_lora = re.search("_lora|long_tuning|joint_24gb", name)
     assert real == small | ({"lora"} if has_lora else set())
@@ -37,6 +39,7 @@ def test_a_causal_stage_that_lacks_the_one_before_is_refused():
 
     needing = {"wan/causal_cd", "wan/long_tuning", "wan/self_forcing_dmd_5b"}
     needing |= {"wan/predictor_v4_stage1_5b", "wan/predictor_v4_joint_5b"}
+    needing |= {"wan/steer_self_forcing_dmd", "wan/world_model"}
     for name in REAL_SIZE:
         with pytest.raises(UsageError, match="Pass --from") if name in needing else nullcontext():
             check(name)

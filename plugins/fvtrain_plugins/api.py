@@ -6,7 +6,8 @@ from fvtrain_plugins.model.causal_teacher import causal_teacher_of, teacher_forc
 from fvtrain_plugins.model.denoiser import EXPERTS, Denoiser, critic_of, teacher_of
 from fvtrain_plugins.model.expert import Expert, call_model, on_model_call
 from fvtrain_plugins.model.past import Past
-from fvtrain_plugins.model.sampler import Sampler, Step, Stream
+from fvtrain_plugins.model.sampler import Sampler
+from fvtrain_plugins.model.sampler_state import Step, Stream
 from fvtrain_plugins.model.schedule import Schedule
 from fvtrain_plugins.model.services import (
     CHECKPOINT,
@@ -32,7 +33,6 @@ from fvtrain_plugins.protocols.abilities import (
     DataField,
     Describes,
     Exports,
-    HasClients,
     MakesFinisher,
     MakesPredictor,
     MakesRefiner,
@@ -86,7 +86,6 @@ from fvtrain_plugins.weights.loading import (
 )
 from fvtrain_plugins.weights.lora_layers import LORA, using_adapter
 from fvtrain_plugins.weights.pipelines import (
-    CONFIGS,
     PipelineFolder,
     copy_contents,
     write_json,
@@ -98,7 +97,6 @@ from fvtrain_plugins.weights.starts import start_of, weight_options
 __all__ = [
     "CHECKPOINT",
     "CODEC",
-    "CONFIGS",
     "DATA",
     "DMD",
     "EMA",
@@ -129,7 +127,6 @@ __all__ = [
     "Expert",
     "Export",
     "Exports",
-    "HasClients",
     "MakesFinisher",
     "MakesPredictor",
     "MakesRefiner",

@@ -9,6 +9,7 @@ import math
 from collections.abc import Collection
 
 import torch
+from pydantic import FiniteFloat
 from torch import Tensor, nn
 
 from fvtrain import Options
@@ -24,9 +25,9 @@ class Camera:
     kind = "model"
 
     class Options(Options):
-        step: float = 0.08
+        step: FiniteFloat = 0.08
         """In `play`, how far the up and down keys move the camera in a latent frame."""
-        turn: float = 3.0
+        turn: FiniteFloat = 3.0
         """In `play`, the degrees by which the left and right keys turn it in a latent frame."""
 
     free_keys = ("step", "turn")

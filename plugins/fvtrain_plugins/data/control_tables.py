@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,15 +69,15 @@ def _content(control: Control, path: Path) -> Any:
         document = read_json(path)
         if not (isinstance(document, list) and any(isinstance(row, dict) for row in document)):
             return document
-    rows = list(read_rows(path, tuple(map(column_name, control.columns or ()))))
+    wanted = tuple(map(column_name, control.columns or ()))
+    rows, columns = list(read_rows(path, wanted)), {}
     if not rows:
         raise UsageError(f"{path} has no rows")
-    names = dict.fromkeys(name for _, row in rows for name in row)
-    return {
-        name: [_cell(row.get(name), f"{path}, {place}: {name}") for place, row in rows]
-        for name in names
-        if name not in LABELS
-    }
+    for name in dict.fromkeys(name for _, row in rows for name in row):
+        # A further column of text is a remark. One of numbers may be a key, and is refused later.
+        with nullcontext() if name in wanted else suppress(UsageError):
+            columns[name] = [_cell(row.get(name), f"{path}, {at}: {name}") for at, row in rows]
+    return columns
 
 
 def _cell(cell: Any, where: str) -> Any:

@@ -17,6 +17,7 @@ from fvtrain_plugins.data.image_prompts import PromptWithImages
 from fvtrain_plugins.data.parts import WHOLE
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.protocols.abilities import Sketches
+from fvtrain_plugins.protocols.control import Control
 from fvtrain_plugins.protocols.data import DATA, STREAMS, control_names, controlled_shape
 from fvtrain_plugins.protocols.family import FAMILY, family_of, pixel_frames, require_of_codec
 from fvtrain_plugins.protocols.images import image_fields, images_of
@@ -25,6 +26,7 @@ from fvtrain_plugins.protocols.planning import Price, Remedy, memory_remedies
 # For `plan`, which has no tokenizer. A Chinese character is three bytes; English takes about four.
 BYTES_PER_TOKEN = 3
 TYPICAL_TOKENS = 150  # of an extended prompt, for a file that is not at hand
+CHECKED_VIDEOS = 64  # control videos at the start, as each is decoded. Later ones are when drawn
 CROP_ADVICE = (
     "Keep their shapes with `preprocess --first-frames --buckets`, train at another size, or raise "
     "plugins.prompts.max_crop"
@@ -118,7 +120,9 @@ class Prompts:
         self.frames = pixel_frames(family_of(run).codec, controlled_shape(run)[1])
         self.may_be_longer = STREAMS in run.services  # a stream's length is not the user's choice
         if not run.resuming:
-            control_prompts.check_lengths(run, prompts, self.frames, self.may_be_longer)
+            has_videos = any(control.columns is None for control in Control.all_of(run))
+            checked = prompts[:CHECKED_VIDEOS] if has_videos else prompts
+            control_prompts.check_lengths(run, checked, self.frames, self.may_be_longer)
         return prompts
 
     @hookimpl(specname="check")

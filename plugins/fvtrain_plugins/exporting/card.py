@@ -7,13 +7,14 @@ import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fvtrain import Run
-from fvtrain_plugins.api import CHECKPOINT, Clients, HasClients, family_of, sampler_of
+from fvtrain_plugins.api import CHECKPOINT, Clients, family_of, sampler_of
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.exporting import comfy, snippets
 from fvtrain_plugins.exporting.paths import public_name, without_folders
 from fvtrain_plugins.exporting.snippets import File, quoted
 from fvtrain_plugins.exporting.steps import guidances, is_distilled, renoises, visited_timesteps
 from fvtrain_plugins.exporting.students import added_layers
+from fvtrain_plugins.protocols.abilities import HasClients
 from fvtrain_plugins.protocols.family import name_of_family
 from fvtrain_plugins.weights.loading import LoadedModel
 

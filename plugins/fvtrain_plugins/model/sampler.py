@@ -1,9 +1,9 @@
 """The sampling loop of training, validation, `sample` and `eval`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,113 +15,20 @@ from fvtrain_plugins.model.denoiser import Denoiser
 from fvtrain_plugins.model.expert import Expert
 from fvtrain_plugins.model.past import Past
 from fvtrain_plugins.model.rolling_cache import RollingCache
+from fvtrain_plugins.model.sampler_state import (
+    Estimate,
+    FinishedChunk,
+    Observer,
+    OpenChunk,
+    Predictor,
+    Step,
+    Stream,
+)
 from fvtrain_plugins.model.schedule import SKIP, Schedule, taken
 from fvtrain_plugins.protocols.condition import Condition
 
 Noise = Callable[[str], Tensor]  # for a purpose, [B, C, F, H, W]
 ChunkExtras = Callable[[int], Mapping[str, Tensor]]  # for the chunk that begins at a frame
-
-
-class Estimate(NamedTuple):
-    """The input and the result of a Full step."""
-
-    noisy: Tensor
-    timestep: float
-    x0: Tensor
-
-    @property
-    def noise(self) -> Tensor:
-        """The noise that `noisy` and `x0` imply. At the first step, it is the drawn noise."""
-        return torch.lerp(self.x0.detach(), self.noisy, flow.MAX_TIMESTEP / self.timestep)
-
-    def first_rows(self, rows: int) -> "Estimate":
-        return Estimate(self.noisy[:rows], self.timestep, self.x0[:rows])
-
-
-@dataclass(kw_only=True)
-class Step:
-    """The input of one denoising step of one chunk."""
-
-    index: int
-    noisy: Tensor
-    timesteps: Tensor
-    condition: Condition
-    cache: KvCache | None  # of this step's expert
-    caches: Mapping[Expert, KvCache]
-    last_full: Estimate | None  # this chunk's latest F
-    last_frame: Tensor | None = None  # [B, C, 1, H, W], as the previous chunk was cached
-
-
-Observer = Callable[[Step, Tensor], None]  # called with each step and its x0
-
-
-class Predictor(Protocol):
-    """The network that takes a schedule's P steps."""
-
-    @property
-    def sees_previous(self) -> bool:
-        """Whether it reads the previous chunk's hidden states. If not, context passes end early."""
-
-    @property
-    def target_experts(self) -> Sequence[Expert]:
-        """The experts that make its targets in the current rollout, and so need a cache too."""
-
-    def predict(self, step: Step, x0: Tensor, anchor: Tensor, previous: Tensor | None) -> Tensor:
-        """Improve `x0`, given the hidden states of the latest F and of the previous chunk."""
-
-
-@dataclass
-class _Chunk:
-    """A chunk that is being denoised. Rows that exit early are cut off the end of its tensors."""
-
-    condition: Condition
-    noises: dict[int, Tensor]  # by step
-    noisy: Tensor
-    previous: Tensor | None  # the previous chunk's hidden states
-    last_full: Estimate | None = None
-    features: Features | None = None  # of the latest F
-    kept: dict[Expert, Features] = field(default_factory=dict)  # as in `FinishedChunk`
-    exited: list[Tensor] = field(default_factory=list)  # the results of the rows that were cut off
-
-    def exit_rows(self, x0: Tensor, rows: int) -> Tensor:
-        """Let all but the first `rows` samples exit with `x0`. Return the others' x0."""
-        assert self.last_full is not None
-        self.exited.insert(0, x0[rows:])
-        self.noisy, self.last_full = self.noisy[:rows], self.last_full.first_rows(rows)
-        self.noises = {index: noise[:rows] for index, noise in self.noises.items()}
-        self.condition = self.condition.rows(slice(rows))
-        self.previous = None if self.previous is None else self.previous[:rows]
-        return x0[:rows]
-
-
-@dataclass
-class FinishedChunk:
-    """A chunk that awaits its context pass, which is run only if another chunk follows."""
-
-    context: Tensor
-    condition: Condition
-    # The features that later chunks may pass gradient to, by the expert that made them.
-    with_gradient: dict[Expert, Features]
-    # Without a context pass, the features of each expert's last F are cached instead.
-    kept: dict[Expert, Features] = field(default_factory=dict)
-
-
-@dataclass
-class Stream:
-    """The state of a causal video. Pass it to `Sampler.stream` again to continue that video."""
-
-    frames: int = 0
-    caches: dict[Expert, KvCache] = field(default_factory=dict)
-    finished: FinishedChunk | None = None
-    previous: Tensor | None = None  # the last cached chunk's hidden states, for the Predictor
-    last_frame: Tensor | None = None  # that chunk's last latent frame, for the Predictor too
-
-    def detach(self) -> None:
-        """Cut the gradient to everything that has been sampled so far."""
-        for cache in self.caches.values():
-            cache.detach()
-        if self.finished:
-            self.finished = replace(self.finished, with_gradient={})
 
 
 @dataclass(frozen=True)
@@ -401,9 +308,9 @@ class Sampler:
         state: Stream,
         observe: Observer | None,
     ) -> tuple[Tensor, Features | None, dict[Expert, Features]]:
-        """Take one chunk's steps. Return its x0, and its `features` and `kept` as in `_Chunk`."""
+        """Take one chunk's steps. Return its x0, and its `features` and `kept` as in `OpenChunk`."""
         learning, last_full, steps = torch.is_grad_enabled(), letters.rindex("F"), taken(letters)
-        chunk = _Chunk(condition, noises, noises[0], state.previous)
+        chunk = OpenChunk(condition, noises, noises[0], state.previous)
         x0 = chunk.noisy  # only its size is read: the first step is always an F
         for index, following in zip_longest(steps, steps[1:]):
             timestep, is_full = self.timesteps[index], letters[index] == "F"
@@ -437,7 +344,7 @@ class Sampler:
                 )
         return torch.cat([x0, *chunk.exited]) if chunk.exited else x0, chunk.features, chunk.kept
 
-    def _full_step(self, chunk: _Chunk, step: Step, expert: Expert, learns: bool) -> Tensor:
+    def _full_step(self, chunk: OpenChunk, step: Step, expert: Expert, learns: bool) -> Tensor:
         level = self._level(step.index, len(step.noisy))
         with torch.set_grad_enabled(learns):
             x0 = flow.to_x0(step.noisy, self._velocity(expert, step), level)
@@ -450,7 +357,7 @@ class Sampler:
             chunk.features = features if learns else Features(features.hidden, [])
         return x0
 
-    def _predictor_step(self, chunk: _Chunk, step: Step, x0: Tensor, learns: bool) -> Tensor:
+    def _predictor_step(self, chunk: OpenChunk, step: Step, x0: Tensor, learns: bool) -> Tensor:
         assert self.predictor is not None and chunk.features is not None
         with torch.set_grad_enabled(learns):
             anchor = chunk.features.hidden[: len(x0)]
@@ -460,7 +367,7 @@ class Sampler:
         own = self.own_timesteps
         return self.timesteps[index] if own is None else own[:rows, index]
 
-    def _timesteps_of(self, index: int, chunk: _Chunk) -> Tensor:
+    def _timesteps_of(self, index: int, chunk: OpenChunk) -> Tensor:
         level = self._level(index, len(chunk.noisy))
         if isinstance(level, Tensor):
             return self._per_branch(level)

@@ -12,7 +12,8 @@ from fvtrain.roles.role import Phase
 from fvtrain_plugins.model import flow
 from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.denoiser import Denoiser
-from fvtrain_plugins.model.sampler import Predictor, Sampler
+from fvtrain_plugins.model.sampler import Sampler
+from fvtrain_plugins.model.sampler_state import Predictor
 from fvtrain_plugins.model.schedule import Schedule
 
 

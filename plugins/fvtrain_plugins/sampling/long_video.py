@@ -13,7 +13,8 @@ from fvtrain import Run, UsageError
 from fvtrain_plugins.data.buckets import video_shape
 from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.past import Past
-from fvtrain_plugins.model.sampler import Sampler, Stream
+from fvtrain_plugins.model.sampler import Sampler
+from fvtrain_plugins.model.sampler_state import Stream
 from fvtrain_plugins.model.services import CHECKPOINT, SAMPLER, negative_for, sampler_of
 from fvtrain_plugins.protocols.abilities import Describes
 from fvtrain_plugins.protocols.family import StreamingCodec, family_of, require_of_codec

@@ -18,7 +18,6 @@ from fvtrain_plugins.wan.sources import ModelFolder
 from fvtrain_plugins.wan.text_encoder import Encode, TextPlace, load_text_encoder
 from fvtrain_plugins.wan.vae import StreamingDecoder, streamlined
 from fvtrain_plugins.weights.encoders import fingerprint_of_encoder, fingerprint_of_vocabulary
-from fvtrain_plugins.weights.pipelines import CONFIGS
 from fvtrain_plugins.weights.pretrained import load_pretrained
 
 TEXT_LENGTH = 512
@@ -78,7 +77,7 @@ class WanCodec:
 
     def downloads(self) -> list[Download | None]:
         parts = (self.folder.download(f"{part}/*") for part in PARTS)
-        return [self.folder.download(*CONFIGS), *parts]
+        return [self.folder.download_configs(), *parts]
 
     @cached_property
     def vae(self) -> Any:

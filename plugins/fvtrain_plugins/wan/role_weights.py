@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fvtrain import Download, Location, Options, Role, Run, UsageError
 from fvtrain.errors import listed
-from fvtrain_plugins.api import CONFIGS, EXPERTS, FAMILY, Control, added_layers, is_dry
+from fvtrain_plugins.api import EXPERTS, FAMILY, Control, added_layers, is_dry
 from fvtrain_plugins.model.causal_teacher import CAUSAL_TEACHER
 from fvtrain_plugins.wan.sources import ModelFolder, weight_patterns, with_diffusers_names
 from fvtrain_plugins.weights.files import (
@@ -83,7 +83,7 @@ class RoleWeights:
             return []
         source = self.source(role)
         folder = self._folder(source)
-        downloads = [folder.download(*CONFIGS)]
+        downloads = [folder.download_configs()]
         if source.weights:
             downloads.append(download_of(source.weights))
         if not source.weights or not source.strict or _is_adapter(role, source):

@@ -20,6 +20,9 @@ class PipelineFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
 
+    def download_configs(self) -> Download | None:
+        return self.download(*CONFIGS)
+
     def download(self, *patterns: str) -> Download | None:
         """Return the download of the files that match, or None for a local folder."""
         if self.location.download:

@@ -11,7 +11,6 @@ from pydantic import Field
 import fvtrain
 from fvtrain import Blueprint, Download, Location, Role, Run, UsageError, hookimpl
 from fvtrain_plugins.api import (
-    CONFIGS,
     FAMILY,
     Architecture,
     Clients,
@@ -86,7 +85,7 @@ class LtxFamily:
     @hookimpl
     def downloads(self) -> list[Download]:
         parts = (self.folder.download(f"{part}/*") for part in ("transformer", *CODEC_PARTS))
-        return [download for download in (self.folder.download(*CONFIGS), *parts) if download]
+        return [download for download in (self.folder.download_configs(), *parts) if download]
 
     # Describes and Sketches, for `plan`
 

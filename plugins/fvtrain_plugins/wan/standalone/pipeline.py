@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from fvtrain import Random, UsageError
 from fvtrain_plugins.methods.predictor_v4.designs import V4, Finisher, Refiner
 from fvtrain_plugins.model.causal import Causal
-from fvtrain_plugins.model.sampler import Sampler, Stream
+from fvtrain_plugins.model.sampler import Sampler
+from fvtrain_plugins.model.sampler_state import Stream
 from fvtrain_plugins.protocols.condition import Condition
 from fvtrain_plugins.protocols.control import Control
 from fvtrain_plugins.wan.predictor import (
