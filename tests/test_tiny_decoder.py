@@ -2,35 +2,16 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.nn.functional import conv2d, interpolate, pixel_shuffle, relu
 
 import fvtrain
 from fvtrain import UsageError
 from helpers import build, flags, train
 from shallow import one_block
+from tiny_pipeline import save_decoder
 
-RECIPE, WIDTHS = one_block("self_forcing_dmd"), (256, 128, 64, 64)
-
-
-def save_decoder(path="taew.safetensors", channels=4, patch=1):
-    shapes = {"1": (256, channels, 3), "22": (3 * patch**2, 64, 3)}
-    for first, width, narrower in zip((3, 9, 15), WIDTHS, WIDTHS[1:], strict=False):
-        for block in range(first, first + 3):
-            shapes |= {f"{block}.conv.{n}": (width, width * (1 + (n == 0)), 3) for n in (0, 2, 4)}
-        shapes[f"{first + 4}.conv"] = (2 * width, width, 1)  # the first has rows to spare
-        shapes[f"{first + 5}"] = (narrower, width, 3)
-    torch.manual_seed(0)
-    weights = {"encoder.0.weight": torch.zeros(1)}
-    for name, (outputs, inputs, side) in shapes.items():
-        weight = torch.randn(outputs, inputs, side, side) / (inputs * side**2) ** 0.5
-        weights[f"decoder.{name}.weight"] = weight.half()
-        if side == 3 and name not in ("8", "14", "20"):
-            weights[f"decoder.{name}.bias"] = torch.rand(outputs).half() / 10
-    weights["decoder.22.weight"] /= 20  # so that few pixels are clipped
-    weights["decoder.22.bias"] += 0.4
-    save_file(weights, path)
-    return path
+RECIPE = one_block("self_forcing_dmd")
 
 
 def by_frame(path, latents):

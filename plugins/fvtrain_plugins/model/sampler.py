@@ -308,7 +308,7 @@ class Sampler:
         state: Stream,
         observe: Observer | None,
     ) -> tuple[Tensor, Features | None, dict[Expert, Features]]:
-        """Take one chunk's steps. Return its x0, and its `features` and `kept` as in `OpenChunk`."""
+        """Take one chunk's steps. Return its x0, and `features` and `kept` as in `OpenChunk`."""
         learning, last_full, steps = torch.is_grad_enabled(), letters.rindex("F"), taken(letters)
         chunk = OpenChunk(condition, noises, noises[0], state.previous)
         x0 = chunk.noisy  # only its size is read: the first step is always an F

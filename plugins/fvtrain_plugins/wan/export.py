@@ -10,6 +10,7 @@ from torch import Tensor
 from fvtrain import Role, Run, UsageError
 from fvtrain_plugins.model.denoiser import EXPERTS
 from fvtrain_plugins.model.services import CHECKPOINT, sampler_of
+from fvtrain_plugins.protocols.control import Control
 from fvtrain_plugins.protocols.exports import Clients, Export
 from fvtrain_plugins.protocols.family import family_of
 from fvtrain_plugins.protocols.images import images_of
@@ -70,8 +71,8 @@ def write_pipeline(run: Run, export: Export, configs: dict[Role, dict[str, Any]]
     index |= _copy_image_encoder(run, export)
     write_json(export.folder / "model_index.json", index)
 
-    is_causal = sampler_of(run).causal is not None
-    if export.model_pt or (export.model_pt is None and is_causal and not has_two_experts):
+    suits_self_forcing = sampler_of(run).causal and not (has_two_experts or Control.all_of(run))
+    if export.model_pt or (export.model_pt is None and suits_self_forcing):
         save_self_forcing(export.folder / "model.pt", _self_forcing_models(export))
 
 

@@ -72,9 +72,8 @@ def _code(controls: list[Control]) -> str:
     for control in controls:
         names = [field.name for field in fields(control) if field.name not in NOT_FOR_SAMPLING]
         arguments = (f"        {n}={bundle.literal(getattr(control, n))},\n" for n in names)
-        lines.append(
-            f"\n\n{PIPELINE}.controls.append(\n    {bundle.literal(Control)}(\n{''.join(arguments)}    )\n)\n"
-        )
+        built = f"    {bundle.literal(Control)}(\n{''.join(arguments)}    )"
+        lines.append(f"\n\n{PIPELINE}.controls.append(\n{built}\n)\n")
     return bundle.source() + "".join(lines)
 
 
