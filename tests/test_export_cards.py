@@ -158,7 +158,6 @@ def test_an_image_models_card_passes_its_images(follow_card, image_pipeline, kin
 @pytest.mark.parametrize(
     ("form", "setting", "reason"),
     [
-        ("pipeline", CAUSAL, "is causal"),
         ("no base", CAUSAL, "is causal"),
         ("pipeline", "plugins.vsa={}", "only fvtrain runs the layers to_gate_compress"),
         ("comfy", "plugins.sampler.guidance=0.5", "turns guidance off"),

@@ -185,13 +185,13 @@ def test_every_file_takes_the_type_and_the_card_has_the_settings(cli):
     said = cli("export", one_block(MAIN), "--dtype", "fp16", settings, "--output", "half").err
     files = [load_file(path) for path in Path("half").rglob("*.safetensors")]
     files += torch.load("half/model.pt", weights_only=True).values()
-    assert len(files) == 4
+    assert len(files) == 5
     assert {tensor.dtype for tensors in files for tensor in tensors.values()} == {torch.float16}
     card = " ".join(Path("half/README.md").read_text().split())
     for part in ("[1000.0, 937.5, 833.33, 625.0]", "shift 5.0", "guidance 1.0", 'type "float16"'):
         assert part in card
-    assert "is causal" in said
-    assert "is causal" in card
+    assert "know no Predictor" in said
+    assert "know no Predictor" in card
 
     cli(
         "export",

@@ -147,7 +147,7 @@ def test_masks_that_hide_all_or_have_no_clip_or_a_twin_are_named(preprocess):
     assert "a.mp4: its mask hides all" in said and "c_mask.png: it is a mask with no clip" in said
     assert [row["file_name"] for row in read_rows("data")] == ["b.mp4", "gas_mask.mp4"]
     write_picture("clips/a_mask.png", LEFT)
-    assert "masks have changed" in preprocess("--trigger", "zwx", status=2).err
+    assert "masks or their controls have changed" in preprocess("--trigger", "zwx", status=2).err
     assert "3 samples" in preprocess("--trigger", "zwx", "--update").out
     write_picture("clips/masks/a.png", LEFT)
     assert "a.mp4 has two masks" in preprocess(status=2).err

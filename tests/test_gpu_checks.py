@@ -86,7 +86,8 @@ def test_on_a_gpu_the_cycles_two_sides_agree_and_do_not_share_its_memory(size, t
         "so that it is of Wan's size": {"transformer/config.json": cycle.WIDE | narrow}
     }
     cycle.load_recipe = lambda name, overrides: load_recipe(shallow(name), overrides)
-    shorter = ["run={global_batch=2, critic_updates=1}"]
+    # Adam's first update magnifies the noise of atomic additions, now and then past the tolerance.
+    shorter = ["run={global_batch=2, critic_updates=1, deterministic=true}"]
     step_benchmark.cycle_recipe = lambda *a: with_overrides(cycle.cycle_recipe(*a), shorter)
     found = step_benchmark.compare(size, torch.device("cuda"), 1)
     assert found["largest_loss_difference"] < tolerance and found["mfu"] > 0

@@ -73,7 +73,7 @@ FINISHED = "is not empty|is never replaced"  # a command may have ended before t
 def test_every_command_that_writes_is_here():
     tried = {arguments[0] for arguments in COMMANDS.values()}
     untried = set(entry_points(group="fvtrain.commands").names) - tried
-    assert untried - {"remake-nano"} == {"check", "plan", "plugins"}
+    assert untried - {"remake-nano"} == {"check", "plan", "play", "plugins"}
 
 
 class Workplace:

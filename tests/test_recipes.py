@@ -163,7 +163,8 @@ def test_help_the_listing_and_kernel_mistakes_need_no_torch():
 @pytest.mark.parametrize("name", SMALL_RECIPES)
 def test_check_counts_the_samples(cli, monkeypatch, name):
     monkeypatch.setattr(torch, "load", load_once)  # the recipes share two slow checkpoints
-    expected = 96 * 4 if name == "i2v_dmd" else 24  # images in each direction, or else captions
+    # Images in each direction, or else captions, which in the steer world name no direction.
+    expected = {"i2v_dmd": 96 * 4, "world_model": 6}.get(name, 24)
     assert json.loads(cli("check", name, "--json").out)["samples"] == expected
 
 
@@ -233,13 +234,15 @@ def listed(cli):
 
 
 def test_the_listing_groups_every_recipe_by_what_it_trains(cli):
-    finetuning, causal, distilling, predictor, remaking = PURPOSES
+    finetuning, causal, distilling, predictor, steered, remaking = PURPOSES
     rows = listed(cli)
     assert rows.keys() == RUNNABLE.keys()
     for name, (title, _) in rows.items():
         plugins = load_recipe(name).values["plugins"]
         if name.startswith(("nano/", "swerve/", "weave/")):
             purpose = remaking
+        elif "actions" in plugins:
+            purpose = steered
         elif "predictor_v4" in plugins:
             purpose = predictor
         elif "dmd" in plugins:
