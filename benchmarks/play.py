@@ -16,7 +16,7 @@ from pathlib import Path
 from websockets.sync.client import connect
 
 PARTS = (100, 900, 9000)  # chunks
-KEYS = (["left"], ["up", "right"], [], ["down"])
+KEYS: list[list[str]] = [["left"], ["up", "right"], [], ["down"]]
 
 
 def resident_mib(pid: int) -> float:

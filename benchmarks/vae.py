@@ -1,6 +1,7 @@
-"""Wan's VAE decoding as fvtrain does on a GPU, against diffusers' own, and against bf16.
+"""Wan's VAE decoding as fvtrain does on a GPU, against diffusers' own, bf16 and a tiny decoder.
 
-Its weights are random unless --model names a pipeline, so only then is the error a real one.
+Its weights are random unless --model names a pipeline, so only then is the error a real one. The
+tiny decoder's are always random.
 """
 
 import json
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from fvtrain.randomness import Random
 from fvtrain_plugins.api import load_pretrained
 from fvtrain_plugins.performance.timing import median_seconds
+from fvtrain_plugins.sampling.tiny_decoder import LATENTS_AT_ONCE, Layers
 from fvtrain_plugins.wan.vae import streamlined
 from measuring import default_device, hardware, peak_bytes
 
@@ -25,6 +27,13 @@ from measuring import default_device, hardware, peak_bytes
 def decode(vae: Any, latents: Tensor) -> Tensor:
     video: Tensor = vae.decode(latents.to(vae.dtype)).sample
     return video
+
+
+@torch.no_grad()
+def decode_tiny(layers: Layers, latents: Tensor) -> Tensor:
+    memory: dict[nn.Module, Tensor] = {}
+    parts = latents.type_as(next(layers.parameters())).split(LATENTS_AT_ONCE, dim=2)
+    return torch.cat([layers(part, memory).float() for part in parts], dim=2)
 
 
 def main() -> None:
@@ -46,6 +55,8 @@ def main() -> None:
         "fvtrain in bf16": streamlined(nn.Module.to(deepcopy(vae), torch.bfloat16)),
     }
     work = {name: partial(decode, form.to(device), latents) for name, form in forms.items()}
+    tiny = Layers(16, 1).to(device, torch.float16 if device.type == "cuda" else torch.float32)
+    work["tiny"] = partial(decode_tiny, tiny, latents)
     times, expected = median_seconds(work, device, options.rounds), work["diffusers"]()
     results = {
         name: {
@@ -56,6 +67,7 @@ def main() -> None:
         }
         for name, call in work.items()
     }
+    del results["tiny"]["relative_error"]
     print(json.dumps({"forms": results, "real_weights": bool(model), "hardware": hardware(device)}))
 
 

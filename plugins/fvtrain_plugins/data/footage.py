@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -68,13 +68,19 @@ def _at_ticks(frames: Iterator[Frame], rate: float, convert: Callable[[Tensor], 
 
 def frame_numbers(path: Path, part: Part, fps: float) -> tuple[list[int], int]:
     """Return which of the whole clip's frames `Footage.frames` yields, and how many it has."""
-    with open_footage(path, Part(rate=part.rate)) as whole:
-        ends = [frame.until for frame in whole._frames]
+    with _errors_as_unusable():
+        whole, ends = _frame_ends(path.absolute(), part.rate, path.stat().st_mtime_ns)
     seconds = ends[-1] if path.is_dir() else whole.seconds
     part = _checked_range(part, seconds, whole.rate or part.rate or 1)
     numbered = (Frame(end, partial(torch.tensor, number)) for number, end in enumerate(ends))
     frames = numbered if whole.is_still else _frames_in_range(numbered, part)
     return list(_at_ticks(frames, fps if whole.is_timed else 1, int)), len(ends)
+
+
+@lru_cache(maxsize=4)  # many time ranges may share a film
+def _frame_ends(path: Path, rate: float | None, stamp: int) -> tuple[Footage, list[float]]:
+    with open_footage(path, Part(rate=rate)) as whole:
+        return replace(whole, _frames=iter(())), [frame.until for frame in whole._frames]
 
 
 @contextmanager

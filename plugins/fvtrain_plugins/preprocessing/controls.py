@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def reading_control(
         with _reading_video(path, item.video, item.part, length, sides, fps) as take:
             yield lambda frames: codec.normalise(codec.encode(take(frames)[None]))[0]
         return
-    rows = read_table(control, path)
+    rows = _table(control, path.absolute(), path.lstat().st_mtime_ns)
     if len(rows) != length:
         raise UsageError(
             f"{path} has {len(rows)} rows, but {item.video} has {length} frames; it needs a row "
@@ -44,6 +45,11 @@ def reading_control(
         rows = control.on_crop(rows, *_kept_shares(item.video, item.part, sides))
     taken = iter(_rows_at(rows, numbers, control.is_action))
     yield lambda frames: control.for_latents(torch.stack([*islice(taken, frames)]), codec.stride[0])
+
+
+@lru_cache(maxsize=4)  # many time ranges may share a film
+def _table(control: Control, path: Path, stamp: int) -> Tensor:
+    return read_table(control, path)
 
 
 def _rows_at(rows: Tensor, numbers: list[int], is_action: bool) -> Iterator[Tensor]:

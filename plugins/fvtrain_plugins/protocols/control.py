@@ -13,7 +13,7 @@ from fvtrain.plugins.host import RunView
 Site = Literal["time", "tokens", "attention"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Control:
     """A plugin of the kind `model` declares one as its attribute `control`.
 
