@@ -66,7 +66,7 @@ PARTS = {
     "recipes": Part(
         "each small recipe's exact resume, offload, compiling, and the commands",
         f"{PYTEST} tests/test_gpu_training.py tests/test_gpu_commands.py "
-        "tests/test_streaming.py tests/test_fp8.py",
+        "tests/test_streaming.py tests/test_fp8.py tests/test_gpu_controls.py",
     ),
     "full_size": Part(
         "both stages of the real main job for one GPU, and sampling, with random weights",
@@ -80,7 +80,7 @@ PARTS = {
         "sparse attention, against dense attention and flex_attention",
         "benchmarks/vsa.py --json",
     ),
-    "vae": Part("the VAE, against diffusers' own and against bf16", "benchmarks/vae.py"),
+    "vae": Part("the VAE, against diffusers' own, bf16 and a tiny decoder", "benchmarks/vae.py"),
     "vsa_tuning": Part(
         "the fastest launch settings for the sparse kernels",
         "benchmarks/vsa.py --tune --json",
@@ -94,18 +94,23 @@ PARTS = {
 
 def environment_for_checkout(site: Path, wheels: Path | None) -> dict[str, str]:
     """Install the checkout's entry points and `wheels` into `site`, and return the environment."""
-    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
+    example = CHECKOUT / "plugins" / "example"
+    groups, of_example = (
+        tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]["entry-points"]
+        for folder in (CHECKOUT, example)
+    )
+    groups["fvtrain.plugins"] |= of_example["fvtrain.plugins"]
     record = site / "fvtrain-0.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: fvtrain\nVersion: 0\n")
     with (record / "entry_points.txt").open("w") as file:
-        for group, entries in project["entry-points"].items():
+        for group, entries in groups.items():
             lines = (f"{name} = {target}" for name, target in entries.items())
             print(f"[{group}]", *lines, sep="\n", file=file)
     if wheels:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
         subprocess.run([*pip, "--no-compile", "--target", site, *wheels.glob("*.whl")], check=True)
-    paths = [CHECKOUT / "core", CHECKOUT / "plugins", site, os.environ.get("PYTHONPATH")]
+    paths = [CHECKOUT / "core", CHECKOUT / "plugins", example, site, os.environ.get("PYTHONPATH")]
     settings = {"FVTRAIN_TEST_GPU": "1", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     settings["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     return os.environ | settings
