@@ -33,7 +33,7 @@ def clips(cli):
 def job(name, cli):
     if name == "teacher_forcing":
         return shallow("causal_init"), [*steered_nano(), *clips(cli), *SMALL]
-    if name == "long_tuning":  # which has a LoRA
+    if name == "long_tuning":
         lengths = [
             "plugins.long_tuning={frames=14, switch_share=1}",
             "run.critic_updates=1",

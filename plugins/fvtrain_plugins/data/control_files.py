@@ -18,10 +18,9 @@ from fvtrain_plugins.protocols.control import Control
 def with_control_files(items: list[Item], controls: Sequence[Control]) -> list[Item]:
     """Give each captioned clip its files. A control video is no item itself."""
     files_in = cache(_files_in)
-    by_name = {control.name: control for control in controls}
 
-    def file_of(clip: Path, name: str) -> Path:
-        is_video = by_name[name].columns is None
+    def file_of(clip: Path, control: Control) -> Path:
+        name, is_video = control.name, control.columns is None
         found = files_in(clip.parent, name, is_video)[stem_of(clip)]
         if len(found) > 1:
             raise UsageError(f"{clip} has two files of {name}, {found[0]} and {found[1]}")
@@ -33,7 +32,7 @@ def with_control_files(items: list[Item], controls: Sequence[Control]) -> list[I
         return found[0]
 
     paired = [
-        replace(item, controls=tuple(file_of(item.video, name) for name in by_name))
+        replace(item, controls=tuple(file_of(item.video, control) for control in controls))
         if item.video and item.caption and item.video.exists()
         else item
         for item in items

@@ -1,6 +1,5 @@
 """The controls that go with prompts: where they are named, and how they become a model's values."""
 
-import math
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -16,6 +15,7 @@ from fvtrain_plugins.data.image_prompts import PromptWithImages
 from fvtrain_plugins.data.media_files import UnusableClip, locate
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.data.sizes import Size, fitted
+from fvtrain_plugins.model.causal import Causal
 from fvtrain_plugins.model.services import SAMPLER
 from fvtrain_plugins.protocols.control import Control
 from fvtrain_plugins.protocols.family import family_of, pixel_frames
@@ -92,8 +92,8 @@ def encode_controls(
 ) -> dict[str, Tensor]:
     """Return a batch's values, up to the end of the chunk in which its `frames` end."""
     codec, sampler = family_of(run).codec, run.find(SAMPLER)
-    size = sampler.causal.chunk_frames if sampler and sampler.causal else 1
-    latent_frames = math.ceil((math.ceil((frames - 1) / codec.stride[0]) + 1) / size) * size
+    causal = sampler.causal if sampler and sampler.causal else Causal(chunk_frames=1)
+    latent_frames = causal.chunk_from(frames, codec.stride[0])
     padded = torch.arange(pixel_frames(codec, latent_frames)).clamp(max=frames - 1)
     fields = {}
     for name in batch[0]:

@@ -19,6 +19,7 @@ from fvtrain_plugins.data.tables import (
 
 PROMPT_COLUMNS = ("prompt", "caption")
 OTHER_PROMPT_COLUMNS = ("prompt_en", "prompts", "captions")  # the first is VBench's
+HEADER_COLUMNS = (*PROMPT_COLUMNS, "prompt_en")
 IMAGE_COLUMNS = ("image", "image_path", "image_file", "first_frame", "first_image", "input_image")
 OTHER_IMAGE_COLUMNS = ("image_name", "img", "img_path", "start_image")
 LAST_IMAGE_COLUMNS = ("last_image", "last_image_path", "last_frame", "end_image")
@@ -66,7 +67,7 @@ class PromptFile:
         if not verbatim and path.suffix.lower() == ".parquet":
             refuse_unfinished(path)
         has_columns = is_table(path)
-        for place, row in read_rows(path, (*PROMPT_COLUMNS, "prompt_en"), verbatim):
+        for place, row in read_rows(path, HEADER_COLUMNS, verbatim):
             where = f"{path}, {place}"
             if has_columns:
                 self.rows += _rows_of(row, place, where, verbatim)
@@ -91,7 +92,7 @@ class PromptFile:
         """Return each prompt's place and its cell in a further column, by reading the file anew."""
         if not is_table(self.path):
             return []
-        rows = read_rows(self.path, (*PROMPT_COLUMNS, "prompt_en"), self.verbatim)
+        rows = read_rows(self.path, HEADER_COLUMNS, self.verbatim)
         cells = {place: row.get(name) for place, row in rows}
         return [(row.place, cells[row.place]) for row in self.rows if row.prompt]
 

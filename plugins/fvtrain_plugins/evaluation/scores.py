@@ -21,6 +21,7 @@ from fvtrain_plugins.evaluation.score_rows import END, HIGH, LOW, with_drift, wi
 from fvtrain_plugins.evaluation.scores_plugin import SCORES
 from fvtrain_plugins.evaluation.sharing import gather_results, has_results
 from fvtrain_plugins.model.services import ImageJudge, Judge
+from fvtrain_plugins.protocols.data import control_names
 from fvtrain_plugins.sampling.finite import finite_pixels
 from fvtrain_plugins.sampling.long_video import LongVideo, clip_frames
 from fvtrain_plugins.sampling.progress import progress
@@ -56,7 +57,7 @@ def _controls_of(judge: Any, number: int, frames: int) -> dict[str, Tensor]:
 
 def controls_of_judge(run: Run, frames: int | None = None) -> Controls | None:
     """Return the judge's controls that the model takes. It is judged by the others too."""
-    judge, taken = judge_of(run), {control.name for control in Control.all_of(run)}
+    judge, taken = judge_of(run), set(control_names(run))
     if not taken & _controls_of(judge, 0, 1).keys():
         return None
 

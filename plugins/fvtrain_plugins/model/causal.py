@@ -1,5 +1,6 @@
 """What a causal model may look at, and the cache that holds it between chunks."""
 
+import math
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -28,6 +29,11 @@ class Causal:
     relative: bool = False
     # The first frame at which it is. Stored records of sampling jobs hold this class's `repr`.
     relative_from: int = field(default=0, repr=False)
+
+    def chunk_from(self, frame: int, stride: int) -> int:
+        """The first latent frame of the first chunk at or after that pixel frame."""
+        latent = math.ceil((frame - 1) / stride) + 1 if frame else 0
+        return math.ceil(latent / self.chunk_frames) * self.chunk_frames
 
     def evicted(self, start: int) -> int:
         """How many frames after the sink the chunk beginning at frame `start` no longer sees."""

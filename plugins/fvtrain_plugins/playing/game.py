@@ -11,6 +11,7 @@ from fvtrain import UsageError
 from fvtrain_plugins.api import JUDGE, Control
 from fvtrain_plugins.playing.options import PlayOptions
 from fvtrain_plugins.sampling.loading import open_model
+from fvtrain_plugins.sampling.media import to_bytes
 from fvtrain_plugins.sampling.video_stream import VideoStream
 
 JPEG = {"quality": 92, "subsampling": 0}
@@ -40,7 +41,6 @@ class Game:
     def load(self) -> None:
         self.model.load_weights()
         self._start(self.first_prompt or "a video")  # so that a bad image is refused now
-        self.stop()
 
     def description(self) -> dict[str, object]:
         """What the page needs before the first chunk."""
@@ -85,7 +85,6 @@ class Game:
 
 def as_jpeg(frames: Tensor) -> bytes:
     """One picture, with the frames under each other."""
-    levels = ((frames + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
-    file = io.BytesIO()
-    PIL.Image.fromarray(levels.permute(0, 2, 3, 1).flatten(0, 1).numpy()).save(file, "JPEG", **JPEG)
+    levels, file = to_bytes(frames.transpose(0, 1)).flatten(0, 1), io.BytesIO()
+    PIL.Image.fromarray(levels.numpy()).save(file, "JPEG", **JPEG)
     return file.getvalue()

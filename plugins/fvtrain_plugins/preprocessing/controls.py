@@ -17,7 +17,7 @@ from fvtrain_plugins.data.footage import frame_numbers, open_footage, stated_siz
 from fvtrain_plugins.data.media_files import UnusableClip
 from fvtrain_plugins.data.parts import Part
 from fvtrain_plugins.data.sizes import Size
-from fvtrain_plugins.preprocessing.masks import fitting_part
+from fvtrain_plugins.preprocessing.masks import fitting_part, refusing
 from fvtrain_plugins.protocols.control import Control
 from fvtrain_plugins.protocols.family import Codec
 
@@ -28,7 +28,7 @@ NextValues = Callable[[int], Tensor]  # from the frames of the clip's next sampl
 def reading_control(
     control: Control, path: Path, item: Item, codec: Codec, sides: Sides, fps: float
 ) -> Iterator[NextValues]:
-    """A bad control stops the job, as most of a dataset's share the fault."""
+    """Yield a function to call for each of the clip's samples in turn."""
     assert item.video is not None
     numbers, length = frame_numbers(item.video, item.part, fps)
     if control.columns is None:
@@ -43,7 +43,7 @@ def reading_control(
         )
     if control.on_crop:
         rows = control.on_crop(rows, *_kept_shares(item.video, item.part, sides))
-    taken = iter(_rows_at(rows, numbers, control.is_action))
+    taken = _rows_at(rows, numbers, control.is_action)
     yield lambda frames: control.for_latents(torch.stack([*islice(taken, frames)]), codec.stride[0])
 
 
@@ -69,7 +69,7 @@ def _kept_shares(clip: Path, part: Part, sides: Sides) -> tuple[float, float]:
 def _reading_video(
     path: Path, clip: Path, part: Part, length: int, sides: Sides, fps: float
 ) -> Iterator[Callable[[int], Tensor]]:
-    with _refusing(path):
+    with refusing(path):
         if (own := frame_numbers(path, Part(), fps)[1]) != length:
             raise UnusableClip(f"it has {own} frames, but {clip} has {length}")
         part = fitting_part(path, clip, part)
@@ -77,19 +77,9 @@ def _reading_video(
         frames = footage.frames(fps, *sides)
 
         def take(count: int) -> Tensor:
-            with _refusing(path):
+            with refusing(path):
                 if len(taken := list(islice(frames, count))) < count:
                     raise UnusableClip(f"it has a higher frame rate than {clip}")
             return torch.stack(taken, dim=1)
 
         yield take
-
-
-@contextmanager
-def _refusing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnusableClip as reason:
-        raise UsageError(
-            f"{path} cannot be used: {reason}. Mend it and repeat the command"
-        ) from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice, repeat
 from pathlib import Path
 
@@ -30,15 +31,16 @@ def reading_mask(item: Item, sides: Sides, fps: float) -> Iterator[NextMask]:
     if path is None:
         yield lambda pixels: torch.ones_like(pixels[0])
         return
+    refuse = partial(refusing, f"the mask {path}", alternative="pass --masks none")
     with ExitStack() as stack:
-        with _refusing(path):
+        with refuse():
             part = item.part if path == item.video else fitting_part(path, item.video, item.part)
             footage = stack.enter_context(open_footage(path, part, BLACK))
             frames = footage.frames(fps, *sides)
             frames = repeat(next(frames)) if footage.is_still else frames
 
         def next_mask(pixels: Tensor) -> Tensor:
-            with _refusing(path):
+            with refuse():
                 taken = list(islice(frames, pixels.shape[1]))
                 if len(taken) < pixels.shape[1]:
                     raise UnusableClip(f"it is shorter than {item.video}")
@@ -60,13 +62,13 @@ def latent_weights(mask: Tensor, stride: tuple[int, int, int]) -> Tensor:
 
 
 @contextmanager
-def _refusing(mask: Path) -> Iterator[None]:
-    """A bad clip is skipped. A bad mask stops the job, as most of a dataset's share the fault."""
+def refusing(subject: object, alternative: str = "") -> Iterator[None]:
+    """A bad clip is skipped. A bad mask or control stops the job, as most share the fault."""
     try:
         yield
     except UnusableClip as reason:
-        advice = "Mend it and repeat the command, or pass --masks none"
-        raise UsageError(f"the mask {mask} cannot be used: {reason}. {advice}") from None
+        advice = "Mend it and repeat the command" + (f", or {alternative}" if alternative else "")
+        raise UsageError(f"{subject} cannot be used: {reason}. {advice}") from None
 
 
 def fitting_part(path: Path, video: Path, part: Part) -> Part:

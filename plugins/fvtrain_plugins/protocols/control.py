@@ -46,6 +46,10 @@ class Control:
         return [control for control in declared if isinstance(control, Control)]
 
     @property
+    def layer_name(self) -> str:
+        return self.weights_name or self.name
+
+    @property
     def width(self) -> int:
         """How many numbers a row of its table has."""
         return sum(math.prod(shape) for shape in (self.columns or {}).values())

@@ -28,7 +28,7 @@ class ControlLayers(nn.ModuleDict):
     def add(self, control: Control, channels: int, blocks: Sequence[nn.Module]) -> list[nn.Module]:
         """Build the control's layers, put them in their places, and return them."""
         self.sites[control.name] = control.adds_to
-        name = self.layer_names[control.name] = control.weights_name or control.name
+        name = self.layer_names[control.name] = control.layer_name
         in_blocks = control.adds_to == "attention"
         owners = [block.get_submodule("attn1") for block in blocks] if in_blocks else [self]
         for owner in owners:

@@ -48,7 +48,7 @@ class LongVideo:
         assert self.sampler.causal is not None
         self.causal, self.stride = self.sampler.causal, family.codec.stride[0]
         self.clip = family.latent_shape[1]
-        self.latent_frames = self.chunk_from(frames)
+        self.latent_frames = self.causal.chunk_from(frames, self.stride)
         if self.latent_frames > self.clip:
             self.causal = causal_for_long_video(run, self.causal, self.clip, run.note)
             self.sampler = replace(self.sampler, causal=self.causal)
@@ -56,11 +56,6 @@ class LongVideo:
     def decoder(self) -> Callable[[Tensor], Tensor]:
         require_of_codec(self.run, "streaming", "decoder")
         return cast(StreamingCodec, family_of(self.run).codec).decoder()
-
-    def chunk_from(self, frame: int) -> int:
-        """Return the first latent frame of the first chunk at or after that pixel frame."""
-        latent = math.ceil((frame - 1) / self.stride) + 1 if frame else 0
-        return math.ceil(latent / self.causal.chunk_frames) * self.causal.chunk_frames
 
     def check_switching(self) -> None:
         if not self.sampler.context_pass:
@@ -70,7 +65,7 @@ class LongVideo:
         """Return the latent frame at which a prompt for that time takes over."""
         self.check_switching()
         fps = family_of(self.run).codec.fps
-        frame = self.chunk_from(math.ceil(round(seconds * fps, 6)))
+        frame = self.causal.chunk_from(math.ceil(round(seconds * fps, 6)), self.stride)
         if frame >= self.latent_frames:
             raise UsageError(
                 f"--switch {seconds:g}: no chunk begins that late in {self.frames} frames at "

@@ -169,7 +169,7 @@ class RoleWeights:
     ) -> dict[str, Tensor]:
         """Drop tensors that the model lacks, but keep a plugin's layers, such as VSA's gates."""
         added = [f".{layer}." for layers in added_layers(self.run, role) for layer in layers]
-        added += [f".{c.weights_name or c.name}." for c in Control.all_of(self.run)]
+        added += [f".{c.layer_name}." for c in Control.all_of(self.run)]
         dropped = [n for n in tensors if n not in wanted and not any(part in n for part in added)]
         note_dropped(self.run, role, dropped)
         return {name: tensor for name, tensor in tensors.items() if name not in dropped}

@@ -95,9 +95,9 @@ class CausalWanPipeline(DiffusionPipeline, WanLoraLoaderMixin):  # type: ignore[
         """
         settings, device = self.config["settings"], self.transformer.device
         (_, clip, _, _), stride = settings["latent_shape"], settings["stride"][0]
-        frames, size = num_frames or (clip - 1) * stride + 1, settings["causal"]["chunk_frames"]
-        length = -(-((frames + stride - 2) // stride + 1) // size) * size
-        sampler = self._sampler(Causal(**settings["long_causal" if length > clip else "causal"]))
+        frames, causal = num_frames or (clip - 1) * stride + 1, Causal(**settings["causal"])
+        length = causal.chunk_from(frames, stride)
+        sampler = self._sampler(Causal(**settings["long_causal"]) if length > clip else causal)
         text, negative = self._text(prompt, prompt_embeds), None
         if sampler.guidance != 1:
             negative = self._text(settings["negative_prompt"], negative_prompt_embeds)

@@ -79,7 +79,7 @@ def _code(controls: list[Control]) -> str:
 
 def _added_tensors(run: Run, export: Export) -> dict[str, Tensor]:
     """diffusers drops a model's unknown tensors, and downloads no file outside a component."""
-    layers = [f".{c.weights_name or c.name}." for c in Control.all_of(run)]
+    layers = [f".{c.layer_name}." for c in Control.all_of(run)]
     tensors = {
         f"{component}.{name}": tensor
         for component, weights in zip(
