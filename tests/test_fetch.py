@@ -134,6 +134,14 @@ def test_an_adapter_on_the_hub_brings_the_model_under_it(cli, hub):
     assert f"{SMALL}/transformer/diffusion_pytorch_model.safetensors" in downloaded(hub)
 
 
+def test_every_file_that_validation_names_is_fetched(cli, hub):
+    files = {"path": "lab/tiny/held_out.txt", "decoder": "lab/tiny/decoder.safetensors"}
+    for file in files.values():
+        (hub.root / file).write_text("a cat")
+    cli("fetch", "dmd", *flags(f"plugins.validation.{k}=hf://{v}" for k, v in files.items()))
+    assert set(downloaded(hub)) == set(files.values())
+
+
 PROMPTS = f"{SELF_FORCING}/vidprom_filtered_extended.txt"
 ADAPTED = ("wan/dmd", *flags([*TINY, "plugins.wan.model=lab/tiny", "plugins.lora.rank=2"]))
 

@@ -131,6 +131,31 @@ def test_the_cards_code_runs_and_merges_an_adapter(cli, pipeline, monkeypatch):
     assert np.abs(pipeline_of(".")("a cat").frames[0] - names["video"]).max() > 1e-3
 
 
+def test_a_plugins_layer_keeps_a_method_named_like_one_of_ours_for_training(cli):
+    source = """
+        from torch import nn
+        from fvtrain_plugins.api import Control
+
+        GAIN = 3
+
+        class Pedal(nn.Linear):
+            def __init__(self, channels, width, patch):
+                super().__init__(channels, width)
+
+            def work(self):
+                return GAIN
+
+        class Driving:
+            kind = "model"
+            control = Control(name="pedal", layer=Pedal, adds_to="time", columns={"gas": ()})
+    """
+    Path("driving.py").write_text(textwrap.dedent(source))
+    driving = [*steered_nano([]), "plugins.driving.plugin_file=driving.py:Driving"]
+    cli("export", shallow("self_forcing_dmd"), *flags(driving), "--output", "export")
+    (control,) = pipeline_of().controls
+    assert control.layer(1, 1, 1).work() == 3
+
+
 def test_what_it_cannot_run_is_said_and_gets_no_pipeline(cli):
     sparse = "plugins.vsa={sparsity=0.5, tile=[2, 2, 2]}"
     out = cli("export", shallow("self_forcing_dmd"), "--set", sparse, "--output", "sparse").err

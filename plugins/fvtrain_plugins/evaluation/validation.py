@@ -12,7 +12,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
-from fvtrain import Download, Location, Options, Run, Service, UsageError, hookimpl, write_file
+from fvtrain import Location, Options, Run, Service, UsageError, hookimpl, write_file
 from fvtrain_plugins.data import control_prompts, image_prompts
 from fvtrain_plugins.data.prompt_files import PromptFile
 from fvtrain_plugins.data.tables import MAX_PROMPT_CHARACTERS
@@ -115,11 +115,6 @@ class Validation:
         self.options = options
         self.reads_data = not (options.prompts or options.path)
         self.tiny: TinyDecoder | None = None
-
-    @hookimpl
-    def downloads(self) -> list[Download]:
-        download = self.options.decoder.download if self.options.decoder else None
-        return [download] if download else []
 
     @hookimpl
     def check(self, run: Run) -> None:

@@ -24,9 +24,10 @@ class NotPortable(Exception):
 
 class Bundle:
     def __init__(self, root: ModuleType, without_methods: Collection[str] = ()) -> None:
-        """`without_methods` names methods that only training calls, and that need much else."""
+        """`without_methods` names our methods that only training calls, and need much else."""
         self.root, self.without_methods = root, without_methods
-        self.packages = {"fvtrain", root.__name__.partition(".")[0]}  # whose code is copied
+        self.ours = {"fvtrain", root.__name__.partition(".")[0]}
+        self.packages = set(self.ours)  # whose code is copied
         self.imports: set[str] = set()
         self.origins: dict[str, str] = {}  # of each name in the file
         self.statements: defaultdict[str, set[ast.stmt]] = defaultdict(set)  # by module
@@ -73,7 +74,7 @@ class Bundle:
         elif name in parsed.definitions and not is_annotation and self._claim(name, module):
             statement = parsed.definitions[name]
             self.statements[module].add(statement)
-            for used, attribute, in_annotation in self._names_in(statement):
+            for used, attribute, in_annotation in self._names_in(module, statement):
                 other = vars(sys.modules[module]).get(used)
                 if attribute and isinstance(other, ModuleType) and self._is_copied(other.__name__):
                     self.aliases[module].add(used)
@@ -111,11 +112,14 @@ class Bundle:
             raise NotPortable(f"two modules each have a {name} of their own")
         return is_new
 
+    def _is_left_out(self, module: str, node: ast.FunctionDef) -> bool:
+        return node.name in self.without_methods and module.partition(".")[0] in self.ours
+
     def _names_in(
-        self, node: ast.AST, is_annotation: bool = False
+        self, module: str, node: ast.AST, is_annotation: bool = False
     ) -> Iterator[tuple[str, str, bool]]:
         """Yield each name that is read, any attribute of it, and whether it only annotates."""
-        if isinstance(node, ast.FunctionDef) and node.name in self.without_methods:
+        if isinstance(node, ast.FunctionDef) and self._is_left_out(module, node):
             return
         if isinstance(node, ast.Import | ast.ImportFrom):
             for source, _ in _imported(node, "").values():
@@ -129,12 +133,12 @@ class Bundle:
         else:
             annotations = (getattr(node, "annotation", None), getattr(node, "returns", None))
             for child in ast.iter_child_nodes(node):
-                yield from self._names_in(child, is_annotation or child in annotations)
+                yield from self._names_in(module, child, is_annotation or child in annotations)
 
     def _text(self, module: str, statement: ast.stmt) -> str:
         numbers = set(_lines_of(statement))
         for node in ast.walk(statement):
-            if isinstance(node, ast.FunctionDef) and node.name in self.without_methods:
+            if isinstance(node, ast.FunctionDef) and self._is_left_out(module, node):
                 numbers -= {_lines_of(node).start - 1, *_lines_of(node)}  # with the blank line
         text = "\n".join(_parsed(module).lines[number - 1] for number in sorted(numbers))
         for alias in self.aliases[module]:
